@@ -1,0 +1,97 @@
+"""What a tracker's backend implements, and what it may rely on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..journal.records import Entry, Status
+
+# For a tracker that does not acknowledge: says whether the data has arrived by now, and raises if it
+# never will. It is asked several times a second, oldest first, so it must limit its own requests.
+Receipt = Callable[[], bool]
+
+
+class Unavailable(Exception):
+    """Try again later. The message goes to the training log: give the cause and the cure."""
+
+
+class Refused(Exception):
+    """Something in this batch will never be accepted. The loop finds the record and sets it aside."""
+
+
+class Gone(Exception):
+    """The tracker's run was deleted or locked for good. Delivery to it ends."""
+
+
+@dataclass
+class Target:
+    """The tracker's side of one run. `id`, `url` and `memory` outlive the uploader."""
+
+    run_id: str
+    directory: Path  # The run's folder in the journal.
+    project: str | None  # None if the user gave none: the tracker's own setting, else DEFAULT_PROJECT.
+    name: str
+    tags: list[str]
+    key: str  # The same until `sync --new-run`: finds a run again whose creation went unanswered.
+    id: str | None = None
+    url: str | None = None
+    adopted: bool = False  # The user's own run: never set its status, name or project.
+    extra: dict[str, str] = field(default_factory=dict)  # See `TrackerSettings`.
+    memory: dict[str, Any] = field(default_factory=dict)  # The backend's own. JSON; keep it small.
+    save: Callable[[], None] = lambda: None  # Stores them now. Each confirmed batch does too.
+    refuse: Callable[[str, int], None] = lambda why, count: None  # Counts parts of a record left out.
+
+
+DEFAULT_PROJECT = "detectron2"
+
+
+class Backend(ABC):
+    """Talks to one tracker about one run.
+
+    Calls may block, but every request needs a time limit and none may be retried: the loop retries.
+    After a crash or a lost reply the same entries come again, with the same times but perhaps in other
+    batches, and must not show twice. Any exception but `Refused` and `Gone` counts as `Unavailable`.
+    """
+
+    batch_points = 1000  # `send` gets about this many scalars at a time.
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    @abstractmethod
+    def open(self) -> None:
+        """Connect, and set `target.id` and `target.url`. With no id yet, create a running run.
+
+        Called first, and again after any failure but `upload`'s. It leaves an existing run's status alone.
+        """
+
+    @abstractmethod
+    def send(self, entries: Sequence[Entry]) -> Receipt | None:
+        """Deliver any records but `File`s, in order. Returning None confirms them.
+
+        The run may have ended, as when a checkpoint is evaluated later; its status then stays.
+        """
+
+    @abstractmethod
+    def upload(self, entry: Entry, file: Path) -> Receipt | None:
+        """Deliver an `Image` or a `Checkpoint`. `file` stays as it is until this returns.
+
+        Runs on a second thread, beside the other calls, so that a slow or broken file store holds no
+        scalar back. It may follow the final `set_status`, which is then repeated.
+        """
+
+    @abstractmethod
+    def set_status(self, status: Status, reason: str) -> None:
+        """Reopen or end the run. Any status may follow any other, or itself.
+
+        Also called for an adopted run, whose status must stay: flush, and note the reason at most.
+        """
+
+    def poll(self) -> bool:
+        """Called every few seconds while training runs. Return True if a user has aborted the run."""
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of whatever `open` started, and leave the run's status as it is."""

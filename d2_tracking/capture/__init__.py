@@ -1,0 +1,1 @@
+"""Everything that the training process puts into the journal."""

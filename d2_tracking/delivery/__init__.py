@@ -1,0 +1,1 @@
+"""Moving a journal to its trackers, outside the training process."""

@@ -1,0 +1,1 @@
+"""What a detection engineer needs from an evaluation."""

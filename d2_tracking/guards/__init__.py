@@ -1,0 +1,1 @@
+"""Explaining hangs, and turning signals into checkpoints."""

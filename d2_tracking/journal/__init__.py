@@ -1,0 +1,1 @@
+"""The files that hold a run. `docs/journal.md` specifies them."""
