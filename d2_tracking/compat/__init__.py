@@ -1,0 +1,1 @@
+"""Every difference between detectron2 versions, and every private upstream name."""
