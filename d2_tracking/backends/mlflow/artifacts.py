@@ -1,0 +1,112 @@
+"""Writing files into a run, in the forms that MLflow's UI displays."""
+
+import json
+import math
+import posixpath
+import tempfile
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+from mlflow import MlflowClient
+
+from ...journal.records import Checkpoint, Table, Text
+from ..base import Refused
+from . import names
+from .batches import LONGEST_TAG
+from .errors import translated
+from .outbox import Document
+
+_TABLES_TAG = "mlflow.loggedArtifacts"
+_THUMBNAIL = (512, 512)
+
+
+class Artifacts:
+    def __init__(self, client: MlflowClient, uri: str, run_id: str) -> None:
+        self._client = client
+        self._uri = uri
+        self._run_id = run_id
+        self._has_images = False
+
+    def document(self, path: str, document: Document) -> None:
+        if isinstance(document, Text):
+            self._put(path, document.text.encode(errors="replace"))
+        elif isinstance(document, Table):
+            rows = [[_plain(cell) for cell in row] for row in document.rows]
+            self._put(path, json.dumps({"columns": document.columns, "data": rows}).encode())
+            self._list_table(path)
+        else:
+            from .plots import draw  # matplotlib is slow to import, and most runs never need it.
+
+            self.image(path, draw(document))
+
+    def image(self, stem: str, png: bytes) -> None:
+        small = BytesIO()
+        try:
+            picture = PIL.Image.open(BytesIO(png))
+            picture.thumbnail(_THUMBNAIL)
+            picture.save(small, "WEBP", quality=85, method=0)
+        except (OSError, SyntaxError):
+            raise Refused("an image file is damaged") from None
+        self._put(f"{stem}.png", png)
+        self._put(f"{stem}+compressed.webp", small.getvalue())
+        if not self._has_images:
+            with translated(self._uri):
+                self._client.set_tag(self._run_id, "mlflow.loggedImages", "True", synchronous=True)
+            self._has_images = True
+
+    def checkpoint(self, record: Checkpoint, file: Path) -> None:
+        folder = f"checkpoints/{names.path(record.name)}"
+        name = names.path(file.name)
+        with tempfile.TemporaryDirectory() as scratch:
+            link = Path(scratch, name)
+            link.symlink_to(file.absolute())
+            self._upload(link, folder)
+        if record.config:
+            self._put(f"{folder}/config.yaml", record.config.encode(errors="replace"))
+        facts = {
+            "file": name,
+            "iteration": record.iteration,
+            "classes": record.classes,
+            "metrics": {
+                key: value if math.isfinite(value) else None for key, value in record.metrics.items()
+            },
+        }
+        text = json.dumps(facts, indent=2, ensure_ascii=False)
+        self._put(f"{folder}/metadata.json", text.encode(errors="replace"))
+
+    def _put(self, path: str, content: bytes) -> None:
+        folder, name = posixpath.split(path)
+        with tempfile.TemporaryDirectory() as scratch:
+            file = Path(scratch, name)
+            file.write_bytes(content)
+            self._upload(file, folder)
+
+    def _upload(self, file: Path, folder: str) -> None:
+        with translated(self._uri, refusable=True, store="the artifact store of "):
+            self._client.log_artifact(self._run_id, str(file), folder)
+
+    def _list_table(self, path: str) -> None:
+        """The UI shows a JSON file as a table only if a tag lists it. `log_table` would append on a retry."""
+        with translated(self._uri):
+            listed = json.loads(self._client.get_run(self._run_id).data.tags.get(_TABLES_TAG, "[]"))
+            if any(item["path"] == path for item in listed):
+                return
+            listed.append({"path": path, "type": "table"})
+            # The oldest of ours make way, and leave room for the user's own `log_table` calls.
+            for item in [item for item in listed if _is_ours(item["path"])]:
+                if len(json.dumps(listed)) > LONGEST_TAG - 1000:
+                    listed.remove(item)
+            self._client.set_tag(self._run_id, _TABLES_TAG, json.dumps(listed), synchronous=True)
+
+
+def _is_ours(path: str) -> bool:
+    return path.startswith("tables/") and posixpath.basename(path).removesuffix(".json").isdigit()
+
+
+def _plain(cell: Any) -> Any:
+    """The UI prints every digit, and cannot parse NaN."""
+    if isinstance(cell, float):
+        return float(f"{cell:.6g}") if math.isfinite(cell) else None
+    return cell

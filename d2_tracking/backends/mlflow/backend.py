@@ -1,0 +1,90 @@
+"""One run's side of MLflow."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ...journal.folder import RunFolder
+from ...journal.progress import progress_path
+from ...journal.records import Checkpoint, Config, Entry, Image, Origin, Status
+from ..base import Backend, Target
+from . import batches, names, runs
+from .artifacts import Artifacts
+from .documents import documents, image_path
+from .errors import translated
+from .outbox import Outbox
+
+_STATUSES = {"running": "RUNNING", "completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
+_REASON_TAG = "d2_tracking.reason"
+
+
+class MLflowBackend(Backend):
+    batch_points = 5000  # Several full requests, so that the remainder's costs little.
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._folder = RunFolder(target.directory)
+        self._outbox: Outbox | None = None
+
+    def open(self) -> None:
+        self._uri, self._client = runs.connect(self.target)
+        self._id = str(self.target.id)
+        self._artifacts = Artifacts(self._client, self._uri, self._id)
+        self._scratch = progress_path(self._folder, "mlflow").parent / self._id
+        self._outbox = self._outbox or Outbox(
+            self._scratch, lambda path, document: self._artifacts.document(path, document), self.target.refuse
+        )
+
+    def send(self, entries: Sequence[Entry]) -> None:
+        assert self._outbox
+        with translated(self._uri, refusable=True):
+            for metrics in batches.split(batches.metrics(entries), 1000):
+                self._client.log_batch(self._id, metrics=metrics, synchronous=True)
+            for entry in entries:
+                if isinstance(entry.record, Config):
+                    existing = self._client.get_run(self._id).data.params
+                    for some in batches.split(batches.parameters(entry.record, entry.segment, existing), 100):
+                        self._client.log_batch(self._id, params=some, synchronous=True)
+                elif isinstance(entry.record, Origin):
+                    tags = batches.source_tags(entry.record, self._client.get_run(self._id).data.tags)
+                    self._client.log_batch(self._id, tags=tags, synchronous=True)
+        for path, document in documents(entries, self.target, self._scratch):
+            self._outbox.put(path, document)
+        self._outbox.nudge()
+
+    def upload(self, entry: Entry, file: Path) -> None:
+        if isinstance(entry.record, Image):
+            self._artifacts.image(image_path(entry.record), file.read_bytes())
+        elif isinstance(entry.record, Checkpoint):
+            self._artifacts.checkpoint(entry.record, file)
+
+    def set_status(self, status: Status, reason: str) -> None:
+        assert self._outbox
+        reason = names.value(reason, batches.LONGEST_TAG)
+        with translated(self._uri):
+            run = self._client.get_run(self._id)
+            if run.data.tags.get(_REASON_TAG, "") != reason:
+                self._client.set_tag(self._id, _REASON_TAG, reason, synchronous=True)
+            if not self.target.adopted:
+                if status == "running":
+                    self._client.update_run(self._id, _STATUSES[status])
+                else:
+                    self._client.set_terminated(self._id, _STATUSES[status], self._end_time())
+        if status != "running":
+            self._outbox.flush()
+
+    def poll(self) -> bool:
+        """MLflow has no way to abort a run, but the last lines of a quiet log are still to go."""
+        assert self._outbox
+        self._outbox.nudge()
+        return False
+
+    def close(self) -> None:
+        if self._outbox:
+            self._outbox.close()
+            self._outbox = None
+
+    def _end_time(self) -> int | None:
+        """When training ended, however much later it is delivered or evaluated."""
+        segments = {segment.number: segment for segment in self._folder.segments()}
+        end = segments[self._folder.standing().segment].end() if segments else None
+        return int(end.time * 1000) if end else None

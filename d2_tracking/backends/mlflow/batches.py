@@ -1,0 +1,77 @@
+"""Records as metrics, parameters and tags, in requests that a server accepts."""
+
+import math
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from mlflow.entities import Metric, Param, RunTag
+
+from ...journal.records import Config, Entry, Origin, Scalars, Summary
+from . import names
+
+LONGEST_TAG = 8000
+_LONGEST_PARAMETER = 6000
+_MOST_BYTES = 900_000  # A request may have 1 MB, but the SDK splits by count only.
+_ATTEMPT = " - attempt "
+
+
+def metrics(entries: Sequence[Entry]) -> list[Metric]:
+    """MLflow ignores a point that it has, provided that the timestamp is the same too."""
+    found = []
+    for entry in entries:
+        record = entry.record
+        if isinstance(record, Scalars | Summary):
+            # Among points at one step, the newest counts as the metric's value.
+            step = record.iteration if isinstance(record, Scalars) else 0
+            time = int(record.time * 1000)
+            for name, value in record.values.items():
+                # Infinity would be stored as the largest double, and flatten the rest of its chart.
+                found.append(Metric(names.key(name), value if math.isfinite(value) else math.nan, time, step))
+    return found
+
+
+def parameters(config: Config, segment: int, existing: Mapping[str, str]) -> list[Param]:
+    """Parameters are write-once, so a changed value gets a key of its own, which sorts beside the first."""
+    found = []
+    for name, value in config.parameters.items():
+        text = names.value(str(value), _LONGEST_PARAMETER)
+        key = names.key(name)
+        if key in existing:
+            history = [key, *(names.key(f"{name}{_ATTEMPT}{number}") for number in range(1, segment + 1))]
+            key = history[-1]
+            if key in existing or text == next(existing[k] for k in reversed(history) if k in existing):
+                continue
+        found.append(Param(key, text))
+    return found
+
+
+def source_tags(origin: Origin, existing: Mapping[str, str]) -> list[RunTag]:
+    """They describe how the run began: neither a user's own nor the first attempt's are replaced."""
+    tags = {
+        "mlflow.source.name": origin.script,
+        "mlflow.source.type": "LOCAL" if origin.script else "NOTEBOOK",
+        "mlflow.source.git.repoURL": origin.repository,
+        "mlflow.source.git.branch": origin.branch,
+        "mlflow.source.git.commit": origin.commit,
+        "d2_tracking.command": command_line(origin),
+    }
+    return [RunTag(k, names.value(v, LONGEST_TAG)) for k, v in tags.items() if v and k not in existing]
+
+
+def command_line(origin: Origin) -> str:
+    return shlex.join(filter(None, [origin.python, *origin.wrapper])) + " " + shlex.join(origin.command)
+
+
+def split(items: list[Any], most: int) -> Iterator[list[Any]]:
+    """Metrics or parameters, a request's worth at a time."""
+    begin = size = 0
+    for index, item in enumerate(items):
+        text = item.key + item.value if isinstance(item, Param) else item.key
+        cost = 150 + len(text) * (2 if text.isascii() else 12)  # As JSON, at worst.
+        if index - begin == most or size + cost > _MOST_BYTES:
+            yield items[begin:index]
+            begin, size = index, 0
+        size += cost
+    if items:
+        yield items[begin:]

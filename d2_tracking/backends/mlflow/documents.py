@@ -1,0 +1,111 @@
+"""Which artifacts a batch of records calls for, and at which paths."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+
+from ...journal.records import (
+    Config,
+    Confusion,
+    Entry,
+    Histogram,
+    Image,
+    Log,
+    Origin,
+    PrecisionRecall,
+    Table,
+    Text,
+)
+from ..base import Target
+from . import names
+from .batches import command_line
+from .outbox import Document
+
+_LOG_PART_BYTES = 256_000
+
+
+def image_path(record: Image | Histogram | PrecisionRecall | Confusion) -> str:
+    """Without a suffix. As `log_image` names files for the UI's image charts, but with nothing random."""
+    key = names.path(record.name).replace("/", "~")
+    mark = names.digest(record.path if isinstance(record, Image) else record.kind)
+    return f"images/{key}+step+{record.iteration}+timestamp+{int(record.time * 1000)}+{mark}"
+
+
+def documents(entries: Sequence[Entry], target: Target, scratch: Path) -> Iterator[tuple[str, Document]]:
+    for entry in entries:
+        record, attempt = entry.record, _attempt(target, entry.segment)
+        if isinstance(record, Config):
+            yield _text(f"{attempt}/config.yaml", record.text)
+        elif isinstance(record, Origin):
+            facts = {"command": command_line(record), "directory": record.cwd, "commit": record.commit}
+            yield _text(f"{attempt}/command.txt", "".join(f"{k}: {v}\n" for k, v in facts.items() if v))
+            if record.diff:
+                yield _text(f"{attempt}/diff.txt", record.diff)
+        elif isinstance(record, Text):
+            stem = f"{record.iteration:07d}-{names.digest(repr(record.time))}"
+            yield f"reports/{names.path(record.name)}/{stem}.txt", record
+        elif isinstance(record, Table):
+            yield _table(record)
+        elif isinstance(record, Histogram | PrecisionRecall | Confusion):
+            yield image_path(record), record
+            if isinstance(record, Confusion):
+                yield _table(_cells(record))
+    logs = (entry for entry in entries if isinstance(entry.record, Log))
+    for segment, group in groupby(logs, lambda entry: entry.segment):
+        yield from _log_parts(segment, list(group), target, scratch)
+
+
+def _attempt(target: Target, segment: int) -> str:
+    # A user may train several times within one run of their own.
+    return f"{target.run_id}/attempt-{segment:03d}" if target.adopted else f"attempt-{segment:03d}"
+
+
+def _text(path: str, text: str) -> tuple[str, Document]:
+    return path, Text(iteration=0, name=path, text=text)
+
+
+def _table(table: Table) -> tuple[str, Document]:
+    return f"tables/{names.path(table.name)}/{table.iteration:07d}.json", table
+
+
+def _cells(matrix: Confusion) -> Table:
+    """The picture has room for a few classes; this has them all."""
+    cells = [(n, true, found) for true, row in enumerate(matrix.counts) for found, n in enumerate(row) if n]
+    return Table(
+        iteration=matrix.iteration,
+        name=matrix.name,
+        columns=["true", "predicted", "count"],
+        rows=[[matrix.labels[true], matrix.labels[found], n] for n, true, found in sorted(cells)[::-1]],
+    )
+
+
+def _log_parts(
+    segment: int, entries: list[Entry], target: Target, scratch: Path
+) -> Iterator[tuple[str, Document]]:
+    """Artifacts cannot be appended to, so the log goes in parts, of which the last is sent as it grows."""
+    done, part, size = target.memory.get(f"log {segment}", (0, 1, 0))
+    fresh = [entry for entry in entries if entry.offset > done]
+    if not fresh:
+        return
+    copy = scratch / f"log-{segment}-{part}.txt"
+    if size and not copy.exists():
+        part, size = part + 1, 0
+    # After a crash the copy may be ahead of what was confirmed.
+    content = bytearray(copy.read_bytes()[:size] if size else b"")
+    parts = {part: content}
+    for entry in fresh:
+        assert isinstance(entry.record, Log)
+        if len(content) >= _LOG_PART_BYTES:
+            part += 1
+            content = parts[part] = bytearray()
+        content += entry.record.text.encode(errors="replace").removesuffix(b"\n") + b"\n"
+    for number, text in parts.items():
+        yield _text(f"{_attempt(target, segment)}/log-{number:03d}.txt", text.decode(errors="replace"))
+    scratch.mkdir(parents=True, exist_ok=True)
+    draft = scratch / "log.draft"
+    draft.write_bytes(content)
+    draft.replace(scratch / f"log-{segment}-{part}.txt")
+    target.memory[f"log {segment}"] = (fresh[-1].offset, part, len(content))
+    if len(parts) > 1:
+        target.save()
+        copy.unlink(missing_ok=True)

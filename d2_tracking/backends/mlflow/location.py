@@ -1,0 +1,92 @@
+"""Which store and experiment a run belongs to, also when `sync` runs elsewhere with nothing set."""
+
+import os
+from pathlib import Path
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+
+from ...journal.redaction import names_a_secret
+from ..base import DEFAULT_PROJECT, Target
+
+_SQLITE = "sqlite:///"
+
+
+def stores(target: Target) -> list[str]:
+    """The tracking URIs to try, best first. They may hold credentials."""
+    own = os.environ.get("MLFLOW_TRACKING_URI", "")
+    given, used = target.extra.get("uri", ""), target.memory.get("uri", "")
+    if own and not _same(_absolute(own, job_directory(target)), used or given):
+        own = _absolute(own, Path.cwd())
+    if target.id:
+        choices = [used, given, own]  # The environment comes last: the server may have moved.
+    elif target.key != target.run_id:
+        choices = [own or given or used]  # `sync --new-run` may be sent anywhere.
+    else:
+        choices = [given or own or used]
+    found = [_absolute(uri, job_directory(target)) for uri in choices if uri]
+    # Only the environment has the credentials.
+    found = [_absolute(own, job_directory(target)) if _same(uri, own) else uri for uri in found]
+    return list(dict.fromkeys(found)) or [_default(job_directory(target))]
+
+
+def experiment(target: Target) -> dict[str, str]:
+    """{"id": ...} or {"name": ...}"""
+    if target.project:
+        return {"name": target.project}
+    # `mlflow.set_experiment` exports the id alone, and overrides an earlier name.
+    for field in ("id", "name"):
+        if setting := os.environ.get(f"MLFLOW_EXPERIMENT_{field.upper()}"):
+            return {field: setting}
+    return dict(target.memory.get("experiment", {"name": DEFAULT_PROJECT}))
+
+
+def job_directory(target: Target) -> Path:
+    """Where the job ran, if that exists on this machine."""
+    directory = Path(target.extra.get("cwd") or ".")
+    return directory.absolute() if directory.is_dir() else Path.cwd()
+
+
+def public(uri: str) -> str:
+    """Without credentials."""
+    parts = urlsplit(uri)
+    if not parts.netloc and not parts.query:
+        return uri
+    host = parts.netloc.rpartition("@")[2]
+    query = [(k, v) for k, v in parse_qsl(parts.query) if not names_a_secret(k) and k != "odbc_connect"]
+    return f"{parts.scheme}://{host}{parts.path.rstrip('/')}{'?' if query else ''}{urlencode(query)}"
+
+
+def is_database(uri: str) -> bool:
+    return uri.startswith(("sqlite", "postgresql", "mysql", "mssql"))
+
+
+def is_missing(uri: str) -> bool:
+    """Opening a SQLite store that is not there would create an empty one."""
+    file = uri.removeprefix(_SQLITE).partition("?")[0]  # SQLAlchemy unquotes it from 2.1 on.
+    return uri.startswith(_SQLITE) and not Path(file).exists() and not Path(unquote(file)).exists()
+
+
+def run_url(uri: str, experiment_id: str, run_id: str) -> str:
+    """A store without a server has no page, so the text says what to open."""
+    page = f"#/experiments/{experiment_id}/runs/{run_id}"
+    return f"{public(uri)}/{page}" if uri.startswith(("http://", "https://")) else f"{public(uri)}{page}"
+
+
+def _same(one: str, other: str) -> bool:
+    return bool(one and other) and public(one).partition("?")[0] == public(other).partition("?")[0]
+
+
+def _absolute(uri: str, directory: Path) -> str:
+    if uri.startswith(_SQLITE) and not uri.startswith(f"{_SQLITE}/"):
+        folder = str(directory).replace("%", "%25").replace("?", "%3F")
+        return f"{_SQLITE}{folder}/{uri.removeprefix(_SQLITE)}"
+    if uri.startswith("file:") and not uri.startswith("file:/"):
+        return (directory / uri.removeprefix("file:")).as_uri()
+    if not urlsplit(uri).scheme and uri != "databricks":
+        return (directory / uri).as_uri()
+    return uri
+
+
+def _default(directory: Path) -> str:
+    """MLflow's own rule, applied to the job's directory rather than to ours."""
+    has_file_store = any(directory.glob("mlruns/[0-9]*/meta.yaml"))
+    return _absolute("mlruns" if has_file_store else f"{_SQLITE}mlflow.db", directory)

@@ -1,0 +1,83 @@
+"""Records that become artifacts wait here, so that a broken artifact store holds no scalar back.
+
+The queue is on disk, beside the cursor: what it holds counts as confirmed, and the next uploader
+finds it. The run's final status counts as delivered only once the queue is empty.
+"""
+
+import hashlib
+import json
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from ...journal.folder import replace_file
+from ...journal.records import Confusion, Histogram, PrecisionRecall, Table, Text
+from ..base import Refused
+
+Document = Confusion | Histogram | PrecisionRecall | Table | Text
+_KINDS: dict[str, Callable[..., Document]] = {
+    kind.kind: kind for kind in (Confusion, Histogram, PrecisionRecall, Table, Text)
+}
+_PAUSE_SECONDS = 5  # Each round sends the growing part of the log again.
+
+
+class Outbox:
+    def __init__(
+        self, folder: Path, deliver: Callable[[str, Document], None], refuse: Callable[[str, int], None]
+    ) -> None:
+        self._folder = folder
+        self._deliver = deliver
+        self._refuse = refuse
+        self._lock = threading.Lock()
+        self._thread = ThreadPoolExecutor(1, "d2_tracking artifacts")
+        self._round: Future[None] | None = None
+        self._next_round = 0.0
+        self._closed = False
+
+    def put(self, path: str, document: Document) -> None:
+        """Replaces whatever still waits to go to the same path."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        file = self._folder / f"{hashlib.sha256(path.encode()).hexdigest()[:32]}.json"
+        with self._lock:
+            replace_file(file, json.dumps([path, document.kind, vars(document)]))
+
+    def nudge(self) -> None:
+        """Start a round if one is due. What fails in it stays for the next."""
+        if (self._round is None or self._round.done()) and time.monotonic() >= self._next_round:
+            self._round = self._thread.submit(self._drain)
+
+    def flush(self) -> None:
+        """Deliver everything, or raise the reason why not."""
+        self._thread.submit(self._drain).result()
+
+    def close(self) -> None:
+        self._closed = True
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def _drain(self) -> None:
+        try:
+            for file in sorted(self._folder.glob("[!.]*.json"), key=lambda file: file.stat().st_mtime_ns):
+                if not self._closed:
+                    self._deliver_one(file)
+        finally:
+            self._next_round = time.monotonic() + _PAUSE_SECONDS
+
+    def _deliver_one(self, file: Path) -> None:
+        content = file.read_bytes()
+        try:
+            self._deliver(*_parse(content))
+        except Refused as refusal:
+            self._refuse(str(refusal), 1)
+        with self._lock:
+            if file.read_bytes() == content:
+                file.unlink()
+
+
+def _parse(content: bytes) -> tuple[str, Document]:
+    try:
+        path, kind, fields = json.loads(content)
+        return path, _KINDS[kind](**fields)
+    except (ValueError, KeyError, TypeError):
+        raise Refused("a file that waited for the artifact store is damaged") from None

@@ -1,0 +1,101 @@
+"""Pictures of what MLflow has no chart for. matplotlib comes with the SDK."""
+
+import math
+import warnings
+from io import BytesIO
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from ...journal.records import Confusion, Curve, Histogram, PrecisionRecall
+from ..base import Refused
+from . import names
+
+_MOST_NAMED_CURVES = 10
+_MOST_CURVES = 200
+_MOST_CLASSES = 20
+# Without the first two, a class called `$x$` would be typeset as a formula.
+_STYLE = {"text.parse_math": False, "text.usetex": False, "font.size": 13, "axes.titlesize": 13}
+
+
+def draw(record: Histogram | PrecisionRecall | Confusion) -> bytes:
+    """As a PNG."""
+    png = BytesIO()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure = Figure(figsize=(6.4, 6.4), layout="constrained")
+        figure.suptitle(f"{_label(record.name, 50)}\niteration {record.iteration}")
+        try:
+            if isinstance(record, Histogram):
+                _histogram(figure.subplots(), record)
+            elif isinstance(record, PrecisionRecall):
+                _curves(figure.subplots(), record.curves)
+            else:
+                _confusion(figure.subplots(), record)
+            figure.savefig(png, format="png", dpi=130)
+        except (ValueError, ArithmeticError, IndexError) as error:
+            raise Refused(f"a {record.kind} cannot be drawn: {error}") from None
+    return png.getvalue()
+
+
+def _label(text: str, longest: int = 24) -> str:
+    return names.value(" ".join(text.split()), longest)
+
+
+def _histogram(axes: Any, record: Histogram) -> None:
+    edges = [min(max(edge, record.minimum), record.maximum) for edge in [record.minimum, *record.edges]]
+    if not all(map(math.isfinite, edges)):
+        raise ValueError("its range is not finite")
+    # The outline keeps buckets of no width visible, as when all values are equal.
+    axes.stairs(record.counts, edges, fill=True, facecolor="C0", edgecolor="C0", linewidth=1)
+    axes.set(xlabel="value", ylabel="count")
+    axes.locator_params(nbins=5)
+
+
+def _curves(axes: Any, curves: list[Curve]) -> None:
+    ranked = sorted((curve for curve in curves if curve["positives"]), key=lambda curve: -curve["positives"])
+    lines = []
+    for rank, curve in enumerate(ranked[:_MOST_CURVES]):
+        counts = [(tp, fp) for tp, fp in zip(curve["tp"], curve["fp"], strict=True) if tp + fp]
+        recall = [tp / curve["positives"] for tp, _ in counts]
+        precision = [tp / (tp + fp) for tp, fp in counts]
+        if rank < _MOST_NAMED_CURVES:
+            lines += axes.plot(
+                recall, precision, linewidth=2, marker="o", markersize=4, markevery=[0] * bool(counts)
+            )
+        else:
+            axes.plot(recall, precision, color="0.8", linewidth=0.6, zorder=1)
+    axes.set(xlabel="recall", ylabel="precision", xlim=(-0.01, 1.01), ylim=(-0.01, 1.02))
+    axes.grid(alpha=0.3)
+    if len(ranked) > len(lines):
+        axes.set_title(f"named: the {len(lines)} most frequent of {len(ranked)}")
+    if lines:
+        # Texts are set afterwards, since `legend` drops a label that starts with an underscore.
+        legend = axes.figure.legend(lines, ["-"] * len(lines), loc="outside lower center", ncols=2)
+        for text, curve in zip(legend.get_texts(), ranked, strict=False):
+            text.set_text(_label(curve["label"]))
+
+
+def _confusion(axes: Any, record: Confusion) -> None:
+    classes = range(len(record.labels) - 1)
+    totals = [sum(row) for row in record.counts]
+    shown = [*sorted(sorted(classes, key=lambda index: -totals[index])[:_MOST_CLASSES]), len(classes)]
+    # Shaded by the share of each row, or a rare class's mistakes would be invisible.
+    shares = [[record.counts[true][found] / (totals[true] or 1) for found in shown] for true in shown]
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    size = min(14, 130 / len(shown))
+    for y, true in enumerate(shown):
+        for x, found in enumerate(shown):
+            if count := record.counts[true][found]:
+                colour = "white" if shares[y][x] > 0.55 else "black"
+                text = str(count) if count < 10_000 else f"{count // 1000}k"
+                axes.text(x, y, text, ha="center", va="center", color=colour, size=size)
+    labels = [_label(record.labels[index]) for index in shown]
+    axes.set_xticks(
+        range(len(shown)), labels, rotation=45, ha="right", rotation_mode="anchor", size=max(9, size)
+    )
+    axes.set_yticks(range(len(shown)), labels, size=max(9, size))
+    axes.set(xlabel="predicted", ylabel="true")
+    if len(classes) > _MOST_CLASSES:
+        axes.set_title(f"the {_MOST_CLASSES} most frequent of {len(classes)} classes")

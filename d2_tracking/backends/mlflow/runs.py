@@ -1,0 +1,71 @@
+"""Finding the MLflow run, or creating it exactly once."""
+
+import getpass
+from contextlib import suppress
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import ViewType
+
+from ...journal.folder import RunFolder
+from ..base import Gone, Target, Unavailable
+from . import location, names
+from .errors import translated
+
+_KEY_TAG = "d2_tracking.key"
+
+
+def connect(target: Target) -> tuple[str, MlflowClient]:
+    """Sets the target's id and URL. Returns the tracking URI that holds the run, and a client for it."""
+    failures: list[Exception] = []
+    for uri in location.stores(target):
+        try:
+            with translated(uri):
+                return uri, _connect(target, uri)
+        except (Gone, Unavailable) as failure:
+            failures.append(failure)
+    raise failures[0]
+
+
+def _connect(target: Target, uri: str) -> MlflowClient:
+    if target.id and location.is_missing(uri):
+        raise Gone(f"the store {location.public(uri)} was deleted, or is on another machine")
+    if not target.id:
+        # Saved first: if the server is down now, `sync` must still know where the run was meant to go.
+        target.memory.update(uri=location.public(uri), experiment=location.experiment(target))
+        target.save()
+    client = MlflowClient(uri)
+    info = (client.get_run(target.id) if target.id else _create(client, target, uri)).info
+    if info.lifecycle_stage != "active":
+        raise Gone(f"the run was deleted from {location.public(uri)}")
+    target.id, target.url = info.run_id, location.run_url(uri, info.experiment_id, info.run_id)
+    target.memory["uri"] = location.public(uri)
+    return client
+
+
+def _create(client: MlflowClient, target: Target, uri: str) -> Any:
+    experiment = _experiment_id(client, target, uri)
+    if earlier := client.search_runs([experiment], f"tags.`{_KEY_TAG}` = '{target.key}'", ViewType.ALL, 1):
+        return earlier[0]
+    tags = {names.key(tag): "true" for tag in target.tags} | {_KEY_TAG: target.key}
+    with suppress(KeyError, OSError):  # In a container, the user may have no name.
+        tags["mlflow.user"] = getpass.getuser()
+    segments = RunFolder(target.directory).segments()
+    started = int(segments[0].start.time * 1000) if segments else None
+    return client.create_run(experiment, started, tags, names.value(target.name, 250))
+
+
+def _experiment_id(client: MlflowClient, target: Target, uri: str) -> str:
+    wanted = target.memory["experiment"]
+    name = names.value(wanted.get("name", ""), 250)
+    found = client.get_experiment_by_name(name) if name else client.get_experiment(wanted["id"])
+    if found is None:
+        # Without a server, MLflow would put the files under the directory that `sync` happens to run in.
+        files = location.job_directory(target) / "mlruns" / names.path(name)
+        return str(client.create_experiment(name, files.as_uri() if location.is_database(uri) else None))
+    if found.lifecycle_stage != "active":
+        raise Unavailable(
+            f"the experiment {found.name!r} is deleted, and its name cannot be reused. Restore it with "
+            f"`mlflow experiments restore -x {found.experiment_id}`, or choose another project"
+        )
+    return str(found.experiment_id)
