@@ -44,6 +44,11 @@ def decode(line: bytes) -> records.Record | None:
         return None
 
 
+def mark(kind: str) -> bytes:
+    """Bytes that every line with a record of this kind contains."""
+    return _OPENING + kind.encode() + b'"'
+
+
 def salvage(line: bytes) -> records.Record | None:
     """The whole record at the end of a damaged line: damage to a newline joins two lines."""
     for opening in re.finditer(re.escape(_OPENING), line):

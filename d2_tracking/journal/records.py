@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from time import time as now
-from typing import Any, ClassVar, Literal, TypedDict
+from typing import Any, ClassVar, Literal, TypedDict, cast
 
 Status = Literal["running", "completed", "failed", "stopped"]
 Role = Literal["training", "evaluation"]
@@ -27,6 +27,13 @@ class TrackerSettings(TypedDict, total=False):
     id: str  # The tracker's run exists already: report to it.
     adopted: bool  # The user opened that run, so its status is not ours to set.
     extra: dict[str, str]  # Known to that tracker's backend alone.
+
+
+def naming_of(settings: TrackerSettings) -> TrackerSettings:
+    """The part that suits any tracker."""
+    return cast(
+        TrackerSettings, {key: value for key, value in settings.items() if key in ("project", "name", "tags")}
+    )
 
 
 class Box(TypedDict):
@@ -93,11 +100,11 @@ class Origin(Record):
     cwd: str = ""
     python: str = ""
     script: str = ""  # Absolute; empty in a notebook.
-    root: str = ""  # Of the git checkout that holds the script. It and the rest are empty without one.
+    root: str = ""  # Of the git checkout that holds the script. It and the next three are empty without one.
     repository: str = ""
     branch: str = ""
     commit: str = ""
-    diff: str = ""
+    diff: str = ""  # Without a checkout, the script's whole text. Empty if it holds a secret.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -230,3 +237,8 @@ class Entry:
 def per_class_table(dataset: str, task: str) -> str:
     """The name of the `Table` that `Run.per_class` reads."""
     return f"{dataset}/{task}/per class"
+
+
+def is_headline(series: str) -> bool:
+    """Whether a series is the one number by which its task is usually judged."""
+    return series.endswith(("/AP", "/mIoU", "/PQ"))

@@ -1,0 +1,171 @@
+"""Where a run's files are, and what they say about the run as a whole."""
+
+import json
+import math
+import os
+import re
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from .records import End, Entry, Event, Status, TrackerSettings, naming_of
+from .segment import Segment
+
+FORMAT = 1
+DEFAULT_JOURNAL = "tracking"
+POINTER = "tracking-location.txt"  # In an output directory whose journal is elsewhere.
+_RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")
+_SEGMENT = re.compile(r"\d{6,}\.jsonl")
+
+
+class NewerFormatError(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A run's status, and the segment that decides it."""
+
+    segment: int
+    status: Status
+    reason: str
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.id = path.name
+        self._segments: dict[str, Segment] = {}
+
+    @classmethod
+    def new(cls, journal: Path) -> "RunFolder":
+        """Names a run; nothing is written. Ids sort by age and draw on no random generator."""
+        seconds, microseconds = divmod(time.time_ns() // 1000, 10**6)
+        stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(seconds))
+        return cls(journal / f"{stamp}-{microseconds:05x}{os.urandom(2).hex()[:3]}")
+
+    def create(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        if not (self.path / "run.json").exists():
+            replace_file(self.path / "run.json", json.dumps({"format": FORMAT}))
+
+    def check_format(self) -> None:
+        try:
+            found = int(json.loads((self.path / "run.json").read_bytes())["format"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return  # Each line has its own checksum, so a damaged manifest need not cost the run.
+        if found > FORMAT:
+            raise NewerFormatError(
+                f"{self.path} is in journal format {found}, which is newer than this d2_tracking "
+                f"reads ({FORMAT}). Upgrade d2_tracking."
+            )
+
+    def segment_paths(self) -> list[Path]:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return [self.path / name for name in sorted(os.listdir(self.path)) if _SEGMENT.fullmatch(name)]
+        return []
+
+    def segments(self) -> list[Segment]:
+        paths = self.segment_paths()
+        for path in paths:
+            if path.name not in self._segments and (segment := Segment.open(path)):
+                self._segments[path.name] = segment
+        return [self._segments[path.name] for path in paths if path.name in self._segments]
+
+    def standing(self) -> Standing:
+        """The latest training decides. Evaluations count only in a run that has nothing else."""
+        segments = self.segments()
+        last = ([segment for segment in segments if segment.start.role == "training"] or segments)[-1]
+        end = last.end() or End(status="running")
+        return Standing(last.number, end.status, end.reason)
+
+    def trackers(self) -> dict[str, TrackerSettings]:
+        """Those chosen in any segment, with their latest settings, and those that `sync --to` added."""
+        found: dict[str, TrackerSettings] = {}
+        for segment in self.segments():
+            found.update(segment.start.trackers)
+        naming = naming_of(next(iter(found.values()), TrackerSettings()))
+        for added in sorted(self.path.glob("delivery/*")):
+            if added.is_dir():
+                found.setdefault(added.name, naming)
+        return found
+
+    def output_dir(self) -> str:
+        return next((segment.start.output_dir for segment in self.segments() if segment.start.output_dir), "")
+
+    def horizons(self) -> dict[int, float]:
+        """For each segment, the first iteration that a later resume abandoned."""
+        horizons, horizon = {}, math.inf
+        for segment in reversed(self.segments()):
+            horizons[segment.number] = horizon
+            if segment.start.rewind is not None:
+                horizon = min(horizon, segment.start.rewind)
+        return horizons
+
+    def note_saved(self, checkpoint: str, iteration: int) -> None:
+        (self.path / "saved").mkdir(exist_ok=True)
+        replace_file(
+            self.path / "saved" / f"{checkpoint}.json",
+            json.dumps({"time": time.time(), "iteration": iteration}),
+        )
+
+    def saved(self, checkpoint: str) -> tuple[float, int]:
+        """The time and iteration of this run's last save under that file name; zeros if there was none."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            note = json.loads((self.path / "saved" / f"{checkpoint}.json").read_bytes())
+            return float(note["time"]), int(note["iteration"])
+        return 0, 0
+
+
+def is_abandoned(entry: Entry, horizons: dict[int, float]) -> bool:
+    return isinstance(entry.record, Event) and entry.record.iteration >= horizons.get(entry.segment, math.inf)
+
+
+def runs_in(journal: Path, output_dir: str | None = None) -> list[RunFolder]:
+    """Oldest first. Several output directories may share a journal directory; `output_dir` picks one's."""
+    names = sorted(os.listdir(journal)) if journal.is_dir() else []
+    folders = [RunFolder(journal / name) for name in names if _RUN_ID.fullmatch(name)]
+    return [folder for folder in folders if folder.segments() and output_dir in (None, folder.output_dir())]
+
+
+def find_runs(directory: str | os.PathLike[str], id: str | None = None) -> list[RunFolder]:
+    """The runs of an output directory, a journal directory or a run's folder, oldest first."""
+    path = Path(directory).expanduser().resolve()
+    if not path.is_dir():
+        raise FileNotFoundError(f"{directory} {'is not a directory' if path.exists() else 'does not exist'}.")
+    found = runs_in(path) + runs_in(path / DEFAULT_JOURNAL)
+    if _RUN_ID.fullmatch(path.name) and RunFolder(path).segments():
+        found.append(RunFolder(path))
+    with suppress(OSError, ValueError):
+        output_dir, *journals = (path / POINTER).read_text(encoding="utf-8").splitlines()
+        found += [folder for journal in journals for folder in runs_in(Path(journal), output_dir)]
+    found = sorted({folder.id: folder for folder in found}.values(), key=lambda folder: folder.id)
+    if not found:
+        raise FileNotFoundError(
+            f"{directory} holds no d2_tracking run. Give a tracked job's OUTPUT_DIR, or its journal_dir."
+        )
+    if id is None:
+        return found
+    if chosen := [folder for folder in found if folder.id == id]:
+        return chosen
+    raise FileNotFoundError(f"{directory} holds no run {id!r}. It has: {', '.join(f.id for f in found)}.")
+
+
+def point_to(journal: Path, output_dir: Path) -> None:
+    """Let `find_runs` get from an output directory to its journal elsewhere."""
+    pointer = output_dir / POINTER
+    known = pointer.read_text(encoding="utf-8").splitlines()[1:] if pointer.exists() else []
+    output_dir.mkdir(parents=True, exist_ok=True)
+    replace_file(pointer, "\n".join([str(output_dir), *dict.fromkeys([*known, str(journal)])]) + "\n")
+
+
+def replace_file(path: Path, text: str) -> None:
+    """Readers see the old content or the new, never a part."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
+    try:
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,44 @@
+"""How far one tracker has got with one run."""
+
+import json
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from .folder import RunFolder, replace_file
+
+
+@dataclass
+class Progress:
+    key: str  # See `Target`.
+    id: str | None = None
+    url: str | None = None
+    adopted: bool = False
+    given_id: str | None = None  # The last id that the training process handed over.
+    # For each lane and segment, the offset up to which the tracker has confirmed.
+    cursors: dict[str, dict[str, int]] = field(default_factory=lambda: {"points": {}, "files": {}})
+    status: str = ""  # The last one sent, as "<segment>:<status>".
+    settled: bool = False  # Whether nothing was sent after a final status.
+    refused: dict[str, int] = field(default_factory=dict)
+    problems: dict[str, str] = field(default_factory=dict)  # By lane, while they last.
+    aborted: int | None = None  # The segment during which a user aborted the run.
+    headline: dict[str, dict[str, float]] = field(default_factory=dict)  # {series: {iteration: value}}
+    memory: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, folder: RunFolder, tracker: str) -> "Progress":
+        """Without a readable file, delivery starts over, which backends make harmless."""
+        try:
+            content = json.loads(progress_path(folder, tracker).read_bytes())
+            return cls(**{item.name: content[item.name] for item in fields(cls) if item.name in content})
+        except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
+            return cls(key=folder.id)
+
+    def save(self, folder: RunFolder, tracker: str) -> None:
+        path = progress_path(folder, tracker)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, json.dumps(vars(self)))
+
+
+def progress_path(folder: RunFolder, tracker: str) -> Path:
+    return folder.path / "delivery" / tracker / "progress.json"

@@ -1,0 +1,107 @@
+"""Keeping secrets out of the journal, and so off every tracker."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+REDACTED = "<redacted>"
+_SHORTEST = 6  # A shorter secret is hidden beside its name only: elsewhere it would match innocent text.
+
+_SECRET_ANYWHERE = {"secret", "secrets", "password", "passwd", "passphrase", "credential", "credentials"}
+_SECRET_LAST = {"token", "apikey", "apitoken", "accesskey", "secretkey", "auth", "authorization", "webhook"}
+_BEFORE_KEY = {
+    *("api", "access", "account", "app", "auth", "client", "encryption", "license", "private", "signing"),
+    *("clearml", "comet", "openai", "roboflow", "wandb"),
+}
+# Language and transformer models have tokens that are no secret.
+_BEFORE_PLAIN_TOKEN = {"bos", "class", "cls", "end", "eos", "image", "mask", "pad", "sep", "start", "unk"}
+_NOT_A_VALUE = {"", "none", "null", "true", "false", REDACTED}
+
+_URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)([^\s/]+)(?=@)")
+_URL_TOKEN = re.compile(r"(https?://)([^\s/:@]+)(?=@)")
+_URL_QUERY = re.compile(r"([?&](?:key|sig|signature|x-(?:amz|goog)-signature)=)([^\s&'\"]+)", re.IGNORECASE)
+_KNOWN_SHAPE = re.compile(
+    r"(\b)((?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-)(?=[a-z_-]*[A-Z0-9])[\w-]{20,}|AKIA[0-9A-Z]{16})"
+)
+_BEARER = re.compile(r"(\bBearer )([\w.~+/=-]{8,})")
+_NAME = re.compile(r"(?<![\w.-])([\w.-]+)(['\"]?[ \t]*[:=][ \t]*|['\"], (?=['\"]))")
+_VALUE = re.compile(r"'([^'\n]*)'|\"([^\"\n]*)\"|([^\s,;&'\"(){}\[\]]+)")
+
+
+def names_a_secret(name: str) -> bool:
+    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+    before, last = ["", "", *words][-2:]
+    if last in ("dir", "file", "path"):
+        return False
+    if last == "key":
+        return before in _BEFORE_KEY or not _SECRET_ANYWHERE.isdisjoint(words)
+    if last == "token":
+        return before not in _BEFORE_PLAIN_TOKEN
+    return last in _SECRET_LAST or not _SECRET_ANYWHERE.isdisjoint(words)
+
+
+class Redactor:
+    """Finds secrets by their names and shapes, and from then on hides them wherever they turn up."""
+
+    def __init__(self) -> None:
+        self._secrets: tuple[str, ...] = ()
+        self._learn(value for name, value in os.environ.items() if names_a_secret(name))
+
+    def value(self, name: str, value: Any) -> Any:
+        """A config's value, of JSON's types, under its dotted name."""
+        if isinstance(value, Mapping):
+            return {key: self.value(f"{name}.{key}", item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.value(name, item) for item in value]
+        is_pin = type(value) is int and len(str(value)) >= _SHORTEST
+        if (isinstance(value, str) or is_pin) and names_a_secret(name) and _is_set(str(value)):
+            self._learn([str(value)])
+            return REDACTED
+        return self.text(value) if isinstance(value, str) else value
+
+    def arguments(self, arguments: Sequence[str]) -> list[str]:
+        """Covers `--token X`, `--token=X`, yacs's `KEY X` and LazyConfig's `key=X`."""
+        result: list[str] = []
+        previous = ""
+        for argument in arguments:
+            name, equals, value = argument.partition("=")
+            if re.fullmatch(r"--?[\w.-]+|[A-Z][\w.]*", previous) and not argument.startswith("--"):
+                result.append(self.value(previous, argument))
+            elif equals and re.fullmatch(r"[\w.+-]+", name):
+                result.append(f"{name}={self.value(name, value)}")
+            else:
+                result.append(self.text(argument))
+            previous = argument
+        return [self.known(argument) for argument in result]
+
+    def text(self, text: str) -> str:
+        for pattern in (_URL_PASSWORD, _URL_TOKEN, _URL_QUERY, _KNOWN_SHAPE, _BEARER):
+            text = pattern.sub(self._hide, text)
+        for name in reversed(list(_NAME.finditer(text))):
+            if names_a_secret(name[1]) and (value := _VALUE.match(text, name.end())):
+                group = value.lastindex or 0
+                if _is_set(value[group]) and not re.fullmatch(
+                    r"\d{1,5}|\d*\.\d+(e-?\d+)?|Bearer", value[group]
+                ):
+                    text = text[: value.start(group)] + REDACTED + text[value.end(group) :]
+        return self.known(text)
+
+    def known(self, text: str) -> str:
+        """Hide only the secrets met so far."""
+        for secret in self._secrets:
+            text = text.replace(secret, REDACTED)
+        return text
+
+    def _hide(self, match: re.Match[str]) -> str:
+        if match.re is not _URL_TOKEN or len(match[2]) >= 20:  # A short one is a user's name.
+            self._learn([match[2]])
+        return match[1] + REDACTED
+
+    def _learn(self, values: Iterable[str]) -> None:
+        secrets = {value for value in values if len(value) >= _SHORTEST and _is_set(value)}
+        self._secrets = tuple(sorted(secrets.union(self._secrets), key=len, reverse=True))
+
+
+def _is_set(value: str) -> bool:
+    return value.lower() not in _NOT_A_VALUE

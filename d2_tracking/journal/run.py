@@ -1,0 +1,99 @@
+"""Reading a run back."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from .display import to_html
+from .folder import RunFolder, find_runs, is_abandoned
+from .progress import Progress
+from .records import Cell, Event, Scalars, Status, Table, per_class_table
+
+E = TypeVar("E", bound=Event)
+
+
+class Run:
+    """A run's journal. Every attribute is read when asked for, so a live run stays current.
+
+    Get one from `Run.open` or `track`. That of `track` is empty, with None for `id` and `status`,
+    until something has been recorded, and on every rank but the main one.
+    """
+
+    def __init__(self, locate: Callable[[], RunFolder | None]) -> None:
+        self._locate = locate
+
+    @classmethod
+    def open(cls, directory: str | os.PathLike[str], id: str | None = None) -> "Run":
+        """The latest run of an output directory or a journal directory, or the one called `id`."""
+        folder = find_runs(directory, id)[-1]
+        folder.check_format()
+        return cls(lambda: folder)
+
+    @property
+    def id(self) -> str | None:
+        folder = self._folder()
+        return folder.id if folder else None
+
+    @property
+    def status(self) -> Status | None:
+        """One of "running", "completed", "failed" and "stopped"."""
+        folder = self._folder()
+        return folder.standing().status if folder else None
+
+    @property
+    def reason(self) -> str:
+        """Why the run failed or stopped; otherwise empty."""
+        folder = self._folder()
+        return folder.standing().reason if folder else ""
+
+    @property
+    def urls(self) -> dict[str, str]:
+        """By tracker, for those that have been reached. TensorBoard's is the folder for `--logdir`."""
+        folder = self._folder()
+        found = {name: Progress.load(folder, name).url for name in folder.trackers()} if folder else {}
+        return {name: url for name, url in found.items() if url}
+
+    def metrics(self) -> dict[str, list[tuple[int, float]]]:
+        """`{name: [(iteration, value), ...]}`, without the points that a resume abandoned."""
+        series: dict[str, dict[int, float]] = {}
+        for record in self._events(Scalars):
+            for name, value in record.values.items():
+                series.setdefault(name, {})[record.iteration] = value
+        return {name: sorted(points.items()) for name, points in series.items()}
+
+    def per_class(self, dataset: str, task: str = "bbox") -> list[dict[str, Cell]]:
+        """The per-class table of the latest evaluation, a dict for each class."""
+        tables = {table.name: table for table in self._events(Table)}
+        if table := tables.get(per_class_table(dataset, task)):
+            return [dict(zip(table.columns, row, strict=True)) for row in table.rows]
+        suffix = per_class_table("", "").lstrip("/")
+        known = [name.removesuffix(f"/{suffix}") for name in tables if name.endswith(f"/{suffix}")]
+        raise KeyError(
+            f"This run has no per-class table for data set {dataset!r} and task {task!r}. "
+            + (
+                f"It has: {', '.join(known)}."
+                if known
+                else "Evaluate under `track`, or with a TrackingEvaluator."
+            )
+        )
+
+    def __repr__(self) -> str:
+        return f"Run(id={self.id!r}, status={self.status!r})"
+
+    def _repr_html_(self) -> str | None:
+        if self.id is None:
+            return None
+        return to_html(self.id, str(self.status), self.reason, self.urls, self.metrics())
+
+    def _folder(self) -> RunFolder | None:
+        folder = self._locate()
+        return folder if folder and folder.segments() else None
+
+    def _events(self, kind: type[E]) -> Iterator[E]:
+        if folder := self._folder():
+            horizons = folder.horizons()
+            for segment in folder.segments():
+                for _, entries in segment.read(0, (kind.kind,)):
+                    for entry in entries:
+                        if isinstance(entry.record, kind) and not is_abandoned(entry, horizons):
+                            yield entry.record

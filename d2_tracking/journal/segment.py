@@ -1,0 +1,115 @@
+"""Reading the file that one process appended to."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import lines, process
+from .records import End, Entry, Record, Start
+
+SILENCE_SECONDS = 300  # A process on another machine is taken for dead after this long without a pulse.
+_TAIL_BYTES = 1 << 16  # Holds any `End`.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Damaged(Record):
+    """Stands for a line that could not be read."""
+
+
+class Segment:
+    def __init__(self, path: Path, start: Start) -> None:
+        self.path = path
+        self.number = int(path.stem)
+        self.start = start
+        self._end: End | None = None
+        self._searched = -1
+
+    @classmethod
+    def open(cls, path: Path) -> "Segment | None":
+        """None until the first line is complete."""
+        with path.open("rb") as file:
+            line = file.readline()
+        if not line.endswith(b"\n"):
+            return None
+        first = lines.decode(line)
+        return cls(path, first if isinstance(first, Start) else Start(time=0))
+
+    def read(self, offset: int = 0, kinds: tuple[str, ...] = ()) -> Iterator[tuple[int, list[Entry]]]:
+        """For each complete line after `offset`: where it ends, and what it holds.
+
+        With `kinds`, lines that hold none of them are passed over without being parsed.
+        """
+        marks = [lines.mark(kind) for kind in kinds]
+        if self.path.stat().st_size <= offset:
+            return
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                offset += len(line)
+                found: list[Record | None] = []
+                if not marks or any(mark in line for mark in marks):
+                    record = lines.decode(line)
+                    found = [record] if record else [Damaged(), lines.salvage(line)]
+                yield offset, [Entry(self.number, offset, record) for record in found if record]
+
+    def records(self, *kinds: str) -> Iterator[Record]:
+        return (entry.record for _, entries in self.read(0, kinds) for entry in entries)
+
+    def size(self) -> int:
+        """Where the last complete line ends."""
+        with self.path.open("rb") as file:
+            stop = file.seek(0, os.SEEK_END)
+            while stop:
+                begin = file.seek(max(0, stop - _TAIL_BYTES))
+                if (newline := file.read(stop - begin).rfind(b"\n")) >= 0:
+                    return begin + newline + 1
+                stop = begin
+        return 0
+
+    def written_end(self) -> End | None:
+        if self._end is None and (size := self.path.stat().st_size) != self._searched:
+            self._searched = size
+            for _, entries in self.read(max(0, size - _TAIL_BYTES), (End.kind,)):
+                self._end = next((e.record for e in entries if isinstance(e.record, End)), self._end)
+        return self._end
+
+    def end(self) -> End | None:
+        """How the segment ended, also if its process could not say so. None while it runs."""
+        if self._end:
+            return self._end
+        # In this order, so that a process that writes its end and exits just now is not taken for killed.
+        cause = self._cause_of_death()
+        return self.written_end() or (End(status="failed", reason=cause) if cause else None)
+
+    def mark_dead(self) -> None:
+        """Leave what this machine knows for readers on others."""
+        write_pulse(self.path, 0)
+
+    def _cause_of_death(self) -> str | None:
+        owner = self.start.process
+        alive = process.is_alive(owner) if owner else None
+        if alive:
+            return None
+        pulse = self.start.time
+        with suppress(OSError, ValueError):
+            pulse = int(self.path.with_suffix(".pulse").read_bytes())
+        who = f"process {owner['pid']} on {owner['host']}" if owner else "the process"
+        if alive is False or pulse == 0:
+            return f"killed: {who} died without ending the run (SIGKILL, out of memory or another signal)"
+        if time.time() - pulse > SILENCE_SECONDS:
+            return f"killed: {who} fell silent without ending the run (its machine may have died)"
+        return None
+
+
+def write_pulse(segment: Path, when: float) -> None:
+    # In place and at a fixed width: a reader never sees it empty, and a full disk still takes it.
+    with (
+        suppress(OSError),
+        open(os.open(segment.with_suffix(".pulse"), os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file,
+    ):
+        file.write(b"%012d" % when)
