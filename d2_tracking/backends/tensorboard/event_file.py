@@ -1,0 +1,127 @@
+"""One event file in which each series only moves forward.
+
+TensorBoard's two loaders disagree about a repeated or earlier step: one keeps both points, the other
+drops all of the series' later ones. So such a step is never appended. The file is written anew instead,
+under a later name, which also makes resends harmless and lets a resume remove what it abandoned.
+"""
+
+import io
+import os
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+_PREFIX = "events.out.tfevents."
+_HEADER_BYTES, _FOOTER_BYTES = 12, 4
+
+Series = tuple[str, str]  # A tag, and the kind of its values.
+
+
+def series_of(event: Any) -> Series:
+    value = event.summary.value[0]
+    return value.tag, value.WhichOneof("value")
+
+
+class EventFile:
+    def __init__(self, directory: Path, fresh: bool) -> None:
+        self.last: dict[Series, Any] = {}  # Each series' latest event.
+        self._directory = directory
+        directory.mkdir(exist_ok=True)
+        found = sorted(directory.glob(f"{_PREFIX}*"))
+        self._path = found[-1] if found else directory / f"{_PREFIX}{0:010d}.d2_tracking"
+        self._size = 0
+        for leftover in found[:-1]:
+            leftover.unlink()
+        if fresh or not found:
+            self._rewrite([])
+            return
+        for frame, event in self._read():
+            self._size += len(frame)
+            self._note(event)
+
+    def add(self, events: Sequence[Any]) -> None:
+        """Each event holds one value, which replaces any other of its series and step."""
+        new = {(series_of(event), event.step): event for event in events}
+        backwards: dict[Series, int] = {}
+        for series, step in new:
+            if series in self.last and step <= self.last[series].step:
+                backwards[series] = min(step, backwards.get(series, step))
+
+        def merged() -> Iterator[tuple[bytes, Any]]:
+            for frame, event in self._events() if backwards else ():
+                if event.step >= backwards.get(series_of(event), event.step + 1):
+                    new.setdefault((series_of(event), event.step), event)
+                else:
+                    yield frame, event
+            for event in sorted(new.values(), key=lambda event: event.step):
+                yield _frame(event), event
+
+        (self._rewrite if backwards else self._append)(merged())
+
+    def append(self, event: Any) -> None:
+        """For a series whose repeated steps are meant."""
+        self._append([(_frame(event), event)])
+
+    def remove(self, unwanted: Callable[[Any], bool]) -> None:
+        if any(unwanted(event) for event in self.last.values()):
+            self._rewrite((frame, event) for frame, event in self._events() if not unwanted(event))
+
+    def _append(self, framed: Iterable[tuple[bytes, Any]]) -> None:
+        framed = list(framed)
+        with self._path.open("r+b") as file:
+            if file.seek(0, os.SEEK_END) > self._size:
+                file.truncate(self._size)  # A record that a crash or a full disk tore.
+            file.seek(self._size)
+            size = file.write(b"".join(frame for frame, _ in framed))
+            file.flush()
+            os.fsync(file.fileno())
+        self._size += size
+        for _, event in framed:
+            self._note(event)
+
+    def _rewrite(self, framed: Iterable[tuple[bytes, Any]]) -> None:
+        last = {}
+        draft = self._directory / "draft"
+        with draft.open("wb") as file:
+            file.write(_frame(Event(file_version="brain.Event:2")))
+            # Makes a running Python loader forget the previous file. The Rust loader needs no such word.
+            file.write(_frame(Event(session_log=SessionLog(status=SessionLog.START))))
+            for frame, event in framed:
+                file.write(frame)
+                last[series_of(event)] = event
+            file.flush()
+            os.fsync(file.fileno())
+            size = file.tell()
+        number = int(self._path.name.removeprefix(_PREFIX).partition(".")[0]) + 1
+        old, self._path = self._path, draft.replace(self._directory / f"{_PREFIX}{number:010d}.d2_tracking")
+        self._size, self.last = size, last
+        old.unlink(missing_ok=True)
+
+    def _note(self, event: Any) -> None:
+        if event.summary.value:
+            self.last[series_of(event)] = event
+
+    def _events(self) -> Iterator[tuple[bytes, Any]]:
+        return ((frame, event) for frame, event in self._read() if event.summary.value)
+
+    def _read(self) -> Iterator[tuple[bytes, Any]]:
+        """Frames are copied as they are: checksums cost 0.2 s a megabyte."""
+        with self._path.open("rb") as file:
+            left = os.fstat(file.fileno()).st_size
+            while len(header := file.read(_HEADER_BYTES)) == _HEADER_BYTES:
+                (length,) = struct.unpack_from("<Q", header)
+                left -= _HEADER_BYTES + length + _FOOTER_BYTES
+                if left < 0 or not length:
+                    return
+                rest = file.read(length + _FOOTER_BYTES)
+                yield header + rest, Event.FromString(rest[:length])
+
+
+def _frame(event: Any) -> bytes:
+    buffer = io.BytesIO()
+    RecordWriter(buffer).write(event.SerializeToString())
+    return buffer.getvalue()

@@ -1,0 +1,138 @@
+"""Records as TensorBoard's summary values."""
+
+import bisect
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from tensorboard.compat.proto.summary_pb2 import Summary as SummaryProto
+from tensorboard.compat.proto.tensor_pb2 import TensorProto
+from tensorboard.compat.proto.types_pb2 import DT_FLOAT, DT_STRING
+from tensorboard.plugins.hparams import metadata as hparams
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
+from tensorboard.plugins.pr_curve import metadata as pr_curve
+from tensorboard.plugins.text import metadata as text_plugin
+
+from ...journal import records as r
+
+Value = SummaryProto.Value
+
+_THRESHOLDS = 101
+_WIDEST_MATRIX = 25
+_MOST_CONFUSIONS = 100
+_LONGEST_PARAMETER = 500
+
+
+def values(record: r.Record) -> Iterator[Any]:
+    match record:
+        case r.Scalars():
+            yield from (Value(tag=name, simple_value=value) for name, value in record.values.items())
+        case r.Summary():
+            yield from (
+                Value(tag=f"summary/{name}", simple_value=value) for name, value in record.values.items()
+            )
+        case r.Histogram():
+            histogram = {"min": record.minimum, "max": record.maximum, "num": sum(record.counts)}
+            histogram |= {"sum": record.sum, "sum_squares": record.sum_squares}
+            yield Value(
+                tag=record.name, histo={**histogram, "bucket_limit": record.edges, "bucket": record.counts}
+            )
+        case r.Table():
+            yield text(record.name, _table(record.columns, record.rows))
+        case r.Confusion():
+            yield text(record.name, _confusion(record))
+        case r.PrecisionRecall():
+            yield from (_curve(f"{record.name}/{curve['label']}", curve) for curve in record.curves)
+        case r.Text():
+            yield text(record.name, verbatim(record.text))
+        case r.End() if record.status != "completed":
+            yield text("run/end", verbatim(f"{record.status}: {record.reason}"))
+        case r.Config():
+            yield text("run/config", verbatim(record.text))
+            yield _parameters(record)
+        case r.Origin():
+            facts = {"command": shlex.join(record.command), "directory": record.cwd}
+            facts |= {"repository": record.repository, "branch": record.branch, "commit": record.commit}
+            yield text(
+                "run/origin", verbatim("\n".join(f"{key}: {fact}" for key, fact in facts.items() if fact))
+            )
+
+
+def image(record: r.Image, png: bytes) -> Any:
+    content = {"width": record.width, "height": record.height, "colorspace": 3, "encoded_image_string": png}
+    return Value(tag=record.name, image=content)
+
+
+def text(tag: str, markdown: str) -> Any:
+    tensor = TensorProto(dtype=DT_STRING, string_val=[markdown.encode()], tensor_shape={"dim": [{"size": 1}]})
+    return Value(tag=tag, tensor=tensor, metadata=text_plugin.create_summary_metadata(None, None))
+
+
+def verbatim(content: str) -> str:
+    """TensorBoard reads text as Markdown. A code fence longer than any in the text keeps it as it is."""
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", content)), default=0))
+    return f"{fence}\n{content.rstrip()}\n{fence}"
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[r.Cell]]) -> str:
+    lines = [[_cell(name) for name in columns], ["---"] * len(columns), *([*map(_cell, row)] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cell(cell: r.Cell) -> str:
+    if isinstance(cell, float):
+        return f"{cell:.4g}"
+    escaped = re.sub(
+        r"[<>&|*`\[\]\\\n\r]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"&#{ord(found[0])};", str(cell)
+    )
+    return "–" if cell is None else escaped
+
+
+def _confusion(record: r.Confusion) -> str:
+    labels = record.labels
+    if len(labels) <= _WIDEST_MATRIX:
+        rows: list[list[r.Cell]] = [[label, *row] for label, row in zip(labels, record.counts, strict=True)]
+        return _table(["true ↓ predicted →", *labels], rows)
+    mistakes = [
+        (count, labels[true], labels[predicted])
+        for true, row in enumerate(record.counts)
+        for predicted, count in enumerate(row)
+        if count and true != predicted
+    ]
+    return _table(["count", "true", "predicted"], sorted(mistakes, reverse=True)[:_MOST_CONFUSIONS])
+
+
+def _curve(tag: str, curve: r.Curve) -> Any:
+    """The plug-in wants six rows (TP, FP, TN, FN, precision, recall) at evenly spaced thresholds."""
+    places = [
+        bisect.bisect_left(curve["thresholds"], i / (_THRESHOLDS - 1) - 1e-9) for i in range(_THRESHOLDS)
+    ]
+    tp, fp = ([(*counts, 0)[place] for place in places] for counts in (curve["tp"], curve["fp"]))
+    positives = curve["positives"]
+    rows: list[Sequence[float]] = [
+        tp,
+        fp,
+        [fp[0] - false for false in fp],
+        [positives - true for true in tp],
+        [true / max(1, true + false) for true, false in zip(tp, fp, strict=True)],
+        [true / max(1, positives) for true in tp],
+    ]
+    shape = {"dim": [{"size": len(rows)}, {"size": _THRESHOLDS}]}
+    tensor = TensorProto(dtype=DT_FLOAT, float_val=[x for row in rows for x in row], tensor_shape=shape)
+    return Value(tag=tag, tensor=tensor, metadata=pr_curve.create_summary_metadata(None, None, _THRESHOLDS))
+
+
+def _parameters(record: r.Config) -> Any:
+    data = HParamsPluginData()
+    data.session_start_info.start_time_secs = record.time
+    for name, value in record.parameters.items():
+        parameter = data.session_start_info.hparams[name]
+        if isinstance(value, bool):
+            parameter.bool_value = value
+        elif isinstance(value, int | float):
+            parameter.number_value = value
+        else:
+            parameter.string_value = str(value)[:_LONGEST_PARAMETER]
+    metadata = hparams.create_summary_metadata(data)
+    return Value(tag=hparams.SESSION_START_INFO_TAG, tensor=hparams.NULL_TENSOR, metadata=metadata)

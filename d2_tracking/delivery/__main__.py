@@ -1,0 +1,50 @@
+"""An uploader process. `UploaderProcess` starts it."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from types import FrameType
+
+from ..journal.folder import RunFolder
+from ..journal.progress import Progress
+from ..journal.redaction import Redactor
+from .boundary import contain
+from .handles import OUTLIVED_SIGNALS, kill_children
+from .uploader import Job, Outcome, Uploader
+
+
+def main() -> None:
+    job = Job(**json.loads(sys.argv[1]))
+    uploader = Uploader(job)
+
+    # Schedulers signal every process of a job. Training may then save and end, and that must arrive.
+    def outlive(number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGTERM:
+            signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+
+    for number in OUTLIVED_SIGNALS:
+        signal.signal(number, outlive)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+    def report(error: Exception) -> None:
+        """Nobody reads this process's output, so even a broken SDK is reported through the journal."""
+        folder = RunFolder(Path(job.folder))
+        progress = Progress.load(folder, job.tracker)
+        progress.problems = {
+            "points": Redactor().text(f"the uploader failed: {type(error).__name__}: {error}")
+        }
+        progress.save(folder, job.tracker)
+
+    outcome = Outcome.STUCK
+    try:
+        with contain("deliver", report):
+            outcome = uploader.run()
+    finally:
+        kill_children(os.getpid())
+        os._exit(outcome)  # The SDKs' threads and exit handlers can block for minutes.
+
+
+if __name__ == "__main__":
+    main()

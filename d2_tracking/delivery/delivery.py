@@ -1,0 +1,192 @@
+"""The steps that bring one tracker up to date with one run. `uploader` decides when to take them."""
+
+import shutil
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from .. import backends
+from ..backends.base import Receipt, Refused, Target
+from ..journal.fingerprint import fingerprint
+from ..journal.folder import RunFolder
+from ..journal.progress import Progress, progress_path
+from ..journal.records import Checkpoint, Entry, File
+from ..journal.redaction import Redactor
+from .headline import with_summary
+from .lane import Lane
+from .pending import bytes_short, status_is_due, status_mark
+
+_POLL_SECONDS = 2
+_FILES_HEAD_START = 3  # Seconds. After them the final status no longer waits for uploads.
+_MOST_REASONS = 50
+
+
+class Delivery:
+    """For the holder of the lease. `step_points` and `step_files` may run on two threads."""
+
+    def __init__(self, folder: RunFolder, tracker: str) -> None:
+        self.folder = folder
+        self.tracker = tracker
+        self.progress = _progress_for(folder, tracker)
+        self.opened = False
+        self.redactor = Redactor()
+        self._lock = threading.RLock()
+        self._retired = False
+        self._polled = 0.0
+        self._files_waited_since: float | None = None
+        self._target = self._make_target()
+        self._backend = backends.load(tracker)(self._target)
+        cursors = self.progress.cursors
+        self.points = Lane(
+            "points", folder, cursors["points"], self._send, self._refuse, self._backend.batch_points
+        )
+        self.files = Lane("files", folder, cursors["files"], self._upload, self._refuse, 1, self.points)
+
+    def step_points(self) -> bool:
+        """False if there was nothing to do."""
+        if not self.opened:
+            self._backend.open()
+            self.opened = True
+            self.save()
+        standing = self.folder.standing()
+        running = standing.status == "running"
+        if running and self.progress.status != status_mark(standing):
+            self._set_status()
+        if self._step(self.points):
+            return True
+        if running:
+            self._poll(standing.segment)
+        elif status_is_due(self.folder, standing, self.progress) and self._all_is_sent():
+            self._set_status()
+            return True
+        return False
+
+    def step_files(self) -> bool:
+        return self.opened and self._step(self.files)
+
+    def fail(self, lane: Lane) -> None:
+        lane.rewind()
+        if lane is self.points:
+            self.opened = False
+
+    def set_problem(self, lane: str, problem: str | None) -> None:
+        problem = problem and self.redactor.text(problem)[:1000]
+        with self._lock:
+            if self.progress.problems.get(lane) != problem:
+                self.progress.problems.pop(lane, None)
+                self.progress.problems |= {lane: problem} if problem else {}
+                self.save()
+
+    def save(self) -> None:
+        with self._lock, suppress(OSError):  # On a full disk, delivery goes on from memory.
+            self.progress.id, self.progress.url = self._target.id, self._target.url
+            if not self._retired:
+                self.progress.save(self.folder, self.tracker)
+
+    def retire(self) -> None:
+        """Before the lease goes: a call that returns late must not overwrite the next holder's progress."""
+        with self._lock:
+            self.save()
+            self._retired = True
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def _step(self, lane: Lane) -> bool:
+        sent = lane.send()
+        if lane.confirm():
+            self.save()
+        return sent
+
+    def _all_is_sent(self) -> bool:
+        if any(self.points.sent.get(str(s.number), 0) < s.size() for s in self.folder.segments()):
+            return False
+        if not bytes_short(self.files.sent, self.points.sent):
+            return True
+        self._files_waited_since = self._files_waited_since or time.monotonic()
+        changed = self.progress.status != status_mark(self.folder.standing())
+        return changed and time.monotonic() - self._files_waited_since > _FILES_HEAD_START
+
+    def _set_status(self) -> None:
+        standing = self.folder.standing()
+        final = standing.status != "running" and not bytes_short(self.files.sent, self.points.sent)
+        self._backend.set_status(standing.status, standing.reason)
+        self.progress.status, self.progress.settled = status_mark(standing), final
+        self.save()
+
+    def _poll(self, segment: int) -> None:
+        if time.monotonic() - self._polled > _POLL_SECONDS and self.progress.aborted != segment:
+            self._polled = time.monotonic()
+            if self._backend.poll():
+                self.progress.aborted = segment
+                self.save()
+
+    def _send(self, entries: list[Entry]) -> Receipt | None:
+        self.progress.settled = False
+        with self._lock:
+            entries = with_summary(entries, self.progress.headline)
+        return self._backend.send(entries)
+
+    def _upload(self, entries: list[Entry]) -> Receipt | None:
+        (entry,) = entries
+        record = entry.record
+        assert isinstance(record, File)
+        is_checkpoint = isinstance(record, Checkpoint)
+        if is_checkpoint and not backends.TRACKERS[self.tracker].stores_checkpoints:
+            return None
+        file = self.folder.path / record.path
+        if not file.is_file():
+            raise Refused(f"{record.kind} file removed before its upload")
+        self.progress.settled = False
+        if not isinstance(record, Checkpoint):
+            return self._backend.upload(entry, file)
+        # Training rewrites and prunes checkpoints in place, so a verified copy is what goes out.
+        copy = progress_path(self.folder, self.tracker).parent / "outgoing" / Path(record.path).name
+        try:
+            if fingerprint(file) == record.fingerprint:
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, copy)
+                if fingerprint(copy) == record.fingerprint:
+                    return self._backend.upload(entry, copy)
+            raise Refused("checkpoint replaced by a later save before its upload")
+        finally:
+            shutil.rmtree(copy.parent, ignore_errors=True)
+
+    def _refuse(self, why: str, count: int) -> None:
+        why = self.redactor.text(why)[:200]
+        with self._lock:
+            refused = self.progress.refused
+            why = why if why in refused or len(refused) < _MOST_REASONS else "other reasons"
+            refused[why] = refused.get(why, 0) + count
+
+    def _make_target(self) -> Target:
+        settings = self.folder.trackers().get(self.tracker, {})
+        return Target(
+            run_id=self.folder.id,
+            directory=self.folder.path,
+            project=settings.get("project"),
+            name=settings.get("name") or Path(self.folder.output_dir()).name or self.folder.id,
+            tags=settings.get("tags", []),
+            key=self.progress.key,
+            id=self.progress.id,
+            url=self.progress.url,
+            adopted=self.progress.adopted,
+            extra=settings.get("extra", {}),
+            memory=self.progress.memory,
+            save=self.save,
+            refuse=self._refuse,
+        )
+
+
+def _progress_for(folder: RunFolder, tracker: str) -> Progress:
+    progress = Progress.load(folder, tracker)
+    settings = folder.trackers().get(tracker, {})
+    given = settings.get("id")
+    if given and given not in (progress.given_id, progress.id):
+        # The user resumed inside another run of the tracker, which gets the whole history.
+        progress = Progress(key=progress.key, id=given)
+    if given in (progress.id, None):
+        progress.adopted = settings.get("adopted", False)
+    progress.given_id = given or progress.given_id
+    return progress

@@ -1,0 +1,95 @@
+"""Starting an uploader, seeing how it does, and ending it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from ..journal.folder import RunFolder
+from .boundary import contain
+from .lease import STALE_SECONDS, Lease
+from .uploader import Job, Outcome, Uploader
+
+OUTLIVED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+# These tie an SDK to the parent's own task or service, or keep it from connecting.
+_NOT_INHERITED = ("CLEARML_PROC_MASTER_ID", "TRAINS_PROC_MASTER_ID", "CLEARML_OFFLINE_MODE", "WANDB_SERVICE")
+
+
+class UploaderProcess:
+    def __init__(self, job: Job) -> None:
+        environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        # The child inherits the mask, which protects it until it has handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, OUTLIVED_SIGNALS)
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "d2_tracking.delivery", json.dumps(vars(job))],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=environment,
+                start_new_session=True,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._lease = Lease(RunFolder(Path(job.folder)), job.tracker)
+        self._started = time.time()
+        self._seen_stopped = False
+
+    def outcome(self) -> int | None:
+        """None while it runs."""
+        return self._process.poll()
+
+    def is_frozen(self) -> bool:
+        """Stopped at two looks in a row (a suspended job's processes wake one by one), or without a pulse."""
+        was_stopped, self._seen_stopped = self._seen_stopped, False
+        with suppress(psutil.Error):
+            self._seen_stopped = psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+        if was_stopped and self._seen_stopped:
+            return True
+        return time.time() - max(self._started, self._lease.pulse()) > 2 * STALE_SECONDS
+
+    def end(self) -> None:
+        if self._process.poll() is None:
+            kill_children(self._process.pid)
+            self._process.kill()
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
+
+
+class UploaderThread:
+    """For a tracker whose run can be reached only from inside the process that opened it."""
+
+    def __init__(self, job: Job) -> None:
+        self._uploader = Uploader(job)
+        self._outcome = Outcome.STUCK
+        self._thread = threading.Thread(target=self._run, name="d2_tracking uploader", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        with contain("deliver to the open run"):
+            self._outcome = self._uploader.run()
+
+    def outcome(self) -> int | None:
+        return None if self._thread.is_alive() else self._outcome
+
+    def is_frozen(self) -> bool:
+        return False
+
+    def end(self) -> None:
+        self._uploader.stop()
+
+
+def kill_children(pid: int) -> None:
+    """An SDK's helpers, such as wandb-core, are in sessions of their own."""
+    with suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                child.kill()

@@ -1,0 +1,126 @@
+"""Reading one kind of record from a cursor, and advancing the cursor on confirmation."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from ..backends.base import Receipt, Refused
+from ..journal.folder import RunFolder, is_abandoned
+from ..journal.records import Checkpoint, Dropped, Entry, File, Image, Scalars
+from ..journal.segment import Damaged, Segment
+
+LANES = ("points", "files")
+_MOST_UNCONFIRMED = 200  # Batches. Bounds what an SDK that buffers can hold during an outage.
+_MOST_BYTES = 1 << 20
+
+
+def unsent(
+    lane: str, segment: Segment, offset: int, horizons: dict[int, float]
+) -> Iterator[tuple[int, list[Entry]]]:
+    """Like `Segment.read`, with only what this lane should deliver."""
+    files = lane == "files"
+    for end, entries in segment.read(offset, (Image.kind, Checkpoint.kind) if files else ()):
+        yield (
+            end,
+            [
+                entry
+                for entry in entries
+                if isinstance(entry.record, File) == files
+                and not isinstance(entry.record, Damaged | Dropped)
+                and not is_abandoned(entry, horizons)
+            ],
+        )
+
+
+@dataclass(frozen=True)
+class _Sent:
+    segment: str
+    offset: int
+    receipts: list[Receipt]
+
+
+class Lane:
+    def __init__(
+        self,
+        name: str,
+        folder: RunFolder,
+        cursor: dict[str, int],
+        deliver: Callable[[list[Entry]], Receipt | None],
+        refuse: Callable[[str, int], None],
+        batch_size: int,
+        leader: "Lane | None" = None,
+    ) -> None:
+        self.name = name
+        self.healthy = True  # False from a failure until something is confirmed or nothing is left.
+        self._leader = leader
+        self.sent = dict(cursor)
+        self._folder = folder
+        self._cursor = cursor
+        self._deliver = deliver
+        self._refuse = refuse
+        self._batch_size = batch_size
+        self._unconfirmed: deque[_Sent] = deque()
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._unconfirmed)
+
+    def send(self) -> bool:
+        """Hand over one batch. False if there was none."""
+        if len(self._unconfirmed) >= _MOST_UNCONFIRMED:
+            return False
+        horizons = self._folder.horizons()
+        for segment in self._folder.segments():
+            key = str(segment.number)
+            if self._leader and key not in self._leader.sent:
+                break  # A segment's `Start` comes first, since it may remove what the tracker has.
+            begin = end = self.sent.get(key, 0)
+            batch: list[Entry] = []
+            size = 0
+            for end, entries in unsent(self.name, segment, begin, horizons):
+                batch += entries
+                size += sum(len(e.record.values) if isinstance(e.record, Scalars) else 1 for e in entries)
+                if size >= self._batch_size or end - begin >= _MOST_BYTES:
+                    break
+            if end > begin:
+                receipts = self._hand_over(batch) if batch else []
+                if not receipts and self._unconfirmed and self._unconfirmed[-1].segment == key:
+                    receipts = (
+                        self._unconfirmed.pop().receipts
+                    )  # Passed-over lines take no place in the queue.
+                self._unconfirmed.append(_Sent(key, end, receipts))
+                self.sent[key] = end
+                return True
+        return False
+
+    def confirm(self) -> bool:
+        """Advance the cursor over what has arrived. False if it stayed."""
+        before = len(self._unconfirmed)
+        while self._unconfirmed and all(arrived() for arrived in self._unconfirmed[0].receipts):
+            done = self._unconfirmed.popleft()
+            self._cursor[done.segment] = done.offset
+        advanced = len(self._unconfirmed) < before
+        self.healthy |= advanced or not self._unconfirmed
+        return advanced
+
+    def rewind(self) -> None:
+        """After a failure, whatever was not confirmed goes again."""
+        self.healthy = False
+        self._unconfirmed.clear()
+        self.sent = dict(self._cursor)
+
+    def _hand_over(self, batch: list[Entry]) -> list[Receipt]:
+        try:
+            receipt = self._deliver(batch)
+        except Refused as refusal:
+            first = batch[0]
+            if len(batch) == 1 and isinstance(first.record, Scalars) and len(first.record.values) > 1:
+                batch = [
+                    replace(first, record=replace(first.record, values={name: value}))
+                    for name, value in first.record.values.items()
+                ]
+            if len(batch) == 1:
+                self._refuse(str(refusal), 1)
+                return []
+            return self._hand_over(batch[: len(batch) // 2]) + self._hand_over(batch[len(batch) // 2 :])
+        return [receipt] if receipt else []

@@ -1,0 +1,83 @@
+"""`d2-tracking status`: what each run holds, and what its trackers lack."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ..journal.folder import RunFolder, is_abandoned
+from ..journal.progress import Progress
+from ..journal.records import Dropped, Scalars
+from ..journal.segment import Damaged
+from .pending import count_pending
+
+
+def describe(folder: RunFolder) -> dict[str, Any]:
+    """One item of `status --json`."""
+    standing = folder.standing()
+    trackers = {}
+    for name in folder.trackers():
+        progress = Progress.load(folder, name)
+        trackers[name] = {
+            "id": progress.id,
+            "url": progress.url,
+            "pending": count_pending(folder, name, progress),
+        }
+    return {"id": folder.id, "status": standing.status, "reason": standing.reason, "trackers": trackers}
+
+
+def survey(folder: RunFolder) -> tuple[int | None, Counter[str]]:
+    """The last iteration, and counts of what the journal lacks."""
+    last: int | None = None
+    missing: Counter[str] = Counter()
+    horizons = folder.horizons()
+    for segment in folder.segments():
+        for _, entries in segment.read():
+            for entry in entries:
+                record = entry.record
+                if isinstance(record, Scalars) and not is_abandoned(entry, horizons):
+                    last = max(record.iteration, last or 0)
+                elif isinstance(record, Dropped):
+                    missing.update(record.counts)
+                elif isinstance(record, Damaged):
+                    missing[f"damaged line in {segment.path.name}"] += 1
+        if segment.end() and segment.size() < segment.path.stat().st_size:
+            missing[f"torn last line in {segment.path.name}"] += 1
+    return last, missing
+
+
+def print_losses(folder: RunFolder, missing: Counter[str], console: Console) -> None:
+    for what, count in missing.items():
+        console.print(f"{folder.id}: {count} dropped ({what})")
+
+
+def print_status(folders: Sequence[RunFolder], console: Console) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for column in ("run", "status", "iteration", "dropped", "tracker", "pending", "refused"):
+        table.add_column(column, no_wrap=True)
+    surveys = [survey(folder) for folder in folders]
+    # Reasons and URLs go under the table, where they stay whole and can be copied.
+    notes: dict[str, list[str]] = {}
+    for folder, (last, missing) in zip(folders, surveys, strict=True):
+        run = describe(folder)
+        head = [folder.id, run["status"], "" if last is None else str(last), str(missing.total())]
+        lines = run["reason"].strip().splitlines()
+        notes[folder.id] = [f"{run['status']}: {lines[0]}"] if lines else []
+        for name, tracker in run["trackers"].items():
+            progress = Progress.load(folder, name)
+            table.add_row(*head, name, str(tracker["pending"]), str(sum(progress.refused.values())))
+            head = [""] * len(head)
+            remarks = [tracker["url"], *(progress.problems.values() if tracker["pending"] else ())]
+            remarks += [f"{count} refused ({why})" for why, count in progress.refused.items()]
+            notes[folder.id] += [f"{name}: {remark}" for remark in remarks if remark]
+        if not run["trackers"]:
+            table.add_row(*head)
+    console.width = max(console.width, 120)  # A cut-off id could not be copied.
+    console.print(table, soft_wrap=False)
+    for folder, (_, missing) in zip(folders, surveys, strict=True):
+        for note in notes[folder.id]:
+            console.print(f"{folder.id}: {note}")
+        print_losses(folder, missing, console)

@@ -1,0 +1,102 @@
+"""`d2-tracking sync`: run the uploaders until they have nothing left, or cannot go on."""
+
+import os
+import time
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as ProgressBars
+
+from ..backends import TRACKERS, check_installed, check_name
+from ..journal import process
+from ..journal.folder import RunFolder
+from ..journal.progress import Progress
+from .handles import UploaderProcess
+from .lane import LANES
+from .lease import Lease
+from .pending import bytes_short, count_pending, goal_now, has_reached
+from .supervisor import sync_command
+from .uploader import Job, Outcome
+
+
+def sync(folders: Sequence[RunFolder], to: Sequence[str], new_run: bool, console: Console) -> bool:
+    """True if nothing that the journals held when it began is still pending."""
+    complete = True
+    for folder in folders:
+        trackers = []
+        for tracker in dict.fromkeys(to or folder.trackers()):
+            try:
+                if _prepare(folder, tracker, new_run):
+                    trackers.append(tracker)
+                else:
+                    _report(folder, tracker, Outcome.DELIVERED, console)
+            except (ValueError, ImportError, OSError) as error:
+                console.print(f"{folder.id} {tracker}: not delivered. {error}")
+                complete = False
+        for tracker, outcome in _deliver(folder, trackers, console).items():
+            _report(folder, tracker, outcome, console)
+            complete &= outcome == Outcome.DELIVERED
+    return complete
+
+
+def _prepare(folder: RunFolder, tracker: str, new_run: bool) -> bool:
+    """Whether there is something to deliver."""
+    check_name(tracker)
+    if not new_run and has_reached(folder, Progress.load(folder, tracker), goal_now(folder)):
+        return False
+    check_installed(tracker)
+    if new_run:
+        lease = Lease(folder, tracker)
+        if not lease.acquire():
+            raise ValueError("Another process is delivering this run; use --new-run once it has ended.")
+        try:
+            given = folder.trackers()[tracker].get("id")
+            Progress(key=f"{folder.id}-{os.urandom(3).hex()}", given_id=given).save(folder, tracker)
+        finally:
+            lease.release()
+    return True
+
+
+def _deliver(folder: RunFolder, trackers: list[str], console: Console) -> dict[str, int]:
+    goal = goal_now(folder)
+    total = sum(goal.values()) * len(LANES)
+    columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    uploaders: dict[str, UploaderProcess] = {}
+    outcomes: dict[str, int] = {}
+    try:
+        for tracker in trackers:
+            uploaders[tracker] = UploaderProcess(
+                Job(str(folder.path), tracker, process.identify(os.getpid()))
+            )
+        with ProgressBars(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
+            tasks = {tracker: bars.add_task(f"{folder.id} {tracker}", total=total) for tracker in trackers}
+            while len(outcomes) < len(trackers):
+                time.sleep(0.05)
+                for tracker, uploader in uploaders.items():
+                    cursors = Progress.load(folder, tracker).cursors
+                    bars.update(
+                        tasks[tracker], completed=total - sum(bytes_short(cursors[n], goal) for n in LANES)
+                    )
+                    if (outcome := uploader.outcome()) is not None:
+                        outcomes[tracker] = outcome
+    finally:
+        for uploader in uploaders.values():
+            uploader.end()
+    return outcomes
+
+
+def _report(folder: RunFolder, tracker: str, outcome: int, console: Console) -> None:
+    progress = Progress.load(folder, tracker)
+    if outcome == Outcome.DELIVERED:
+        console.print(f"{folder.id} {tracker}: up to date. {progress.url or ''}")
+    else:
+        cause = next(iter(progress.problems.values()), f"its uploader ended with code {outcome}").rstrip(".")
+        pending = count_pending(folder, tracker, progress)
+        console.print(
+            f"{folder.id} {tracker}: {pending} records pending. {TRACKERS[tracker].label}: {cause}."
+        )
+    if outcome == Outcome.GONE:
+        console.print(f"  To deliver to a new run: {sync_command(folder)} --to {tracker} --new-run")
+    for why, count in progress.refused.items():
+        console.print(f"  {count} refused: {why}")
