@@ -1,0 +1,73 @@
+"""Finding runs that the user opened, without importing any SDK."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ..journal.records import TrackerSettings
+from .origin import without_credentials
+
+# What the launcher found before it started this rank, and what `init_clearml` made.
+handed_over: dict[str, TrackerSettings] = {}
+
+
+def discover(tracker: str) -> TrackerSettings:
+    found = _PROBES.get(tracker, TrackerSettings)()
+    given = handed_over.get(tracker)
+    return given if given and found.get("id") in (None, given.get("id")) else found
+
+
+def for_ranks() -> dict[str, TrackerSettings]:
+    """What a launcher's ranks cannot see for themselves: MLflow keeps its active run in memory."""
+    found = discover("mlflow")
+    return {"mlflow": found} if "id" in found else {}
+
+
+def is_switched_off(tracker: str) -> bool:
+    return tracker == "wandb" and os.environ.get("WANDB_MODE", "").lower() == "disabled"
+
+
+def is_offline(tracker: str) -> bool:
+    """Whether to record for this tracker and leave delivery to `sync`."""
+    mode = os.environ.get("CLEARML_OFFLINE_MODE", "")
+    return tracker == "clearml" and mode.lower() not in ("", "0", "false", "no", "off")
+
+
+def lives_in_process(tracker: str) -> bool:
+    return tracker == "wandb" and _wandb_run() is not None
+
+
+def _clearml() -> TrackerSettings:
+    # `Task.init` announces its task to subprocesses this way, as "<pid>:<task id>".
+    own = os.environ.get("CLEARML_PROC_MASTER_ID", "").partition(":")[2]
+    if queued := os.environ.get("CLEARML_TASK_ID"):
+        return {"id": queued, "adopted": own == queued, "extra": {"agent": "1"}}
+    return {"id": own, "adopted": True} if own and not own.startswith("offline") else {}
+
+
+def _mlflow() -> TrackerSettings:
+    settings: TrackerSettings = {"extra": {"cwd": os.getcwd()}}
+    run_id = os.environ.get("MLFLOW_RUN_ID")  # Set by `mlflow run`, which also ends that run.
+    if hasattr(mlflow := sys.modules.get("mlflow"), "active_run") and mlflow:
+        settings["extra"]["uri"] = without_credentials(mlflow.get_tracking_uri())
+        run_id = run.info.run_id if (run := mlflow.active_run()) else run_id
+    return settings | {"id": run_id, "adopted": True} if run_id else settings
+
+
+def _wandb() -> TrackerSettings:
+    if (run := _wandb_run()) is None:
+        return {}
+    return {
+        "id": run.id,
+        "adopted": True,
+        "extra": {"entity": run.entity or "", "project": run.project or ""},
+    }
+
+
+def _wandb_run() -> Any | None:
+    run = getattr(sys.modules.get("wandb"), "run", None)
+    return None if run is None or run.disabled else run
+
+
+_PROBES: dict[str, Callable[[], TrackerSettings]] = {"clearml": _clearml, "mlflow": _mlflow, "wandb": _wandb}

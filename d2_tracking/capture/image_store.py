@@ -1,0 +1,70 @@
+"""Encoding images into the run's media folder, within the limits."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+
+import PIL.Image
+
+from ..journal.appender import Appender
+from ..journal.records import Box, Image, Overlay
+from . import limits
+
+
+@dataclass(frozen=True)
+class Picture:
+    image: PIL.Image.Image
+    # For trackers that draw boxes themselves: the image with nothing on it, and the boxes by layer.
+    undrawn: PIL.Image.Image | None = None
+    layers: dict[str, list[Box]] | None = None
+
+
+class ImageStore:
+    """For one thread at a time."""
+
+    def __init__(self, appender: Appender, drop: Callable[[str, int], None]) -> None:
+        self._appender = appender
+        self._drop = drop
+        self._directory = appender.folder.path / "media"
+        self._prefix = os.urandom(4).hex()  # Several processes may record into one run.
+        self._numbers = count()
+        self._bytes: int | None = None
+
+    def add(self, name: str, iteration: int, time: float, picture: Picture) -> None:
+        try:
+            if self._bytes is None:
+                self._directory.mkdir(parents=True, exist_ok=True)
+                self._bytes = sum(file.stat().st_size for file in self._directory.iterdir())
+            if self._bytes >= limits.MEDIA_BYTES:
+                return self._drop(f"images beyond {limits.MEDIA_BYTES >> 30} GiB on disk", 1)
+            path = self._save(picture.image)
+            overlay = None
+            if picture.undrawn is not None:
+                overlay = Overlay(path=self._save(picture.undrawn), layers=picture.layers or {})
+        except OSError as error:
+            return self._drop(f"images that the disk refused: {error.strerror or error}", 1)
+        width, height = picture.image.size
+        self._appender.append(
+            Image(
+                time=time,
+                iteration=iteration,
+                name=name,
+                path=path,
+                width=width,
+                height=height,
+                overlay=overlay,
+            )
+        )
+
+    def _save(self, image: PIL.Image.Image) -> str:
+        file = self._directory / f"{self._prefix}-{next(self._numbers):06d}.png"
+        try:
+            image.save(file, compress_level=1)
+        except OSError:
+            with suppress(OSError):
+                file.unlink()
+            raise
+        self._bytes = (self._bytes or 0) + file.stat().st_size
+        return f"media/{file.name}"

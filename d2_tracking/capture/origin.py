@@ -1,0 +1,79 @@
+"""How the job was started, and from which code."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ..delivery.boundary import warn_once
+from ..journal.records import Origin
+from ..journal.redaction import Redactor
+from . import limits
+
+
+def command_line(wrapper: Sequence[str], redactor: Redactor) -> Origin:
+    is_script = bool(sys.argv) and os.path.isfile(sys.argv[0]) and "ipykernel" not in sys.argv[0]
+    return Origin(
+        command=redactor.arguments(sys.argv),
+        wrapper=redactor.arguments(wrapper),
+        cwd=os.getcwd(),
+        python=sys.executable,
+        script=os.path.abspath(sys.argv[0]) if is_script else "",
+    )
+
+
+def with_code(origin: Origin, redactor: Redactor) -> Origin:
+    """Adds the state of the git checkout. Slow enough to belong on another thread."""
+    directory = os.path.dirname(origin.script) or origin.cwd
+    root = _git(directory, "rev-parse", "--show-toplevel").strip()
+    if not root:
+        source = Path(origin.script).read_text("utf-8", "replace") if origin.script else ""
+        return replace(origin, diff=_if_safe(source, "The script's text", redactor))
+    branch = _git(root, "symbolic-ref", "--short", "-q", "HEAD").strip()
+    remote = _git(root, "config", f"branch.{branch}.remote").strip() or "origin"
+    url = _git(root, "config", f"remote.{remote}.url").strip()
+    redactor.text(url)  # Learns its password, if it has one.
+    return replace(
+        origin,
+        root=root,
+        repository=without_credentials(url),
+        branch=branch,
+        commit=_git(root, "rev-parse", "-q", "--verify", "HEAD").strip(),
+        diff=_if_safe(_git(root, "diff", "--no-ext-diff", "--no-color", "HEAD"), "The git diff", redactor),
+    )
+
+
+def without_credentials(url: str) -> str:
+    """The URL stays usable, which it would not with a placeholder in it. ssh needs its user's name."""
+    scheme, separator, rest = url.partition("://")
+    host, slash, path = rest.partition("/")
+    user, at, host = host.rpartition("@")
+    login = user.partition(":")[0] + at if scheme == "ssh" else ""
+    return f"{scheme}{separator}{login}{host}{slash}{path}"
+
+
+def _if_safe(code: str, what: str, redactor: Redactor) -> str:
+    """Code with a secret blanked out would no longer be what ran, so it is left out whole."""
+    if len(code) > limits.DIFF_BYTES:
+        warn_once(f"{what} is not recorded: it is longer than {limits.DIFF_BYTES} characters.")
+        return ""
+    redactor.text(code)  # Learns the secrets that their shape gives away.
+    if redactor.known(code) != code:
+        warn_once(f"{what} is not recorded: it holds a secret. Keep secrets in environment variables.")
+        return ""
+    return code
+
+
+def _git(directory: str, *arguments: str) -> str:
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(
+            ["git", "--no-optional-locks", "-C", directory, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=True,
+            timeout=10,
+        ).stdout.decode("utf-8", "replace")
+    return ""

@@ -1,0 +1,67 @@
+"""yacs configs and LazyConfigs, made to look alike."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from detectron2.config import CfgNode, get_cfg
+from omegaconf import DictConfig, ListConfig, OmegaConf
+
+
+def is_config(value: Any) -> bool:
+    return isinstance(value, Mapping)
+
+
+def output_dir(cfg: Any) -> str | None:
+    """Looks where `default_setup` does."""
+    found = _first(cfg, "OUTPUT_DIR", "output_dir", "train.output_dir")
+    return str(found) if found else None
+
+
+def max_iteration(cfg: Any) -> int | None:
+    found = _first(cfg, "SOLVER.MAX_ITER", "train.max_iter")
+    return found if isinstance(found, int) else None
+
+
+def weights(cfg: Any) -> str:
+    return str(_first(cfg, "MODEL.WEIGHTS", "train.init_checkpoint") or "")
+
+
+def _first(cfg: Any, *keys: str) -> Any:
+    for key in keys:
+        node = cfg
+        for part in key.split("."):
+            node = node.get(part) if is_config(node) else None
+        if node:
+            return node
+    return None
+
+
+def defaults(cfg: Any) -> dict[str, Any] | None:
+    """A LazyConfig has none."""
+    return plain(get_cfg()) if isinstance(cfg, CfgNode) else None
+
+
+def plain(value: Any) -> Any:
+    """In JSON's types. Interpolations stay unresolved, since they can read the environment."""
+    if isinstance(value, DictConfig | ListConfig):
+        value = OmegaConf.to_container(value, resolve=False)
+    if isinstance(value, type) or (callable(value) and hasattr(value, "__qualname__")):
+        return f"{value.__module__}.{value.__qualname__}"
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | range):
+        return [plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, str | os.PathLike):
+        return str(value)
+    return f"<{type(value).__qualname__}>"

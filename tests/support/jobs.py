@@ -1,0 +1,172 @@
+"""Real processes for tests.
+
+`start.script(...)` runs a Python command line. `start.function(f)` runs `f(gate)` in a process forked
+from one that has imported detectron2 already, which saves five seconds; `gate(label)` blocks it until
+the test has called `job.reach(label)` and then `job.go()`.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import cloudpickle
+import psutil
+
+from .waiting import wait_for
+
+ROOT = Path(__file__).resolve().parents[2]
+_MARK = "TEST_JOB_MARK"
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["detectron2.engine", "torch.utils.tensorboard", "torch._dynamo", __name__])
+
+
+class Job:
+    def __init__(self, directory):
+        self.mark = uuid.uuid4().hex
+        self.stdout_path, self.stderr_path = (directory / f"{self.mark}.{end}" for end in ("out", "err"))
+        self.stdout_path.touch()
+        self.stderr_path.touch()
+        self.pid = self.poll = self._pipe = None
+
+    @property
+    def stdout(self):
+        return self.stdout_path.read_text(errors="replace")
+
+    @property
+    def stderr(self):
+        return self.stderr_path.read_text(errors="replace")
+
+    @property
+    def output(self):
+        return self.stdout + self.stderr
+
+    def wait(self, code=0):
+        """Wait for the exit, and check its code unless that is None. Returns the job."""
+        wait_for(lambda: self.poll() is not None, "the job to end", 240)
+        assert code in (None, self.poll()), (
+            f"exit code {self.poll()}\n{self.stdout[-4000:]}\n{self.stderr[-6000:]}"
+        )
+        return self
+
+    def wait_for_output(self, text):
+        wait_for(lambda: self.poll() is not None or text in self.output, repr(text))
+        assert text in self.output, self.output[-6000:]
+
+    def reach(self, label):
+        wait_for(lambda: self._pipe.poll() or self.poll() is not None, f"gate {label!r}")
+        with contextlib.suppress(EOFError):
+            assert self._pipe.recv() == label
+            return
+        raise AssertionError(f"the job ended before gate {label!r}\n{self.output[-6000:]}")
+
+    def go(self):
+        self._pipe.send(None)
+
+    def processes(self):
+        """All that live of those that this job started, detached ones too."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.status() != psutil.STATUS_ZOMBIE and process.environ().get(_MARK) == self.mark:
+                    found.append(process)
+        return found
+
+    def uploaders(self, tracker=""):
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                command = process.cmdline()
+                if "d2_tracking.delivery" in command and f'"tracker": "{tracker}' in command[-1]:
+                    found.append(process)
+        return found
+
+    def wait_until_gone(self):
+        wait_for(lambda: not self.processes(), "the job's processes to end")
+
+
+class Starter(contextlib.AbstractContextManager):
+    def __init__(self, directory):
+        self._directory = directory
+        self._jobs = []
+
+    def script(self, *arguments, env=None, cwd=None, prefix=()):
+        """In a session of its own, so that `os.killpg(job.pid, ...)` reaches its group alone."""
+        job = self._new()
+        with job.stdout_path.open("ab") as stdout, job.stderr_path.open("ab") as stderr:
+            process = subprocess.Popen(
+                [*prefix, sys.executable, *map(str, arguments)],
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                env=self._environment(job, env),
+                cwd=cwd or self._directory,
+                start_new_session=True,
+            )
+        job.pid, job.poll = process.pid, process.poll
+        return job
+
+    def function(self, function, env=None):
+        job = self._new()
+        job._pipe, pipe = _forks.Pipe()
+        where = (self._environment(job, env), self._directory, job.stdout_path, job.stderr_path)
+        process = _forks.Process(target=_run, args=(cloudpickle.dumps(function), pipe, *where))
+        process.start()
+        pipe.close()
+        job.pid, job.poll = process.pid, lambda: process.exitcode
+        return job
+
+    def cli(self, *arguments, env=None, code=0):
+        """Runs `d2-tracking` to its end."""
+        return self.script("-m", "d2_tracking", *arguments, env=env).wait(code)
+
+    def status(self, directory):
+        return json.loads(self.cli("status", directory, "--json").stdout)
+
+    def __exit__(self, *exception):
+        for job in self._jobs:
+            with contextlib.suppress(psutil.Error):
+                if job.poll and job.poll() is None:
+                    psutil.Process(job.pid).kill()
+            for process in job.processes():
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+
+    def _new(self):
+        self._jobs.append(Job(self._directory))
+        return self._jobs[-1]
+
+    @staticmethod
+    def _environment(job, env):
+        return {**os.environ, **{name: str(value) for name, value in (env or {}).items()}, _MARK: job.mark}
+
+
+def _run(function, pipe, environment, directory, stdout, stderr):
+    os.setsid()
+    os.chdir(directory)
+    os.environ.clear()
+    os.environ.update(environment)
+    os.dup2(os.open(stdout, os.O_WRONLY | os.O_APPEND), 1)
+    os.dup2(os.open(stderr, os.O_WRONLY | os.O_APPEND), 2)
+    sys.argv = ["job"]
+
+    def gate(label):
+        pipe.send(label)
+        pipe.recv()
+
+    cloudpickle.loads(function)(gate)
+
+
+def stock_metrics(output_dir):
+    """`metrics.json` in the shape of `Run.metrics()`. After a resume, the later value stands."""
+    series = {}
+    for line in Path(output_dir, "metrics.json").read_text().splitlines():
+        row = json.loads(line)
+        iteration = row.pop("iteration")
+        for name, value in row.items():
+            series.setdefault(name, {})[iteration] = value
+    return {name: sorted(points.items()) for name, points in series.items()}

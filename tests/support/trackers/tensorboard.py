@@ -1,0 +1,92 @@
+import io
+import os
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from d2_tracking import Run
+
+from .base import TrackerUnderTest
+
+
+class TensorBoardUnderTest(TrackerUnderTest):
+    name = "tensorboard"
+    writer = "TensorBoardWriter"
+    project = "cells"
+    abandoned_points = "removed"
+
+    def __init__(self, root):
+        self.env = {}
+        self._root = root
+
+    def runs(self, project=None):
+        return sorted(folder.parent.name for folder in self._root.rglob("tensorboard"))
+
+    def scalars(self, run):
+        events = self.events(run)
+        return {tag: [(e.step, e.value) for e in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+    def images(self, run):
+        events = self.events(run)
+        return {
+            tag: [(e.step, Image.open(io.BytesIO(e.encoded_image_string))) for e in events.Images(tag)]
+            for tag in events.Tags()["images"]
+        }
+
+    def texts(self, run):
+        events = self.events(run)
+        return {
+            tag: [e.tensor_proto.string_val[0].decode() for e in events.Tensors(tag)]
+            for tag in events.PluginTagToContent("text")
+        }
+
+    def parameters(self, run):
+        from tensorboard.plugins.hparams import metadata
+
+        content = self.events(run).PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+        found = metadata.parse_session_start_info_plugin_data(content).hparams
+        return {
+            name: str(getattr(value, value.WhichOneof("kind"))).removesuffix(".0")
+            for name, value in found.items()
+        }
+
+    def config_text(self, run):
+        return self.texts(run)["run/config"][-1].strip("`\n")
+
+    def log(self, run):
+        return "\n".join(
+            text for tag, texts in self.texts(run).items() if tag.startswith("run/log") for text in texts
+        )
+
+    def status(self, run):
+        """TensorBoard has none of its own."""
+        journal = Run.open(self._folder(run).parent)
+        return journal.status, journal.reason
+
+    def everything(self, run):
+        return b"".join(file.read_bytes() for file in self._folder(run).iterdir())
+
+    def events(self, run):
+        from tensorboard.backend.event_processing import event_accumulator
+
+        folder = self._folder(run)
+        while True:  # The uploader may replace the file under the reader.
+            before = os.listdir(folder)
+            events = event_accumulator.EventAccumulator(
+                str(folder), event_accumulator.STORE_EVERYTHING_SIZE_GUIDANCE
+            )
+            try:
+                events.Reload()
+            finally:
+                stable = os.listdir(folder) == before
+            if stable:
+                return events
+
+    def _folder(self, run) -> Path:
+        return next(self._root.rglob(f"{run}/tensorboard"))
+
+
+@pytest.fixture
+def tensorboard_tracker(tmp_path):
+    return TensorBoardUnderTest(tmp_path)
