@@ -103,7 +103,9 @@ def test_a_creation_whose_reply_is_lost_leaves_one_run(tracker, target, opened):
     run = tracker.client.get_run(target.id)
     assert run.info.run_name == "cells"
     assert any(tag.startswith("a b-") for tag in run.data.tags)
-    assert target.url == f"{tracker.proxy.url}/#/experiments/{run.info.experiment_id}/runs/{target.id}"
+    assert target.url.startswith(
+        f"{tracker.proxy.url}/#/experiments/{run.info.experiment_id}/runs/{target.id}"
+    )
 
 
 def test_a_large_config_arrives_and_a_resume_may_change_it(tracker, target, opened):
@@ -302,7 +304,10 @@ def test_a_later_sync_finds_the_server_and_experiment_with_nothing_set(tracker, 
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     tracker.proxy.up()
     opened()
-    assert tracker.runs() == [target.id]
+    first = target.id
+    target.key, target.id, target.memory = "as after sync --new-run", None, {}
+    opened()
+    assert tracker.runs() == [first, target.id]
 
 
 def test_a_run_follows_its_server_to_a_new_address(tracker, target, opened, mlflow_server, monkeypatch):

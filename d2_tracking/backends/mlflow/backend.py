@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...journal.folder import RunFolder
-from ...journal.progress import progress_path
 from ...journal.records import Checkpoint, Config, Entry, Image, Origin, Status
 from ..base import Backend, Target
-from . import batches, names, runs
+from . import batches, location, names, runs
 from .artifacts import Artifacts
 from .documents import documents, image_path
 from .errors import translated
@@ -29,7 +28,7 @@ class MLflowBackend(Backend):
         self._uri, self._client = runs.connect(self.target)
         self._id = str(self.target.id)
         self._artifacts = Artifacts(self._client, self._uri, self._id)
-        self._scratch = progress_path(self._folder, "mlflow").parent / self._id
+        self._scratch = location.own_folder(self.target) / self._id
         self._outbox = self._outbox or Outbox(
             self._scratch, lambda path, document: self._artifacts.document(path, document), self.target.refuse
         )

@@ -1,13 +1,37 @@
 """Which store and experiment a run belongs to, also when `sync` runs elsewhere with nothing set."""
 
+import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
+from ...journal.folder import RunFolder, replace_file
+from ...journal.progress import progress_path
 from ...journal.redaction import names_a_secret
 from ..base import DEFAULT_PROJECT, Target
 
 _SQLITE = "sqlite:///"
+
+
+def own_folder(target: Target) -> Path:
+    return progress_path(RunFolder(target.directory), "mlflow").parent
+
+
+def remember(target: Target, **facts: object) -> None:
+    """In a file too, since `sync --new-run` starts with an empty memory."""
+    if any(target.memory.get(name) != fact for name, fact in facts.items()):
+        target.memory.update(facts)
+        known = {name: target.memory[name] for name in ("uri", "experiment") if name in target.memory}
+        with suppress(OSError):
+            own_folder(target).mkdir(parents=True, exist_ok=True)
+            replace_file(own_folder(target) / "location.json", json.dumps(known))
+
+
+def recall(target: Target) -> None:
+    if not target.id and "uri" not in target.memory:
+        with suppress(OSError, ValueError):
+            target.memory.update(json.loads((own_folder(target) / "location.json").read_bytes()))
 
 
 def stores(target: Target) -> list[str]:
@@ -66,9 +90,11 @@ def is_missing(uri: str) -> bool:
 
 
 def run_url(uri: str, experiment_id: str, run_id: str) -> str:
-    """A store without a server has no page, so the text says what to open."""
+    """A store without a server has no page, so its URI stands in for the address."""
     page = f"#/experiments/{experiment_id}/runs/{run_id}"
-    return f"{public(uri)}/{page}" if uri.startswith(("http://", "https://")) else f"{public(uri)}{page}"
+    if uri.startswith(("http://", "https://")):
+        return f"{public(uri)}/{page}?workflowType=machine_learning"  # Or the UI opens its pages for LLMs.
+    return public(uri) + page
 
 
 def _same(one: str, other: str) -> bool:

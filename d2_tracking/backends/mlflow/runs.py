@@ -13,10 +13,12 @@ from . import location, names
 from .errors import translated
 
 _KEY_TAG = "d2_tracking.key"
+_KIND = {"mlflow.experimentKind": "custom_model_development"}  # The UI has other pages for LLM work.
 
 
 def connect(target: Target) -> tuple[str, MlflowClient]:
     """Sets the target's id and URL. Returns the tracking URI that holds the run, and a client for it."""
+    location.recall(target)
     failures: list[Exception] = []
     for uri in location.stores(target):
         try:
@@ -32,14 +34,13 @@ def _connect(target: Target, uri: str) -> MlflowClient:
         raise Gone(f"the store {location.public(uri)} was deleted, or is on another machine")
     if not target.id:
         # Saved first: if the server is down now, `sync` must still know where the run was meant to go.
-        target.memory.update(uri=location.public(uri), experiment=location.experiment(target))
-        target.save()
+        location.remember(target, uri=location.public(uri), experiment=location.experiment(target))
     client = MlflowClient(uri)
     info = (client.get_run(target.id) if target.id else _create(client, target, uri)).info
     if info.lifecycle_stage != "active":
         raise Gone(f"the run was deleted from {location.public(uri)}")
     target.id, target.url = info.run_id, location.run_url(uri, info.experiment_id, info.run_id)
-    target.memory["uri"] = location.public(uri)
+    location.remember(target, uri=location.public(uri))
     return client
 
 
@@ -62,7 +63,9 @@ def _experiment_id(client: MlflowClient, target: Target, uri: str) -> str:
     if found is None:
         # Without a server, MLflow would put the files under the directory that `sync` happens to run in.
         files = location.job_directory(target) / "mlruns" / names.path(name)
-        return str(client.create_experiment(name, files.as_uri() if location.is_database(uri) else None))
+        return str(
+            client.create_experiment(name, files.as_uri() if location.is_database(uri) else None, _KIND)
+        )
     if found.lifecycle_stage != "active":
         raise Unavailable(
             f"the experiment {found.name!r} is deleted, and its name cannot be reused. Restore it with "
