@@ -1,7 +1,6 @@
 # detectron2 is not on PyPI, so it and torch come from conda-forge. `make env` adds the rest with pip.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python>=3.10
   - detectron2

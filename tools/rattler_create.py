@@ -10,10 +10,9 @@ import yaml
 
 async def create(specification, prefix):
     wanted = yaml.safe_load(Path(specification).read_text(encoding="utf-8"))
-    channels = [channel for channel in wanted["channels"] if channel != "nodefaults"]
     # Detected drivers decide between CUDA and CPU builds, as with conda.
     machine = rattler.VirtualPackage.detect()
-    packages = await rattler.solve(channels, wanted["dependencies"], virtual_packages=machine)
+    packages = await rattler.solve(wanted["channels"], wanted["dependencies"], virtual_packages=machine)
     await rattler.install(packages, prefix, show_progress=sys.stderr.isatty())
 
 
