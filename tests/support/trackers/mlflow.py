@@ -1,6 +1,7 @@
 """A real `mlflow server` on loopback, and reading runs back from it with MLflow's own client."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -16,6 +17,9 @@ from pathlib import Path
 import PIL.Image
 import pytest
 
+from d2_tracking import backends
+from d2_tracking.backends.base import Target
+from d2_tracking.journal.records import Entry
 from tests.support.proxy import FaultyProxy
 from tests.support.trackers.base import TrackerUnderTest
 from tests.support.waiting import wait_for
@@ -23,6 +27,7 @@ from tests.support.waiting import wait_for
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
 STATUSES = {"RUNNING": "running", "FINISHED": "completed", "FAILED": "failed", "KILLED": "stopped"}
 IMAGE = re.compile(r"images/([^+]+)\+step\+(\d+)\+timestamp\+\d+\+[^+]+\.png")
+_offsets = itertools.count(1)
 
 
 class MLflowServer:
@@ -168,6 +173,32 @@ class MLflowUnderTest(TrackerUnderTest):
             return {path: Path(store.download_artifacts(path, scratch)).read_bytes() for path in paths}
 
 
+class Rig:
+    """Drives the backend directly, with no journal or uploader."""
+
+    def __init__(self, tracker, directory):
+        self.tracker = tracker
+        self.target = Target("run", directory / "run", tracker.project, "cells", ["a (b)"], key="run")
+        self.target.extra["cwd"] = str(directory)
+        self._backend = None
+
+    def open(self):
+        """Each call stands for a new uploader, which replaces the last."""
+        self.close()
+        self.target.memory = json.loads(json.dumps(self.target.memory))
+        self._backend = backends.load("mlflow")(self.target)
+        self._backend.open()
+        return self._backend
+
+    def close(self):
+        if self._backend:
+            self._backend.close()
+
+
+def entries(*records, segment=1):
+    return [Entry(segment, next(_offsets), record) for record in records]
+
+
 @pytest.fixture(scope="session")
 def mlflow_server(tmp_path_factory):
     """A test may kill or freeze it: `mlflow_tracker` brings it back for the next."""
@@ -180,3 +211,10 @@ def mlflow_tracker(mlflow_server):
     mlflow_server.start()
     with contextlib.closing(FaultyProxy(mlflow_server.url)) as proxy:
         yield MLflowUnderTest(mlflow_server.url, proxy)
+
+
+@pytest.fixture
+def mlflow_rig(mlflow_tracker, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_tracker.proxy.url)
+    with contextlib.closing(Rig(mlflow_tracker, tmp_path)) as rig:
+        yield rig

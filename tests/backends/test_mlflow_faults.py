@@ -1,0 +1,117 @@
+"""The MLflow backend when its server, store or credentials fail."""
+
+import shutil
+
+import pytest
+
+from d2_tracking.backends.base import Gone, Unavailable
+from d2_tracking.journal import records as r
+from tests.support.trackers.mlflow import MLflowUnderTest, entries
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def rig(mlflow_rig):
+    return mlflow_rig
+
+
+def test_a_deleted_run_is_gone(rig):
+    backend = rig.open()
+    rig.tracker.delete(rig.target.id)
+    with pytest.raises(Gone):
+        backend.send(entries(r.Scalars(iteration=1, values={"a": 1})))
+    with pytest.raises(Gone):
+        backend.set_status("completed", "")
+    with pytest.raises(Gone):
+        rig.open()
+    rig.target.id = "0" * 32
+    with pytest.raises(Gone):
+        rig.open()
+
+
+def test_a_deleted_experiment_is_named_with_its_cure(rig):
+    rig.tracker.client.delete_experiment(rig.tracker.client.create_experiment(rig.tracker.project))
+    with pytest.raises(Unavailable, match="mlflow experiments restore"):
+        rig.open()
+
+
+def test_wrong_credentials_are_named_and_never_stored(rig, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", rig.tracker.proxy.url.replace("://", "://me:hunter22@"))
+    rig.tracker.proxy.reject_credentials = True
+    with pytest.raises(Unavailable, match="rejected the credentials.*MLFLOW_TRACKING_PASSWORD") as failure:
+        rig.open()
+    assert len(rig.tracker.proxy.requests) == 1
+    rig.tracker.proxy.reject_credentials = False
+    rig.open()
+    assert "hunter22" not in f"{failure.value} {rig.target}"
+
+
+def test_a_later_sync_finds_the_server_and_experiment_with_nothing_set(rig, monkeypatch):
+    rig.target.project = None
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", rig.tracker.project)
+    rig.tracker.proxy.down()
+    with pytest.raises(Unavailable, match="cannot reach .*connection refused"):
+        rig.open()
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    rig.tracker.proxy.up()
+    rig.open()
+    first = rig.target.id
+    rig.target.key, rig.target.id, rig.target.memory = "as after sync --new-run", None, {}
+    rig.open()
+    assert rig.tracker.runs() == [first, rig.target.id]
+
+
+def test_a_run_follows_its_server_to_a_new_address(rig, mlflow_server, monkeypatch):
+    rig.open()
+    rig.tracker.proxy.down()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_server.url)
+    rig.open()
+    assert rig.target.url.startswith(mlflow_server.url) and rig.tracker.runs() == [rig.target.id]
+
+
+def test_scalars_flow_while_the_artifact_store_hangs(rig):
+    backend = rig.open()
+    rig.tracker.proxy.freeze(lambda path, body: "mlflow-artifacts" in path)
+    backend.send(entries(r.Log(iteration=0, text="one\n")))
+    wait_for(lambda: any("mlflow-artifacts" in path for path in rig.tracker.proxy.requests), "an upload")
+    backend.send(entries(r.Log(iteration=1, text="two\n"), r.Scalars(iteration=1, values={"a": 2})))
+    assert rig.tracker.scalars(rig.target.id) == {"a": [(1, 2)]}
+    rig.tracker.proxy.up()
+    backend.set_status("completed", "")
+    assert rig.tracker.log(rig.target.id) == "one\ntwo\n"
+
+
+def test_files_outlast_a_broken_artifact_store_and_their_uploader(rig, mlflow_server):
+    backend = rig.open()
+    obstacle = mlflow_server.artifacts / rig.tracker.client.get_run(rig.target.id).info.experiment_id
+    obstacle.parent.mkdir(exist_ok=True)
+    obstacle.touch()
+    backend.send(entries(r.Config(text="A: 1", parameters={}), r.Scalars(iteration=1, values={"a": 2})))
+    with pytest.raises(Unavailable, match="artifact store"):
+        backend.set_status("completed", "")
+    assert rig.tracker.scalars(rig.target.id) == {"a": [(1, 2)]}
+    assert rig.tracker.status(rig.target.id) == ("completed", "")
+    obstacle.unlink()
+    rig.open().set_status("completed", "")
+    assert rig.tracker.config_text(rig.target.id) == "A: 1"
+
+
+def test_the_default_store_is_in_the_jobs_directory_wherever_sync_runs(rig, tmp_path, monkeypatch):
+    job, elsewhere = tmp_path / "my job", tmp_path / "elsewhere"
+    job.mkdir()
+    elsewhere.mkdir()
+    rig.target.project, rig.target.extra["cwd"] = None, str(job)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    monkeypatch.chdir(elsewhere)
+    backend = rig.open()
+    backend.send(entries(r.Log(iteration=0, text="line\n"), r.Scalars(iteration=1, values={"a": 2})))
+    backend.set_status("completed", "")
+
+    local = MLflowUnderTest(f"sqlite:///{job}/mlflow.db")
+    assert local.runs("detectron2") == [rig.target.id]
+    assert (local.scalars(rig.target.id), local.log(rig.target.id)) == ({"a": [(1, 2)]}, "line\n")
+    assert list(job.glob("mlruns/**/log-001.txt")) and not list(elsewhere.iterdir())
+    shutil.rmtree(job)
+    with pytest.raises(Gone, match="another machine"):
+        rig.open()
