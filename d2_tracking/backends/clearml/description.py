@@ -48,12 +48,12 @@ def set_script(task: Task, origin: Origin) -> None:
 
 
 def script_section(origin: Origin) -> Json:
-    # An agent knows only paths within the checkout.
-    inside = origin.root and Path(origin.cwd).is_relative_to(origin.root)
-    directory = origin.cwd if inside or not origin.root else origin.root
-    command = list(origin.command)
-    if command and origin.script and Path(command[0]).suffix == Path(origin.script).suffix:
-        command[0] = os.path.relpath(origin.script, directory or os.path.dirname(origin.script))
+    # An agent has only the checkout. Without one it has only the script, whose text is then the diff.
+    cwd, script = os.path.realpath(origin.cwd), os.path.realpath(origin.script)
+    directory = origin.root or os.path.dirname(script)
+    if origin.root and Path(cwd).is_relative_to(origin.root):
+        directory = cwd
+    command = [os.path.relpath(script, directory), *origin.command[1:]] if origin.script else origin.command
     section: Json = {
         # With no repository an agent would run the diff as if it were the script.
         "repository": origin.repository or origin.root,
@@ -67,7 +67,7 @@ def script_section(origin: Origin) -> Json:
     if origin.python == sys.executable:
         section["binary"] = "python{}.{}".format(*sys.version_info)
         if os.path.isfile(origin.script):
-            section["requirements"] = {"pip": requirements(Path(origin.script), Path(directory))}
+            section["requirements"] = {"pip": requirements(Path(script), Path(cwd))}
     elif version := re.search(r"\d+\.\d+", os.path.basename(origin.python)):
         section["binary"] = f"python{version[0]}"
     return section

@@ -6,11 +6,12 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from ...journal.records import Checkpoint, Image
-from ..base import Refused, Unavailable
+from ..base import DEFAULT_PROJECT, Refused, Unavailable
 from . import events, names
 from .api import TIMEOUT, Json, root_cause
 from .task import Task
 
+_CURE = "Check the file server, and files_server in clearml.conf or CLEARML_FILES_HOST"
 _MODEL_TAG = "d2_tracking"  # Tells our models from those that the user's own `Task` has registered.
 
 
@@ -43,7 +44,8 @@ class Files:
             model = drafts[0]
             api.call("models.edit", model=model, **fields)
         else:
-            fields |= {"project": state.get("project"), "system_tags": [_MODEL_TAG]}
+            # Without `ready` the server would publish it.
+            fields |= {"project": state.get("project"), "system_tags": [_MODEL_TAG], "ready": False}
             model = self._task.call("models.create", **fields)["id"]
         self._list_as_output(state, name, model)
 
@@ -61,7 +63,7 @@ class Files:
         if self._folder is None:
             # From the journal, not the server, so that renaming the task in the UI moves nothing.
             target = self._task.target
-            self._folder = f"{names.file_name(target.project or 'detectron2')}/{target.id}"
+            self._folder = f"{names.file_name(target.project or DEFAULT_PROJECT)}/{target.id}"
         return self._folder
 
     def _file_server(self) -> str:
@@ -89,7 +91,7 @@ class Files:
         from clearml import StorageManager
 
         if "://" not in destination:
-            destination = Path(destination).expanduser().absolute().as_uri()
+            destination = f"file://{Path(destination).expanduser().absolute()}"  # The SDK does not unquote.
         url = StorageManager.upload_file(str(file), f"{destination}/{key}", wait_for_upload=True, retries=1)
         if not url:
             raise Unavailable(f"cannot write to {destination}. Check its credentials in clearml.conf")
@@ -120,16 +122,15 @@ class Files:
             raise Unavailable(f"{url} answered an upload with HTTP {reply.status_code}. {_CURE}")
 
 
-_CURE = "Check the file server, and files_server in clearml.conf or CLEARML_FILES_HOST"
-
-
 def _model_fields(checkpoint: Checkpoint) -> Json:
     facts = {**checkpoint.metrics, "iteration": checkpoint.iteration}
+    # The server refuses a label that is empty or starts with "$".
+    labels = [f" {name}" if name[:1] in ("", "$") else name for name in checkpoint.classes]
     return {
         "framework": "PyTorch",
         "comment": f"Saved at iteration {checkpoint.iteration}",
         "design": {"design": checkpoint.config},
-        "labels": {name: index for index, name in enumerate(checkpoint.classes)},
+        "labels": {name: index for index, name in enumerate(labels)},
         "metadata": {
             key: {"key": key, "type": type(value).__name__, "value": str(value)}
             for key, value in facts.items()

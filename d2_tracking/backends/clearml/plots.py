@@ -19,7 +19,10 @@ def figure(record: Plot) -> Json:
             data, layout = [_table(record)], {}
         case PrecisionRecall():
             data = [_curve(curve) for curve in record.curves]
-            layout = {f"{axis}axis": {"title": title, "range": [0, 1.02]} for axis, title in _PR_AXES}
+            layout = {
+                "xaxis": {"title": "recall", "range": [0, 1.02]},
+                "yaxis": {"title": "precision", "range": [0, 1.02]},
+            }
         case Confusion():
             data = [_heatmap(record)]
             axis = {"type": "category", "automargin": True}  # Or classes called "1" and "20" would be spaced.
@@ -28,9 +31,6 @@ def figure(record: Plot) -> Json:
                 "yaxis": {"title": "true", "autorange": "reversed", **axis},
             }
     return {"data": data, "layout": {"title": _text(record.name), **layout}}
-
-
-_PR_AXES = (("x", "recall"), ("y", "precision"))
 
 
 def _text(text: str) -> str:

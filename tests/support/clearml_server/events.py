@@ -67,9 +67,8 @@ def _update_task(task, event):
         return
     metric, variant = (hashlib.md5(event[field].encode()).hexdigest() for field in ("metric", "variant"))
     if variant not in task["last_metrics"].get(metric, ()):
-        if len(task["unique_metrics"]) >= _LAST_VALUES_LIMIT:
+        if sum(map(len, task["last_metrics"].values())) >= _LAST_VALUES_LIMIT:
             return
-        task["unique_metrics"].append(f"{event['metric']}/{event['variant']}")
     value = event["value"]
     last = task["last_metrics"].setdefault(metric, {}).setdefault(variant, {})
     last.update(metric=event["metric"], variant=event["variant"], value=value)
@@ -89,10 +88,13 @@ def _points(store, task):
 
 @endpoint("events.get_task_events")
 def get_task_events(store, request):
+    """A page ends with a whole iteration. Like the server, it starts over after ending at iteration 0."""
     events = _events(store, request["task"], request.get("event_type"))
-    start = int(request.get("scroll_id") or 0)
-    page = events[start:][: request.get("batch_size") or 500]
-    return {"events": page, "returned": len(page), "total": len(events), "scroll_id": str(start + len(page))}
+    after = float(request.get("scroll_id") or 0) or -math.inf
+    rest = [event for event in events if event.get("iter", 0) > after]
+    last = rest[: request.get("batch_size") or 500][-1].get("iter", 0) if rest else math.inf
+    page = [event for event in rest if event.get("iter", 0) <= last]
+    return {"events": page, "returned": len(page), "total": len(events), "scroll_id": str(last)}
 
 
 @endpoint("events.scalar_metrics_iter_histogram")

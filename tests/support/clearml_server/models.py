@@ -13,12 +13,14 @@ def _fields(store, request):
         store.get("task", request["task"])
     if len(request.get("name", "any")) < 3:
         raise ApiError(800, "Data validation error: name=String value is too short")
+    if any(label[:1] in ("", "$") for label in request.get("labels") or ()):
+        raise ApiError(800, "Data validation error: labels=Invalid dictionary key name")
     return pick(request, _FIELDS) | changed()
 
 
 @endpoint("models.create")
 def create(store, request):
-    model = new_document(design={}, labels={}, ready=False, metadata={}, last_iteration=0, last_metrics={})
+    model = new_document(design={}, labels={}, ready=True, metadata={}, last_iteration=0, last_metrics={})
     store.models[model["id"]] = model | _fields(store, request)
     return {"id": model["id"], "created": True}
 

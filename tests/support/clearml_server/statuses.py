@@ -81,6 +81,6 @@ def publish(store, request):
 @endpoint("tasks.reset")
 def reset(store, request):
     request = request | {"status_reason": "reset", "status_message": "reset"}
-    reply = change(store, request, "created", last_iteration=0, last_metrics={}, unique_metrics=[])
+    reply = change(store, request, "created", last_iteration=0, last_metrics={})
     store.events.pop(request["task"], None)
     return reply

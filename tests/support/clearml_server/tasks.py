@@ -138,7 +138,7 @@ def _items(request, field):
 @endpoint("tasks.add_or_update_artifacts")
 def add_or_update_artifacts(store, request):
     execution = editable(store, request)["execution"]
-    given = [{"mode": "output", **artifact} for artifact in request["artifacts"]]
+    given = [{"mode": "output", "display_data": [], **artifact} for artifact in request["artifacts"]]
     execution["artifacts"] = list({a["key"]: a for a in execution["artifacts"] + given}.values())
     return {"updated": 1}
 

@@ -16,9 +16,11 @@ import pytest
 from PIL import Image
 
 from tests.support.clearml_server import ACCESS_KEY, SECRET_KEY, ClearMLServer
+from tests.support.clearml_server.driver import Driver
 from tests.support.proxy import FaultyProxy
 from tests.support.trackers.base import TrackerUnderTest
 
+IGNORE_SDK_WARNINGS = pytest.mark.filterwarnings("ignore::DeprecationWarning:(clearml|pyparsing)")
 _EVENT_TYPES = ("training_stats_scalar", "training_debug_image", "plot")
 
 
@@ -64,9 +66,9 @@ class ClearMLTracker(TrackerUnderTest):
         events, scroll = [], {}
         while True:
             page = self.call("events.get_task_events", task=run, event_type=type, batch_size=10000, **scroll)
-            if not page["events"]:
-                return events
             events += page["events"]
+            if len(page["events"]) < 10000:
+                return events
             scroll = {"scroll_id": page["scroll_id"]}
 
     def download(self, url):
@@ -185,3 +187,11 @@ def clearml_tracker(tmp_path_factory):
                 server.api_url, server.files_url, ACCESS_KEY, SECRET_KEY, directory, server
             )
         yield stack.enter_context(contextlib.closing(tracker))
+
+
+@pytest.fixture
+def clearml(clearml_tracker, monkeypatch, tmp_path):
+    """A `Driver`, with this process's environment pointing at the tracker."""
+    for name, value in clearml_tracker.env.items():
+        monkeypatch.setenv(name, value)
+    return Driver(clearml_tracker, tmp_path)
