@@ -215,7 +215,7 @@ def test_a_better_checkpoint_replaces_the_model_unless_that_was_published(clearm
     assert len(tracker.call("models.get_all", task=[run])["models"]) == 2
     best = tracker.output_models(run)["model_best"]
     assert (best["design"], best["labels"]) == ({"design": "A: 1"}, {"cat": 0, "St. Bernard": 1, " $x": 2})
-    assert {key: m["value"] for key, m in best["metadata"].items()} == {
+    assert {item["key"]: item["value"] for item in best["metadata"].values()} == {
         "iteration": "39",
         "bbox/AP@.5": "41.5",
     }

@@ -12,6 +12,7 @@ Plot = Histogram | Table | PrecisionRecall | Confusion
 
 
 def figure(record: Plot) -> Json:
+    layout: Json
     match record:
         case Histogram():
             data, layout = [_bars(record)], {"xaxis": {"title": "value"}, "yaxis": {"title": "count"}}

@@ -66,9 +66,9 @@ def _update_task(task, event):
     if event["type"] != SCALAR or event.get("value") is None:
         return
     metric, variant = (hashlib.md5(event[field].encode()).hexdigest() for field in ("metric", "variant"))
-    if variant not in task["last_metrics"].get(metric, ()):
-        if sum(map(len, task["last_metrics"].values())) >= _LAST_VALUES_LIMIT:
-            return
+    is_new = variant not in task["last_metrics"].get(metric, ())
+    if is_new and sum(map(len, task["last_metrics"].values())) >= _LAST_VALUES_LIMIT:
+        return
     value = event["value"]
     last = task["last_metrics"].setdefault(metric, {}).setdefault(variant, {})
     last.update(metric=event["metric"], variant=event["variant"], value=value)

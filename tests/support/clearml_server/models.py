@@ -15,7 +15,10 @@ def _fields(store, request):
         raise ApiError(800, "Data validation error: name=String value is too short")
     if any(label[:1] in ("", "$") for label in request.get("labels") or ()):
         raise ApiError(800, "Data validation error: labels=Invalid dictionary key name")
-    return pick(request, _FIELDS) | changed()
+    fields = pick(request, _FIELDS) | changed()
+    if "metadata" in fields:  # The server escapes these keys for its database, and returns them so.
+        fields["metadata"] = {key.replace(".", "%2E"): item for key, item in fields["metadata"].items()}
+    return fields
 
 
 @endpoint("models.create")
