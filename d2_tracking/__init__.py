@@ -1,38 +1,55 @@
 """Send detectron2 training to ClearML, TensorBoard, W&B and MLflow, from any number of GPUs."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import importlib as _importlib
+import typing as _typing
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from .capture.writers import ClearMLWriter, MLflowWriter, TensorBoardWriter, WandbWriter
+    from .detection.evaluator import TrackingEvaluator
+    from .detection.validation_loss import ValidationLossHook
+    from .guards.preemption import PreemptionHook
+    from .guards.watchdog import WatchdogHook
     from .journal.run import Run
+    from .launching.launch import launch
+    from .launching.track import track
+
+__all__ = [
+    "ClearMLWriter",
+    "MLflowWriter",
+    "PreemptionHook",
+    "Run",
+    "TensorBoardWriter",
+    "TrackingEvaluator",
+    "ValidationLossHook",
+    "WandbWriter",
+    "WatchdogHook",
+    "launch",
+    "track",
+]
 
 # Loaded on first use, so that `Run`, `sync` and the uploaders never import torch.
 _HOMES = {
     "ClearMLWriter": "capture.writers",
     "MLflowWriter": "capture.writers",
+    "PreemptionHook": "guards.preemption",
     "Run": "journal.run",
     "TensorBoardWriter": "capture.writers",
+    "TrackingEvaluator": "detection.evaluator",
+    "ValidationLossHook": "detection.validation_loss",
     "WandbWriter": "capture.writers",
+    "WatchdogHook": "guards.watchdog",
+    "launch": "launching.launch",
+    "track": "launching.track",
 }
 
-__all__ = ["ClearMLWriter", "MLflowWriter", "Run", "TensorBoardWriter", "WandbWriter"]
 
-
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> _typing.Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in ("detectron2", "fvcore", "omegaconf", "torch"):
-            raise
-        raise ModuleNotFoundError(
-            f"d2_tracking.{name} needs detectron2, which is not on PyPI ({error}). Get it with "
-            "`conda install -c conda-forge detectron2`, or build it from source: "
-            "https://detectron2.readthedocs.io/tutorials/install.html",
-            name=error.name,
-        ) from None
+    from .compat.installation import needing_detectron2
+
+    with needing_detectron2(f"d2_tracking.{name}"):
+        return getattr(_importlib.import_module(f".{_HOMES[name]}", __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -4,17 +4,28 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from rich.console import Console
 
 from .backends import TRACKERS, check_installed
+from .capture.options import OPTIONS
 from .delivery import status
 from .delivery.sync import sync
 from .journal.folder import NewerFormatError, RunFolder, find_runs
+from .launching import script
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
     args = _parser().parse_args(arguments)
+    if args.command == "run":
+        return _run(args, flags=arguments[1 : -len(args.script)])
+    return _inspect(args)
+
+
+def _inspect(args: argparse.Namespace) -> int:
+    """`sync` and `status`."""
     try:
         folders = find_runs(args.directory, getattr(args, "run", None))
         for tracker in getattr(args, "to", []):
@@ -41,6 +52,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0 if complete else 1
 
 
+def _run(args: argparse.Namespace, flags: Sequence[str]) -> int:
+    try:
+        run = script.prepare(
+            args.script[1:] if args.script[0] == "--" else args.script,
+            flags,
+            args.coco,
+            to=args.to or "tensorboard",
+            project=args.project,
+            name=args.name,
+            tags=args.tags,
+            options={name: getattr(args, name) for name in OPTIONS},
+        )
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        return _complain(error)
+    run()
+    return 0
+
+
 def _readable(folders: list[RunFolder]) -> list[RunFolder]:
     readable = []
     for folder in folders:
@@ -60,10 +89,35 @@ def _complain(error: Exception) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="d2-tracking", description="Experiment tracking for detectron2.")
     commands = parser.add_subparsers(dest="command", required=True)
-    directory = {"metavar": "DIR", "help": "a job's OUTPUT_DIR, or its journal_dir"}
+    directory_help = "a job's OUTPUT_DIR, or its journal_dir"
+
+    command = commands.add_parser("run", help="track an unchanged training script", allow_abbrev=False)
+    command.add_argument("--to", action="append", choices=TRACKERS, help="repeatable; default: tensorboard")
+    command.add_argument("--project", help="where the tracker files the run; default: detectron2")
+    command.add_argument("--name", help="the run's name; default: that of the output directory")
+    command.add_argument("--tags", action="append", metavar="TAG", help="repeatable")
+    command.add_argument(
+        "--coco",
+        nargs=3,
+        action="append",
+        default=[],
+        metavar=("NAME", "JSON", "IMAGES"),
+        help="register a COCO-format data set; repeatable",
+    )
+    for name, option in OPTIONS.items():
+        how: dict[str, Any] = {"choices": option.metadata["choices"] or None}
+        if isinstance(option.default, bool):
+            how = {"action": argparse.BooleanOptionalAction}
+        elif isinstance(option.default, float):
+            how = {"type": float, "metavar": "SECONDS"}
+        default = "" if option.default is None else f"; default: {option.default}"
+        command.add_argument(f"--{name.replace('_', '-')}", help=option.metadata["help"] + default, **how)
+    command.add_argument(
+        "script", nargs=argparse.PARSER, metavar="SCRIPT", help="a Python file and its arguments"
+    )
 
     command = commands.add_parser("sync", help="deliver what is pending", allow_abbrev=False)
-    command.add_argument("directory", metavar=directory["metavar"], help=directory["help"])
+    command.add_argument("directory", metavar="DIR", help=directory_help)
     command.add_argument("--run", metavar="ID", help="this run alone")
     command.add_argument(
         "--to", action="append", default=[], choices=TRACKERS, help="this tracker alone, adding it if need be"
@@ -71,6 +125,6 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--new-run", action="store_true", help="send everything to a new run of the tracker")
 
     command = commands.add_parser("status", help="list the runs and what is pending", allow_abbrev=False)
-    command.add_argument("directory", metavar=directory["metavar"], help=directory["help"])
+    command.add_argument("directory", metavar="DIR", help=directory_help)
     command.add_argument("--json", action="store_true", help="print JSON, oldest run first")
     return parser

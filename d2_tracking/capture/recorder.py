@@ -23,11 +23,11 @@ from .recording import Recording
 class Recorder:
     """Safe to call from any thread."""
 
-    def __init__(self, output_dir: str, given: Mapping[str, Any], console: Console | None = None) -> None:
+    def __init__(self, output_dir: str, given: Mapping[str, Any]) -> None:
         self.options = Options.resolve(given)
         self.place = identity.Place(output_dir, self.options.journal_dir)
         self.description = Description()
-        self.console = console or Console()
+        self.console = Console()
         self.folder: RunFolder | None = None
         self.recording: Recording | None = None
         self.verdict: Verdict | None = None
@@ -35,6 +35,7 @@ class Recorder:
         self.on_abort: Callable[[], None] | None = None  # Called on another thread. The default interrupts.
         self.interrupt = False
         self.before_end: Callable[[], None] = lambda: None
+        self.on_open: Callable[[RunFolder], None] = lambda folder: None
         self.lock = threading.RLock()
         self._given = dict(given)
         self._trackers: dict[str, TrackerSettings] = {}
@@ -195,6 +196,7 @@ class Recorder:
         self.recording = Recording(folder, start, drain, self.console, redactor, self._abort, self._announced)
         self.folder, self._role = folder, role
         exiting.remember(self)
+        self.on_open(folder)
         if describe:
             with contain("describe the job"):
                 self.description.record(self.recording, iteration)

@@ -8,12 +8,11 @@ from typing import Any
 from detectron2.engine import TrainerBase
 
 from ..compat import configs
-from .console import Console
 from .follower import Follower
 from .recorder import Recorder
 
 # Set by `track`: given an output directory or None, the follower that it holds.
-holder: Callable[[str | None], Follower | None] | None = None
+holder: Callable[[str | None], Follower] | None = None
 
 _followers: weakref.WeakValueDictionary[str, Follower] = weakref.WeakValueDictionary()
 _trainers: weakref.WeakKeyDictionary[Follower, weakref.ref[Any]] = weakref.WeakKeyDictionary()
@@ -47,9 +46,7 @@ def examine(source: Any) -> tuple[str, Any, Any]:
 
 def for_writer(source: Any, options: Mapping[str, Any]) -> Follower:
     directory, cfg, trainer = examine(source)
-    follower = holder(directory) if holder else _followers.get(directory)
-    if follower is None or (not follower.held and _belongs_to_another(follower, trainer)):
-        follower = create(directory, options)
+    follower = holder(directory) if holder else obtain(directory, options, trainer)
     follower.recorder.add_options(options)
     if cfg is not None:
         follower.recorder.description.cfg = cfg
@@ -64,7 +61,7 @@ def for_evaluator(source: Any) -> Follower | None:
     if source is None:
         return holder(None) if holder else _latest
     directory, cfg, _ = examine(source)
-    follower = (holder(directory) if holder else _followers.get(directory)) or create(directory, {})
+    follower = holder(directory) if holder else _followers.get(directory) or obtain(directory, {})
     if follower.recorder.description.cfg is None:
         follower.recorder.description.cfg = cfg
     return follower
@@ -75,12 +72,20 @@ def current() -> Follower | None:
     return _latest
 
 
-def create(directory: str, options: Mapping[str, Any], console: Console | None = None) -> Follower:
+def make_current(follower: Follower) -> None:
     global _latest
-    follower = Follower(Recorder(directory, options, console))
-    if previous := _followers.get(directory):
+    _latest = follower
+
+
+def obtain(directory: str, options: Mapping[str, Any], trainer: Any = None) -> Follower:
+    """The follower that waits for this training, or else a new one."""
+    previous = _followers.get(directory)
+    if previous and not _belongs_to_another(previous, trainer):
+        return previous
+    follower = _followers[directory] = Follower(Recorder(directory, options))
+    if previous:
         previous.finish()
-    _latest = _followers[directory] = follower
+    make_current(follower)
     return follower
 
 

@@ -7,6 +7,7 @@ from detectron2.utils.events import EventWriter, get_event_storage
 
 from ..backends import check_installed
 from . import adoption, registry
+from .follower import Follower
 from .options import Options, check_naming, check_options
 
 
@@ -46,6 +47,10 @@ class TrackerWriter(EventWriter):
     def close(self) -> None:
         """End the run once training has left its storage, waiting at most `drain_seconds` for delivery."""
         self._follower.close()
+
+
+def follower_of(writer: TrackerWriter) -> Follower:
+    return writer._follower
 
 
 class ClearMLWriter(TrackerWriter):

@@ -110,7 +110,7 @@ class Supervisor:
                 else progress.url
             )
             logger.info("%s: %s", self._label, where)
-        if self._outcome == Outcome.GONE:
+        if progress.gone and problem:
             if (
                 cure := f"{sync_command(self._folder)} --to {self._tracker} --new-run"
             ) not in self._announced:

@@ -88,6 +88,7 @@ class _Worker:
         now = time.monotonic()
         if not self.failures:
             self._failing_since = now
+        self._delivery.progress.gone |= isinstance(error, Gone)
         # One failure may be a lost reply or a restarting server, which nobody needs to hear of.
         if self.failures or isinstance(error, Gone):
             plain = isinstance(error, Gone | Unavailable)
@@ -179,6 +180,7 @@ class Uploader:
 
     def _start_workers(self) -> None:
         self._delivery = delivery = Delivery(self._folder, self._job.tracker)
+        delivery.progress.gone = False
         if not self._job.restarted:
             delivery.progress.problems.clear()  # Another job's trouble may be long over.
         delivery.save()

@@ -21,6 +21,7 @@ class Progress:
     settled: bool = False  # Whether nothing was sent after a final status.
     refused: dict[str, int] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)  # By lane, while they last.
+    gone: bool = False  # Whether the problem is that the tracker's run was deleted or locked.
     aborted: int | None = None  # The segment during which a user aborted the run.
     headline: dict[str, dict[str, float]] = field(default_factory=dict)  # {series: {iteration: value}}
     memory: dict[str, Any] = field(default_factory=dict)
