@@ -68,3 +68,26 @@ class ToyTrainer(SimpleTrainer):
 def pausing(gate, *iterations):
     """An `each_step` that waits at the gate at these iterations."""
     return lambda trainer: gate(trainer.iter) if trainer.iter in iterations else None
+
+
+def job(tracker, pause_at=(), resume=False, output_dir="out", **arguments):
+    """For `start.function`: one training that reports to a `TrackerUnderTest`."""
+    writer, project = arguments.pop("writer", tracker.writer), tracker.project
+    each_step = arguments.pop("each_step", lambda trainer: None)
+
+    def train(gate):
+        def step(trainer):
+            pausing(gate, *pause_at)(trainer)
+            each_step(trainer)
+
+        ToyTrainer(output_dir, [writer], **{"project": project, "each_step": step, **arguments}).fit(resume)
+
+    return train
+
+
+def raising_at(iteration):
+    def each_step(trainer):
+        if trainer.iter == iteration:
+            raise RuntimeError("the model broke")
+
+    return each_step

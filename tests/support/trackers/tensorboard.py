@@ -21,7 +21,7 @@ class TensorBoardUnderTest(TrackerUnderTest):
         self._root = root
 
     def runs(self, project=None):
-        return sorted(folder.parent.name for folder in self._root.rglob("tensorboard"))
+        return sorted(folder.parent.name for folder in self._root.rglob("tracking/*/tensorboard"))
 
     def scalars(self, run):
         events = self.events(run)

@@ -1,0 +1,107 @@
+"""Journals of every released format open whole, and damage costs only the line it hits."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from d2_tracking import Run
+from d2_tracking.delivery.status import survey
+from d2_tracking.journal import lines, records
+from d2_tracking.journal.appender import Appender
+from d2_tracking.journal.folder import RunFolder, find_runs
+from d2_tracking.journal.records import End, Log, Scalars, Start
+from d2_tracking.journal.segment import Damaged
+
+RELEASED = Path(__file__).parent / "format-1"
+
+
+@pytest.fixture
+def released(tmp_path):
+    return shutil.copytree(RELEASED, tmp_path / "out")
+
+
+def test_a_format_1_journal_opens_whole(released):
+    run = Run.open(released)
+    metrics = run.metrics()
+    assert (run.id, run.status, run.reason) == ("20261225-070000-00000001", "stopped", "SIGTERM")
+    assert metrics["total_loss"] == [(19, 2.5), (39, 1.25)]
+    assert metrics["bbox/AP"] == [(19, 11.5), (39, 30.0)]
+    assert metrics["bbox/AP-café"] == [(19, 7.0)]
+    assert math.isnan(metrics["bbox/APs"][0][1]) and metrics["loss_wild"] == [(19, -math.inf)]
+    assert run.per_class("cells_val") == [{"class": "café", "instances": 4, "AP": 7.0, "AP50": None}]
+    assert run.urls == {"clearml": "https://clearml.example/projects/1/tasks/2"}
+
+    (folder,) = find_runs(released)
+    found = [record for segment in folder.segments() for record in segment.records()]
+    kinds = {cls.kind for cls in vars(records).values() if isinstance(cls, type) and hasattr(cls, "kind")}
+    assert {record.kind for record in found} == kinds
+    assert b"".join(map(lines.encode, found)) == b"".join(
+        path.read_bytes() for path in folder.segment_paths()
+    )
+
+
+def test_a_format_1_journal_is_delivered(released, start, tracker):
+    start.cli("sync", released, "--to", tracker.name, "--new-run", env=tracker.env)
+    run = start.status(released)[0]["trackers"][tracker.name]["id"]
+    assert [(19, 2.5), (39, 1.25)] in tracker.scalars(run).values()
+    assert [at for images in tracker.images(run).values() for at, _ in images][0] == 19
+    assert tracker.status(run)[0] == "stopped"
+
+
+def test_a_newer_format_is_refused_clearly(released, start):
+    next(released.rglob("run.json")).write_text('{"format": 2}')
+    with pytest.raises(ValueError, match="format 2.*Upgrade"):
+        Run.open(released)
+    for command in ("status", "sync"):
+        assert "Upgrade d2_tracking" in start.cli(command, released, code=2).stderr
+
+
+@given(st.dictionaries(st.text(), st.floats()), st.text())
+def test_every_line_is_strict_json_and_reads_back(values, text):
+    for record in (Scalars(iteration=3, values=values), Log(iteration=0, text=text)):
+        line = lines.encode(record)
+        assert line.count(b"\n") == 1
+        json.loads(line, parse_constant=pytest.fail)
+        assert repr(lines.decode(line)) == repr(record)
+
+
+def ten_points(directory):
+    folder = RunFolder.new(directory)
+    appender = Appender(folder, Start())
+    appender.append(*(Scalars(iteration=at, values={"loss": at / 7}) for at in range(10)))
+    appender.close(End(status="completed"))
+    return folder, appender.path
+
+
+@settings(max_examples=300)
+@given(st.integers(0, 11), st.floats(0, 1), st.binary(min_size=1, max_size=30))
+def test_damage_costs_only_its_own_line_and_is_reported(tmp_path_factory, hit, where, noise):
+    folder, path = ten_points(tmp_path_factory.mktemp("journal"))
+    content = path.read_bytes().splitlines(keepends=True)
+    line = content[hit]
+    place = int(where * (len(line) - 1))
+    content[hit] = (line[:place] + noise + line[place + len(noise) :])[: len(line)]
+    path.write_bytes(b"".join(content))
+
+    intact = content[hit] == line
+    expected = [(at, at / 7) for at in range(10) if intact or at != hit - 1]
+    assert Run.open(folder.path).metrics()["loss"] == expected
+    found = RunFolder(folder.path)
+    damaged = any(isinstance(record, Damaged) for record in found.segments()[0].records())
+    assert damaged or intact or hit == 11
+    assert bool(survey(found)[1]) != intact
+
+
+def test_a_torn_last_line_is_left_out_and_reported(tmp_path, start):
+    _, path = ten_points(tmp_path)
+    path.write_bytes(b"".join(path.read_bytes().splitlines(keepends=True)[:-1])[:-9])
+    run = Run.open(tmp_path)
+    assert [at for at, _ in run.metrics()["loss"]] == list(range(9))
+    assert run.status == "failed"
+    assert "torn last line" in start.cli("sync", tmp_path, "--to", "tensorboard").stdout
+    assert start.status(tmp_path)[0]["trackers"]["tensorboard"]["pending"] == 0

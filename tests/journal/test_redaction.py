@@ -1,0 +1,76 @@
+import pytest
+
+from d2_tracking.journal.redaction import Redactor
+
+SECRET = "s3cr3t-Value-99"
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        "API_TOKEN",
+        "wandb.api_key",
+        "db.password",
+        "AWS_SECRET_ACCESS_KEY",
+        "hfToken",
+        "train.credentials.user",
+        "TOKEN",
+    ],
+)
+def test_a_secret_is_hidden_under_its_key_and_from_then_on_everywhere(key):
+    redactor = Redactor()
+    assert redactor.value("", {key: SECRET}) == {key: "<redacted>"}
+    assert redactor.text(f"curl x{SECRET}y") == "curl x<redacted>y"
+
+
+def test_what_only_sounds_like_a_secret_stays():
+    config = {
+        "NUM_TOKENS": 1000000,
+        "use_cls_token": True,
+        "eos_token": "</s>",
+        "TOKENIZER": "bert-base",
+        "KEYPOINT_ON": "yes",
+        "CHECKPOINT_KEY": "teacher",
+        "TOKEN_FILE": "/run/token",
+        "API_TOKEN": "",
+        "WEIGHTS": "detectron2://ImageNetPretrained/MSRA/R-50.pkl",
+    }
+    assert Redactor().value("", config) == config
+    line = "iter: 19  loss_token: 0.4312  lr: 2e-05  ssh://git@host/repo mask-rcnn-with-a-very-long-name"
+    assert Redactor().text(line) == line
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"https://me:{SECRET}@host/repo.git",
+        f"https://host/w.pth?a=1&sig={SECRET}",
+        f"https://host/w.pth?access_token={SECRET}&b=2",
+        f"Namespace(api_key='{SECRET}')",
+        f"opts=['MY.TOKEN', '{SECRET}']",
+        f"  PASSWORD: {SECRET}",
+        f"Authorization: Bearer {SECRET}",
+        f"hf_{SECRET}aaaaaaaaaaaa",
+    ],
+)
+def test_secrets_in_text_are_hidden(text):
+    assert SECRET not in Redactor().text(text)
+
+
+@pytest.mark.parametrize(
+    "words", [["--token", SECRET], [f"--api-key={SECRET}"], ["MY.SECRET", SECRET], [f"train.token={SECRET}"]]
+)
+def test_secrets_in_arguments_are_hidden(words):
+    hidden = Redactor().arguments(["train.py", "--resume", *words, "SEED", "3"])
+    assert hidden == [
+        "train.py",
+        "--resume",
+        *(word.replace(SECRET, "<redacted>") for word in words),
+        "SEED",
+        "3",
+    ]
+
+
+def test_secrets_of_the_environment_are_known(monkeypatch):
+    monkeypatch.setenv("CLEARML_API_SECRET_KEY", SECRET)
+    assert Redactor().text(f"failed with {SECRET}") == "failed with <redacted>"
