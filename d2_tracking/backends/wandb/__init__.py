@@ -1,0 +1,5 @@
+"""Weights & Biases."""
+
+from .backend import WandbBackend
+
+__all__ = ["WandbBackend"]

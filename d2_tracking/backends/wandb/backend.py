@@ -1,0 +1,197 @@
+"""The backend: decides when to connect, what to send again, and how a run ends."""
+
+import math
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from PIL import UnidentifiedImageError
+
+from ...journal.records import Checkpoint, Entry, Log, Status
+from ..base import Backend, Receipt, Refused, Target, Unavailable
+from . import content, internals, names
+from .ledger import FILES, POINTS, Expected, Lane, Ledger, Seen
+from .link import ENDINGS, Link
+from .receipts import ReadBack
+from .sessions import OwnSession, Session
+from .writing import Writing
+
+_STATES = {"completed": "finished", "failed": "failed", "stopped": "preempted"}
+_FINISH_SECONDS = 8
+
+
+class WandbBackend(Backend):
+    _link: Link
+    _read_back: ReadBack
+    _writing: Writing
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        # Keys are never added later, as another thread may be saving them.
+        blank = {"place": {}, "created": False, "state": None, "core": None, "folders": [], "log": None}
+        target.memory.update(blank | target.memory)
+        self._in_training_process = target.adopted and internals.is_in_use()
+        self._ledger = Ledger(target.memory)
+        self._session: Session | None = None
+        self._lock = threading.RLock()  # Rows of both lanes get their marks in the order they are written.
+        self._closed = False
+
+    def open(self) -> None:
+        if self._session:
+            self._session.drop()  # Frees the lock too, if an upload hangs in the SDK.
+        with self._lock:
+            self._drop()
+            self._closed = False
+            self._ledger.rewind(POINTS)
+            self._link = Link(self.target, self._in_training_process)
+            self._read_back = ReadBack(self._link.read)
+            exists = self._link.read().state is not None
+            self._link.note_run(exists)
+            if not exists:
+                self._connected()
+                self._link.note_run(True)
+
+    def send(self, entries: Sequence[Entry]) -> Receipt | None:
+        with self._turn(POINTS) as session:
+            writing = self._writing
+            expected = session.call(lambda: writing.points(entries))
+        logs = [entry for entry in entries if isinstance(entry.record, Log) and expected.log_lines]
+        return self._receipt(POINTS, session, expected, logs[-1] if logs else None)
+
+    def upload(self, entry: Entry, file: Path) -> Receipt | None:
+        if (session := self._session) and session.finishing:
+            session.wait(session.finishing, 60)  # Earlier uploads are still under way.
+        if isinstance(entry.record, Checkpoint):
+            return self._upload_model(entry, entry.record, file)
+        with self._turn(FILES) as session:
+            writing = self._writing
+            try:
+                expected = session.call(lambda: writing.image(entry, file))
+            except (UnidentifiedImageError, TypeError) as error:
+                raise Refused(f"image that W&B cannot show ({type(error).__name__})") from error
+        return self._receipt(FILES, session, expected)
+
+    def set_status(self, status: Status, reason: str) -> None:
+        adopted = self.target.adopted
+        if adopted and (self._in_training_process or self._session is None):
+            return
+        with self._turn(POINTS) as session:
+            assert isinstance(session, OwnSession)
+            if not adopted:
+                summary = {names.STATUS: status, names.REASON: reason}
+                session.call(lambda: session.run.summary.update(summary))
+            if status == "running":
+                return
+            # Resuming sets a run running, so an adopted one is ended again as it was.
+            state = self.target.memory["state"] if adopted else _STATES[status]
+            ending = ENDINGS.get(state)
+            session.finish(*(ending or (0, False)))
+        assert session.finishing
+        if session.wait(session.finishing, _FINISH_SECONDS):
+            session.call(session.finishing.result)
+            if not ending or self._link.offline or self._link.read().state == state:
+                self.target.memory["state"] = None
+                return
+        if ending:
+            # Uploads are slow, or `finish` returned after a refusal, as it does. This request is answered.
+            self._link.store.end(*ending)
+
+    def poll(self) -> bool:
+        with self._turn(POINTS) as session:  # A run without a wandb-core soon shows as crashed.
+            return isinstance(session, OwnSession) and session.stop_requested.is_set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._drop()
+
+    def _upload_model(self, entry: Entry, record: Checkpoint, file: Path) -> Receipt | None:
+        offline = self._link.offline
+        with self._turn(FILES) as session:
+            if self._ledger.has(FILES, entry):
+                return self._receipt(FILES, session, self._writing.mark_upload(entry))
+        artifact = session.call(lambda: content.model(record, file, session.run.id, offline), math.inf)
+        with self._turn(FILES) as session:
+            aliases = ["latest", f"iteration-{record.iteration}"]
+            session.call(lambda: session.run.log_artifact(artifact, aliases=aliases))
+            if offline:
+                return self._receipt(FILES, session, session.call(lambda: self._writing.mark_upload(entry)))
+        with self._rewinding(FILES):
+            session.call(artifact.wait, math.inf)  # The server commits an artifact, and never the same twice.
+        return None
+
+    @contextmanager
+    def _turn(self, lane: Lane) -> Iterator[Session]:
+        with self._lock, self._rewinding(lane):
+            session = self._connected()
+            if not self._ledger.begin(lane):
+                raise Unavailable("wandb-core ended before it had sent everything")
+            yield session
+
+    @contextmanager
+    def _rewinding(self, lane: Lane) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, Refused):
+                self._ledger.rewind(lane)
+            raise
+
+    def _connected(self) -> Session:
+        if session := self._session:
+            try:
+                if not session.finishing:
+                    session.check()
+                    return session
+                session.wait(session.finishing, _FINISH_SECONDS)
+            except Unavailable:
+                self._drop()
+                raise
+            self._drop()
+        if self._closed:
+            raise Unavailable("delivery has ended")
+        before = self._link.read()
+        if self.target.adopted and not self._in_training_process and not self.target.memory["state"]:
+            self.target.memory["state"] = before.state
+            self.target.save()
+        self._session = session = self._link.connect(before)
+        try:
+            self._begin(session, before)
+        except BaseException:
+            self._drop()
+            raise
+        return session
+
+    def _begin(self, session: Session, before: Seen) -> None:
+        seen = self._link.read()
+        if isinstance(session, OwnSession) and (seen.marks, seen.log_lines) != (
+            before.marks,
+            before.log_lines,
+        ):
+            # wandb-core numbers its rows from what it found, so it would overwrite these.
+            raise Unavailable("rows of an earlier connection are still arriving")
+        self._ledger.restart(before)
+        self._writing = Writing(self.target, self._ledger, session, self._link.mark)
+        self.target.save()
+
+    def _drop(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            session.drop()
+
+    def _receipt(self, lane: Lane, session: Session, expected: Expected, log: Entry | None = None) -> Receipt:
+        self._read_back.expect(expected)
+        since = 0.0
+        arrived = False
+
+        def receipt() -> bool:
+            nonlocal since, arrived
+            since = since or time.monotonic()
+            with self._rewinding(lane):
+                arrived = arrived or self._read_back.has_arrived(expected, session, since)
+            if arrived and log:
+                self._ledger.confirm_log(expected.log_lines, log)
+            return arrived
+
+        return receipt

@@ -1,0 +1,135 @@
+"""Records as W&B's own data types."""
+
+import html
+import math
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from ...journal import records
+from . import names
+
+_MOST_BUCKETS = 512
+_MOST_CHART_ROWS = 10_000  # The SDK cuts a chart's table off there, silently.
+
+
+def values(record: records.Record) -> dict[str, Any]:
+    """What the record adds to the history."""
+    match record:
+        case records.Scalars():
+            return {names.series(name): value for name, value in record.values.items()}
+        case records.Histogram():
+            return {names.series(record.name): _histogram(record)}
+        case records.Table():
+            table = wandb.Table(columns=record.columns, data=record.rows, allow_mixed_types=True)
+            return {names.media(record.name): table}
+        case records.PrecisionRecall():
+            return {names.media(record.name): _precision_recall(record)}
+        case records.Confusion():
+            return {names.media(record.name): _confusion(record)}
+        case records.Text():
+            page = f'<meta charset="utf-8"><pre>{html.escape(record.text)}</pre>'
+            return {names.media(record.name): wandb.Html(page, inject=False, data_is_not_path=True)}
+    return {}
+
+
+def image(record: records.Image, file: Path, folder: Path, labels: dict[int, str]) -> dict[str, Any]:
+    """`labels` collects class names: W&B keeps only the last ones given for a key."""
+    key = names.media(record.name)
+    images = {key: wandb.Image(str(file))}
+    if record.overlay and (plain := folder / record.overlay["path"]).is_file():
+        layers = record.overlay["layers"]
+        labels |= {box["class_id"]: box["label"] for boxes in layers.values() for box in boxes}
+        images[f"{key} (boxes)"] = wandb.Image(
+            str(plain),
+            boxes={
+                layer: {"box_data": [_box(box) for box in boxes], "class_labels": dict(labels)}
+                for layer, boxes in layers.items()
+            },
+        )
+    return images
+
+
+def model(record: records.Checkpoint, file: Path, run: str, offline: bool) -> Any:
+    metrics = {name: value for name, value in record.metrics.items() if math.isfinite(value)}
+    metadata = {"iteration": record.iteration, "classes": record.classes, "metrics": metrics}
+    artifact = wandb.Artifact(names.artifact(run, record.name), type="model", metadata=metadata)
+    # "mutable" makes a copy, which `wandb sync` needs long after `file` is gone.
+    policy = "mutable" if offline else "immutable"
+    artifact.add_file(str(file), name=Path(record.path).name, skip_cache=True, policy=policy)
+    if record.config:
+        with artifact.new_file("config.yaml", encoding="utf-8") as config:
+            config.write(record.config)
+    return artifact
+
+
+def nested(parameters: dict[str, Any]) -> dict[str, Any]:
+    """W&B reads a dot in a config key as a path, and cannot filter by a key that holds one."""
+    tree: dict[str, Any] = {}
+    for key, value in parameters.items():
+        *parents, leaf = key.split(".")
+        if any(".".join(parents[: depth + 1]) in parameters for depth in range(len(parents))):
+            parents, leaf = [], key
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[leaf] = value
+    return tree
+
+
+def _box(box: records.Box) -> dict[str, Any]:
+    score = box["score"]
+    return {
+        "position": dict(zip(("minX", "minY", "maxX", "maxY"), box["xyxy"], strict=True)),
+        "domain": "pixel",
+        "class_id": box["class_id"],
+        "box_caption": box["label"] if score is None else f"{box['label']} {score:.2f}",
+    } | ({} if score is None else {"scores": {"score": score}})
+
+
+def _histogram(record: records.Histogram) -> Any:
+    group = math.ceil(len(record.counts) / _MOST_BUCKETS) or 1
+    starts = range(0, len(record.counts), group)
+    counts = [sum(record.counts[start : start + group]) for start in starts]
+    edges = [record.edges[start : start + group][-1] for start in starts]
+    return wandb.Histogram(np_histogram=(counts, [min([record.minimum, *edges[:1]]), *edges]))
+
+
+def _precision_recall(record: records.PrecisionRecall) -> Any:
+    most = max(2, _MOST_CHART_ROWS // max(1, len(record.curves)))
+    rows = []
+    for curve in record.curves:
+        points = [
+            [curve["label"], tp / (tp + fp), tp / curve["positives"], threshold]
+            for threshold, tp, fp in zip(curve["thresholds"], curve["tp"], curve["fp"], strict=True)
+            if tp + fp and curve["positives"]
+        ][::-1]
+        if len(points) > most:
+            points = [points[n * (len(points) - 1) // (most - 1)] for n in range(most)]
+        rows += points
+    return wandb.plot_table(
+        "wandb/area-under-curve/v0",
+        wandb.Table(columns=["class", "precision", "recall", "threshold"], data=rows),
+        {"x": "recall", "y": "precision", "class": "class"},
+        {"title": record.name, "x-axis-title": "Recall", "y-axis-title": "Precision"},
+    )
+
+
+def _confusion(record: records.Confusion) -> Any:
+    sparse = len(record.labels) ** 2 > _MOST_CHART_ROWS
+    cells = [
+        (true, predicted, count)
+        for true, row in zip(record.labels, record.counts, strict=True)
+        for predicted, count in zip(record.labels, row, strict=True)
+        if count or not sparse
+    ]
+    if sparse:
+        cells.sort(key=lambda cell: -cell[2])
+    columns = ["Actual", "Predicted", "nPredictions"]
+    return wandb.plot_table(
+        "wandb/confusion_matrix/v1",
+        wandb.Table(columns=columns, data=[list(cell) for cell in cells[:_MOST_CHART_ROWS]]),
+        {column: column for column in columns},
+        {"title": record.name},
+    )

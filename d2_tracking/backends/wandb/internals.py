@@ -1,0 +1,114 @@
+"""Every name of the SDK that is not part of its documented interface."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import wandb
+from wandb.apis.public.service_api import ServiceApi
+from wandb.proto import wandb_internal_pb2
+from wandb.sdk import wandb_setup
+from wandb.sdk.data_types.utils import val_to_json
+from wandb.sdk.lib import wbauth
+
+from ...journal.records import Origin
+
+STAMP = "d2_tracking"  # Under `_wandb` in the config, which users do not see.
+_SUMMARIES = {1: "min", 2: "max", 3: "mean", 5: "last", 6: "none", 7: "copy", 8: "first"}
+
+
+def is_in_use() -> bool:
+    return wandb_setup._singleton is not None
+
+
+def settings() -> Any:
+    """From W&B's files and variables. `wandb.setup()` would also start wandb-core."""
+    return wandb_setup.singleton().settings
+
+
+def find_login(host: str) -> bool:
+    """Put the login in `settings`. `wandb.login` would start wandb-core, and wait for the server."""
+    return wbauth.authenticate_session(host=host, source="d2_tracking", prompt=False) is not None
+
+
+def access_token(run_settings: Any, seconds: float) -> str:
+    return str(ServiceApi(run_settings, timeout=seconds).access_token())
+
+
+def forget_core() -> None:
+    """After wandb-core was killed, `teardown` fails halfway and leaves its event loop running."""
+    setup = wandb_setup._singleton
+    with suppress(OSError, SystemExit):
+        wandb.teardown()
+    wbauth.unauthenticate_session(update_settings=False)
+    if setup:
+        setup.asyncer.join()
+
+
+def is_finished(run: Any) -> bool:
+    return bool(run._is_finished)
+
+
+def bind(run: Any, values: dict[str, Any], iteration: int) -> dict[str, Any]:
+    """Queue the values' files, and return what refers to them.
+
+    `run.log` does the same, but names files for W&B's step, which differs when an entry is sent again.
+    """
+    values = run._serialize_custom_charts(dict(values))
+    return {key: val_to_json(run, key, value, namespace=iteration) for key, value in values.items()}
+
+
+def publish_file(run: Any, name: str) -> None:
+    """For a file that is in `run.dir` already."""
+    run._publish_file(name)
+
+
+def stamp(run: Any, number: int) -> None:
+    run._config_callback(key=("_wandb", STAMP), val=number)
+
+
+def set_origin(run: Any, origin: Origin) -> None:
+    """The SDK's own probe would describe the uploader."""
+    program, *arguments = origin.command or [""]
+    record = wandb_internal_pb2.EnvironmentRecord(
+        writer_id=STAMP,
+        program=origin.script or program,
+        args=arguments,
+        executable=origin.python,
+        root=origin.root or origin.cwd,
+        git={"remote_url": origin.repository, "commit": origin.commit} if origin.commit else None,
+    )
+    run._interface.publish_environment(record)
+    run._settings.git_commit = origin.commit or None
+    run._settings.git_remote_url = origin.repository or None
+    run._interface.publish_run(run)
+
+
+def restore(run: Any, earlier: dict[str, Any]) -> None:
+    """Resuming drops most of what the config's `_wandb` part held: axes, box labels, the command."""
+    metrics = earlier.get("m", [])
+    for metric in metrics:  # `MetricRecord`s, by field number.
+        options = metric.get("6", [])
+        run.define_metric(
+            metric.get("1") or metric.get("2"),
+            step_metric=metrics[metric["5"] - 1].get("1") if "5" in metric else metric.get("4"),
+            step_sync=1 in options,
+            hidden=2 in options,
+            summary=",".join(_SUMMARIES[n] for n in metric.get("7", []) if n in _SUMMARIES) or None,
+        )
+    for key in ("bounding_box/class_labels", "e", "code_path", STAMP):
+        if key in earlier:
+            run._config_callback(key=("_wandb", key), val=earlier[key])
+
+
+def parse_record(data: bytes) -> Any:
+    return wandb_internal_pb2.Record.FromString(data)
+
+
+def paths(value: Any) -> Iterator[str]:
+    """The files that a bound value refers to."""
+    if isinstance(value, dict):
+        if "sha256" in value and "path" in value:
+            yield str(value["path"])
+        for item in value.values():
+            yield from paths(item)

@@ -1,0 +1,58 @@
+"""Our names in W&B's terms. Each depends on its input alone, so it is the same after a restart."""
+
+import hashlib
+import re
+
+AXIS = "iteration"
+# In an adopted run `iteration` may be the user's own axis, whose last value their rows inherit.
+ADOPTED_AXIS = "detectron2/iteration"
+STATUS = "detectron2/status"
+REASON = "detectron2/reason"
+
+_ESCAPE = "series/"
+_MOST_FILE_BYTES = 150  # A media key becomes part of a file's name.
+
+
+def series(name: str) -> str:
+    """The name itself, unless W&B or we reserve it. `define_metric` takes `*` for a wildcard."""
+    if name in ("", AXIS) or name.startswith(("_", "detectron2/", _ESCAPE)) or "*" in name:
+        return _ESCAPE + name.replace("%", "%25").replace("*", "%2A")
+    return name
+
+
+def media(name: str) -> str:
+    key = series(name)
+    if len(key.encode()) <= _MOST_FILE_BYTES and key.isprintable():
+        return key
+    tail = key.encode()[-_MOST_FILE_BYTES + 20 :].decode(errors="ignore")
+    return f"{_ESCAPE}{_digest(name)} {''.join(filter(str.isprintable, tail))}"
+
+
+def mark(key: str) -> str:
+    """The history key of our sequence. Two journals may report to one W&B run."""
+    return f"_d2_tracking_{_digest(key)}"
+
+
+def run_id(key: str) -> str:
+    return _legal(key, 64)
+
+
+def artifact(run: str, name: str) -> str:
+    return _legal(f"{run}-{name}", 128)
+
+
+def project(name: str) -> str:
+    return re.sub(r"[/\\#?%:]", "-", name)[:128]
+
+
+def tags(given: list[str]) -> tuple[str, ...]:
+    return tuple(tag[:64] for tag in given if tag)
+
+
+def _legal(name: str, length: int) -> str:
+    legal = re.sub(r"[^A-Za-z0-9_.-]", "_", name)
+    return name if legal == name and len(name) <= length else f"{legal[: length - 9]}-{_digest(name)}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:8]

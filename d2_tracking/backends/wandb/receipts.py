@@ -1,0 +1,52 @@
+"""Asking the server whether a batch has arrived, without asking too often."""
+
+import threading
+import time
+from collections.abc import Callable, Collection
+
+from ..base import Unavailable
+from .ledger import Expected, Seen
+from .sessions import Session
+
+_PATIENCE = 90  # Seconds at the head of the queue. wandb-core sends about every 15.
+_PATIENCE_AFTER_FINISH = 10  # For the server to show what it has accepted.
+
+
+class ReadBack:
+    """One view of the server for all receipts."""
+
+    def __init__(self, read: Callable[[Collection[str]], Seen]) -> None:
+        self._read = read
+        self._lock = threading.Lock()
+        self._seen = Seen()
+        self._awaited: dict[str, None] = {}  # Files, oldest first.
+        self._read_at = 0.0
+
+    def expect(self, expected: Expected) -> None:
+        with self._lock:
+            self._awaited |= dict.fromkeys(expected.files)
+
+    def has_arrived(self, expected: Expected, session: Session, since: float) -> bool:
+        with self._lock:
+            now = time.monotonic()
+            waited = now - max(since, session.finished_at)
+            if expected.missing(self._seen) and now - self._read_at > min(3, max(0.1, waited / 4)):
+                self._refresh(expected)
+            if not (missing := expected.missing(self._seen)):
+                self._seen.files -= expected.files
+                return True
+        if not session.finished_at:
+            session.check()
+        if waited > (_PATIENCE_AFTER_FINISH if session.finished_at else _PATIENCE):
+            raise Unavailable(
+                f"{missing} that were sent never arrived. Check that this login may write to the "
+                "project, and that W&B's file store can be reached"
+            )
+        return False
+
+    def _refresh(self, expected: Expected) -> None:
+        seen = self._read(dict.fromkeys(expected.files - self._seen.files) | self._awaited)
+        self._read_at = time.monotonic()
+        self._awaited = {name: None for name in self._awaited if name not in seen.files}
+        seen.files |= self._seen.files
+        self._seen = seen

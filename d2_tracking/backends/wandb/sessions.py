@@ -1,0 +1,154 @@
+"""One connection to a run through wandb-core, which can die or freeze in the middle of any call."""
+
+import atexit
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+import wandb
+
+from ..base import Unavailable
+from . import internals
+
+T = TypeVar("T")
+_CALL_SECONDS = 30
+_PING_PERIOD = 2
+_PING_SECONDS = 15
+_USERS_CURE = "Run `d2-tracking sync` after training to deliver the rest"
+
+
+def in_background(call: Callable[[], T]) -> "Future[T]":
+    """On a daemon thread: an executor's threads would keep a process from exiting while a call hangs."""
+    future: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:  # noqa: BLE001 (raised again on the thread that waits)
+            future.set_exception(error)
+
+    threading.Thread(target=work, name="d2_tracking W&B call", daemon=True).start()
+    return future
+
+
+class Session:
+    run: Any = None
+
+    def __init__(self, check_server: Callable[[], object]) -> None:
+        self.defined: set[str] = set()  # Keys whose axis has been declared.
+        self.finishing: Future[None] | None = None
+        self.finished_at = 0.0
+        self._check_server = check_server
+
+    def check(self) -> None:
+        """Raise `Unavailable` unless wandb-core works."""
+        raise NotImplementedError
+
+    def drop(self) -> None:
+        """Leave the run as the server has it. What was not sent yet may be lost."""
+
+    def call(self, call: Callable[[], T], seconds: float = _CALL_SECONDS) -> T:
+        future = in_background(call)
+        if not self.wait(future, seconds):
+            self.drop()
+            raise Unavailable(f"wandb-core did not answer within {seconds:.0f} s")
+        if future.exception():
+            self.check()  # It names the cause better than a broken pipe does.
+        return future.result()
+
+    def wait(self, future: "Future[Any]", seconds: float) -> bool:
+        """The SDK waits and retries without limit, so watch what it depends on meanwhile."""
+        began = asked = time.monotonic()
+        while not wait([future], 0.25).done:
+            self.check()
+            if time.monotonic() - asked > _PING_PERIOD:
+                self._check_server()
+                asked = time.monotonic()
+            if time.monotonic() - began > seconds:
+                return False
+        return True
+
+
+class OwnSession(Session):
+    """Has a wandb-core of its own, which goes when the session does."""
+
+    def __init__(self, check_server: Callable[[], object]) -> None:
+        super().__init__(check_server)
+        self.stop_requested = threading.Event()
+        self.core: psutil.Process | None = None
+        self._dropped = False
+
+    def start(self, **settings: Any) -> None:
+        os.environ.pop("WANDB_SERVICE", None)
+        others = psutil.Process().children()
+        wandb.setup()
+        self.core = next(child for child in psutil.Process().children() if child not in others)
+        # Runs before the SDK's own exit handler, which would report the run as finished.
+        atexit.register(self.drop)
+        # By default the Stop button of W&B's interface raises KeyboardInterrupt in this process.
+        options = wandb.Settings(stop_fn=self.stop_requested.set, **settings)
+        self.run = self.call(lambda: wandb.init(settings=options))
+
+    def finish(self, exit_code: int, preempted: bool) -> None:
+        """Begin to flush and end the run. That lasts as long as its uploads do."""
+
+        def finish() -> None:
+            if preempted:
+                self.run.mark_preempting()
+            self.run.finish(exit_code)
+            self.finished_at = time.monotonic()
+
+        self.finishing = in_background(finish)
+
+    def check(self) -> None:
+        with suppress(psutil.Error):
+            if self.core and self.core.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
+                return
+        raise Unavailable("wandb-core died or was stopped. Check the machine's free memory")
+
+    def drop(self) -> None:
+        if self._dropped:
+            return
+        self._dropped = True
+        atexit.unregister(self.drop)
+        if self.core:
+            with suppress(psutil.Error):
+                self.core.kill()
+                self.core.wait(1)
+        wait([in_background(internals.forget_core)], 2)
+        if self.run and not self.run.offline:
+            shutil.rmtree(Path(self.run.dir).parent, ignore_errors=True)  # Copies of what the journal has.
+
+
+class UsersSession(Session):
+    """The live run of the training process. It and its wandb-core are the user's."""
+
+    def __init__(self, check_server: Callable[[], object], run: Any) -> None:
+        super().__init__(check_server)
+        self.run = run
+        self._ping: Future[Any] | None = None
+        self._pinged = 0.0
+
+    def check(self) -> None:
+        if self.run is None or internals.is_finished(self.run):
+            raise Unavailable(f"the script finished its W&B run before training ended. {_USERS_CURE}")
+        age = time.monotonic() - self._pinged
+        if self._ping and (self._ping.exception() if self._ping.done() else age > _PING_SECONDS):
+            raise Unavailable(f"the wandb-core of the script's own run died or froze. {_USERS_CURE}")
+        if self._ping is None or (self._ping.done() and age > _PING_PERIOD):
+            self._ping, self._pinged = in_background(self.run.status), time.monotonic()
+
+
+def end_leftover(pid: int, created: float) -> None:
+    """wandb-core ends itself when its parent dies, unless it was stopped at the time."""
+    with suppress(psutil.Error):
+        core = psutil.Process(pid)
+        if core.create_time() == created and core.status() == psutil.STATUS_STOPPED:
+            core.kill()
