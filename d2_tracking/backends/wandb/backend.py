@@ -172,6 +172,8 @@ class WandbBackend(Backend):
             # wandb-core numbers its rows from what it found, so it would overwrite these.
             raise Unavailable("rows of an earlier connection are still arriving")
         self._ledger.restart(before)
+        if session.shared:
+            self._ledger.keep_marks_in(session.shared.handed.setdefault(self._link.mark, {}))
         self._writing = Writing(self.target, self._ledger, session, self._link.mark)
         self.target.save()
 

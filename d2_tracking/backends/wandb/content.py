@@ -52,7 +52,7 @@ def image(record: records.Image, file: Path, folder: Path, labels: dict[int, str
 
 
 def model(record: records.Checkpoint, file: Path, run: str, offline: bool) -> Any:
-    metrics = {name: value for name, value in record.metrics.items() if math.isfinite(value)}
+    metrics = {name: value for name, value in record.metrics.items() if math.isfinite(float(value))}
     metadata = {"iteration": record.iteration, "classes": record.classes, "metrics": metrics}
     artifact = wandb.Artifact(names.artifact(run, record.name), type="model", metadata=metadata)
     # "mutable" makes a copy, which `wandb sync` needs long after `file` is gone.

@@ -1,6 +1,6 @@
 """Every name of the SDK that is not part of its documented interface."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -47,6 +47,17 @@ def forget_core() -> None:
 
 def is_finished(run: Any) -> bool:
     return bool(run._is_finished)
+
+
+def intercept_log(run: Any, interceptor: Callable[..., None]) -> Callable[..., None]:
+    """Returns the original. `wandb.log` is bound already, so `run.log` itself cannot be replaced."""
+    original: Callable[..., None] = run._log
+    run._log = interceptor
+    return original
+
+
+def log_interceptor(run: Any) -> object:
+    return run._log
 
 
 def bind(run: Any, values: dict[str, Any], iteration: int) -> dict[str, Any]:

@@ -73,6 +73,12 @@ class Ledger:
         self._marks = dict(seen.marks)
         self._lines_handed = seen.log_lines
 
+    def keep_marks_in(self, handed: Marks) -> None:
+        """For a wandb-core that outlives our connections, and still sends what they gave it."""
+        handed |= {place: max(offset, handed.get(place, 0)) for place, offset in self._marks.items()}
+        self._marks = handed
+        self._broken.clear()
+
     def rewind(self, lane: Lane) -> None:
         """The loop is about to start this lane again from its last confirmed entry."""
         self._ahead.discard(lane)

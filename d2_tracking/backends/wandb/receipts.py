@@ -37,7 +37,8 @@ class ReadBack:
                 return True
         if not session.finished_at:
             session.check()
-        if waited > (_PATIENCE_AFTER_FINISH if session.finished_at else _PATIENCE):
+        held = session.shared and session.shared.waiting
+        if not held and waited > (_PATIENCE_AFTER_FINISH if session.finished_at else _PATIENCE):
             raise Unavailable(
                 f"{missing} that were sent never arrived. Check that this login may write to the "
                 "project, and that W&B's file store can be reached"

@@ -16,6 +16,7 @@ import wandb
 
 from ..base import Unavailable
 from . import internals
+from .sharing import SharedHistory
 
 T = TypeVar("T")
 _CALL_SECONDS = 30
@@ -40,6 +41,7 @@ def in_background(call: Callable[[], T]) -> "Future[T]":
 
 class Session:
     run: Any = None
+    shared: SharedHistory | None = None
 
     def __init__(self, check_server: Callable[[], object]) -> None:
         self.defined: set[str] = set()  # Keys whose axis has been declared.
@@ -133,6 +135,7 @@ class UsersSession(Session):
     def __init__(self, check_server: Callable[[], object], run: Any) -> None:
         super().__init__(check_server)
         self.run = run
+        self.shared = run and SharedHistory.of(run)
         self._ping: Future[Any] | None = None
         self._pinged = 0.0
 

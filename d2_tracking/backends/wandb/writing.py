@@ -63,6 +63,8 @@ class Writing:
             case records.Summary():
                 self._run.summary.update({names.series(name): v for name, v in record.values.items()})
                 return {}
+            case records.End() if self._session.shared:
+                self._session.shared.release()
             case records.Config():
                 tree = content.nested(record.parameters)
                 # The top level of an adopted run's config is the user's, or a sweep's.
@@ -104,7 +106,8 @@ class Writing:
 
     def _add_row(self, lane: Lane, entry: Entry, row: dict[str, Any], expected: Expected) -> None:
         if not self._ledger.has(lane, entry):
-            self._run.log(row | {"_timestamp": entry.record.time, self._mark: self._ledger.mark(lane, entry)})
+            row = row | {"_timestamp": entry.record.time, self._mark: self._ledger.mark(lane, entry)}
+            (self._session.shared.add if self._session.shared else self._run.log)(row)
         expected.marks |= place(lane, entry)
 
     def _save(self, name: str, text: str, expected: Expected) -> None:

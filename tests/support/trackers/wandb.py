@@ -30,8 +30,8 @@ class WandbUnderTest(TrackerUnderTest):
             "WANDB_BASE_URL": proxy.url,
             "WANDB_API_KEY": API_KEY,
             "WANDB_MODE": "online",
-            "WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "0.1",
-            "WANDB_X_TRANSACTION_LOG_FLUSH_INTERVAL": "0.1",
+            "WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "1",  # wandb-core rounds down, and reads 0 as 15.
+            "WANDB_X_TRANSACTION_LOG_FLUSH_INTERVAL": "1",
         }
 
     def read(self, what, run, *arguments):

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import traceback
+import urllib.request
 from pathlib import Path
 
 from .server import API_KEY, ENTITY
@@ -29,6 +30,7 @@ class Reader:
         env = {name: value for name, value in os.environ.items() if not name.startswith("WANDB_")}
         env |= private_home(directory) | {"WANDB_DIR": str(directory), "WANDB_SILENT": "true"}
         env |= {"WANDB_BASE_URL": "http://127.0.0.1:9", "TMPDIR": tempfile.gettempdir()}
+        self._unanswered = 0
         self._lock = threading.Lock()
         self._process = subprocess.Popen(
             [sys.executable, "-c", f"from {__name__} import serve; serve()"],
@@ -42,7 +44,10 @@ class Reader:
         with self._lock:
             pickle.dump((url, project, what, arguments), self._process.stdin)
             self._process.stdin.flush()
-            failure, result = pickle.load(self._process.stdout)
+            self._unanswered += 1
+            while self._unanswered:  # A test that timed out leaves its reply behind.
+                failure, result = pickle.load(self._process.stdout)
+                self._unanswered -= 1
         assert not failure, failure
         return result
 
@@ -74,11 +79,9 @@ def _overview(run):
 
 
 def _files(run, names=None):
-    with tempfile.TemporaryDirectory() as folder:
-        for file in run.files(names):
-            if file.size:
-                file.download(folder).close()
-        return _contents(Path(folder))
+    """`File.download` takes far longer than fetching the address that it is given."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return {file.name: opener.open(file.url).read() for file in run.files(names) if file.size}
 
 
 def _artifacts(run):

@@ -42,6 +42,9 @@ class RunOperations:
     def ProjectAcceptsSummaryDelta(self, query, variables):
         return {"project": {"acceptsSummaryDelta": False}}
 
+    def OrganizationCoreWeaveOrganizationID(self, query, variables):
+        return {"entity": {"organization": None}}  # With one, the SDK would ask a cloud's metadata address.
+
     def UpsertBucket(self, query, variables):
         if variables.get("id"):
             run = self.store.by_id(variables["id"])
