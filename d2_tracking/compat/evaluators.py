@@ -1,0 +1,151 @@
+"""The private side of detectron2's evaluators, pycocotools and the LVIS API."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from detectron2.evaluation import COCOEvaluator, DatasetEvaluators, LVISEvaluator
+
+from .patches import Patches
+
+Annotation = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """One class on one image, matched at the lowest IoU threshold."""
+
+    truths: list[Annotation]  # Without the ignored ones, such as crowds.
+    # By falling score and without the ignored ones, each with the id of the object it found, or 0.
+    detections: list[tuple[Annotation, int]]
+
+
+def members(evaluator: Any) -> Iterator[Any]:
+    """The single evaluators in whatever `inference_on_dataset` takes."""
+    if isinstance(evaluator, DatasetEvaluators):
+        evaluator = evaluator._evaluators
+    if isinstance(evaluator, list | tuple):
+        for member in evaluator:
+            yield from members(member)
+    elif evaluator is not None:
+        yield evaluator
+
+
+def surroundings() -> tuple[list[Any], Any]:
+    """The evaluators that are listed with the caller, and the model. detectron2 tells an evaluator neither."""
+    listed: list[Any] = []
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_name != "inference_on_dataset":
+        if frame.f_code.co_name == "reset" and isinstance(
+            owner := frame.f_locals.get("self"), DatasetEvaluators
+        ):
+            listed = list(members(owner))
+        frame = frame.f_back
+    return listed, frame.f_locals.get("model") if frame else None
+
+
+def dataset_name(evaluator: Any) -> str | None:
+    name = getattr(evaluator, "_dataset_name", None)
+    name = name or getattr(getattr(evaluator, "_metadata", None), "name", None)
+    return name if isinstance(name, str) else None
+
+
+def is_distributed(evaluator: Any) -> bool:
+    return bool(getattr(evaluator, "_distributed", True))
+
+
+def does_matching(evaluator: Any) -> bool:
+    return isinstance(evaluator, COCOEvaluator | LVISEvaluator)
+
+
+def ground_truth(evaluator: Any) -> Any:
+    """The `COCO` or `LVIS` object. Both have `imgs`, `cats` and `anns`."""
+    return evaluator._lvis_api if isinstance(evaluator, LVISEvaluator) else evaluator._coco_api
+
+
+@contextmanager
+def watching(evaluator: Any, seen: Callable[[str, Any], None]) -> Iterator[None]:
+    """Hands `seen` each task with its finished `COCOeval` or `LVISEval`, or None if nothing was predicted."""
+    if isinstance(evaluator, COCOEvaluator):
+        derive = evaluator._derive_coco_results
+
+        def look(evaluation: Any, *args: Any, **kwargs: Any) -> Any:
+            results = derive(evaluation, *args, **kwargs)
+            seen(args[0] if args else kwargs.get("iou_type", "bbox"), evaluation)
+            return results
+
+        shadowed = vars(evaluator).get("_derive_coco_results")
+        evaluator._derive_coco_results = lambda coco_eval, *args, **kwargs: look(coco_eval, *args, **kwargs)
+        try:
+            yield
+        finally:
+            del evaluator._derive_coco_results
+            if shadowed:
+                evaluator._derive_coco_results = shadowed
+        return
+
+    done = set()
+
+    def run(original: Callable[..., Any], evaluation: Any) -> Any:
+        result = original(evaluation)
+        done.add(evaluation.params.iou_type)
+        seen(evaluation.params.iou_type, evaluation)
+        return result
+
+    patches = Patches()
+    patches.wrap(sys.modules["lvis"].LVISEval, "run", run)
+    try:
+        yield
+    finally:
+        patches.undo()
+    for task in {"bbox", "segm"} & set(getattr(evaluator, "_results", ())) - done:
+        seen(task, None)
+
+
+def accumulated(evaluation: Any) -> tuple[list[int], Any, Any]:
+    """Category ids, precision[IoU, recall, class] and recall[IoU, class], for objects of every size."""
+    precision, recall = evaluation.eval["precision"], evaluation.eval["recall"]
+    if hasattr(evaluation, "lvis_gt"):
+        return list(evaluation.params.cat_ids), precision[..., 0], recall[..., 0]
+    return list(evaluation.params.catIds), precision[..., 0, -1], recall[..., 0, -1]
+
+
+def pairings(evaluation: Any) -> Iterator[tuple[Any, int, Pairing]]:
+    """By image and category id.
+
+    detectron2's fast `COCOeval` keeps its matches where Python cannot read them. So the library pairs the
+    overlaps that it has computed once more, for one threshold and size range of its forty.
+    """
+    again = copy.copy(evaluation)
+    again.params = params = copy.copy(evaluation.params)
+    is_lvis = hasattr(evaluation, "lvis_gt")
+    params.iouThrs = params.iou_thrs = [0.5]
+    keys = {key for side in (evaluation._gts, evaluation._dts) for key, found in side.items() if found}
+    for image, category in sorted(keys):
+        if is_lvis:
+            result = again.evaluate_img(image, category, params.area_rng[0])
+            names = ("dt_ids", "dt_matches", "dt_ignore", "gt_ids", "gt_ignore")
+        else:
+            result = again.evaluateImg(image, category, params.areaRng[0], params.maxDets[-1])
+            names = ("dtIds", "dtMatches", "dtIgnore", "gtIds", "gtIgnore")
+        ids, matches, ignored, truth_ids, truth_ignored = (result[name] for name in names)
+        truths = {truth["id"]: truth for truth in evaluation._gts[image, category]}
+        detections = {detection["id"]: detection for detection in evaluation._dts[image, category]}
+        outcomes = zip(ids, matches[0].tolist(), ignored[0].tolist(), strict=True)
+        yield (
+            image,
+            category,
+            Pairing(
+                [truths[each] for each, skip in zip(truth_ids, truth_ignored, strict=True) if not skip],
+                [(detections[each], int(match)) for each, match, skip in outcomes if not skip],
+            ),
+        )
+
+
+def fastest_cocoeval() -> Any:
+    """detectron2 main may be built without its own."""
+    module = sys.modules[COCOEvaluator.__module__]
+    return getattr(module, "COCOeval_opt", None) or module.COCOeval
