@@ -34,6 +34,7 @@ class Recorder:
         self.iteration: int | None = None  # The storage's, when it was last read.
         self.on_abort: Callable[[], None] | None = None  # Called on another thread. The default interrupts.
         self.interrupt = False
+        self.deadline: float | None = None  # On the monotonic clock: when a job that must end stops waiting.
         self.before_end: Callable[[], None] = lambda: None
         self.on_open: Callable[[RunFolder], None] = lambda folder: None
         self.lock = threading.RLock()
@@ -76,7 +77,7 @@ class Recorder:
             rewind = identity.rewind_for(folder, start) if folder and start > 0 else None
             folder = folder or self.place.new_run()
             self._leave_for(folder)
-            self.verdict, self.iteration, self._untrained = None, start, None
+            self.verdict, self.deadline, self.iteration, self._untrained = None, None, start, None
             self._drain_left = self.options.drain_seconds
             return self._open(folder, "training", start, max_iteration, rewind, describe=True)
 
@@ -94,7 +95,7 @@ class Recorder:
             if folder is None:
                 folder = self._untrained = self.place.new_run()
             self._leave_for(folder)
-            self.verdict = None
+            self.verdict = self.deadline = None
             return self._open(folder, "evaluation", iteration, describe=is_new)
 
     def reopen(self) -> Recording:
@@ -127,6 +128,8 @@ class Recorder:
                 self.before_end()
             recording, self.recording = self.recording, None
             began = time.monotonic()
+            if seconds is None and self.deadline is not None:
+                seconds, self.deadline = max(0, self.deadline - began), None
             try:
                 wait = self._drain_left if seconds is None else min(seconds, self._drain_left)
                 recording.close(self._end(), wait, hurry=seconds is not None)
