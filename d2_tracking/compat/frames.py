@@ -1,0 +1,57 @@
+"""What the functions of torch, detectron2 and fvcore on a stack say about a rank."""
+
+_INFERENCE = {
+    ("detectron2.evaluation.evaluator", "inference_on_dataset"),
+    ("detectron2.engine.hooks", "_do_eval"),
+}
+_EVALUATION = _INFERENCE | {
+    ("detectron2.engine.defaults", "test"),
+    ("fvcore.nn.precise_bn", "update_bn_stats"),
+}
+_COLLECTIVES = (
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "barrier",
+    "batch_isend_irecv",
+    "broadcast",
+    "gather",
+    "monitored_barrier",
+    "new_group",
+    "recv",
+    "reduce",
+    "scatter",
+    "send",
+)
+_DDP_COLLECTIVES = {
+    "_distributed_broadcast_coalesced",
+    "_sync_module_states",
+    "_verify_param_shape_across_processes",
+}
+
+
+def is_inference(module: str, function: str) -> bool:
+    return (module, function) in _INFERENCE
+
+
+def phase(module: str, function: str) -> str | None:
+    if (module, function) in (("fvcore.common.checkpoint", "save"), ("torch.serialization", "save")):
+        return "checkpoint"
+    # `do_test` is what detectron2's tools, and their many copies, call it.
+    if (
+        (module, function) in _EVALUATION
+        or function == "do_test"
+        or module.startswith("d2_tracking.detection")
+    ):
+        return "evaluation"
+    if module.startswith(("torch.utils.data", "detectron2.data")):
+        return "data"
+    return None
+
+
+def collective(module: str, function: str) -> str | None:
+    if module == "torch.distributed.distributed_c10d" and function.startswith(_COLLECTIVES):
+        return function
+    if module.startswith(("torch.distributed", "torch.nn.parallel")) and function in _DDP_COLLECTIVES:
+        return "DistributedDataParallel"
+    return "backward" if (module, function) == ("torch.autograd", "backward") else None

@@ -1,0 +1,79 @@
+"""The private side of `multiprocessing`, and of the worker processes of torch's data loaders."""
+
+import multiprocessing
+import multiprocessing.util
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing import resource_tracker
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+
+def start_resource_tracker() -> bool:
+    """Returns whether there was none. It keeps the signal mask of the calling thread."""
+    tracker: Any = resource_tracker._resource_tracker
+    missing = tracker._fd is None
+    resource_tracker.ensure_running()
+    return missing
+
+
+def stop_resource_tracker() -> None:
+    """Unlike its own `_stop`, this does not wait for ever if some process still holds its pipe."""
+    tracker: Any = resource_tracker._resource_tracker
+    pipe, pid, tracker._fd, tracker._pid = tracker._fd, tracker._pid, None, None
+    with suppress(OSError, TypeError):
+        os.close(pipe)
+        deadline = time.monotonic() + 2
+        while os.waitpid(pid, os.WNOHANG) == (0, 0) and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+
+@contextmanager
+def start_method_kept() -> Iterator[None]:
+    """Spawning a process fixes this one's start method, after which `set_start_method` raises."""
+    method = multiprocessing.get_start_method(allow_none=True)
+    try:
+        yield
+    finally:
+        multiprocessing.set_start_method(method, force=True)
+
+
+def release_resources() -> None:
+    """What `os._exit` would leak: named semaphores, sockets and their temporary directory."""
+    registry = multiprocessing.util._finalizer_registry  # type: ignore[attr-defined]
+    for key, finalizer in reversed(list(registry.items())):
+        if key[0] in (0, -100):  # The other priorities wait for threads and processes.
+            with suppress(OSError):
+                finalizer()
+
+
+def pass_to_children(value: object) -> None:
+    """It is pickled for every process that this one starts, ahead of the target and its arguments."""
+    multiprocessing.current_process()._config["d2_tracking"] = value  # type: ignore[attr-defined]
+
+
+def override_pickling(reduce: Callable[[Any], Any]) -> None:
+    """`reduce` sees whatever goes to another process, and may answer NotImplemented."""
+    ForkingPickler.reducer_override = staticmethod(reduce)  # type: ignore[assignment, method-assign]
+
+
+@contextmanager
+def around_loader_workers(
+    started: Callable[[], None], failed: Callable[[Callable[[], None]], None]
+) -> Iterator[None]:
+    """`started` runs in each forked worker. `failed` wraps the check in torch's SIGCHLD handler."""
+    from torch.utils.data._utils import signal_handling as module
+
+    set_handlers, check = module._set_worker_signal_handlers, module._error_if_any_worker_fails
+
+    def start() -> None:
+        set_handlers()
+        started()
+
+    module._set_worker_signal_handlers, module._error_if_any_worker_fails = start, lambda: failed(check)
+    try:
+        yield
+    finally:
+        module._set_worker_signal_handlers, module._error_if_any_worker_fails = set_handlers, check

@@ -1,0 +1,56 @@
+"""One rank's way out, once the job is known to end: who waits for whom, and for how long."""
+
+import signal
+import time
+
+from ..delivery.boundary import logger
+from . import leaving
+from .ending import FAILURE_SECONDS, HANGUP_ADVICE, Ending
+from .signals import drop_dead_terminal
+
+_MOMENT = 2.0  # For a main thread that is not stuck to come out by itself.
+
+
+class Departure:
+    def __init__(self, ending: Ending, grace_seconds: float) -> None:
+        self.ending = ending
+        self.seconds = grace_seconds if ending.status == "stopped" else FAILURE_SECONDS
+        self.unwinding = False  # Whether an exception is taking the main thread out already.
+        self.released = ending.status == "failed"  # Whether no checkpoint is awaited any more.
+        self._began = self._waited = time.monotonic()
+        self.conclude()
+
+    @property
+    def deadline(self) -> float:
+        """For delivery. What remains of the time is for the process to exit."""
+        return self._began + max(0.8 * self.seconds, self.seconds - 3)
+
+    def conclude(self) -> None:
+        leaving.conclude(self.ending, self.deadline)
+
+    def explain(self, rank: int, will_save: bool) -> None:
+        ending = self.ending
+        if hung_up := ending.code == 128 + signal.SIGHUP:
+            drop_dead_terminal()
+        if rank == 0 and ending.status == "stopped":
+            plan = f"saving a checkpoint and stopping within {self.seconds:g} s" if will_save else "stopping"
+            logger.warning("%s: %s.%s", ending.reason, plan, f" {HANGUP_ADVICE}" if hung_up else "")
+        elif rank == 0 and ending.rank != 0:
+            logger.error("Ending the job. %s", ending.reason)
+
+    def hurry(self) -> None:
+        """After a second Ctrl-C."""
+        self.released, self.seconds = True, 2.0
+        self._began = time.monotonic()
+        self._waited = self._began - _MOMENT
+        self.conclude()
+
+    def is_overdue(self, awaits_step: bool, saving: bool) -> bool:
+        now = time.monotonic()
+        if self.unwinding or saving:
+            self._waited = now
+            return now > self._began + max(0.9 * self.seconds, self.seconds - 2)
+        if awaits_step:
+            self._waited = now
+            return now > self._began + max(0.6 * self.seconds, self.seconds - 7)
+        return now > self._waited + min(_MOMENT, self.seconds / 2)

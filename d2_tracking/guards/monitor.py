@@ -1,0 +1,252 @@
+"""The thread that hears of signals and of other ranks' failures, and sees to it that this rank ends."""
+
+import _thread
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from types import FrameType
+from typing import Protocol
+
+from detectron2.utils import comm
+
+from ..delivery.boundary import contain, logger
+from ..journal import process
+from . import leaving
+from .departure import Departure
+from .ending import GRACE_SECONDS, Ending, is_interactive, is_symptom
+from .link import Link
+from .signals import Signals
+from .stacks import Position
+
+_TICK = 0.2
+_ECHO_SECONDS = 1.0  # A launcher forwards the Ctrl-C that the terminal has sent to this rank too.
+_NEWS_SECONDS = 3.0  # For the cause of a broken connection to be announced.
+# Not to be broken off half way, since they hold locks or files.
+_DELICATE = ("d2_tracking.capture", "d2_tracking.journal", "d2_tracking.guards", "logging")
+
+
+class Training(Protocol):
+    thread: int
+    steps: int
+
+    @property
+    def preemptible(self) -> bool: ...
+
+    @property
+    def iteration(self) -> int: ...
+
+    @property
+    def evaluating(self) -> bool: ...
+
+    def interrupted_in_evaluation(self) -> None: ...
+
+
+class Monitor:
+    def __init__(self, name: str, launcher: Connection | None) -> None:
+        self.departure: Departure | None = None
+        self.grace_seconds = GRACE_SECONDS
+        self.training: Training | None = None
+        self.watchers: list[Callable[[], None]] = []  # Only the last is called, at every tick.
+        self.link: Link | None = None
+        self.signals = Signals(self._interrupt)
+        self.closing = False
+        self._name = name
+        self.has_launcher = launcher is not None
+        self._launcher = launcher
+        self._owner = threading.get_ident()
+        self._lock = threading.RLock()
+        self._known = threading.Event()
+        self._interrupted_at: float | None = None
+        self._unexplained: int | None = None
+        self._thread = threading.Thread(target=self._run, name="d2-monitor", daemon=True)
+        self._thread.start()
+
+    @property
+    def rank(self) -> int:
+        return self.link.rank if self.link else int(comm.get_rank())
+
+    def position(self) -> Position:
+        training = self.training
+        return Position.of_thread(training.thread if training else self._owner)
+
+    def connect(self) -> None:
+        """The process group may be made at any time."""
+        with self._lock, contain("reach the other ranks"):
+            if self.link is None and comm.get_world_size() > 1:
+                self.link = Link(self._name)
+
+    def end(self, ending: Ending) -> Departure:
+        """Tell every rank that the job ends. The cause that was announced first stands."""
+        with self._lock:
+            if self.departure is None:
+                self.connect()
+                standing = self.link.announce("ending", ending.encode()) if self.link else None
+                return self._depart(Ending.decode(standing) if standing else ending)
+            return self.departure
+
+    def release(self) -> None:
+        """Tell every rank that there is no checkpoint to wait for."""
+        if self.departure and not self.departure.released:
+            self.departure.released = True
+            if self.link and self.link.rank == 0:
+                self.link.announce("released", "1")
+
+    def await_departure(self) -> Departure | None:
+        self._known.wait(_NEWS_SECONDS)
+        return self.departure
+
+    def explains(self, error: BaseException | None) -> bool:
+        """Whether the error merely follows from the job's end. That may take a moment to be known."""
+        if not is_symptom(error) or id(error) == self._unexplained:
+            return False
+        if self.await_departure() is None and (death := self._dead_neighbour()):
+            self.end(death)
+        if self.departure is None:
+            self._unexplained = id(error)
+        return self.departure is not None
+
+    def carry_on(self) -> None:
+        """A notebook may catch the interrupt and go on to other work."""
+        if self.departure:
+            leaving.conclude(self.departure.ending, None)
+        self.departure = self.signals.pending = self._interrupted_at = None
+        self._known.clear()
+
+    def stop(self) -> None:
+        self.closing = True
+        self.signals.wake()
+        self._thread.join()
+        if self.signals.pending and self.departure is None:
+            self.end(Ending.by_signal(self.signals.pending))
+        self._hang_up()
+        self.signals.close()
+
+    def _run(self) -> None:
+        while not self.closing:
+            wait([self.signals.pipe, self._launcher] if self._launcher else [self.signals.pipe], _TICK)
+            for duty in (
+                self._hear_launcher,
+                self._hear_signals,
+                self._hear_ranks,
+                self._watch,
+                self._enforce,
+            ):
+                with contain("guard the job"):
+                    duty()
+
+    def _hear_signals(self) -> None:
+        arrived = self.signals.arrived()
+        if not arrived and self.signals.pending and not self.departure:
+            self._stop_for(self.signals.pending)  # Someone else has taken the wake-up descriptor.
+        for number, ours in arrived:
+            if ours:
+                self._stop_for(number)
+            else:
+                self.tell_launcher("handled")
+
+    def _stop_for(self, number: int) -> None:
+        # torchrun and torch's spawn answer the death of one rank with a SIGTERM to the others.
+        death = self._dead_neighbour() if number == signal.SIGTERM and not self.departure else None
+        departure = self.end(death or Ending.by_signal(number))
+        if number == signal.SIGINT:
+            if self._interrupted_at is None:
+                self._interrupted_at = time.monotonic()
+            elif time.monotonic() - self._interrupted_at > _ECHO_SECONDS:
+                self._interrupted_at = float("inf")
+                departure.hurry()
+                self.tell_launcher((departure.ending, departure.seconds))
+                if self.rank == 0:
+                    logger.warning("Interrupted again: leaving at once.")
+
+    def _hear_launcher(self) -> None:
+        try:
+            if self._launcher and self._launcher.poll():
+                self.end(self._launcher.recv())
+        except (EOFError, OSError):
+            self._launcher = None
+            if self.link:
+                self.link.lost = True  # The store may have died with it.
+            self.end(Ending("stopped", "the launcher was killed", 128 + signal.SIGTERM))
+
+    def _hear_ranks(self) -> None:
+        self.connect()
+        if self.link and (news := self.link.news()):
+            ending, released, closing = news
+            with self._lock:
+                if ending and not self.departure:
+                    self._depart(Ending.decode(ending))
+            if self.departure and (released or closing):
+                self.departure.released = True
+            if closing:
+                self.link.close()
+
+    def _watch(self) -> None:
+        if not self.departure:
+            for watcher in self.watchers[-1:]:
+                watcher()
+
+    def _enforce(self) -> None:
+        if not (departure := self.departure) or self.closing:
+            return
+        position = self.position()
+        overdue = departure.is_overdue(self._awaits_step(departure), position.phase == "checkpoint")
+        if is_interactive():
+            departure.released |= overdue
+            if not self.signals.nudge() and overdue and not departure.unwinding:
+                departure.unwinding = True
+                _thread.interrupt_main()
+        elif overdue:
+            if self.rank == 0 and self._awaits_step(departure):
+                logger.warning(
+                    "No step ended in time (at %s). Leaving without a new checkpoint.", position.user_line()
+                )
+            leaving.leave(departure.ending, departure.deadline, self._hang_up)
+        elif departure.ending.status == "stopped":
+            self.signals.nudge()
+
+    def _interrupt(self, frame: FrameType | None) -> None:
+        """In the signal handler: raise where that loses nothing. Saving is left to whoever is unwound."""
+        departure, training = self.departure, self.training
+        if not departure or self.closing or not (departure.ending.status == "stopped" or is_interactive()):
+            return
+        position = Position.of_frame(frame)
+        if position.phase == "checkpoint" or position.is_within(_DELICATE):
+            return
+        if self._awaits_step(departure):
+            if not (position.in_inference and self.rank == 0 and training):
+                return
+            training.interrupted_in_evaluation()
+        elif departure.unwinding and not position.in_inference:  # Stopping in the last step starts one.
+            return
+        departure.unwinding = True
+        raise departure.ending.exception()
+
+    def _awaits_step(self, departure: Departure) -> bool:
+        training = self.training
+        return bool(training and training.preemptible) and not departure.released
+
+    def _depart(self, ending: Ending) -> Departure:
+        departure = Departure(ending, self.grace_seconds)
+        departure.explain(self.rank, self._awaits_step(departure))
+        self.tell_launcher((ending, departure.seconds))
+        self.departure = departure
+        self._known.set()
+        return departure
+
+    def _dead_neighbour(self) -> Ending | None:
+        for rank, identity in self.link.neighbours().items() if self.link else ():
+            if process.is_alive(identity) is False:
+                return Ending("failed", f"rank {rank} died without a traceback: killed, or crashed", 1, rank)
+        return None
+
+    def tell_launcher(self, message: object) -> None:
+        with self._lock, suppress(OSError):
+            if launcher := self._launcher:
+                launcher.send(message)
+
+    def _hang_up(self) -> None:
+        if self.link:
+            self.link.close()

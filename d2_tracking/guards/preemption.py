@@ -1,0 +1,146 @@
+"""`PreemptionHook`: a signal ends in a checkpoint."""
+
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from detectron2.engine import HookBase
+from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
+
+from ..capture import registry
+from ..capture.options import check_options
+from ..compat import events, processes
+from ..compat.patches import Patches
+from ..delivery.boundary import contain, logger
+from .atomic import save_atomically
+from .ending import Ending
+from .loops import Loop, PlainLoop, TrainerLoop
+from .signals import STOP_SIGNALS, on_main_thread, outlive_signals
+
+
+class PreemptionHook(HookBase):
+    """Turns SIGTERM, SIGUSR1, SIGINT and SIGHUP into a checkpoint, a `stopped` run and exit 128 + signal.
+
+    Register it on every rank, anywhere in the list. It has no state, so checkpoints stay as they are.
+    """
+
+    def __init__(self, checkpointer: Any = None, grace_seconds: float = 25) -> None:
+        """
+        Args:
+            checkpointer: saves the checkpoint. By default the one of the trainer's periodic checkpoints.
+            grace_seconds: the process is gone this long after the signal. 0 leaves signals alone.
+        """
+        check_options({"grace_seconds": grace_seconds}, for_track=True)
+        if checkpointer is not None and not isinstance(checkpointer, Checkpointer | PeriodicCheckpointer):
+            raise TypeError(f"checkpointer must be a Checkpointer, not {type(checkpointer).__name__}.")
+        self._checkpointer = checkpointer
+        self._grace_seconds = grace_seconds
+
+    def before_train(self) -> None:
+        if not self._grace_seconds:
+            return
+        loop = TrainerLoop.of(self.trainer)
+        preemption = Preemption(loop, self._grace_seconds, self._checkpointer)
+        if loop.monitor.rank == 0 and preemption.checkpointer() is None:
+            raise ValueError(
+                "PreemptionHook has nothing to save with: give it a checkpointer, "
+                "or register a PeriodicCheckpointer."
+            )
+
+
+class Preemption:
+    """Active until the loop is closed."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        grace_seconds: float,
+        given: Any = None,
+        last_resort: Callable[[], Any] = lambda: None,
+    ) -> None:
+        self._loop, self._given, self._last_resort = loop, given, last_resort
+        self._monitor = monitor = loop.monitor
+        self._done = False
+        undo, rank = loop.undo, os.getpid()
+        undo.callback(setattr, monitor, "grace_seconds", monitor.grace_seconds)
+        monitor.grace_seconds = grace_seconds
+        undo.callback((patches := Patches()).undo)
+        patches.wrap(Checkpointer, "save", save_atomically)  # The deadline may fall into any save.
+        undo.enter_context(monitor.signals.held(over_users=True))
+        if on_main_thread():
+            undo.enter_context(
+                processes.around_loader_workers(
+                    lambda: outlive_signals(rank, lambda: os.getppid() != rank), self._check_workers
+                )
+            )
+        if follower := registry.current():
+            undo.callback(setattr, follower.recorder, "on_abort", follower.recorder.on_abort)
+            follower.recorder.on_abort = self._abort
+        undo.callback(setattr, loop, "stop", None)
+        loop.stop = self._stop
+
+    def checkpointer(self) -> Any:
+        owner = self._given or self._periodic()
+        if isinstance(owner, PeriodicCheckpointer):
+            return owner.checkpointer
+        return owner or getattr(self._loop.counter, "checkpointer", None) or self._last_resort()
+
+    def _periodic(self) -> Any:
+        if isinstance(self._given, PeriodicCheckpointer):
+            return self._given
+        if isinstance(self._loop, PlainLoop):
+            return self._loop.periodic
+        hooks = events.hooks(self._loop.counter)
+        return next((hook for hook in hooks if isinstance(hook, PeriodicCheckpointer)), None)
+
+    def _stop(self) -> None:
+        departure = self._monitor.departure
+        if self._done or departure is None or departure.ending.status != "stopped":
+            return
+        self._done = True
+        wanted, departure.unwinding = not departure.released, True
+        if wanted and self._monitor.rank == 0:
+            with contain("save", lambda error: logger.error("The checkpoint could not be saved: %r", error)):
+                self._save()
+        self._monitor.release()
+        departure.conclude()
+        if (number := departure.ending.code - 128) in STOP_SIGNALS:
+            self._monitor.signals.chain(number)  # Only now: many handlers end the process.
+
+    def _save(self) -> None:
+        loop, checkpointer, periodic = self._loop, self.checkpointer(), self._periodic()
+        iteration = loop.completed
+        if iteration is None:
+            logger.info("No step has been completed, so there is nothing to save.")
+            return
+        if checkpointer is None or not checkpointer.save_dir:
+            logger.warning("Nothing is saved, since this training has no checkpointer with a directory.")
+            return
+        prefix = getattr(periodic, "file_prefix", "model")
+        is_last = iteration + 1 == getattr(periodic, "max_iter", None)
+        name = f"{prefix}_final" if is_last else f"{prefix}_{iteration:07d}"
+        state = getattr(loop, "extra_state", {}) | {"iteration": iteration}
+        trainer = loop.counter if isinstance(loop, TrainerLoop) else None
+        reached = loop.iteration
+        try:
+            if trainer is not None:
+                trainer.iter = iteration  # Its state says where to resume, and it may be a step further.
+            save_atomically(type(checkpointer).save, checkpointer, name, **state)
+        finally:
+            if trainer is not None:
+                trainer.iter = reached
+        logger.info("Saved %s.pth. Resuming goes on from iteration %d.", name, iteration + 1)
+
+    def _abort(self) -> None:
+        follower = registry.current()
+        reason = follower.recorder.verdict[1] if follower and follower.recorder.verdict else "Abort"
+        self._monitor.end(Ending("stopped", reason, 128 + signal.SIGTERM))
+
+    def _check_workers(self, check: Callable[[], None]) -> None:
+        """torch raises wherever the main thread is, even in a save, when a signal has ended a worker."""
+        try:
+            check()
+        except RuntimeError as error:
+            if not self._monitor.explains(error):
+                raise
