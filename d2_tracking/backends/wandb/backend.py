@@ -19,7 +19,7 @@ from .sessions import OwnSession, Session
 from .writing import Writing
 
 _STATES = {"completed": "finished", "failed": "failed", "stopped": "preempted"}
-_FINISH_SECONDS = 8
+_FINISH_SECONDS = 5
 
 
 class WandbBackend(Backend):
@@ -75,7 +75,7 @@ class WandbBackend(Backend):
 
     def set_status(self, status: Status, reason: str) -> None:
         adopted = self.target.adopted
-        if adopted and (self._in_training_process or self._session is None):
+        if adopted and (self._in_training_process or not self.target.memory["state"]):
             return
         with self._turn(POINTS) as session:
             assert isinstance(session, OwnSession)
@@ -152,8 +152,10 @@ class WandbBackend(Backend):
         if self._closed:
             raise Unavailable("delivery has ended")
         before = self._link.read()
-        if self.target.adopted and not self._in_training_process and not self.target.memory["state"]:
-            self.target.memory["state"] = before.state
+        if self.target.adopted and not self._in_training_process:
+            # A state that is no ending may be the work of an earlier, interrupted connection.
+            earlier = None if before.state in ENDINGS else self.target.memory["state"]
+            self.target.memory["state"] = earlier or before.state or "running"
             self.target.save()
         self._session = session = self._link.connect(before)
         try:

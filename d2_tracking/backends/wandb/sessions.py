@@ -10,6 +10,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import psutil
 import wandb
@@ -21,8 +22,9 @@ from .sharing import SharedHistory
 T = TypeVar("T")
 _CALL_SECONDS = 30
 _PING_PERIOD = 2
-_PING_SECONDS = 15
+_PING_SECONDS = 8
 _USERS_CURE = "Run `d2-tracking sync` after training to deliver the rest"
+_pings: "WeakKeyDictionary[Any, tuple[Future[Any], float]]" = WeakKeyDictionary()
 
 
 def in_background(call: Callable[[], T]) -> "Future[T]":
@@ -40,6 +42,7 @@ def in_background(call: Callable[[], T]) -> "Future[T]":
 
 
 class Session:
+    when_dead: str
     run: Any = None
     shared: SharedHistory | None = None
 
@@ -61,8 +64,10 @@ class Session:
         if not self.wait(future, seconds):
             self.drop()
             raise Unavailable(f"wandb-core did not answer within {seconds:.0f} s")
-        if future.exception():
-            self.check()  # It names the cause better than a broken pipe does.
+        if error := future.exception():
+            self.check()
+            if isinstance(error, ConnectionError):
+                raise Unavailable(self.when_dead) from error
         return future.result()
 
     def wait(self, future: "Future[Any]", seconds: float) -> bool:
@@ -80,6 +85,8 @@ class Session:
 
 class OwnSession(Session):
     """Has a wandb-core of its own, which goes when the session does."""
+
+    when_dead = "wandb-core died or was stopped. Check the machine's free memory"
 
     def __init__(self, check_server: Callable[[], object]) -> None:
         super().__init__(check_server)
@@ -113,7 +120,7 @@ class OwnSession(Session):
         with suppress(psutil.Error):
             if self.core and self.core.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
                 return
-        raise Unavailable("wandb-core died or was stopped. Check the machine's free memory")
+        raise Unavailable(self.when_dead)
 
     def drop(self) -> None:
         if self._dropped:
@@ -132,21 +139,23 @@ class OwnSession(Session):
 class UsersSession(Session):
     """The live run of the training process. It and its wandb-core are the user's."""
 
+    when_dead = f"the wandb-core of the script's own run died or froze. {_USERS_CURE}"
+
     def __init__(self, check_server: Callable[[], object], run: Any) -> None:
         super().__init__(check_server)
         self.run = run
         self.shared = run and SharedHistory.of(run)
-        self._ping: Future[Any] | None = None
-        self._pinged = 0.0
 
     def check(self) -> None:
         if self.run is None or internals.is_finished(self.run):
             raise Unavailable(f"the script finished its W&B run before training ended. {_USERS_CURE}")
-        age = time.monotonic() - self._pinged
-        if self._ping and (self._ping.exception() if self._ping.done() else age > _PING_SECONDS):
-            raise Unavailable(f"the wandb-core of the script's own run died or froze. {_USERS_CURE}")
-        if self._ping is None or (self._ping.done() and age > _PING_PERIOD):
-            self._ping, self._pinged = in_background(self.run.status), time.monotonic()
+        # Kept between sessions, or each retry would take a frozen wandb-core for healthy.
+        ping, pinged = _pings.get(self.run, (None, 0.0))
+        age = time.monotonic() - pinged
+        if ping and (ping.exception() if ping.done() else age > _PING_SECONDS):
+            raise Unavailable(self.when_dead)
+        if ping is None or (ping.done() and age > _PING_PERIOD):
+            _pings[self.run] = in_background(self.run.status), time.monotonic()
 
 
 def end_leftover(pid: int, created: float) -> None:

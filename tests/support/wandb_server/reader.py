@@ -1,4 +1,4 @@
-"""Reads runs back with `wandb.Api`, in a process of its own: the SDK and its wandb-core stay out of pytest's."""
+"""Reads runs back with `wandb.Api`, in a process of its own, which keeps the SDK out of pytest's."""
 
 import os
 import pickle

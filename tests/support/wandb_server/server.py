@@ -83,7 +83,7 @@ class WandbServer(RunOperations, ArtifactOperations):
             _, _, run, name = path.split("/", 3)
             content = self.store.by_id(run).files.get(name)
         elif path.startswith("/artifacts"):
-            content = self.store.blobs.get("/artifacts/" + path.rpartition("/")[2])
+            content = self.store.blobs.get("/artifacts/" + re.search("/([0-9a-f]{32})(/|$)", path)[1])
         else:
             content = self.store.blobs.get(path)
         if content is None:

@@ -1,0 +1,201 @@
+"""Whole jobs against the W&B stand-in: what only this tracker can do, or do wrong."""
+
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+
+from d2_tracking import Run
+from tests.support import checks, toy
+from tests.support.waiting import wait_for
+
+
+def cores(job):
+    return [process for process in job.processes() if process.name() == "wandb-core"]
+
+
+def pending(start):
+    return start.status("out")[0]["trackers"]["wandb"]["pending"]
+
+
+def test_a_killed_or_stopped_core_is_replaced_and_every_point_arrives_once(start, wandb_tracker, tmp_path):
+    job = start.function(toy.job(wandb_tracker, pause_at=(25, 45, 65), max_iter=80), wandb_tracker.env)
+    for iteration, number in ((25, signal.SIGKILL), (45, signal.SIGSTOP)):
+        job.reach(iteration)
+        checks.wait_for_point(wandb_tracker, iteration - 6)
+        (core,) = cores(job)
+        core.send_signal(number)
+        job.go()
+    job.reach(65)
+    run = checks.wait_for_point(wandb_tracker, 59)
+    assert not core.is_running()
+    assert wandb_tracker.status(run)[0] == "running"
+    job.go()
+    job.wait().wait_until_gone()
+
+    checks.assert_whole_run_arrived(wandb_tracker, tmp_path / "out")
+    assert wandb_tracker.axes(run)["total_loss"] == "iteration"
+    assert Run.open(tmp_path / "out").urls["wandb"] == f"{wandb_tracker.proxy.url}/tester/cells/runs/{run}"
+    assert not (tmp_path / "wandb").exists()
+
+
+def test_offline_folders_of_a_resumed_job_sync_into_one_run(start, wandb_tracker, tmp_path):
+    offline = wandb_tracker.env | {"WANDB_MODE": "offline", "WANDB_API_KEY": ""}
+    start.function(toy.job(wandb_tracker, max_iter=20), offline).wait()
+    start.function(toy.job(wandb_tracker, resume=True), offline).wait()
+
+    assert not wandb_tracker.proxy.requests
+    assert pending(start) == 0
+    assert not Run.open(tmp_path / "out").urls.get("wandb")
+    for folder in sorted((tmp_path / "out/tracking").glob("*/wandb/offline-run-*")):
+        start.script("-m", "wandb", "sync", folder, env=wandb_tracker.env).wait()
+    run = checks.assert_whole_run_arrived(wandb_tracker, tmp_path / "out")
+    assert wandb_tracker.axes(run)["total_loss"] == "iteration"
+
+
+def test_disabled_sends_nothing_and_sync_says_so(start, wandb_tracker):
+    disabled = wandb_tracker.env | {"WANDB_MODE": "disabled"}
+
+    def train(gate):
+        toy.ToyTrainer("out", ["TensorBoardWriter", "WandbWriter"]).fit()
+
+    assert not checks.warnings(start.function(train, disabled).wait())
+    assert "WANDB_MODE=disabled" in start.cli("sync", "out", "--to", "wandb", env=disabled, code=1).output
+    assert not wandb_tracker.proxy.requests
+
+
+def test_a_missing_login_is_named_and_never_asked_for(start, wandb_tracker):
+    env = {name: value for name, value in wandb_tracker.env.items() if name != "WANDB_API_KEY"}
+    job = start.function(toy.job(wandb_tracker), env).wait()
+
+    assert "wandb login" in checks.warnings(job)[0]
+    assert not wandb_tracker.proxy.requests
+    assert pending(start) > 0
+
+
+def test_a_live_run_is_adopted_and_keeps_its_own_steps_and_axes(start, wandb_tracker, tmp_path):
+    proxy = wandb_tracker.proxy
+
+    def train(gate):
+        import wandb
+
+        run = wandb.init(project="cells", name="mine", config={"SOLVER": "mine"})
+        run.define_metric("mine", step_metric="epoch")
+
+        def step(trainer):
+            wandb.log({"mine": trainer.iter, "epoch": trainer.iter // 10}, step=trainer.iter)
+            if trainer.iter == 1:
+                wait_for(lambda: "detectron2" in run.config, "the run to be adopted")
+            if trainer.iter in (20, 21):
+                wait_for(lambda: trainer.iter == 21 or run._log.waiting, "a row of ours")
+            toy.pausing(gate, 30, 45)(trainer)
+
+        toy.ToyTrainer("out", ["WandbWriter"], max_iter=60, each_step=step, drain_seconds=200).fit()
+        gate("trained")
+        wandb.log({"afterwards": 1})
+        run.finish(3)
+
+    job = start.function(train, wandb_tracker.env)
+    job.reach(30)
+    proxy.down()
+    job.go()
+    job.reach(45)
+    job.wait_for_output("cannot be reached")
+    proxy.up()
+    job.go()
+    job.reach("trained")
+    run = checks.only_run(wandb_tracker)
+    assert wandb_tracker.status(run)[0] == "running"
+    job.go()
+    job.wait()
+
+    checks.assert_delivered(wandb_tracker, run, Run.open(tmp_path / "out").metrics())
+    rows = wandb_tracker.read("history", run)
+    assert [(row["_step"], row["mine"]) for row in rows if "mine" in row] == [(n, n) for n in range(60)]
+    assert rows[-1]["afterwards"] == 1
+    axes, overview = wandb_tracker.axes(run), wandb_tracker.read("overview", run)
+    assert (axes["mine"], axes["total_loss"]) == ("epoch", "detectron2/iteration")
+    assert (overview["name"], overview["state"], overview["config"]["SOLVER"]) == ("mine", "failed", "mine")
+
+
+@pytest.mark.parametrize("fate", ["finished", "killed", "stopped"])
+def test_sync_delivers_what_an_adopted_run_missed_and_leaves_its_state(start, wandb_tracker, tmp_path, fate):
+    def train(gate):
+        import wandb
+
+        run = wandb.init(project="cells")
+        run.define_metric("mine", step_metric="epoch")
+
+        def step(trainer):
+            if trainer.iter == 25:
+                gate(25)
+                run.log({"mine": 1, "epoch": 0})
+                if fate == "finished":
+                    run.finish()
+                else:
+                    (core,) = [child for child in psutil.Process().children() if child.name() == "wandb-core"]
+                    core.send_signal(signal.SIGKILL if fate == "killed" else signal.SIGSTOP)
+            if trainer.iter == 45:
+                gate(45)
+
+        toy.ToyTrainer("out", ["WandbWriter"], max_iter=60, each_step=step).fit()
+        sys.stdout.flush()
+        os._exit(0)  # The SDK's own exit handler fails without its wandb-core.
+
+    job = start.function(train, wandb_tracker.env)
+    job.reach(25)
+    run = checks.wait_for_point(wandb_tracker, 19)
+    job.go()
+    job.reach(45)
+    job.wait_for_output("Run `d2-tracking sync` after training")
+    assert len(cores(job)) == (fate != "killed")
+    job.go()
+    job.wait()
+    state = wandb_tracker.status(run)[0]
+    assert state == ("completed" if fate == "finished" else "running")
+
+    start.cli("sync", "out", env=wandb_tracker.env)
+
+    checks.assert_delivered(wandb_tracker, run, Run.open(tmp_path / "out").metrics())
+    assert wandb_tracker.status(run)[0] == state
+    assert fate != "finished" or wandb_tracker.axes(run)["mine"] == "epoch"
+
+
+def test_rows_lost_with_a_core_are_sent_again_and_show_once(start, wandb_tracker):
+    proxy = wandb_tracker.proxy
+    held = []
+
+    def hold_history(path, body):
+        held.extend([path] if wandb_tracker.carries_scalars(path, body) else [])
+        return wandb_tracker.carries_scalars(path, body)
+
+    proxy.freeze(hold_history)
+    job = start.function(toy.job(wandb_tracker, pause_at=(25,)), wandb_tracker.env)
+    job.reach(25)
+    wait_for(lambda: held, "rows on their way")
+    (core,) = cores(job)
+    core.kill()
+    wait_for(lambda: len(held) > 1, "the same rows from a new wandb-core")
+    proxy.up()  # The dead one's request arrives too.
+    run = checks.wait_for_point(wandb_tracker, 19)
+    job.go()
+    job.wait()
+
+    assert [at for at, _ in wandb_tracker.scalars(run)["total_loss"]] == [19, 39]
+
+
+def test_a_frozen_file_store_holds_back_neither_scalars_nor_the_status(start, wandb_tracker, tmp_path):
+    wandb_tracker.proxy.freeze(lambda path, body: path.startswith("/storage/"))
+    job = start.function(toy.job(wandb_tracker, drain_seconds=200), wandb_tracker.env)
+    run = checks.wait_for_point(wandb_tracker, 39)
+    wait_for(lambda: wandb_tracker.status(run)[0] == "completed", "the final status")
+    assert pending(start) > 0
+
+    wandb_tracker.proxy.up()
+    job.wait()
+
+    checks.assert_whole_run_arrived(wandb_tracker, tmp_path / "out")
+    assert "MAX_ITER: 40" in wandb_tracker.config_text(run)
+    assert pending(start) == 0
