@@ -35,7 +35,7 @@ def members(evaluator: Any) -> Iterator[Any]:
 
 
 def surroundings() -> tuple[list[Any], Any]:
-    """The evaluators that are listed with the caller, and the model. detectron2 tells an evaluator neither."""
+    """The evaluators that are listed with the caller, and the model. detectron2 tells it neither."""
     listed: list[Any] = []
     frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_name != "inference_on_dataset":

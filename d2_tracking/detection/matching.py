@@ -55,7 +55,7 @@ class Outcome:
     missed: list[Annotation]
 
     def confusions(self) -> Iterator[tuple[int | None, int | None]]:
-        """(true, predicted) category ids; None is the background. A false box on a missed object is a mix-up."""
+        """(true, predicted) category ids; None is the background. A false box on a missed one is a mix-up."""
         yield from ((each["category_id"], each["category_id"]) for each in self.found)
         left = set(range(len(self.missed)))
         overlaps = np.zeros((len(self.false), len(self.missed)))

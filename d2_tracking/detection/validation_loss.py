@@ -13,7 +13,7 @@ from .losses import validation_losses
 
 
 class ValidationLossHook(HookBase):
-    """Puts `validation/total_loss` and each of its parts into the storage, whenever `EvalHook` would evaluate.
+    """Puts `validation/total_loss` and its parts into the storage, whenever `EvalHook` would evaluate.
 
     Register it on every rank. Training goes exactly as it would without it.
     """
