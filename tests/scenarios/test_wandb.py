@@ -1,5 +1,6 @@
 """Whole jobs against the W&B stand-in: what only this tracker can do, or do wrong."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -32,6 +33,11 @@ def test_a_killed_or_stopped_core_is_replaced_and_every_point_arrives_once(start
     run = checks.wait_for_point(wandb_tracker, 59)
     assert not core.is_running()
     assert wandb_tracker.status(run)[0] == "running"
+    (uploader,), (core,) = job.uploaders(), cores(job)
+    uploader.suspend()
+    core.suspend()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        uploader.kill()  # A stopped wandb-core cannot notice this by itself.
     job.go()
     job.wait().wait_until_gone()
 

@@ -44,7 +44,7 @@ def image(record: records.Image, file: Path, folder: Path, labels: dict[int, str
         images[f"{key} (boxes)"] = wandb.Image(
             str(plain),
             boxes={
-                layer: {"box_data": [_box(box) for box in boxes], "class_labels": dict(labels)}
+                layer: {"box_data": [_box(box) for box in boxes], "class_labels": labels.copy()}
                 for layer, boxes in layers.items()
             },
         )

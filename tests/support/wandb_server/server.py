@@ -21,7 +21,6 @@ class WandbServer(RunOperations, ArtifactOperations):
         self.store = Store()
         self.resuming = set()
         self.unknown = []  # Requests that the stand-in could not answer.
-        self.refuse_uploads = False
         self.refuse_stream = False
         self._lock = threading.Lock()
         self._http = _Server(("127.0.0.1", 0), _Handler)
@@ -69,8 +68,6 @@ class WandbServer(RunOperations, ArtifactOperations):
         raise Rejected(400, f"the stand-in does not know {name}")
 
     def _put(self, path, body):
-        if self.refuse_uploads:
-            raise Rejected(403, "the file store is broken")
         if path.startswith("/storage/"):
             _, _, run, name = path.split("/", 3)
             self.store.by_id(run).files[name] = body
