@@ -78,11 +78,11 @@ class World:
         """The tracker takes a batch, or its first bytes, and the uploader dies before it saves its cursor."""
         self.delivery.step_points()
         cursors = Progress.load(self.folder, "tensorboard").cursors
-        (file,) = self.folder.path.glob("tensorboard/events*")
+        file = max(self.folder.path.glob("tensorboard/events*"))
         size = file.stat().st_size
         self.write()
         self.delivery.step_points()
-        if file.exists():
+        if file.stat().st_size:
             file.write_bytes(file.read_bytes()[: size + int(cut * (file.stat().st_size - size))])
         progress = Progress.load(self.folder, "tensorboard")
         progress.cursors = cursors

@@ -8,6 +8,7 @@ under a later name, which also makes resends harmless and lets a resume remove w
 import io
 import os
 import struct
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 _PREFIX = "events.out.tfevents."
 _HEADER_BYTES, _FOOTER_BYTES = 12, 4
+_EMPTY_FILE_SECONDS = 600
 
 Series = tuple[str, str]  # A tag, and the kind of its values.
 
@@ -34,8 +36,7 @@ class EventFile:
         found = sorted(directory.glob(f"{_PREFIX}*"))
         self._path = found[-1] if found else directory / f"{_PREFIX}{0:010d}.d2_tracking"
         self._size = 0
-        for leftover in found[:-1]:
-            leftover.unlink()
+        self._retire_older_files()
         if fresh or not found:
             self._rewrite([])
             return
@@ -97,9 +98,18 @@ class EventFile:
             os.fsync(file.fileno())
             size = file.tell()
         number = int(self._path.name.removeprefix(_PREFIX).partition(".")[0]) + 1
-        old, self._path = self._path, draft.replace(self._directory / f"{_PREFIX}{number:010d}.d2_tracking")
+        self._path = draft.replace(self._directory / f"{_PREFIX}{number:010d}.d2_tracking")
         self._size, self.last = size, last
-        old.unlink(missing_ok=True)
+        self._retire_older_files()
+
+    def _retire_older_files(self) -> None:
+        """Emptied at first: a running Python loader never moves on from a file that has vanished."""
+        for path in set(self._directory.glob(f"{_PREFIX}*")) - {self._path}:
+            status = path.stat()
+            if status.st_size:
+                os.truncate(path, 0)
+            elif time.time() - status.st_mtime > _EMPTY_FILE_SECONDS:
+                path.unlink()
 
     def _note(self, event: Any) -> None:
         if event.summary.value:
