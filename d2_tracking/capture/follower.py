@@ -50,6 +50,10 @@ class Follower:
         hooks = events.hooks(trainer)
         if not self.recorder.active or any(getattr(hook, "follower", None) is self for hook in hooks):
             return None
+        if (storage := events.current_storage()) is not None and storage is getattr(trainer, "storage", None):
+            if not self.follows(storage):  # A hook made the writer, and the list of hooks is being walked.
+                self.trainer_starts(trainer)
+            return None
         trainer.register_hooks([hook := _Attendant(self)])
         hooks.insert(0, hooks.pop())  # People reorder hooks by their places from the end.
         return hook

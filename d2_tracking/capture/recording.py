@@ -56,6 +56,7 @@ class Recording:
         self._logged = self._pulsed = 0.0
         self._machine: Machine | None = None
         self._sampled: tuple[float, int | None] = (-_MACHINE_SECONDS, None)
+        self._supervise()  # Not left to the thread: the process may be killed right after its first write.
         self._tickers = [Ticker("supervise delivery", _TICK, self._tick)]
         if start.role == "training":
             self._tickers.append(Ticker("read machine statistics", 2 * _TICK, self._sample_machine))
@@ -95,6 +96,8 @@ class Recording:
             with contain("read machine statistics"):
                 self._sample_machine()
         self._record_log()
+        for supervisor in (deadline is None and self._supervisors) or ():
+            supervisor.end(report=False)  # It would take the end of this segment for the run's.
         if lost := self._appender.close(end):
             dropped = self._appender.dropped.total()
             logger.warning(

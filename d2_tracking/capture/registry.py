@@ -8,6 +8,7 @@ from typing import Any
 from detectron2.engine import TrainerBase
 
 from ..compat import configs
+from ..journal.records import TrackerSettings
 from .follower import Follower
 from .recorder import Recorder
 
@@ -44,10 +45,14 @@ def examine(source: Any) -> tuple[str, Any, Any]:
     )
 
 
-def for_writer(source: Any, options: Mapping[str, Any]) -> Follower:
+def for_writer(
+    writer: Any, source: Any, tracker: str, naming: TrackerSettings, options: Mapping[str, Any]
+) -> Follower:
     directory, cfg, trainer = examine(source)
     follower = holder(directory) if holder else obtain(directory, options, trainer)
     follower.recorder.add_options(options)
+    follower.recorder.add_tracker(tracker, naming)
+    follower.writers.add(writer)
     if cfg is not None:
         follower.recorder.description.cfg = cfg
     if trainer is not None and follower.attend(trainer):

@@ -36,9 +36,7 @@ class TrackerWriter(EventWriter):
         given = check_options(options, for_track=False)
         if not Options.resolve(given).disabled and not adoption.is_switched_off(self._tracker):
             check_installed(self._tracker)
-        self._follower = registry.for_writer(source, given)
-        self._follower.writers.add(self)
-        self._follower.recorder.add_tracker(self._tracker, naming)
+        self._follower = registry.for_writer(self, source, self._tracker, naming, given)
 
     def write(self) -> None:
         """Put what is new in the current storage into the journal. Called by `PeriodicWriter`, or by you."""

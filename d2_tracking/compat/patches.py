@@ -15,7 +15,9 @@ class _Seam:
         self.arounds: list[Around] = []
         self._owner, self._name = owner, name
         self._found = found = vars(owner)[name]
-        if isinstance(owner, types.ModuleType):
+        # A decorated function's code cannot be exchanged, so that one is only replaced in its module.
+        self._diverted = isinstance(owner, types.ModuleType) and getattr(found, "__closure__", ()) is None
+        if self._diverted:
             self._divert(found)
             return
         original: Any = found.fset if isinstance(found, property) else found
@@ -29,7 +31,7 @@ class _Seam:
         setattr(owner, name, self._placed)
 
     def restore(self) -> None:
-        if isinstance(self._owner, types.ModuleType):
+        if self._diverted:
             self._found.__code__ = self._original.__code__
             self._found.__kwdefaults__ = self._original.__kwdefaults__
             del self._found.__wrapped__
@@ -42,6 +44,7 @@ class _Seam:
             function.__code__, function.__globals__, function.__name__, function.__defaults__
         )
         self._original.__kwdefaults__ = function.__kwdefaults__
+        self._original.__annotations__ = function.__annotations__
         function.__code__ = _trampoline.__code__
         function.__kwdefaults__ = {"_d2_tracking_call": self._call}
         function.__wrapped__ = self._original
@@ -69,10 +72,6 @@ class Patches:
 
     def wrap(self, owner: Any, name: str, around: Around) -> None:
         """Wrap a class's own method or property setter, or a module's function."""
-        if isinstance(owner, types.ModuleType) and vars(owner)[name].__closure__:
-            raise TypeError(
-                f"{owner.__name__}.{name} has been wrapped by something else, and cannot be followed"
-            )
         if (owner, name) not in _seams:
             _seams[owner, name] = _Seam(owner, name)
         _seams[owner, name].arounds.append(around)

@@ -10,7 +10,7 @@ from ..backends import TRACKERS
 from ..journal import process
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress, progress_path
-from .boundary import logger
+from .boundary import logger, warn_once
 from .handles import UploaderProcess, UploaderThread
 from .pending import goal_now, has_reached
 from .uploader import Job, Outcome
@@ -65,6 +65,8 @@ class Supervisor:
         outcome = self._uploader.outcome()
         if outcome in (Outcome.DELIVERED, Outcome.GAVE_UP, Outcome.GONE):
             self._outcome = outcome
+        if outcome == Outcome.GONE and not self._folder.segments():
+            logger.warning("%s gets no more of this run: %s was deleted.", self._label, self._folder.path)
         self._relay()
         if not self.finished and (outcome is not None or self._uploader.is_frozen()):
             self._uploader.end()
@@ -124,6 +126,8 @@ class Supervisor:
         elif self._troubled and not problem:
             self._troubled = False
             logger.info("%s has recovered, and is catching up.", self._label)
+        for notice in progress.memory.get("notices") or ():  # What a backend wants the user to know.
+            warn_once(f"{self._label}: {notice}.")
         if progress.aborted == self._job.segment and not self._aborted:
             self._aborted = True
             self._on_abort(f"Abort in {self._label}")

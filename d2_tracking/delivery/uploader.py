@@ -127,6 +127,8 @@ class Uploader:
             self._let_go(_CLOSE_SECONDS)
 
     def _check(self) -> Outcome | None:
+        if not self._folder.segments():
+            return Outcome.GONE
         now = time.monotonic()
         orphaned = process.is_alive(self._job.parent) is False
         if self._goal is None and (orphaned or self._segment_has_ended()):

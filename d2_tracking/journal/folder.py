@@ -85,7 +85,10 @@ class RunFolder:
         """Those chosen in any segment, with their latest settings, and those that `sync --to` added."""
         found: dict[str, TrackerSettings] = {}
         for segment in self.segments():
-            found.update(segment.start.trackers)
+            for name, settings in segment.start.trackers.items():
+                # An evaluation joins the training's run of the tracker on the training's terms.
+                if segment.start.role == "training" or name not in found:
+                    found[name] = settings
         naming = naming_of(next(iter(found.values()), TrackerSettings()))
         for added in sorted(self.path.glob("delivery/*")):
             if added.is_dir():

@@ -72,7 +72,7 @@ def test_every_line_is_strict_json_and_reads_back(values, text):
 
 def ten_points(directory):
     folder = RunFolder.new(directory)
-    appender = Appender(folder, Start())
+    appender = Appender(folder, Start(time=1))
     appender.append(*(Scalars(iteration=at, values={"loss": at / 7}) for at in range(10)))
     appender.close(End(status="completed"))
     return folder, appender.path

@@ -91,7 +91,7 @@ class Job:
 
 class Starter(contextlib.AbstractContextManager):
     def __init__(self, directory):
-        self._directory = directory
+        self.directory = directory
         self._jobs = []
 
     def script(self, *arguments, env=None, cwd=None, prefix=()):
@@ -104,7 +104,7 @@ class Starter(contextlib.AbstractContextManager):
                 stdout=stdout,
                 stderr=stderr,
                 env=self._environment(job, env),
-                cwd=cwd or self._directory,
+                cwd=cwd or self.directory,
                 start_new_session=True,
             )
         job.pid, job.poll = process.pid, process.poll
@@ -113,7 +113,7 @@ class Starter(contextlib.AbstractContextManager):
     def function(self, function, env=None):
         job = self._new()
         job._pipe, pipe = _forks.Pipe()
-        where = (self._environment(job, env), self._directory, job.stdout_path, job.stderr_path)
+        where = (self._environment(job, env), self.directory, job.stdout_path, job.stderr_path)
         process = _forks.Process(target=_run, args=(cloudpickle.dumps(function), pipe, *where))
         process.start()
         pipe.close()
@@ -137,7 +137,7 @@ class Starter(contextlib.AbstractContextManager):
                     process.kill()
 
     def _new(self):
-        self._jobs.append(Job(self._directory))
+        self._jobs.append(Job(self.directory))
         return self._jobs[-1]
 
     @staticmethod
