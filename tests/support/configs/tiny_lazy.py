@@ -14,7 +14,7 @@ from detectron2.data import (
 from detectron2.evaluation import COCOEvaluator
 from detectron2.modeling import build_model
 from detectron2.solver import get_default_optimizer_params
-from fvcore.common.param_scheduler import ConstantParamScheduler
+from fvcore.common.param_scheduler import CosineParamScheduler
 
 
 def _model(path):
@@ -37,7 +37,7 @@ dataloader = {
     "evaluator": L(COCOEvaluator)(dataset_name="shapes_val"),
 }
 optimizer = L(torch.optim.SGD)(params=L(get_default_optimizer_params)(), lr=0.005, momentum=0.9)
-lr_multiplier = L(ConstantParamScheduler)(value=1.0)
+lr_multiplier = L(CosineParamScheduler)(start_value=1.0, end_value=0.1)
 train = {
     "output_dir": "./output",
     "init_checkpoint": "",

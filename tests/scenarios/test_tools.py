@@ -1,0 +1,122 @@
+"""`d2-tracking run` around detectron2's own tools, unchanged."""
+
+import json
+from pathlib import Path
+
+import detectron2
+import pytest
+
+from d2_tracking import Run
+from tests.support import tiny
+from tests.support.checks import assert_delivered, only_run
+from tests.support.jobs import stock_metrics
+
+# Beside the package, in the release as in a checkout.
+TOOLS = Path(detectron2.__file__).parent.parent / "tools"
+LOSSES = ["total_loss", "loss_cls", "lr"]
+TTA = ["TEST.AUG.ENABLED", "True", "TEST.AUG.MIN_SIZES", "(60,)", "TEST.AUG.FLIP", "False"]
+
+
+def run_tool(start, shapes, tool, ranks, *flags, opts=(), ours=()):
+    config, output = (
+        ("tiny_lazy.py", ["train.output_dir=out"]) if "lazy" in tool else ("tiny.yaml", ["OUTPUT_DIR", "out"])
+    )
+    arguments = [TOOLS / tool, "--num-gpus", ranks, "--config-file", shapes / config, *flags, *output, *opts]
+    job = start.cli("run", *tiny.coco_flags(shapes), *ours, *arguments)
+    job.wait_until_gone()
+    assert "detectron2.tracking WARNING" not in job.output + "".join(
+        f.read_text() for f in start.directory.glob("out/log.txt")
+    )
+    return job
+
+
+@pytest.mark.parametrize(
+    ("tool", "ranks", "longer", "checkpoint", "evaluated_at"),
+    [
+        (
+            "train_net.py",
+            (2, 1, 2),
+            ["SOLVER.MAX_ITER", 60],
+            ["MODEL.WEIGHTS", "out/model_0000039.pth"],
+            [19, 39, 40, 60],
+        ),
+        (
+            "plain_train_net.py",
+            (2, 1, 1),
+            ["SOLVER.MAX_ITER", 60],
+            ["MODEL.WEIGHTS", "out/model_0000039.pth"],
+            [19, 39, 59],
+        ),
+        (
+            "lazyconfig_train_net.py",
+            (1, 2, 1),
+            ["train.max_iter=60"],
+            ["train.init_checkpoint=out/model_0000039.pth"],
+            [19, 39, 40, 60],
+        ),
+    ],
+    ids=["train_net", "plain", "lazy"],
+)
+def test_training_resuming_and_evaluating_make_one_run(
+    start, shapes, tensorboard_tracker, tmp_path, tool, ranks, longer, checkpoint, evaluated_at
+):
+    run_tool(start, shapes, tool, ranks[0])
+    before = Run.open(tmp_path / "out").metrics()["bbox/AP"]
+    run_tool(start, shapes, tool, ranks[1], "--resume", opts=longer)
+    run_tool(start, shapes, tool, ranks[2], "--eval-only", opts=checkpoint)
+
+    run, stock = Run.open(tmp_path / "out"), stock_metrics(tmp_path / "out")
+    assert (run.id, run.status) == (only_run(tensorboard_tracker), "completed")
+    assert_delivered(tensorboard_tracker, run.id, stock, LOSSES)
+    assert_delivered(tensorboard_tracker, run.id, run.metrics(), ["bbox/AP", "bbox/AP-red"])
+    scores = dict(run.metrics()["bbox/AP"])
+    assert list(scores) == evaluated_at
+    assert scores[39] == before[-1][1]
+    assert dict(stock.get("bbox/AP", [])).items() <= scores.items()
+    assert [row["class"] for row in run.per_class("shapes_val")] == list(tiny.CLASSES)
+    assert "Environment info" in tensorboard_tracker.log(run.id)
+    assert "training data/instances per class" in tensorboard_tracker.texts(run.id)
+
+
+def test_test_time_augmentation_arrives_under_the_same_name_after_training_and_alone(start, shapes, tmp_path):
+    run_tool(start, shapes, "train_net.py", 1, opts=TTA, ours=["--no-evaluation-report"])
+    run_tool(start, shapes, "train_net.py", 1, "--eval-only", "--resume", opts=TTA)
+    metrics = Run.open(tmp_path / "out").metrics()
+    assert metrics["bbox_TTA/AP"] == [(39, metrics["bbox_TTA/AP"][1][1]), (40, metrics["bbox_TTA/AP"][0][1])]
+    assert [at for at, _ in metrics["bbox/AP"]] == [19, 39, 40]
+
+
+def test_a_script_with_its_own_list_of_writers_runs_as_usual(start, tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/neighbour.py").write_text("PERIOD = 10")
+    (tmp_path / "code/train.py").write_text(
+        """
+import json, os, sys, torch, __main__, neighbour
+from detectron2.engine import SimpleTrainer, hooks
+from detectron2.utils.events import CommonMetricPrinter, JSONWriter, TensorboardXWriter
+from tests.support.toy import Line
+
+model = Line(0)
+trainer = SimpleTrainer(model, iter(int, 1), torch.optim.SGD(model.parameters(), lr=0.01))
+os.makedirs("out", exist_ok=True)
+writers = [CommonMetricPrinter(30), JSONWriter("out/metrics.json", window_size=5), TensorboardXWriter("out")]
+trainer.register_hooks([hooks.PeriodicWriter(writers, neighbour.PERIOD)])
+trainer.train(0, 30)
+print(json.dumps([__name__, __file__, __main__.trainer is trainer, sys.argv, sys.path[0]]))
+sys.exit(3)
+"""
+    )
+    arguments = ["code/train.py", "--to", "x", "--", "-h"]
+    job = start.cli("run", "--name", "mine", "--drain-seconds", "100", *arguments, code=3)
+    seen = json.loads(job.stdout.splitlines()[-1])
+    assert seen == ["__main__", str(tmp_path / "code/train.py"), True, arguments, str(tmp_path / "code")]
+    run = Run.open(tmp_path / "out")
+    assert run.metrics()["total_loss"] == stock_metrics(tmp_path / "out")["total_loss"]
+    assert (run.status, run.reason) == ("failed", "exited with 3")
+
+
+def test_a_wrong_call_is_named_before_anything_starts(start, shapes):
+    assert "no script nowhere.py" in start.cli("run", "nowhere.py", code=2).stderr
+    assert "comet" in start.cli("run", "--to", "comet", "x.py", code=2).stderr
+    wrong = ["--coco", "cells", "missing.json", shapes, TOOLS / "train_net.py"]
+    assert "missing.json" in start.cli("run", *wrong, code=2).stderr

@@ -1,0 +1,30 @@
+"""What `pip install` gives someone who has no checkout."""
+
+import shutil
+import zipfile
+from email import message_from_bytes
+
+import d2_tracking
+from tests.support.jobs import ROOT
+
+
+def test_the_wheel_is_whole_and_leaves_torch_and_detectron2_alone(start, tmp_path):
+    shutil.copytree(ROOT / "d2_tracking", tmp_path / "source/d2_tracking")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path / "source")
+    start.script("-m", "pip", "wheel", "--no-deps", "--no-index", "--no-build-isolation", "./source").wait()
+
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        names = set(wheel.namelist())
+        metadata = message_from_bytes(wheel.read(next(name for name in names if name.endswith("METADATA"))))
+    assert {str(path.relative_to(ROOT)) for path in (ROOT / "d2_tracking").rglob("*.py")} <= names
+    required = " ".join(metadata.get_all("Requires-Dist"))
+    assert "clearml" in required and "tensorboard" in required
+    assert not any(name in required for name in ("torch", "fvcore", "detectron2"))
+
+
+def test_the_public_names_are_those_that_were_released():
+    writers = ["ClearMLWriter", "MLflowWriter", "TensorBoardWriter", "WandbWriter"]
+    parts = ["PreemptionHook", "TrackingEvaluator", "ValidationLossHook", "WatchdogHook"]
+    assert set(d2_tracking.__all__) == {*writers, *parts, "Run", "init_clearml", "launch", "track"}
+    assert all(callable(getattr(d2_tracking, name)) for name in d2_tracking.__all__)
