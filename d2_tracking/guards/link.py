@@ -45,6 +45,7 @@ class Link:
     def __init__(self, name: str) -> None:
         self.rank, self.size = int(dist.get_rank()), int(dist.get_world_size())
         self.lost = False  # For good: the store's host has left, or is about to.
+        self.broken = False  # Lost without notice.
         self._store: Any = None
         self._news = 0
         self._late: futures.Future[Any] | None = None
@@ -118,4 +119,4 @@ class Link:
         self._store = None
 
     def _lose(self, error: Exception) -> None:
-        self.lost = True
+        self.lost = self.broken = True

@@ -26,6 +26,7 @@ _ECHO_SECONDS = 1.0  # A launcher forwards the Ctrl-C that the terminal has sent
 _NEWS_SECONDS = 3.0  # For the cause of a broken connection to be announced.
 # Not to be broken off half way, since they hold locks or files.
 _DELICATE = ("d2_tracking.capture", "d2_tracking.journal", "d2_tracking.guards", "logging")
+_DRAIN = ("d2_tracking.capture.recording", "_close")
 
 
 class Training(Protocol):
@@ -213,7 +214,9 @@ class Monitor:
         if not departure or self.closing or not (departure.ending.status == "stopped" or is_interactive()):
             return
         position = Position.of_frame(frame)
-        if position.phase == "checkpoint" or position.is_within(_DELICATE):
+        # The wait for delivery may be broken off: the run's end is on disk by then.
+        draining = [(call[0], call[3]) for call in position.calls[:1]] == [_DRAIN]
+        if position.phase == "checkpoint" or (position.is_within(_DELICATE) and not draining):
             return
         if self._awaits_step(departure):
             if not (position.in_inference and self.rank == 0 and training):

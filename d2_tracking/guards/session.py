@@ -66,6 +66,7 @@ class monitored:
             departure.conclude()
             if not last and is_interactive() and not monitor.link:
                 monitor.carry_on()
+            explained |= self._launcher is not None and isinstance(error, KeyboardInterrupt)
             if explained or (last and error is None and departure.ending.status == "stopped"):
                 raise departure.ending.exception() from None
 

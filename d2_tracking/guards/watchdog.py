@@ -22,7 +22,7 @@ from .monitor import Monitor
 from .roll import Roll
 
 _PAUSE_SECONDS = 10  # A longer gap between two looks: the whole process was stopped, as by Ctrl-Z.
-_STORE_SILENT = "it hosts the store, or is cut off from it, so other ranks cannot be asked"
+_STORE_SILENT = "it hosts the store, so no other rank can be asked"
 
 
 class WatchdogHook(HookBase):
@@ -136,17 +136,17 @@ class _Watchdog:
         """Every rank's snapshot, on the one rank that is to report: rank 0, if it can."""
         if (link := self._monitor.link) is None:
             return [own]
-        if link.lost and own.rank != 0:
+        if link.lost and not link.broken:
             return None
         roll = self._roll = self._roll or Roll(link, max(self._seconds / 2, 4))
         leader = roll.call([0]) if own.rank else [own]
         if leader is None and roll.cut_off:
-            return [Snapshot(0, silence=_STORE_SILENT), own]
+            return [Snapshot(0, own.phase, silence=_STORE_SILENT), own]
         if own.rank and not (leader and leader[0].silence and self._deputy() == str(own.rank)):
             return None
         everyone = roll.call(range(link.size))
         if everyone is None:
-            return [own] if roll.cut_off else None
+            return [own] if roll.cut_off and own.phase not in SLOW_PHASES else None
         return [own if snapshot.rank == own.rank else snapshot for snapshot in everyone]
 
     def _deputy(self) -> str | None:

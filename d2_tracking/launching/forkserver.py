@@ -7,6 +7,7 @@ must end with the rank, which torch cannot see to, since their parent is the for
 import multiprocessing
 import multiprocessing.util
 import signal
+import sys
 
 from ..guards.signals import STOP_SIGNALS, outlive_signals
 
@@ -16,6 +17,6 @@ def _in_worker(_: object) -> None:
         outlive_signals(rank.pid, lambda: not rank.is_alive())
 
 
-if multiprocessing.parent_process() is None and hasattr(signal, "sigtimedwait"):
+if "multiprocessing.forkserver import main" in " ".join(sys.orig_argv) and hasattr(signal, "sigtimedwait"):
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     multiprocessing.util.register_after_fork(_in_worker, _in_worker)

@@ -43,8 +43,8 @@ def pack(main_func: Callable[..., Any], args: Sequence[Any]) -> bytes:
         return bytes(cloudpickle.dumps((main_func, args, datasets, metadata, registered)))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise TypeError(
-            f"The ranks cannot be sent {getattr(main_func, '__name__', main_func)}, its arguments or a global "
-            f"that it uses ({error}). Make that object inside the function."
+            "The function, its arguments or a global that it uses cannot be sent to the ranks "
+            f"({error}). Make that object inside the function."
         ) from error
 
 

@@ -1,0 +1,68 @@
+import socket
+
+import pytest
+
+from d2_tracking import launch
+from d2_tracking.launching import cluster
+from d2_tracking.launching.rank import meeting_of
+from d2_tracking.launching.rendezvous import Address
+
+
+def test_one_rank_runs_in_the_calling_process():
+    calls = []
+    launch(calls.append, 1, args=("here",))
+    assert calls == ["here"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"num_gpus_per_machine": "2"}, "num_gpus_per_machine must be a whole number"),
+        ({"num_machines": 2, "machine_rank": 2}, "machine_rank must be from 0 to 1"),
+        ({"num_machines": 2, "dist_url": "auto"}, "give --dist-url"),
+        ({"dist_url": "127.0.0.1:8686"}, "tcp://HOST:PORT"),
+        ({"dist_url": "tcp://127.0.0.1:99999"}, "tcp://HOST:PORT"),
+        ({"worker_start_method": "thread"}, "worker_start_method must be one of"),
+    ],
+)
+def test_a_wrong_call_is_named_before_any_rank_starts(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        launch(print, **{"num_gpus_per_machine": 2} | arguments)
+
+
+def test_on_several_machines_a_taken_port_is_an_error():
+    with socket.create_server(("", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(OSError, match=f"Port {port} is already in use.*--dist-url"):
+            launch(print, 1, num_machines=2, dist_url=f"tcp://127.0.0.1:{port}")
+
+
+def test_what_cannot_be_sent_to_the_ranks_is_named():
+    with socket.socket() as held, pytest.raises(TypeError, match="cannot be sent.*socket"):
+        launch(lambda: held, 2)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"ENVIRONMENT": "BATCH"},
+        {"SLURM_STEP_ID": "4294967290"},
+        {"SLURM_STEP_ID": "0", "SLURM_PTY_PORT": "1"},
+    ],
+)
+def test_a_batch_script_or_an_interactive_shell_is_not_a_task(monkeypatch, variables):
+    for name, value in {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", **variables}.items():
+        monkeypatch.setenv(name, value)
+    assert cluster.current_task() is None
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"), [("gpu[07-09,12],cpu1", "gpu07"), ("a,b[1-2]", "a"), ("r[1,3]n[02-04]", "r1n02")]
+)
+def test_tasks_meet_on_the_first_node_despite_the_tools_default_url(monkeypatch, nodes, first):
+    variables = {"PROCID": "3", "NTASKS": "4", "STEP_ID": "0", "STEP_NUM_NODES": "4", "STEP_NODELIST": nodes}
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    task = cluster.current_task()
+    assert meeting_of(task, "tcp://127.0.0.1:50000") == Address(first, 50000)
+    assert meeting_of(task, "tcp://head:1234") == Address("head", 1234)

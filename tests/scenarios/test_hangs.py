@@ -1,0 +1,148 @@
+"""A hang is explained, and what is merely slow is not a hang."""
+
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from detectron2.evaluation import DatasetEvaluator, inference_on_dataset
+from detectron2.utils import comm
+
+import d2_tracking
+from d2_tracking import Run
+from tests.support.checks import only_run
+from tests.support.ranks import CountingTrainer, assert_quiet, at, plain_loop, start_ranks
+from tests.support.waiting import wait_for
+
+SECONDS = 2
+HANGS = "Training hangs: "
+
+
+def watched(*extra, on_hang="report", **arguments):
+    guard = d2_tracking.WatchdogHook(SECONDS, on_hang)
+    return CountingTrainer(extra=[*extra, guard], writers=[d2_tracking.TensorBoardWriter], **arguments)
+
+
+def lonely_barrier():
+    dist.barrier(group=lonely_barrier.group)
+
+
+def headline(text):
+    return text.partition(HANGS)[2].splitlines()[0]
+
+
+def test_a_rank_alone_in_a_collective_is_named_and_the_job_aborted(start, tmp_path, tensorboard_tracker):
+    def train(gate):
+        lonely_barrier.group = dist.new_group()  # On the same group, gloo may notice the mismatch itself.
+        watched(at(25, lonely_barrier), on_hang="abort").fit()
+
+    jobs = start_ranks(start, train, size=3)
+    assert_quiet(*(job.wait(1) for job in jobs))
+    report = (tmp_path / "out/hang_report.txt").read_text()
+    first, second = headline(report).split("; ")
+    line = lonely_barrier.__code__.co_firstlineno + 1
+    assert first.startswith("rank 0 has waited ")
+    assert first.endswith(f" s in barrier at test_hangs.py:{line}, iteration 25")
+    assert second.startswith("ranks 1-2 are in backward at ") and second.endswith("iteration 26.")
+    assert report.count(HANGS) == 1 and report.count("Stack of") == 2 and "Stack of ranks 1-2:" in report
+    assert headline(report) in (tmp_path / "out/log.txt").read_text()
+    texts = tensorboard_tracker.texts(only_run(tensorboard_tracker))
+    assert [tag for tag in texts if "hang" in tag and headline(report) in texts[tag][0]]
+    run = Run.open(tmp_path / "out")
+    assert run.status == "failed" and headline(report) in run.reason
+
+
+def test_a_blocked_loader_is_reported_once_and_so_is_its_return(start, tmp_path):
+    def train(gate):
+        def batches():
+            for number in range(100):
+                if (number, comm.get_rank()) == (12, 1):
+                    gate("blocked")
+                yield None
+
+        class Blocking(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return batches()
+
+        data = torch.utils.data.DataLoader(Blocking(), batch_size=None, collate_fn=lambda batch: batch)
+        with d2_tracking.track(hang_seconds=1000):  # The user's own hook takes its place.
+            watched(at(20, lambda: gate("moved on")), data=data, max_iter=30).fit()
+
+    jobs = start_ranks(start, train)
+    jobs[1].reach("blocked")
+    jobs[0].wait_for_output(HANGS)
+    first, second = headline(jobs[0].output).split("; ")
+    assert (
+        first.startswith("rank 1 has waited ") and " in data loading at " in first and "iteration 12" in first
+    )
+    assert second.startswith("rank 0 is in backward")
+    jobs[1].go()
+    jobs[0].wait_for_output("Training has moved on")
+    jobs[0].reach("moved on")
+    jobs[0].go()
+    assert_quiet(*(job.wait() for job in jobs))
+    assert Run.open(tmp_path / "out").status == "completed"
+
+
+@pytest.mark.parametrize("stopped", [1, 0])
+def test_a_stopped_rank_is_named(start, tmp_path, stopped):
+    """Rank 0 hosts the store here, so without it the other has to speak up alone."""
+
+    def train(gate):
+        watched(at(5, lambda: os.kill(os.getpid(), signal.SIGSTOP), rank=stopped), max_iter=30).fit()
+
+    jobs = start_ranks(start, train)
+    witness = jobs[1 - stopped]
+    witness.wait_for_output(HANGS)
+    first, second = headline(witness.output).split("; ")
+    assert first.startswith(
+        f"rank {stopped} does not answer ({'stopped by' if stopped else 'it hosts the store'}"
+    )
+    assert second.startswith(f"rank {1 - stopped} is in backward") and "iteration 6" in second
+    os.kill(jobs[stopped].pid, signal.SIGCONT)
+    assert_quiet(*(job.wait() for job in jobs))
+    assert Run.open(tmp_path / "out").status == "completed"
+
+
+def test_a_slow_start_and_a_slow_evaluation_are_not_hangs(start, tmp_path):
+    def train(gate):
+        class Slow(DatasetEvaluator):
+            def evaluate(self):
+                if comm.is_main_process():
+                    gate("computing metrics")
+
+        def batches():
+            if comm.is_main_process():
+                gate("starting")
+            yield from iter(int, 1)
+
+        with d2_tracking.track(hang_seconds=SECONDS, on_hang="abort"):
+            evaluate = lambda: inference_on_dataset(lambda inputs: inputs, [[{}]], Slow())  # noqa: E731
+            CountingTrainer(data=batches(), evaluate=evaluate, max_iter=10).fit()
+
+    jobs = start_ranks(start, train)
+    for label, what in (("starting", "Start-up"), ("computing metrics", "Evaluation")):
+        jobs[0].reach(label)
+        wait_for(lambda what=what: jobs[0].poll() or jobs[0].output.count(f"{what} is still running") == 2)
+        jobs[0].go()
+    assert_quiet(*(job.wait() for job in jobs))
+    assert HANGS not in jobs[0].output and Run.open(tmp_path / "out").status == "completed"
+
+
+def test_a_plain_loop_is_watched_off_the_main_thread_and_idle_time_is_not(start, tmp_path):
+    def train():
+        with d2_tracking.track(hang_seconds=1, on_hang="abort"):
+            time.sleep(2)
+            plain_loop(each_step=lambda step: step == 21 and threading.Event().wait())
+
+    def in_thread(gate):
+        (thread := threading.Thread(target=train)).start()
+        thread.join()
+
+    job = start.function(in_thread).wait(1)
+    assert headline(job.output).startswith("rank 0 has spent ") and "iteration 21" in headline(job.output)
+    assert " in a step at test_hangs.py:" in headline(job.output)
+    assert Run.open(tmp_path / "out").status == "failed"

@@ -1,0 +1,286 @@
+"""Signals end in a checkpoint and a stopped run."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+from detectron2.evaluation import inference_on_dataset
+from detectron2.utils import comm
+
+import d2_tracking
+from d2_tracking import Run
+from tests.support import launched
+from tests.support.checks import only_run
+from tests.support.ranks import (
+    FOREVER,
+    CountingTrainer,
+    Numbers,
+    assert_quiet,
+    at,
+    free_port,
+    last_checkpoint,
+    let_jobs_hear_signals,
+    notes,
+    plain_loop,
+    start_ranks,
+)
+from tests.support.waiting import wait_for
+
+UNDER_WAY = "training is under way"
+let_jobs_hear_signals()
+
+
+def hooked(*extra, grace_seconds=25, **arguments):
+    guard = d2_tracking.PreemptionHook(grace_seconds=grace_seconds)
+    return CountingTrainer(extra=[guard, *extra], writers=[d2_tracking.TensorBoardWriter], **arguments)
+
+
+def announcing():
+    return at(25, lambda: print(UNDER_WAY, flush=True))
+
+
+def signalling(number):
+    return lambda: os.kill(os.getpid(), number)
+
+
+def assert_stopped(directory, reason):
+    run = Run.open(directory / "out")
+    assert (run.status, run.reason) == ("stopped", reason)
+    return run
+
+
+def test_each_signal_saves_and_the_next_attempt_goes_on_in_the_same_run(start, tmp_path):
+    runs = set()
+    for step, number in enumerate((signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP), 1):
+        job = start.function(lambda gate, s=step, n=number: hooked(at(7 * s, signalling(n))).fit())
+        assert_quiet(job.wait(128 + number))
+        assert last_checkpoint(tmp_path / "out")["iteration"] == 7 * step
+        assert f"Starting training from iteration {7 * step - 6 if step > 1 else 0}" in job.output
+        assert ("terminal was closed" in job.output) == ("setsid" in job.output) == (number == signal.SIGHUP)
+        runs.add(assert_stopped(tmp_path, number.name).id)
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize("periodic", [True, False])
+def test_a_plain_loop_is_saved_as_it_would_save_itself(start, tmp_path, periodic):
+    def train(gate):
+        with d2_tracking.track():
+            plain_loop(each_step=lambda step: step == 23 and signalling(signal.SIGTERM)(), periodic=periodic)
+
+    assert_quiet(start.function(train).wait(143))
+    saved = last_checkpoint(tmp_path / "out")
+    assert (saved["iteration"], saved.get("epoch"), "optimizer" in saved) == (
+        23,
+        7 if periodic else None,
+        True,
+    )
+    assert (tmp_path / "out" / f"{'plain' if periodic else 'model'}_0000023.pth").exists()
+    assert_stopped(tmp_path, "SIGTERM")
+
+
+def test_a_signal_to_one_rank_stops_all(start, tmp_path):
+    jobs = start_ranks(start, lambda gate: hooked(at(9, signalling(signal.SIGUSR1), rank=2)).fit(), size=3)
+    assert_quiet(*(job.wait(138) for job in jobs))
+    assert last_checkpoint(tmp_path / "out")["iteration"] >= 9
+    assert_stopped(tmp_path, "SIGUSR1")
+
+
+def test_loader_workers_that_die_of_the_signal_do_not_break_the_save(start, tmp_path):
+    def train(gate):
+        loader = torch.utils.data.DataLoader(Numbers(0.05), num_workers=1, multiprocessing_context="fork")
+        hooked(announcing(), data=iter(loader)).fit()  # Started before any hook, as in the 0.6 release.
+
+    jobs = start_ranks(start, train)
+    jobs[0].wait_for_output(UNDER_WAY)
+    for job in jobs:
+        os.killpg(job.pid, signal.SIGTERM)
+    assert_quiet(*(job.wait(143) for job in jobs))
+    assert last_checkpoint(tmp_path / "out")["iteration"] >= 25
+    assert_stopped(tmp_path, "SIGTERM")
+
+
+def test_a_signal_during_evaluation_breaks_it_off_and_saves(start, tmp_path):
+    def slow_model(inputs):
+        print("evaluating", flush=True)
+        time.sleep(1000)
+
+    def train(gate):
+        hooked(evaluate=lambda: inference_on_dataset(slow_model, [[{}]], None)).fit()
+
+    jobs = start_ranks(start, train)
+    for job in jobs:
+        job.wait_for_output("evaluating")
+    os.kill(jobs[1].pid, signal.SIGTERM)
+    assert_quiet(*(job.wait(143) for job in jobs))
+    assert last_checkpoint(tmp_path / "out")["iteration"] == 9
+    assert_stopped(tmp_path, "SIGTERM")
+
+
+def test_a_signal_during_a_hang_still_ends_every_rank(start, tmp_path):
+    def train(gate):
+        block = at(25, lambda: (print("stuck", flush=True), threading.Event().wait()), rank=1)
+        hooked(block, at(25, comm.synchronize), grace_seconds=4).fit()
+
+    jobs = start_ranks(start, train)
+    jobs[1].wait_for_output("stuck")
+    os.kill(jobs[0].pid, signal.SIGTERM)
+    assert_quiet(*(job.wait(143) for job in jobs))
+    assert_stopped(tmp_path, "SIGTERM")
+
+
+def test_a_second_interrupt_leaves_at_once_and_spoils_no_checkpoint(start, tmp_path):
+    class NeverSaved:
+        def __reduce__(self):
+            print("half saved", flush=True)
+            time.sleep(1000)
+
+    def train(gate):
+        saves = [at(3, lambda: trainer.checkpointer.save("model_best", iteration=3))]
+        saves += [at(5, lambda: trainer.checkpointer.save("model_best", iteration=5, more=NeverSaved()))]
+        (trainer := hooked(*saves, grace_seconds=1000)).fit()
+
+    job = start.function(train)
+    job.wait_for_output("half saved")
+    wait_for(lambda: job.poll() is not None or os.kill(job.pid, signal.SIGINT), "the job to end")
+    assert_quiet(job.wait(130))
+    assert last_checkpoint(tmp_path / "out")["iteration"] == 3
+    assert_stopped(tmp_path, "SIGINT")
+
+
+def test_a_rank_terminated_because_another_crashed_has_failed(start, tmp_path):
+    def train(gate):
+        hooked(at(5, lambda: gate("blocked")), at(5, lambda: gate("blocked"), rank=1)).fit()
+
+    jobs = start_ranks(start, train)
+    for job in jobs:
+        job.reach("blocked")
+    os.kill(jobs[1].pid, signal.SIGKILL)
+    jobs[1].wait(-9)
+    os.kill(jobs[0].pid, signal.SIGTERM)
+    jobs[0].wait(1)
+    run = Run.open(tmp_path / "out")
+    assert run.status == "failed" and "rank 1 died" in run.reason
+    assert not (tmp_path / "out/last_checkpoint").exists()
+
+
+def test_the_wait_for_a_server_that_is_down_fits_into_the_grace_period(start, tmp_path):
+    def train(gate):
+        with d2_tracking.track("clearml", grace_seconds=3, drain_seconds=1000):
+            CountingTrainer(extra=[at(25, signalling(signal.SIGTERM))]).fit()
+
+    job = start.function(train).wait(143)
+    assert "d2-tracking sync" in job.output
+    assert last_checkpoint(tmp_path / "out")["iteration"] == 25
+    assert_stopped(tmp_path, "SIGTERM")
+
+
+def test_abort_in_clearml_acts_as_sigterm(start, tmp_path, clearml_tracker):
+    def train(gate):
+        with d2_tracking.track("clearml", project=project):
+            CountingTrainer().fit()
+
+    project = clearml_tracker.project
+    job = start.function(train, clearml_tracker.env)
+    run = only_run(clearml_tracker)
+    wait_for(lambda: clearml_tracker.scalars(run))
+    clearml_tracker.abort(run)
+    assert_quiet(job.wait(143))
+    assert last_checkpoint(tmp_path / "out")["iteration"] >= 19
+    assert_stopped(tmp_path, "Abort in ClearML")
+    assert clearml_tracker.status(run)[0] == "stopped"
+
+
+def test_abort_with_only_a_writer_ends_all_ranks_quietly(start, tmp_path, clearml_tracker):
+    flags = [
+        "--num-gpus",
+        2,
+        "--steps",
+        FOREVER,
+        "--writer",
+        "ClearMLWriter",
+        "--project",
+        clearml_tracker.project,
+    ]
+    job = start.script(launched.__file__, *flags, "--dist-url", "auto", env=clearml_tracker.env)
+    job.wait_for_output(UNDER_WAY)
+    run = only_run(clearml_tracker)
+    wait_for(lambda: clearml_tracker.scalars(run))
+    clearml_tracker.abort(run)
+    assert_quiet(job.wait(130))
+    assert_stopped(tmp_path, "Abort in ClearML")
+    assert clearml_tracker.status(run)[0] == "stopped"
+
+
+def test_a_launched_job_survives_hangup_under_nohup_and_saves_when_every_pid_is_signalled(start, tmp_path):
+    flags = ["--num-gpus", 2, "--dist-url", "auto", "--steps", FOREVER, "--workers", 1, "--track"]
+    job = start.script(launched.__file__, *flags, prefix=["nohup"])
+    job.wait_for_output(UNDER_WAY)
+    os.killpg(job.pid, signal.SIGHUP)
+    reached = Run.open(tmp_path / "out").metrics()["total_loss"][-1][0]
+    wait_for(lambda: job.poll() or Run.open(tmp_path / "out").metrics()["total_loss"][-1][0] > reached + 100)
+    for process in job.processes():
+        process.send_signal(signal.SIGUSR1)
+    assert_quiet(job.wait(138))
+    assert last_checkpoint(tmp_path / "out")["iteration"] > reached + 100
+    assert_stopped(tmp_path, "SIGUSR1")
+    job.wait_until_gone()
+
+
+def test_the_launcher_passes_an_interrupt_on(start, tmp_path):
+    flags = ["--num-gpus", 2, "--dist-url", "auto", "--steps", FOREVER, "--preemption"]
+    job = start.script(launched.__file__, *flags, "--writer", "TensorBoardWriter")
+    job.wait_for_output(UNDER_WAY)
+    os.killpg(job.pid, signal.SIGINT)  # So each rank gets it twice, which is no second Ctrl-C.
+    assert_quiet(job.wait(130))
+    assert last_checkpoint(tmp_path / "out")["iteration"] >= 25
+    assert_stopped(tmp_path, "SIGINT")
+
+
+def test_a_hangup_of_torchrun_saves_and_says_how_to_detach(start, tmp_path):
+    torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_port", free_port()]
+    job = start.script(*torchrun, launched.__file__, "--track", "--steps", FOREVER, "--workers", 1)
+    job.wait_for_output(UNDER_WAY)
+    assert {psutil.Process(note["pid"]).ppid() for note in notes(tmp_path / "out")} == {job.pid}
+    os.kill(job.pid, signal.SIGHUP)
+    job.wait(None).wait_until_gone()
+    assert "terminal was closed" in job.output
+    assert last_checkpoint(tmp_path / "out")["iteration"] >= 25
+    assert_stopped(tmp_path, "SIGHUP")
+
+
+def test_in_a_shell_an_interrupt_saves_and_is_a_keyboard_interrupt(start, tmp_path):
+    def session(gate):
+        sys.ps1 = ">>> "
+        with d2_tracking.track():
+            with pytest.raises(KeyboardInterrupt):
+                CountingTrainer(extra=[at(5, signalling(signal.SIGINT))]).fit()
+            assert last_checkpoint("out")["iteration"] == 5
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            CountingTrainer(max_iter=30).fit()
+
+    assert_quiet(start.function(session).wait())
+    assert last_checkpoint(tmp_path / "out")["iteration"] == 29
+    assert Run.open(tmp_path / "out").status == "completed"
+
+
+def test_an_interrupt_ends_the_wait_for_delivery_and_leaves_the_run_completed(
+    start, tmp_path, clearml_tracker
+):
+    def train(gate):
+        with d2_tracking.track("clearml", drain_seconds=1000, grace_seconds=1000):
+            CountingTrainer(extra=[at(25, lambda: gate("connected"))], max_iter=40).fit()
+
+    job = start.function(train, clearml_tracker.env)
+    job.reach("connected")
+    only_run(clearml_tracker)
+    clearml_tracker.proxy.freeze()
+    job.go()
+    wait_for(lambda: Run.open(tmp_path / "out").status == "completed")
+    os.kill(job.pid, signal.SIGINT)
+    assert_quiet(job.wait(130))
+    assert Run.open(tmp_path / "out").status == "completed"
