@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...journal.records import Checkpoint, Config, End, Entry, Image, Origin, Scalars, Start, Status
+from ...journal.records import Checkpoint, Config, End, Entry, Image, Log, Origin, Scalars, Start, Status
 from ..base import Backend, Target
 from . import description
 from .api import Api
@@ -20,14 +20,17 @@ class ClearMLBackend(Backend):
         self._status = TaskStatus(self._task)
         self._files = Files(self._task)
         # Another thread may be saving the memory at any time, so its keys are all there from the start.
-        for key in ("training_segment", "max_iteration", "progress"):
+        for key in ("training_segment", "max_iteration", "progress", "notices"):
             target.memory.setdefault(key, None)
 
     def open(self) -> None:
         self._task.open()
 
     def send(self, entries: Sequence[Entry]) -> None:
-        events, left_out = to_events(entry.record for entry in entries)
+        records = [entry.record for entry in entries]
+        if self.target.extra.get("agent") or self.target.extra.get("console_captured"):
+            records = [record for record in records if not isinstance(record, Log)]  # It would show twice.
+        events, left_out = to_events(records)
         for entry in entries:
             self._follow_progress(entry)
         self._task.add_events(events)

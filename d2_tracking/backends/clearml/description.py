@@ -5,40 +5,60 @@ import re
 import shlex
 import sys
 from pathlib import Path
-from typing import Any
 
 from ...journal.records import Config, Origin
+from ...journal.redaction import REDACTED
 from .api import Json
 from .packages import requirements
+from .parameters import SECTION, Parameters, as_recorded, parameter
 from .task import Task
 
-SECTION = "Config"  # A parameter's name is its dotted key. Its value is a `str` as it is, or else a `repr`.
 CONFIG_FILE = "config.yaml"
 
 
 def set_config(task: Task, config: Config) -> None:
-    parameters = [_parameter(key, value) for key, value in config.parameters.items() if key.strip()]
-    file = {"name": CONFIG_FILE, "type": "yaml", "value": config.text}
-    if task.state()["status"] in ("created", "queued", "in_progress"):
-        if parameters:
-            task.call(
-                "tasks.edit_hyper_params", hyperparams=parameters, replace_hyperparams="section", force=True
-            )
+    parameters = {key: parameter(key, value) for key, value in config.parameters.items() if key.strip()}
+    file = {"name": CONFIG_FILE, "type": "yaml", "value": config.text, "description": _about(config.text)}
+    state = task.state("hyperparams", "configuration")
+    if task.target.extra.get("agent"):
+        held = Parameters(state.get("hyperparams", {}))
+        parameters |= held.to_keep()
+        _report_lost_edits(task, held, state.get("configuration", {}).get(CONFIG_FILE), config)
+    if state["status"] in ("created", "queued", "in_progress"):
+        if items := list(parameters.values()):
+            task.call("tasks.edit_hyper_params", hyperparams=items, replace_hyperparams="section", force=True)
         task.call("tasks.edit_configuration", configuration=[file], force=True)
         return
     # An ended task accepts only the edit that replaces whole fields, which could undo a concurrent one.
-    state = task.state("hyperparams", "configuration")
     task.call(
         "tasks.edit",
         force=True,
-        hyperparams=state.get("hyperparams", {}) | {SECTION: {item["name"]: item for item in parameters}},
+        hyperparams=state.get("hyperparams", {}) | {SECTION: parameters},
         configuration=state.get("configuration", {}) | {CONFIG_FILE: file},
     )
 
 
-def _parameter(key: str, value: Any) -> Json:
-    text = value if isinstance(value, str) else repr(value)
-    return {"section": SECTION, "name": key, "value": text, "type": type(value).__name__}
+def _about(text: str) -> str:
+    return f"For reading: edit a clone's values under Hyperparameters, {SECTION}. {as_recorded(text)}"
+
+
+def _report_lost_edits(task: Task, held: Parameters, file: Json | None, config: Config) -> None:
+    applied = bool(task.target.extra.get("edits_applied"))
+    notices = []
+    if lost := held.not_in(config.parameters, applied) + ["Args/opts"] * (bool(held.opts) and not applied):
+        why = (
+            "The script sets them afterwards, or they hold a redacted secret"
+            if applied
+            else "A writer comes too late for that: call init_clearml(cfg) before the trainer is built, "
+            "or use track"
+        )
+        notices.append(f"these edits were not applied: {', '.join(lost)}. {why}")
+    if file and file.get("description") and file["description"] != _about(file.get("value", "")):
+        notices.append(
+            f"edits to {CONFIG_FILE} were not applied. Edit values under Hyperparameters, {SECTION}"
+        )
+    if notices:
+        task.target.memory["notices"] = notices
 
 
 def set_script(task: Task, origin: Origin) -> None:
@@ -54,14 +74,17 @@ def script_section(origin: Origin) -> Json:
     if origin.root and Path(cwd).is_relative_to(origin.root):
         directory = cwd
     command = [os.path.relpath(script, directory), *origin.command[1:]] if origin.script else origin.command
+    working_dir = os.path.relpath(directory, origin.root) if origin.root else "."
+    if origin.wrapper and origin.script and not origin.root:
+        working_dir += f":{command[0]}"  # After `-m`, an agent would save the script as untitled.py.
     section: Json = {
         # With no repository an agent would run the diff as if it were the script.
         "repository": origin.repository or origin.root,
         "branch": origin.branch,
         "version_num": origin.commit,
         "diff": origin.diff,
-        "working_dir": os.path.relpath(directory, origin.root) if origin.root else ".",
-        "entry_point": shlex.join([*origin.wrapper, *command]),
+        "working_dir": working_dir,
+        "entry_point": shlex.join([*_replayable(origin.wrapper), *_replayable(command)]),
     }
     # `sync` may run on another machine, whose packages say nothing about the job's.
     if origin.python == sys.executable:
@@ -71,3 +94,17 @@ def script_section(origin: Origin) -> Json:
     elif version := re.search(r"\d+\.\d+", os.path.basename(origin.python)):
         section["binary"] = f"python{version[0]}"
     return section
+
+
+def _replayable(arguments: list[str]) -> list[str]:
+    """Without secrets and the options that they belong to: an agent would pass the placeholder on."""
+    kept: list[str] = []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        if REDACTED not in argument:
+            kept.append(argument)
+            continue
+        names_itself = re.match(r"[\w.+-]+=", argument)
+        option = r"[A-Z]\w*\.[\w.]+" if names_itself else r"--?[\w.-]+|[A-Z][\w.]*|\w+\.[\w.]+"
+        if re.fullmatch(option, previous) and not previous.endswith(".py") and not argument.startswith("--"):
+            kept.pop()
+    return kept

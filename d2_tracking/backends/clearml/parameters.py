@@ -1,0 +1,97 @@
+"""A config's values as a task's parameters, and telling which of them a user has edited.
+
+A parameter's name is its dotted key, and its value is a `str` as it is, or else a `repr`. Its description
+holds the value as it was recorded, and survives both cloning and editing.
+"""
+
+import ast
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from .api import Json
+
+SECTION = "Config"
+WORLD_SIZE = "SOLVER.REFERENCE_WORLD_SIZE"
+# `DefaultTrainer` scales these to the number of ranks, so their values have a meaning only together.
+SCALED = {
+    *(WORLD_SIZE, "SOLVER.IMS_PER_BATCH", "SOLVER.BASE_LR", "SOLVER.MAX_ITER", "SOLVER.WARMUP_ITERS"),
+    *("SOLVER.STEPS", "SOLVER.CHECKPOINT_PERIOD", "TEST.EVAL_PERIOD"),
+}
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_KINDS = {bool: "True or False", int: "a whole number", float: "a number", list: "a list", dict: "a dict"}
+
+
+def to_text(value: Any) -> str:
+    return value if isinstance(value, str) else repr(value)
+
+
+def from_text(text: str, like: Any, strict: bool) -> Any:
+    """The value that replaces `like`. Unless `strict`, None fits any type, and a fraction an `int`."""
+    if isinstance(like, str):
+        return text
+    value: Any = _WORDS.get(text.strip().lower(), text)
+    with suppress(ValueError, TypeError, SyntaxError):
+        value = ast.literal_eval(text.strip())
+    kind, wanted = (list if isinstance(each, tuple) else type(each) for each in (value, like))
+    if like is None or (value is None and not strict):
+        return value
+    if kind is wanted or (kind, wanted) == (int, float):
+        return type(like)(value)
+    if (kind, wanted) == (float, int) and (value.is_integer() or not strict):
+        return int(value) if value.is_integer() else value
+    raise ValueError(f"it must be {_KINDS.get(wanted, f'of type {wanted.__name__}')}")
+
+
+def parameter(key: str, value: Any) -> Json:
+    text = to_text(value)
+    about = {"type": type(value).__name__, "description": as_recorded(text)}
+    return {"section": SECTION, "name": key, "value": text, **about}
+
+
+def as_recorded(text: str) -> str:
+    text = text.strip()
+    if len(text) <= 80 and text.isascii() and text.isprintable():
+        return f"Recorded as {text}".strip()
+    return f"Recorded with checksum {hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]}"
+
+
+class Parameters:
+    """Those of a task, from its `hyperparams`."""
+
+    def __init__(self, sections: Mapping[str, Mapping[str, Json]]) -> None:
+        self.items = {item["name"]: item for item in sections.get(SECTION, {}).values()}
+        self.texts = {key: str(item.get("value", "")) for key, item in self.items.items()}
+        self.edits = {
+            key: text
+            for key, text in self.texts.items()
+            if self.items[key].get("description") != as_recorded(text)
+        }
+        # Where the SDK's own `Task.init` keeps detectron2's trailing arguments. It never replays them.
+        self.opts = str(sections.get("Args", {}).get("opts", {}).get("value", "")).strip()
+        self.opts = "" if self.opts in ("[]", "None") else self.opts
+
+    def to_keep(self) -> dict[str, Json]:
+        """What must outlive this run for a clone of it to repeat it."""
+        keys = self.edits.keys() | (SCALED if SCALED & self.edits.keys() else set())
+        return {key: item for key, item in self.items.items() if key in keys}
+
+    def not_in(self, config: Mapping[str, Any], applied: bool) -> list[str]:
+        """The edits that a config lacks. Scaling explains a difference only if they were `applied`."""
+        rescaled = applied and to_text(config.get(WORLD_SIZE)) != self.texts.get(WORLD_SIZE)
+        return sorted(
+            key
+            for key, text in self.edits.items()
+            if not (rescaled and key in SCALED) and not (key in config and _means(text, config[key]))
+        )
+
+
+def _means(text: str, value: Any) -> bool:
+    with suppress(ValueError):
+        return text == to_text(value) or _listed(from_text(text, value, strict=False)) == _listed(value)
+    return False
+
+
+def _listed(value: Any) -> Any:
+    return [_listed(item) for item in value] if isinstance(value, list | tuple) else value
