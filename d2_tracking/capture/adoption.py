@@ -5,17 +5,29 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..compat import clearml_sdk
+from ..delivery.boundary import warn_once
 from ..journal.records import TrackerSettings
 from .origin import without_credentials
 
 # What the launcher found before it started this rank, and what `init_clearml` made.
 handed_over: dict[str, TrackerSettings] = {}
+edits_applied: set[str] = set()  # The ClearML tasks whose edited parameters a config has received.
 
 
 def discover(tracker: str) -> TrackerSettings:
     found = _PROBES.get(tracker, TrackerSettings)()
     given = handed_over.get(tracker)
     return given if given and found.get("id") in (None, given.get("id")) else found
+
+
+def warn_of_risks(trackers: dict[str, TrackerSettings]) -> None:
+    if trackers.get("clearml", TrackerSettings()).get("adopted"):
+        warn_once(
+            "Reporting to the ClearML task that Task.init opened. With its defaults, Task.init reseeds the "
+            "random generators, forks a reporter, takes over signals, and can deadlock a rank. "
+            "d2_tracking.init_clearml(cfg) gives the same Task without that."
+        )
 
 
 def for_ranks() -> dict[str, TrackerSettings]:
@@ -42,8 +54,12 @@ def _clearml() -> TrackerSettings:
     # `Task.init` announces its task to subprocesses this way, as "<pid>:<task id>".
     own = os.environ.get("CLEARML_PROC_MASTER_ID", "").partition(":")[2]
     if queued := os.environ.get("CLEARML_TASK_ID"):
-        return {"id": queued, "adopted": own == queued, "extra": {"agent": "1"}}
-    return {"id": own, "adopted": True} if own and not own.startswith("offline") else {}
+        extra = {"agent": "1"} | ({"edits_applied": "1"} if queued in edits_applied else {})
+        return {"id": queued, "adopted": own == queued, "extra": extra}
+    if not own or own.startswith("offline"):
+        return {}
+    extra = {"console_captured": "1"} if clearml_sdk.captures_stdout() else {}
+    return {"id": own, "adopted": True, "extra": extra}
 
 
 def _mlflow() -> TrackerSettings:

@@ -1,0 +1,75 @@
+"""A run that is open before there is a trainer, and stays open after it, with or without a writer."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from detectron2.utils.events import EventStorage
+
+from ..capture import outcome, registry, taps
+from ..compat.patches import Patches
+from ..journal.records import TrackerSettings
+from . import session
+
+
+class EarlyRun:
+    """The follower takes it for a writer, which keeps the follower for the writers that come later."""
+
+    def __init__(self, cfg: Any, tracker: str, naming: TrackerSettings, resume: bool) -> None:
+        directory = registry.examine(cfg)[0]
+        block = session.current()
+        self._follower = block.use(block.hold(directory)) if block else registry.obtain(directory, {})
+        self._follower.held = True
+        self._follower.writers.add(self)
+        self.recorder = self._follower.recorder
+        self.recorder.description.cfg = cfg
+        self.recorder.add_tracker(tracker, naming)
+        # By the convention of `default_argument_parser`. An evaluation leaves a training's status alone.
+        self.recorder.begin_early(resume, "evaluation" if "--eval-only" in sys.argv else "training")
+        taps.listen(self)
+        self._patches = Patches()
+        self._patches.wrap(EventStorage, "iter", self._step)
+        self._exit, sys.exit = sys.exit, self._note_exit
+        self._exited: SystemExit | None = None
+
+    def note_exit_code(self) -> None:
+        """At exit. Python shows its exit handlers no `SystemExit`."""
+        trace = self._exited.__traceback__ if self._exited else None
+        if trace and trace.tb_frame.f_back is None and outcome.verdict_on(self._exited):  # Not caught.
+            self.recorder.note_error(self._exited)
+
+    def end(self) -> None:
+        if sys.exit == self._note_exit:
+            sys.exit = self._exit
+        self._patches.undo()
+        taps.stop_listening(self)
+        self._follower.writers.discard(self)
+        if session.current():
+            self.recorder.finish(sys.exc_info()[1])
+        else:
+            self._follower.held = False
+            self._follower.finish(sys.exc_info()[1])
+
+    def storage_clearing(self, storage: Any) -> bool:
+        return False
+
+    def storage_exiting(self, storage: Any, error: BaseException | None) -> None:
+        pass
+
+    def checkpoint_saved(self, checkpointer: Any, file: Path, iteration: int | None) -> None:
+        """So that a resume finds this run, though no writer saw the checkpoint."""
+        recorder = self.recorder
+        if recorder.is_early and recorder.folder and recorder.place.holds(file):
+            recorder.folder.note_saved(file.name, iteration or 0)
+
+    def _step(self, original: Callable[..., None], storage: Any, iteration: int) -> None:
+        original(storage, iteration)
+        self._follower.interrupt_if_aborted()
+
+    def _note_exit(self, code: Any = None, /) -> NoReturn:
+        try:
+            self._exit(code)
+        except SystemExit as error:
+            self._exited = error
+            raise
