@@ -10,6 +10,7 @@ if _typing.TYPE_CHECKING:
     from .guards.preemption import PreemptionHook
     from .guards.watchdog import WatchdogHook
     from .journal.run import Run
+    from .launching.clearml_task import init_clearml
     from .launching.launch import launch
     from .launching.track import track
 
@@ -23,6 +24,7 @@ __all__ = [
     "ValidationLossHook",
     "WandbWriter",
     "WatchdogHook",
+    "init_clearml",
     "launch",
     "track",
 ]
@@ -38,6 +40,7 @@ _HOMES = {
     "ValidationLossHook": "detection.validation_loss",
     "WandbWriter": "capture.writers",
     "WatchdogHook": "guards.watchdog",
+    "init_clearml": "launching.clearml_task",
     "launch": "launching.launch",
     "track": "launching.track",
 }

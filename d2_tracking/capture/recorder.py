@@ -36,6 +36,8 @@ class Recorder:
         self.interrupt = False
         self.deadline: float | None = None  # On the monotonic clock: when a job that must end stops waiting.
         self.before_end: Callable[[], None] = lambda: None
+        self.before_finish: Callable[[float], None] = lambda seconds: None  # Given the time that is left.
+        self.is_early = False  # See `begin_early`.
         self.on_open: Callable[[RunFolder], None] = lambda folder: None
         self.lock = threading.RLock()
         self._given = dict(given)
@@ -55,7 +57,13 @@ class Recorder:
     def add_options(self, given: Mapping[str, Any]) -> None:
         merged = merge_options(self._given, given)
         options = Options.resolve(merged)
-        if self.folder and options != self.options:
+        moves = (options.journal_dir, options.disabled) != (self.options.journal_dir, self.options.disabled)
+        if self.is_early and moves:
+            raise ValueError(
+                "init_clearml has begun the run, so give journal_dir and disabled as "
+                "D2_TRACKING_JOURNAL_DIR and D2_TRACKING_DISABLED, or to a `track` block around it."
+            )
+        if self.folder and options != self.options and not self.is_early:
             raise ValueError(f"Options hold for the whole run, which has begun without {dict(given)}.")
         self.place = identity.Place(self.place.output_dir, options.journal_dir)
         self._given, self.options, self._drain_left = merged, options, options.drain_seconds
@@ -69,6 +77,23 @@ class Recorder:
                 recording.hand_over(None)
                 self._open(self.folder, role, self.iteration or 0)
 
+    def begin_early(self, resume: bool, role: Role) -> None:
+        """Before any trainer or writer exists. Theirs is then the same run. `role` is for a resumed one."""
+        with self.lock:
+            checkpoint = self._last_checkpoint if resume else None
+            folder = self.place.run_of(checkpoint) if checkpoint else None
+            iteration = folder.saved(checkpoint.name)[1] if folder and checkpoint else 0
+            if folder is None:
+                folder, role = self.place.new_run(), "evaluation"
+                self._untrained = folder
+            self._leave_for(folder)
+            self.verdict = self.deadline = None
+            self._open(folder, role, iteration, describe=role == "training" or folder is self._untrained)
+            self.is_early = True
+
+    def reports_to(self, tracker: str) -> bool:
+        return tracker in self._trackers
+
     def begin_training(self, start: int, max_iteration: int | None) -> Recording:
         with self.lock:
             loaded = taps.weights.file
@@ -78,7 +103,7 @@ class Recorder:
             folder = folder or self.place.new_run()
             self._leave_for(folder)
             self.verdict, self.deadline, self.iteration, self._untrained = None, None, start, None
-            self._drain_left = self.options.drain_seconds
+            self._drain_left, self.is_early = self.options.drain_seconds, False
             return self._open(folder, "training", start, max_iteration, rewind, describe=True)
 
     def begin_evaluation(self, checkpoint: Path | None, iteration: int) -> Recording:
@@ -132,6 +157,8 @@ class Recorder:
                 seconds, self.deadline = max(0, self.deadline - began), None
             try:
                 wait = self._drain_left if seconds is None else min(seconds, self._drain_left)
+                self.before_finish(wait)
+                wait = max(0, wait - (time.monotonic() - began))
                 recording.close(self._end(), wait, hurry=seconds is not None)
             finally:
                 if recording.role == "training":
@@ -195,6 +222,7 @@ class Recorder:
             process=process.identify(os.getpid()),
         )
         self.console.attach()
+        adoption.warn_of_risks(start.trackers)
         redactor, drain = self.description.redactor, self.options.drain_seconds
         self.recording = Recording(folder, start, drain, self.console, redactor, self._abort, self._announced)
         self.folder, self._role = folder, role

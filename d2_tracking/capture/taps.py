@@ -7,16 +7,17 @@ wrapped. The wrappers only look: every call goes through unchanged.
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary, WeakSet
 
-from detectron2.utils.events import EventStorage
+from detectron2.utils.events import EventStorage, TensorboardXWriter
 from fvcore.common.checkpoint import Checkpointer
 
-from ..compat import events
+from ..compat import clearml_sdk, events
 from ..compat.patches import Patches
 from ..delivery.boundary import contain
 
@@ -65,6 +66,7 @@ def listen(listener: Listener) -> None:
         _patches.wrap(EventStorage, "clear_histograms", partial(_clear, "histograms"))
         _patches.wrap(Checkpointer, "save", _save)
         _patches.wrap(Checkpointer, "load", _load)
+        _patches.wrap(TensorboardXWriter, "write", _stock_write)
     _listeners.add(listener)
 
 
@@ -103,6 +105,14 @@ def _clear(what: str, original: Callable[..., Any], storage: Any) -> Any:
             kept = getattr(seen, what)
             kept[:] = kept[-_MOST_KEPT:] + getattr(events, what)(storage)
     return original(storage)
+
+
+def _stock_write(original: Callable[..., Any], writer: Any) -> Any:
+    """After `Task.init`, ClearML's SDK would send what this writer writes as a second set of series."""
+    recorders = (getattr(listener, "recorder", None) for listener in list(_listeners))
+    doubled = any(recorder and recorder.reports_to("clearml") for recorder in recorders)
+    with clearml_sdk.tensorboard_capture_paused() if doubled else nullcontext():
+        return original(writer)
 
 
 def _save(original: Callable[..., Any], checkpointer: Any, name: str, **state: Any) -> Any:

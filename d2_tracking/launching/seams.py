@@ -24,6 +24,7 @@ from ..compat import configs, events
 from ..compat.patches import Patches
 from ..delivery.boundary import contain
 from ..detection.automatic import dataset_of, is_tta, with_report
+from . import clearml_edits
 from .evaluations import Evaluations
 from .launch import launch
 
@@ -50,6 +51,7 @@ class Seams:
                 taps.listen(self)
                 taps.weights.file = taps.weights.iteration = None
                 patches.wrap(defaults, "default_setup", self._default_setup)
+                patches.wrap(defaults.DefaultTrainer, "__init__", self._make_trainer)
                 patches.wrap(build, "build_batch_data_loader", self._build_loader)
                 patches.wrap(Checkpointer, "load", self._load)
                 patches.wrap(TrainerBase, "train", self._train)
@@ -106,8 +108,15 @@ class Seams:
 
     def _default_setup(self, original: Original, cfg: Any, *args: Any, **kwargs: Any) -> Any:
         if configs.is_config(cfg):
+            if "clearml" in self._session.request.trackers:
+                clearml_edits.apply_at_setup(cfg)
             self._use_config(cfg)
         return original(cfg, *args, **kwargs)
+
+    def _make_trainer(self, original: Original, trainer: Any, cfg: Any, *args: Any, **kwargs: Any) -> None:
+        if configs.is_config(cfg) and "clearml" in self._session.request.trackers:
+            clearml_edits.apply_unless_set_up(cfg)
+        original(trainer, cfg, *args, **kwargs)
 
     def _build_loader(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         loader = original(*args, **kwargs)

@@ -157,6 +157,10 @@ class _ForRanks:
 _session: Session | None = None
 
 
+def current() -> Session | None:
+    return _session
+
+
 @contextmanager
 def tracking(request: Request) -> Iterator[Run]:
     global _session
