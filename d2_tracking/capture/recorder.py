@@ -167,7 +167,8 @@ class Recorder:
 
     def finish_at_exit(self, error: BaseException | None, is_latest: bool) -> None:
         with contain("end the run"):
-            if is_latest and self.active and self._completed and verdict_on(error):
+            stopped = self.verdict is not None and self.verdict[0] == "stopped"  # Too late to matter.
+            if is_latest and self.active and self._completed and verdict_on(error) and not stopped:
                 self.reopen()  # Training had completed, but the job went on to fail.
             self.finish(error)
 
