@@ -29,13 +29,21 @@ def board(store: Any, name: str) -> Any:
 
 def announce(store: Any, key: str, text: str) -> str:
     """The first text for a key stands, and is returned."""
-    standing: str = store.compare_set(key, "", text).decode()
-    store.add("news", 1)
-    return standing
+    # Not with `compare_set`, which in torch 1.13 builds its result without the GIL, and crashes.
+    if store.add(f"{key}/claims", 1) == 1:
+        _put(store, key, text)
+        store.add("news", 1)
+    return str(store.get(key).decode())
+
+
+def _put(store: Any, key: str, text: str) -> None:
+    store.set(key, text)
+    store.add(f"{key}/writes", 1)
 
 
 def _peek(store: Any, key: str) -> str:
-    return str(store.compare_set(key, "", "").decode())  # `get` would wait for a missing key.
+    """`get` would wait for a missing key, and older versions of torch have no `check`."""
+    return str(store.get(key).decode()) if store.add(f"{key}/writes", 0) else ""
 
 
 class Link:
@@ -70,7 +78,7 @@ class Link:
         return self._call(lambda store: announce(store, key, text), insist=True)
 
     def write(self, key: str, text: str) -> None:
-        self._call(lambda store: store.set(key, text))
+        self._call(lambda store: _put(store, key, text))
 
     def read(self, keys: Iterable[str]) -> list[str] | None:
         return self._call(lambda store: [_peek(store, key) for key in keys])
@@ -109,7 +117,7 @@ class Link:
             if isinstance(shared, dist.TCPStore):  # Its one connection is busy while torch waits for a key.
                 own = dist.TCPStore(shared.host, shared.port, timeout=timedelta(minutes=30))
             self._store = board(own, name)
-            self._store.set(f"process/{self.rank}", json.dumps(process.identify(os.getpid())))
+            _put(self._store, f"process/{self.rank}", json.dumps(process.identify(os.getpid())))
             self._store.add("linked", 1)
         for call, answer in iter(self._calls.get, None):
             result = None

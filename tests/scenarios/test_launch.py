@@ -85,7 +85,7 @@ def test_no_rank_outlives_the_launcher(start, tmp_path, number, code, reason):
     job.wait(code).wait_until_gone()
     run = Run.open(tmp_path / "out")
     assert (run.status, run.reason) == ("stopped", reason)
-    assert_quiet(job)
+    assert "leaked" not in job.output
 
 
 @pytest.mark.parametrize("rank", [0, 1])

@@ -272,9 +272,10 @@ def test_an_interrupt_ends_the_wait_for_delivery_and_leaves_the_run_completed(
     start, tmp_path, clearml_tracker
 ):
     def train(gate):
-        with d2_tracking.track("clearml", drain_seconds=1000, grace_seconds=1000):
+        with d2_tracking.track("clearml", project=project, drain_seconds=1000, grace_seconds=1000):
             CountingTrainer(extra=[at(25, lambda: gate("connected"))], max_iter=40).fit()
 
+    project = clearml_tracker.project
     job = start.function(train, clearml_tracker.env)
     job.reach("connected")
     only_run(clearml_tracker)
