@@ -68,7 +68,7 @@ class CocoFile:
             raise ValueError(f"cannot be read ({error.strerror}).") from None
         if not os.path.isdir(self.images):
             raise ValueError(f"its image folder {self.images} does not exist.")
-        encoding = json.detect_encoding(data)
+        encoding: str = json.detect_encoding(data)
         self.repaired = encoding != "utf-8" or not data.isascii()  # pycocotools uses the locale's encoding.
         try:
             text = data.decode(encoding)

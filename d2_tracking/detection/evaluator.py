@@ -39,7 +39,7 @@ class TrackingEvaluator(DatasetEvaluator):
             raise TypeError(f"dataset_name must be a data set's name, not {type(dataset_name).__name__}.")
         if dataset_name not in DatasetCatalog and dataset_name not in MetadataCatalog:
             raise ValueError(f"No data set is registered as {dataset_name!r}.")
-        if iteration is not None and (not isinstance(iteration, Integral) or iteration < 0):
+        if iteration is not None and (not isinstance(iteration, int | Integral) or iteration < 0):
             raise ValueError(f"iteration must be a whole number, 0 or more, not {iteration!r}.")
         if source is not None:
             registry.examine(source)

@@ -26,7 +26,7 @@ class ValidationLossHook(HookBase):
                 test sets of the trainer's config.
             model: by default the trainer's.
         """
-        if not isinstance(period, Integral) or isinstance(period, bool) or period < 0:
+        if not isinstance(period, int | Integral) or isinstance(period, bool) or period < 0:
             raise ValueError(f"period must be a whole number of iterations, 0 or more, not {period!r}.")
         if model is not None and not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
