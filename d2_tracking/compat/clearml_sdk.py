@@ -79,7 +79,6 @@ def init(**arguments: Any) -> Any:
     """Call it off the main thread, where the SDK cannot install signal handlers."""
     from clearml import Task
     from clearml.backend_interface.task.development.stop_signal import TaskStopSignal
-    from clearml.binding.environ_bind import PatchOsFork
 
     Task.set_random_seed(None)
     Task._report_subprocess_enabled = False
@@ -93,10 +92,17 @@ def init(**arguments: Any) -> Any:
             **arguments,
         )
     finally:
-        if hooks := Task._Task__exit_hook:
-            hooks.update_callback(None)  # Its exit handler waits for the server for ever.
-        PatchOsFork.patch_fork(None)  # It would start threads and hook signals in each forked loader worker.
-        PatchOsFork.unpatch_process_run()
+        _unhook()
+
+
+def _unhook() -> None:
+    from clearml import Task
+    from clearml.binding.environ_bind import PatchOsFork
+
+    if hooks := Task._Task__exit_hook:
+        hooks.update_callback(None)  # Its exit handler waits for the server for ever.
+    PatchOsFork.patch_fork(None)  # It would start threads and hook signals in each forked loader worker.
+    PatchOsFork.unpatch_process_run()
 
 
 def interrupt(thread: Thread) -> None:
@@ -112,6 +118,7 @@ def forget_task() -> None:
 
     os.environ.pop(_OWNER, None)
     Task._Task__main_task = None
+    _unhook()
 
 
 def _default_output_uri(task: Any) -> str:

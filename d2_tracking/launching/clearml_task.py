@@ -27,7 +27,7 @@ from .early_run import EarlyRun
 if TYPE_CHECKING:
     from clearml import Task
 
-_CREATION_SECONDS = 45  # The uploader reports a server that is down, or silent, well before.
+_CREATION_SECONDS = 60  # The uploader reports a server that is down, or silent, well before.
 
 _link: Link | None = None
 
@@ -87,7 +87,8 @@ def init_clearml(
             task_name=task_name(given.get("name") or os.path.basename(directory)),
             tags=given.get("tags"),
         )
-    if (progress := _wait_for_task(run.recorder)) and progress.id:
+    progress = _wait_for_task(run.recorder)
+    if progress and progress.id and found.get("id") in (None, progress.id):
         adoption.handed_over["clearml"] = found | TrackerSettings(id=progress.id)
         if not logger.isEnabledFor(logging.INFO):  # The log is not set up yet, so the URL went unseen.
             print(f"ClearML: {progress.url}", file=sys.stderr)

@@ -49,8 +49,8 @@ def _report_lost_edits(task: Task, held: Parameters, file: Json | None, config: 
         why = (
             "The script sets them afterwards, or they hold a redacted secret"
             if applied
-            else "A writer comes too late for that: call init_clearml(cfg) before the trainer is built, "
-            "or use track"
+            else "A writer comes too late for that. Before the model is built, call init_clearml(cfg), "
+            "or default_setup inside track"
         )
         notices.append(f"these edits were not applied: {', '.join(lost)}. {why}")
     if file and file.get("description") and file["description"] != _about(file.get("value", "")):
