@@ -1,5 +1,7 @@
 """`tasks.*`, but for changes of status."""
 
+import copy
+
 from .store import ApiError, changed, endpoint, new_document, now, pick, select
 
 _FIELDS = (
@@ -55,6 +57,21 @@ def create(store, request):
     _apply(store, task, request)
     store.tasks[task["id"]] = task
     return {"id": task["id"]}
+
+
+@endpoint("tasks.clone")
+def clone(store, request):
+    source = copy.deepcopy(store.get("task", request["task"]))
+    source["execution"]["artifacts"] = [a for a in source["execution"]["artifacts"] if a["mode"] != "output"]
+    changes = {
+        "name": request.get("new_task_name") or source["name"],
+        "parent": source.get("parent") or source["id"],
+        "system_tags": [tag for tag in source["system_tags"] if tag not in ("development", "archived")],
+        "runtime": {},
+        "models": {"input": source["models"]["input"]},
+        "output_dest": source["output"].get("destination"),
+    }
+    return create(store, source | changes)
 
 
 @endpoint("tasks.get_by_id")

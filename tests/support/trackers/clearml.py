@@ -159,6 +159,20 @@ class ClearMLTracker(TrackerUnderTest):
         self.call("tasks.update", task=run, system_tags=[])
         self.call("workers.status_report", worker=self.project, task=run, timestamp=int(time.time() * 1000))
 
+    def clone(self, run, edits=None, arguments=""):
+        """As in the UI: edits change a parameter's value alone, and arguments go after the script's path."""
+        clone = self.call("tasks.clone", task=run)["id"]
+        task = self.task(clone)
+        for path, value in (edits or {}).items():
+            section, _, name = path.rpartition("/")
+            section = section or "Config"
+            item = task["hyperparams"].get(section, {}).get(name, {"section": section, "name": name})
+            self.call("tasks.edit_hyper_params", task=clone, hyperparams=[item | {"value": value}])
+        if arguments:
+            entry_point = f"{task['script']['entry_point']} {arguments}"
+            self.call("tasks.edit", task=clone, script={"entry_point": entry_point})
+        return clone
+
     def stop_as_non_responsive(self, run):
         if self.server:
             self.server.stop_as_non_responsive(run)
