@@ -40,7 +40,10 @@ class Place:
         return None
 
     def holds(self, checkpoint: Path) -> bool:
-        return checkpoint.parent.resolve().is_relative_to(self.output_dir)
+        """Also in a subfolder, unless that is another job's output directory."""
+        folder = checkpoint.parent.resolve()
+        is_inside = folder.is_relative_to(self.output_dir)
+        return is_inside and (folder == Path(self.output_dir) or not (folder / DEFAULT_JOURNAL).is_dir())
 
     def run_of(self, checkpoint: Path | None) -> RunFolder | None:
         """The run that last saved this file, or else the latest."""

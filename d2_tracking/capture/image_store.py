@@ -12,6 +12,9 @@ from ..journal.appender import Appender
 from ..journal.records import Box, Image, Overlay
 from . import limits
 
+# Now, not on the encoder's thread: a loader worker forked during that import would wait for it for ever.
+PIL.Image.preinit()
+
 
 @dataclass(frozen=True)
 class Picture:

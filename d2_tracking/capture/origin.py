@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..delivery.boundary import warn_once
+from ..delivery.spawning import spawn
 from ..journal.records import Origin
 from ..journal.redaction import Redactor
 from . import limits
@@ -68,12 +69,11 @@ def _if_safe(code: str, what: str, redactor: Redactor) -> str:
 
 
 def _git(directory: str, *arguments: str) -> str:
-    with suppress(OSError, subprocess.SubprocessError):
-        return subprocess.run(
-            ["git", "--no-optional-locks", "-C", directory, *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            check=True,
-            timeout=10,
-        ).stdout.decode("utf-8", "replace")
+    command = ["git", "--no-optional-locks", "-C", directory, *arguments]
+    with suppress(OSError, subprocess.TimeoutExpired), spawn(command, stdout=subprocess.PIPE) as git:
+        try:
+            output = git.communicate(timeout=10)[0]
+        finally:
+            git.kill()
+        return output.decode("utf-8", "replace") if git.returncode == 0 else ""
     return ""

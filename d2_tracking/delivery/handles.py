@@ -15,6 +15,7 @@ import psutil
 from ..journal.folder import RunFolder
 from .boundary import contain
 from .lease import STALE_SECONDS, Lease
+from .spawning import spawn
 from .uploader import Job, Outcome, Uploader
 
 OUTLIVED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -29,11 +30,8 @@ class UploaderProcess:
         # The child inherits the mask, which protects it until it has handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, OUTLIVED_SIGNALS)
         try:
-            self._process = subprocess.Popen(
+            self._process = spawn(
                 [sys.executable, "-m", "d2_tracking.delivery", json.dumps(vars(job))],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
                 env=environment,
                 start_new_session=True,
             )
