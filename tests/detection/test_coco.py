@@ -4,6 +4,7 @@ import subprocess
 import sys
 import unicodedata
 
+import numpy as np
 import pytest
 
 from d2_tracking.detection.coco import register_everywhere
@@ -57,6 +58,7 @@ def test_untidy_files_train_and_a_perfect_model_scores_100(start, data, shapes, 
         from detectron2.engine import DefaultTrainer
         from detectron2.evaluation import COCOEvaluator
 
+        vars(np).setdefault("bool", bool)  # The 0.6 release uses it for masks; NumPy 1.24 to 1.26 lack it.
         register_everywhere([("shapes_train", *train), ("shapes_val", *val)])
         heads = ["MODEL.MASK_ON", True, "MODEL.ROI_MASK_HEAD.CONV_DIM", 4, "MODEL.KEYPOINT_ON", True]
         heads += ["MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS", 3, "MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS", [4]]

@@ -25,6 +25,7 @@ def test_the_quickstart_learns_its_own_data_and_says_how_to_see_the_run(start, t
     assert "val/predictions/1" in tensorboard_tracker.images(run.id)
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.skipif(not os.environ.get("BCCD_DIR"), reason="BCCD_DIR does not name the BCCD data set")
 def test_bccd_on_two_ranks_with_workers_reads_back_from_clearml_and_tensorboard(
     start, tmp_path, clearml_tracker, tensorboard_tracker
