@@ -98,7 +98,7 @@ class Session:
             registry.holder = self.hold
             undo.callback(self._release)
             undo.enter_context(Seams(self).installed())
-            undo.callback(self._extras.close)
+            undo.push(self._extras)  # The guards tell other ranks of an error.
             self._start_extras()
             yield
 
