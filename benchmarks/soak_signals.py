@@ -13,14 +13,27 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 
-from d2_tracking import Run
-from tests.support import jobs, launched
-from tests.support.ranks import FOREVER, assert_quiet, last_checkpoint
+from d2_tracking import Run, launch, track
+from tests.support import jobs
+from tests.support.ranks import FOREVER, CountingTrainer, Numbers, assert_quiet, last_checkpoint
 from tests.support.waiting import wait_for
 
-FLAGS = ("--num-gpus", 2, "--dist-url", "auto", "--workers", 1, "--track", "--steps")
 TARGETS = ("the launcher", "the process group", "every pid")
+
+
+def launching(steps):
+    """The launcher is forked from a warm process, and so are the loader workers. The ranks are spawned."""
+
+    def main():
+        CountingTrainer(data=torch.utils.data.DataLoader(Numbers(), num_workers=1), max_iter=steps).fit()
+
+    def launcher(gate):
+        with track():
+            launch(main, 2, worker_start_method="fork")
+
+    return launcher
 
 
 def terminate(job, target):
@@ -29,13 +42,13 @@ def terminate(job, target):
     elif target == "the process group":
         os.killpg(job.pid, signal.SIGTERM)
     else:
-        for process in job.processes():
+        for process in {psutil.Process(job.pid), *job.processes()}:
             with suppress(psutil.Error):
                 process.terminate()
 
 
 def soak(rounds, directory):
-    draw, out = random.Random(0), directory / "out"
+    draw, out = random.Random(rounds), directory / "out"
     environment = {"PYTHONPATH": jobs.ROOT, "OMP_NUM_THREADS": 1}
     saved, runs, times = -1, set(), []
 
@@ -45,7 +58,7 @@ def soak(rounds, directory):
 
     with jobs.Starter(directory) as start:
         for number in range(rounds):
-            job = start.script(launched.__file__, *FLAGS, FOREVER, env=environment)
+            job = start.function(launching(FOREVER), environment)
             wait_for(is_training, "training")
             time.sleep(draw.uniform(0, 2))
             terminate(job, target := TARGETS[number % len(TARGETS)])
@@ -61,7 +74,7 @@ def soak(rounds, directory):
             print(
                 f"{number + 1}: to {target}, saved iteration {saved}, gone in {times[-1]:.1f} s", flush=True
             )
-        start.script(launched.__file__, *FLAGS, saved + 21, env=environment).wait()
+        start.function(launching(saved + 21), environment).wait()
     assert (Run.open(out).status, Run.open(out).id) == ("completed", *runs)
     print(f"{rounds} stops, one run; gone in {sorted(times)[rounds // 2]:.1f} s, at most {max(times):.1f} s")
 

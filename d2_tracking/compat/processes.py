@@ -10,6 +10,8 @@ from multiprocessing import resource_tracker
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from torch.utils.data._utils import signal_handling
+
 
 def start_resource_tracker() -> bool:
     """Returns whether there was none. It keeps the signal mask of the calling thread."""
@@ -59,21 +61,22 @@ def override_pickling(reduce: Callable[[Any], Any]) -> None:
     ForkingPickler.reducer_override = staticmethod(reduce)  # type: ignore[assignment, method-assign]
 
 
-@contextmanager
-def around_loader_workers(
-    started: Callable[[], None], failed: Callable[[Callable[[], None]], None]
-) -> Iterator[None]:
-    """`started` runs in each forked worker. `failed` wraps the check in torch's SIGCHLD handler."""
-    from torch.utils.data._utils import signal_handling as module
+def on_loader_worker_start(started: Callable[[], None]) -> Callable[[], None]:
+    """`started` runs in each forked worker, after torch has set its handlers. Returns the undoing."""
 
-    set_handlers, check = module._set_worker_signal_handlers, module._error_if_any_worker_fails
-
-    def start() -> None:
-        set_handlers()
+    def start(original: Callable[[], None]) -> None:
+        original()
         started()
 
-    module._set_worker_signal_handlers, module._error_if_any_worker_fails = start, lambda: failed(check)
-    try:
-        yield
-    finally:
-        module._set_worker_signal_handlers, module._error_if_any_worker_fails = set_handlers, check
+    return _wrap_signal_handling("_set_worker_signal_handlers", start)
+
+
+def around_loader_worker_check(around: Callable[[Callable[[], None]], None]) -> Callable[[], None]:
+    """Wraps the check that raises from torch's SIGCHLD handler. Returns the undoing."""
+    return _wrap_signal_handling("_error_if_any_worker_fails", around)
+
+
+def _wrap_signal_handling(name: str, around: Callable[[Any], object]) -> Callable[[], None]:
+    original = getattr(signal_handling, name)
+    setattr(signal_handling, name, lambda: around(original))
+    return lambda: setattr(signal_handling, name, original)

@@ -3,6 +3,7 @@
 import os
 import signal
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from detectron2.engine import HookBase
@@ -69,11 +70,8 @@ class Preemption:
         patches.wrap(Checkpointer, "save", save_atomically)  # The deadline may fall into any save.
         undo.enter_context(monitor.signals.held(over_users=True))
         if on_main_thread():
-            undo.enter_context(
-                processes.around_loader_workers(
-                    lambda: outlive_signals(rank, lambda: os.getppid() != rank), self._check_workers
-                )
-            )
+            outlive = partial(outlive_signals, rank, lambda: os.getppid() != rank)
+            undo.callback(processes.on_loader_worker_start(outlive))
         if follower := registry.current():
             undo.callback(setattr, follower.recorder, "on_abort", follower.recorder.on_abort)
             follower.recorder.on_abort = self._abort
@@ -136,11 +134,3 @@ class Preemption:
         follower = registry.current()
         reason = follower.recorder.verdict[1] if follower and follower.recorder.verdict else "Abort"
         self._monitor.end(Ending("stopped", reason, 128 + signal.SIGTERM))
-
-    def _check_workers(self, check: Callable[[], None]) -> None:
-        """torch raises wherever the main thread is, even in a save, when a signal has ended a worker."""
-        try:
-            check()
-        except RuntimeError as error:
-            if not self._monitor.explains(error):
-                raise

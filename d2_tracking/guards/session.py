@@ -14,6 +14,7 @@ from typing import Any
 from detectron2.engine import TrainerBase
 
 from ..capture import outcome, registry
+from ..compat import processes
 from ..compat.patches import Patches
 from .ending import Ending, is_interactive
 from .monitor import Monitor
@@ -90,12 +91,24 @@ def _listening(monitor: Monitor) -> Iterator[None]:
     patches.wrap(TrainerBase, "after_train", partial(_after_train, monitor))
     outcome.witnesses.append(witness)
     (trainers_log := logging.getLogger(TrainerBase.__module__)).addFilter(is_worth_logging)
+    restore_check = processes.around_loader_worker_check(partial(_check_workers, monitor))
     try:
         yield
     finally:
+        if is_interactive() or not monitor.departure:  # Else the signal may yet reach a worker.
+            restore_check()
         trainers_log.removeFilter(is_worth_logging)
         outcome.witnesses.remove(witness)
         patches.undo()
+
+
+def _check_workers(monitor: Monitor, check: Callable[[], None]) -> None:
+    """When a signal has ended a loader worker, torch raises wherever the main thread is, even in a save."""
+    try:
+        check()
+    except RuntimeError as error:
+        if not monitor.explains(error):
+            raise
 
 
 def _testify(monitor: Monitor) -> outcome.Verdict | None:

@@ -9,6 +9,7 @@ import torch
 
 from ..capture import adoption
 from ..compat import distributed
+from ..delivery.boundary import logger
 from ..guards.ending import Stopped
 from . import cluster, notebook, rendezvous
 from .crew import Crew
@@ -119,4 +120,5 @@ def _pass_on_ending(crew: Crew) -> None:
             f"\n\n-- Rank {ending.rank} failed first:\n{ending.reason.removeprefix(f'rank {ending.rank}: ')}"
         )
         raise torch.multiprocessing.ProcessRaisedException(message, ending.rank, crew.pid_of(ending.rank))
+    logger.error("The job ends: %s", ending.reason.splitlines()[0])
     raise Stopped(ending.code)

@@ -109,10 +109,10 @@ def shows_own_streams() -> bool:
 
 
 def redirect(output: Sequence[Connection]) -> None:
-    for descriptor, (pipe, stream) in enumerate(zip(output, (sys.stdout, sys.stderr), strict=False), 1):
+    for descriptor, (pipe, name) in enumerate(zip(output, ("stdout", "stderr"), strict=False), 1):
         os.dup2(pipe.fileno(), descriptor)
         pipe.close()
-        stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
+        setattr(sys, name, os.fdopen(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False))
 
 
 class Relay:

@@ -2,15 +2,18 @@ import os
 import signal
 import threading
 
+import psutil
 import pytest
 from detectron2.engine import TrainerBase
 from detectron2.utils.events import EventStorage
 from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
+from torch.utils.data import DataLoader
 
 from d2_tracking import PreemptionHook, WatchdogHook
 from d2_tracking.capture.options import Options
 from d2_tracking.guards.automatic import guarded
-from tests.support.ranks import CountingTrainer, at, last_checkpoint
+from tests.support.ranks import CountingTrainer, Numbers, assert_quiet, at, last_checkpoint
+from tests.support.waiting import wait_for
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP, signal.SIGURG)
 
@@ -83,6 +86,21 @@ def test_an_ignored_signal_stays_ignored_and_an_earlier_handler_runs_after_the_s
 
     output = start.function(train).wait(138).output
     assert output.count("requeue from 6") == output.count("Saved model_") == 1
+
+
+def test_a_loader_worker_that_the_signal_reaches_after_the_save_disturbs_nothing(start):
+    def train(gate):
+        batches = iter(DataLoader(Numbers(), num_workers=1, multiprocessing_context="fork"))
+        stop = at(3, lambda: os.kill(os.getpid(), signal.SIGTERM))
+        try:
+            CountingTrainer(extra=[PreemptionHook(), stop], data=batches).fit()
+        finally:
+            (worker,) = psutil.Process().children()
+            worker.kill()
+            wait_for(lambda: worker.status() == psutil.STATUS_ZOMBIE)
+            signal.raise_signal(signal.SIGCHLD)
+
+    assert_quiet(start.function(train).wait(143))
 
 
 def test_a_signal_to_a_forked_child_is_not_taken_for_the_parents(start):

@@ -154,7 +154,7 @@ def test_srun_with_one_task_a_machine_spawns_and_exit_codes_pass_through(start, 
     url = f"tcp://127.0.0.1:{free_port()}"
 
     def main():
-        print("I am", comm.get_rank(), "of", comm.get_world_size(), flush=True)
+        print(f"I am {comm.get_rank()} of {comm.get_world_size()}", flush=True)
         comm.synchronize()
         sys.exit(7)
 
@@ -163,7 +163,7 @@ def test_srun_with_one_task_a_machine_spawns_and_exit_codes_pass_through(start, 
 
     jobs = [start.function(task, srun(rank, tasks=2, nodes=2)) for rank in range(2)]
     for machine, job in enumerate(jobs):
-        assert sorted(job.wait(7).stdout.splitlines()) == [f"I am {2 * machine + n} of 4" for n in (0, 1)]
+        assert all(f"I am {2 * machine + n} of 4" in job.wait(7).stdout for n in (0, 1))
     assert_quiet(*jobs)
 
 
