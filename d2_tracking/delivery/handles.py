@@ -38,7 +38,7 @@ class UploaderProcess:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._lease = Lease(RunFolder(Path(job.folder)), job.tracker)
-        self._started = time.time()
+        self._alive_at = time.time()
         self._seen_stopped = False
 
     def outcome(self) -> int | None:
@@ -52,7 +52,8 @@ class UploaderProcess:
             self._seen_stopped = psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
         if was_stopped and self._seen_stopped:
             return True
-        return time.time() - max(self._started, self._lease.pulse()) > 2 * STALE_SECONDS
+        self._alive_at = max(self._alive_at, self._lease.pulse())  # A released lease has no pulse.
+        return time.time() - self._alive_at > 2 * STALE_SECONDS
 
     def end(self) -> None:
         if self._process.poll() is None:
