@@ -1,6 +1,5 @@
 """`d2-tracking sync` of a run that MLflow has never seen, beside a bare `log_batch` loop."""
 
-import shutil
 from pathlib import Path
 from statistics import mean
 
@@ -11,18 +10,16 @@ from .lab import Lab
 def measure(lab: Lab) -> list[str]:
     writes = lab.size(4500)
     points = writes * len(journals.SERIES)
-    job = lab.job(journals.record, 0)
-    job.hear()
-    job.ask(writes)
-    job.tell(None)
-    job.wait()
-
     ours, bare, loop = [], [], []
     for is_ours in (True, False, False, True):  # The database grows, which this order evens out.
         site = lab.site("mlflow")
         if is_ours:
-            copy = shutil.copytree(job.directory / "out", job.directory / f"copy{len(ours)}")
-            ours.append(points / commands.sync(copy, "mlflow", site.env).seconds)
+            job = lab.job(journals.record, 0, at=[site])
+            job.hear()
+            job.ask(writes)
+            job.tell(None)
+            job.wait()
+            ours.append(points / commands.sync(job.directory / "out", "mlflow", site.env).seconds)
         else:
             script = Path(__file__).with_name("bare_batches.py")
             finished = commands.python(script, writes, *journals.SERIES, env=site.env)

@@ -5,9 +5,10 @@ import pickle
 import signal
 import socket
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -57,21 +58,20 @@ class Job:
         return self._read("output")
 
     def hear(self, seconds: float = _PATIENCE) -> Any:
-        """The next message. Raises `TimeoutError`, or `EOFError` if the job has hung up."""
-        try:
-            if self._connection is None:
-                self._listener.settimeout(0.1)
-                for _ in range(int(seconds * 10) + 1):
-                    with suppress(TimeoutError):
-                        self._connection = Connection(self._listener.accept()[0].detach())
-                        break
-                    if self.code is not None:
-                        raise EOFError
-            if self._connection is None or not self._connection.poll(seconds):
-                raise TimeoutError(f"a job was silent for {seconds} s\n{self.output[-3000:]}")
-            return self._connection.recv()
-        except (EOFError, ConnectionError):
-            raise EOFError(f"a job ended early\n{self.output[-3000:]}") from None
+        """The next message. Raises `TimeoutError`, or `EOFError` if the job has ended."""
+        deadline = time.monotonic() + seconds
+        with suppress(EOFError, ConnectionError):
+            while True:
+                has_ended = self.code is not None  # A fork of the job may keep its connection open.
+                if wait([self._connection or self._listener], 0.2):
+                    if self._connection:
+                        return self._connection.recv()
+                    self._connection = Connection(self._listener.accept()[0].detach())
+                elif has_ended:
+                    break
+                elif time.monotonic() > deadline:
+                    raise TimeoutError(f"a job was silent for {seconds} s\n{self.output[-3000:]}")
+        raise EOFError(f"a job ended early\n{self.output[-3000:]}")
 
     def tell(self, message: Any = None) -> None:
         assert self._connection

@@ -56,14 +56,16 @@ def run(lab: Lab, plan: Plan) -> report.Row:
 
     steps = len(course.moments) - 1 + (0 if plan.fault == "down" else victims.FAULT_AT)
     written = victims.WRITES if course.trained else steps // workload.PERIOD if course.struck else 0
-    points = f"{len(site.iterations('total_loss')) if site else _local_points(job, plan.ours)} of {written}"
+    due = {workload.PERIOD * number - 1 for number in range(1, written + 1)}
+    arrived = site.iterations("total_loss") if site else _local_points(job, plan.ours)
+    points = f"{len(due & arrived)} of {written}"
     status = (
         (site.status() or "no run") if site else Run.open(job.directory / "out").status if plan.ours else ""
     )
     if site and plan.ours and plan.fault in ("down", "killed", "frozen"):
         site.proxy.up()
         commands.sync(job.directory / "out", plan.tracker, site.env)
-        points += f"; {len(site.iterations('total_loss'))} after `sync`"
+        points += f"; {len(due & site.iterations('total_loss'))} after `sync`"
         status += f"; {site.status()} after `sync`"
     if plan.fault == "images" and isinstance(site, sites.MLflow):
         notes.append(f"{site.images()} of {victims.WRITES} images")
@@ -77,14 +79,14 @@ def run(lab: Lab, plan: Plan) -> report.Row:
         return "stuck", f"over {BOUND} s", "", points, status, ", ".join(notes)
     ending = report.number(waited, "s") if ended else f"over {waited:.0f} s"
     training = "survived" if course.trained else f"ended ({code})"
-    timed = len(course.moments) > 1
+    timed = len(course.moments) > 2
     return training, stall if timed else "", ending if course.struck else "", points, status, ", ".join(notes)
 
 
 def _follow(job: Job, site: sites.Site | None, plan: Plan) -> _Course:
     course = _Course()
     try:
-        while not course.trained and not (course.struck and job.code is not None):
+        while not course.trained and not (plan.fault == "orphans" and job.code is not None):
             message = job.hear(BOUND) if course.struck else job.hear()
             if message == "begun":
                 contenders.wait_for_runs([site] if site else [])
@@ -147,10 +149,10 @@ def _wait(condition: Callable[[], bool], seconds: float) -> bool:
     return met
 
 
-def _local_points(job: Job, ours: bool) -> int:
+def _local_points(job: Job, ours: bool) -> set[int]:
     if ours:
-        return len(sites.event_reader(job.directory / "out")())
-    return sum("total_loss" in row for row in _stock_rows(job))
+        return sites.event_reader(job.directory / "out")()
+    return {int(row["iteration"]) for row in _stock_rows(job) if "total_loss" in row}
 
 
 def _stock_rows(job: Job) -> list[dict[str, float]]:

@@ -71,7 +71,8 @@ def train(line: Line, plan: Plan) -> None:
     trainer.checkpointer = DetectionCheckpointer(model, "out", trainer=trainer)
 
     def before_step(trainer: Any) -> None:
-        if trainer.iter == workload.PERIOD and plan.fault != "down":
+        # A long wait for the run would count as the hang.
+        if trainer.iter == workload.PERIOD and plan.fault not in ("down", "collective"):
             line.ask("begun")
         if trainer.iter == FAULT_AT and plan.fault != "down":
             line.ask("fault")
