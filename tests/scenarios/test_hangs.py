@@ -1,5 +1,6 @@
 """A hang is explained, and what is merely slow is not a hang."""
 
+import ctypes
 import os
 import signal
 import threading
@@ -105,6 +106,15 @@ def test_a_stopped_rank_is_named(start, tmp_path, stopped):
     os.kill(jobs[stopped].pid, signal.SIGCONT)
     assert_quiet(*(job.wait() for job in jobs))
     assert Run.open(tmp_path / "out").status == "completed"
+
+
+def test_a_rank_that_holds_the_gil_is_named(start):
+    def hold_the_gil():
+        ctypes.PyDLL(None).sleep(1000)
+
+    jobs = start_ranks(start, lambda gate: watched(at(5, hold_the_gil, rank=1), on_hang="abort").fit())
+    first, _ = headline(jobs[0].wait(1).output).split("; ")
+    assert first.startswith("rank 1 does not answer") and "holding the GIL" in first
 
 
 def test_a_slow_start_and_a_slow_evaluation_are_not_hangs(start, tmp_path):
