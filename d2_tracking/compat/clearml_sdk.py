@@ -5,7 +5,7 @@ import os
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from threading import Thread
 from typing import Any
 
@@ -84,7 +84,7 @@ def init(**arguments: Any) -> Any:
     Task._report_subprocess_enabled = False
     TaskStopSignal.enabled = False  # On Abort it would kill every process, the uploader too.
     try:
-        return Task.init(
+        task = Task.init(
             auto_connect_frameworks=_Nothing(detect_repository=False),
             auto_connect_arg_parser=False,
             auto_connect_streams=False,
@@ -93,6 +93,10 @@ def init(**arguments: Any) -> Any:
         )
     finally:
         _unhook()
+    # The reporter would make this semaphore seconds from now, and pin the start method then.
+    with suppress(AttributeError):
+        task._reporter._report_service._res_waiting._create()
+    return task
 
 
 def _unhook() -> None:

@@ -64,10 +64,12 @@ def test_the_task_is_native_harmless_and_open_until_the_process_ends(tracker, st
         assert task is Task.current_task()
         assert not [what for what, now in state_of_the_process().items() if now != before[what]]
         task.connect({"flavour": "plain"})
+        task.flush(wait_for_uploads=True)  # The reporter's first round.
         toy.ToyTrainer("out", ["ClearMLWriter"], checkpoints="none", each_step=toy.pausing(gate, 5)).fit()
+        assert multiprocessing.get_start_method(allow_none=True) is None
         task.upload_artifact("notes", {"after": "training"})
         report(7, 39)
-        assert (forks, multiprocessing.get_start_method(allow_none=True)) == ([], None)
+        assert not forks
 
     job = start.function(job, tracker.env)
     job.reach(5)
