@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -47,7 +48,15 @@ def _isolate():
     )
 
 
+def _let_jobs_hear_signals():
+    """A suite started with `&` or under nohup would pass SIGINT or SIGHUP on to its jobs as ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda number, frame: None)
+
+
 _isolate()
+_let_jobs_hear_signals()
 
 
 @pytest.fixture(params=_TRACKERS)

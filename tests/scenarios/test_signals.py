@@ -24,7 +24,6 @@ from tests.support.ranks import (
     at,
     free_port,
     last_checkpoint,
-    let_jobs_hear_signals,
     notes,
     plain_loop,
     start_ranks,
@@ -32,7 +31,6 @@ from tests.support.ranks import (
 from tests.support.waiting import wait_for
 
 UNDER_WAY = "training is under way"
-let_jobs_hear_signals()
 
 
 def hooked(*extra, grace_seconds=25, **arguments):

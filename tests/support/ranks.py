@@ -1,7 +1,6 @@
 """A toy model under real DDP, and cheap ranks for it, forked from a warm process."""
 
 import json
-import signal
 import socket
 import time
 from pathlib import Path
@@ -144,10 +143,3 @@ def assert_quiet(*jobs):
         assert all("iopath" in line for line in following), job.output[-5000:]
         for noise in ("leaked", "resource_tracker", "terminate called", "frame #", "Tracking could not"):
             assert noise not in job.output, job.output[-5000:]
-
-
-def let_jobs_hear_signals():
-    """A suite started with `&` or under nohup would pass SIGINT or SIGHUP on to its jobs as ignored."""
-    for number in (signal.SIGINT, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_IGN:
-            signal.signal(number, lambda number, frame: None)
