@@ -1,5 +1,6 @@
 """The private side of ClearML's SDK, inside a training process. Importing this does not import it."""
 
+import ctypes
 import multiprocessing
 import os
 import random
@@ -110,10 +111,9 @@ def _unhook() -> None:
 
 
 def interrupt(thread: Thread) -> None:
-    """The SDK repeats a failed request for ever, whatever its settings are."""
-    from clearml.utilities.lowlevel.threads import kill_thread
-
-    kill_thread(thread)
+    """The SDK repeats a failed request for ever, whatever its settings are, and after any `Exception`."""
+    if thread.ident and thread.is_alive():
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
 
 
 def forget_task() -> None:
