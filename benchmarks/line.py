@@ -5,6 +5,7 @@ Jobs are forked from a process that has imported detectron2, which saves five se
 the SDKs learn how a run ended.
 """
 
+import gc
 import os
 import pickle
 import signal
@@ -48,6 +49,7 @@ def _serve() -> Path:
     import torch._dynamo  # The first optimizer imports it.
     import torch.utils.tensorboard  # noqa: F401
 
+    gc.freeze()  # Or each job would copy most of these pages, if only when it exits.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for request in sys.stdin:
         if os.fork():

@@ -33,7 +33,7 @@ def measure(lab: Lab) -> list[str]:
     helpers = jobs["tracked"].process.children(recursive=True)
     helpers_before = machine.cpu_seconds(helpers)
     turns: dict[str, list[tuple[float, float, float]]] = {name: [] for name in jobs}
-    rounds = lab.size(36)
+    rounds = lab.size(30)
     for order in itertools.islice(itertools.cycle(itertools.permutations(jobs)), rounds):
         for name in order:
             turns[name].append(jobs[name].ask())
