@@ -33,7 +33,7 @@ class Snapshot:
 
 STOPPED, DEAD = "stopped by SIGSTOP or a debugger", "dead"
 UNKNOWN = "stopped, dead, cut off or holding the GIL"
-UNGUARDED = "it has not started its watchdog"
+UNGUARDED = f"it never has: no watchdog, or from the start {UNKNOWN}"
 
 
 def is_hang(snapshots: Iterable[Snapshot], seconds: float) -> bool:

@@ -142,11 +142,17 @@ def test_a_slow_start_and_a_slow_evaluation_are_not_hangs(start, tmp_path):
     assert HANGS not in jobs[0].output and Run.open(tmp_path / "out").status == "completed"
 
 
+def block_at_21(step):
+    """At the top level, since cloudpickle drops the file name of a function that it sends by value."""
+    if step == 21:
+        threading.Event().wait()
+
+
 def test_a_plain_loop_is_watched_off_the_main_thread_and_idle_time_is_not(start, tmp_path):
     def train():
         with d2_tracking.track(hang_seconds=1, on_hang="abort"):
             time.sleep(2)
-            plain_loop(each_step=lambda step: step == 21 and threading.Event().wait())
+            plain_loop(each_step=block_at_21)
 
     def in_thread(gate):
         (thread := threading.Thread(target=train)).start()

@@ -22,7 +22,7 @@ class TrackerUnderTest(ABC):
 
     @abstractmethod
     def scalars(self, run):
-        """{the tracker's name for a series: [(iteration, value), ...]}, sorted by iteration, repeats included."""
+        """{the tracker's name for a series: [(iteration, value), ...]}, by iteration, with any repeats."""
 
     @abstractmethod
     def images(self, run):
