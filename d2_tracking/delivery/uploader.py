@@ -57,13 +57,13 @@ class _Worker:
         self._delivery = delivery
         self._step = step
         self._failing_since = 0.0
-        self._tick = _TICK
+        self._hurried_since: float | None = None
         self._stopped = False
         self._wake = threading.Event()
         threading.Thread(target=self._run, name=f"d2_tracking {lane.name}", daemon=True).start()
 
     def hurry(self) -> None:
-        self._tick = _HURRIED_TICK
+        self._hurried_since = time.monotonic()
         self._wake.set()
 
     def stop(self) -> None:
@@ -75,7 +75,7 @@ class _Worker:
             self.busy_since = now = time.monotonic()
             pause = min(30, max(0.5, (now - self._failing_since) / 10)) if self.failures else 0.5
             with contain("deliver", self._failed):
-                pause = 0 if self._step() else self._tick
+                pause = 0 if self._step() else _pause(self._hurried_since)
                 if self._delivery.opened and self.lane.healthy:
                     self.failures = 0
                     self._delivery.set_problem(self.lane.name, None)
@@ -120,7 +120,7 @@ class Uploader:
     def run(self) -> Outcome:
         try:
             while (outcome := self._check()) is None:
-                if self._stop.wait(_TICK if self._goal is None else _HURRIED_TICK):
+                if self._stop.wait(_pause(None if self._goal is None else self._ending_since)):
                     return Outcome.GAVE_UP
             return outcome
         finally:
@@ -231,6 +231,13 @@ class Uploader:
             closing.join(min(patience, 0.2) if delivery.progress.problems else patience)
             delivery.retire()
         self._lease.release()
+
+
+def _pause(hurried_since: float | None) -> float:
+    """Short when the end begins, then longer: behind a long backlog, polling takes CPU from sending."""
+    if hurried_since is None:
+        return _TICK
+    return min(_TICK, max(_HURRIED_TICK, (time.monotonic() - hurried_since) / 50))
 
 
 def _close(delivery: Delivery) -> None:
