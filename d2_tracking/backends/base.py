@@ -55,7 +55,7 @@ class Backend(ABC):
     batches, and must not show twice. Any exception but `Refused` and `Gone` counts as `Unavailable`.
     """
 
-    batch_points = 1000  # `send` gets about this many scalars at a time.
+    batch_points = 1000  # `send` gets at most this many scalars, unless one record holds more.
 
     def __init__(self, target: Target) -> None:
         self.target = target

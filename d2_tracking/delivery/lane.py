@@ -77,10 +77,13 @@ class Lane:
             begin = end = self.sent.get(key, 0)
             batch: list[Entry] = []
             size = 0
-            for end, entries in unsent(self.name, segment, begin, horizons):
-                batch += entries
+            for line_end, entries in unsent(self.name, segment, begin, horizons):
                 size += sum(len(e.record.values) if isinstance(e.record, Scalars) else 1 for e in entries)
-                if size >= self._batch_size or end - begin >= _MOST_BYTES:
+                if batch and size > self._batch_size:
+                    break  # A few points over would cost a request of their own.
+                batch += entries
+                end = line_end
+                if end - begin >= _MOST_BYTES:
                     break
             if end > begin:
                 receipts = self._hand_over(batch) if batch else []
