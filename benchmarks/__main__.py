@@ -7,9 +7,9 @@ import signal
 import sys
 import time
 import traceback
-from contextlib import closing
 
 from d2_tracking.delivery.boundary import contain
+from tests.support.isolation import isolate
 
 from . import machine
 
@@ -43,17 +43,18 @@ def main() -> None:
         traceback.print_exception(error)
         failures.append(error)
 
-    with closing(machine.isolate()):
-        from .lab import Lab  # The SDKs read their switches when they are imported.
+    isolate()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    from .lab import Lab  # The SDKs read their switches when they are imported.
 
-        print(machine.describe(), end="\n\n", flush=True)
-        with Lab(arguments.quick) as lab:
-            for name in arguments.sections or SECTIONS:
-                print(f"[{time.monotonic() - began:4.0f} s] {name}", file=sys.stderr, flush=True)
-                parts = ["**Not measured**: see the error."]
-                with contain(name, fail), lab.section():
-                    parts = importlib.import_module(f".{name}", __package__).measure(lab)
-                print(f"### {SECTIONS[name]}", *parts, sep="\n\n", end="\n\n", flush=True)
+    print(machine.describe(), end="\n\n", flush=True)
+    with Lab(arguments.quick) as lab:
+        for name in arguments.sections or SECTIONS:
+            print(f"[{time.monotonic() - began:4.0f} s] {name}", file=sys.stderr, flush=True)
+            parts = ["**Not measured**: see the error."]
+            with contain(name, fail), lab.section():
+                parts = importlib.import_module(f".{name}", __package__).measure(lab)
+            print(f"### {SECTIONS[name]}", *parts, sep="\n\n", end="\n\n", flush=True)
     size = "reduced sizes" if arguments.quick else "full sizes"
     print(f"This run took {time.monotonic() - began:.0f} s at {size}. Load average before it: {load:.1f}.")
     sys.exit(bool(failures))

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import socket
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,35 +12,6 @@ import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
 MB = 1e6
-
-
-def isolate() -> socket.socket:
-    """Keep the SDKs from the user's accounts and from calling home, for as long as the socket is open."""
-    for name in list(os.environ):
-        if name == "RANK" or name.startswith(
-            ("CLEARML_", "TRAINS_", "MLFLOW_", "WANDB_", "D2_TRACKING_", "SLURM_")
-        ):
-            del os.environ[name]
-    dead_end = socket.socket()  # It never listens, so connections are refused.
-    dead_end.bind(("127.0.0.1", 0))
-    nowhere = f"http://127.0.0.1:{dead_end.getsockname()[1]}"
-    for name, value in {"http_proxy": nowhere, "https_proxy": nowhere, "no_proxy": "127.0.0.1"}.items():
-        os.environ[name] = os.environ[name.upper()] = value  # ClearML's update check has no switch.
-    os.environ.update(
-        DO_NOT_TRACK="true",
-        MLFLOW_DISABLE_TELEMETRY="true",
-        WANDB_ERROR_REPORTING="false",
-        WANDB_BASE_URL=nowhere,
-        WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL=nowhere,
-        CLEARML_API_HOST=nowhere,
-        CLEARML_WEB_HOST=nowhere,
-        CLEARML_FILES_HOST=nowhere,
-        CLEARML_AGENT_HOST_IP="127.0.0.1",
-        CUDA_VISIBLE_DEVICES="",
-        OMP_NUM_THREADS="1",
-        PYTHONPATH=os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)])),
-    )
-    return dead_end
 
 
 def describe() -> str:
