@@ -12,7 +12,7 @@ demo: env
 	$(RUN) $(BIN)/python projects/Quickstart/train.py
 
 test: env
-	$(RUN) $(BIN)/python -m pytest -n 2
+	$(RUN) $(BIN)/python -m pytest -n 3 --dist loadgroup
 
 lint: env
 	$(BIN)/ruff check
