@@ -1,8 +1,11 @@
 """A run that is open before there is a trainer, and stays open after it, with or without a writer."""
 
+import dis
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 from typing import Any, NoReturn
 
 from detectron2.utils.events import EventStorage
@@ -32,11 +35,11 @@ class EarlyRun:
         self._patches.wrap(EventStorage, "iter", self._step)
         self._exit, sys.exit = sys.exit, self._note_exit
         self._exited: SystemExit | None = None
+        self._script = _outermost_frame()
 
     def note_exit_code(self) -> None:
         """At exit. Python shows its exit handlers no `SystemExit`."""
-        trace = self._exited.__traceback__ if self._exited else None
-        if trace and trace.tb_frame.f_back is None and outcome.verdict_on(self._exited):  # Not caught.
+        if self._exited and _has_ended_by_exception(self._script):  # Or the script caught it.
             self.recorder.note_error(self._exited)
 
     def end(self) -> None:
@@ -73,3 +76,17 @@ class EarlyRun:
         except SystemExit as error:
             self._exited = error
             raise
+
+
+def _outermost_frame() -> FrameType | None:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame and frame.f_back:
+        frame = frame.f_back
+    return frame
+
+
+def _has_ended_by_exception(script: FrameType | None) -> bool:
+    """By its last instruction: before Python 3.12, an uncaught `SystemExit` gets no traceback to tell by."""
+    if script is None or script is _outermost_frame():
+        return False
+    return not dis.opname[script.f_code.co_code[script.f_lasti]].startswith("RETURN")
