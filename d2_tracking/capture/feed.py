@@ -1,6 +1,7 @@
 """One `EventStorage`, read piece by piece into a recording."""
 
 import math
+import re
 import time
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from .recording import Recording
 from .scalars import Points, ScalarReader, SeriesLimit
 
 THROUGHPUT = "throughput/images_per_second"
+_OF_TRAINING = re.compile(r"lr|(?!.*(val|test)).*loss.*")
 
 
 def first_iteration(storage: Any) -> int:
@@ -24,11 +26,13 @@ def first_iteration(storage: Any) -> int:
 
 def holds_only_results(storage: Any) -> bool:
     """People open a storage at a checkpoint's iteration just to write its evaluation. That is no resume."""
-    names = list(storage.histories())
-    if not names or "lr" in names or "total_loss" in names:
-        return False
+    histories = dict(storage.histories())
+    for name, history in histories.items():
+        latest = [iteration for _, iteration in history.values()[-2:]]
+        if _OF_TRAINING.fullmatch(name) or (latest and latest[-1] - latest[0] == 1):
+            return False
     has_moved = storage.iter != first_iteration(storage)
-    return any(map(is_headline, names)) or not (has_moved or any("loss" in name for name in names))
+    return bool(histories) and (any(map(is_headline, histories)) or not has_moved)
 
 
 class Feed:
@@ -48,9 +52,11 @@ class Feed:
             or seen.histograms
         )
 
-    def record_scalars(self, storage: Any, recording: Recording, images_per_step: int | None) -> Points:
+    def record_scalars(
+        self, storage: Any, recording: Recording, images_per_step: int | None, smoothed: bool
+    ) -> Points:
         """Returns the points of those series that are put only now and then."""
-        points = self._scalars.read(storage)
+        points = self._scalars.read(storage, smoothed)
         if points:
             latest = max(points)
             if images_per_step and (seconds := self._step_seconds(latest, points[latest])):

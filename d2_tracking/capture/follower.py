@@ -85,7 +85,7 @@ class Follower:
         self.read(storage)
         self.interrupt_if_aborted()
 
-    def read(self, storage: Any) -> None:
+    def read(self, storage: Any, smoothed: bool = True) -> None:
         if not self.recorder.active:
             return
         with self.recorder.lock, contain("record"):
@@ -93,9 +93,8 @@ class Follower:
             if (self._begun and self.recorder.recording) or feed.has_news(storage):
                 recording = self._recording(storage)
                 config = self.recorder.description.config
-                self._checkpoints.evaluated(
-                    feed.record_scalars(storage, recording, config.images_per_step if config else None)
-                )
+                batch = config.images_per_step if config else None
+                self._checkpoints.evaluated(feed.record_scalars(storage, recording, batch, smoothed))
                 self.recorder.iteration = int(storage.iter)
                 feed.record_media(storage, recording)
                 self._record_checkpoints(ending=False)
@@ -115,10 +114,11 @@ class Follower:
     def close(self) -> None:
         storage = events.current_storage()
         if storage is not None and self.follows(storage):
-            self.read(storage)
-        if storage is not None and self.follows(storage) and taps.sighting(storage).start is not None:
-            self._ends_with_storage = True  # Later hooks may still put results, or raise.
-        elif not self.held:
+            if taps.sighting(storage).start is not None:
+                self._ends_with_storage = True  # Later hooks may still put results, or raise.
+                return
+            self._read_the_rest(storage)
+        if not self.held:
             self.finish(sys.exc_info()[1])
 
     def finish(self, error: BaseException | None = None) -> None:
@@ -168,7 +168,7 @@ class Follower:
             return
         if failed_early:
             self._recording(storage)
-        self.read(storage)
+        self._read_the_rest(storage)
         self.spent = True
         if self.recorder.recording and self.recorder.recording.role == "training":
             taps.weights.file = None
@@ -197,6 +197,10 @@ class Follower:
             if recorder.folder and recorder.recording:
                 self._checkpoints.saved(file, iteration, recorder.options.checkpoints)
                 recorder.folder.note_saved(file.name, iteration)
+
+    def _read_the_rest(self, storage: Any) -> None:
+        """Losses get a point only at an iteration that was written, as in `metrics.json`."""
+        self.read(storage, smoothed=self.recorder.iteration == storage.iter)
 
     def _feed(self, storage: Any) -> Feed:
         if storage not in self._feeds:

@@ -34,7 +34,8 @@ class ScalarReader:
             for name, history in list(storage.histories().items())
         )
 
-    def read(self, storage: Any) -> Points:
+    def read(self, storage: Any, smoothed: bool = True) -> Points:
+        """Without `smoothed`, the series that give one point a write give none."""
         points: Points = {}
         self.sparse = {}
         hints = storage.smoothing_hints()
@@ -47,9 +48,9 @@ class ScalarReader:
             series.put_at = iteration
             series.dense = series.dense or _has_neighbours(before, puts)
             if series.dense and not self._every_iteration:
-                if iteration != before and self._admit(name, 1):
-                    smoothed = self._median(history.values()) if hints.get(name, True) else value
-                    points.setdefault(int(iteration), {})[name] = smoothed
+                if smoothed and iteration != before and self._admit(name, 1):
+                    value = self._median(history.values()) if hints.get(name, True) else value
+                    points.setdefault(int(iteration), {})[name] = value
             elif self._admit(name, len(puts)):
                 for value, iteration in puts:
                     points.setdefault(int(iteration), {})[name] = value

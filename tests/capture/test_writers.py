@@ -298,3 +298,23 @@ def test_a_deleted_journal_is_reported_and_not_waited_for(start, tmp_path):
     options = {"each_step": delete, "drain_seconds": 100_000}
     job = start.function(lambda gate: toy.ToyTrainer("out", ["TensorBoardWriter"], **options).fit()).wait()
     assert "was deleted" in job.output
+
+
+def test_a_loop_of_ones_own_fails_and_resumes_with_one_point_a_write(start, tmp_path):
+    def attempt(first, fails_at):
+        writer = TensorBoardWriter("out")
+        with EventStorage(first) as storage:
+            for storage.iter in range(first, 60):
+                storage.put_scalar("objective", first)
+                if storage.iter % 25 == 24:
+                    storage.put_scalar("bbox/AP", first, smoothing_hint=False)
+                assert storage.iter != fails_at
+                if storage.iter % 20 == 19:
+                    writer.write()
+
+    start.function(lambda gate: attempt(0, 55)).wait(1)
+    failed = Run.open(tmp_path / "out").metrics()
+    assert (failed["objective"], failed["bbox/AP"]) == ([(19, 0), (39, 0)], [(24, 0), (49, 0)])
+    start.function(lambda gate: attempt(20, None)).wait()
+    run = Run.open(tmp_path / "out")
+    assert (run.status, run.metrics()["objective"]) == ("completed", [(19, 0), (39, 20), (59, 20)])
