@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from detectron2.utils.events import EventStorage
 
-from ..capture import outcome, registry, taps
+from ..capture import registry, taps
 from ..compat.patches import Patches
 from ..journal.records import TrackerSettings
 from . import session
