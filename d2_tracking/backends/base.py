@@ -39,7 +39,8 @@ class Target:
     url: str | None = None
     adopted: bool = False  # The user's own run: never set its status, name or project.
     extra: dict[str, str] = field(default_factory=dict)  # See `TrackerSettings`.
-    memory: dict[str, Any] = field(default_factory=dict)  # The backend's own. JSON; keep it small.
+    # The backend's own. JSON; keep it small. A list of texts under "notices" goes to the training log.
+    memory: dict[str, Any] = field(default_factory=dict)
     save: Callable[[], None] = lambda: None  # Stores them now. Each confirmed batch does too.
     refuse: Callable[[str, int], None] = lambda why, count: None  # Counts parts of a record left out.
 
