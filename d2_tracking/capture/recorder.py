@@ -143,8 +143,8 @@ class Recorder:
         if verdict := verdict_on(error):
             self.conclude(*(first_failure() or verdict))
 
-    def finish(self, error: BaseException | None = None, seconds: float | None = None) -> None:
-        """End the open segment and wait for delivery, for at most `seconds` if given."""
+    def finish(self, error: BaseException | None = None) -> None:
+        """End the open segment and wait for delivery, at most until `deadline` if that is set."""
         self.note_error(error)
         with self.lock, contain("end the run"):
             if self.recording is None or not self.active:
@@ -153,13 +153,14 @@ class Recorder:
                 self.before_end()
             recording, self.recording = self.recording, None
             began = time.monotonic()
-            if seconds is None and self.deadline is not None:
-                seconds, self.deadline = max(0, self.deadline - began), None
+            deadline, self.deadline = self.deadline, None
             try:
-                wait = self._drain_left if seconds is None else min(seconds, self._drain_left)
+                wait = (
+                    self._drain_left if deadline is None else min(max(0, deadline - began), self._drain_left)
+                )
                 self.before_finish(wait)
                 wait = max(0, wait - (time.monotonic() - began))
-                recording.close(self._end(), wait, hurry=seconds is not None)
+                recording.close(self._end(), wait, hurry=deadline is not None)
             finally:
                 if recording.role == "training":
                     self._drain_left = max(0, self._drain_left - (time.monotonic() - began))

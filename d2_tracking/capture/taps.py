@@ -120,13 +120,10 @@ def _save(original: Callable[..., Any], checkpointer: Any, name: str, **state: A
     with contain("record a checkpoint"):
         if checkpointer.save_dir and checkpointer.save_to_disk:
             file = Path(os.path.realpath(checkpointer.save_dir), f"{name}.pth")
-            announce_checkpoint(checkpointer, file, _iteration_in(state))
+            iteration = _iteration_in(state)
+            for listener in list(_listeners):
+                listener.checkpoint_saved(checkpointer, file, iteration)
     return result
-
-
-def announce_checkpoint(checkpointer: Any, file: Path, iteration: int | None) -> None:
-    for listener in list(_listeners):
-        listener.checkpoint_saved(checkpointer, file, iteration)
 
 
 def _load(original: Callable[..., Any], checkpointer: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
