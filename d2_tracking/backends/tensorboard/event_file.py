@@ -5,7 +5,6 @@ drops all of the series' later ones. So such a step is never appended. The file 
 under a later name, which also makes resends harmless and lets a resume remove what it abandoned.
 """
 
-import io
 import os
 import struct
 import time
@@ -13,8 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 _PREFIX = "events.out.tfevents."
 _HEADER_BYTES, _FOOTER_BYTES = 12, 4
@@ -119,7 +118,6 @@ class EventFile:
         return ((frame, event) for frame, event in self._read() if event.summary.value)
 
     def _read(self) -> Iterator[tuple[bytes, Any]]:
-        """Frames are copied as they are: checksums cost 0.2 s a megabyte."""
         with self._path.open("rb") as file:
             left = os.fstat(file.fileno()).st_size
             while len(header := file.read(_HEADER_BYTES)) == _HEADER_BYTES:
@@ -132,6 +130,12 @@ class EventFile:
 
 
 def _frame(event: Any) -> bytes:
-    buffer = io.BytesIO()
-    RecordWriter(buffer).write(event.SerializeToString())
-    return buffer.getvalue()
+    """A TFRecord. TensorBoard's own `RecordWriter` sums in Python, at 0.2 s a megabyte of images."""
+    data: bytes = event.SerializeToString()
+    length = struct.pack("<Q", len(data))
+    return length + _checksum(length) + data + _checksum(data)
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
