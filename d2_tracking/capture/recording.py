@@ -96,8 +96,8 @@ class Recording:
             with contain("read machine statistics"):
                 self._sample_machine()
         self._record_log()
-        for supervisor in (deadline is None and self._supervisors) or ():
-            supervisor.end(report=False)  # It would take the end of this segment for the run's.
+        if deadline is None:
+            self._end_uploaders(report=False)  # They would take the end of this segment for the run's.
         if lost := self._appender.close(end):
             dropped = self._appender.dropped.total()
             logger.warning(
@@ -107,13 +107,16 @@ class Recording:
                 dropped,
             )
             deadline = deadline and min(deadline, time.monotonic() + 5)  # The uploaders will see no end.
-        while deadline and not self._supervise() and time.monotonic() < deadline:
-            time.sleep(0.02)
+        if deadline is not None:
+            while not self._supervise() and time.monotonic() < deadline:
+                time.sleep(0.02)
+            self._end_uploaders(report=True)
+            self._announce_offline()
+
+    def _end_uploaders(self, report: bool) -> None:
         with self._supervising:
             for supervisor in self._supervisors or ():
-                supervisor.end(report=deadline is not None)
-        if deadline:
-            self._announce_offline()
+                supervisor.end(report)
 
     def _tick(self) -> None:
         now = time.monotonic()
