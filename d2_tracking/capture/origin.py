@@ -11,7 +11,7 @@ from pathlib import Path
 from ..delivery.boundary import warn_once
 from ..delivery.spawning import spawn
 from ..journal.records import Origin
-from ..journal.redaction import Redactor
+from ..journal.redaction import Redactor, without_credentials
 from . import limits
 
 
@@ -45,15 +45,6 @@ def with_code(origin: Origin, redactor: Redactor) -> Origin:
         commit=_git(root, "rev-parse", "-q", "--verify", "HEAD").strip(),
         diff=_if_safe(_git(root, "diff", "--no-ext-diff", "--no-color", "HEAD"), "The git diff", redactor),
     )
-
-
-def without_credentials(url: str) -> str:
-    """The URL stays usable, which it would not with a placeholder in it. ssh needs its user's name."""
-    scheme, separator, rest = url.partition("://")
-    host, slash, path = rest.partition("/")
-    user, at, host = host.rpartition("@")
-    login = user.partition(":")[0] + at if scheme == "ssh" else ""
-    return f"{scheme}{separator}{login}{host}{slash}{path}"
 
 
 def _if_safe(code: str, what: str, redactor: Redactor) -> str:

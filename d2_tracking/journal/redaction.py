@@ -41,6 +41,22 @@ def names_a_secret(name: str) -> bool:
     return last in _SECRET_LAST or not _SECRET_ANYWHERE.isdisjoint(words)
 
 
+def without_credentials(url: str) -> str:
+    """The URL stays usable, which it would not with a placeholder in it. ssh needs its user's name."""
+    scheme, separator, rest = url.partition("://")
+    host, slash, rest = rest.partition("/")
+    user, at, host = host.rpartition("@")
+    login = user.partition(":")[0] + at if scheme == "ssh" else ""
+    place, _, query = f"{host}{slash}{rest}".partition("?")
+    # SQLAlchemy takes a whole connection string, password included, as `odbc_connect`.
+    kept = "&".join(
+        field
+        for field in query.split("&")
+        if not names_a_secret(name := field.partition("=")[0]) and name != "odbc_connect"
+    )
+    return f"{scheme}{separator}{login}{place}{'?' if kept else ''}{kept}"
+
+
 class Redactor:
     """Finds secrets by their names and shapes, and from then on hides them wherever they turn up."""
 

@@ -1,6 +1,6 @@
 import pytest
 
-from d2_tracking.journal.redaction import Redactor
+from d2_tracking.journal.redaction import Redactor, without_credentials
 
 SECRET = "s3cr3t-Value-99"
 
@@ -69,6 +69,22 @@ def test_secrets_in_arguments_are_hidden(words):
         "SEED",
         "3",
     ]
+
+
+@pytest.mark.parametrize(
+    ("url", "usable"),
+    [
+        (f"https://me:{SECRET}@host/repo.git", "https://host/repo.git"),
+        (f"ssh://git:{SECRET}@host:22/repo", "ssh://git@host:22/repo"),
+        ("git@host:me/repo.git", "git@host:me/repo.git"),
+        (f"postgresql://db/runs?password={SECRET}&sslmode=require", "postgresql://db/runs?sslmode=require"),
+        (f"mssql+pyodbc:///?odbc_connect=PWD%3D{SECRET}", "mssql+pyodbc:///"),
+        (f"http://host:5000?token={SECRET}", "http://host:5000"),
+        ("sqlite:////my job/mlflow.db", "sqlite:////my job/mlflow.db"),
+    ],
+)
+def test_a_url_loses_its_credentials_and_stays_usable(url, usable):
+    assert without_credentials(url) == usable
 
 
 def test_secrets_of_the_environment_are_known(monkeypatch):

@@ -4,11 +4,11 @@ import json
 import os
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+from urllib.parse import unquote, urlsplit
 
 from ...journal.folder import RunFolder, replace_file
 from ...journal.progress import progress_path
-from ...journal.redaction import names_a_secret
+from ...journal.redaction import without_credentials
 from ..base import DEFAULT_PROJECT, Target
 
 _SQLITE = "sqlite:///"
@@ -70,13 +70,8 @@ def job_directory(target: Target) -> Path:
 
 
 def public(uri: str) -> str:
-    """Without credentials."""
-    parts = urlsplit(uri)
-    if not parts.netloc and not parts.query:
-        return uri
-    host = parts.netloc.rpartition("@")[2]
-    query = [(k, v) for k, v in parse_qsl(parts.query) if not names_a_secret(k) and k != "odbc_connect"]
-    return f"{parts.scheme}://{host}{parts.path.rstrip('/')}{'?' if query else ''}{urlencode(query)}"
+    """As it is stored, compared and shown."""
+    return without_credentials(uri).rstrip("/") if urlsplit(uri).netloc else without_credentials(uri)
 
 
 def is_database(uri: str) -> bool:
