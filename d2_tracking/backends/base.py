@@ -38,11 +38,14 @@ class Target:
     id: str | None = None
     url: str | None = None
     adopted: bool = False  # The user's own run: never set its status, name or project.
+    in_process: bool = False  # Delivery runs on a thread of the training process.
     extra: dict[str, str] = field(default_factory=dict)  # See `TrackerSettings`.
     # The backend's own. JSON; keep it small. A list of texts under "notices" goes to the training log.
     memory: dict[str, Any] = field(default_factory=dict)
     save: Callable[[], None] = lambda: None  # Stores them now. Each confirmed batch does too.
     refuse: Callable[[str, int], None] = lambda why, count: None  # Counts parts of a record left out.
+    # For a call that makes many requests: after each answer, so that it is not taken for stuck.
+    answered: Callable[[], None] = lambda: None
 
 
 DEFAULT_PROJECT = "detectron2"

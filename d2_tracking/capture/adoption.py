@@ -8,7 +8,7 @@ from typing import Any
 from ..compat import clearml_sdk
 from ..delivery.boundary import warn_once
 from ..journal.records import TrackerSettings
-from .origin import without_credentials
+from ..journal.redaction import without_credentials
 
 # What the launcher found before it started this rank, and what `init_clearml` made.
 handed_over: dict[str, TrackerSettings] = {}
@@ -31,9 +31,12 @@ def warn_of_risks(trackers: dict[str, TrackerSettings]) -> None:
 
 
 def for_ranks() -> dict[str, TrackerSettings]:
-    """What a launcher's ranks cannot see for themselves: MLflow keeps its active run in memory."""
-    found = discover("mlflow")
-    return {"mlflow": found} if "id" in found else {}
+    """What a launcher's ranks cannot see for themselves: MLflow and W&B keep their active runs in memory."""
+    found = {tracker: discover(tracker) for tracker in ("mlflow", "wandb")}
+    if run := _wandb_run():
+        server = without_credentials(run.settings.base_url)
+        found["wandb"]["extra"] |= {"launcher_dir": run.settings.root_dir, "launcher_server": server}
+    return {tracker: settings for tracker, settings in found.items() if "id" in settings}
 
 
 def is_switched_off(tracker: str) -> bool:
@@ -47,7 +50,7 @@ def is_offline(tracker: str) -> bool:
 
 
 def lives_in_process(tracker: str) -> bool:
-    return tracker == "wandb" and _wandb_run() is not None
+    return tracker == "wandb" and "id" in discover(tracker)
 
 
 def _clearml() -> TrackerSettings:

@@ -25,17 +25,18 @@ _MOST_REASONS = 50
 class Delivery:
     """For the holder of the lease. `step_points` and `step_files` may run on two threads."""
 
-    def __init__(self, folder: RunFolder, tracker: str) -> None:
+    def __init__(self, folder: RunFolder, tracker: str, in_process: bool = False) -> None:
         self.folder = folder
         self.tracker = tracker
         self.progress = _progress_for(folder, tracker)
         self.opened = False
+        self.answered_at = 0.0  # See `Target.answered`.
         self.redactor = Redactor()
         self._lock = threading.RLock()
         self._retired = False
         self._polled = 0.0
         self._files_waited_since: float | None = None
-        self._target = self._make_target()
+        self._target = self._make_target(in_process)
         self._backend = backends.load(tracker)(self._target)
         cursors = self.progress.cursors
         self.points = Lane(
@@ -160,7 +161,10 @@ class Delivery:
             why = why if why in refused or len(refused) < _MOST_REASONS else "other reasons"
             refused[why] = refused.get(why, 0) + count
 
-    def _make_target(self) -> Target:
+    def _answered(self) -> None:
+        self.answered_at = time.monotonic()
+
+    def _make_target(self, in_process: bool) -> Target:
         settings = self.folder.trackers().get(self.tracker, {})
         return Target(
             run_id=self.folder.id,
@@ -172,10 +176,12 @@ class Delivery:
             id=self.progress.id,
             url=self.progress.url,
             adopted=self.progress.adopted,
+            in_process=in_process,
             extra=settings.get("extra", {}),
             memory=self.progress.memory,
             save=self.save,
             refuse=self._refuse,
+            answered=self._answered,
         )
 
 

@@ -1,6 +1,7 @@
 """The loop that delivers one run to one tracker, and the rules for when it ends."""
 
 import enum
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -181,7 +182,8 @@ class Uploader:
             worker.hurry()
 
     def _start_workers(self) -> None:
-        self._delivery = delivery = Delivery(self._folder, self._job.tracker)
+        in_process = self._job.parent["pid"] == os.getpid()
+        self._delivery = delivery = Delivery(self._folder, self._job.tracker, in_process)
         delivery.progress.gone = False
         if not self._job.restarted:
             delivery.progress.problems.clear()  # Another job's trouble may be long over.
@@ -198,7 +200,7 @@ class Uploader:
         points, files = self._workers
         if points.gone or files.gone:
             return Outcome.GONE
-        silent = now - (points.busy_since or now)
+        silent = now - max(points.busy_since or now, delivery.answered_at)
         if silent > _STUCK_SECONDS:
             return Outcome.STUCK
         if silent > _SILENT_SECONDS and "points" not in delivery.progress.problems:

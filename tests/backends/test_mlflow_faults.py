@@ -82,6 +82,17 @@ def test_scalars_flow_while_the_artifact_store_hangs(rig):
     assert rig.tracker.log(rig.target.id) == "one\ntwo\n"
 
 
+def test_the_wait_for_a_backlog_of_files_reports_each_answer(rig):
+    answers = []
+    rig.target.answered = lambda: answers.append(None)
+    backend = rig.open()
+    backend.send(
+        entries(*(r.Table(iteration=n, name="classes", columns=["n"], rows=[[n]]) for n in range(3)))
+    )
+    backend.set_status("completed", "")
+    assert len(answers) == 3
+
+
 def test_files_outlast_a_broken_artifact_store_and_their_uploader(rig, mlflow_server):
     backend = rig.open()
     obstacle = mlflow_server.artifacts / rig.tracker.client.get_run(rig.target.id).info.experiment_id

@@ -8,8 +8,9 @@ import sys
 import psutil
 import pytest
 
+import d2_tracking
 from d2_tracking import Run
-from tests.support import checks, toy
+from tests.support import checks, ranks, toy
 from tests.support.waiting import wait_for
 
 
@@ -124,6 +125,33 @@ def test_a_live_run_is_adopted_and_keeps_its_own_steps_and_axes(start, wandb_tra
     axes, overview = wandb_tracker.axes(run), wandb_tracker.read("overview", run)
     assert (axes["mine"], axes["total_loss"]) == ("epoch", "detectron2/iteration")
     assert (overview["name"], overview["state"], overview["config"]["SOLVER"]) == ("mine", "failed", "mine")
+
+
+def test_a_run_opened_before_launch_gets_the_points_of_the_ranks(start, wandb_tracker, tmp_path):
+    def train():
+        ranks.CountingTrainer(writers=[d2_tracking.WandbWriter], max_iter=40).fit()
+
+    def sweep(gate):
+        import wandb
+
+        run = wandb.init(project="cells", name="mine", dir="elsewhere")
+        d2_tracking.launch(train, 2)
+        gate("trained")
+        run.log({"afterwards": 1})
+        run.finish()
+
+    job = start.function(sweep, wandb_tracker.env)
+    job.reach("trained")
+    run = checks.only_run(wandb_tracker)
+    assert wandb_tracker.status(run)[0] == "running"
+    assert pending(start) == 0
+    job.go()
+    assert not checks.warnings(job.wait())
+
+    checks.assert_delivered(wandb_tracker, run, Run.open(tmp_path / "out").metrics(), ["total_loss"])
+    assert "MAX_ITER: 40" in wandb_tracker.config_text(run)
+    assert wandb_tracker.read("history", run)[-1]["afterwards"] == 1
+    assert wandb_tracker.status(run)[0] == "completed"
 
 
 @pytest.mark.parametrize("fate", ["finished", "killed", "stopped"])

@@ -10,7 +10,7 @@ from . import batches, location, names, runs
 from .artifacts import Artifacts
 from .documents import documents, image_path
 from .errors import translated
-from .outbox import Outbox
+from .outbox import Document, Outbox
 
 _STATUSES = {"running": "RUNNING", "completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _REASON_TAG = "d2_tracking.reason"
@@ -29,9 +29,7 @@ class MLflowBackend(Backend):
         self._id = str(self.target.id)
         self._artifacts = Artifacts(self._client, self._uri, self._id)
         self._scratch = location.own_folder(self.target) / self._id
-        self._outbox = self._outbox or Outbox(
-            self._scratch, lambda path, document: self._artifacts.document(path, document), self.target.refuse
-        )
+        self._outbox = self._outbox or Outbox(self._scratch, self._deliver, self.target.refuse)
 
     def send(self, entries: Sequence[Entry]) -> None:
         assert self._outbox
@@ -81,6 +79,10 @@ class MLflowBackend(Backend):
         if self._outbox:
             self._outbox.close()
             self._outbox = None
+
+    def _deliver(self, path: str, document: Document) -> None:
+        self._artifacts.document(path, document)
+        self.target.answered()  # A backlog's plots can keep the final `set_status` waiting for minutes.
 
     def _end_time(self) -> int | None:
         """When training ended, however much later it is delivered or evaluated."""

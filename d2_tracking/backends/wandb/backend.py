@@ -11,7 +11,7 @@ from PIL import UnidentifiedImageError
 
 from ...journal.records import Checkpoint, Entry, Log, Status
 from ..base import Backend, Receipt, Refused, Target, Unavailable
-from . import content, internals, names
+from . import content, names
 from .ledger import FILES, POINTS, Expected, Lane, Ledger, Seen
 from .link import ENDINGS, Link
 from .receipts import ReadBack
@@ -32,7 +32,6 @@ class WandbBackend(Backend):
         # Keys are never added later, as another thread may be saving them.
         blank = {"place": {}, "created": False, "state": None, "core": None, "folders": [], "log": None}
         target.memory.update(blank | target.memory)
-        self._in_training_process = target.adopted and internals.is_in_use()
         self._ledger = Ledger(target.memory)
         self._session: Session | None = None
         self._lock = threading.RLock()  # Rows of both lanes get their marks in the order they are written.
@@ -45,7 +44,7 @@ class WandbBackend(Backend):
             self._drop()
             self._closed = False
             self._ledger.rewind(POINTS)
-            self._link = Link(self.target, self._in_training_process)
+            self._link = Link(self.target)
             self._read_back = ReadBack(self._link.read)
             exists = self._link.read().state is not None
             self._link.note_run(exists)
@@ -75,7 +74,7 @@ class WandbBackend(Backend):
 
     def set_status(self, status: Status, reason: str) -> None:
         adopted = self.target.adopted
-        if adopted and (self._in_training_process or not self.target.memory["state"]):
+        if adopted and (self.target.in_process or not self.target.memory["state"]):
             return
         with self._turn(POINTS) as session:
             assert isinstance(session, OwnSession)
@@ -152,7 +151,7 @@ class WandbBackend(Backend):
         if self._closed:
             raise Unavailable("delivery has ended")
         before = self._link.read()
-        if self.target.adopted and not self._in_training_process:
+        if self.target.adopted and not self.target.in_process:
             # A state that is no ending may be the work of an earlier, interrupted connection.
             earlier = None if before.state in ENDINGS else self.target.memory["state"]
             self.target.memory["state"] = earlier or before.state or "running"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import wandb
@@ -9,16 +10,12 @@ from wandb.apis.public.service_api import ServiceApi
 from wandb.proto import wandb_internal_pb2
 from wandb.sdk import wandb_setup
 from wandb.sdk.data_types.utils import val_to_json
-from wandb.sdk.lib import wbauth
+from wandb.sdk.lib import module, wbauth
 
 from ...journal.records import Origin
 
 STAMP = "d2_tracking"  # Under `_wandb` in the config, which users do not see.
 _SUMMARIES = {1: "min", 2: "max", 3: "mean", 5: "last", 6: "none", 7: "copy", 8: "first"}
-
-
-def is_in_use() -> bool:
-    return wandb_setup._singleton is not None
 
 
 def settings() -> Any:
@@ -43,6 +40,18 @@ def forget_core() -> None:
     wbauth.unauthenticate_session(update_settings=False)
     if setup:
         setup.asyncer.join()
+
+
+@cache
+def attach(run_id: str, root_dir: str, base_url: str) -> Any:
+    """A run of the parent process, through its wandb-core. That tells neither its folder nor its server."""
+    shared = settings()
+    shared.root_dir, shared.base_url = root_dir, base_url
+    find_login(base_url)
+    earlier, run = wandb.run, wandb.attach(run_id)
+    if earlier is None:
+        module.unset_globals()  # Or a `wandb.finish()` in the rank would now end the launcher's run.
+    return run
 
 
 def is_finished(run: Any) -> bool:

@@ -1,12 +1,12 @@
 """Where a run lives, and how the SDK is set up to reach it."""
 
 import os
-import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import wandb
 from wandb.errors import AuthenticationError
 
 from ...journal.folder import RunFolder
@@ -36,13 +36,13 @@ _NOT_ABOUT_US = {
 class Link:
     """Made anew for each `open`, so that a login made meanwhile is found."""
 
-    def __init__(self, target: Target, in_training_process: bool) -> None:
+    def __init__(self, target: Target) -> None:
         self._target = target
         self._users: UsersSession | None = None
         self.mark = names.mark(target.key)
-        if in_training_process:
-            run = sys.modules["wandb"].run
-            self._users = UsersSession(self.read, run if run and run.id == target.id else None)
+        if target.in_process:
+            run = _users_run(target)
+            self._users = UsersSession(self.read, run)
             self._users.check()
             settings = run.settings
         else:
@@ -130,6 +130,15 @@ class Link:
 
 # The exit code that gives a run each of these states, and whether pre-emption is announced first.
 ENDINGS = {"finished": (0, False), "failed": (1, False), "preempted": (1, True), "killed": (255, False)}
+
+
+def _users_run(target: Target) -> Any:
+    """None if the script has finished it."""
+    if wandb.run and wandb.run.id == target.id:
+        return wandb.run
+    if "launcher_dir" in target.extra:
+        return internals.attach(target.id, target.extra["launcher_dir"], target.extra["launcher_server"])
+    return None
 
 
 def _own_settings(target: Target) -> Any:
