@@ -4,6 +4,8 @@ A signal to the whole job must not end the loader workers while the rank finishe
 must end with the rank, which torch cannot see to, since their parent is the fork server.
 """
 
+import gc
+import importlib
 import multiprocessing
 import multiprocessing.util
 import signal
@@ -17,6 +19,19 @@ def _in_worker(_: object) -> None:
         outlive_signals(rank.pid, lambda: not rank.is_alive())
 
 
-if "multiprocessing.forkserver import main" in " ".join(sys.orig_argv) and hasattr(signal, "sigtimedwait"):
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    multiprocessing.util.register_after_fork(_in_worker, _in_worker)
+def _preload() -> None:
+    """Collections take a fifth of the import's time. In a worker they would copy the shared pages too."""
+    gc.disable()
+    try:
+        for name in ("torch", "detectron2.data", "detectron2.engine"):
+            importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+if "multiprocessing.forkserver import main" in " ".join(sys.orig_argv):
+    if hasattr(signal, "sigtimedwait"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        multiprocessing.util.register_after_fork(_in_worker, _in_worker)
+    _preload()

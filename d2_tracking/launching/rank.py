@@ -27,7 +27,6 @@ from .cluster import Task, job_port
 from .rendezvous import Address
 
 Context = Callable[[], AbstractContextManager[Any]]
-_PRELOAD = [f"{__package__}.forkserver", "torch", "detectron2.data", "detectron2.engine"]
 
 
 @dataclass(frozen=True)
@@ -140,4 +139,4 @@ def _choose_start_method(method: str | None) -> None:
     if method is None and multiprocessing.get_start_method() != "spawn":
         return  # The script has chosen, while this rank imported it.
     multiprocessing.set_start_method(method or "forkserver", force=True)
-    multiprocessing.set_forkserver_preload(_PRELOAD)
+    multiprocessing.set_forkserver_preload([f"{__package__}.forkserver"])
