@@ -52,6 +52,9 @@ def __getattr__(name: str) -> _typing.Any:
     from .compat.installation import needing_detectron2
 
     with needing_detectron2(f"d2_tracking.{name}"):
+        if name != "Run":
+            # `d2-tracking run` imports most of us at this moment, so none of us may be half imported.
+            _importlib.import_module("detectron2")
         return getattr(_importlib.import_module(f".{_HOMES[name]}", __name__), name)
 
 

@@ -34,6 +34,9 @@ class Checkpoints:
         if policy == "all" or (policy == "best" and ("best" in file.stem or _is_final(file))):
             self._waiting[file] = _Save(file, iteration, fingerprint(file))
 
+    def forget_evaluations(self) -> None:
+        self._evaluations.clear()
+
     def evaluated(self, points: Points) -> None:
         for iteration, values in points.items():
             # A hyphen marks a per-class result.

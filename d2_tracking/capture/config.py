@@ -31,6 +31,15 @@ class ConfigSnapshot:
         )
         return size if isinstance(size, int) else None
 
+    @property
+    def tasks(self) -> list[str]:
+        """What the model predicts besides boxes, in COCO's words."""
+        keys = {
+            "segm": ("MODEL.MASK_ON", "model.roi_heads.mask_head._target_"),
+            "keypoints": ("MODEL.KEYPOINT_ON", "model.roi_heads.keypoint_head._target_"),
+        }
+        return [task for task, names in keys.items() if any(map(self.parameters.get, names))]
+
     def datasets(self, split: str) -> list[str]:
         """The names of the "train" or "test" data sets."""
         lazy = self.parameters.get(f"dataloader.{split}.dataset.names")

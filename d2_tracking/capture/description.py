@@ -31,14 +31,14 @@ class Description:
             self.classes = facts.class_names([*self.config.datasets("train"), *self.config.datasets("test")])
         self._origin = origin.command_line(self.wrapper, self.redactor)
 
-    def record(self, recording: Recording, iteration: int) -> None:
+    def record(self, recording: Recording, iteration: int, is_first: bool) -> None:
         config, command, classes = self.config, self._origin, self.classes
         if config:
             recording.jobs.submit("record the config", lambda: recording.append(*config.records(iteration)))
         recording.jobs.submit(
             "record the code", lambda: recording.append(origin.with_code(command, self.redactor))
         )
-        if iteration > 0:
+        if iteration > 0 and not is_first:
             return
         if (model := self._parts.get("model")) is not None and hasattr(model, "parameters"):
             recording.append(facts.parameter_count(model))

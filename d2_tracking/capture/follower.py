@@ -181,11 +181,8 @@ class Follower:
 
     def checkpoint_saved(self, checkpointer: Any, file: Path, iteration: int | None) -> None:
         recorder, storage = self.recorder, events.current_storage()
-        if (
-            not recorder.active
-            or not recorder.place.holds(file)
-            or (storage is None and not recorder.recording)
-        ):
+        is_ours = recorder.place.holds(file) or (storage is not None and self.follows(storage))
+        if not recorder.active or not is_ours or (storage is None and not recorder.recording):
             return
         with recorder.lock:
             recorder.description.note(model=checkpointer.model)
@@ -222,17 +219,22 @@ class Follower:
         cfg = self.recorder.description.cfg
         limit = self._max_iteration or configs.max_iteration(cfg)
         # It was training after all, and its first iteration is recorded already.
-        return self.recorder.begin_training(start + (was_results_only and start > 0), limit)
+        recording = self.recorder.begin_training(start + (was_results_only and start > 0), limit)
+        self._checkpoints.forget_evaluations()  # An earlier training's, whose checkpoints have just gone out.
+        return recording
 
     def _evaluated_weights(self) -> tuple[Path | None, int]:
-        if taps.weights.iteration is not None and (self.held or self._begun):
-            return taps.weights.file, taps.weights.iteration
+        place, cfg, weights = self.recorder.place, self.recorder.description.cfg, taps.weights
+        if weights.iteration is not None and (self.held or self._begun):
+            if weights.file is None:
+                return None, weights.iteration
+            if place.holds(weights.file):
+                return weights.file, weights.iteration or place.saved_at(weights.file)
+            return weights.file, 0 if weights.initial else weights.iteration
         # Nobody saw the weights being loaded, so the config and the directory have to tell.
-        place, cfg = self.recorder.place, self.recorder.description.cfg
         named = Path(name).absolute() if cfg is not None and (name := configs.weights(cfg)) else None
         checkpoint = named if named and place.holds(named) else place.last_checkpoint()
-        run = place.run_of(checkpoint) if checkpoint else None
-        return checkpoint or named, run.saved(checkpoint.name)[1] if run and checkpoint else 0
+        return checkpoint or named, place.saved_at(checkpoint) if checkpoint else 0
 
     def _record_checkpoints(self, ending: bool) -> None:
         recorder, description = self.recorder, self.recorder.description

@@ -1,5 +1,6 @@
 """Which run a training or an evaluation belongs to."""
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,9 +42,16 @@ class Place:
 
     def holds(self, checkpoint: Path) -> bool:
         """Also in a subfolder, unless that is another job's output directory."""
-        folder = checkpoint.parent.resolve()
-        is_inside = folder.is_relative_to(self.output_dir)
-        return is_inside and (folder == Path(self.output_dir) or not (folder / DEFAULT_JOURNAL).is_dir())
+        folder, own = checkpoint.parent.resolve(), Path(self.output_dir)
+        # A subfolder may be a link to a scratch disk.
+        above = (parent.resolve() for parent in Path(os.path.abspath(checkpoint)).parents)
+        is_inside = folder.is_relative_to(own) or own in above
+        return is_inside and (folder == own or not (folder / DEFAULT_JOURNAL).is_dir())
+
+    def saved_at(self, checkpoint: Path) -> int:
+        """The iteration at which a run saved it, which the file itself need not say."""
+        run = self.run_of(checkpoint)
+        return run.saved(checkpoint.name)[1] if run else 0
 
     def run_of(self, checkpoint: Path | None) -> RunFolder | None:
         """The run that last saved this file, or else the latest."""

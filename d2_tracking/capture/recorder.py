@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,7 @@ class Recorder:
         self._trackers: dict[str, TrackerSettings] = {}
         self._last_checkpoint = self.place.last_checkpoint()  # Now, before training replaces it.
         self._untrained: RunFolder | None = None  # A run that one of our evaluations began.
+        self._evaluated_at = 0  # The highest iteration in that run.
         self._drain_left = self.options.drain_seconds
         self._announced: set[str] = set()
         self._role: Role = "training"
@@ -98,10 +100,14 @@ class Recorder:
         with self.lock:
             loaded = taps.weights.file
             checkpoint = loaded if loaded and self.place.holds(loaded) else self._last_checkpoint
-            folder = self.place.run_of(checkpoint) if start > 0 else self._untrained
-            rewind = identity.rewind_for(folder, start) if folder and start > 0 else None
-            folder = folder or self.place.new_run()
-            self._leave_for(folder)
+            if self.is_early and self._untrained:
+                earlier: RunFolder | None = self._untrained  # The user has asked for a new task.
+            elif start > 0:
+                earlier = self.place.run_of(checkpoint)
+            else:  # Results at another job's iterations would pass for this training's best and last.
+                earlier = None if self._evaluated_at else self._untrained
+            self._leave_for(folder := earlier or self.place.new_run())
+            rewind = identity.rewind_for(earlier, start) if earlier and start > 0 else None
             self.verdict, self.deadline, self.iteration, self._untrained = None, None, start, None
             self._drain_left, self.is_early = self.options.drain_seconds, False
             return self._open(folder, "training", start, max_iteration, rewind, describe=True)
@@ -112,6 +118,7 @@ class Recorder:
             folder = self._untrained
             if checkpoint is None or self.place.holds(checkpoint):
                 folder = (checkpoint is None and self.folder) or self.place.run_of(checkpoint)
+            self._evaluated_at = max(iteration, self._evaluated_at if self._untrained else 0)
             if folder and self.recording and self.folder and folder.id == self.folder.id:
                 return self.recording
             if folder and identity.reports_elsewhere(folder, self._settings(folder)):
@@ -122,6 +129,12 @@ class Recorder:
             self._leave_for(folder)
             self.verdict = self.deadline = None
             return self._open(folder, "evaluation", iteration, describe=is_new)
+
+    def is_only_test_set(self, dataset: str) -> bool:
+        """Whether its results go without a prefix. The run decides, since a later job may test on another."""
+        config = self.description.config
+        known = self.folder.test_sets() if self.folder else []
+        return (known or self._note_test_sets((config and config.datasets("test")) or [dataset])) == [dataset]
 
     def reopen(self) -> Recording:
         """Events after the end still belong to the run."""
@@ -172,6 +185,12 @@ class Recorder:
             if is_latest and self.active and self._completed and verdict_on(error) and not stopped:
                 self.reopen()  # Training had completed, but the job went on to fail.
             self.finish(error)
+
+    def _note_test_sets(self, names: list[str]) -> list[str]:
+        if self.folder and names:
+            with suppress(OSError):
+                self.folder.note_test_sets(names)
+        return names
 
     def _end(self) -> End:
         status, reason = self.verdict or ("completed", "")
@@ -232,7 +251,9 @@ class Recorder:
         self.on_open(folder)
         if describe:
             with contain("describe the job"):
-                self.description.record(self.recording, iteration)
+                self.description.record(self.recording, iteration, is_first=len(folder.segments()) <= 1)
+                if config := self.description.config:
+                    self._note_test_sets(config.datasets("test"))
         return self.recording
 
     def _abort(self, reason: str) -> None:

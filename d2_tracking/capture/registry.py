@@ -21,7 +21,8 @@ _latest: Follower | None = None
 
 
 def normal_form(directory: str | os.PathLike[str]) -> str:
-    return str(directory) if "://" in str(directory) else os.path.realpath(os.path.expanduser(directory))
+    """A "~" stays, as it does for detectron2, which makes a folder of that name."""
+    return str(directory) if "://" in str(directory) else os.path.realpath(directory)
 
 
 def examine(source: Any) -> tuple[str, Any, Any]:
@@ -29,7 +30,7 @@ def examine(source: Any) -> tuple[str, Any, Any]:
     if isinstance(source, str | os.PathLike):
         if not str(source):
             raise ValueError("source is an empty path. Give a trainer, a config or an output directory.")
-        return normal_form(source), None, None
+        return normal_form(os.path.expanduser(source)), None, None
     trainer = source if isinstance(source, TrainerBase) else None
     cfg = source if configs.is_config(source) else getattr(source, "cfg", None)
     if configs.is_config(cfg) and (directory := configs.output_dir(cfg)):

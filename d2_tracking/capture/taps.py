@@ -50,6 +50,7 @@ class Weights:
 
     file: Path | None = None
     iteration: int | None = None
+    initial: bool = False  # Loaded to start a training from, without that training's state.
 
 
 weights = Weights()
@@ -131,6 +132,8 @@ def _load(original: Callable[..., Any], checkpointer: Any, path: Any, *args: Any
     with contain("follow a checkpoint"):
         if path:
             weights.file, weights.iteration = Path(os.path.abspath(path)), _iteration_in(rest) or 0
+            restored = args[0] if args else kwargs.get("checkpointables")
+            weights.initial = bool(checkpointer.checkpointables) and restored == []
     return rest
 
 

@@ -48,7 +48,7 @@ def surroundings() -> tuple[list[Any], Any]:
 
 
 def dataset_name(evaluator: Any) -> str | None:
-    name = getattr(evaluator, "_dataset_name", None)
+    name = getattr(evaluator, "_dataset_name", None) or getattr(evaluator, "dataset_name", None)
     name = name or getattr(getattr(evaluator, "_metadata", None), "name", None)
     return name if isinstance(name, str) else None
 

@@ -1,17 +1,17 @@
 """detectron2 cannot be a dependency of ours, so its absence needs explaining."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 _COME_WITH_DETECTRON2 = ("detectron2", "fvcore", "numpy", "omegaconf", "pycocotools", "torch", "yaml")
 
 
 @contextmanager
-def needing_detectron2(who: str) -> Iterator[None]:
+def needing_detectron2(who: str, modules: Sequence[str] = _COME_WITH_DETECTRON2) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in _COME_WITH_DETECTRON2:
+        if error.name not in modules:
             raise
         raise ModuleNotFoundError(
             f"{who} needs detectron2, which is not on PyPI ({error}). Get it with "

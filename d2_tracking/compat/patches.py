@@ -1,6 +1,8 @@
 """Wrapping upstream's functions and methods, and putting them back."""
 
 import functools
+import inspect
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -54,6 +56,16 @@ class _Seam:
         for around in self.arounds:
             call = functools.partial(around, call)
         return call(*args, **kwargs)
+
+
+def callers_locals() -> dict[str, Any]:
+    """In the wrapper of a module's function: the variables of the function that called it."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame and frame.f_code is not _trampoline.__code__:
+        frame = frame.f_back
+    caller = frame and frame.f_back
+    # A script's or notebook's globals may be left from anything.
+    return dict(caller.f_locals) if caller and caller.f_code.co_flags & inspect.CO_OPTIMIZED else {}
 
 
 def _trampoline(*args: Any, _d2_tracking_call: Any, **kwargs: Any) -> Any:

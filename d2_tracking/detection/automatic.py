@@ -14,7 +14,7 @@ from detectron2.evaluation import evaluator as inference
 from ..capture import registry
 from ..capture.ranks import is_main_process
 from ..compat import evaluators, events, validation
-from ..compat.patches import Patches
+from ..compat.patches import Patches, callers_locals
 from ..delivery.boundary import contain
 from . import loss_data, losses
 from .evaluator import TrackingEvaluator, is_tta
@@ -25,7 +25,10 @@ __all__ = ["dataset_of", "is_tta", "validation_losses", "with_report"]
 
 
 def dataset_of(evaluator: Any) -> str | None:
-    return next(filter(None, map(evaluators.dataset_name, evaluators.members(evaluator))), None)
+    """In a wrapper of `inference_on_dataset`. An evaluator need not know, but `test` and its copies do."""
+    named = next(filter(None, map(evaluators.dataset_name, evaluators.members(evaluator))), None)
+    named = named or callers_locals().get("dataset_name")
+    return named if isinstance(named, str) else None
 
 
 def with_report(evaluator: Any, model: Any) -> Any:
@@ -122,10 +125,12 @@ class _Companion:
             follower = registry.for_evaluator(None)
             if follower and follower.recorder.active:
                 with follower.evaluation() as (recording, at):
+                    if dataset and not name and not follower.recorder.is_only_test_set(dataset):
+                        means = {key.replace("/", f"/{dataset}/", 1): value for key, value in means.items()}
                     follower.record_results(recording, at, means)
 
     def _name(self, dataset: str | None, cfg: Any) -> str:
-        """Empty for the only test set, as in `ValidationLossHook`."""
+        """Empty for the only test set, as in `ValidationLossHook`. The run's own is known to rank 0 alone."""
         configured = list(cfg.DATASETS.TEST) if isinstance(cfg, CfgNode) else []
         if dataset is None and configured:
             dataset = configured[len(self._done) % len(configured)]

@@ -17,26 +17,36 @@ from .coco_file import CocoFile, align_classes
 _MODULE = "DETECTRON2_ENV_MODULE"
 _USERS_MODULE = "_D2_TRACKING_ENV_MODULE"
 _DATASETS = "_D2_TRACKING_COCO"
+_TAKEN = "the name {!r} is taken by another data set. Choose another."
+
+Entry = list[Any]  # The arguments of `register_coco_instances`.
 
 
-def register_everywhere(datasets: Sequence[tuple[str, str, str]]) -> None:
-    """Each is a name, a JSON file and an image folder. Raises ValueError before registering any."""
-    if not datasets:
-        return
-    from detectron2.data import DatasetCatalog
-
+def checked(datasets: Sequence[Sequence[str]]) -> list[Entry]:
+    """Each is a name, a JSON file and an image folder. Raises ValueError, and needs no detectron2."""
     names = [name for name, _, _ in datasets]
     for name, path, _ in datasets:
         if not name.strip():
             raise ValueError(f"{path}: the data set's name is empty.")
-        if names.count(name) > 1 or name in DatasetCatalog:
-            raise ValueError(f"{path}: the name {name!r} is taken by another data set. Choose another.")
+        if names.count(name) > 1:
+            raise ValueError(f"{path}: {_TAKEN.format(name)}")
     files = [CocoFile(path, images) for _, path, images in datasets]
     align_classes(files)
-    entries = [
+    return [
         [name, file.keypoint_metadata(), _readable_path(file), file.images]
         for name, file in zip(names, files, strict=True)
     ]
+
+
+def register_everywhere(entries: list[Entry]) -> None:
+    """Raises ValueError before registering any."""
+    if not entries:
+        return
+    from detectron2.data import DatasetCatalog
+
+    for name, *_ in entries:
+        if name in DatasetCatalog:
+            raise ValueError(f"--coco: {_TAKEN.format(name)}")
     _register(entries)
     os.environ[_DATASETS] = json.dumps(json.loads(os.environ.get(_DATASETS, "[]")) + entries)
     if os.environ.get(_MODULE) != __name__:
@@ -53,7 +63,7 @@ def setup_environment() -> None:
     _register(json.loads(os.environ.get(_DATASETS, "[]")))
 
 
-def _register(entries: list[list[Any]]) -> None:
+def _register(entries: list[Entry]) -> None:
     from detectron2.data.datasets import register_coco_instances
 
     for entry in entries:

@@ -11,8 +11,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from PIL import Image
+
 from ..delivery.boundary import logger
 from .coco_objects import Entry, identifier, number, repair_objects, update
+
+_EXIF_ORIENTATION = 274
 
 _OTHER_FORMATS = {"shapes": "LabelMe's", "_via_img_metadata": "VIA's", "items": "Datumaro's"}
 
@@ -204,10 +208,10 @@ def _right(left: re.Match[str]) -> str:
 
 
 def _measure(path: str) -> list[int]:
-    from detectron2.data.detection_utils import read_image  # Turns the image as training will.
-
+    """Of the image turned upright, as training will read it."""
     try:
-        height, width = read_image(path, "L").shape[:2]
-    except OSError as error:
+        with Image.open(path) as image:
+            is_on_its_side = image.getexif().get(_EXIF_ORIENTATION) in (5, 6, 7, 8)
+            return list(image.size[::-1] if is_on_its_side else image.size)
+    except (OSError, SyntaxError) as error:
         raise ValueError(f"{path} has no size in the file, and cannot be read ({error}).") from None
-    return [width, height]

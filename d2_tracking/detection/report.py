@@ -1,18 +1,21 @@
 """The report on one evaluation of one data set."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from detectron2.data import MetadataCatalog
 
 from ..capture import registry
+from ..capture.config import ConfigSnapshot
 from ..capture.follower import Follower
 from ..capture.ranks import is_main_process
 from ..capture.recording import Recording
-from ..compat import evaluators
+from ..compat import evaluators, events
 from ..delivery.boundary import contain, warn_once
 from ..journal.records import per_class_table
 from . import charts, drawing
@@ -20,6 +23,7 @@ from .matching import Matching
 
 _IMAGES = 4  # Of each kind: fixed and worst.
 _HELD_BYTES = 1 << 20  # Until it is drawn, a picture holds only its annotations.
+_reports: WeakKeyDictionary[Any, Counter[tuple[str, str, int]]] = WeakKeyDictionary()  # By storage.
 
 
 class Report:
@@ -32,6 +36,7 @@ class Report:
         self._files: dict[Any, str] = {}
         self._matchings: dict[str, Matching] = {}
         self._truth: Any = None
+        self._found_nothing = True
 
     def follower(self) -> Follower | None:
         """The one to record into, if this process records."""
@@ -65,14 +70,30 @@ class Report:
     def add(self, truth: Any, task: str, evaluation: Any) -> None:
         with contain(f"report the {task} results of each class"):
             self._truth = truth
+            self._found_nothing &= evaluation is None
             matching = Matching.of_nothing(truth, task) if evaluation is None else Matching.of(evaluation)
             self._matchings[task] = matching
 
     def record(self) -> None:
         if self._matchings and (follower := self.follower()):
             with contain("report an evaluation"), follower.evaluation(self._iteration) as (recording, at):
+                self._number(at)
+                self._add_empty_tasks(follower.recorder.description.config)
                 self._record(recording, at)
         self._matchings = {}
+
+    def _number(self, iteration: int) -> None:
+        """A second model in one iteration, such as a moving average, must not replace the first's report."""
+        if self._iteration is None and (storage := events.current_storage()) is not None:
+            counts = _reports.setdefault(storage, Counter())
+            counts[key := (self.dataset, self._suffix, iteration)] += 1
+            self._suffix += f"_{counts[key]}" if counts[key] > 1 else ""
+
+    def _add_empty_tasks(self, config: ConfigSnapshot | None) -> None:
+        """With no prediction to tell them by, evaluators take boxes for the only task."""
+        if config and self._found_nothing:
+            for task in config.tasks:
+                self.add(self._truth, task, None)
 
     def _record(self, recording: Recording, iteration: int) -> None:
         names = self._names()

@@ -11,6 +11,8 @@ from ..compat import events, validation
 from . import loss_data
 from .losses import validation_losses
 
+_LOADER = "build_detection_test_loader(cfg, name, mapper=DatasetMapper(cfg, is_train=True))"
+
 
 class ValidationLossHook(HookBase):
     """Puts `validation/total_loss` and its parts into the storage, whenever `EvalHook` would evaluate.
@@ -30,13 +32,14 @@ class ValidationLossHook(HookBase):
             raise ValueError(f"period must be a whole number of iterations, 0 or more, not {period!r}.")
         if model is not None and not isinstance(model, torch.nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+        if isinstance(data_loader, str):
+            raise TypeError(f"data_loader must be a loader, not a data set's name. Use {_LOADER}.")
         if data_loader is not None:
             try:
                 len(data_loader)
             except TypeError:
                 raise ValueError(
-                    "data_loader has no length, and a training loader never ends. Use "
-                    "build_detection_test_loader(cfg, name, mapper=DatasetMapper(cfg, is_train=True))."
+                    f"data_loader has no length, and a training loader never ends. Use {_LOADER}."
                 ) from None
         self._period = period
         self._loaders: Mapping[str, Any] | None = None if data_loader is None else {"": data_loader}

@@ -121,6 +121,15 @@ class RunFolder:
             return float(note["time"]), int(note["iteration"])
         return 0, 0
 
+    def note_test_sets(self, names: list[str]) -> None:
+        replace_file(self.path / "test_sets.json", json.dumps(names))
+
+    def test_sets(self) -> list[str]:
+        """Those by which the run is judged. If there is only one, its results have no prefix."""
+        with suppress(OSError, ValueError, TypeError):
+            return list(json.loads((self.path / "test_sets.json").read_bytes()))
+        return []
+
 
 def is_abandoned(entry: Entry, horizons: dict[int, float]) -> bool:
     return isinstance(entry.record, Event) and entry.record.iteration >= horizons.get(entry.segment, math.inf)

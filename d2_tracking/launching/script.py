@@ -5,15 +5,20 @@ import os
 import sys
 import types
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
+from ..compat.importing import after_import
 from ..compat.installation import needing_detectron2
+from ..detection import coco
+from .request import Request, make_request
 
 
 def prepare(
-    command: Sequence[str], flags: Sequence[str], coco: Sequence[Sequence[str]], **arguments: Any
+    command: Sequence[str], flags: Sequence[str], datasets: Sequence[Sequence[str]], **arguments: Any
 ) -> Callable[[], None]:
     """Checks everything first, to tell a wrong call from a failing script. Call the result to run it."""
     script = os.path.abspath(command[0])
@@ -21,22 +26,32 @@ def prepare(
         raise FileNotFoundError(
             f"There is no script {command[0]}. Give the path of a Python file, without `python`."
         )
-    # As Python does, and before detectron2 is imported: the script's repository may bring its own.
-    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    sys.path[0] = os.path.dirname(os.path.realpath(script))  # As Python does.
     sys.argv = list(command)
-    with needing_detectron2("d2-tracking run"):
-        from ..detection.coco import register_everywhere
-        from .session import tracking
-        from .track import make_request
-
     request = replace(make_request(**arguments), wrapper=("-m", "d2_tracking", "run", *flags))
-    register_everywhere([(name, annotations, images) for name, annotations, images in coco])
+    return partial(_run, script, request, coco.checked(datasets))
 
-    def run() -> None:
-        with tracking(request):
-            _run_as_main(script)
 
-    return run
+def _run(script: str, request: Request, datasets: list[coco.Entry]) -> None:
+    """Tracking begins when the script imports detectron2. Its first lines may choose which one, or set
+    variables that are read only on import, such as DETECTRON2_DATASETS and OMP_NUM_THREADS."""
+
+    def begin() -> None:
+        from .session import tracking
+
+        try:
+            coco.register_everywhere(datasets)
+        except ValueError as error:
+            print(f"d2-tracking: {error}", file=sys.stderr)
+            raise SystemExit(2) from None
+        block.enter_context(tracking(request))
+
+    with (
+        needing_detectron2("The script", modules=["detectron2"]),
+        ExitStack() as block,
+        after_import("detectron2", begin),
+    ):
+        _run_as_main(script)
 
 
 def _run_as_main(script: str) -> None:

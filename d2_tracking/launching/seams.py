@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 from detectron2.data import build
-from detectron2.engine import HookBase, TrainerBase, defaults
+from detectron2.engine import TrainerBase, defaults
 from detectron2.evaluation import evaluator as evaluation
 from detectron2.utils.events import EventStorage, JSONWriter, TensorboardXWriter, get_event_storage
 from fvcore.common.checkpoint import Checkpointer
@@ -21,18 +21,18 @@ from ..capture.follower import Follower
 from ..capture.ranks import is_main_process
 from ..capture.writers import TrackerWriter, follower_of
 from ..compat import configs, events
-from ..compat.patches import Patches
+from ..compat.patches import Patches, callers_locals
 from ..delivery.boundary import contain
 from ..detection.automatic import dataset_of, is_tta, with_report
 from . import clearml_edits
 from .evaluations import Evaluations
 from .launch import launch
+from .pacing import LoopPacer, TrainerPacer
 
 if TYPE_CHECKING:
     from .session import Session
 
 Original = Callable[..., Any]
-_PERIOD = 20  # For a trainer that has no writer to keep step with.
 
 
 class Seams:
@@ -41,6 +41,8 @@ class Seams:
         self._evaluations = Evaluations()
         self._parts: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._stock_writer_needs_media = False
+        self._is_set_up = False  # From `default_setup` to the end of the training that follows.
+        self._pacer = LoopPacer(self._write_unasked)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -57,6 +59,7 @@ class Seams:
                 patches.wrap(TrainerBase, "train", self._train)
                 patches.wrap(JSONWriter, "__init__", self._make_json_writer)
                 patches.wrap(JSONWriter, "write", self._json_write)
+                self._pacer.install(patches)
                 patches.wrap(EventStorage, "put_image", partial(_put_media, events.images))
                 patches.wrap(EventStorage, "put_histogram", partial(_put_media, events.histograms))
                 patches.wrap(evaluation, "inference_on_dataset", self._inference)
@@ -70,6 +73,8 @@ class Seams:
 
     def storage_exiting(self, storage: Any, error: BaseException | None) -> None:
         self._evaluations.settle(storage)
+        if self._session.follower and self._session.follower.follows(storage):
+            self._is_set_up = False
 
     def checkpoint_saved(self, checkpointer: Any, file: Path, iteration: int | None) -> None:
         pass
@@ -98,7 +103,8 @@ class Seams:
 
     def _use_json_file(self, path: str | None) -> Follower:
         current = self._session.follower
-        if path is None or "://" in path or (current and current.recorder.place.holds(Path(path).absolute())):
+        is_inside = path and current and current.recorder.place.holds(Path(path).absolute())
+        if path is None or "://" in path or is_inside or self._is_set_up:
             return self._use(self._session.hold(None))
         return self._use(self._session.hold(registry.normal_form(os.path.dirname(path) or ".")))
 
@@ -111,6 +117,7 @@ class Seams:
             if "clearml" in self._session.request.trackers:
                 clearml_edits.apply_at_setup(cfg)
             self._use_config(cfg)
+            self._is_set_up = bool(configs.output_dir(cfg))
         return original(cfg, *args, **kwargs)
 
     def _make_trainer(self, original: Original, trainer: Any, cfg: Any, *args: Any, **kwargs: Any) -> None:
@@ -148,17 +155,19 @@ class Seams:
         added = [follower.attend(trainer)]
         if follower.recorder.active:
             write = None if ours or stock else partial(self._write, follower)
-            trainer.register_hooks([pacer := _Pacer(partial(self._tidy, follower), write)])
+            trainer.register_hooks([pacer := TrainerPacer(partial(self._tidy, follower), write)])
             added.append(pacer)
+        was_needless, self._pacer.needless = self._pacer.needless, True
         try:
             return original(trainer, *args, **kwargs)
         finally:
-            self._stock_writer_needs_media = False
+            self._stock_writer_needs_media, self._pacer.needless = False, was_needless and not stock
             events.hooks(trainer)[:] = [hook for hook in events.hooks(trainer) if hook not in added]
 
     def _make_json_writer(self, original: Original, writer: Any, *args: Any, **kwargs: Any) -> None:
         """All that announces a plain loop. A trainer has not started yet, and says more when it does."""
         original(writer, *args, **kwargs)
+        self._pacer.needless = True
         if not self._is_training():
             with contain("follow a JSONWriter"):
                 follower = self._use_json_file(events.json_path(writer))
@@ -166,6 +175,7 @@ class Seams:
                 follower.expect_training()
 
     def _json_write(self, original: Original, writer: Any) -> Any:
+        self._pacer.needless = True
         if is_main_process():
             follower = self._session.follower
             with contain("follow a JSONWriter"):
@@ -174,10 +184,23 @@ class Seams:
                 self._write(follower, get_event_storage())
         return original(writer)
 
+    def _write_unasked(self, storage: Any) -> None:
+        follower = None
+        if is_main_process() and events.is_outermost(storage) and storage.histories():
+            with contain("follow a loop"):
+                follower = self._use(self._session.hold(None))
+        if follower and not any(isinstance(writer, TrackerWriter) for writer in follower.writers):
+            if not follower.follows(storage) and not taps.sighting(storage).start:
+                follower.expect_training()
+            self._write(follower, storage)
+
     def _inference(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(evaluation.inference_on_dataset).bind(*args, **kwargs)
         model, evaluator = call.arguments["model"], call.arguments["evaluator"]
         with contain("prepare the evaluation report"):
+            cfg = callers_locals().get("cfg")  # `DefaultTrainer.test` needs no `default_setup` before it.
+            if self._session.cfg is None and configs.is_config(cfg) and not self._is_training():
+                self._use_config(cfg)
             self._evaluations.settle(events.current_storage(), only_earlier=True)
             if self._session.options.evaluation_report:
                 call.arguments["evaluator"] = with_report(evaluator, model)
@@ -187,19 +210,6 @@ class Seams:
                 if (follower := self._session.hold(None)).recorder.active:
                     self._evaluations.add(follower, results, dataset_of(evaluator), is_tta(model))
         return results
-
-
-class _Pacer(HookBase):
-    def __init__(self, tidy: Callable[[Any], None], write: Callable[[Any], None] | None) -> None:
-        self._tidy, self._write = tidy, write
-
-    def before_step(self) -> None:
-        self._tidy(self.trainer.storage)
-
-    def after_step(self) -> None:
-        done = self.trainer.iter + 1
-        if self._write and (done % _PERIOD == 0 or done == self.trainer.max_iter):
-            self._write(self.trainer.storage)
 
 
 def _our_launch(original: Original, *args: Any, **kwargs: Any) -> Any:

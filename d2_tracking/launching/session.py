@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,17 +18,8 @@ from ..journal.folder import DEFAULT_JOURNAL, RunFolder
 from ..journal.records import TrackerSettings
 from ..journal.run import Run
 from .launch import rank_contexts
+from .request import Request
 from .seams import Seams
-
-
-@dataclass(frozen=True)
-class Request:
-    """What a block was asked for. A launcher passes it on to its ranks."""
-
-    trackers: dict[str, TrackerSettings]
-    options: dict[str, Any]
-    wrapper: tuple[str, ...] = ()  # See `Origin`.
-    mailbox: str | None = None  # A file in which the main rank tells the launcher where the run is.
 
 
 class Session:

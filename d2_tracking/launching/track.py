@@ -4,11 +4,9 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from ..backends import check_installed, check_name
-from ..capture import adoption
-from ..capture.options import Options, check_naming, check_options
 from ..journal.run import Run
-from .session import Request, tracking
+from .request import make_request
+from .session import tracking
 
 
 def track(
@@ -34,23 +32,3 @@ def track(
         The `Run`; the latest, if the block trains several times.
     """
     return tracking(make_request(to, project, name, tags, options))
-
-
-def make_request(
-    to: str | Iterable[str],
-    project: str | None,
-    name: str | None,
-    tags: Iterable[str] | None,
-    options: dict[str, Any],
-) -> Request:
-    trackers = list(to) if isinstance(to, Iterable) and not isinstance(to, str) else [to]
-    if not trackers:
-        raise ValueError("`to` names no tracker. To record nothing, give disabled=True.")
-    naming = check_naming(project, name, tags)
-    given = check_options(options, for_track=True)
-    disabled = Options.resolve(given).disabled
-    for tracker in trackers:
-        check_name(tracker)
-        if not disabled and not adoption.is_switched_off(tracker):
-            check_installed(tracker)
-    return Request(dict.fromkeys(trackers, naming), given)

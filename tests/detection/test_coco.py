@@ -6,8 +6,10 @@ import unicodedata
 
 import numpy as np
 import pytest
+from detectron2.data.detection_utils import read_image
+from PIL import Image
 
-from d2_tracking.detection.coco import register_everywhere
+from d2_tracking.detection.coco import checked, register_everywhere
 from d2_tracking.detection.coco_file import CocoFile
 from tests.detection import scenes
 from tests.support import tiny
@@ -59,7 +61,7 @@ def test_untidy_files_train_and_a_perfect_model_scores_100(start, data, shapes, 
         from detectron2.evaluation import COCOEvaluator
 
         vars(np).setdefault("bool", bool)  # The 0.6 release uses it for masks; NumPy 1.24 to 1.26 lack it.
-        register_everywhere([("shapes_train", *train), ("shapes_val", *val)])
+        register_everywhere(checked([("shapes_train", *train), ("shapes_val", *val)]))
         heads = ["MODEL.MASK_ON", True, "MODEL.ROI_MASK_HEAD.CONV_DIM", 4, "MODEL.KEYPOINT_ON", True]
         heads += ["MODEL.ROI_KEYPOINT_HEAD.NUM_KEYPOINTS", 3, "MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS", [4]]
         cfg = tiny.config(shapes, tmp_path, "MODEL.ROI_HEADS.NUM_CLASSES", 4, "SOLVER.MAX_ITER", 2, *heads)
@@ -88,7 +90,7 @@ def test_new_processes_know_the_data_set_and_still_run_the_users_module(start, d
     child = "from detectron2.data import DatasetCatalog; print(len(DatasetCatalog.get('cells')), 'images')"
 
     def job(gate):
-        register_everywhere([("cells", *map(os.path.relpath, file))])
+        register_everywhere(checked([("cells", *map(os.path.relpath, file))]))
         subprocess.run([sys.executable, "-c", child], check=True, cwd=data)
 
     job = start.function(job, env={"DETECTRON2_ENV_MODULE": tmp_path / "own.py", "TMPDIR": tmp_path})
@@ -107,6 +109,22 @@ def test_names_survive_macos_accents_and_the_windows_code_page(data):
     assert file.classes == scenes.NAMES
 
 
+def test_a_missing_size_is_that_of_the_upright_photograph(data):
+    exif = Image.Exif()
+    exif[274] = 6
+    Image.new("RGB", (80, 120)).save(data / "images/turned.jpg", exif=exif)
+
+    def photographed(content):
+        content["images"][0] = {"id": content["images"][0]["id"], "file_name": "turned.jpg"}
+
+    image = CocoFile(*changed(data, photographed)).content["images"][0]
+    assert (
+        (image["height"], image["width"])
+        == read_image(str(data / "images/turned.jpg")).shape[:2]
+        == (80, 120)
+    )
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -122,7 +140,7 @@ def test_names_survive_macos_accents_and_the_windows_code_page(data):
 )
 def test_a_wrong_file_is_named_with_its_cause(data, change, cause):
     with pytest.raises(ValueError, match=f"changed.json: .*{cause}"):
-        register_everywhere([("cells", *changed(data, change))])
+        register_everywhere(checked([("cells", *changed(data, change))]))
 
 
 @pytest.mark.parametrize(
@@ -132,9 +150,9 @@ def test_a_wrong_file_is_named_with_its_cause(data, change, cause):
         ("cells", "images", "scenes.json", "images: is a folder"),
         ("cells", "images/1.png", "images", "1.png: is not JSON"),
         ("cells", "scenes.json", "gone", "scenes.json: its image folder .*gone does not exist"),
-        ("coco_2017_val", "scenes.json", "images", "scenes.json: the name 'coco_2017_val' is taken"),
+        ("coco_2017_val", "scenes.json", "images", "the name 'coco_2017_val' is taken"),
     ],
 )
 def test_a_wrong_argument_is_named_with_its_cause(data, name, file, images, cause):
     with pytest.raises(ValueError, match=cause):
-        register_everywhere([(name, str(data / file), str(data / images))])
+        register_everywhere(checked([(name, str(data / file), str(data / images))]))

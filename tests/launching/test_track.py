@@ -7,7 +7,8 @@ import threading
 
 import numpy as np
 import pytest
-from detectron2.engine import DefaultTrainer, TrainerBase, default_setup, hooks, launch
+from detectron2.config import get_cfg
+from detectron2.engine import DefaultTrainer, TrainerBase, default_setup, default_writers, hooks, launch
 from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 from detectron2.utils.events import EventStorage, JSONWriter
 from fvcore.common.checkpoint import Checkpointer
@@ -146,3 +147,31 @@ def test_every_evaluation_is_recorded_once_with_data_sets_told_apart(
     assert metrics["throughput/images_per_second"] == [(at, 2 / seconds) for at, seconds in stock["time"]]
     best = max(metrics["shapes_val/bbox/AP"], key=lambda point: point[1])
     assert found["summary/shapes_val/bbox/AP_best_iteration"][-1][1] == best[0]
+
+
+@pytest.mark.parametrize("writers", ["none", "elsewhere"])
+@pytest.mark.parametrize("steps", [True, False])
+def test_a_plain_loop_is_recorded_in_the_configs_directory_whatever_its_writers(
+    start, tmp_path, writers, steps
+):
+    def main(gate):
+        cfg = get_cfg()
+        cfg.OUTPUT_DIR = "~/out"  # Which detectron2 takes literally.
+        with d2_tracking.track():
+            default_setup(cfg, None)
+            with EventStorage() as storage:  # As for counting operations.
+                storage.put_scalar("rpn/num_pos_anchors", 1)
+            stock = default_writers("logs")[1] if writers == "elsewhere" else None
+            with EventStorage() as storage:
+                for iteration in range(50):
+                    storage.iter = iteration
+                    storage.put_scalar("total_loss", iteration, smoothing_hint=False)
+                    if stock and iteration in (19, 39, 49):
+                        stock.write()
+                    if steps:
+                        storage.step()
+
+    (tmp_path / "logs").mkdir()
+    start.function(main, {"HOME": tmp_path / "home"}).wait()
+    assert [path.parent for path in tmp_path.glob("**/tracking/*")] == [tmp_path / "~/out/tracking"]
+    assert Run.open(tmp_path / "~/out").metrics()["total_loss"] == [(19, 19), (39, 39), (49, 49)]

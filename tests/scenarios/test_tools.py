@@ -91,7 +91,12 @@ def test_a_script_with_its_own_list_of_writers_runs_as_usual(start, tmp_path):
     (tmp_path / "code/neighbour.py").write_text("PERIOD = 10")
     (tmp_path / "code/train.py").write_text(
         """
-import json, os, sys, torch, __main__, neighbour
+import json, os, sys, __main__, neighbour
+assert "torch" not in sys.modules
+os.environ["DETECTRON2_DATASETS"] = "/my/data"
+from d2_tracking import TensorBoardWriter
+import torch
+from detectron2.data import MetadataCatalog
 from detectron2.engine import SimpleTrainer, hooks
 from detectron2.utils.events import CommonMetricPrinter, JSONWriter, TensorboardXWriter
 from tests.support.toy import Line
@@ -102,6 +107,7 @@ os.makedirs("out", exist_ok=True)
 writers = [CommonMetricPrinter(30), JSONWriter("out/metrics.json", window_size=5), TensorboardXWriter("out")]
 trainer.register_hooks([hooks.PeriodicWriter(writers, neighbour.PERIOD)])
 trainer.train(0, 30)
+assert MetadataCatalog.get("coco_2017_val").json_file.startswith("/my/data/")
 print(json.dumps([__name__, __file__, __main__.trainer is trainer, sys.argv, sys.path[0]]))
 sys.exit(3)
 """
@@ -115,8 +121,13 @@ sys.exit(3)
     assert (run.status, run.reason) == ("failed", "exited with 3")
 
 
-def test_a_wrong_call_is_named_before_anything_starts(start, shapes):
+def test_a_wrong_call_is_named_before_anything_starts(start, shapes, tmp_path):
     assert "no script nowhere.py" in start.cli("run", "nowhere.py", code=2).stderr
     assert "comet" in start.cli("run", "--to", "comet", "x.py", code=2).stderr
     wrong = ["--coco", "cells", "missing.json", shapes, TOOLS / "train_net.py"]
     assert "missing.json" in start.cli("run", *wrong, code=2).stderr
+    (tmp_path / "train.py").write_text("import detectron2; print('started')")
+    job = start.cli(
+        "run", "--coco", "coco_2017_val", shapes / "val.json", shapes / "images", "train.py", code=2
+    )
+    assert "is taken" in job.stderr and not job.stdout
