@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -21,17 +23,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
     if args.command == "run":
         return _run(args, flags=arguments[1 : -len(args.script)])
-    return _inspect(args)
+    try:
+        code = _inspect(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As from `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (OSError, ImportError) as error:
+        return _complain(error)
+    return code
 
 
 def _inspect(args: argparse.Namespace) -> int:
     """`sync` and `status`."""
-    try:
-        folders = find_runs(args.directory, getattr(args, "run", None))
-        for tracker in getattr(args, "to", []):
-            check_installed(tracker)
-    except (OSError, ImportError) as error:
-        return _complain(error)
+    folders = find_runs(args.directory, getattr(args, "run", None))
+    for tracker in getattr(args, "to", []):
+        check_installed(tracker)
     readable = _readable(folders)
     if not readable:
         return 2

@@ -1,5 +1,6 @@
 """The trackers. Only an uploader imports the modules that this table names."""
 
+import os
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -37,6 +38,11 @@ def check_installed(name: str) -> None:
         raise ModuleNotFoundError(
             f"{tracker.label}'s SDK is not installed. Run `pip install {tracker.sdk}`.", name=tracker.sdk
         )
+
+
+def is_told_to_stay_offline(name: str) -> bool:
+    """For a tracker that then writes files of its own."""
+    return name == "wandb" and os.environ.get("WANDB_MODE", "").lower() in ("offline", "dryrun")
 
 
 def load(name: str) -> type[Backend]:

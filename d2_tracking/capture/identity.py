@@ -5,10 +5,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..delivery.boundary import warn_once
-from ..journal.folder import DEFAULT_JOURNAL, NewerFormatError, RunFolder, point_to, runs_in
+from ..delivery.boundary import logger, warn_once
+from ..journal.folder import (
+    DEFAULT_JOURNAL,
+    NewerFormatError,
+    RunFolder,
+    horizons_of,
+    is_abandoned,
+    oldest_first,
+    point_to,
+    runs_in,
+    runs_pointed_to,
+)
 from ..journal.progress import Progress
-from ..journal.records import TrackerSettings
+from ..journal.records import Checkpoint, Event, TrackerSettings
 
 
 @dataclass(frozen=True)
@@ -30,10 +40,11 @@ class Place:
         return Path(self.journal_dir or Path(self.output_dir, DEFAULT_JOURNAL))
 
     def new_run(self) -> RunFolder:
+        run = RunFolder.new(self.journal)
         if self.journal_dir and "://" not in self.output_dir:
             with suppress(OSError):
-                point_to(self.journal, Path(self.output_dir))
-        return RunFolder.new(self.journal)
+                point_to(run, Path(self.output_dir))
+        return run
 
     def last_checkpoint(self) -> Path | None:
         with suppress(OSError, ValueError):
@@ -58,9 +69,12 @@ class Place:
         runs = []
         with suppress(OSError):
             runs = runs_in(self.journal, self.output_dir if self.journal_dir else None)
+            runs += [run for run in runs_pointed_to(Path(self.output_dir)) if run.path.parent == self.journal]
         if not runs:
             return None
-        run = max(reversed(runs), key=lambda run: run.saved(checkpoint.name)[0] if checkpoint else 0)
+        run = max(
+            reversed(oldest_first(runs)), key=lambda run: run.saved(checkpoint.name)[0] if checkpoint else 0
+        )
         try:
             run.check_format()
         except NewerFormatError as error:
@@ -69,13 +83,60 @@ class Place:
         return run
 
 
-def rewind_for(run: RunFolder, start: int) -> int:
+def resumption(run: RunFolder | None, checkpoint: Path | None, start: int) -> tuple[int | None, list[Event]]:
+    """From which iteration on the run's events are abandoned, and which of those are to be recorded anew."""
+    if run is None or not run.segments():
+        logger.info("Training resumes at iteration %d, but finds no run to continue. It begins one.", start)
+        return None, []
+    _warn_of_original(run)
+    rewind = _rewind_for(run, start)
+    return _revived(run, checkpoint, start, rewind) if checkpoint else (rewind, [])
+
+
+def _rewind_for(run: RunFolder, start: int) -> int:
     """A finished training stamps its final evaluation with the iteration at which a longer one resumes.
 
     That evaluation is of the very weights that are resumed, so it stays.
     """
     ends = (segment.written_end() for segment in run.segments() if segment.start.role == "training")
     return start + any(end and end.status == "completed" and end.iteration == start for end in ends)
+
+
+def _revived(run: RunFolder, checkpoint: Path, start: int, rewind: int) -> tuple[int, list[Event]]:
+    """A resume from further back may have come in between, and abandoned this very checkpoint's history."""
+    saved_at, iteration = run.saved(checkpoint.name)
+    segments = run.segments()
+    detours = {
+        segment.number: segment.start.rewind
+        for segment in segments
+        if segment.start.time > saved_at and segment.start.rewind is not None and segment.start.rewind < start
+    }
+    if not detours or not saved_at or iteration + 1 != start:
+        return rewind, []
+    before, branch = [each for each in segments if each.number < min(detours)], min(detours.values())
+    horizons = horizons_of(before)
+    return branch, [
+        entry.record
+        for segment in before
+        for _, entries in segment.read()
+        for entry in entries
+        if isinstance(entry.record, Event)
+        and not isinstance(entry.record, Checkpoint)
+        and branch <= entry.record.iteration < rewind
+        and not is_abandoned(entry, horizons)
+    ]
+
+
+def _warn_of_original(run: RunFolder) -> None:
+    """A copied output directory carries the trackers' ids along."""
+    with suppress(OSError):
+        original = Path(run.segments()[-1].start.output_dir, DEFAULT_JOURNAL, run.id)
+        if original.is_dir() and not original.samefile(run.path):
+            warn_once(
+                f"This job continues the run of {original.parents[1]}, from which its output directory was "
+                "copied. If both go on, their curves mix. "
+                f"For a separate run, copy it without {DEFAULT_JOURNAL}/."
+            )
 
 
 def reports_elsewhere(run: RunFolder, trackers: dict[str, TrackerSettings]) -> bool:

@@ -107,10 +107,12 @@ class Recorder:
             else:  # Results at another job's iterations would pass for this training's best and last.
                 earlier = None if self._evaluated_at else self._untrained
             self._leave_for(folder := earlier or self.place.new_run())
-            rewind = identity.rewind_for(earlier, start) if earlier and start > 0 else None
+            rewind, revived = identity.resumption(earlier, checkpoint, start) if start > 0 else (None, [])
             self.verdict, self.deadline, self.iteration, self._untrained = None, None, start, None
             self._drain_left, self.is_early = self.options.drain_seconds, False
-            return self._open(folder, "training", start, max_iteration, rewind, describe=True)
+            recording = self._open(folder, "training", start, max_iteration, rewind, describe=True)
+            recording.append(*revived)
+            return recording
 
     def begin_evaluation(self, checkpoint: Path | None, iteration: int) -> Recording:
         """With no checkpoint, the weights are those that this process trained, or else the latest run's."""

@@ -48,6 +48,9 @@ class Delivery:
         """False if there was nothing to do."""
         if not self.opened:
             self._backend.open()
+            if self.progress.turn_to(self._target.offline):
+                self.points.rewind()
+                self.files.rewind()
             self.opened = True
             self.save()
         standing = self.folder.standing()

@@ -81,9 +81,14 @@ class Supervisor:
         if self._uploader:
             self._uploader.end()
         self._relay()
-        if not report or self._outcome in (Outcome.DELIVERED, Outcome.GONE):
+        if not report or self._outcome == Outcome.GONE:
             return
-        if not has_reached(self._folder, Progress.load(self._folder, self._tracker), goal_now(self._folder)):
+        progress = Progress.load(self._folder, self._tracker)
+        if progress.server_cursors:
+            logger.info("%s is offline. Deliver this run with: %s", self._label, sync_command(self._folder))
+        elif self._outcome != Outcome.DELIVERED and not has_reached(
+            self._folder, progress, goal_now(self._folder)
+        ):
             logger.warning(
                 "%s has not received everything. It is all on disk; deliver it with: %s",
                 self._label,

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as ProgressBars
 
-from ..backends import TRACKERS, check_installed, check_name
+from ..backends import TRACKERS, check_installed, check_name, is_told_to_stay_offline
 from ..journal import process
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress
@@ -25,6 +25,8 @@ def sync(folders: Sequence[RunFolder], to: Sequence[str], new_run: bool, console
     complete = True
     for folder in folders:
         trackers = []
+        if not (to or folder.trackers()):
+            console.print(f"{folder.id}: names no tracker. Choose one with --to.")
         for tracker in dict.fromkeys(to or folder.trackers()):
             try:
                 if _prepare(folder, tracker, new_run):
@@ -43,16 +45,24 @@ def sync(folders: Sequence[RunFolder], to: Sequence[str], new_run: bool, console
 def _prepare(folder: RunFolder, tracker: str, new_run: bool) -> bool:
     """Whether there is something to deliver."""
     check_name(tracker)
-    if not new_run and has_reached(folder, Progress.load(folder, tracker), goal_now(folder)):
+    progress = Progress.load(folder, tracker)
+    goes_online = progress.turn_to(is_told_to_stay_offline(tracker))
+    if not new_run and has_reached(folder, progress, goal_now(folder)):
         return False
     check_installed(tracker)
-    if new_run:
+    if not os.access(folder.path, os.W_OK):
+        raise PermissionError(
+            f"{folder.path} is read-only, and sync keeps its progress there. Copy it, and sync the copy."
+        )
+    if new_run or goes_online:
         lease = Lease(folder, tracker)
         if not lease.acquire():
-            raise ValueError("Another process is delivering this run; use --new-run once it has ended.")
+            raise ValueError("Another process is delivering this run. Try again once it has ended.")
         try:
-            given = folder.trackers()[tracker].get("id")
-            Progress(key=f"{folder.id}-{os.urandom(3).hex()}", given_id=given).save(folder, tracker)
+            if new_run:
+                given = folder.trackers()[tracker].get("id")
+                progress = Progress(key=f"{folder.id}-{os.urandom(3).hex()}", given_id=given)
+            progress.save(folder, tracker)
         finally:
             lease.release()
     return True

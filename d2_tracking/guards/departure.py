@@ -16,6 +16,7 @@ class Departure:
         self.ending = ending
         self.seconds = grace_seconds if ending.status == "stopped" else FAILURE_SECONDS
         self.unwinding = False  # Whether an exception is taking the main thread out already.
+        self.saving = False
         self.released = ending.status == "failed"  # Whether no checkpoint is awaited any more.
         self._began = self._waited = time.monotonic()
         self.conclude()
@@ -47,7 +48,7 @@ class Departure:
 
     def is_overdue(self, awaits_step: bool, saving: bool) -> bool:
         now = time.monotonic()
-        if self.unwinding or saving:
+        if self.unwinding or self.saving or saving:
             self._waited = now
             return now > self._began + max(0.9 * self.seconds, self.seconds - 2)
         if awaits_step:

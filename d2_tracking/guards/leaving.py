@@ -37,6 +37,8 @@ def leave(ending: Ending, deadline: float, farewell: Callable[[], None]) -> NoRe
 
 def _end_run(ending: Ending) -> None:
     if follower := registry.current():
+        # For good. The main thread may come free when other ranks go, and would reopen the run.
+        follower.recorder.lock.acquire()
         if (storage := events.current_storage()) is not None and follower.follows(storage):
             follower.read(storage)
         follower.recorder.finish_at_exit(Stopped(ending.code), is_latest=True)

@@ -19,6 +19,7 @@ class Loop:
         self.completed: int | None = None  # The iteration that the weights belong to.
         self.model: Any = None
         self.stop: Callable[[], None] | None = None  # Set by pre-emption: saves, where that is due.
+        self.save_aside: Callable[[], None] = lambda: None  # Likewise, if that is safe from another thread.
         self.undo = ExitStack()
         self.monitor = self.undo.enter_context(monitored())
         self.undo.callback(setattr, self.monitor, "training", self.monitor.training)

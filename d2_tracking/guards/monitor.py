@@ -32,6 +32,7 @@ _DRAIN = ("d2_tracking.capture.recording", "_close")
 class Training(Protocol):
     thread: int
     steps: int
+    save_aside: Callable[[], None]
 
     @property
     def preemptible(self) -> bool: ...
@@ -193,6 +194,8 @@ class Monitor:
         if not (departure := self.departure) or self.closing:
             return
         position = self.position()
+        if self._awaits_step(departure) and position.in_inference and position.waiting and self.training:
+            self.training.save_aside()
         overdue = departure.is_overdue(self._awaits_step(departure), position.phase == "checkpoint")
         if is_interactive():
             departure.released |= overdue

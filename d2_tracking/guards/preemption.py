@@ -2,11 +2,12 @@
 
 import os
 import signal
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from detectron2.engine import HookBase
+from detectron2.engine import EvalHook, HookBase
 from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 
 from ..capture import registry
@@ -18,6 +19,9 @@ from .atomic import save_atomically
 from .ending import Ending
 from .loops import Loop, PlainLoop, TrainerLoop
 from .signals import STOP_SIGNALS, on_main_thread, outlive_signals
+from .weights import WeightSample
+
+Original = Callable[..., Any]
 
 
 class PreemptionHook(HookBase):
@@ -63,11 +67,15 @@ class Preemption:
         self._loop, self._given, self._last_resort = loop, given, last_resort
         self._monitor = monitor = loop.monitor
         self._done = False
+        self._saving = threading.Lock()
+        self._saved: tuple[Any, Any] | None = None  # The name and iteration of the last periodic checkpoint.
+        self._before_evaluation: WeightSample | None = None
         undo, rank = loop.undo, os.getpid()
         undo.callback(setattr, monitor, "grace_seconds", monitor.grace_seconds)
         monitor.grace_seconds = grace_seconds
         undo.callback((patches := Patches()).undo)
-        patches.wrap(Checkpointer, "save", save_atomically)  # The deadline may fall into any save.
+        patches.wrap(Checkpointer, "save", self._any_save)
+        patches.wrap(EvalHook, events.EVALUATE, self._evaluate)
         undo.enter_context(monitor.signals.held(over_users=True))
         if on_main_thread():
             outlive = partial(outlive_signals, rank, lambda: os.getppid() != rank)
@@ -77,6 +85,8 @@ class Preemption:
             follower.recorder.on_abort = self._abort
         undo.callback(setattr, loop, "stop", None)
         loop.stop = self._stop
+        undo.callback(setattr, loop, "save_aside", loop.save_aside)
+        loop.save_aside = self._save_aside
 
     def checkpointer(self) -> Any:
         owner = self._given or self._periodic()
@@ -92,22 +102,63 @@ class Preemption:
         hooks = events.hooks(self._loop.counter)
         return next((hook for hook in hooks if isinstance(hook, PeriodicCheckpointer)), None)
 
+    def _any_save(self, original: Original, checkpointer: Any, name: str, **state: Any) -> Any:
+        result = save_atomically(original, checkpointer, name, **state)  # The deadline may fall into it.
+        if checkpointer is self.checkpointer() and name == self._name_at(state.get("iteration")):
+            self._saved = name, state["iteration"]
+        return result
+
+    def _evaluate(self, original: Original, hook: Any) -> Any:
+        """Evaluations swap in a moving average of the weights, and seldom swap back when broken off."""
+        if self._monitor.rank == 0 and (checkpointer := self.checkpointer()) is not None:
+            with contain("look at the weights"):
+                self._before_evaluation = WeightSample(checkpointer.model)
+        result = original(hook)
+        with self._saving:  # Training must not go on under `_save_aside`.
+            self._before_evaluation = None
+        return result
+
+    def _save_aside(self) -> None:
+        """From the monitor thread, while evaluation waits in a collective, which nothing interrupts."""
+
+        def save() -> None:
+            with self._saving:
+                if self._before_evaluation and not self._before_evaluation.has_changed():
+                    self._save_and_release()
+
+        self._loop.save_aside = lambda: None
+        threading.Thread(target=save, name="d2-checkpoint", daemon=True).start()
+
     def _stop(self) -> None:
         departure = self._monitor.departure
         if self._done or departure is None or departure.ending.status != "stopped":
             return
         self._done = True
-        wanted, departure.unwinding = not departure.released, True
-        if wanted and self._monitor.rank == 0:
-            with contain("save", lambda error: logger.error("The checkpoint could not be saved: %r", error)):
-                self._save()
-        self._monitor.release()
+        departure.unwinding = True
+        with self._saving:
+            self._save_and_release()
         departure.conclude()
         if (number := departure.ending.code - 128) in STOP_SIGNALS:
             self._monitor.signals.chain(number)  # Only now: many handlers end the process.
 
+    def _save_and_release(self) -> None:
+        departure = self._monitor.departure
+        if departure and not departure.released and self._monitor.rank == 0:
+            departure.saving = True
+            with contain("save", lambda error: logger.error("The checkpoint could not be saved: %r", error)):
+                self._save()
+            departure.saving = False
+        self._monitor.release()
+
+    def _name_at(self, iteration: Any) -> str | None:
+        if not isinstance(iteration, int):
+            return None
+        prefix = getattr(periodic := self._periodic(), "file_prefix", "model")
+        is_last = iteration + 1 == getattr(periodic, "max_iter", None)
+        return f"{prefix}_final" if is_last else f"{prefix}_{iteration:07d}"
+
     def _save(self) -> None:
-        loop, checkpointer, periodic = self._loop, self.checkpointer(), self._periodic()
+        loop, checkpointer = self._loop, self.checkpointer()
         iteration = loop.completed
         if iteration is None:
             logger.info("No step has been completed, so there is nothing to save.")
@@ -115,9 +166,16 @@ class Preemption:
         if checkpointer is None or not checkpointer.save_dir:
             logger.warning("Nothing is saved, since this training has no checkpointer with a directory.")
             return
-        prefix = getattr(periodic, "file_prefix", "model")
-        is_last = iteration + 1 == getattr(periodic, "max_iter", None)
-        name = f"{prefix}_final" if is_last else f"{prefix}_{iteration:07d}"
+        name = self._name_at(iteration := int(iteration))
+        if self._saved == (name, iteration):
+            logger.info("%s.pth is saved already. Resuming goes on from iteration %d.", name, iteration + 1)
+            return
+        if self._before_evaluation and self._before_evaluation.has_changed():
+            logger.warning(
+                "Nothing is saved: the evaluation was broken off with other weights in the model than "
+                "training's. Put them back in a `finally` block."
+            )
+            return
         state = getattr(loop, "extra_state", {}) | {"iteration": iteration}
         trainer = loop.counter if isinstance(loop, TrainerLoop) else None
         reached = loop.iteration

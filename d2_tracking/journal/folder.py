@@ -99,13 +99,7 @@ class RunFolder:
         return next((segment.start.output_dir for segment in self.segments() if segment.start.output_dir), "")
 
     def horizons(self) -> dict[int, float]:
-        """For each segment, the first iteration that a later resume abandoned."""
-        horizons, horizon = {}, math.inf
-        for segment in reversed(self.segments()):
-            horizons[segment.number] = horizon
-            if segment.start.rewind is not None:
-                horizon = min(horizon, segment.start.rewind)
-        return horizons
+        return horizons_of(self.segments())
 
     def note_saved(self, checkpoint: str, iteration: int) -> None:
         (self.path / "saved").mkdir(exist_ok=True)
@@ -131,6 +125,16 @@ class RunFolder:
         return []
 
 
+def horizons_of(segments: list[Segment]) -> dict[int, float]:
+    """For each segment, the first iteration that a later resume abandoned."""
+    horizons, horizon = {}, math.inf
+    for segment in reversed(segments):
+        horizons[segment.number] = horizon
+        if segment.start.rewind is not None:
+            horizon = min(horizon, segment.start.rewind)
+    return horizons
+
+
 def is_abandoned(entry: Entry, horizons: dict[int, float]) -> bool:
     return isinstance(entry.record, Event) and entry.record.iteration >= horizons.get(entry.segment, math.inf)
 
@@ -150,10 +154,7 @@ def find_runs(directory: str | os.PathLike[str], id: str | None = None) -> list[
     found = runs_in(path) + runs_in(path / DEFAULT_JOURNAL)
     if _RUN_ID.fullmatch(path.name) and RunFolder(path).segments():
         found.append(RunFolder(path))
-    with suppress(OSError, ValueError):
-        output_dir, *journals = (path / POINTER).read_text(encoding="utf-8").splitlines()
-        found += [folder for journal in journals for folder in runs_in(Path(journal), output_dir)]
-    found = sorted({folder.id: folder for folder in found}.values(), key=lambda folder: folder.id)
+    found = oldest_first(found + runs_pointed_to(path))
     if not found:
         raise FileNotFoundError(
             f"{directory} holds no d2_tracking run. Give a tracked job's OUTPUT_DIR, or its journal_dir."
@@ -165,12 +166,24 @@ def find_runs(directory: str | os.PathLike[str], id: str | None = None) -> list[
     raise FileNotFoundError(f"{directory} holds no run {id!r}. It has: {', '.join(f.id for f in found)}.")
 
 
-def point_to(journal: Path, output_dir: Path) -> None:
-    """Let `find_runs` get from an output directory to its journal elsewhere."""
-    pointer = output_dir / POINTER
-    known = pointer.read_text(encoding="utf-8").splitlines()[1:] if pointer.exists() else []
+def oldest_first(folders: list[RunFolder]) -> list[RunFolder]:
+    return sorted({folder.id: folder for folder in folders}.values(), key=lambda folder: folder.id)
+
+
+def point_to(run: RunFolder, output_dir: Path) -> None:
+    """Leads from an output directory to a run in a journal elsewhere, also after the former has moved."""
     output_dir.mkdir(parents=True, exist_ok=True)
-    replace_file(pointer, "\n".join([str(output_dir), *dict.fromkeys([*known, str(journal)])]) + "\n")
+    replace_file(output_dir / POINTER, "".join(f"{path}\n" for path in [*_pointers(output_dir), run.path]))
+
+
+def runs_pointed_to(output_dir: Path) -> list[RunFolder]:
+    return [folder for folder in map(RunFolder, _pointers(output_dir)) if folder.segments()]
+
+
+def _pointers(output_dir: Path) -> list[Path]:
+    with suppress(OSError, ValueError):
+        return list(map(Path, (output_dir / POINTER).read_text(encoding="utf-8").splitlines()))
+    return []
 
 
 def replace_file(path: Path, text: str) -> None:

@@ -1,5 +1,6 @@
 """How far one tracker has got with one run."""
 
+import copy
 import json
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -17,6 +18,8 @@ class Progress:
     given_id: str | None = None  # The last id that the training process handed over.
     # For each lane and segment, the offset up to which the tracker has confirmed.
     cursors: dict[str, dict[str, int]] = field(default_factory=lambda: {"points": {}, "files": {}})
+    # While the tracker is in an offline mode of its own: where the cursors stood for its server.
+    server_cursors: dict[str, dict[str, int]] | None = None
     status: str = ""  # The last one sent, as "<segment>:<status>".
     settled: bool = False  # Whether nothing was sent after a final status.
     refused: dict[str, int] = field(default_factory=dict)
@@ -34,6 +37,18 @@ class Progress:
             return cls(**{item.name: content[item.name] for item in fields(cls) if item.name in content})
         except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
             return cls(key=folder.id)
+
+    def turn_to(self, offline: bool) -> bool:
+        """Returns whether the cursors have gone back."""
+        if offline:
+            self.server_cursors = self.server_cursors or copy.deepcopy(self.cursors)
+        if offline or self.server_cursors is None:
+            return False
+        for lane, cursor in self.cursors.items():
+            cursor.clear()
+            cursor.update(self.server_cursors[lane])
+        self.server_cursors, self.status, self.settled = None, "", False
+        return True
 
     def save(self, folder: RunFolder, tracker: str) -> None:
         path = progress_path(folder, tracker)

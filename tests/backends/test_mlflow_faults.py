@@ -70,6 +70,12 @@ def test_a_run_follows_its_server_to_a_new_address(rig, mlflow_server, monkeypat
     assert rig.target.url.startswith(mlflow_server.url) and rig.tracker.runs() == [rig.target.id]
 
 
+def test_a_wrong_address_in_the_script_can_be_corrected_for_sync(rig):
+    rig.target.extra["uri"] = "http://127.0.0.1:9"
+    rig.open()
+    assert rig.tracker.runs() == [rig.target.id]
+
+
 def test_scalars_flow_while_the_artifact_store_hangs(rig):
     backend = rig.open()
     rig.tracker.proxy.freeze(lambda path, body: "mlflow-artifacts" in path)
@@ -123,6 +129,11 @@ def test_the_default_store_is_in_the_jobs_directory_wherever_sync_runs(rig, tmp_
     assert local.runs("detectron2") == [rig.target.id]
     assert (local.scalars(rig.target.id), local.log(rig.target.id)) == ({"a": [(1, 2)]}, "line\n")
     assert list(job.glob("mlruns/**/log-001.txt")) and not list(elsewhere.iterdir())
-    shutil.rmtree(job)
+    moved = shutil.move(job, tmp_path / "moved")
+    monkeypatch.chdir(moved)
+    rig.open()
+    assert str(moved) in rig.target.url and not job.exists()
+    monkeypatch.chdir(elsewhere)
+    shutil.rmtree(moved)
     with pytest.raises(Gone, match="another machine"):
         rig.open()

@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import signal
 
 import pytest
@@ -59,6 +60,47 @@ def test_a_job_that_dies_and_resumes_twice_is_one_run(start, tracker, tmp_path):
     assert sorted(abandoned) == old[tracker.abandoned_points]
     assert_points([(at, loss) for at, loss in found if at == 19 or loss >= 300], expected["total_loss"])
     assert "MAX_ITER: 80" in tracker.config_text(run)
+
+
+def test_a_detour_from_an_older_checkpoint_costs_the_newer_one_no_history(
+    start, tensorboard_tracker, tmp_path
+):
+    def resume(checkpoint, **arguments):
+        (tmp_path / "out/last_checkpoint").write_text(checkpoint)
+        return start.function(toy.job(tensorboard_tracker, resume=True, max_iter=80, **arguments))
+
+    start.function(toy.job(tensorboard_tracker, max_iter=60)).wait()
+    before = Run.open(tmp_path / "out").metrics()
+    resume("model_0000019.pth", offset=100, each_step=toy.raising_at(31)).wait(1)
+    resume("model_final.pth").wait()
+
+    after = Run.open(tmp_path / "out").metrics()
+    for name in ("total_loss", "bbox/AP"):
+        assert after[name][:-1] == before[name] and after[name][-1][0] >= 79
+    assert_whole_run_arrived(tensorboard_tracker, tmp_path / "out")
+
+
+def test_a_moved_output_directory_finds_its_run_in_a_journal_elsewhere(start, tensorboard_tracker, tmp_path):
+    start.function(toy.job(tensorboard_tracker, journal_dir="scratch", max_iter=20)).wait()
+    (tmp_path / "out").rename(tmp_path / "moved")
+    start.function(
+        toy.job(tensorboard_tracker, journal_dir="scratch", output_dir="moved", resume=True)
+    ).wait()
+
+    assert len(start.status("scratch")) == 1
+    assert [at for at, _ in Run.open(tmp_path / "moved").metrics()["total_loss"]] == [19, 39]
+
+
+def test_two_copies_of_an_output_directory_both_deliver_their_points(start, wandb_tracker, tmp_path):
+    tracker = wandb_tracker
+    start.function(toy.job(tracker, max_iter=20), tracker.env).wait()
+    shutil.copytree(tmp_path / "out", tmp_path / "copy")
+    start.function(toy.job(tracker, resume=True, offset=100, max_iter=80), tracker.env).wait()
+    job = start.function(toy.job(tracker, resume=True, offset=200, output_dir="copy"), tracker.env).wait()
+
+    assert "was copied" in job.output
+    found = tracker.scalars(only_run(tracker))["total_loss"]
+    assert [int(loss) // 100 for at, loss in found if at == 39] == [1, 2]
 
 
 def test_training_twice_in_one_directory_makes_two_runs(start, tracker, tmp_path):

@@ -5,10 +5,12 @@ import signal
 import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from detectron2.engine import hooks
 from detectron2.evaluation import inference_on_dataset
 from detectron2.utils import comm
 
@@ -116,6 +118,68 @@ def test_a_signal_during_evaluation_breaks_it_off_and_saves(start, tmp_path):
     os.kill(jobs[1].pid, signal.SIGTERM)
     assert_quiet(*(job.wait(143) for job in jobs))
     assert last_checkpoint(tmp_path / "out")["iteration"] == 9
+    assert_stopped(tmp_path, "SIGTERM")
+
+
+def test_rank_0_saves_while_its_evaluation_waits_for_another_rank(start, tmp_path):
+    def evaluate():
+        if comm.get_rank() == 1:
+            wait_for(lambda: os.path.exists("waiting"))
+            signalling(signal.SIGTERM)()
+            time.sleep(1000)
+        Path("waiting").touch()
+        comm.synchronize()
+
+    jobs = start_ranks(start, lambda gate: hooked(evaluate=evaluate, grace_seconds=1000).fit())
+    assert_quiet(*(job.wait(143) for job in jobs))
+    assert last_checkpoint(tmp_path / "out")["iteration"] == 9
+    assert_stopped(tmp_path, "SIGTERM")
+
+
+@pytest.mark.parametrize("case", ["swapped back", "left in", "left in after a periodic save"])
+def test_weights_that_an_evaluation_swapped_in_are_never_saved(start, tmp_path, case):
+    def train(gate):
+        def evaluate():
+            trainer.model.steps.data += 500
+            try:
+                signalling(signal.SIGTERM)()
+                time.sleep(1000)
+            finally:
+                trainer.model.steps.data -= 500 * (case == "swapped back")
+
+        trainer = hooked(evaluate=evaluate)
+        if "periodic" in case:
+            trainer.register_hooks([hooks.PeriodicCheckpointer(trainer.checkpointer, 10)])
+            trainer._hooks.insert(0, trainer._hooks.pop())
+        trainer.fit()
+
+    job = start.function(train).wait(143)
+    assert ("Nothing is saved" in job.output) == (case == "left in") == (not list(tmp_path.glob("out/*.pth")))
+    assert case == "left in" or last_checkpoint(tmp_path / "out")["iteration"] == 9
+    assert_stopped(tmp_path, "SIGTERM")
+
+
+def test_a_rank_that_comes_free_while_it_leaves_does_not_reopen_the_run(start, tmp_path):
+    def train(gate):
+        def stuck():
+            signalling(signal.SIGTERM)()
+            wait_for(lambda: Run.open("out").status == "stopped")
+            trainer.storage.put_scalar("late", 1)
+
+        class SlowOutput:
+            """Keeps the process there for the last second of its exit."""
+
+            write = staticmethod(sys.stdout.write)
+
+            def flush(self):
+                time.sleep(1000)
+
+        trainer = hooked(at(25, stuck), grace_seconds=2)
+        sys.stdout = SlowOutput()
+        trainer.fit()
+
+    start.function(train).wait(143)
+    assert len(list(tmp_path.glob("out/tracking/*/*.jsonl"))) == 1
     assert_stopped(tmp_path, "SIGTERM")
 
 

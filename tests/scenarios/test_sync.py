@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 from d2_tracking import Run
 from tests.support import toy
@@ -37,6 +39,16 @@ def test_sync_beside_a_live_job_adds_no_duplicate(start, mlflow_tracker, tmp_pat
     job.go()
     job.wait()
     assert_whole_run_arrived(mlflow_tracker, tmp_path / "out")
+
+
+def test_a_reader_that_leaves_early_causes_no_traceback(start, tensorboard_tracker):
+    start.function(toy.job(tensorboard_tracker, max_iter=20)).wait()
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "d2_tracking", "status", start.directory / "out", "--json"]
+    ended = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (ended.returncode, ended.stderr) == (141, b"")
 
 
 def test_clearml_offline_mode_records_and_prints_the_command(start, clearml_tracker, tmp_path):

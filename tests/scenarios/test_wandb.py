@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 
@@ -60,6 +61,23 @@ def test_offline_folders_of_a_resumed_job_sync_into_one_run(start, wandb_tracker
         start.script("-m", "wandb", "sync", folder, env=wandb_tracker.env).wait()
     run = checks.assert_whole_run_arrived(wandb_tracker, tmp_path / "out")
     assert wandb_tracker.axes(run)["total_loss"] == "iteration"
+
+
+def test_offline_attempts_reach_the_server_once_by_sync_or_by_the_next_attempt(
+    start, wandb_tracker, tmp_path
+):
+    online = wandb_tracker.env
+    offline = online | {"WANDB_MODE": "offline"}
+    job = start.function(toy.job(wandb_tracker, max_iter=20), offline).wait()
+    start.cli(*job.output.rpartition("d2-tracking ")[2].splitlines()[0].split(), env=online)
+    checks.assert_whole_run_arrived(wandb_tracker, tmp_path / "out")
+
+    job = start.function(toy.job(wandb_tracker, resume=True), offline).wait()
+    assert pending(start) == 0 and not checks.warnings(job)
+    start.function(toy.job(wandb_tracker, resume=True, max_iter=60), online).wait()
+
+    run = checks.assert_whole_run_arrived(wandb_tracker, tmp_path / "out")
+    assert re.findall(r"Starting training from iteration (\d+)", wandb_tracker.log(run)) == ["0", "20", "40"]
 
 
 def test_disabled_sends_nothing_and_sync_says_so(start, wandb_tracker):

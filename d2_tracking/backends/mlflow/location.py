@@ -41,11 +41,12 @@ def stores(target: Target) -> list[str]:
     if own and not _same(_absolute(own, job_directory(target)), used or given):
         own = _absolute(own, Path.cwd())
     if target.id:
-        choices = [used, given, own]  # The environment comes last: the server may have moved.
-    elif target.key != target.run_id:
-        choices = [own or given or used]  # `sync --new-run` may be sent anywhere.
+        # The environment comes last: the server may have moved. So may the job's folder, with its store.
+        choices = [used, given, own, _default(job_directory(target)) if is_missing(used) else ""]
+    elif target.key != target.run_id:  # `sync --new-run` may be sent anywhere.
+        choices = [own or next((uri for uri in (given, used) if uri and not is_missing(uri)), "")]
     else:
-        choices = [given or own or used]
+        choices = [given or own or used, own]  # The job may have been given a wrong address.
     found = [_absolute(uri, job_directory(target)) for uri in choices if uri]
     # Only the environment has the credentials.
     found = [_absolute(own, job_directory(target)) if _same(uri, own) else uri for uri in found]

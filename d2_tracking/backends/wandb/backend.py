@@ -9,6 +9,7 @@ from pathlib import Path
 
 from PIL import UnidentifiedImageError
 
+from ...journal.folder import RunFolder
 from ...journal.records import Checkpoint, Entry, Log, Status
 from ..base import Backend, Receipt, Refused, Target, Unavailable
 from . import content, names
@@ -31,8 +32,9 @@ class WandbBackend(Backend):
         super().__init__(target)
         # Keys are never added later, as another thread may be saving them.
         blank = {"place": {}, "created": False, "state": None, "core": None, "folders": [], "log": None}
+        blank |= {"offline": False, "server_log": None}
         target.memory.update(blank | target.memory)
-        self._ledger = Ledger(target.memory)
+        self._ledger = Ledger(target.memory, RunFolder(target.directory))
         self._session: Session | None = None
         self._lock = threading.RLock()  # Rows of both lanes get their marks in the order they are written.
         self._closed = False
@@ -46,7 +48,11 @@ class WandbBackend(Backend):
             self._ledger.rewind(POINTS)
             self._link = Link(self.target)
             self._read_back = ReadBack(self._link.read)
-            exists = self._link.read().state is not None
+            seen = self._link.read()
+            exists = seen.state is not None
+            if not self.target.adopted:  # Its offline folder is the user's to upload.
+                self.target.offline = self._link.offline
+                self._ledger.turn_to(self._link.offline, seen)
             self._link.note_run(exists)
             if not exists:
                 self._connected()

@@ -7,6 +7,7 @@ The last of our rows that can be read back therefore says what is there.
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ...journal.folder import RunFolder
 from ...journal.records import Entry
 
 Lane = Literal["p", "f"]
@@ -50,8 +51,10 @@ class Expected:
 
 
 class Ledger:
-    def __init__(self, memory: dict[str, Any]) -> None:
+    def __init__(self, memory: dict[str, Any], folder: RunFolder) -> None:
         self._memory = memory
+        self._folder = folder
+        self._segments: dict[int, str] = {}
         self._marks: Marks = {}  # Handed to the SDK, or found on the server.
         self.stamp = 0
         self._lines_handed = 0
@@ -73,6 +76,16 @@ class Ledger:
         self._marks = dict(seen.marks)
         self._lines_handed = seen.log_lines
 
+    def turn_to(self, offline: bool, seen: Seen) -> None:
+        """The server and the offline folders each have a count of log lines of their own."""
+        memory = self._memory
+        if offline and not memory["offline"]:
+            memory["server_log"] = memory["log"]
+            memory["log"] = memory["log"] and memory["log"] | {"lines": seen.log_lines}
+        elif memory["offline"] and not offline:
+            memory["log"] = memory["server_log"]
+        memory["offline"] = offline
+
     def keep_marks_in(self, handed: Marks) -> None:
         """For a wandb-core that outlives our connections, and still sends what they gave it."""
         handed |= {place: max(offset, handed.get(place, 0)) for place, offset in self._marks.items()}
@@ -92,11 +105,19 @@ class Ledger:
         return lane not in self._broken
 
     def has(self, lane: Lane, entry: Entry) -> bool:
-        return self._marks.get(f"{lane}{entry.segment}", 0) >= entry.offset
+        return all(self._marks.get(name, 0) >= offset for name, offset in self.place(lane, entry).items())
+
+    def place(self, lane: Lane, entry: Entry) -> Marks:
+        if entry.segment not in self._segments:
+            # Two copies of an output directory give their next segments the same number.
+            self._segments = {
+                s.number: f".{int(s.start.time * 1e6) % 16**4:x}" for s in self._folder.segments()
+            }
+        return {f"{lane}{entry.segment}{self._segments.setdefault(entry.segment, '')}": entry.offset}
 
     def mark(self, lane: Lane, entry: Entry) -> str:
         """For the entry's row."""
-        self._marks |= place(lane, entry)
+        self._marks |= self.place(lane, entry)
         return " ".join(f"{name}:{offset}" for name, offset in self._marks.items())
 
     def new_lines(self, entry: Entry, text: str) -> list[str]:
@@ -117,7 +138,3 @@ class Ledger:
         places = self._memory["log"]["places"]
         if entry.offset > places.get(str(entry.segment), 0):
             self._memory["log"] = {"lines": lines, "places": places | {str(entry.segment): entry.offset}}
-
-
-def place(lane: Lane, entry: Entry) -> Marks:
-    return {f"{lane}{entry.segment}": entry.offset}

@@ -9,7 +9,7 @@ from ...journal import records
 from ...journal.records import Entry
 from ..base import Target
 from . import content, internals, names
-from .ledger import FILES, POINTS, Expected, Lane, Ledger, place
+from .ledger import FILES, POINTS, Expected, Lane, Ledger
 from .sessions import Session
 
 # What the SDK raises for data that it cannot represent.
@@ -108,7 +108,7 @@ class Writing:
         if not self._ledger.has(lane, entry):
             row = row | {"_timestamp": entry.record.time, self._mark: self._ledger.mark(lane, entry)}
             (self._session.shared.add if self._session.shared else self._run.log)(row)
-        expected.marks |= place(lane, entry)
+        expected.marks |= self._ledger.place(lane, entry)
 
     def _save(self, name: str, text: str, expected: Expected) -> None:
         if text:
