@@ -24,6 +24,11 @@ def first_iteration(storage: Any) -> int:
     return int(start)
 
 
+def holds_training(storage: Any) -> bool:
+    """Models put scalars of their own, so people also open and step a storage just to call one."""
+    return any(map(_OF_TRAINING.fullmatch, list(storage.histories())))
+
+
 def holds_only_results(storage: Any) -> bool:
     """People open a storage at a checkpoint's iteration just to write its evaluation. That is no resume."""
     histories = dict(storage.histories())

@@ -16,9 +16,11 @@ from ..journal.records import Scalars
 from . import taps
 from .checkpoints import Checkpoints
 from .feed import Feed, first_iteration, holds_only_results
+from .provenance import provenance
 from .recorder import Recorder
 from .recording import Recording
 from .scalars import SeriesLimit
+from .weights import mark_of
 
 
 class Follower:
@@ -128,7 +130,7 @@ class Follower:
         self.recorder.console.detach()
 
     @contextmanager
-    def evaluation(self, iteration: int | None = None) -> Iterator[tuple[Recording, int]]:
+    def evaluation(self, model: Any, iteration: int | None = None) -> Iterator[tuple[Recording, int]]:
         """Where an evaluation's results go, and at which iteration. Needs an active recorder."""
         storage = events.current_storage()
         training = storage is not None and (self.follows(storage) or bool(storage.histories()))
@@ -138,7 +140,10 @@ class Follower:
                 self._feed(storage)
                 recording, found = self._recording(storage), int(storage.iter)  # type: ignore[union-attr]
             else:
-                checkpoint, found = self._evaluated_weights()
+                seen = taps.weights if self.held or self._begun else taps.Weights()
+                checkpoint, found = provenance(
+                    model, seen, self.recorder.place, self.recorder.description.cfg
+                )
                 recording = self.recorder.begin_evaluation(
                     checkpoint, found if iteration is None else iteration
                 )
@@ -193,7 +198,7 @@ class Follower:
                 iteration = int(storage.iter) if storage is not None else taps.weights.iteration or 0
             if recorder.folder and recorder.recording:
                 self._checkpoints.saved(file, iteration, recorder.options.checkpoints)
-                recorder.folder.note_saved(file.name, iteration)
+                recorder.folder.note_saved(file.name, iteration, mark_of(checkpointer.model))
 
     def _read_the_rest(self, storage: Any) -> None:
         """Losses get a point only at an iteration that was written, as in `metrics.json`."""
@@ -222,19 +227,6 @@ class Follower:
         recording = self.recorder.begin_training(start + (was_results_only and start > 0), limit)
         self._checkpoints.forget_evaluations()  # An earlier training's, whose checkpoints have just gone out.
         return recording
-
-    def _evaluated_weights(self) -> tuple[Path | None, int]:
-        place, cfg, weights = self.recorder.place, self.recorder.description.cfg, taps.weights
-        if weights.iteration is not None and (self.held or self._begun):
-            if weights.file is None:
-                return None, weights.iteration
-            if place.holds(weights.file):
-                return weights.file, weights.iteration or place.saved_at(weights.file)
-            return weights.file, 0 if weights.initial else weights.iteration
-        # Nobody saw the weights being loaded, so the config and the directory have to tell.
-        named = Path(name).absolute() if cfg is not None and (name := configs.weights(cfg)) else None
-        checkpoint = named if named and place.holds(named) else place.last_checkpoint()
-        return checkpoint or named, place.saved_at(checkpoint) if checkpoint else 0
 
     def _record_checkpoints(self, ending: bool) -> None:
         recorder, description = self.recorder, self.recorder.description

@@ -10,6 +10,7 @@ from ..journal.folder import (
     DEFAULT_JOURNAL,
     NewerFormatError,
     RunFolder,
+    Save,
     horizons_of,
     is_abandoned,
     oldest_first,
@@ -62,25 +63,33 @@ class Place:
     def saved_at(self, checkpoint: Path) -> int:
         """The iteration at which a run saved it, which the file itself need not say."""
         run = self.run_of(checkpoint)
-        return run.saved(checkpoint.name)[1] if run else 0
+        return run.saved(checkpoint.name).iteration if run else 0
+
+    def saves_of(self, weights: str) -> list[Save]:
+        """Those of the latest run that has saved these weights, by iteration."""
+        for run in reversed(self._runs() if weights else []):
+            if saves := [save for save in run.saves() if save.weights == weights]:
+                return sorted(saves, key=lambda save: (save.iteration, save.name))
+        return []
 
     def run_of(self, checkpoint: Path | None) -> RunFolder | None:
         """The run that last saved this file, or else the latest."""
-        runs = []
-        with suppress(OSError):
-            runs = runs_in(self.journal, self.output_dir if self.journal_dir else None)
-            runs += [run for run in runs_pointed_to(Path(self.output_dir)) if run.path.parent == self.journal]
-        if not runs:
+        if not (runs := self._runs()):
             return None
-        run = max(
-            reversed(oldest_first(runs)), key=lambda run: run.saved(checkpoint.name)[0] if checkpoint else 0
-        )
+        run = max(reversed(runs), key=lambda run: run.saved(checkpoint.name).time if checkpoint else 0)
         try:
             run.check_format()
         except NewerFormatError as error:
             warn_once(f"{error} Until then, this job records into a new run.")
             return None
         return run
+
+    def _runs(self) -> list[RunFolder]:
+        runs = []
+        with suppress(OSError):
+            runs = runs_in(self.journal, self.output_dir if self.journal_dir else None)
+            runs += [run for run in runs_pointed_to(Path(self.output_dir)) if run.path.parent == self.journal]
+        return oldest_first(runs)
 
 
 def resumption(run: RunFolder | None, checkpoint: Path | None, start: int) -> tuple[int | None, list[Event]]:
@@ -104,14 +113,16 @@ def _rewind_for(run: RunFolder, start: int) -> int:
 
 def _revived(run: RunFolder, checkpoint: Path, start: int, rewind: int) -> tuple[int, list[Event]]:
     """A resume from further back may have come in between, and abandoned this very checkpoint's history."""
-    saved_at, iteration = run.saved(checkpoint.name)
+    save = run.saved(checkpoint.name)
     segments = run.segments()
     detours = {
         segment.number: segment.start.rewind
         for segment in segments
-        if segment.start.time > saved_at and segment.start.rewind is not None and segment.start.rewind < start
+        if segment.start.time > save.time
+        and segment.start.rewind is not None
+        and segment.start.rewind < start
     }
-    if not detours or not saved_at or iteration + 1 != start:
+    if not detours or not save.time or save.iteration + 1 != start:
         return rewind, []
     before, branch = [each for each in segments if each.number < min(detours)], min(detours.values())
     horizons = horizons_of(before)

@@ -84,7 +84,7 @@ class Recorder:
         with self.lock:
             checkpoint = self._last_checkpoint if resume else None
             folder = self.place.run_of(checkpoint) if checkpoint else None
-            iteration = folder.saved(checkpoint.name)[1] if folder and checkpoint else 0
+            iteration = folder.saved(checkpoint.name).iteration if folder and checkpoint else 0
             if folder is None:
                 folder, role = self.place.new_run(), "evaluation"
                 self._untrained = folder

@@ -7,7 +7,6 @@ from detectron2.utils import events
 
 # The 0.6 release smooths over a series' last samples, main over its samples in the last iterations.
 WINDOW_COUNTS_ITERATIONS = hasattr(events.EventStorage, "count_samples")
-EVALUATE = "_do_eval"  # The method of `EvalHook` around one evaluation.
 
 
 def current_storage() -> Any | None:

@@ -17,11 +17,9 @@ from ..compat import evaluators, events, validation
 from ..compat.patches import Patches, callers_locals
 from ..delivery.boundary import contain
 from . import loss_data, losses
-from .evaluator import TrackingEvaluator, is_tta
-from .report import Report
+from .evaluator import TrackingEvaluator
+from .report import Report, is_tta
 from .validation_loss import ValidationLossHook
-
-__all__ = ["dataset_of", "is_tta", "validation_losses", "with_report"]
 
 
 def dataset_of(evaluator: Any) -> str | None:
@@ -31,16 +29,17 @@ def dataset_of(evaluator: Any) -> str | None:
     return named if isinstance(named, str) else None
 
 
-def with_report(evaluator: Any, model: Any) -> Any:
-    """An evaluator with the same results and the same collective calls, which also reports."""
+def with_report(evaluator: Any, model: Any) -> tuple[Any, Report | None]:
+    """An evaluator with the same results and the same collective calls, and the report that it fills."""
     with contain("add the evaluation report"):
         listed = list(evaluators.members(evaluator))
         partner = next(filter(evaluators.does_matching, listed), None)
         dataset = evaluators.dataset_name(partner)
         if dataset and not any(isinstance(each, TrackingEvaluator) for each in listed):
             inner = DatasetEvaluators(evaluator) if isinstance(evaluator, MutableSequence) else evaluator
-            return _Reporting(inner, partner, Report(dataset, is_tta(model)))
-    return evaluator
+            report = Report(dataset, model)
+            return _Reporting(inner, partner, report), report
+    return evaluator, None
 
 
 class _Reporting(DatasetEvaluators):
@@ -124,7 +123,7 @@ class _Companion:
         elif means and is_main_process():
             follower = registry.for_evaluator(None)
             if follower and follower.recorder.active:
-                with follower.evaluation() as (recording, at):
+                with follower.evaluation(model) as (recording, at):
                     if dataset and not name and not follower.recorder.is_only_test_set(dataset):
                         means = {key.replace("/", f"/{dataset}/", 1): value for key, value in means.items()}
                     follower.record_results(recording, at, means)

@@ -16,11 +16,6 @@ from . import scoring
 from .report import Report
 
 
-def is_tta(model: Any) -> bool:
-    """detectron2 and its projects share no base class for test-time augmentation, only this naming."""
-    return any("TTA" in kind.__name__ for kind in type(getattr(model, "module", model)).__mro__)
-
-
 class TrackingEvaluator(DatasetEvaluator):
     """Records a per-class table, precision-recall curves, a confusion matrix and pictures of predictions.
 
@@ -47,16 +42,16 @@ class TrackingEvaluator(DatasetEvaluator):
         self._new_report = partial(
             Report, dataset_name, source=source, iteration=None if iteration is None else int(iteration)
         )
-        self._report = self._new_report(False)
+        self._report = self._new_report(None)
         self._partner: Any = None
         self._predicted: list[Annotation] | None = []  # None after a fault: half a report would mislead.
         self._truth: Any = None
 
     def reset(self) -> None:
-        self._report, self._partner, self._predicted = self._new_report(False), None, []
+        self._report, self._partner, self._predicted = self._new_report(None), None, []
         with contain("find the other evaluators"):
             listed, model = evaluators.surroundings()
-            self._report = self._new_report(is_tta(model))
+            self._report = self._new_report(model)
             for other in filter(evaluators.does_matching, listed):
                 if self._partner is None and evaluators.dataset_name(other) == self._dataset_name:
                     self._partner = other
@@ -106,4 +101,6 @@ class _FollowOnce:
         del self._evaluator.evaluate
         if self._own:
             self._evaluator.evaluate = self._own
-        return self._report.follow(self._evaluator, partial(self._evaluator.evaluate, *args, **kwargs))
+        results = self._report.follow(self._evaluator, partial(self._evaluator.evaluate, *args, **kwargs))
+        self._report.record()
+        return results

@@ -26,12 +26,18 @@ _HELD_BYTES = 1 << 20  # Until it is drawn, a picture holds only its annotations
 _reports: WeakKeyDictionary[Any, Counter[tuple[str, str, int]]] = WeakKeyDictionary()  # By storage.
 
 
+def is_tta(model: Any) -> bool:
+    """detectron2 and its projects share no base class for test-time augmentation, only this naming."""
+    return any("TTA" in kind.__name__ for kind in type(getattr(model, "module", model)).__mro__)
+
+
 class Report:
     """No method raises, but for what the user's own evaluator raises."""
 
-    def __init__(self, dataset: str, tta: bool, source: Any = None, iteration: int | None = None) -> None:
+    def __init__(self, dataset: str, model: Any, source: Any = None, iteration: int | None = None) -> None:
         self.dataset = dataset
-        self._suffix = "_TTA" if tta else ""  # As `train_net.py` marks its results.
+        self._suffix = "_TTA" if is_tta(model) else ""  # As `train_net.py` marks its results.
+        self._model = model
         self._source, self._iteration = source, iteration
         self._files: dict[Any, str] = {}
         self._matchings: dict[str, Matching] = {}
@@ -57,15 +63,13 @@ class Report:
                     self._files[each["image_id"]] = str(each["file_name"])
 
     def follow(self, evaluator: Any, evaluate: Callable[[], Any]) -> Any:
-        """Call `evaluate`, and report what the COCO or LVIS evaluator gathers and matches meanwhile."""
+        """Call `evaluate`, and keep what the COCO or LVIS evaluator gathers and matches meanwhile."""
         with ExitStack() as stack:
             if self.follower():
                 with contain("follow an evaluator"):
                     seen = partial(self.add, evaluators.ground_truth(evaluator))
                     stack.enter_context(evaluators.watching(evaluator, seen))
-            results = evaluate()
-        self.record()
-        return results
+            return evaluate()
 
     def add(self, truth: Any, task: str, evaluation: Any) -> None:
         with contain(f"report the {task} results of each class"):
@@ -75,19 +79,26 @@ class Report:
             self._matchings[task] = matching
 
     def record(self) -> None:
+        model, self._model = self._model, None
         if self._matchings and (follower := self.follower()):
-            with contain("report an evaluation"), follower.evaluation(self._iteration) as (recording, at):
-                self._number(at)
+            with contain("report an evaluation"), follower.evaluation(model, self._iteration) as (_, at):
+                self.record_as(follower, at, self._number(at))
+
+    def record_as(self, follower: Follower, iteration: int, number: str) -> None:
+        """`number`, such as "_2", keeps a second model's report from replacing the first's."""
+        if self._matchings:
+            with contain("report an evaluation"):
+                self._suffix += number
                 self._add_empty_tasks(follower.recorder.description.config)
-                self._record(recording, at)
+                self._record(follower.recorder.reopen(), iteration)
         self._matchings = {}
 
-    def _number(self, iteration: int) -> None:
-        """A second model in one iteration, such as a moving average, must not replace the first's report."""
-        if self._iteration is None and (storage := events.current_storage()) is not None:
-            counts = _reports.setdefault(storage, Counter())
-            counts[key := (self.dataset, self._suffix, iteration)] += 1
-            self._suffix += f"_{counts[key]}" if counts[key] > 1 else ""
+    def _number(self, iteration: int) -> str:
+        if self._iteration is not None or (storage := events.current_storage()) is None:
+            return ""
+        counts = _reports.setdefault(storage, Counter())
+        counts[key := (self.dataset, self._suffix, iteration)] += 1
+        return f"_{counts[key]}" if counts[key] > 1 else ""
 
     def _add_empty_tasks(self, config: ConfigSnapshot | None) -> None:
         """With no prediction to tell them by, evaluators take boxes for the only task."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from ..capture.weights import WeightSample
 from .session import monitored
 
 
@@ -20,6 +21,9 @@ class Loop:
         self.model: Any = None
         self.stop: Callable[[], None] | None = None  # Set by pre-emption: saves, where that is due.
         self.save_aside: Callable[[], None] = lambda: None  # Likewise, if that is safe from another thread.
+        # Evaluations swap in a moving average of the weights, and seldom swap back when broken off.
+        self.sample = WeightSample(None)
+        self.in_hooks = False  # Whether `sample` is of the weights that training has now.
         self.undo = ExitStack()
         self.monitor = self.undo.enter_context(monitored())
         self.undo.callback(setattr, self.monitor, "training", self.monitor.training)
@@ -85,7 +89,7 @@ class TrainerLoop(Loop):
 
     def after_step(self) -> None:
         self.completed = self.counter.iter
-        self._after_step()
+        self._run_hooks(self._after_step)
         self.boundary()
 
     def after_train(self) -> None:
@@ -94,7 +98,13 @@ class TrainerLoop(Loop):
         with ExitStack() as finally_:
             finally_.push(lambda kind, later, trace: self.close(later or error))
             self.rescue(error)
-            self._after_train()
+            self._run_hooks(self._after_train)
+
+    def _run_hooks(self, hooks: Callable[[], None]) -> None:
+        self.sample.take()
+        self.in_hooks = True
+        hooks()
+        self.in_hooks = False  # Not after an error, which is when it matters.
 
 
 class PlainLoop(Loop):
@@ -116,7 +126,9 @@ class PlainLoop(Loop):
         self.boundary()
 
     def interrupted_in_evaluation(self) -> None:
-        if self._begun:
+        # After a `storage.step()`, the storage is at an iteration that has yet to be trained.
+        latest = max((at for _, at in list(self.counter.latest().values())), default=self.iteration)
+        if self._begun and latest >= self.iteration:
             self.completed = self.iteration
 
     def _completes(self, iteration: int) -> None:

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from detectron2.engine import EvalHook, HookBase
+from detectron2.engine import HookBase
 from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 
 from ..capture import registry
 from ..capture.options import check_options
+from ..capture.weights import WeightSample
 from ..compat import events, processes
 from ..compat.patches import Patches
 from ..delivery.boundary import contain, logger
@@ -19,7 +20,6 @@ from .atomic import save_atomically
 from .ending import Ending
 from .loops import Loop, PlainLoop, TrainerLoop
 from .signals import STOP_SIGNALS, on_main_thread, outlive_signals
-from .weights import WeightSample
 
 Original = Callable[..., Any]
 
@@ -69,13 +69,11 @@ class Preemption:
         self._done = False
         self._saving = threading.Lock()
         self._saved: tuple[Any, Any] | None = None  # The name and iteration of the last periodic checkpoint.
-        self._before_evaluation: WeightSample | None = None
         undo, rank = loop.undo, os.getpid()
         undo.callback(setattr, monitor, "grace_seconds", monitor.grace_seconds)
         monitor.grace_seconds = grace_seconds
         undo.callback((patches := Patches()).undo)
         patches.wrap(Checkpointer, "save", self._any_save)
-        patches.wrap(EvalHook, events.EVALUATE, self._evaluate)
         undo.enter_context(monitor.signals.held(over_users=True))
         if on_main_thread():
             outlive = partial(outlive_signals, rank, lambda: os.getppid() != rank)
@@ -87,6 +85,8 @@ class Preemption:
         loop.stop = self._stop
         undo.callback(setattr, loop, "save_aside", loop.save_aside)
         loop.save_aside = self._save_aside
+        if monitor.rank == 0:
+            loop.sample = WeightSample(loop.model)
 
     def checkpointer(self) -> Any:
         owner = self._given or self._periodic()
@@ -108,22 +108,12 @@ class Preemption:
             self._saved = name, state["iteration"]
         return result
 
-    def _evaluate(self, original: Original, hook: Any) -> Any:
-        """Evaluations swap in a moving average of the weights, and seldom swap back when broken off."""
-        if self._monitor.rank == 0 and (checkpointer := self.checkpointer()) is not None:
-            with contain("look at the weights"):
-                self._before_evaluation = WeightSample(checkpointer.model)
-        result = original(hook)
-        with self._saving:  # Training must not go on under `_save_aside`.
-            self._before_evaluation = None
-        return result
-
     def _save_aside(self) -> None:
         """From the monitor thread, while evaluation waits in a collective, which nothing interrupts."""
 
         def save() -> None:
             with self._saving:
-                if self._before_evaluation and not self._before_evaluation.has_changed():
+                if self._loop.in_hooks and not self._loop.sample.has_changed():
                     self._save_and_release()
 
         self._loop.save_aside = lambda: None
@@ -170,10 +160,10 @@ class Preemption:
         if self._saved == (name, iteration):
             logger.info("%s.pth is saved already. Resuming goes on from iteration %d.", name, iteration + 1)
             return
-        if self._before_evaluation and self._before_evaluation.has_changed():
+        if loop.in_hooks and loop.sample.has_changed():
             logger.warning(
-                "Nothing is saved: the evaluation was broken off with other weights in the model than "
-                "training's. Put them back in a `finally` block."
+                "Nothing is saved: the model has other weights than at the end of its step. If an evaluation "
+                "swaps them, swap them back in a `finally` block."
             )
             return
         state = getattr(loop, "extra_state", {}) | {"iteration": iteration}

@@ -33,6 +33,14 @@ class Standing:
     reason: str
 
 
+@dataclass(frozen=True)
+class Save:
+    name: str
+    time: float = 0
+    iteration: int = 0
+    weights: str = ""  # A digest of a few of them, by which a model that has loaded the file is known.
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -101,19 +109,22 @@ class RunFolder:
     def horizons(self) -> dict[int, float]:
         return horizons_of(self.segments())
 
-    def note_saved(self, checkpoint: str, iteration: int) -> None:
+    def note_saved(self, checkpoint: str, iteration: int, weights: str = "") -> None:
         (self.path / "saved").mkdir(exist_ok=True)
         replace_file(
             self.path / "saved" / f"{checkpoint}.json",
-            json.dumps({"time": time.time(), "iteration": iteration}),
+            json.dumps({"time": time.time(), "iteration": iteration, "weights": weights}),
         )
 
-    def saved(self, checkpoint: str) -> tuple[float, int]:
-        """The time and iteration of this run's last save under that file name; zeros if there was none."""
+    def saved(self, checkpoint: str) -> Save:
+        """This run's last save under that file name; with zeros if there was none."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             note = json.loads((self.path / "saved" / f"{checkpoint}.json").read_bytes())
-            return float(note["time"]), int(note["iteration"])
-        return 0, 0
+            return Save(checkpoint, float(note["time"]), int(note["iteration"]), note.get("weights", ""))
+        return Save(checkpoint)
+
+    def saves(self) -> list[Save]:
+        return [self.saved(note.stem) for note in self.path.glob("saved/*.json")]
 
     def note_test_sets(self, names: list[str]) -> None:
         replace_file(self.path / "test_sets.json", json.dumps(names))

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from detectron2.utils.events import EventStorage
 
 from ..capture import registry, taps
+from ..capture.weights import mark_of
 from ..compat.patches import Patches
 from ..journal.records import TrackerSettings
 from . import session
@@ -64,7 +65,7 @@ class EarlyRun:
         """So that a resume finds this run, though no writer saw the checkpoint."""
         recorder = self.recorder
         if recorder.is_early and recorder.folder and recorder.place.holds(file):
-            recorder.folder.note_saved(file.name, iteration or 0)
+            recorder.folder.note_saved(file.name, iteration or 0, mark_of(checkpointer.model))
 
     def _step(self, original: Callable[..., None], storage: Any, iteration: int) -> None:
         original(storage, iteration)

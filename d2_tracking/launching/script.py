@@ -16,6 +16,11 @@ from ..compat.installation import needing_detectron2
 from ..detection import coco
 from .request import Request, make_request
 
+_NOTHING_RECORDED = (
+    "d2-tracking: nothing was recorded. It follows trainers, loops that move an EventStorage on, and "
+    "inference_on_dataset. In ranks that the script spawns itself, use d2_tracking.track."
+)
+
 
 def prepare(
     command: Sequence[str], flags: Sequence[str], datasets: Sequence[Sequence[str]], **arguments: Any
@@ -36,8 +41,10 @@ def _run(script: str, request: Request, datasets: list[coco.Entry]) -> None:
     """Tracking begins when the script imports detectron2. Its first lines may choose which one, or set
     variables that are read only on import, such as DETECTRON2_DATASETS and OMP_NUM_THREADS."""
 
+    sessions: list[Any] = []
+
     def begin() -> None:
-        from .session import tracking
+        from .session import current, tracking
 
         try:
             coco.register_everywhere(datasets)
@@ -45,6 +52,7 @@ def _run(script: str, request: Request, datasets: list[coco.Entry]) -> None:
             print(f"d2-tracking: {error}", file=sys.stderr)
             raise SystemExit(2) from None
         block.enter_context(tracking(request))
+        sessions.append(current())
 
     with (
         needing_detectron2("The script", modules=["detectron2"]),
@@ -52,6 +60,8 @@ def _run(script: str, request: Request, datasets: list[coco.Entry]) -> None:
         after_import("detectron2", begin),
     ):
         _run_as_main(script)
+        if not sessions or sessions[0].has_missed_the_job():
+            print(_NOTHING_RECORDED, file=sys.stderr)
 
 
 def _run_as_main(script: str) -> None:

@@ -17,13 +17,14 @@ from detectron2.utils.events import EventStorage, JSONWriter, TensorboardXWriter
 from fvcore.common.checkpoint import Checkpointer
 
 from ..capture import registry, taps
+from ..capture.feed import holds_training
 from ..capture.follower import Follower
 from ..capture.ranks import is_main_process
 from ..capture.writers import TrackerWriter, follower_of
 from ..compat import configs, events
 from ..compat.patches import Patches, callers_locals
 from ..delivery.boundary import contain
-from ..detection.automatic import dataset_of, is_tta, with_report
+from ..detection.automatic import dataset_of, with_report
 from . import clearml_edits
 from .evaluations import Evaluations
 from .launch import launch
@@ -123,7 +124,9 @@ class Seams:
     def _make_trainer(self, original: Original, trainer: Any, cfg: Any, *args: Any, **kwargs: Any) -> None:
         if configs.is_config(cfg) and "clearml" in self._session.request.trackers:
             clearml_edits.apply_unless_set_up(cfg)
+        was_needless = self._pacer.needless
         original(trainer, cfg, *args, **kwargs)
+        self._pacer.needless = was_needless  # A loop may borrow its model and loader, and not its writers.
 
     def _build_loader(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         loader = original(*args, **kwargs)
@@ -161,7 +164,7 @@ class Seams:
         try:
             return original(trainer, *args, **kwargs)
         finally:
-            self._stock_writer_needs_media, self._pacer.needless = False, was_needless and not stock
+            self._stock_writer_needs_media, self._pacer.needless = False, was_needless
             events.hooks(trainer)[:] = [hook for hook in events.hooks(trainer) if hook not in added]
 
     def _make_json_writer(self, original: Original, writer: Any, *args: Any, **kwargs: Any) -> None:
@@ -186,7 +189,7 @@ class Seams:
 
     def _write_unasked(self, storage: Any) -> None:
         follower = None
-        if is_main_process() and events.is_outermost(storage) and storage.histories():
+        if is_main_process() and events.is_outermost(storage) and holds_training(storage):
             with contain("follow a loop"):
                 follower = self._use(self._session.hold(None))
         if follower and not any(isinstance(writer, TrackerWriter) for writer in follower.writers):
@@ -197,18 +200,19 @@ class Seams:
     def _inference(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(evaluation.inference_on_dataset).bind(*args, **kwargs)
         model, evaluator = call.arguments["model"], call.arguments["evaluator"]
+        report = None
         with contain("prepare the evaluation report"):
             cfg = callers_locals().get("cfg")  # `DefaultTrainer.test` needs no `default_setup` before it.
             if self._session.cfg is None and configs.is_config(cfg) and not self._is_training():
                 self._use_config(cfg)
             self._evaluations.settle(events.current_storage(), only_earlier=True)
             if self._session.options.evaluation_report:
-                call.arguments["evaluator"] = with_report(evaluator, model)
+                call.arguments["evaluator"], report = with_report(evaluator, model)
         results = original(*call.args, **call.kwargs)
-        if results and is_main_process():
+        if (results or report) and is_main_process():
             with contain("record an evaluation"):
                 if (follower := self._session.hold(None)).recorder.active:
-                    self._evaluations.add(follower, results, dataset_of(evaluator), is_tta(model))
+                    self._evaluations.add(follower, results or {}, dataset_of(evaluator), model, report)
         return results
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from ..capture import registry, taps
 from ..capture.follower import Follower
 from ..capture.options import Options, merge_options
+from ..capture.ranks import is_main_process
 from ..detection.automatic import validation_losses
 from ..guards.automatic import guarded
 from ..journal.folder import DEFAULT_JOURNAL, RunFolder
@@ -29,6 +30,7 @@ class Session:
         self.cfg: Any = None
         self.follower: Follower | None = None
         self.folder: RunFolder | None = None
+        self.has_ranks = False
         self._held: dict[str, Follower] = {}
         self._extras = ExitStack()
 
@@ -68,6 +70,10 @@ class Session:
     def finish(self, error: BaseException | None) -> None:
         for follower in self._held.values():
             follower.recorder.finish(error if follower is self.follower else None)
+
+    def has_missed_the_job(self) -> bool:
+        """Whether a run was to be expected of this process, and there is none."""
+        return is_main_process() and not (self.has_ranks or self.options.disabled or self.locate())
 
     def locate(self) -> RunFolder | None:
         with suppress(OSError):
@@ -142,6 +148,7 @@ class _ForRanks:
         return tracking(self._session.request)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self._session.has_ranks = True
         return partial, (tracking, self._session.request)
 
 

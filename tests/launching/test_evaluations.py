@@ -25,8 +25,8 @@ class Score(DatasetEvaluator):
         return {"bbox": {"AP": self.value, "AP50": 0.0, "APs": float("nan")}}
 
 
-def evaluate(dataset_name, value):
-    return inference_on_dataset(lambda inputs: inputs, [[{}]], Score(value))
+def evaluate(dataset_name, value, model=lambda inputs: inputs):
+    return inference_on_dataset(model, [[{}]], Score(value))
 
 
 def config(*test_sets, directory="out"):
@@ -97,15 +97,17 @@ def test_evaluations_of_one_iteration_neither_hide_nor_replace_each_other(start,
     assert 25 in dict(Run.open(tmp_path / "out").metrics()["bbox/AP50"])
 
 
-def test_a_second_model_gets_a_report_of_its_own_and_one_that_finds_nothing_scores_0(start, tmp_path):
+@pytest.mark.parametrize("renamed", [False, True])
+def test_a_second_model_gets_a_report_of_its_own_and_one_that_finds_nothing_scores_0(
+    start, tmp_path, renamed
+):
     data, cfg = scenes.generate(tmp_path / "data", 3), config("scenes")
     cfg.MODEL.MASK_ON = True
 
     def both():
         coco = COCOEvaluator("scenes", kpt_oks_sigmas=scenes.SIGMAS)
-        results = scenes.evaluate(coco)
-        scenes.evaluate(coco, scenes.Model(answer=lambda record: []))
-        return results
+        first = scenes.evaluate(coco, scenes.Model(answer=lambda record: []))
+        return {**scenes.evaluate(coco), **({"student": first} if renamed else {})}
 
     def main(gate):
         scenes.register(data)
@@ -156,6 +158,28 @@ def test_a_checkpoint_in_a_linked_folder_and_with_no_iteration_is_offered_and_fo
     assert scores(tmp_path / "out")["bbox/AP"][0] == (14, 5)
     folder, offered = scenes.recorded(tmp_path / "out", (records.Checkpoint,))
     assert (folder / offered[0].path).samefile(tmp_path / "scratch/model_best.pth")
+
+
+def test_weights_are_known_however_they_were_loaded_and_strangers_stay_out_of_the_run(start, tmp_path):
+    def main(gate):
+        with track():
+            toy.ToyTrainer("out").fit()
+        model, stranger = toy.Line(0), toy.Line(0)
+        model.load_state_dict(torch.load("out/model_0000019.pth")["model"])
+        with track():
+            default_setup(config("val"), None)
+            for value in (1, 2, 1):
+                evaluate("test", value, model)
+            evaluate("val", 3, stranger)
+
+    start.function(main).wait()
+    trained, other = (scores(tmp_path / "out", run["id"]) for run in start.status("out"))
+    assert trained == {
+        "bbox/AP": [(19, 4.75), (40, 10)],
+        "test/bbox/AP": [(19, 1)],
+        "test/bbox_2/AP": [(19, 2)],
+    }
+    assert other == {"bbox/AP": [(0, 3)]}
 
 
 def test_trainings_in_one_block_keep_their_own_final_results(start, tmp_path):

@@ -161,6 +161,7 @@ def test_a_plain_loop_is_recorded_in_the_configs_directory_whatever_its_writers(
             default_setup(cfg, None)
             with EventStorage() as storage:  # As for counting operations.
                 storage.put_scalar("rpn/num_pos_anchors", 1)
+                storage.step()
             stock = default_writers("logs")[1] if writers == "elsewhere" else None
             with EventStorage() as storage:
                 for iteration in range(50):

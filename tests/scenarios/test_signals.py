@@ -10,9 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.engine import hooks
 from detectron2.evaluation import inference_on_dataset
 from detectron2.utils import comm
+from detectron2.utils.events import EventStorage
 
 import d2_tracking
 from d2_tracking import Run
@@ -20,6 +22,7 @@ from tests.support import launched
 from tests.support.checks import only_run
 from tests.support.ranks import (
     FOREVER,
+    Counter,
     CountingTrainer,
     Numbers,
     assert_quiet,
@@ -157,6 +160,24 @@ def test_weights_that_an_evaluation_swapped_in_are_never_saved(start, tmp_path, 
     assert ("Nothing is saved" in job.output) == (case == "left in") == (not list(tmp_path.glob("out/*.pth")))
     assert case == "left in" or last_checkpoint(tmp_path / "out")["iteration"] == 9
     assert_stopped(tmp_path, "SIGTERM")
+
+
+def test_a_loop_that_evaluates_after_stepping_its_storage_skips_no_iteration(start, tmp_path):
+    def interrupted(inputs):
+        signalling(signal.SIGTERM)()
+        time.sleep(1000)
+
+    def train(gate):
+        with d2_tracking.track(), EventStorage() as storage:
+            checkpointer = DetectionCheckpointer(model := Counter(), "out")
+            os.mkdir(checkpointer.save_dir)
+            for _ in range(10):
+                storage.put_scalar("total_loss", model.steps.data.add_(1))
+                storage.step()
+            inference_on_dataset(interrupted, [[{}]], None)
+
+    start.function(train).wait(143)
+    assert last_checkpoint(tmp_path / "out")["iteration"] == 9
 
 
 def test_a_rank_that_comes_free_while_it_leaves_does_not_reopen_the_run(start, tmp_path):

@@ -24,6 +24,7 @@ def run_tool(start, shapes, tool, ranks, *flags, opts=(), ours=()):
     arguments = [TOOLS / tool, "--num-gpus", ranks, "--config-file", shapes / config, *flags, *output, *opts]
     job = start.cli("run", *tiny.coco_flags(shapes), *ours, *arguments)
     job.wait_until_gone()
+    assert "nothing was recorded" not in job.stderr
     assert "detectron2.tracking WARNING" not in job.output + "".join(
         f.read_text() for f in start.directory.glob("out/log.txt")
     )
@@ -131,3 +132,4 @@ def test_a_wrong_call_is_named_before_anything_starts(start, shapes, tmp_path):
         "run", "--coco", "coco_2017_val", shapes / "val.json", shapes / "images", "train.py", code=2
     )
     assert "is taken" in job.stderr and not job.stdout
+    assert "nothing was recorded" in start.cli("run", "train.py").stderr
