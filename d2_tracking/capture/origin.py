@@ -52,8 +52,7 @@ def _if_safe(code: str, what: str, redactor: Redactor) -> str:
     if len(code) > limits.DIFF_BYTES:
         warn_once(f"{what} is not recorded: it is longer than {limits.DIFF_BYTES} characters.")
         return ""
-    redactor.text(code)  # Learns the secrets that their shape gives away.
-    if redactor.known(code) != code:
+    if redactor.finds_secret_in(code):
         warn_once(f"{what} is not recorded: it holds a secret. Keep secrets in environment variables.")
         return ""
     return code

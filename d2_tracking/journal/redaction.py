@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 REDACTED = "<redacted>"
 _SHORTEST = 6  # A shorter secret is hidden beside its name only: elsewhere it would match innocent text.
+_SHORTEST_PART = 12
 
 _SECRET_ANYWHERE = {"secret", "secrets", "password", "passwd", "passphrase", "credential", "credentials"}
 _SECRET_LAST = {"token", "apikey", "apitoken", "accesskey", "secretkey", "auth", "authorization", "webhook"}
@@ -16,6 +18,8 @@ _BEFORE_KEY = {
 }
 # Language and transformer models have tokens that are no secret.
 _BEFORE_PLAIN_TOKEN = {"bos", "class", "cls", "end", "eos", "image", "mask", "pad", "sep", "start", "unk"}
+# Anywhere in a name, as in API_KEYS, API_TOKEN_PROD and API_KEY.roboflow.
+_SECRET_PAIR = re.compile(r"\b(api|access|auth|hf|private) ?(key|token)s?\b")
 _NOT_A_VALUE = {"", "none", "null", "true", "false", REDACTED}
 
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)([^\s/]+)(?=@)")
@@ -24,16 +28,20 @@ _URL_QUERY = re.compile(r"([?&](?:key|sig|signature|x-(?:amz|goog)-signature)=)(
 _KNOWN_SHAPE = re.compile(
     r"(\b)((?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-)(?=[a-z_-]*[A-Z0-9])[\w-]{20,}|AKIA[0-9A-Z]{16})"
 )
-_BEARER = re.compile(r"(\bBearer )([\w.~+/=-]{8,})")
+_BEARER = re.compile(r"(\bBearer |Authorization['\"]?: ['\"]?(?:Basic|Token) )([\w.~+/=-]{8,})")
 _NAME = re.compile(r"(?<![\w.-])([\w.-]+)(['\"]?[ \t]*[:=][ \t]*|['\"], (?=['\"]))")
-_VALUE = re.compile(r"'([^'\n]*)'|\"([^\"\n]*)\"|([^\s,;&'\"(){}\[\]]+)")
+_VALUE = re.compile(r"'((?:[^'\n]|'')*)'|\"([^\"\n]*)\"|([^\s,;&'\"(){}\[\]]+)")
+_LITERAL = re.compile(r"(?<![\w.-])([\w.-]+)(?:['\"]\]?)?[ \t]*(?:: \w+ )?[:=][ \t]*['\"]([^'\"\s{}]+)['\"]")
 
 
+@lru_cache(4096)
 def names_a_secret(name: str) -> bool:
-    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+    words = _words(name)
     before, last = ["", "", *words][-2:]
     if last in ("dir", "file", "path"):
         return False
+    if _SECRET_PAIR.search(" ".join(words)):
+        return True
     if last == "key":
         return before in _BEFORE_KEY or not _SECRET_ANYWHERE.isdisjoint(words)
     if last == "token":
@@ -62,17 +70,30 @@ class Redactor:
 
     def __init__(self) -> None:
         self._secrets: tuple[str, ...] = ()
-        self._learn(value for name, value in os.environ.items() if names_a_secret(name))
+        self.read_environment()
+
+    def read_environment(self) -> None:
+        self._learn(os.environ.get(name, "") for name in os.environ if names_a_secret(name))
+
+    def finds_secret_in(self, code: str) -> bool:
+        """One that is known, has a well-known shape, or is a literal assigned to a telling name."""
+        self.text(code)
+        return self.known(code) != code or any(
+            names_a_secret(name) and len(value) >= _SHORTEST and _is_set(value) and not _is_word(name, value)
+            for name, value in _LITERAL.findall(code)
+        )
 
     def value(self, name: str, value: Any) -> Any:
         """A config's value, of JSON's types, under its dotted name."""
         if isinstance(value, Mapping):
             return {key: self.value(f"{name}.{key}", item) for key, item in value.items()}
         if isinstance(value, list | tuple):
+            if len(value) == 2 and str(value[0]).lower() in ("authorization", "x-api-key"):  # An HTTP header.
+                return [value[0], self.value(value[0], value[1])]
             return [self.value(name, item) for item in value]
         is_pin = type(value) is int and len(str(value)) >= _SHORTEST
         if (isinstance(value, str) or is_pin) and names_a_secret(name) and _is_set(str(value)):
-            self._learn([str(value)])
+            self._learn([] if _is_word(name, str(value)) else [str(value)])
             return REDACTED
         return self.text(value) if isinstance(value, str) else value
 
@@ -94,11 +115,14 @@ class Redactor:
     def text(self, text: str) -> str:
         for pattern in (_URL_PASSWORD, _URL_TOKEN, _URL_QUERY, _KNOWN_SHAPE, _BEARER):
             text = pattern.sub(self._hide, text)
+        for secret in self._secrets:
+            if " " in secret:  # Beside its name, only the first word would go.
+                text = text.replace(secret, REDACTED)
         for name in reversed(list(_NAME.finditer(text))):
             if names_a_secret(name[1]) and (value := _VALUE.match(text, name.end())):
                 group = value.lastindex or 0
                 if _is_set(value[group]) and not re.fullmatch(
-                    r"\d{1,5}|\d*\.\d+(e-?\d+)?|Bearer", value[group]
+                    r"\d{1,5}|\d*\.\d+(e-?\d+)?|Bearer|Basic|Token", value[group]
                 ):
                     text = text[: value.start(group)] + REDACTED + text[value.end(group) :]
         return self.known(text)
@@ -116,7 +140,21 @@ class Redactor:
 
     def _learn(self, values: Iterable[str]) -> None:
         secrets = {value for value in values if len(value) >= _SHORTEST and _is_set(value)}
+        # YAML, in which detectron2 logs the config, doubles quotes, folds long values and indents lines.
+        secrets |= {value.replace("'", "''") for value in secrets}
+        secrets |= {part for value in secrets for part in value.split() if len(part) >= _SHORTEST_PART}
         self._secrets = tuple(sorted(secrets.union(self._secrets), key=len, reverse=True))
+
+
+def _is_word(name: str, value: str) -> bool:
+    """A model's INIT_TOKEN may be "person", which must not vanish from class names and paths."""
+    words = _words(name.rpartition(".")[2])
+    is_plain = words[1:][-1:] == ["token"] and {*_BEFORE_KEY, *_SECRET_ANYWHERE, "hf"}.isdisjoint(words)
+    return is_plain and bool(re.fullmatch(r"[a-z]{1,11}", value))
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
 def _is_set(value: str) -> bool:

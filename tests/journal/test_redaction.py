@@ -1,4 +1,5 @@
 import pytest
+import yaml
 
 from d2_tracking.journal.redaction import Redactor, without_credentials
 
@@ -15,6 +16,9 @@ SECRET = "s3cr3t-Value-99"
         "hfToken",
         "train.credentials.user",
         "TOKEN",
+        "API_KEYS",
+        "API_TOKEN_PROD",
+        "API_KEY.roboflow",
     ],
 )
 def test_a_secret_is_hidden_under_its_key_and_from_then_on_everywhere(key):
@@ -50,6 +54,8 @@ def test_what_only_sounds_like_a_secret_stays():
         f"opts=['MY.TOKEN', '{SECRET}']",
         f"  PASSWORD: {SECRET}",
         f"Authorization: Bearer {SECRET}",
+        f"Authorization: Token {SECRET}",
+        f"PASSWORD: 'it''s {SECRET}'",
         f"hf_{SECRET}aaaaaaaaaaaa",
     ],
 )
@@ -90,3 +96,32 @@ def test_a_url_loses_its_credentials_and_stays_usable(url, usable):
 def test_secrets_of_the_environment_are_known(monkeypatch):
     monkeypatch.setenv("CLEARML_API_SECRET_KEY", SECRET)
     assert Redactor().text(f"failed with {SECRET}") == "failed with <redacted>"
+
+
+def test_a_secret_is_known_as_yaml_writes_it():
+    config = {"PRIVATE_KEY": f"BEGIN\n{SECRET}\nEND", "HEADERS": [["Authorization", f"it's{SECRET[::-1]}"]]}
+    (redactor := Redactor()).value("", config)
+    logged = redactor.text(yaml.safe_dump({"other": list(config.values())}, default_style="'"))
+    assert SECRET not in logged and SECRET[::-1] not in logged
+
+
+def test_a_word_that_a_model_calls_its_token_stays_everywhere_else():
+    redactor = Redactor()
+    redactor.value("", {"PROMPT": {"INIT_TOKEN": "person"}, "API_TOKEN": "letmein"})
+    assert redactor.text("person_train letmein") == "person_train <redacted>"
+
+
+@pytest.mark.parametrize(
+    ("code", "found"),
+    [
+        (f'API_TOKEN = "{SECRET}"', True),
+        (f"+login(password='{SECRET}')", True),
+        (f'os.environ["ROBOFLOW_API_KEY"] = "{SECRET}"', True),
+        (f'api_key: str = "{SECRET}"', True),
+        ('token = os.environ.get("API_TOKEN", "default")', False),
+        ('login(password=args.password, api_key=f"{prefix}")', False),
+        ('cfg.INIT_TOKEN = "person"', False),
+    ],
+)
+def test_code_holds_a_secret_only_as_a_literal(code, found):
+    assert Redactor().finds_secret_in(code) == found
