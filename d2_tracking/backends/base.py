@@ -39,6 +39,7 @@ class Target:
     url: str | None = None
     adopted: bool = False  # The user's own run: never set its status, name or project.
     offline: bool = False  # Set by `open`: what is sent stays on this machine, so a server must get it again.
+    emptied: bool = False  # Set by `open`: the run has lost what it was sent, so everything goes again.
     in_process: bool = False  # Delivery runs on a thread of the training process.
     extra: dict[str, str] = field(default_factory=dict)  # See `TrackerSettings`.
     # The backend's own. JSON; keep it small. A list of texts under "notices" goes to the training log.

@@ -13,6 +13,7 @@ from ..journal.redaction import without_credentials
 # What the launcher found before it started this rank, and what `init_clearml` made.
 handed_over: dict[str, TrackerSettings] = {}
 edits_applied: set[str] = set()  # The ClearML tasks whose edited parameters a config has received.
+_SWITCHED_OFF = TrackerSettings(extra={"mode": "disabled"})
 
 
 def discover(tracker: str) -> TrackerSettings:
@@ -36,11 +37,16 @@ def for_ranks() -> dict[str, TrackerSettings]:
     if run := _wandb_run():
         server = without_credentials(run.settings.base_url)
         found["wandb"]["extra"] |= {"launcher_dir": run.settings.root_dir, "launcher_server": server}
-    return {tracker: settings for tracker, settings in found.items() if "id" in settings}
+    found = {tracker: settings for tracker, settings in found.items() if "id" in settings}
+    return found | {"wandb": _SWITCHED_OFF} if is_switched_off("wandb") else found
 
 
 def is_switched_off(tracker: str) -> bool:
-    return tracker == "wandb" and os.environ.get("WANDB_MODE", "").lower() == "disabled"
+    if tracker != "wandb":
+        return False
+    if run := getattr(sys.modules.get("wandb"), "run", None):
+        return bool(run.disabled)
+    return os.environ.get("WANDB_MODE", "").lower() == "disabled" or handed_over.get("wandb") == _SWITCHED_OFF
 
 
 def is_offline(tracker: str) -> bool:

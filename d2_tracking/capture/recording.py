@@ -106,7 +106,7 @@ class Recording:
                 self._appender.error,
                 dropped,
             )
-            deadline = deadline and min(deadline, time.monotonic() + 5)  # The uploaders will see no end.
+            deadline = deadline and min(deadline, time.monotonic() + 5)  # The uploaders may see no end.
         if deadline is not None:
             while not self._supervise() and time.monotonic() < deadline:
                 time.sleep(0.02)
@@ -169,7 +169,9 @@ class Recording:
             )
 
     def _record_log(self) -> None:
-        text = self._redactor.text(self._console.take())
+        if text := self._console.take():
+            self._redactor.read_environment()  # Scripts set variables at any time.
+            text = self._redactor.text(text)
         iteration = self._start.iteration if self.iteration is None else self.iteration
         while text:
             cut = len(text) if len(text) <= _LOG_RECORD_LENGTH else text.rfind("\n", 1, _LOG_RECORD_LENGTH)

@@ -98,7 +98,10 @@ def _deliver(folder: RunFolder, trackers: list[str], console: Console) -> dict[s
 
 def _report(folder: RunFolder, tracker: str, outcome: int, console: Console) -> None:
     progress = Progress.load(folder, tracker)
-    if outcome == Outcome.DELIVERED:
+    if outcome == Outcome.DELIVERED and (progress.server_cursors or not progress.url):
+        cure = "`wandb sync`" if progress.adopted else "`wandb online`, unset WANDB_MODE, and sync again"
+        console.print(f"{folder.id} {tracker}: in offline files, not on a server. To send it, run {cure}.")
+    elif outcome == Outcome.DELIVERED:
         console.print(f"{folder.id} {tracker}: up to date. {progress.url or ''}")
     else:
         cause = next(iter(progress.problems.values()), f"its uploader ended with code {outcome}").rstrip(".")

@@ -10,7 +10,7 @@ from pathlib import Path
 from . import lines
 from .folder import RunFolder
 from .records import Dropped, End, Record, Scalars, Start
-from .segment import write_pulse
+from .segment import write_end_as_pulse, write_pulse
 
 BACKLOG_BYTES = 64 << 20
 
@@ -78,6 +78,8 @@ class Appender:
             self._let_go()
             lost = self._backlog.count(b"\n")
             self._backlog.clear()
+            if lost and end and self.path:
+                write_end_as_pulse(self.path, end.status, lost)
             return lost
 
     def _report_dropped(self) -> None:

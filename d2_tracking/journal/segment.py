@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import lines, process
-from .records import End, Entry, Record, Start
+from .records import End, Entry, Record, Start, Status
 
 SILENCE_SECONDS = 300  # A process on another machine is taken for dead after this long without a pulse.
 _TAIL_BYTES = 1 << 16  # Holds any `End`.
+_ENDINGS: tuple[Status, ...] = ("completed", "failed", "stopped")
+_MOST_LOST = 10**10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +78,10 @@ class Segment:
             self._searched = size
             for _, entries in self.read(max(0, size - _TAIL_BYTES), (End.kind,)):
                 self._end = next((e.record for e in entries if isinstance(e.record, End)), self._end)
+        if self._end is None and (pulse := self._pulse()) < 0:
+            status, lost = divmod(-int(pulse), _MOST_LOST)
+            reason = f"the disk never took its last {lost} records"
+            self._end = End(time=self.path.stat().st_mtime, status=_ENDINGS[status - 1], reason=reason)
         return self._end
 
     def end(self) -> End | None:
@@ -95,15 +101,25 @@ class Segment:
         alive = process.is_alive(owner) if owner else None
         if alive:
             return None
-        pulse = self.start.time
-        with suppress(OSError, ValueError):
-            pulse = int(self.path.with_suffix(".pulse").read_bytes())
+        pulse = self._pulse()
         who = f"process {owner['pid']} on {owner['host']}" if owner else "the process"
         if alive is False or pulse == 0:
             return f"killed: {who} died without ending the run (SIGKILL, out of memory or another signal)"
         if time.time() - pulse > SILENCE_SECONDS:
             return f"killed: {who} fell silent without ending the run (its machine may have died)"
         return None
+
+    def _pulse(self) -> float:
+        with suppress(OSError, ValueError):
+            pulse = int(self.path.with_suffix(".pulse").read_bytes())
+            if pulse >= 0 or 1 <= -pulse // _MOST_LOST <= len(_ENDINGS):
+                return pulse
+        return self.start.time
+
+
+def write_end_as_pulse(segment: Path, status: Status, lost: int) -> None:
+    """For an `End` that found no room."""
+    write_pulse(segment, -((_ENDINGS.index(status) + 1) * _MOST_LOST + min(lost, _MOST_LOST - 1)))
 
 
 def write_pulse(segment: Path, when: float) -> None:

@@ -56,6 +56,23 @@ def test_a_task_opened_before_launch_is_adopted(tracker, two_ranks, tmp_path, pl
     assert tracker.status(run)[0] == "completed"
 
 
+def test_a_resume_refills_the_task_that_task_init_has_reset(tracker, start, tmp_path):
+    def attempt(max_iter):
+        def train(gate):
+            from clearml import Task
+
+            task = Task.init(project, "mine", auto_connect_frameworks=False, auto_resource_monitoring=False)
+            toy.ToyTrainer("out", ["ClearMLWriter"], max_iter=max_iter, checkpoints="none").fit(resume=True)
+            task.close()
+
+        return start.function(train, tracker.env | {"HOME": tmp_path}).wait()
+
+    project = tracker.project
+    attempt(40)
+    assert "overwriting (reusing) task" in attempt(60).output
+    assert_delivered(tracker, only_run(tracker), Run.open(tmp_path / "out").metrics())
+
+
 def test_a_task_opened_on_the_main_rank_is_adopted_and_left_open(tracker, start, tmp_path):
     project = tracker.project
 

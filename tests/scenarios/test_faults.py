@@ -1,6 +1,7 @@
 """No fault of a tracker, an uploader or a disk hurts training or loses a point."""
 
 import os
+import re
 import resource
 import signal
 import sys
@@ -217,6 +218,26 @@ def test_points_wait_in_memory_while_the_disk_is_full(start, tracker, tmp_path):
 
     assert [at for at, _ in Run.open(tmp_path / "out").metrics()["total_loss"]] == list(range(19, 120, 20))
     assert_whole_run_arrived(tracker, tmp_path / "out")
+
+
+def test_a_disk_that_stays_full_leaves_the_true_status_and_a_count(start, clearml_tracker, tmp_path):
+    def fill(trainer):
+        if trainer.iter == 25:
+            wait_for(lambda: list(tmp_path.glob("out/tracking/*/*.pulse")))
+            size = max(file.stat().st_size for file in tmp_path.glob("out/tracking/*/*.jsonl"))
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size + 40, resource.RLIM_INFINITY))
+
+    def train(gate):
+        trainer = toy.ToyTrainer("out", ["ClearMLWriter"], each_step=fill, project=project)
+        trainer._hooks = [hook for hook in trainer._hooks if not hasattr(hook, "checkpointer")]
+        trainer.fit()
+
+    project = clearml_tracker.project
+    start.function(train, clearml_tracker.env).wait()
+    start.cli("sync", "out", env=clearml_tracker.env)
+
+    assert_whole_run_arrived(clearml_tracker, tmp_path / "out")
+    assert re.fullmatch(r"the disk never took its last [1-9]\d* records", Run.open(tmp_path / "out").reason)
 
 
 def test_a_killed_rank_leaves_a_failed_run_with_all_it_wrote(start, tracker, tmp_path):

@@ -74,6 +74,7 @@ def test_offline_attempts_reach_the_server_once_by_sync_or_by_the_next_attempt(
 
     job = start.function(toy.job(wandb_tracker, resume=True), offline).wait()
     assert pending(start) == 0 and not checks.warnings(job)
+    assert "not on a server" in start.cli("sync", "out", env=offline).output
     start.function(toy.job(wandb_tracker, resume=True, max_iter=60), online).wait()
 
     run = checks.assert_whole_run_arrived(wandb_tracker, tmp_path / "out")
@@ -89,6 +90,17 @@ def test_disabled_sends_nothing_and_sync_says_so(start, wandb_tracker):
     assert not checks.warnings(start.function(train, disabled).wait())
     assert "WANDB_MODE=disabled" in start.cli("sync", "out", "--to", "wandb", env=disabled, code=1).output
     assert not wandb_tracker.proxy.requests
+
+
+def test_a_script_that_disables_its_own_run_sends_nothing(start, wandb_tracker):
+    def train(gate):
+        import wandb
+
+        wandb.init(mode="disabled")
+        toy.ToyTrainer("out", ["WandbWriter"]).fit()
+
+    start.function(train, wandb_tracker.env).wait()
+    assert not wandb_tracker.proxy.requests and not start.status("out")[0]["trackers"]
 
 
 def test_a_missing_login_is_named_and_never_asked_for(start, wandb_tracker):

@@ -20,11 +20,14 @@ class ClearMLBackend(Backend):
         self._status = TaskStatus(self._task)
         self._files = Files(self._task)
         # Another thread may be saving the memory at any time, so its keys are all there from the start.
-        for key in ("training_segment", "max_iteration", "progress", "notices"):
+        for key in ("training_segment", "max_iteration", "progress", "notices", "highest_iteration"):
             target.memory.setdefault(key, None)
 
     def open(self) -> None:
         self._task.open()
+        # By default `Task.init` resets the script's last task and reuses its id.
+        if highest := self.target.memory["highest_iteration"]:
+            self.target.emptied = (self._task.state("last_iteration").get("last_iteration") or 0) < highest
 
     def send(self, entries: Sequence[Entry]) -> None:
         records = [entry.record for entry in entries]
@@ -34,6 +37,8 @@ class ClearMLBackend(Backend):
         for entry in entries:
             self._follow_progress(entry)
         self._task.add_events(events)
+        sent = [event["iter"] for event in events if event["type"] == "training_stats_scalar"]
+        self.target.memory["highest_iteration"] = max([self.target.memory["highest_iteration"] or 0, *sent])
         for entry in entries:
             self._describe(entry)
         for why, count in left_out.items():
