@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from detectron2.engine import TrainerBase
 from detectron2.utils.events import EventStorage
 from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
-from torch.nn import Identity
+from torch.nn import Identity, Linear
 
 from d2_tracking.capture.options import Options
 from d2_tracking.guards.automatic import guarded
@@ -19,6 +19,8 @@ STEPS = 100_000
 
 
 class Idle(TrainerBase):
+    model = Linear(256, 256)  # The pre-emption guard samples two parameters, however many there are.
+
     def run_step(self):
         pass
 
