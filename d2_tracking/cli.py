@@ -15,7 +15,6 @@ from .capture.options import OPTIONS
 from .delivery import status
 from .delivery.sync import sync
 from .journal.folder import NewerFormatError, RunFolder, find_runs
-from .launching import script
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -60,6 +59,8 @@ def _inspect(args: argparse.Namespace) -> int:
 
 
 def _run(args: argparse.Namespace, flags: Sequence[str]) -> int:
+    from .launching import script  # `sync` and `status` need none of it.
+
     try:
         run = script.prepare(
             args.script[1:] if args.script[0] == "--" else args.script,

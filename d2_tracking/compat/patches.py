@@ -7,6 +7,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+Original = Callable[..., Any]
 Around = Callable[..., Any]  # Called as around(original, *args, **kwargs).
 
 

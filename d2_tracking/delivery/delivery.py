@@ -48,10 +48,10 @@ class Delivery:
         """False if there was nothing to do."""
         if not self.opened:
             self._backend.open()
-            if self._target.emptied:
-                self._target.emptied = False
-                self.progress.server_cursors = {lane: {} for lane in self.progress.cursors}
-            if self.progress.turn_to(self._target.offline):
+            emptied, self._target.emptied = self._target.emptied, False
+            if emptied:
+                self.progress.go_back_to({})
+            if self.progress.turn_to(self._target.offline) or emptied:
                 self.points.rewind()
                 self.files.rewind()
             self.opened = True

@@ -12,15 +12,13 @@ from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 
 from ..capture.options import Options
 from ..compat import events
-from ..compat.patches import Patches
+from ..compat.patches import Original, Patches
 from .ending import is_interactive
 from .loops import Loop, PlainLoop, TrainerLoop
 from .monitor import Monitor
 from .preemption import Preemption, PreemptionHook
 from .session import monitored
 from .watchdog import watching
-
-Original = Callable[..., Any]
 
 
 @contextmanager

@@ -14,14 +14,12 @@ from ..capture import registry
 from ..capture.options import check_options
 from ..capture.weights import WeightSample
 from ..compat import events, processes
-from ..compat.patches import Patches
+from ..compat.patches import Original, Patches
 from ..delivery.boundary import contain, logger
 from .atomic import save_atomically
 from .ending import Ending
 from .loops import Loop, PlainLoop, TrainerLoop
 from .signals import STOP_SIGNALS, on_main_thread, outlive_signals
-
-Original = Callable[..., Any]
 
 
 class PreemptionHook(HookBase):

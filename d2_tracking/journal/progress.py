@@ -44,11 +44,15 @@ class Progress:
             self.server_cursors = self.server_cursors or copy.deepcopy(self.cursors)
         if offline or self.server_cursors is None:
             return False
+        self.go_back_to(self.server_cursors)
+        return True
+
+    def go_back_to(self, cursors: dict[str, dict[str, int]]) -> None:
+        """A lane that is not given starts over. In place, since the lanes hold these very cursors."""
         for lane, cursor in self.cursors.items():
             cursor.clear()
-            cursor.update(self.server_cursors[lane])
+            cursor.update(cursors.get(lane, {}))
         self.server_cursors, self.status, self.settled = None, "", False
-        return True
 
     def save(self, folder: RunFolder, tracker: str) -> None:
         path = progress_path(folder, tracker)

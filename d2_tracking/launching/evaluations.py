@@ -86,6 +86,8 @@ class Evaluations:
                 self._waiting.append(results)
 
     def settle(self, storage: Any, only_earlier: bool = False) -> None:
+        if not self._waiting:  # As before nearly every step.
+            return
         due = [
             results
             for results in self._waiting

@@ -7,9 +7,8 @@ from detectron2.engine import HookBase
 from detectron2.utils.events import EventStorage
 
 from ..capture import taps
-from ..compat.patches import Patches
+from ..compat.patches import Original, Patches
 
-Original = Callable[..., Any]
 _PERIOD = 20
 
 

@@ -22,7 +22,7 @@ from ..capture.follower import Follower
 from ..capture.ranks import is_main_process
 from ..capture.writers import TrackerWriter, follower_of
 from ..compat import configs, events
-from ..compat.patches import Patches, callers_locals
+from ..compat.patches import Original, Patches, callers_locals
 from ..delivery.boundary import contain
 from ..detection.automatic import dataset_of, with_report
 from . import clearml_edits
@@ -32,8 +32,6 @@ from .pacing import LoopPacer, TrainerPacer
 
 if TYPE_CHECKING:
     from .session import Session
-
-Original = Callable[..., Any]
 
 
 class Seams:
