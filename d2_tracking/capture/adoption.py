@@ -14,6 +14,7 @@ from ..journal.redaction import without_credentials
 handed_over: dict[str, TrackerSettings] = {}
 edits_applied: set[str] = set()  # The ClearML tasks whose edited parameters a config has received.
 _SWITCHED_OFF = TrackerSettings(extra={"mode": "disabled"})
+_WANDB_NAMING = ("WANDB_ENTITY", "WANDB_PROJECT", "WANDB_NAME", "WANDB_TAGS")
 
 
 def discover(tracker: str) -> TrackerSettings:
@@ -82,7 +83,9 @@ def _mlflow() -> TrackerSettings:
 
 def _wandb() -> TrackerSettings:
     if (run := _wandb_run()) is None:
-        return {}
+        # A later `sync` runs in another environment.
+        naming = {name: os.environ[name] for name in _WANDB_NAMING if os.environ.get(name)}
+        return {"extra": naming} if naming else {}
     return {
         "id": run.id,
         "adopted": True,

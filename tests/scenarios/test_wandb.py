@@ -263,3 +263,14 @@ def test_a_frozen_file_store_holds_back_neither_scalars_nor_the_status(start, wa
     checks.assert_whole_run_arrived(wandb_tracker, tmp_path / "out")
     assert "MAX_ITER: 40" in wandb_tracker.config_text(run)
     assert pending(start) == 0
+
+
+def test_sync_names_the_run_by_the_variables_that_training_had(start, wandb_tracker):
+    naming = {"WANDB_PROJECT": wandb_tracker.project, "WANDB_NAME": "overnight", "WANDB_TAGS": "tag-a,tag-b"}
+    logged_out = wandb_tracker.env | naming | {"WANDB_API_KEY": ""}
+    start.function(toy.job(wandb_tracker, project=None), logged_out).wait().wait_until_gone()
+    assert not wandb_tracker.runs()
+
+    start.cli("sync", "out", env=wandb_tracker.env | {"WANDB_PROJECT": "other", "WANDB_NAME": "daytime"})
+    sent = wandb_tracker.everything(checks.only_run(wandb_tracker))
+    assert all(word in sent for word in (b"overnight", b"tag-a", b"tag-b"))

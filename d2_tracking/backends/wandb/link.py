@@ -50,9 +50,9 @@ class Link:
         self.offline = settings.mode in ("offline", "dryrun")
         self._id = target.id or settings.run_id or names.run_id(target.key)
         known = target.memory["place"] | {key: value for key, value in target.extra.items() if value}
-        self._entity = known.get("entity") or settings.entity
+        self._entity = known.get("entity") or known.get("WANDB_ENTITY") or settings.entity
         self._project = known.get("project") or names.project(
-            target.project or settings.project or DEFAULT_PROJECT
+            target.project or known.get("WANDB_PROJECT") or settings.project or DEFAULT_PROJECT
         )
         self._root = str(settings.root_dir if "WANDB_DIR" in os.environ else target.directory)
         if self._users:
@@ -110,8 +110,9 @@ class Link:
         else:
             # `target.name` is never empty, so only the journal tells whether the user chose it.
             chosen = RunFolder(target.directory).trackers().get("wandb", {}).get("name")
-            shared.run_name = chosen or shared.run_name or target.name
-            shared.run_tags = names.tags(target.tags) or shared.run_tags
+            shared.run_name = chosen or target.extra.get("WANDB_NAME") or shared.run_name or target.name
+            tags = target.tags or [tag for tag in target.extra.get("WANDB_TAGS", "").split(",") if tag]
+            shared.run_tags = names.tags(tags) or shared.run_tags
         return _NOT_ABOUT_US | {
             "root_dir": self._root,
             "resume": "allow",
