@@ -21,6 +21,11 @@ from .uploader import Job, Outcome, Uploader
 OUTLIVED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # These tie an SDK to the parent's own task or service, or keep it from connecting.
 _NOT_INHERITED = ("CLEARML_PROC_MASTER_ID", "TRAINS_PROC_MASTER_ID", "CLEARML_OFFLINE_MODE", "WANDB_SERVICE")
+# `-m` would let the user's files in the working directory hide modules, and `-P` needs Python 3.11.
+_RUN_MODULE = (
+    "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
 
 
 class UploaderProcess:
@@ -31,7 +36,7 @@ class UploaderProcess:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, OUTLIVED_SIGNALS)
         try:
             self._process = spawn(
-                [sys.executable, "-m", "d2_tracking.delivery", json.dumps(vars(job))],
+                [sys.executable, "-c", _RUN_MODULE, "d2_tracking.delivery", json.dumps(vars(job))],
                 env=environment,
                 start_new_session=True,
             )

@@ -59,3 +59,13 @@ def test_clearml_offline_mode_records_and_prints_the_command(start, clearml_trac
 
     start.cli(*job.output.rpartition("d2-tracking ")[2].splitlines()[0].split(), env=env)
     assert only_run(tracker) == assert_whole_run_arrived(tracker, tmp_path / "out")
+
+
+def test_the_uploader_imports_nothing_from_the_working_directory(start, tensorboard_tracker, tmp_path):
+    def job(gate):
+        sys.path[:] = [entry for entry in sys.path if entry not in ("", str(tmp_path))]  # As for tools/x.py.
+        toy.job(tensorboard_tracker)(gate)
+
+    (tmp_path / "json.py").write_text("raise SystemExit(1)")
+    start.function(job).wait()
+    assert_whole_run_arrived(tensorboard_tracker, tmp_path / "out")
