@@ -4,8 +4,11 @@ import dataclasses
 import math
 import os
 from collections.abc import Mapping
+from enum import Enum
+from functools import partial
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode, get_cfg
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
@@ -50,7 +53,9 @@ def plain(value: Any) -> Any:
         value = OmegaConf.to_container(value, resolve=False)
     if isinstance(value, type) or (callable(value) and hasattr(value, "__qualname__")):
         return f"{value.__module__}.{value.__qualname__}"
-    if dataclasses.is_dataclass(value):
+    if isinstance(value, partial):
+        value = {"partial": value.func, **({"args": value.args} if value.args else {}), **value.keywords}
+    elif dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif hasattr(value, "tolist"):
         value = value.tolist()
@@ -62,6 +67,6 @@ def plain(value: Any) -> Any:
         return str(value)
     if value is None or type(value) in (bool, int, float, str):
         return value
-    if isinstance(value, str | os.PathLike):
+    if isinstance(value, str | os.PathLike | Enum | torch.dtype | torch.device):
         return str(value)
     return f"<{type(value).__qualname__}>"
