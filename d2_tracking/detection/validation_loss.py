@@ -5,13 +5,14 @@ from numbers import Integral
 from typing import Any
 
 import torch
-from detectron2.engine import HookBase, PeriodicWriter
+from detectron2.engine import BestCheckpointer, HookBase, PeriodicWriter
 
 from ..compat import events, validation
 from . import loss_data
 from .losses import validation_losses
 
 _LOADER = "build_detection_test_loader(cfg, name, mapper=DatasetMapper(cfg, is_train=True))"
+_READERS = (PeriodicWriter, BestCheckpointer)
 
 
 class ValidationLossHook(HookBase):
@@ -50,12 +51,17 @@ class ValidationLossHook(HookBase):
             raise ValueError(
                 "This trainer has no `cfg` to name a test set. Give ValidationLossHook a data_loader."
             )
-        # `register_hooks` appends, and the stock writers drop what is put at an iteration they have written.
-        # Moving up is safe while the trainer walks the list: all that is passed has had its turn.
         hooks = events.hooks(self.trainer)
+        if sum(isinstance(hook, ValidationLossHook) for hook in hooks) > 1:
+            raise ValueError(
+                "Two ValidationLossHooks would overwrite each other's series. "
+                "Register one, and list the data sets in cfg.DATASETS.TEST."
+            )
+        # `register_hooks` appends, and what is put after a reader's turn is dropped or judged a period late.
+        # Moving up is safe while the trainer walks the list: all that is passed has had its turn.
         place = hooks.index(self) if self in hooks else 0
-        if writers := [at for at, hook in enumerate(hooks[:place]) if isinstance(hook, PeriodicWriter)]:
-            hooks.insert(writers[0], hooks.pop(place))
+        if readers := [at for at, hook in enumerate(hooks[:place]) if isinstance(hook, _READERS)]:
+            hooks.insert(readers[0], hooks.pop(place))
 
     def after_step(self) -> None:
         done = self.trainer.iter + 1

@@ -5,10 +5,11 @@ import random
 import numpy as np
 import pytest
 import torch
+from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import LazyConfig
 from detectron2.data import DatasetMapper, build_detection_test_loader, build_detection_train_loader
 from detectron2.data import transforms as T
-from detectron2.engine import DefaultTrainer, SimpleTrainer
+from detectron2.engine import BestCheckpointer, DefaultTrainer, SimpleTrainer
 from detectron2.evaluation import COCOEvaluator
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage, JSONWriter
@@ -16,7 +17,7 @@ from detectron2.utils.events import EventStorage, JSONWriter
 from d2_tracking import Run, ValidationLossHook, track
 from d2_tracking.journal.records import Image
 from tests.detection.scenes import on_ranks, recorded
-from tests.support import tiny
+from tests.support import tiny, toy
 from tests.support.jobs import stock_metrics
 
 SHORT = ["SOLVER.MAX_ITER", 6, "TEST.EVAL_PERIOD", 3]
@@ -201,3 +202,18 @@ def test_wrong_arguments_are_errors_before_training():
         ValidationLossHook(1, build_detection_train_loader([{}], mapper=None, total_batch_size=1))
     with pytest.raises(ValueError, match="Give ValidationLossHook a data_loader"):
         validate(ValidationLossHook(1), torch.nn.Identity())
+    with pytest.raises(TypeError, match="not a data set's name"):
+        ValidationLossHook(1, "shapes_val")
+    trainer = SimpleTrainer(torch.nn.Identity(), [], None)
+    trainer.register_hooks([ValidationLossHook(1, []), ValidationLossHook(1, [])])
+    with pytest.raises(ValueError, match="overwrite each other"):
+        trainer.train(0, 1)
+
+
+def test_an_earlier_best_checkpointer_judges_the_loss_of_the_same_iteration(tmp_path):
+    model = toy.Line(0)
+    trainer = SimpleTrainer(model, iter(int, 1), torch.optim.SGD(model.parameters(), lr=0.01))
+    best = BestCheckpointer(2, DetectionCheckpointer(model, str(tmp_path)), "validation/total_loss", "min")
+    trainer.register_hooks([best, ValidationLossHook(2, [[{}]])])
+    trainer.train(0, 6)
+    assert (best.best_metric, best.best_iter) == trainer.storage.latest()["validation/total_loss"]
