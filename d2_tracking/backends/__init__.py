@@ -22,6 +22,7 @@ TRACKERS = {
     "wandb": Tracker("W&B", "wandb", "WandbBackend"),
     "mlflow": Tracker("MLflow", "mlflow", "MLflowBackend"),
 }
+WANDB_OFFLINE_MODES = ("offline", "dryrun")
 
 
 def check_name(name: str) -> None:
@@ -42,7 +43,7 @@ def check_installed(name: str) -> None:
 
 def is_told_to_stay_offline(name: str) -> bool:
     """For a tracker that then writes files of its own."""
-    return name == "wandb" and os.environ.get("WANDB_MODE", "").lower() in ("offline", "dryrun")
+    return name == "wandb" and os.environ.get("WANDB_MODE", "").lower() in WANDB_OFFLINE_MODES
 
 
 def load(name: str) -> type[Backend]:

@@ -83,7 +83,7 @@ def _mlflow() -> TrackerSettings:
 
 def _wandb() -> TrackerSettings:
     if (run := _wandb_run()) is None:
-        # A later `sync` runs in another environment.
+        # For a later `sync`, in another environment. As `name` and so on, other trackers would inherit them.
         naming = {name: os.environ[name] for name in _WANDB_NAMING if os.environ.get(name)}
         return {"extra": naming} if naming else {}
     return {

@@ -6,7 +6,6 @@ wrapped. The wrappers only look: every call goes through unchanged.
 """
 
 import os
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,7 +17,7 @@ from detectron2.utils.events import EventStorage, TensorboardXWriter
 from fvcore.common.checkpoint import Checkpointer
 
 from ..compat import clearml_sdk, events
-from ..compat.patches import Patches
+from ..compat.patches import Original, Patches
 from ..delivery.boundary import contain
 
 _MOST_KEPT = 500
@@ -81,14 +80,12 @@ def sighting(storage: Any) -> Sighting:
     return _sightings.get(storage) or _sightings.setdefault(storage, Sighting())
 
 
-def _enter(original: Callable[..., Any], storage: Any) -> Any:
+def _enter(original: Original, storage: Any) -> Any:
     sighting(storage).start = storage.iter
     return original(storage)
 
 
-def _exit(
-    original: Callable[..., Any], storage: Any, kind: Any, error: BaseException | None, trace: Any
-) -> Any:
+def _exit(original: Original, storage: Any, kind: Any, error: BaseException | None, trace: Any) -> Any:
     try:
         for listener in list(_listeners):
             with contain("record the end of training"):
@@ -98,7 +95,7 @@ def _exit(
     return result
 
 
-def _clear(what: str, original: Callable[..., Any], storage: Any) -> Any:
+def _clear(what: str, original: Original, storage: Any) -> Any:
     with contain(f"record {what}"):
         seen = sighting(storage)
         seen.cleared = True
@@ -108,7 +105,7 @@ def _clear(what: str, original: Callable[..., Any], storage: Any) -> Any:
     return original(storage)
 
 
-def _stock_write(original: Callable[..., Any], writer: Any) -> Any:
+def _stock_write(original: Original, writer: Any) -> Any:
     """After `Task.init`, ClearML's SDK would send what this writer writes as a second set of series."""
     recorders = (getattr(listener, "recorder", None) for listener in list(_listeners))
     doubled = any(recorder and recorder.reports_to("clearml") for recorder in recorders)
@@ -116,7 +113,7 @@ def _stock_write(original: Callable[..., Any], writer: Any) -> Any:
         return original(writer)
 
 
-def _save(original: Callable[..., Any], checkpointer: Any, name: str, **state: Any) -> Any:
+def _save(original: Original, checkpointer: Any, name: str, **state: Any) -> Any:
     result = original(checkpointer, name, **state)
     with contain("record a checkpoint"):
         if checkpointer.save_dir and checkpointer.save_to_disk:
@@ -127,7 +124,7 @@ def _save(original: Callable[..., Any], checkpointer: Any, name: str, **state: A
     return result
 
 
-def _load(original: Callable[..., Any], checkpointer: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+def _load(original: Original, checkpointer: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
     rest = original(checkpointer, path, *args, **kwargs)
     with contain("follow a checkpoint"):
         if path:

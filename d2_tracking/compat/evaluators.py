@@ -9,7 +9,7 @@ from typing import Any
 
 from detectron2.evaluation import COCOEvaluator, DatasetEvaluators, LVISEvaluator
 
-from .patches import Patches
+from .patches import Original, Patches
 
 Annotation = dict[str, Any]
 
@@ -89,7 +89,7 @@ def watching(evaluator: Any, seen: Callable[[str, Any], None]) -> Iterator[None]
 
     done = set()
 
-    def run(original: Callable[..., Any], evaluation: Any) -> Any:
+    def run(original: Original, evaluation: Any) -> Any:
         result = original(evaluation)
         done.add(evaluation.params.iou_type)
         seen(evaluation.params.iou_type, evaluation)

@@ -14,7 +14,7 @@ from detectron2.evaluation import evaluator as inference
 from ..capture import registry
 from ..capture.ranks import is_main_process
 from ..compat import evaluators, events, validation
-from ..compat.patches import Patches, callers_locals
+from ..compat.patches import Original, Patches, callers_locals
 from ..delivery.boundary import contain
 from . import loss_data, losses
 from .evaluator import TrackingEvaluator
@@ -79,14 +79,14 @@ class _Companion:
         self._moment: int | None = None
         self._done: list[str | None] = []  # The data sets evaluated at that iteration.
 
-    def train(self, original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def train(self, original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         self._trainer, self._moment = weakref.ref(trainer), None
         self._has_hook = any(isinstance(hook, ValidationLossHook) for hook in events.hooks(trainer))
         return original(trainer, *args, **kwargs)
 
     def evaluate(
         self,
-        original: Callable[..., Any],
+        original: Original,
         model: Any,
         data_loader: Any,
         evaluator: Any,

@@ -10,6 +10,7 @@ import wandb
 from wandb.errors import AuthenticationError
 
 from ...journal.folder import RunFolder
+from .. import WANDB_OFFLINE_MODES
 from ..base import DEFAULT_PROJECT, Gone, Target, Unavailable
 from . import internals, names
 from .ledger import Seen
@@ -47,7 +48,7 @@ class Link:
             settings = run.settings
         else:
             settings = _own_settings(target)
-        self.offline = settings.mode in ("offline", "dryrun")
+        self.offline = settings.mode in WANDB_OFFLINE_MODES
         self._id = target.id or settings.run_id or names.run_id(target.key)
         known = target.memory["place"] | {key: value for key, value in target.extra.items() if value}
         self._entity = known.get("entity") or known.get("WANDB_ENTITY") or settings.entity
@@ -151,7 +152,7 @@ def _own_settings(target: Target) -> Any:
     if settings.mode == "disabled":
         raise Unavailable("it is switched off. Unset WANDB_MODE=disabled, or run `wandb enabled`")
     try:
-        if settings.mode not in ("offline", "dryrun") and not internals.find_login(settings.base_url):
+        if settings.mode not in WANDB_OFFLINE_MODES and not internals.find_login(settings.base_url):
             raise Unavailable("not logged in. Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline")
     except AuthenticationError as error:
         raise Unavailable(f"the credentials are not valid ({error}). Correct WANDB_API_KEY") from error
