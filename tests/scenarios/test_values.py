@@ -77,7 +77,7 @@ def test_every_kind_of_series_arrives_at_its_own_iterations(start, tracker, tmp_
         *range(19, 160, 20),
         160,
     }
-    assert find(found, "machine/memory_used_gb")
+    assert find(found, "machine/cpu_percent") and find(found, "machine/memory_used_gb")
 
 
 def test_each_of_120_images_shows_at_its_iteration_across_a_restart(start, tracker, tmp_path):
