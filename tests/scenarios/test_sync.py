@@ -17,7 +17,12 @@ def test_a_finished_run_goes_to_a_new_tracker_despite_interruptions(start, remot
     sync = ("-m", "d2_tracking", "sync", "out", "--to", tracker.name)
 
     held = []
-    tracker.proxy.freeze(lambda path, body: tracker.carries_scalars(path, body) and not held.append(path))
+    # W&B's first request may hold only the rows that come before any loss.
+    tracker.proxy.freeze(
+        lambda path, body: (
+            tracker.carries_scalars(path, body) and b"total_loss" in body and not held.append(path)
+        )
+    )
     interrupted = start.script(*sync, env=tracker.env)
     wait_for(lambda: held, "scalars to be on their way")
     os.kill(interrupted.pid, signal.SIGINT)
