@@ -11,6 +11,7 @@ import pickle
 import signal
 import socket
 import sys
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,9 @@ def _serve() -> Path:
         directory = Path(request.strip())
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if pid := os.fork():
-            (directory / "code").write_text(str(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
+            code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            with suppress(FileNotFoundError):  # The benchmark has ended, and removed its folder.
+                (directory / "code").write_text(str(code))
             os._exit(0)
         os.setsid()
         os.chdir(directory)
