@@ -1,9 +1,12 @@
+import re
 import signal
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from d2_tracking.delivery.boundary import fault_log
+from d2_tracking.plumbing import messages
 from tests.support import jobs, tiny
 from tests.support.isolation import isolate
 
@@ -26,6 +29,21 @@ def _let_jobs_hear_signals():
 
 isolate()
 _let_jobs_hear_signals()
+
+
+@pytest.fixture(autouse=True)
+def no_contained_faults(request, monkeypatch, tmp_path_factory):
+    """Fails a test in any of whose processes `contain` swallowed an unexpected exception.
+
+    A test that provokes one names it: `@pytest.mark.faults("record an image")`.
+    """
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+    monkeypatch.setattr(messages, "_said", set())
+    log = fault_log()
+    yield
+    text = log.read_text() if log.exists() else ""
+    expected = {doing for mark in request.node.iter_markers("faults") for doing in mark.args}
+    assert set(re.findall(r"Tracking could not (.*?) \(", text)) == expected, text
 
 
 @pytest.fixture(params=_TRACKERS)

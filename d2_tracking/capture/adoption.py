@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ..compat import clearml_sdk
-from ..delivery.boundary import warn_once
 from ..journal.records import TrackerSettings
 from ..journal.redaction import without_credentials
+from ..plumbing.messages import warn_once
 
 # What the launcher found before it started this rank, and what `init_clearml` made.
 handed_over: dict[str, TrackerSettings] = {}

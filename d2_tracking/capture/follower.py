@@ -11,8 +11,9 @@ from detectron2.engine import HookBase
 from detectron2.utils.events import JSONWriter
 
 from ..compat import configs, events
-from ..delivery.boundary import contain, logger
+from ..delivery.boundary import contain
 from ..journal.records import Scalars
+from ..plumbing.messages import logger
 from . import taps
 from .checkpoints import Checkpoints
 from .feed import Feed, first_iteration, holds_only_results

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..delivery.boundary import logger, warn_once
 from ..journal.folder import (
     DEFAULT_JOURNAL,
     NewerFormatError,
@@ -20,6 +19,7 @@ from ..journal.folder import (
 )
 from ..journal.progress import Progress
 from ..journal.records import Checkpoint, Event, TrackerSettings
+from ..plumbing.messages import logger, warn_once
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ..delivery.boundary import warn_once
 from ..delivery.spawning import spawn
 from ..journal.records import Origin
 from ..journal.redaction import Redactor, without_credentials
+from ..plumbing.messages import warn_once
 from . import limits
 
 

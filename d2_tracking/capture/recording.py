@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable
 
 from ..backends import TRACKERS
-from ..delivery.boundary import contain, logger
+from ..delivery.boundary import contain
 from ..delivery.supervisor import Supervisor, sync_command
 from ..journal.appender import Appender
 from ..journal.folder import RunFolder
 from ..journal.records import End, Log, Record, Scalars, Start
 from ..journal.redaction import Redactor
+from ..plumbing.messages import logger
 from . import adoption
 from .background import JobQueue, Ticker
 from .console import Console

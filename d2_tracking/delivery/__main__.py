@@ -12,12 +12,12 @@ from ..journal.progress import Progress
 from ..journal.redaction import Redactor
 from .boundary import contain
 from .handles import OUTLIVED_SIGNALS, kill_children
-from .uploader import Job, Outcome, Uploader
+from .uploader import Assignment, ExitCode, Uploader
 
 
 def main() -> None:
-    job = Job(**json.loads(sys.argv[1]))
-    uploader = Uploader(job)
+    assignment = Assignment(**json.loads(sys.argv[1]))
+    uploader = Uploader(assignment)
 
     # Schedulers signal every process of a job. Training may then save and end, and that must arrive.
     def outlive(number: int, frame: FrameType | None) -> None:
@@ -30,14 +30,14 @@ def main() -> None:
 
     def report(error: Exception) -> None:
         """Nobody reads this process's output, so even a broken SDK is reported through the journal."""
-        folder = RunFolder(Path(job.folder))
-        progress = Progress.load(folder, job.tracker)
+        folder = RunFolder(Path(assignment.folder))
+        progress = Progress.load(folder, assignment.tracker)
         progress.problems = {
             "points": Redactor().text(f"the uploader failed: {type(error).__name__}: {error}")
         }
-        progress.save(folder, job.tracker)
+        progress.save(folder, assignment.tracker)
 
-    outcome = Outcome.STUCK
+    outcome = ExitCode.STUCK
     try:
         with contain("deliver", report):
             outcome = uploader.run()

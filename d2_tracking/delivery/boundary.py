@@ -1,23 +1,24 @@
 """The one place that catches broad exceptions, so that no fault of tracking reaches training."""
 
-import logging
-from collections.abc import Callable, Hashable
+import os
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
 from types import TracebackType
 
-# A child of detectron2's logger, so that our messages land in the training log.
-logger = logging.getLogger("detectron2.tracking")
+from ..journal.redaction import Redactor
+from ..plumbing.messages import is_first_time, logger
 
-_said: set[Hashable] = set()
-
-
-def warn_once(message: str, key: Hashable = None) -> None:
-    if (key or message) not in _said:
-        _said.add(key or message)
-        logger.warning("%s", message)
+_MOST_BYTES = 1 << 20
 
 
 class contain:
-    """Swallow any `Exception` in the block, and log its cause once or hand it to `on_error`."""
+    """Swallows any `Exception` that the block raises.
+
+    Where errors are to be expected, `on_error` is given each. Without it, an error is taken for a bug of
+    ours: there is one warning, and its traceback is added to the fault log.
+    """
 
     def __init__(self, doing: str, on_error: Callable[[Exception], None] | None = None) -> None:
         self._doing = doing
@@ -31,7 +32,27 @@ class contain:
             return False
         if self._on_error:
             self._on_error(error)
-        else:
-            cause = f"{type(error).__name__}: {error}"
-            warn_once(f"Tracking could not {self._doing} ({cause}). Training goes on.", (self._doing, kind))
+        elif is_first_time((self._doing, kind)):
+            message = f"Tracking could not {self._doing} ({type(error).__name__}: {error})."
+            logger.warning("%s Training goes on. %s", message, _keep_traceback(message, error))
         return True
+
+
+def fault_log() -> Path:
+    """Return the file of tracebacks. It is the user's, not a run's, since most processes have no run."""
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(state, "d2-tracking", "faults.log")
+
+
+def _keep_traceback(message: str, error: Exception) -> str:
+    """Return where the traceback now is, or the traceback itself if it could not be written."""
+    path, trace = fault_log(), "".join(traceback.format_exception(error))
+    entry = f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] process {os.getpid()}: {message}\n{trace}\n"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        mode = "w" if path.exists() and path.stat().st_size > _MOST_BYTES else "a"
+        with path.open(mode, encoding="utf-8", errors="backslashreplace") as file:
+            file.write(Redactor().text(entry))
+    except OSError:
+        return f"\n{trace}"
+    return f"For a bug report, the traceback is in {path}."

@@ -16,7 +16,7 @@ from ..journal.folder import RunFolder
 from .boundary import contain
 from .lease import STALE_SECONDS, Lease
 from .spawning import spawn
-from .uploader import Job, Outcome, Uploader
+from .uploader import Assignment, ExitCode, Uploader
 
 OUTLIVED_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 # These tie an SDK to the parent's own task or service, or keep it from connecting.
@@ -29,20 +29,20 @@ _RUN_MODULE = (
 
 
 class UploaderProcess:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, assignment: Assignment) -> None:
         environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         # The child inherits the mask, which protects it until it has handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, OUTLIVED_SIGNALS)
         try:
             self._process = spawn(
-                [sys.executable, "-c", _RUN_MODULE, "d2_tracking.delivery", json.dumps(vars(job))],
+                [sys.executable, "-c", _RUN_MODULE, "d2_tracking.delivery", json.dumps(vars(assignment))],
                 env=environment,
                 start_new_session=True,
             )
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self._lease = Lease(RunFolder(Path(job.folder)), job.tracker)
+        self._lease = Lease(RunFolder(Path(assignment.folder)), assignment.tracker)
         self._alive_at = time.time()
         self._seen_stopped = False
 
@@ -71,9 +71,9 @@ class UploaderProcess:
 class UploaderThread:
     """For a tracker whose run can be reached only from inside the process that opened it."""
 
-    def __init__(self, job: Job) -> None:
-        self._uploader = Uploader(job)
-        self._outcome = Outcome.STUCK
+    def __init__(self, assignment: Assignment) -> None:
+        self._uploader = Uploader(assignment)
+        self._outcome = ExitCode.STUCK
         self._thread = threading.Thread(target=self._run, name="d2_tracking uploader", daemon=True)
         self._thread.start()
 

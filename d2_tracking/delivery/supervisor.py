@@ -10,10 +10,10 @@ from ..backends import TRACKERS
 from ..journal import process
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress, progress_path
-from .boundary import logger, warn_once
+from ..plumbing.messages import logger, warn_once
 from .handles import UploaderProcess, UploaderThread
 from .pending import goal_now, has_reached
-from .uploader import Job, Outcome
+from .uploader import Assignment, ExitCode
 
 
 def sync_command(folder: RunFolder) -> str:
@@ -36,7 +36,9 @@ class Supervisor:
         self._folder = folder
         self._tracker = tracker
         self._label = TRACKERS[tracker].label
-        self._job = Job(str(folder.path), tracker, process.identify(os.getpid()), segment, drain_seconds)
+        self._assignment = Assignment(
+            str(folder.path), tracker, process.identify(os.getpid()), segment, drain_seconds
+        )
         self._kind = UploaderThread if in_process else UploaderProcess
         self._on_abort = on_abort
         self._announced = announced
@@ -60,12 +62,12 @@ class Supervisor:
                 self._starts += 1
                 # An uploader that keeps dying is tried less and less often.
                 self._start_at = time.monotonic() + min(60, max(0, self._starts - 3) ** 2)
-                self._uploader = self._kind(replace(self._job, restarted=self._starts > 1))
+                self._uploader = self._kind(replace(self._assignment, restarted=self._starts > 1))
             return
         outcome = self._uploader.outcome()
-        if outcome in (Outcome.DELIVERED, Outcome.GAVE_UP, Outcome.GONE):
+        if outcome in (ExitCode.DELIVERED, ExitCode.GAVE_UP, ExitCode.GONE):
             self._outcome = outcome
-        if outcome == Outcome.GONE and not self._folder.segments():
+        if outcome == ExitCode.GONE and not self._folder.segments():
             logger.warning("%s gets no more of this run: %s was deleted.", self._label, self._folder.path)
         self._relay()
         if not self.finished and (outcome is not None or self._uploader.is_frozen()):
@@ -81,12 +83,12 @@ class Supervisor:
         if self._uploader:
             self._uploader.end()
         self._relay()
-        if not report or self._outcome == Outcome.GONE:
+        if not report or self._outcome == ExitCode.GONE:
             return
         progress = Progress.load(self._folder, self._tracker)
         if progress.server_cursors:
             logger.info("%s is offline. Deliver this run with: %s", self._label, sync_command(self._folder))
-        elif self._outcome != Outcome.DELIVERED and not has_reached(
+        elif self._outcome != ExitCode.DELIVERED and not has_reached(
             self._folder, progress, goal_now(self._folder)
         ):
             logger.warning(
@@ -133,6 +135,6 @@ class Supervisor:
             logger.info("%s has recovered, and is catching up.", self._label)
         for notice in progress.memory.get("notices") or ():  # What a backend wants the user to know.
             warn_once(f"{self._label}: {notice}.")
-        if progress.aborted == self._job.segment and not self._aborted:
+        if progress.aborted == self._assignment.segment and not self._aborted:
             self._aborted = True
             self._on_abort(f"Abort in {self._label}")

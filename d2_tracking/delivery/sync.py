@@ -17,7 +17,7 @@ from .lane import LANES
 from .lease import Lease
 from .pending import bytes_short, count_pending, goal_now, has_reached
 from .supervisor import sync_command
-from .uploader import Job, Outcome
+from .uploader import Assignment, ExitCode
 
 
 def sync(folders: Sequence[RunFolder], to: Sequence[str], new_run: bool, console: Console) -> bool:
@@ -32,13 +32,13 @@ def sync(folders: Sequence[RunFolder], to: Sequence[str], new_run: bool, console
                 if _prepare(folder, tracker, new_run):
                     trackers.append(tracker)
                 else:
-                    _report(folder, tracker, Outcome.DELIVERED, console)
+                    _report(folder, tracker, ExitCode.DELIVERED, console)
             except (ValueError, ImportError, OSError) as error:
                 console.print(f"{folder.id} {tracker}: not delivered. {error}")
                 complete = False
         for tracker, outcome in _deliver(folder, trackers, console).items():
             _report(folder, tracker, outcome, console)
-            complete &= outcome == Outcome.DELIVERED
+            complete &= outcome == ExitCode.DELIVERED
     return complete
 
 
@@ -77,7 +77,7 @@ def _deliver(folder: RunFolder, trackers: list[str], console: Console) -> dict[s
     try:
         for tracker in trackers:
             uploaders[tracker] = UploaderProcess(
-                Job(str(folder.path), tracker, process.identify(os.getpid()))
+                Assignment(str(folder.path), tracker, process.identify(os.getpid()))
             )
         with ProgressBars(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
             tasks = {tracker: bars.add_task(f"{folder.id} {tracker}", total=total) for tracker in trackers}
@@ -98,10 +98,10 @@ def _deliver(folder: RunFolder, trackers: list[str], console: Console) -> dict[s
 
 def _report(folder: RunFolder, tracker: str, outcome: int, console: Console) -> None:
     progress = Progress.load(folder, tracker)
-    if outcome == Outcome.DELIVERED and (progress.server_cursors or not progress.url):
+    if outcome == ExitCode.DELIVERED and (progress.server_cursors or not progress.url):
         cure = "`wandb sync`" if progress.adopted else "`wandb online`, unset WANDB_MODE, and sync again"
         console.print(f"{folder.id} {tracker}: in offline files, not on a server. To send it, run {cure}.")
-    elif outcome == Outcome.DELIVERED:
+    elif outcome == ExitCode.DELIVERED:
         console.print(f"{folder.id} {tracker}: up to date. {progress.url or ''}")
     else:
         cause = next(iter(progress.problems.values()), f"its uploader ended with code {outcome}").rstrip(".")
@@ -109,7 +109,7 @@ def _report(folder: RunFolder, tracker: str, outcome: int, console: Console) -> 
         console.print(
             f"{folder.id} {tracker}: {pending} records pending. {TRACKERS[tracker].label}: {cause}."
         )
-    if outcome == Outcome.GONE:
+    if outcome == ExitCode.GONE:
         console.print(f"  To deliver to a new run: {sync_command(folder)} --to {tracker} --new-run")
     for why, count in progress.refused.items():
         console.print(f"  {count} refused: {why}")

@@ -13,6 +13,7 @@ from ..journal import process
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress
 from ..journal.records import ProcessId
+from ..plumbing.time_limit import call_within
 from .boundary import contain
 from .delivery import Delivery
 from .lane import Lane
@@ -27,8 +28,8 @@ _LAST_CHANCE_SECONDS = 2  # At the end, for a tracker that is known not to answe
 _CLOSE_SECONDS = 3
 
 
-class Outcome(enum.IntEnum):
-    """Also the exit code of an uploader process."""
+class ExitCode(enum.IntEnum):
+    """How an uploader ended. An uploader process exits with it."""
 
     DELIVERED = 0
     GAVE_UP = 10
@@ -37,7 +38,9 @@ class Outcome(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Job:
+class Assignment:
+    """What one uploader is to deliver, and for whom."""
+
     folder: str
     tracker: str
     parent: ProcessId
@@ -104,10 +107,10 @@ class _Worker:
 class Uploader:
     """`run` only watches, so that it returns on time whatever the SDK does on the workers' threads."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._folder = RunFolder(Path(job.folder))
-        self._lease = Lease(self._folder, job.tracker)
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+        self._folder = RunFolder(Path(assignment.folder))
+        self._lease = Lease(self._folder, assignment.tracker)
         self._delivery: Delivery | None = None
         self._workers: list[_Worker] = []
         self._goal: Goal | None = None  # Set when the end begins.
@@ -118,55 +121,60 @@ class Uploader:
     def stop(self) -> None:
         self._stop.set()
 
-    def run(self) -> Outcome:
+    def run(self) -> ExitCode:
         try:
             while (outcome := self._check()) is None:
                 if self._stop.wait(_pause(None if self._goal is None else self._ending_since)):
-                    return Outcome.GAVE_UP
+                    return ExitCode.GAVE_UP
             return outcome
         finally:
             self._let_go(_CLOSE_SECONDS)
 
-    def _check(self) -> Outcome | None:
+    def _check(self) -> ExitCode | None:
         if not self._folder.segments():
-            return Outcome.GONE
+            return ExitCode.GONE
         now = time.monotonic()
-        orphaned = process.is_alive(self._job.parent) is False
+        orphaned = process.is_alive(self._assignment.parent) is False
         if self._goal is None and (orphaned or self._segment_has_ended()):
             self._begin_the_end(now)
         if self._delivery and not self._lease.renew():
             self._let_go(0)
         progress = (
-            self._delivery.progress if self._delivery else Progress.load(self._folder, self._job.tracker)
+            self._delivery.progress
+            if self._delivery
+            else Progress.load(self._folder, self._assignment.tracker)
         )
         if (
             self._goal is not None
             and has_reached(self._folder, progress, self._goal)
             and self._settings_applied(progress)
         ):
-            return Outcome.DELIVERED
-        if self._job.segment is None and orphaned:
-            return Outcome.GAVE_UP
+            return ExitCode.DELIVERED
+        if self._assignment.segment is None and orphaned:
+            return ExitCode.GAVE_UP
         if (
-            self._job.segment
+            self._assignment.segment
             and self._goal is not None
-            and now - self._ending_since > self._job.drain_seconds
+            and now - self._ending_since > self._assignment.drain_seconds
         ):
-            return Outcome.GAVE_UP
+            return ExitCode.GAVE_UP
         if self._delivery:
             return self._check_workers(self._delivery, now)
         if self._lease.acquire():
             self._start_workers()
         elif self._goal is not None and progress.problems and now - self._ending_since > _LAST_CHANCE_SECONDS:
-            return Outcome.GAVE_UP  # Whoever holds the lease is failing too.
+            return ExitCode.GAVE_UP  # Whoever holds the lease is failing too.
         return None
 
     def _settings_applied(self, progress: Progress) -> bool:
-        return self._folder.trackers().get(self._job.tracker, {}).get("id") in (None, progress.given_id)
+        return self._folder.trackers().get(self._assignment.tracker, {}).get("id") in (
+            None,
+            progress.given_id,
+        )
 
     def _segment_has_ended(self) -> bool:
-        return self._job.segment is None or any(
-            segment.number == self._job.segment and segment.written_end()
+        return self._assignment.segment is None or any(
+            segment.number == self._assignment.segment and segment.written_end()
             for segment in self._folder.segments()
         )
 
@@ -182,10 +190,10 @@ class Uploader:
             worker.hurry()
 
     def _start_workers(self) -> None:
-        in_process = self._job.parent["pid"] == os.getpid()
-        self._delivery = delivery = Delivery(self._folder, self._job.tracker, in_process)
+        in_process = self._assignment.parent["pid"] == os.getpid()
+        self._delivery = delivery = Delivery(self._folder, self._assignment.tracker, in_process)
         delivery.progress.gone = False
-        if not self._job.restarted:
+        if not self._assignment.restarted:
             delivery.progress.problems.clear()  # Another job's trouble may be long over.
         delivery.save()
         self._workers = [
@@ -196,13 +204,13 @@ class Uploader:
             for worker in self._workers:
                 worker.hurry()
 
-    def _check_workers(self, delivery: Delivery, now: float) -> Outcome | None:
+    def _check_workers(self, delivery: Delivery, now: float) -> ExitCode | None:
         points, files = self._workers
         if points.gone or files.gone:
-            return Outcome.GONE
+            return ExitCode.GONE
         silent = now - max(points.busy_since or now, delivery.answered_at)
         if silent > _STUCK_SECONDS:
-            return Outcome.STUCK
+            return ExitCode.STUCK
         if silent > _SILENT_SECONDS and "points" not in delivery.progress.problems:
             delivery.set_problem(
                 "points", f"no answer for {_SILENT_SECONDS} s. Check the server and the network"
@@ -215,12 +223,12 @@ class Uploader:
             and not delivery.points.waiting
             and now - self._ending_since > _LAST_CHANCE_SECONDS
         ):
-            return Outcome.GAVE_UP
+            return ExitCode.GAVE_UP
         only_files_left = not bytes_short(delivery.progress.cursors["points"], self._goal) and (
             delivery.progress.status == status_mark(self._folder.standing())
         )
         last = files if only_files_left and not points.failures else points
-        return Outcome.GAVE_UP if last.failures > 2 and last.failed_at > self._ending_since else None
+        return ExitCode.GAVE_UP if last.failures > 2 and last.failed_at > self._ending_since else None
 
     def _let_go(self, patience: float) -> None:
         delivery, self._delivery = self._delivery, None
@@ -228,9 +236,7 @@ class Uploader:
             worker.stop()
         self._workers = []
         if delivery:
-            closing = threading.Thread(target=_close, args=(delivery,), daemon=True)
-            closing.start()
-            closing.join(min(patience, 0.2) if delivery.progress.problems else patience)
+            call_within(min(patience, 0.2) if delivery.progress.problems else patience, delivery.close)
             delivery.retire()
         self._lease.release()
 
@@ -240,8 +246,3 @@ def _pause(hurried_since: float | None) -> float:
     if hurried_since is None:
         return _TICK
     return min(_TICK, max(_HURRIED_TICK, (time.monotonic() - hurried_since) / 50))
-
-
-def _close(delivery: Delivery) -> None:
-    with contain("close the tracker's client", lambda error: None):
-        delivery.close()

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 
 from PIL import Image
 
-from ..delivery.boundary import logger
+from ..plumbing.messages import logger
 from .coco_objects import Entry, identifier, number, repair_objects, update
 
 _EXIF_ORIENTATION = 274

@@ -11,7 +11,8 @@ import torch
 from detectron2.utils import comm
 
 from ..compat import validation
-from ..delivery.boundary import contain, logger, warn_once
+from ..delivery.boundary import contain
+from ..plumbing.messages import logger, warn_once
 from . import loss_data, randomness
 
 Losses = dict[str, float]

@@ -16,8 +16,9 @@ from ..capture.follower import Follower
 from ..capture.ranks import is_main_process
 from ..capture.recording import Recording
 from ..compat import evaluators, events
-from ..delivery.boundary import contain, warn_once
+from ..delivery.boundary import contain
 from ..journal.records import per_class_table
+from ..plumbing.messages import warn_once
 from . import charts, drawing
 from .matching import Matching
 

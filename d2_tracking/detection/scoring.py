@@ -16,7 +16,7 @@ from pycocotools.coco import COCO
 
 from ..compat import evaluators
 from ..compat.evaluators import Annotation
-from ..delivery.boundary import warn_once
+from ..plumbing.messages import warn_once
 from . import randomness
 from .coco_objects import repair_objects
 

@@ -3,7 +3,7 @@
 import signal
 import time
 
-from ..delivery.boundary import logger
+from ..plumbing.messages import logger
 from . import leaving
 from .ending import FAILURE_SECONDS, HANGUP_ADVICE, Ending
 from .signals import drop_dead_terminal

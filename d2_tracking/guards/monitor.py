@@ -12,8 +12,9 @@ from typing import Protocol
 
 from detectron2.utils import comm
 
-from ..delivery.boundary import contain, logger
+from ..delivery.boundary import contain
 from ..journal import process
+from ..plumbing.messages import logger
 from . import leaving
 from .departure import Departure
 from .ending import GRACE_SECONDS, Ending, is_interactive, is_symptom

@@ -15,7 +15,8 @@ from ..capture.options import check_options
 from ..capture.weights import WeightSample
 from ..compat import events, processes
 from ..compat.patches import Original, Patches
-from ..delivery.boundary import contain, logger
+from ..delivery.boundary import contain
+from ..plumbing.messages import logger
 from .atomic import save_atomically
 from .ending import Ending
 from .loops import Loop, PlainLoop, TrainerLoop

@@ -13,8 +13,9 @@ from detectron2.engine import HookBase
 from ..capture import registry
 from ..capture.options import check_options
 from ..compat import configs
-from ..delivery.boundary import contain, logger
+from ..delivery.boundary import contain
 from ..journal.records import Text
+from ..plumbing.messages import logger
 from .ending import Ending
 from .hang_report import SLOW_PHASES, Snapshot, headline, is_hang, report
 from .loops import TrainerLoop

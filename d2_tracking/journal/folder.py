@@ -4,12 +4,12 @@ import json
 import math
 import os
 import re
-import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..plumbing.files import replace_file
 from .records import End, Entry, Event, Status, TrackerSettings, naming_of
 from .segment import Segment
 
@@ -195,13 +195,3 @@ def _pointers(output_dir: Path) -> list[Path]:
     with suppress(OSError, ValueError):
         return list(map(Path, (output_dir / POINTER).read_text(encoding="utf-8").splitlines()))
     return []
-
-
-def replace_file(path: Path, text: str) -> None:
-    """Readers see the old content or the new, never a part."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
-    try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from .folder import RunFolder, replace_file
+from ..plumbing.files import replace_file
+from .folder import RunFolder
 
 
 @dataclass

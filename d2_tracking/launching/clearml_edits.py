@@ -20,8 +20,9 @@ from ..capture import adoption
 from ..capture.config import flatten
 from ..capture.ranks import is_main_process
 from ..compat import config_edits, configs
-from ..delivery.boundary import contain, logger
+from ..delivery.boundary import contain
 from ..journal.redaction import REDACTED, Redactor
+from ..plumbing.messages import logger
 
 _PATIENCE_SECONDS = 20
 _PLACEHOLDER = re.compile(r"<[A-Za-z_][\w.]*>")  # See `configs.plain`.

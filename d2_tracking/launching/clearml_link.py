@@ -10,7 +10,8 @@ from typing import Any
 
 from ..capture import adoption
 from ..compat import clearml_sdk
-from ..delivery.boundary import contain, logger
+from ..delivery.boundary import contain
+from ..plumbing.messages import logger
 from .early_run import EarlyRun
 
 _ATTACH_SECONDS = 20

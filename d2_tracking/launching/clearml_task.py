@@ -16,10 +16,10 @@ from ..capture.options import Options, check_naming
 from ..capture.ranks import is_main_process
 from ..capture.recorder import Recorder
 from ..compat import clearml_sdk, configs
-from ..delivery.boundary import logger
 from ..delivery.pending import bytes_short, goal_now, status_mark
 from ..journal.progress import Progress
 from ..journal.records import TrackerSettings
+from ..plumbing.messages import logger
 from . import clearml_edits, session
 from .clearml_link import Link
 from .early_run import EarlyRun

@@ -9,8 +9,8 @@ import torch
 
 from ..capture import adoption
 from ..compat import distributed
-from ..delivery.boundary import logger
 from ..guards.ending import Stopped
+from ..plumbing.messages import logger
 from . import cluster, notebook, rendezvous
 from .crew import Crew
 from .rank import Context, Plan, meeting_of, run_joined

@@ -16,7 +16,8 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from fvcore.common.registry import Registry
 
 from ..compat import processes
-from ..delivery.boundary import contain, logger
+from ..delivery.boundary import contain
+from ..plumbing.messages import logger
 
 
 def is_main_unimportable() -> bool:

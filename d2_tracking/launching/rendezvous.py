@@ -9,9 +9,10 @@ from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
-from ..delivery.boundary import contain, logger
+from ..delivery.boundary import contain
 from ..guards import link
 from ..guards.ending import Ending
+from ..plumbing.messages import logger
 
 LOOPBACK = "127.0.0.1"
 

@@ -232,6 +232,7 @@ def test_track_reports_once_keeps_augmented_results_apart_and_leaves_other_kinds
     assert run.metrics()["count/images"] == [(0, 9)]
 
 
+@pytest.mark.faults("collect predictions for the report")
 def test_a_fault_on_one_rank_or_a_missing_run_costs_one_warning(start, data, tmp_path):
     def job():
         scenes.register(data)

@@ -16,6 +16,7 @@ from ...journal.records import (
     Table,
     Text,
 )
+from ...plumbing.files import replacing
 from ..base import Target
 from . import names
 from .batches import command_line
@@ -102,9 +103,8 @@ def _log_parts(
     for number, text in parts.items():
         yield _text(f"{_attempt(target, segment)}/log-{number:03d}.txt", text.decode(errors="replace"))
     scratch.mkdir(parents=True, exist_ok=True)
-    draft = scratch / "log.draft"
-    draft.write_bytes(content)
-    draft.replace(scratch / f"log-{segment}-{part}.txt")
+    with replacing(scratch / f"log-{segment}-{part}.txt") as draft:
+        draft.write_bytes(content)
     target.memory[f"log {segment}"] = (fresh[-1].offset, part, len(content))
     if len(parts) > 1:
         target.save()

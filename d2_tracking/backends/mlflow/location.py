@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from ...journal.folder import RunFolder, replace_file
+from ...journal.folder import RunFolder
 from ...journal.progress import progress_path
 from ...journal.redaction import without_credentials
+from ...plumbing.files import replace_file
 from ..base import DEFAULT_PROJECT, Target
 
 _SQLITE = "sqlite:///"

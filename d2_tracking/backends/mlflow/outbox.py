@@ -12,8 +12,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from ...journal.folder import replace_file
 from ...journal.records import Confusion, Histogram, PrecisionRecall, Table, Text
+from ...plumbing.files import replace_file
 from ..base import Refused
 
 Document = Confusion | Histogram | PrecisionRecall | Table | Text

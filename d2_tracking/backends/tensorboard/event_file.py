@@ -15,6 +15,8 @@ from typing import Any
 import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
+from ...plumbing.files import DRAFT_PREFIX, replacing
+
 _PREFIX = "events.out.tfevents."
 _HEADER_BYTES, _FOOTER_BYTES = 12, 4
 _EMPTY_FILE_SECONDS = 600
@@ -35,6 +37,8 @@ class EventFile:
         found = sorted(directory.glob(f"{_PREFIX}*"))
         self._path = found[-1] if found else directory / f"{_PREFIX}{0:010d}.d2_tracking"
         self._size = 0
+        for draft in directory.glob(f"{DRAFT_PREFIX}*"):  # An uploader was killed while it rewrote the file.
+            draft.unlink(missing_ok=True)
         self._retire_older_files()
         if fresh or not found:
             self._rewrite([])
@@ -85,8 +89,9 @@ class EventFile:
 
     def _rewrite(self, framed: Iterable[tuple[bytes, Any]]) -> None:
         last = {}
-        draft = self._directory / "draft"
-        with draft.open("wb") as file:
+        number = int(self._path.name.removeprefix(_PREFIX).partition(".")[0]) + 1
+        path = self._directory / f"{_PREFIX}{number:010d}.d2_tracking"
+        with replacing(path) as draft, draft.open("wb") as file:
             file.write(_frame(Event(file_version="brain.Event:2")))
             # Makes a running Python loader forget the previous file. The Rust loader needs no such word.
             file.write(_frame(Event(session_log=SessionLog(status=SessionLog.START))))
@@ -96,9 +101,7 @@ class EventFile:
             file.flush()
             os.fsync(file.fileno())
             size = file.tell()
-        number = int(self._path.name.removeprefix(_PREFIX).partition(".")[0]) + 1
-        self._path = draft.replace(self._directory / f"{_PREFIX}{number:010d}.d2_tracking")
-        self._size, self.last = size, last
+        self._path, self._size, self.last = path, size, last
         self._retire_older_files()
 
     def _retire_older_files(self) -> None:

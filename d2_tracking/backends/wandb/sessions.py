@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 import psutil
 import wandb
 
+from ...plumbing.time_limit import call_within
 from ..base import Unavailable
 from . import internals
 from .sharing import SharedHistory
@@ -25,20 +26,6 @@ _PING_PERIOD = 2
 _PING_SECONDS = 8
 _USERS_CURE = "Run `d2-tracking sync` after training to deliver the rest"
 _pings: "WeakKeyDictionary[Any, tuple[Future[Any], float]]" = WeakKeyDictionary()
-
-
-def in_background(call: Callable[[], T]) -> "Future[T]":
-    """On a daemon thread: an executor's threads would keep a process from exiting while a call hangs."""
-    future: Future[T] = Future()
-
-    def work() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:  # noqa: BLE001 (raised again on the thread that waits)
-            future.set_exception(error)
-
-    threading.Thread(target=work, name="d2_tracking W&B call", daemon=True).start()
-    return future
 
 
 class Session:
@@ -60,7 +47,7 @@ class Session:
         """Leave the run as the server has it. What was not sent yet may be lost."""
 
     def call(self, call: Callable[[], T], seconds: float = _CALL_SECONDS) -> T:
-        future = in_background(call)
+        future = call_within(0, call)
         if not self.wait(future, seconds):
             self.drop()
             raise Unavailable(f"wandb-core did not answer within {seconds:.0f} s")
@@ -114,7 +101,7 @@ class OwnSession(Session):
             self.run.finish(exit_code)
             self.finished_at = time.monotonic()
 
-        self.finishing = in_background(finish)
+        self.finishing = call_within(0, finish)
 
     def check(self) -> None:
         with suppress(psutil.Error):
@@ -131,7 +118,7 @@ class OwnSession(Session):
             with suppress(psutil.Error):
                 self.core.kill()
                 self.core.wait(1)
-        wait([in_background(internals.forget_core)], 2)
+        call_within(2, internals.forget_core)
         if self.run and not self.run.offline:
             shutil.rmtree(Path(self.run.dir).parent, ignore_errors=True)  # Copies of what the journal has.
 
@@ -155,7 +142,7 @@ class UsersSession(Session):
         if ping and (ping.exception() if ping.done() else age > _PING_SECONDS):
             raise Unavailable(self.when_dead)
         if ping is None or (ping.done() and age > _PING_PERIOD):
-            _pings[self.run] = in_background(self.run.status), time.monotonic()
+            _pings[self.run] = call_within(0, self.run.status), time.monotonic()
 
 
 def end_leftover(pid: int, created: float) -> None:

@@ -1,0 +1,1 @@
+"""Small tools that every layer uses. They need the standard library alone."""
