@@ -4,15 +4,15 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
-    from .capture.writers import ClearMLWriter, MLflowWriter, TensorBoardWriter, WandbWriter
-    from .detection.evaluator import TrackingEvaluator
-    from .detection.validation_loss import ValidationLossHook
+    from .clearml_task.init import init_clearml
     from .guards.preemption import PreemptionHook
     from .guards.watchdog import WatchdogHook
     from .journal.run import Run
-    from .launching.clearml_task import init_clearml
     from .launching.launch import launch
-    from .launching.track import track
+    from .recording.writers import ClearMLWriter, MLflowWriter, TensorBoardWriter, WandbWriter
+    from .reports.evaluator import TrackingEvaluator
+    from .reports.validation_loss import ValidationLossHook
+    from .tracking.track import track
 
 __all__ = [
     "ClearMLWriter",
@@ -31,18 +31,18 @@ __all__ = [
 
 # Loaded on first use, so that `Run`, `sync` and the uploaders never import torch.
 _HOMES = {
-    "ClearMLWriter": "capture.writers",
-    "MLflowWriter": "capture.writers",
+    "ClearMLWriter": "recording.writers",
+    "MLflowWriter": "recording.writers",
     "PreemptionHook": "guards.preemption",
     "Run": "journal.run",
-    "TensorBoardWriter": "capture.writers",
-    "TrackingEvaluator": "detection.evaluator",
-    "ValidationLossHook": "detection.validation_loss",
-    "WandbWriter": "capture.writers",
+    "TensorBoardWriter": "recording.writers",
+    "TrackingEvaluator": "reports.evaluator",
+    "ValidationLossHook": "reports.validation_loss",
+    "WandbWriter": "recording.writers",
     "WatchdogHook": "guards.watchdog",
-    "init_clearml": "launching.clearml_task",
+    "init_clearml": "clearml_task.init",
     "launch": "launching.launch",
-    "track": "launching.track",
+    "track": "tracking.track",
 }
 
 

@@ -6,35 +6,47 @@ import os
 from collections.abc import Mapping
 from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from detectron2.config import CfgNode, get_cfg
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
+Config: TypeAlias = CfgNode | DictConfig | Mapping[str, Any]
 
-def is_config(value: Any) -> bool:
+
+def is_config(value: object) -> bool:
     return isinstance(value, Mapping)
 
 
-def output_dir(cfg: Any) -> str | None:
-    """Looks where `default_setup` does."""
+def of(trainer: object) -> Config | None:
+    cfg = getattr(trainer, "cfg", None)
+    return cfg if is_config(cfg) else None
+
+
+def output_dir(cfg: Config | None) -> str | None:
+    """Return the output directory, from the keys that `default_setup` reads."""
     found = _first(cfg, "OUTPUT_DIR", "output_dir", "train.output_dir")
     return str(found) if found else None
 
 
-def max_iteration(cfg: Any) -> int | None:
+def max_iteration(cfg: Config | None) -> int | None:
     found = _first(cfg, "SOLVER.MAX_ITER", "train.max_iter")
     return found if isinstance(found, int) else None
 
 
-def weights(cfg: Any) -> str:
+def test_sets(cfg: Config) -> list[str]:
+    """Return a yacs config's test sets. A LazyConfig has one loader, and so no list."""
+    return list(_first(cfg, "DATASETS.TEST") or ())
+
+
+def weights(cfg: Config | None) -> str:
     return str(_first(cfg, "MODEL.WEIGHTS", "train.init_checkpoint") or "")
 
 
-def _first(cfg: Any, *keys: str) -> Any:
+def _first(cfg: Config | None, *keys: str) -> Any:
     for key in keys:
-        node = cfg
+        node: Any = cfg
         for part in key.split("."):
             node = node.get(part) if is_config(node) else None
         if node:
@@ -42,13 +54,13 @@ def _first(cfg: Any, *keys: str) -> Any:
     return None
 
 
-def defaults(cfg: Any) -> dict[str, Any] | None:
-    """A LazyConfig has none."""
+def defaults(cfg: Config | None) -> dict[str, Any] | None:
+    """Return detectron2's default config, or None for a LazyConfig, which has none."""
     return plain(get_cfg()) if isinstance(cfg, CfgNode) else None
 
 
 def plain(value: Any) -> Any:
-    """In JSON's types. Interpolations stay unresolved, since they can read the environment."""
+    """Convert to JSON's types. Interpolations stay unresolved, since they can read the environment."""
     if isinstance(value, DictConfig | ListConfig):
         value = OmegaConf.to_container(value, resolve=False)
     if isinstance(value, type) or (callable(value) and hasattr(value, "__qualname__")):

@@ -1,13 +1,14 @@
 """The private side of process groups, and what differs between detectron2's versions about them."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch.distributed as dist
 from detectron2.utils import comm
 from torch.nn.parallel import DistributedDataParallel
 
-from .patches import Patches
+from .patches import wrapped
 
 
 def has_group() -> bool:
@@ -39,8 +40,8 @@ def default_store() -> Any:
     return store
 
 
-def allow_cpu_ddp(patches: Patches) -> None:
-    """detectron2 and its tools always give DDP `device_ids`, which it refuses for a model on the CPU."""
+def cpu_ddp_allowed() -> AbstractContextManager[None]:
+    """Drop the `device_ids` that detectron2 always gives DDP, which refuses them for a model on the CPU."""
 
     def construct(original: Callable[..., None], ddp: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         if all(parameter.device.type == "cpu" for parameter in module.parameters()):
@@ -48,4 +49,4 @@ def allow_cpu_ddp(patches: Patches) -> None:
             kwargs = {key: kwargs[key] for key in kwargs.keys() - {"device_ids", "output_device"}}
         original(ddp, module, *args, **kwargs)
 
-    patches.wrap(DistributedDataParallel, "__init__", construct)
+    return wrapped(DistributedDataParallel, "__init__", construct)

@@ -2,14 +2,13 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from detectron2.evaluation import COCOEvaluator, DatasetEvaluators, LVISEvaluator
+from detectron2.evaluation import COCOEvaluator, DatasetEvaluator, DatasetEvaluators, LVISEvaluator
 
-from .patches import Original, Patches
+from . import configs
 
 Annotation = dict[str, Any]
 
@@ -34,75 +33,45 @@ def members(evaluator: Any) -> Iterator[Any]:
         yield evaluator
 
 
-def surroundings() -> tuple[list[Any], Any]:
-    """The evaluators that are listed with the caller, and the model. detectron2 tells it neither."""
-    listed: list[Any] = []
+def surroundings() -> tuple[list[DatasetEvaluator], Any, Any]:
+    """In `reset`, return the evaluators listed with the caller, the model and the config, if they show.
+
+    detectron2 tells an evaluator none of them.
+    """
+    listed: list[DatasetEvaluator] = []
+    model = cfg = None
     frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_name != "inference_on_dataset":
-        if frame.f_code.co_name == "reset" and isinstance(
-            owner := frame.f_locals.get("self"), DatasetEvaluators
-        ):
-            listed = list(members(owner))
+        owner = frame.f_locals.get("self") if frame.f_code.co_name == "reset" else None
+        listed = list(members(owner)) if isinstance(owner, DatasetEvaluators) else listed
         frame = frame.f_back
-    return listed, frame.f_locals.get("model") if frame else None
+    if frame:
+        model, caller = frame.f_locals.get("model"), frame.f_back
+        cfg = caller.f_locals.get("cfg") if caller and caller.f_locals is not caller.f_globals else None
+    return listed, model, cfg if configs.is_config(cfg) else None
 
 
-def dataset_name(evaluator: Any) -> str | None:
+def dataset_name(evaluator: DatasetEvaluator) -> str | None:
     name = getattr(evaluator, "_dataset_name", None) or getattr(evaluator, "dataset_name", None)
     name = name or getattr(getattr(evaluator, "_metadata", None), "name", None)
     return name if isinstance(name, str) else None
 
 
-def is_distributed(evaluator: Any) -> bool:
+def is_distributed(evaluator: DatasetEvaluator) -> bool:
     return bool(getattr(evaluator, "_distributed", True))
 
 
-def does_matching(evaluator: Any) -> bool:
+def does_matching(evaluator: DatasetEvaluator) -> bool:
     return isinstance(evaluator, COCOEvaluator | LVISEvaluator)
 
 
-def ground_truth(evaluator: Any) -> Any:
+def ground_truth(evaluator: DatasetEvaluator) -> Any:
     """The `COCO` or `LVIS` object. Both have `imgs`, `cats` and `anns`."""
     return evaluator._lvis_api if isinstance(evaluator, LVISEvaluator) else evaluator._coco_api
 
 
-@contextmanager
-def watching(evaluator: Any, seen: Callable[[str, Any], None]) -> Iterator[None]:
-    """Hands `seen` each task with its finished `COCOeval` or `LVISEval`, or None if nothing was predicted."""
-    if isinstance(evaluator, COCOEvaluator):
-        derive = evaluator._derive_coco_results
-
-        def look(evaluation: Any, *args: Any, **kwargs: Any) -> Any:
-            results = derive(evaluation, *args, **kwargs)
-            seen(args[0] if args else kwargs.get("iou_type", "bbox"), evaluation)
-            return results
-
-        shadowed = vars(evaluator).get("_derive_coco_results")
-        evaluator._derive_coco_results = lambda coco_eval, *args, **kwargs: look(coco_eval, *args, **kwargs)
-        try:
-            yield
-        finally:
-            del evaluator._derive_coco_results
-            if shadowed:
-                evaluator._derive_coco_results = shadowed
-        return
-
-    done = set()
-
-    def run(original: Original, evaluation: Any) -> Any:
-        result = original(evaluation)
-        done.add(evaluation.params.iou_type)
-        seen(evaluation.params.iou_type, evaluation)
-        return result
-
-    patches = Patches()
-    patches.wrap(sys.modules["lvis"].LVISEval, "run", run)
-    try:
-        yield
-    finally:
-        patches.undo()
-    for task in {"bbox", "segm"} & set(getattr(evaluator, "_results", ())) - done:
-        seen(task, None)
+def tasks_with_results(evaluator: DatasetEvaluator) -> set[str]:
+    return set(getattr(evaluator, "_results", ()))
 
 
 def accumulated(evaluation: Any) -> tuple[list[int], Any, Any]:

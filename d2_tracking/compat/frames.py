@@ -38,11 +38,7 @@ def phase(module: str, function: str) -> str | None:
     if (module, function) in (("fvcore.common.checkpoint", "save"), ("torch.serialization", "save")):
         return "checkpoint"
     # `do_test` is what detectron2's tools, and their many copies, call it.
-    if (
-        (module, function) in _EVALUATION
-        or function == "do_test"
-        or module.startswith("d2_tracking.detection")
-    ):
+    if (module, function) in _EVALUATION or function == "do_test":
         return "evaluation"
     if module.startswith(("torch.utils.data", "detectron2.data")):
         return "data"

@@ -1,98 +1,74 @@
-"""Wrapping upstream's functions and methods, and putting them back."""
+"""Wrapping a function, method or property setter, and putting it back."""
 
 import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 Original = Callable[..., Any]
 Around = Callable[..., Any]  # Called as around(original, *args, **kwargs).
 
 
-class _Seam:
-    """One wrapped name. Its wrappers may come and go in any order."""
+@contextmanager
+def wrapped(owner: Any, name: str, around: Around) -> Iterator[None]:
+    """Send calls of a class's, module's or object's attribute through `around`."""
+    own = vars(owner).get(name)
+    original: Any = own.fset if isinstance(own, property) else getattr(owner, name)
+    is_active = True
 
-    def __init__(self, owner: Any, name: str) -> None:
-        self.arounds: list[Around] = []
-        self._owner, self._name = owner, name
-        self._found = found = vars(owner)[name]
-        # A decorated function's code cannot be exchanged, so that one is only replaced in its module.
-        self._diverted = isinstance(owner, types.ModuleType) and getattr(found, "__closure__", ()) is None
-        if self._diverted:
-            self._divert(found)
-            return
-        original: Any = found.fset if isinstance(found, property) else found
-        self._original: Any = original
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs) if is_active else original(*args, **kwargs)
 
-        @functools.wraps(original)
-        def dispatch(*args: Any, **kwargs: Any) -> Any:
-            return self._call(*args, **kwargs)
-
-        self._placed = found.setter(dispatch) if isinstance(found, property) else dispatch
-        setattr(owner, name, self._placed)
-
-    def restore(self) -> None:
-        if self._diverted:
-            self._found.__code__ = self._original.__code__
-            self._found.__kwdefaults__ = self._original.__kwdefaults__
-            del self._found.__wrapped__
-        elif vars(self._owner)[self._name] is self._placed:  # Else someone wrapped ours, now a pass-through.
-            setattr(self._owner, self._name, self._found)
-
-    def _divert(self, function: Any) -> None:
-        """Scripts import functions by name, often before we run. Changing the code reaches every copy."""
-        self._original = types.FunctionType(
-            function.__code__, function.__globals__, function.__name__, function.__defaults__
-        )
-        self._original.__kwdefaults__ = function.__kwdefaults__
-        self._original.__annotations__ = function.__annotations__
-        function.__code__ = _trampoline.__code__
-        function.__kwdefaults__ = {"_d2_tracking_call": self._call}
-        function.__wrapped__ = self._original
-
-    def _call(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = self._original
-        for around in self.arounds:
-            call = functools.partial(around, call)
-        return call(*args, **kwargs)
+    placed = own.setter(wrapper) if isinstance(own, property) else wrapper
+    setattr(owner, name, placed)
+    try:
+        yield
+    finally:
+        is_active = False
+        if vars(owner).get(name) is placed:  # Otherwise someone has wrapped ours, which now only passes on.
+            delattr(owner, name) if own is None else setattr(owner, name, own)
 
 
-def callers_locals() -> dict[str, Any]:
-    """In the wrapper of a module's function: the variables of the function that called it."""
+@contextmanager
+def diverted(owner: Any, name: str, around: Around) -> Iterator[None]:
+    """Do as `wrapped` does, but exchange the function's code, which reaches every reference to it.
+
+    Scripts import functions by name before we run, and a `with` statement looks up `__exit__` on entry.
+    """
+    function = vars(owner)[name]
+    if getattr(function, "__closure__", ()) is not None:  # The code of a decorated one cannot be exchanged.
+        with wrapped(owner, name, around):
+            yield
+        return
+    original = types.FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
+    original.__kwdefaults__, original.__annotations__ = function.__kwdefaults__, function.__annotations__
+    function.__code__ = _trampoline.__code__
+    function.__kwdefaults__ = {"_d2_tracking_call": functools.partial(around, original)}
+    function.__wrapped__ = original
+    try:
+        yield
+    finally:
+        function.__code__, function.__kwdefaults__ = original.__code__, original.__kwdefaults__
+        del function.__wrapped__
+
+
+def calling_frame() -> types.FrameType | None:
+    """In the wrapper of a diverted function, return the frame that called that function."""
     frame: types.FrameType | None = sys._getframe()
     while frame and frame.f_code is not _trampoline.__code__:
         frame = frame.f_back
-    caller = frame and frame.f_back
-    # A script's or notebook's globals may be left from anything.
-    return dict(caller.f_locals) if caller and caller.f_code.co_flags & inspect.CO_OPTIMIZED else {}
+    return frame.f_back if frame else None
+
+
+def callers_locals() -> dict[str, Any]:
+    """Return the calling function's variables. A script's globals are left out: they may be stale."""
+    frame = calling_frame()
+    return dict(frame.f_locals) if frame and frame.f_code.co_flags & inspect.CO_OPTIMIZED else {}
 
 
 def _trampoline(*args: Any, _d2_tracking_call: Any, **kwargs: Any) -> Any:
     return _d2_tracking_call(*args, **kwargs)
-
-
-_seams: dict[tuple[Any, str], _Seam] = {}
-
-
-class Patches:
-    def __init__(self) -> None:
-        self._made: list[tuple[tuple[Any, str], Around]] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._made)
-
-    def wrap(self, owner: Any, name: str, around: Around) -> None:
-        """Wrap a class's own method or property setter, or a module's function."""
-        if (owner, name) not in _seams:
-            _seams[owner, name] = _Seam(owner, name)
-        _seams[owner, name].arounds.append(around)
-        self._made.append(((owner, name), around))
-
-    def undo(self) -> None:
-        while self._made:
-            key, around = self._made.pop()
-            _seams[key].arounds.remove(around)
-            if not _seams[key].arounds:
-                _seams.pop(key).restore()

@@ -5,12 +5,14 @@ import multiprocessing.util
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from torch.utils.data._utils import signal_handling
+
+from .patches import wrapped
 
 
 def start_resource_tracker() -> bool:
@@ -61,22 +63,16 @@ def override_pickling(reduce: Callable[[Any], Any]) -> None:
     ForkingPickler.reducer_override = staticmethod(reduce)  # type: ignore[assignment, method-assign]
 
 
-def on_loader_worker_start(started: Callable[[], None]) -> Callable[[], None]:
-    """`started` runs in each forked worker, after torch has set its handlers. Returns the undoing."""
+def on_loader_worker_start(started: Callable[[], None]) -> AbstractContextManager[None]:
+    """Have `started` run in each forked worker, after torch has set its signal handlers."""
 
     def start(original: Callable[[], None]) -> None:
         original()
         started()
 
-    return _wrap_signal_handling("_set_worker_signal_handlers", start)
+    return wrapped(signal_handling, "_set_worker_signal_handlers", start)
 
 
-def around_loader_worker_check(around: Callable[[Callable[[], None]], None]) -> Callable[[], None]:
-    """Wraps the check that raises from torch's SIGCHLD handler. Returns the undoing."""
-    return _wrap_signal_handling("_error_if_any_worker_fails", around)
-
-
-def _wrap_signal_handling(name: str, around: Callable[[Any], object]) -> Callable[[], None]:
-    original = getattr(signal_handling, name)
-    setattr(signal_handling, name, lambda: around(original))
-    return lambda: setattr(signal_handling, name, original)
+def around_loader_worker_check(around: Callable[[Callable[[], None]], None]) -> AbstractContextManager[None]:
+    """Wrap the check that raises from torch's SIGCHLD handler."""
+    return wrapped(signal_handling, "_error_if_any_worker_fails", around)

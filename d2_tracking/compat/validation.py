@@ -2,18 +2,20 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from detectron2.engine import TrainerBase
 from detectron2.utils import events
 
-from .patches import Patches
+from . import distributed
+from .patches import diverted
 
 _NOISY = (torch.nn.modules.batchnorm._NormBase, torch.nn.modules.dropout._DropoutNd)
 
 
-def is_noisy(module: Any) -> bool:
+def is_noisy(module: torch.nn.Module) -> bool:
     """Whether its training mode keeps statistics, talks to other ranks or drops activations."""
     return isinstance(module, _NOISY) or type(module).__name__ in ("DropPath", "StochasticDepth")
 
@@ -21,7 +23,7 @@ def is_noisy(module: Any) -> bool:
 class ModelState:
     """All but the parameters. RetinaNet, for one, keeps a moving loss normaliser in a plain attribute."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         self._tables = [(t, dict(t)) for module in model.modules() for t in (vars(module), module._buffers)]
         self._buffers = [[buffer, buffer.clone(), buffer._version] for buffer in model.buffers()]
 
@@ -48,22 +50,17 @@ def scratch_storage(iteration: int) -> Iterator[None]:
         events._CURRENT_STORAGE_STACK.pop()
 
 
-@contextmanager
-def alone() -> Iterator[None]:
-    """This thread sees no process group. DETR's losses all-reduce, and uneven shards would deadlock there."""
+def alone() -> AbstractContextManager[None]:
+    """Hide the process group from this thread. DETR's losses all-reduce, which uneven shards deadlock on."""
     thread = threading.get_ident()
-    patches = Patches()
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        patches.wrap(
-            torch.distributed, "is_initialized", lambda real: threading.get_ident() != thread and real()
-        )
-    try:
-        yield
-    finally:
-        patches.undo()
+    if not distributed.has_group():
+        return nullcontext()
+    return diverted(
+        torch.distributed, "is_initialized", lambda real: threading.get_ident() != thread and real()
+    )
 
 
-def await_metrics(trainer: Any) -> None:
+def await_metrics(trainer: TrainerBase | None) -> None:
     """main can write metrics on a thread, which uses the current storage and a collective."""
     executor = getattr(getattr(trainer, "_trainer", trainer), "concurrent_executor", None)
     if executor is not None and not executor._shutdown:

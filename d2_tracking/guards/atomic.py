@@ -1,18 +1,22 @@
 """Checkpoints that are complete or absent. fvcore writes both them and `last_checkpoint` in place."""
 
 import os
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from fvcore.common.checkpoint import Checkpointer
 
-def save_atomically(save: Callable[..., Any], checkpointer: Any, *args: Any, **kwargs: Any) -> Any:
+from ..plumbing.files import replacing
+
+
+@contextmanager
+def atomic_writes(checkpointer: Checkpointer) -> Iterator[None]:
     paths = checkpointer.path_manager
     checkpointer.path_manager = paths if isinstance(paths, _AtomicPaths) else _AtomicPaths(paths)
     try:
-        return save(checkpointer, *args, **kwargs)
+        yield
     finally:
         checkpointer.path_manager = paths
 
@@ -33,17 +37,8 @@ class _AtomicPaths:
 
     @contextmanager
     def _replacing(self, path: Path, mode: str) -> Iterator[IO[Any]]:
-        partial = path.with_name(f".{path.name}.partial")
-        try:
-            with self._paths.open(str(partial), mode) as file:
-                yield file
-                file.flush()
-                with suppress(OSError):  # Not every mount can.
-                    os.fsync(file.fileno())
-            try:
-                partial.replace(path)
-            except OSError:  # Nor can every mount rename.
-                shutil.copyfile(partial, path)
-        finally:
-            with suppress(OSError):
-                partial.unlink()
+        with replacing(path) as draft, self._paths.open(str(draft), mode) as file:
+            yield file
+            file.flush()
+            with suppress(OSError):  # Not every mount can.
+                os.fsync(file.fileno())

@@ -4,43 +4,49 @@ import signal
 import time
 
 from ..plumbing.messages import logger
-from . import leaving
-from .ending import FAILURE_SECONDS, HANGUP_ADVICE, Ending
+from ..recording.job import job
+from ..recording.outcome import Outcome
 from .signals import drop_dead_terminal
 
+GRACE_SECONDS = 25.0
+FAILURE_SECONDS = 20.0  # To end the run after a failure. torchrun and torch's spawn kill after 30.
+HANGUP_ADVICE = (
+    "The terminal was closed. To keep a job running without one, start it with "
+    "`setsid nohup python ... &`, or with sbatch; torchrun needs the `setsid`."
+)
 _MOMENT = 2.0  # For a main thread that is not stuck to come out by itself.
 
 
 class Departure:
-    def __init__(self, ending: Ending, grace_seconds: float) -> None:
-        self.ending = ending
-        self.seconds = grace_seconds if ending.status == "stopped" else FAILURE_SECONDS
+    def __init__(self, outcome: Outcome, grace_seconds: float) -> None:
+        self.outcome = outcome
+        self.seconds = grace_seconds if outcome.status == "stopped" else FAILURE_SECONDS
         self.unwinding = False  # Whether an exception is taking the main thread out already.
         self.saving = False
-        self.released = ending.status == "failed"  # Whether no checkpoint is awaited any more.
+        self.released = outcome.status == "failed"  # Whether no checkpoint is awaited any more.
         self._began = self._waited = time.monotonic()
         self.conclude()
 
     @property
     def deadline(self) -> float:
-        """For delivery. What remains of the time is for the process to exit."""
+        """When the wait for delivery ends. The rest of the time is for the process to exit."""
         return self._began + max(0.8 * self.seconds, self.seconds - 3)
 
     def conclude(self) -> None:
-        leaving.conclude(self.ending, self.deadline)
+        job.conclude(self.outcome, self.deadline)
 
     def explain(self, rank: int, will_save: bool) -> None:
-        ending = self.ending
-        if hung_up := ending.code == 128 + signal.SIGHUP:
+        outcome = self.outcome
+        if hung_up := outcome.code == 128 + signal.SIGHUP:
             drop_dead_terminal()
-        if rank == 0 and ending.status == "stopped":
+        if rank == 0 and outcome.status == "stopped":
             plan = f"saving a checkpoint and stopping within {self.seconds:g} s" if will_save else "stopping"
-            logger.warning("%s: %s.%s", ending.reason, plan, f" {HANGUP_ADVICE}" if hung_up else "")
-        elif rank == 0 and ending.rank != 0:
-            logger.error("Ending the job. %s", ending.reason)
+            logger.warning("%s: %s.%s", outcome.reason, plan, f" {HANGUP_ADVICE}" if hung_up else "")
+        elif rank == 0 and outcome.rank != 0:
+            logger.error("Outcome the job. %s", outcome.reason)
 
     def hurry(self) -> None:
-        """After a second Ctrl-C."""
+        """Stop waiting for a checkpoint, as after a second Ctrl-C."""
         self.released, self.seconds = True, 2.0
         self._began = time.monotonic()
         self._waited = self._began - _MOMENT

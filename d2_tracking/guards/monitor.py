@@ -14,35 +14,26 @@ from detectron2.utils import comm
 
 from ..delivery.boundary import contain
 from ..journal import process
+from ..observe.errors import is_interactive
 from ..plumbing.messages import logger
+from ..ranks.channel import RankChannel
+from ..recording.job import job
+from ..recording.outcome import Outcome
 from . import leaving
-from .departure import Departure
-from .ending import GRACE_SECONDS, Ending, is_interactive, is_symptom
-from .link import Link
+from .departure import GRACE_SECONDS, Departure
 from .signals import Signals
 from .stacks import Position
+from .symptoms import is_symptom
 
 _TICK = 0.2
 _ECHO_SECONDS = 1.0  # A launcher forwards the Ctrl-C that the terminal has sent to this rank too.
 _NEWS_SECONDS = 3.0  # For the cause of a broken connection to be announced.
-# Not to be broken off half way, since they hold locks or files.
-_DELICATE = ("d2_tracking.capture", "d2_tracking.journal", "d2_tracking.guards", "logging")
-_DRAIN = ("d2_tracking.capture.recording", "_close")
 
 
-class Training(Protocol):
-    thread: int
-    steps: int
-    save_aside: Callable[[], None]
+class Saver(Protocol):
+    """What the monitor needs of the guard that saves the present training."""
 
-    @property
-    def preemptible(self) -> bool: ...
-
-    @property
-    def iteration(self) -> int: ...
-
-    @property
-    def evaluating(self) -> bool: ...
+    def save_aside(self) -> None: ...
 
     def interrupted_in_evaluation(self) -> None: ...
 
@@ -51,9 +42,9 @@ class Monitor:
     def __init__(self, name: str, launcher: Connection | None) -> None:
         self.departure: Departure | None = None
         self.grace_seconds = GRACE_SECONDS
-        self.training: Training | None = None
+        self.preemption: Saver | None = None
         self.watchers: list[Callable[[], None]] = []  # Only the last is called, at every tick.
-        self.link: Link | None = None
+        self.channel: RankChannel | None = None
         self.signals = Signals(self._interrupt)
         self.closing = False
         self._name = name
@@ -69,40 +60,40 @@ class Monitor:
 
     @property
     def rank(self) -> int:
-        return self.link.rank if self.link else int(comm.get_rank())
+        return self.channel.rank if self.channel else int(comm.get_rank())
 
     def position(self) -> Position:
-        training = self.training
+        training = job.observer.loops.training
         return Position.of_thread(training.thread if training else self._owner)
 
     def connect(self) -> None:
-        """The process group may be made at any time."""
+        """Open the channel to the other ranks, if a process group has been made by now."""
         with self._lock, contain("reach the other ranks"):
-            if self.link is None and comm.get_world_size() > 1:
-                self.link = Link(self._name)
+            if self.channel is None and comm.get_world_size() > 1:
+                self.channel = RankChannel(self._name)
 
-    def end(self, ending: Ending) -> Departure:
+    def end(self, outcome: Outcome) -> Departure:
         """Tell every rank that the job ends. The cause that was announced first stands."""
         with self._lock:
             if self.departure is None:
                 self.connect()
-                standing = self.link.announce("ending", ending.encode()) if self.link else None
-                return self._depart(Ending.decode(standing) if standing else ending)
+                standing = self.channel.announce("ending", outcome.encode()) if self.channel else None
+                return self._depart(Outcome.decode(standing) if standing else outcome)
             return self.departure
 
     def release(self) -> None:
         """Tell every rank that there is no checkpoint to wait for."""
         if self.departure and not self.departure.released:
             self.departure.released = True
-            if self.link and self.link.rank == 0:
-                self.link.announce("released", "1")
+            if self.channel and self.channel.rank == 0:
+                self.channel.announce("released", "1")
 
     def await_departure(self) -> Departure | None:
         self._known.wait(_NEWS_SECONDS)
         return self.departure
 
     def explains(self, error: BaseException | None) -> bool:
-        """Whether the error merely follows from the job's end. That may take a moment to be known."""
+        """Return whether the error merely follows from the job's end. That may take a moment to be known."""
         if not is_symptom(error) or id(error) == self._unexplained:
             return False
         if self.await_departure() is None and (death := self._dead_neighbour()):
@@ -112,9 +103,9 @@ class Monitor:
         return self.departure is not None
 
     def carry_on(self) -> None:
-        """A notebook may catch the interrupt and go on to other work."""
+        """Forget the stop, since a notebook may catch the interrupt and go on to other work."""
         if self.departure:
-            leaving.conclude(self.departure.ending, None)
+            job.conclude(self.departure.outcome, None)
         self.departure = self.signals.pending = self._interrupted_at = None
         self._known.clear()
 
@@ -123,7 +114,7 @@ class Monitor:
         self.signals.wake()
         self._thread.join()
         if self.signals.pending and self.departure is None:
-            self.end(Ending.by_signal(self.signals.pending))
+            self.end(Outcome.by_signal(self.signals.pending))
         self._hang_up()
         self.signals.close()
 
@@ -153,14 +144,14 @@ class Monitor:
     def _stop_for(self, number: int) -> None:
         # torchrun and torch's spawn answer the death of one rank with a SIGTERM to the others.
         death = self._dead_neighbour() if number == signal.SIGTERM and not self.departure else None
-        departure = self.end(death or Ending.by_signal(number))
+        departure = self.end(death or Outcome.by_signal(number))
         if number == signal.SIGINT:
             if self._interrupted_at is None:
                 self._interrupted_at = time.monotonic()
             elif time.monotonic() - self._interrupted_at > _ECHO_SECONDS:
                 self._interrupted_at = float("inf")
                 departure.hurry()
-                self.tell_launcher((departure.ending, departure.seconds))
+                self.tell_launcher((departure.outcome, departure.seconds))
                 if self.rank == 0:
                     logger.warning("Interrupted again: leaving at once.")
 
@@ -170,21 +161,21 @@ class Monitor:
                 self.end(self._launcher.recv())
         except (EOFError, OSError):
             self._launcher = None
-            if self.link:
-                self.link.lost = True  # The store may have died with it.
-            self.end(Ending("stopped", "the launcher was killed", 128 + signal.SIGTERM))
+            if self.channel:
+                self.channel.lost = True  # The store may have died with it.
+            self.end(Outcome("stopped", "the launcher was killed", 128 + signal.SIGTERM))
 
     def _hear_ranks(self) -> None:
         self.connect()
-        if self.link and (news := self.link.news()):
-            ending, released, closing = news
+        if self.channel and (news := self.channel.news()):
+            outcome, released, closing = news
             with self._lock:
-                if ending and not self.departure:
-                    self._depart(Ending.decode(ending))
+                if outcome and not self.departure:
+                    self._depart(Outcome.decode(outcome))
             if self.departure and (released or closing):
                 self.departure.released = True
             if closing:
-                self.link.close()
+                self.channel.close()
 
     def _watch(self) -> None:
         if not self.departure:
@@ -195,8 +186,8 @@ class Monitor:
         if not (departure := self.departure) or self.closing:
             return
         position = self.position()
-        if self._awaits_step(departure) and position.in_inference and position.waiting and self.training:
-            self.training.save_aside()
+        if self._awaits_step(departure) and position.in_inference and position.waiting and self.preemption:
+            self.preemption.save_aside()
         overdue = departure.is_overdue(self._awaits_step(departure), position.phase == "checkpoint")
         if is_interactive():
             departure.released |= overdue
@@ -208,45 +199,44 @@ class Monitor:
                 logger.warning(
                     "No step ended in time (at %s). Leaving without a new checkpoint.", position.user_line()
                 )
-            leaving.leave(departure.ending, departure.deadline, self._hang_up)
-        elif departure.ending.status == "stopped":
+            leaving.leave(departure.outcome, departure.deadline, self._hang_up)
+        elif departure.outcome.status == "stopped":
             self.signals.nudge()
 
     def _interrupt(self, frame: FrameType | None) -> None:
         """In the signal handler: raise where that loses nothing. Saving is left to whoever is unwound."""
-        departure, training = self.departure, self.training
-        if not departure or self.closing or not (departure.ending.status == "stopped" or is_interactive()):
+        departure, preemption = self.departure, self.preemption
+        if not departure or self.closing or not (departure.outcome.status == "stopped" or is_interactive()):
             return
         position = Position.of_frame(frame)
-        # The wait for delivery may be broken off: the run's end is on disk by then.
-        draining = [(call[0], call[3]) for call in position.calls[:1]] == [_DRAIN]
-        if position.phase == "checkpoint" or (position.is_within(_DELICATE) and not draining):
+        # Our own code holds locks and files. Only its reports and its wait for delivery may be broken off.
+        is_delicate = position.is_in_own_code and not position.in_inference and not job.is_waiting
+        if is_delicate or position.is_logging or position.phase == "checkpoint" or job.is_busy:
             return
         if self._awaits_step(departure):
-            if not (position.in_inference and self.rank == 0 and training):
+            if not (position.in_inference and self.rank == 0 and preemption):
                 return
-            training.interrupted_in_evaluation()
+            preemption.interrupted_in_evaluation()
         elif departure.unwinding and not position.in_inference:  # Stopping in the last step starts one.
             return
         departure.unwinding = True
-        raise departure.ending.exception()
+        raise departure.outcome.exception()
 
     def _awaits_step(self, departure: Departure) -> bool:
-        training = self.training
-        return bool(training and training.preemptible) and not departure.released
+        return self.preemption is not None and not departure.released
 
-    def _depart(self, ending: Ending) -> Departure:
-        departure = Departure(ending, self.grace_seconds)
+    def _depart(self, outcome: Outcome) -> Departure:
+        departure = Departure(outcome, self.grace_seconds)
         departure.explain(self.rank, self._awaits_step(departure))
-        self.tell_launcher((ending, departure.seconds))
+        self.tell_launcher((outcome, departure.seconds))
         self.departure = departure
         self._known.set()
         return departure
 
-    def _dead_neighbour(self) -> Ending | None:
-        for rank, identity in self.link.neighbours().items() if self.link else ():
+    def _dead_neighbour(self) -> Outcome | None:
+        for rank, identity in self.channel.neighbours().items() if self.channel else ():
             if process.is_alive(identity) is False:
-                return Ending("failed", f"rank {rank} died without a traceback: killed, or crashed", 1, rank)
+                return Outcome("failed", f"rank {rank} died without a traceback: killed, or crashed", 1, rank)
         return None
 
     def tell_launcher(self, message: object) -> None:
@@ -255,5 +245,5 @@ class Monitor:
                 launcher.send(message)
 
     def _hang_up(self) -> None:
-        if self.link:
-            self.link.close()
+        if self.channel:
+            self.channel.close()

@@ -4,32 +4,39 @@ import os
 import signal
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from detectron2.engine import HookBase
+import torch
 from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 
-from ..capture import registry
-from ..capture.options import check_options
-from ..capture.weights import WeightSample
-from ..compat import events, processes
-from ..compat.patches import Original, Patches
+from ..compat import models, processes, storages
 from ..delivery.boundary import contain
+from ..observe.events import CheckpointSaved, CheckpointSaving, HooksStarted, StepEnded, TrainingEnded
+from ..observe.loop import Loop
 from ..plumbing.messages import logger
-from .atomic import save_atomically
-from .ending import Ending
-from .loops import Loop, PlainLoop, TrainerLoop
+from ..plumbing.time_limit import call_within
+from ..recording.job import job
+from ..recording.notices import AbortRequested
+from ..recording.options import check_options
+from ..recording.subscribers import Order, Subscriber, on
+from .atomic import atomic_writes
+from .hook import GuardHook
+from .monitor import Monitor
+from .monitored import monitored
 from .signals import STOP_SIGNALS, on_main_thread, outlive_signals
 
 
-class PreemptionHook(HookBase):
+class PreemptionHook(GuardHook):
     """Turns SIGTERM, SIGUSR1, SIGINT and SIGHUP into a checkpoint, a `stopped` run and exit 128 + signal.
 
     Register it on every rank, anywhere in the list. It has no state, so checkpoints stay as they are.
     """
 
-    def __init__(self, checkpointer: Any = None, grace_seconds: float = 25) -> None:
+    def __init__(
+        self, checkpointer: Checkpointer | PeriodicCheckpointer | None = None, grace_seconds: float = 25
+    ) -> None:
         """
         Args:
             checkpointer: saves the checkpoint. By default the one of the trainer's periodic checkpoints.
@@ -41,93 +48,148 @@ class PreemptionHook(HookBase):
         self._checkpointer = checkpointer
         self._grace_seconds = grace_seconds
 
-    def before_train(self) -> None:
+    def _guard(self, loop: Loop, monitor: Monitor) -> None:
         if not self._grace_seconds:
-            return
-        loop = TrainerLoop.of(self.trainer)
-        preemption = Preemption(loop, self._grace_seconds, self._checkpointer)
-        if loop.monitor.rank == 0 and preemption.checkpointer() is None:
+            return Preemption.cancel()
+        if (
+            Preemption(loop, self._grace_seconds, self._checkpointer).checkpointer() is None
+            and monitor.rank == 0
+        ):
             raise ValueError(
                 "PreemptionHook has nothing to save with: give it a checkpointer, "
                 "or register a PeriodicCheckpointer."
             )
 
 
-class Preemption:
-    """Active until the loop is closed."""
+class Preemption(Subscriber):
+    """Saves one loop at the end of a step, once the job must stop. A new one takes the place of the last."""
+
+    order, purpose = Order.GUARDS, "guard the training"
 
     def __init__(
         self,
         loop: Loop,
         grace_seconds: float,
-        given: Any = None,
-        last_resort: Callable[[], Any] = lambda: None,
+        given: Checkpointer | PeriodicCheckpointer | None = None,
+        last_resort: Callable[[], Checkpointer | None] = lambda: None,
     ) -> None:
-        self._loop, self._given, self._last_resort = loop, given, last_resort
-        self._monitor = monitor = loop.monitor
-        self._done = False
+        self.cancel()
+        self.loop, self._given, self._last_resort = loop, given, last_resort
+        self._monitor = monitor = loop.during.enter_context(monitored())
+        self._has_stopped = self._has_saved_aside = False
         self._saving = threading.Lock()
-        self._saved: tuple[Any, Any] | None = None  # The name and iteration of the last periodic checkpoint.
-        undo, rank = loop.undo, os.getpid()
+        self._saved_at: int | None = None  # The iteration of the last periodic checkpoint.
+        # Evaluations swap in a moving average of the weights, and seldom swap back when broken off.
+        self._sample: _WeightSample | None = None
+        self._undo = undo = loop.during.enter_context(ExitStack())
         undo.callback(setattr, monitor, "grace_seconds", monitor.grace_seconds)
-        monitor.grace_seconds = grace_seconds
-        undo.callback((patches := Patches()).undo)
-        patches.wrap(Checkpointer, "save", self._any_save)
+        undo.callback(setattr, monitor, "preemption", None)
+        monitor.grace_seconds, monitor.preemption = grace_seconds, self
         undo.enter_context(monitor.signals.held(over_users=True))
+        undo.enter_context(job.subscribers.including(self))
         if on_main_thread():
+            rank = os.getpid()
             outlive = partial(outlive_signals, rank, lambda: os.getppid() != rank)
-            undo.callback(processes.on_loader_worker_start(outlive))
-        if follower := registry.current():
-            undo.callback(setattr, follower.recorder, "on_abort", follower.recorder.on_abort)
-            follower.recorder.on_abort = self._abort
-        undo.callback(setattr, loop, "stop", None)
-        loop.stop = self._stop
-        undo.callback(setattr, loop, "save_aside", loop.save_aside)
-        loop.save_aside = self._save_aside
-        if monitor.rank == 0:
-            loop.sample = WeightSample(loop.model)
+            undo.enter_context(processes.on_loader_worker_start(outlive))
 
-    def checkpointer(self) -> Any:
+    @classmethod
+    def cancel(cls) -> None:
+        if active := job.subscribers.find(cls):
+            active._undo.close()
+
+    def checkpointer(self) -> Checkpointer | None:
         owner = self._given or self._periodic()
         if isinstance(owner, PeriodicCheckpointer):
             return owner.checkpointer
-        return owner or getattr(self._loop.counter, "checkpointer", None) or self._last_resort()
+        return owner or getattr(self.loop.trainer, "checkpointer", None) or self._last_resort()
 
-    def _periodic(self) -> Any:
-        if isinstance(self._given, PeriodicCheckpointer):
-            return self._given
-        if isinstance(self._loop, PlainLoop):
-            return self._loop.periodic
-        hooks = events.hooks(self._loop.counter)
-        return next((hook for hook in hooks if isinstance(hook, PeriodicCheckpointer)), None)
+    def interrupted_in_evaluation(self) -> None:
+        """Count a plain loop's step as complete. A trainer has said so itself by then."""
+        loop = self.loop
+        # After a `storage.step()`, the storage is at an iteration that has yet to be trained.
+        if (
+            loop.has_started
+            and not loop.trainer
+            and (storages.put_now(loop.storage) or not loop.storage.latest())
+        ):
+            loop.completed = loop.iteration
 
-    def _any_save(self, original: Original, checkpointer: Any, name: str, **state: Any) -> Any:
-        result = save_atomically(original, checkpointer, name, **state)  # The deadline may fall into it.
-        if checkpointer is self.checkpointer() and name == self._name_at(state.get("iteration")):
-            self._saved = name, state["iteration"]
-        return result
-
-    def _save_aside(self) -> None:
-        """From the monitor thread, while evaluation waits in a collective, which nothing interrupts."""
+    def save_aside(self) -> None:
+        """Save on another thread, while evaluation waits in a collective, which nothing interrupts."""
 
         def save() -> None:
             with self._saving:
-                if self._loop.in_hooks and not self._loop.sample.has_changed():
+                if self.loop.in_hooks and not self._has_other_weights():
                     self._save_and_release()
 
-        self._loop.save_aside = lambda: None
-        threading.Thread(target=save, name="d2-checkpoint", daemon=True).start()
+        if not self._has_saved_aside:
+            self._has_saved_aside = True
+            call_within(0, save)
+
+    @on(HooksStarted, may_raise=True)
+    def _hooks_started(self, event: HooksStarted) -> None:
+        if event.loop is self.loop:
+            if event.error:
+                self._rescue(event.error)
+            elif self._sample or self._monitor.rank == 0:
+                self._sample = self._sample or _WeightSample(self.loop.model)
+                self._sample.take()
+
+    @on(StepEnded, may_raise=True)
+    def _step_ended(self, event: StepEnded) -> None:
+        monitor = self._monitor
+        if (monitor.departure or monitor.signals.pending) and event.loop is self.loop:
+            departure = monitor.await_departure()
+            # Other ranks go on until rank 0 has saved, since it may need them to finish its step.
+            if (
+                departure
+                and departure.outcome.status == "stopped"
+                and (monitor.rank == 0 or departure.released)
+            ):
+                self._stop()
+                raise departure.outcome.exception()
+
+    @on(TrainingEnded, may_raise=True)
+    def _ended(self, event: TrainingEnded) -> None:
+        if event.loop is self.loop:
+            with self._undo:
+                self._rescue(event.error)
+
+    @on(CheckpointSaving)
+    def _saving_checkpoint(self, event: CheckpointSaving) -> None:
+        event.during.enter_context(atomic_writes(event.checkpointer))  # The deadline may fall into any save.
+
+    @on(CheckpointSaved)
+    def _saved_checkpoint(self, event: CheckpointSaved) -> None:
+        is_periodic = event.iteration is not None and event.file.stem == self._name_at(event.iteration)
+        if is_periodic and event.checkpointer is self.checkpointer():
+            self._saved_at = event.iteration
+
+    @on(AbortRequested)
+    def _abort_requested(self, event: AbortRequested) -> None:
+        self._monitor.end(replace(event.outcome, code=128 + signal.SIGTERM))
+
+    def _periodic(self) -> PeriodicCheckpointer | None:
+        hooks = storages.hooks(self.loop.trainer) if self.loop.trainer else [self.loop.periodic]
+        return next((each for each in (self._given, *hooks) if isinstance(each, PeriodicCheckpointer)), None)
+
+    def _has_other_weights(self) -> bool:
+        return self._sample is not None and self._sample.has_changed()
+
+    def _rescue(self, error: BaseException | None) -> None:
+        """Save if a stop has broken training off within a step, as by ending a loader worker."""
+        if isinstance(error, SystemExit | KeyboardInterrupt) or self._monitor.explains(error):
+            self._stop()
 
     def _stop(self) -> None:
         departure = self._monitor.departure
-        if self._done or departure is None or departure.ending.status != "stopped":
+        if self._has_stopped or departure is None or departure.outcome.status != "stopped":
             return
-        self._done = True
-        departure.unwinding = True
+        self._has_stopped = departure.unwinding = True
         with self._saving:
             self._save_and_release()
         departure.conclude()
-        if (number := departure.ending.code - 128) in STOP_SIGNALS:
+        if (number := departure.outcome.code - 128) in STOP_SIGNALS:
             self._monitor.signals.chain(number)  # Only now: many handlers end the process.
 
     def _save_and_release(self) -> None:
@@ -139,45 +201,49 @@ class Preemption:
             departure.saving = False
         self._monitor.release()
 
-    def _name_at(self, iteration: Any) -> str | None:
-        if not isinstance(iteration, int):
-            return None
+    def _name_at(self, iteration: int) -> str:
         prefix = getattr(periodic := self._periodic(), "file_prefix", "model")
         is_last = iteration + 1 == getattr(periodic, "max_iter", None)
         return f"{prefix}_final" if is_last else f"{prefix}_{iteration:07d}"
 
     def _save(self) -> None:
-        loop, checkpointer = self._loop, self.checkpointer()
-        iteration = loop.completed
-        if iteration is None:
+        loop, checkpointer = self.loop, self.checkpointer()
+        if (iteration := loop.completed) is None:
             logger.info("No step has been completed, so there is nothing to save.")
             return
         if checkpointer is None or not checkpointer.save_dir:
             logger.warning("Nothing is saved, since this training has no checkpointer with a directory.")
             return
-        name = self._name_at(iteration := int(iteration))
-        if self._saved == (name, iteration):
+        name = self._name_at(iteration)
+        if self._saved_at == iteration:
             logger.info("%s.pth is saved already. Resuming goes on from iteration %d.", name, iteration + 1)
             return
-        if loop.in_hooks and loop.sample.has_changed():
+        if loop.in_hooks and self._has_other_weights():
             logger.warning(
                 "Nothing is saved: the model has other weights than at the end of its step. If an evaluation "
                 "swaps them, swap them back in a `finally` block."
             )
             return
-        state = getattr(loop, "extra_state", {}) | {"iteration": iteration}
-        trainer = loop.counter if isinstance(loop, TrainerLoop) else None
-        reached = loop.iteration
-        try:
-            if trainer is not None:
-                trainer.iter = iteration  # Its state says where to resume, and it may be a step further.
-            save_atomically(type(checkpointer).save, checkpointer, name, **state)
-        finally:
-            if trainer is not None:
-                trainer.iter = reached
+        with ExitStack() as undo:
+            if loop.trainer:  # Its state says where to resume, and it may be a step further.
+                undo.callback(setattr, loop.trainer, "iter", loop.trainer.iter)
+                loop.trainer.iter = iteration
+            undo.enter_context(atomic_writes(checkpointer))  # A subclass may not call the wrapped `save`.
+            type(checkpointer).save(checkpointer, name, **loop.extra_state | {"iteration": iteration})
         logger.info("Saved %s.pth. Resuming goes on from iteration %d.", name, iteration + 1)
 
-    def _abort(self) -> None:
-        follower = registry.current()
-        reason = follower.recorder.verdict[1] if follower and follower.recorder.verdict else "Abort"
-        self._monitor.end(Ending("stopped", reason, 128 + signal.SIGTERM))
+
+class _WeightSample:
+    """A few weights. It is cheap enough for every step, and waits for no device until it is compared."""
+
+    def __init__(self, model: torch.nn.Module | None) -> None:
+        trained = [each for each in models.parameters(model) if each.requires_grad]
+        self._parameters = trained[:1] + trained[1:][-1:]
+        self._values: list[torch.Tensor] = []
+
+    def take(self) -> None:
+        self._values = [models.head(each).clone() for each in self._parameters]
+
+    def has_changed(self) -> bool:
+        pairs = zip(self._parameters, self._values, strict=False)
+        return not all(torch.equal(models.head(now).to(then), then) for now, then in pairs)

@@ -4,13 +4,17 @@ import linecache
 import os
 import sys
 from dataclasses import dataclass
+from itertools import dropwhile, islice, takewhile
 from types import FrameType
 
 from ..compat import frames
+from ..recording.job import job
 
-_LIBRARIES = {"torch", "torchvision", "detectron2", "fvcore", "iopath", "d2_tracking", "numpy", "PIL", "cv2"}
-_PLUMBING = ("d2_tracking.compat", "d2_tracking.guards", "d2_tracking.launching", "multiprocessing.spawn")
+_LIBRARIES = {"torch", "torchvision", "detectron2", "fvcore", "iopath", "numpy", "PIL", "cv2"}
+_OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEPTH = 30
+
+Call = tuple[str, str, int, str]  # Module, file, line and function.
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,7 @@ class Position:
     phase: str | None  # "data", "evaluation" or "checkpoint", if the stack tells.
     waiting: str | None  # The collective that it is in, or "backward".
     in_inference: bool  # So the weights are those of a finished step.
-    calls: list[tuple[str, str, int, str]]  # Module, file, line and function; the innermost first.
+    calls: list[Call]  # The innermost first.
 
     @classmethod
     def of_thread(cls, ident: int) -> "Position":
@@ -34,30 +38,35 @@ class Position:
             )
             frame = frame.f_back
         names = [(module, function) for module, _, _, function in calls]
-        phases = {frames.phase(*name) for name in names}
+        phases = {frames.phase(*name) for name in names} | {
+            "evaluation" if job.observer.evaluations else None
+        }
         phase = next((phase for phase in ("checkpoint", "evaluation", "data") if phase in phases), None)
         waiting = next(filter(None, (frames.collective(*name) for name in names)), None)
         return cls(
             phase, waiting, phase == "evaluation" and any(frames.is_inference(*name) for name in names), calls
         )
 
-    def is_within(self, packages: tuple[str, ...]) -> bool:
-        """Whether one of them is running, itself or through the standard library."""
-        for module, *_ in self.calls:
-            if module.startswith(packages):
-                return True
-            if module.partition(".")[0] not in sys.stdlib_module_names:
-                break
-        return False
+    @property
+    def is_logging(self) -> bool:
+        return any(module.startswith("logging") for module, *_ in takewhile(_is_standard, self.calls))
+
+    @property
+    def is_in_own_code(self) -> bool:
+        """Whether code of ours is running, itself or through the standard library."""
+        return any(map(_is_own, islice(dropwhile(_is_standard, self.calls), 1)))
 
     def user_line(self) -> str:
-        """The innermost line that is not a library's."""
-        own = (call for call in self.calls if not _is_library(call[0]))
+        """Return the innermost line that is not a library's."""
+        own = (call for call in self.calls if not _is_library(call))
         _, file, line, _ = next(own, self.calls[0] if self.calls else ("", "?", 0, ""))
         return f"{os.path.basename(file)}:{line}"
 
     def stack(self) -> str:
-        calls = [call for call in self.calls if not call[0].startswith(_PLUMBING)][:_DEPTH]
+        """Return the calls as a traceback shows them, without those in which we only pass a call on."""
+        inner = list(takewhile(lambda call: _is_own(call) or _is_standard(call), self.calls))
+        outer = [c for c in self.calls[len(inner) :] if not _is_own(c) and c[0] != "multiprocessing.spawn"]
+        calls = [*inner, *outer][:_DEPTH]
         lines = []
         for _, file, line, function in reversed(calls):
             lines.append(f'  File "{file}", line {line}, in {function}')
@@ -66,6 +75,13 @@ class Position:
         return "\n".join(lines)
 
 
-def _is_library(module: str) -> bool:
-    package = module.partition(".")[0]
-    return package in _LIBRARIES or package in sys.stdlib_module_names
+def _is_own(call: Call) -> bool:
+    return call[1].startswith(_OWN_CODE)
+
+
+def _is_standard(call: Call) -> bool:
+    return call[0].partition(".")[0] in sys.stdlib_module_names
+
+
+def _is_library(call: Call) -> bool:
+    return call[0].partition(".")[0] in _LIBRARIES or _is_standard(call) or _is_own(call)

@@ -8,25 +8,24 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from detectron2.engine import HookBase
-
-from ..capture import registry
-from ..capture.options import check_options
 from ..compat import configs
 from ..delivery.boundary import contain
 from ..journal.records import Text
+from ..observe.loop import Loop
 from ..plumbing.messages import logger
-from .ending import Ending
+from ..recording.job import job
+from ..recording.options import check_options
+from ..recording.outcome import Outcome
 from .hang_report import SLOW_PHASES, Snapshot, headline, is_hang, report
-from .loops import TrainerLoop
+from .hook import GuardHook
 from .monitor import Monitor
-from .roll import Roll
+from .snapshot_collector import SnapshotCollector
 
 _PAUSE_SECONDS = 10  # A longer gap between two looks: the whole process was stopped, as by Ctrl-Z.
 _STORE_SILENT = "it hosts the store, so no other rank can be asked"
 
 
-class WatchdogHook(HookBase):
+class WatchdogHook(GuardHook):
     """Says which rank holds a stuck job up, and where: in the log, `hang_report.txt` and the tracker.
 
     Register it on every rank, anywhere in the list. Slow start-up, evaluation and saving are not hangs.
@@ -41,17 +40,15 @@ class WatchdogHook(HookBase):
         check_options({"hang_seconds": hang_seconds, "on_hang": on_hang}, for_track=True)
         self._hang_seconds, self._on_hang = hang_seconds, on_hang
 
-    def before_train(self) -> None:
-        loop = TrainerLoop.of(self.trainer)
-        cfg = getattr(self.trainer, "cfg", None)
-        directory = configs.output_dir(cfg) if configs.is_config(cfg) else None
-        directory = directory or getattr(getattr(self.trainer, "checkpointer", None), "save_dir", None)
-        loop.undo.enter_context(watching(loop.monitor, self._hang_seconds, self._on_hang, directory))
+    def _guard(self, loop: Loop, monitor: Monitor) -> None:
+        saves_to = getattr(getattr(loop.trainer, "checkpointer", None), "save_dir", None)
+        directory = configs.output_dir(configs.of(loop.trainer)) or saves_to
+        loop.during.enter_context(watching(monitor, self._hang_seconds, self._on_hang, directory))
 
 
 @contextmanager
 def watching(monitor: Monitor, seconds: float, on_hang: str, directory: str | None = None) -> Iterator[None]:
-    """In place of any watchdog that is there already."""
+    """Watch the block, in place of any watchdog that is there already."""
     look = _Watchdog(monitor, seconds, on_hang == "abort", directory).look if seconds else lambda: None
     monitor.watchers.append(look)
     try:
@@ -70,19 +67,19 @@ class _Watchdog:
         self._published = (0.0, "")  # When, and in which phase.
         self._count: tuple[int, int] | None = None
         self._beat = 0
-        self._roll: Roll | None = None
+        self._collector: SnapshotCollector | None = None
         self._reported_at: float | None = None
         self._recorded = ""
         self._notice_after = seconds
 
     def look(self) -> None:
-        now, link = time.monotonic(), self._monitor.link
+        now, channel = time.monotonic(), self._monitor.channel
         own = self._observe(now)
         if now - self._published[0] < self._period and own.phase == self._published[1]:
             return
         self._published = now, own.phase
-        if link:
-            link.write(f"snapshot/{own.rank}", own.encode())
+        if channel:
+            channel.write(f"snapshot/{own.rank}", own.encode())
             if own.rank == 0:
                 self._record_for_others(own)
         if now - self._stepped < self._seconds / 3 or self._reported_at is not None:
@@ -99,12 +96,12 @@ class _Watchdog:
                 logger.info("%s is still running after %.0f s: %s.", what, seconds, headline(snapshots))
 
     def _observe(self, now: float) -> Snapshot:
-        training, position = self._monitor.training, self._monitor.position()
+        training, position = job.observer.loops.training, self._monitor.position()
         phase = position.phase or "step"
         if phase not in SLOW_PHASES:
             if training is None:
                 phase = "idle"
-            elif training.evaluating:
+            elif getattr(training.model, "training", True) is False:
                 phase = "evaluation"
             elif not training.steps:
                 phase = "start-up"
@@ -112,14 +109,14 @@ class _Watchdog:
         waiting = None if (phase, position.waiting) == ("start-up", "backward") else position.waiting
         count = (id(training), training.steps) if training else None
         if count != self._count or (phase == "idle" and not waiting):
-            self._count, self._stepped, self._roll, self._notice_after = count, now, None, self._seconds
+            self._count, self._stepped, self._collector, self._notice_after = count, now, None, self._seconds
         if self._stepped == now or (phase in SLOW_PHASES and not waiting):
             self._moved = now
             if self._reported_at is not None:
                 self._say(f"Training has moved on after {now - self._reported_at:.0f} s.")
                 self._reported_at = None
         elif now - self._looked > _PAUSE_SECONDS:
-            self._moved, self._roll = min(now, self._moved + now - self._looked), None
+            self._moved, self._collector = min(now, self._moved + now - self._looked), None
         self._looked, self._beat, stalled = now, self._beat + 1, now - self._moved
         return Snapshot(
             self._monitor.rank,
@@ -134,47 +131,47 @@ class _Watchdog:
         )
 
     def _gather(self, own: Snapshot) -> list[Snapshot] | None:
-        """Every rank's snapshot, on the one rank that is to report: rank 0, if it can."""
-        if (link := self._monitor.link) is None:
+        """Return every rank's snapshot, on the one rank that is to report: rank 0, if it can."""
+        if (channel := self._monitor.channel) is None:
             return [own]
-        if link.lost and not link.broken:
+        if channel.lost and not channel.broken:
             return None
-        roll = self._roll = self._roll or Roll(link, max(self._seconds / 2, 4))
-        leader = roll.call([0]) if own.rank else [own]
-        if leader is None and roll.cut_off:
+        collector = self._collector = self._collector or SnapshotCollector(channel, max(self._seconds / 2, 4))
+        leader = collector.collect([0]) if own.rank else [own]
+        if leader is None and collector.cut_off:
             return [Snapshot(0, own.phase, silence=_STORE_SILENT), own]
         if own.rank and not (leader and leader[0].silence and self._deputy() == str(own.rank)):
             return None
-        everyone = roll.call(range(link.size))
+        everyone = collector.collect(range(channel.size))
         if everyone is None:
-            return [own] if roll.cut_off and own.phase not in SLOW_PHASES else None
+            return [own] if collector.cut_off and own.phase not in SLOW_PHASES else None
         return [own if snapshot.rank == own.rank else snapshot for snapshot in everyone]
 
     def _deputy(self) -> str | None:
-        link = self._monitor.link
-        assert link
-        return (link.read(["deputy"]) or [""])[0] or link.announce("deputy", str(link.rank))
+        channel = self._monitor.channel
+        assert channel
+        return (channel.read(["deputy"]) or [""])[0] or channel.announce("deputy", str(channel.rank))
 
     def _report(self, snapshots: list[Snapshot], own: Snapshot) -> None:
-        link = self._monitor.link
+        channel = self._monitor.channel
         if len({snapshot.host for snapshot in snapshots if snapshot.host}) == 1:
             snapshots = [replace(snapshot, host="") for snapshot in snapshots]
         text = report(snapshots)
-        if own.rank <= 1 or (link and link.answers):  # With no store, every rank gets here.
+        if own.rank <= 1 or (channel and channel.answers):  # With no store, every rank gets here.
             self._say(text)
             self._write_file(text)
         if own.rank == 0:
             _record(text, own)
-        elif link:
-            link.write("report", text)
+        elif channel:
+            channel.write("report", text)
         if self._abort:
-            self._monitor.end(Ending("failed", f"Training hangs: {headline(snapshots)}.", 1, own.rank))
-            if self._roll:
-                self._roll.kill(snapshots)
+            self._monitor.end(Outcome("failed", f"Training hangs: {headline(snapshots)}.", 1, own.rank))
+            if self._collector:
+                self._collector.kill(snapshots)
 
     def _record_for_others(self, own: Snapshot) -> None:
         """Only rank 0 records, so a report about its own silence reaches the tracker when it is back."""
-        text = (self._monitor.link and self._monitor.link.read(["report"]) or [""])[0]
+        text = (self._monitor.channel and self._monitor.channel.read(["report"]) or [""])[0]
         if text and text != self._recorded:
             self._recorded = text
             _record(text, own)
@@ -185,8 +182,7 @@ class _Watchdog:
             print(text, file=sys.stderr, flush=True)
 
     def _write_file(self, text: str) -> None:
-        follower = registry.current()
-        directory = self._directory or (follower.recorder.place.output_dir if follower else ".")
+        directory = self._directory or job.directory or "."
         with contain("write the hang report"):
             path = Path("." if "://" in directory else directory, "hang_report.txt")
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -195,7 +191,5 @@ class _Watchdog:
 
 
 def _record(text: str, own: Snapshot) -> None:
-    if follower := registry.current():
-        recorder = follower.recorder
-        text = recorder.description.redactor.text(text)
-        recorder.record(Text(iteration=own.iteration or 0, name="hang report", text=text))
+    for run in list(job.open_runs):  # With no lock, which the stuck thread may hold.
+        run.record(Text(iteration=own.iteration or 0, name="hang report", text=run.redactor.text(text)))

@@ -6,10 +6,11 @@ import os
 import re
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..plumbing.files import replace_file
+from ..plumbing.messages import is_first_time, logger
 from .records import End, Entry, Event, Status, TrackerSettings, naming_of
 from .segment import Segment
 
@@ -35,10 +36,14 @@ class Standing:
 
 @dataclass(frozen=True)
 class Save:
+    """A run's note of a checkpoint that it saved."""
+
     name: str
     time: float = 0
     iteration: int = 0
     weights: str = ""  # A digest of a few of them, by which a model that has loaded the file is known.
+    others: list[str] = field(default_factory=list)  # Likewise, of its models that are not the trained one.
+    fingerprint: str = ""
 
 
 class RunFolder:
@@ -109,22 +114,20 @@ class RunFolder:
     def horizons(self) -> dict[int, float]:
         return horizons_of(self.segments())
 
-    def note_saved(self, checkpoint: str, iteration: int, weights: str = "") -> None:
+    def note_saved(self, save: Save) -> None:
         (self.path / "saved").mkdir(exist_ok=True)
-        replace_file(
-            self.path / "saved" / f"{checkpoint}.json",
-            json.dumps({"time": time.time(), "iteration": iteration, "weights": weights}),
-        )
-
-    def saved(self, checkpoint: str) -> Save:
-        """This run's last save under that file name; with zeros if there was none."""
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            note = json.loads((self.path / "saved" / f"{checkpoint}.json").read_bytes())
-            return Save(checkpoint, float(note["time"]), int(note["iteration"]), note.get("weights", ""))
-        return Save(checkpoint)
+        note = vars(save) | {"time": time.time()}
+        replace_file(self.path / "saved" / f"{note.pop('name')}.json", json.dumps(note))
 
     def saves(self) -> list[Save]:
-        return [self.saved(note.stem) for note in self.path.glob("saved/*.json")]
+        """Return this run's last save under each name."""
+        found = []
+        for file in self.path.glob("saved/*.json"):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                note = json.loads(file.read_bytes())
+                optional = {key: note[key] for key in ("weights", "others", "fingerprint") if key in note}
+                found.append(Save(file.stem, float(note["time"]), int(note["iteration"]), **optional))
+        return found
 
     def note_test_sets(self, names: list[str]) -> None:
         replace_file(self.path / "test_sets.json", json.dumps(names))
@@ -153,8 +156,22 @@ def is_abandoned(entry: Entry, horizons: dict[int, float]) -> bool:
 def runs_in(journal: Path, output_dir: str | None = None) -> list[RunFolder]:
     """Oldest first. Several output directories may share a journal directory; `output_dir` picks one's."""
     names = sorted(os.listdir(journal)) if journal.is_dir() else []
-    folders = [RunFolder(journal / name) for name in names if _RUN_ID.fullmatch(name)]
-    return [folder for folder in folders if folder.segments() and output_dir in (None, folder.output_dir())]
+    folders = _readable([journal / name for name in names if _RUN_ID.fullmatch(name)])
+    return [folder for folder in folders if output_dir in (None, folder.output_dir())]
+
+
+def _readable(paths: list[Path]) -> list[RunFolder]:
+    """Return the runs at these paths, with one warning for all that cannot be read, such as other users'."""
+    folders, skipped = [], []
+    for path in paths:
+        try:
+            folders += [folder] if (folder := RunFolder(path)).segments() else []
+        except OSError as error:
+            skipped += [f"{path} ({error.strerror})"] if is_first_time(path) else []
+    if skipped:
+        more = f", and {len(skipped) - 1} more" if skipped[1:] else ""
+        logger.warning("Skipping a run that cannot be read: %s%s.", skipped[0], more)
+    return folders
 
 
 def find_runs(directory: str | os.PathLike[str], id: str | None = None) -> list[RunFolder]:
@@ -184,14 +201,14 @@ def oldest_first(folders: list[RunFolder]) -> list[RunFolder]:
 def point_to(run: RunFolder, output_dir: Path) -> None:
     """Leads from an output directory to a run in a journal elsewhere, also after the former has moved."""
     output_dir.mkdir(parents=True, exist_ok=True)
-    replace_file(output_dir / POINTER, "".join(f"{path}\n" for path in [*_pointers(output_dir), run.path]))
+    replace_file(output_dir / POINTER, "".join(f"{path}\n" for path in [*pointers(output_dir), run.path]))
 
 
 def runs_pointed_to(output_dir: Path) -> list[RunFolder]:
-    return [folder for folder in map(RunFolder, _pointers(output_dir)) if folder.segments()]
+    return _readable(pointers(output_dir))
 
 
-def _pointers(output_dir: Path) -> list[Path]:
+def pointers(output_dir: Path) -> list[Path]:
     with suppress(OSError, ValueError):
         return list(map(Path, (output_dir / POINTER).read_text(encoding="utf-8").splitlines()))
     return []

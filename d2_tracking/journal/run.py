@@ -1,6 +1,7 @@
 """Reading a run back."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -64,7 +65,10 @@ class Run:
     def per_class(self, dataset: str, task: str = "bbox") -> list[dict[str, Cell]]:
         """The per-class table of the latest evaluation, a dict for each class."""
         tables = {table.name: table for table in self._events(Table)}
-        if table := tables.get(per_class_table(dataset, task)):
+        # A script that evaluates one model may have given its results a name of its own.
+        pattern = rf"{re.escape(dataset)}/.*{re.escape(task)}(?!_\d|_TTA).*/per class"
+        renamed = [table for name, table in tables.items() if re.fullmatch(pattern, name)]
+        if table := tables.get(per_class_table(dataset, task), renamed[0] if len(renamed) == 1 else None):
             return [dict(zip(table.columns, row, strict=True)) for row in table.rows]
         suffix = per_class_table("", "").lstrip("/")
         known = [name.removesuffix(f"/{suffix}") for name in tables if name.endswith(f"/{suffix}")]

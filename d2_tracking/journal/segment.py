@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import lines, process
-from .records import End, Entry, Record, Start, Status
+from .records import End, Entry, Record, Scalars, Start, Status
 
 SILENCE_SECONDS = 300  # A process on another machine is taken for dead after this long without a pulse.
 _TAIL_BYTES = 1 << 16  # Holds any `End`.
@@ -61,6 +61,14 @@ class Segment:
 
     def records(self, *kinds: str) -> Iterator[Record]:
         return (entry.record for _, entries in self.read(0, kinds) for entry in entries)
+
+    def scalars_at(self, iteration: int) -> dict[str, float]:
+        mark, found = b'"iteration":%d,"values"' % iteration, {}
+        with self.path.open("rb") as file:
+            for record in (lines.decode(line) for line in file if mark in line):
+                if isinstance(record, Scalars):
+                    found.update(record.values)
+        return found
 
     def size(self) -> int:
         """Where the last complete line ends."""

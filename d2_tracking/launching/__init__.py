@@ -1,1 +1,1 @@
-"""Starting ranks, and tracking scripts that were not written for it."""
+"""Starting and joining ranks."""

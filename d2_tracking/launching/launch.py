@@ -7,17 +7,14 @@ from typing import Any
 
 import torch
 
-from ..capture import adoption
 from ..compat import distributed
-from ..guards.ending import Stopped
 from ..plumbing.messages import logger
+from ..recording.job import job
+from ..recording.outcome import Stopped
 from . import cluster, notebook, rendezvous
-from .crew import Crew
-from .rank import Context, Plan, meeting_of, run_joined
+from .rank import Plan, meeting_of, run_joined
+from .rank_processes import RankProcesses
 from .rendezvous import Address
-
-# Every spawned rank enters these, in order, around `main_func`. They must be picklable.
-rank_contexts: list[Context] = []
 
 
 def launch(
@@ -72,7 +69,7 @@ def launch(
     try:
         if meeting and machine_rank == 0:
             store, meeting = rendezvous.host(meeting, timeout, may_move=num_machines == 1)
-        handed_over = adoption.for_ranks() | adoption.handed_over
+        handed_over = job.adoption.for_ranks()
         method = worker_start_method or _chosen_start_method()
         plan = Plan(
             size,
@@ -82,13 +79,15 @@ def launch(
             timeout,
             method,
             handed_over,
-            rank_contexts,
+            job.rank_contexts,
         )
-        crew = Crew(plan, lambda ending: rendezvous.announce(meeting, ending, store) if meeting else ending)
-        crew.run(None if by_value else (main_func, args), parcel)
+        processes = RankProcesses(
+            plan, lambda outcome: rendezvous.announce(meeting, outcome, store) if meeting else outcome
+        )
+        processes.run(None if by_value else (main_func, args), parcel)
     finally:
         store = None  # A notebook keeps the frames of a traceback, and with them the port.
-    return _pass_on_ending(crew)
+    return _pass_on_outcome(processes)
 
 
 def _check(main_func: Any, size: Any, machines: Any, machine_rank: Any, worker_start_method: Any) -> None:
@@ -105,20 +104,21 @@ def _check(main_func: Any, size: Any, machines: Any, machine_rank: Any, worker_s
 
 
 def _chosen_start_method() -> str | None:
-    """The platform's default is no sign of a choice: any use of `multiprocessing` sets it."""
+    """Return the script's choice. The platform's default is none, since any use of the module sets it."""
     method = multiprocessing.get_start_method(allow_none=True)
     return None if method == multiprocessing.get_all_start_methods()[0] else method
 
 
-def _pass_on_ending(crew: Crew) -> None:
-    if (ending := crew.ending) is None:
+def _pass_on_outcome(processes: RankProcesses) -> None:
+    if (outcome := processes.outcome) is None:
         return
-    if ending.status == "stopped":
-        raise ending.exception()
-    if ending.raised:
-        message = (
-            f"\n\n-- Rank {ending.rank} failed first:\n{ending.reason.removeprefix(f'rank {ending.rank}: ')}"
+    if outcome.status == "stopped":
+        raise outcome.exception()
+    if outcome.raised:
+        reason = outcome.reason.removeprefix(f"rank {outcome.rank}: ")
+        message = f"\n\n-- Rank {outcome.rank} failed first:\n{reason}"
+        raise torch.multiprocessing.ProcessRaisedException(
+            message, outcome.rank, processes.pid_of(outcome.rank)
         )
-        raise torch.multiprocessing.ProcessRaisedException(message, ending.rank, crew.pid_of(ending.rank))
-    logger.error("The job ends: %s", ending.reason.splitlines()[0])
-    raise Stopped(ending.code)
+    logger.error("The job ends: %s", outcome.reason.splitlines()[0])
+    raise Stopped(outcome.code)

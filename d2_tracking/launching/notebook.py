@@ -32,7 +32,7 @@ def needs_parcel(main_func: Callable[..., Any]) -> bool:
 
 
 def pack(main_func: Callable[..., Any], args: Sequence[Any]) -> bytes:
-    """With what cells have registered. A script's ranks register it themselves, on importing it."""
+    """Pickle a call with what cells have registered. A script's ranks register that when they import it."""
     datasets, metadata, registered = {}, {}, []
     if is_main_unimportable():
         datasets = _picklable(dict(DatasetCatalog.data), "The data set")

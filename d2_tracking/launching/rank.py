@@ -4,8 +4,8 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -15,13 +15,12 @@ import torch
 import torch.distributed as dist
 from detectron2.utils import comm
 
-from ..capture import adoption, ranks
 from ..compat import distributed
-from ..compat.patches import Patches
 from ..delivery.boundary import contain
-from ..guards.session import monitored
+from ..guards.monitored import monitored
 from ..guards.signals import STOP_SIGNALS
 from ..journal.records import TrackerSettings
+from ..recording.job import job
 from . import notebook, rendezvous
 from .cluster import Task, job_port
 from .rendezvous import Address
@@ -46,9 +45,9 @@ class Plan:
 def run_spawned(
     plan: Plan, local_rank: int, launcher: Connection, output: Sequence[Connection], call: Any
 ) -> None:
-    """Starts with the stop signals blocked. With no `call`, the launcher sends it by value."""
+    """Be a spawned rank, whose stop signals start out blocked. With no `call`, the launcher sends it."""
     notebook.redirect(output)
-    adoption.handed_over.update(plan.handed_over)
+    job.adoption.handed_over.update(plan.handed_over)
     _choose_start_method(plan.worker_start_method)
     try:
         parcel = launcher.recv_bytes()
@@ -79,7 +78,7 @@ def run_spawned(
 def run_joined(
     task: Task | None, url: str | None, timeout: timedelta, main_func: Callable[..., Any], args: Sequence[Any]
 ) -> None:
-    """In a process that is a rank already. With no `task`, its process group exists too."""
+    """Be a rank that another launcher has started. With no `task`, the process group exists already."""
     if task and not distributed.has_group():
         _join_group(task, url, timeout)
     with monitored(fatal=True) as monitor, monitor.signals.held(over_users=False), _as_rank():
@@ -94,7 +93,7 @@ def run_joined(
 
 
 def meeting_of(task: Task, url: str | None) -> Address | None:
-    """Where the tasks of another launcher meet. detectron2's tools default to a URL on the loopback."""
+    """Return where the tasks of another launcher meet. The stock tools default to a loopback URL."""
     given = Address.parse(url)
     if given is None or not given.is_loopback:
         return given
@@ -124,18 +123,13 @@ def _init_group(
     dist.init_process_group(backend, url, timeout=timeout, world_size=size, rank=rank, store=store)
 
 
-@contextmanager
-def _as_rank() -> Iterator[None]:
-    ranks.is_main_process()  # It remembers the rank, for when the group is gone.
-    distributed.allow_cpu_ddp(patches := Patches())
-    try:
-        yield
-    finally:
-        patches.undo()
+def _as_rank() -> AbstractContextManager[None]:
+    job.is_main  # noqa: B018 (it remembers the rank, for when the group is gone)
+    return distributed.cpu_ddp_allowed()
 
 
 def _choose_start_method(method: str | None) -> None:
-    """A spawned process inherits "spawn", under which every loader worker imports torch anew."""
+    """Replace the inherited "spawn", under which every loader worker imports torch anew."""
     if method is None and multiprocessing.get_start_method() != "spawn":
         return  # The script has chosen, while this rank imported it.
     multiprocessing.set_start_method(method or "forkserver", force=True)

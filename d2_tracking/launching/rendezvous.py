@@ -10,9 +10,9 @@ from urllib.parse import urlsplit
 import torch.distributed as dist
 
 from ..delivery.boundary import contain
-from ..guards import link
-from ..guards.ending import Ending
 from ..plumbing.messages import logger
+from ..ranks import channel
+from ..recording.outcome import Outcome
 
 LOOPBACK = "127.0.0.1"
 
@@ -24,7 +24,7 @@ class Address:
 
     @classmethod
     def parse(cls, url: str | None) -> "Address | None":
-        """None for a scheme that is left to torch, such as file://."""
+        """Return None for a scheme that is left to torch, such as file://."""
         if url in (None, "auto"):
             return cls(LOOPBACK, 0)
         parts = urlsplit(str(url))
@@ -46,7 +46,7 @@ class Address:
 
 
 def host(address: Address, timeout: timedelta, may_move: bool) -> tuple[Any, Address]:
-    """The store, which serves for as long as it is referred to, and where it is."""
+    """Return the store, which serves for as long as it is referred to, and where it is."""
     store = _serve(address, timeout)
     if store is None and not may_move:
         raise OSError(
@@ -60,14 +60,14 @@ def host(address: Address, timeout: timedelta, may_move: bool) -> tuple[Any, Add
     return store, replace(address, port=store.port)
 
 
-def announce(address: Address, ending: Ending, store: Any) -> Ending:
-    """For a rank that died without a word. Returns the ending that stands."""
+def announce(address: Address, outcome: Outcome, store: Any) -> Outcome:
+    """Tell the other machines of a rank that died without a word. Return the outcome that stands."""
     with contain("tell the other machines", lambda error: None):
         if store is None:
             socket.create_connection((address.host, address.port), 2).close()  # torch would retry, noisily.
             store = address.connect(timedelta(seconds=5))
-        return Ending.decode(link.announce(link.board(store, "launch"), "ending", ending.encode()))
-    return ending
+        return Outcome.decode(channel.announce(channel.board(store, "launch"), "ending", outcome.encode()))
+    return outcome
 
 
 def _serve(address: Address, timeout: timedelta) -> Any:

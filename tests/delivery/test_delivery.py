@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from d2_tracking import Run
 from d2_tracking.backends.base import Refused
-from d2_tracking.capture.scalars import ScalarReader
 from d2_tracking.delivery.delivery import Delivery
 from d2_tracking.delivery.lane import Lane
 from d2_tracking.delivery.lease import Lease
@@ -18,6 +17,7 @@ from d2_tracking.journal.appender import Appender
 from d2_tracking.journal.folder import RunFolder
 from d2_tracking.journal.progress import Progress, progress_path
 from d2_tracking.journal.records import End, Scalars, Start
+from d2_tracking.recording.scalars import ScalarReader
 from tests.support.trackers.tensorboard import TensorBoardUnderTest
 
 ACTIONS = st.one_of(

@@ -10,8 +10,8 @@ from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 from torch.utils.data import DataLoader
 
 from d2_tracking import PreemptionHook, WatchdogHook
-from d2_tracking.capture.options import Options
 from d2_tracking.guards.automatic import guarded
+from d2_tracking.recording.options import Options
 from tests.support.ranks import CountingTrainer, Numbers, assert_quiet, at, last_checkpoint
 from tests.support.waiting import wait_for
 

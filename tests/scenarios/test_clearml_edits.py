@@ -12,9 +12,9 @@ from omegaconf import OmegaConf
 
 import d2_tracking
 from d2_tracking.backends.clearml.description import script_section
-from d2_tracking.capture.config import ConfigSnapshot
 from d2_tracking.journal.records import Origin
 from d2_tracking.journal.redaction import Redactor
+from d2_tracking.recording.config import ConfigSnapshot
 from tests.support import toy
 from tests.support.checks import only_run, warnings
 

@@ -1,1 +1,0 @@
-"""Everything that the training process puts into the journal."""

@@ -1,0 +1,1 @@
+"""`init_clearml`, and the edits that an agent's task brings."""

@@ -1,0 +1,128 @@
+"""Under clearml-agent: what was edited in the cloned task, applied to the config.
+
+Each rank asks the server itself, so a script that sets up on one rank alone meets no collective.
+"""
+
+import ast
+import os
+import re
+import time
+from difflib import get_close_matches
+from functools import cache
+from typing import Any
+
+from detectron2.engine import DefaultTrainer
+
+from ..backends.base import Unavailable
+from ..backends.clearml.api import Api
+from ..backends.clearml.parameters import SCALED, SECTION, WORLD_SIZE, Parameters, from_text, to_text
+from ..compat import config_edits, configs
+from ..compat.configs import Config
+from ..delivery.boundary import contain
+from ..journal.redaction import REDACTED, Redactor
+from ..observe.events import ConfigChosen
+from ..plumbing.messages import logger
+from ..recording.clients import Client
+from ..recording.config import flatten
+from ..recording.job import job
+from ..recording.subscribers import Order, Subscriber, on
+
+_PATIENCE_SECONDS = 20
+_PLACEHOLDER = re.compile(r"<[A-Za-z_][\w.]*>")  # See `configs.plain`.
+
+
+class ApplyEdits(Subscriber):
+    """Edits the configs that are used inside a `track` block, if that reports to ClearML."""
+
+    order, purpose = Order.EDITS, "apply the edits"
+
+    def __init__(self, block: Client) -> None:
+        self._block = block
+
+    @on(ConfigChosen, may_raise=True)
+    def _config_chosen(self, event: ConfigChosen) -> None:
+        if "clearml" not in self._block.trackers:
+            return
+        if event.by_setup:
+            apply_at_setup(event.cfg)
+        elif (task := os.environ.get("CLEARML_TASK_ID")) and not job.adoption.edited_configs:
+            _apply(event.cfg, task)  # A trainer's config may be a copy of one that was set up and edited.
+
+
+def apply_at_setup(cfg: Config) -> None:
+    """Edit a config once, so that what the script computes from the edits afterwards stands."""
+    done = job.adoption.edited_configs
+    if (task := os.environ.get("CLEARML_TASK_ID")) and not any(cfg is other for other in done):
+        _apply(cfg, task)
+        done.append(cfg)
+
+
+def _apply(cfg: Config, task: str) -> None:
+    parameters = _fetch(task)
+    if parameters.opts:
+        _merge_opts(cfg, parameters.opts)
+    edits = {key: text for key, text in parameters.edits.items() if REDACTED not in text}
+    leaves = dict(config_edits.leaves(cfg))
+    if SCALED & edits.keys() and WORLD_SIZE in leaves:
+        _scale_as_recorded(cfg, leaves, parameters)
+    now, redactor, applied = dict(flatten(configs.plain(cfg))), Redactor(), []
+    for key, text in edits.items():
+        if key in now and text == to_text(now[key]):
+            continue
+        applied.append(f"{key} = {redactor.value(key, text)}")
+        try:
+            _set(leaves, key, text, now.get(key))
+        except ValueError as error:
+            raise ValueError(
+                f"ClearML task {task} has {applied[-1]} under Hyperparameters, {SECTION}, but {error}."
+            ) from None
+    job.adoption.edited_tasks.add(task)
+    if applied and job.is_main:
+        # As a warning, because the log may not be set up yet.
+        logger.warning("Edited in ClearML: %s", "; ".join(applied))
+
+
+def _set(leaves: dict[str, config_edits.Leaf], key: str, text: str, now: Any) -> None:
+    if key not in leaves:
+        close = get_close_matches(key, leaves, 1)
+        raise ValueError("the config has no such key" + (f" (the closest is {close[0]})" if close else ""))
+    if any(mark in text for mark in _PLACEHOLDER.findall(to_text(now))) and not isinstance(now, str):
+        raise ValueError("it holds objects that only the config file can make")
+    leaf = leaves[key]
+    is_interpolation = not leaf.strict and "${" in text and not text.lstrip().startswith(("[", "{"))
+    leaf.set(text if is_interpolation else from_text(text, leaf.example(), leaf.strict))
+
+
+def _scale_as_recorded(cfg: Config, leaves: dict[str, config_edits.Leaf], parameters: Parameters) -> None:
+    """Scale the config for the recorded number of GPUs, or the trainer would scale the edits once more."""
+    recorded = parameters.items.get(WORLD_SIZE, {}).get("description", "").rpartition(" ")[2]
+    if recorded.isdigit() and int(recorded):
+        scaled = dict(config_edits.leaves(DefaultTrainer.auto_scale_workers(cfg, int(recorded))))
+        for key in SCALED:
+            leaves[key].set(scaled[key].example())
+
+
+def _merge_opts(cfg: Config, text: str) -> None:
+    def complain(error: Exception) -> None:
+        raise ValueError(
+            "Args/opts of this ClearML task must be a list such as ['SOLVER.BASE_LR', '0.01'], or "
+            f"['train.max_iter=90'] for a LazyConfig ({Redactor().text(str(error))})."
+        ) from None
+
+    with contain("apply Args/opts", complain):
+        config_edits.merge_opts(cfg, [str(word) for word in ast.literal_eval(text)])
+
+
+@cache
+def _fetch(task: str) -> Parameters:
+    api, deadline = Api(), time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            api.connect()
+            found = api.call("tasks.get_all", id=[task], only_fields=["hyperparams"])["tasks"]
+            return Parameters(found[0].get("hyperparams", {}) if found else {})
+        except Unavailable as error:
+            if time.monotonic() > deadline:
+                # Hours of training with other values than those asked for would be worse.
+                raise ConnectionError(f"Cannot read the edits of ClearML task {task}: {error}.") from None
+            time.sleep(1)

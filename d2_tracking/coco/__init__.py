@@ -1,0 +1,1 @@
+"""Checking, repairing and registering data sets in COCO format."""

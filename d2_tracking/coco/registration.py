@@ -1,0 +1,90 @@
+"""Registering COCO-format data sets in this process, and in every process started from it.
+
+detectron2 imports the module that DETECTRON2_ENV_MODULE names while it is being imported itself. That is
+this module, so it imports detectron2 only inside functions.
+"""
+
+import atexit
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+from .file import CocoFile, align_classes
+
+_MODULE = "DETECTRON2_ENV_MODULE"
+_USERS_MODULE = "_D2_TRACKING_ENV_MODULE"
+_DATASETS = "_D2_TRACKING_COCO"
+_TAKEN = "the name {!r} is taken by another data set. Choose another."
+
+Entry = list[Any]  # The arguments of `register_coco_instances`.
+
+
+def checked(datasets: Sequence[Sequence[str]]) -> list[Entry]:
+    """Each is a name, a JSON file and an image folder. Raises ValueError, and needs no detectron2."""
+    names = [name for name, _, _ in datasets]
+    for name, path, _ in datasets:
+        if not name.strip():
+            raise ValueError(f"{path}: the data set's name is empty.")
+        if names.count(name) > 1:
+            raise ValueError(f"{path}: {_TAKEN.format(name)}")
+    files = [CocoFile(path, images) for _, path, images in datasets]
+    align_classes(files)
+    return [
+        [name, file.keypoint_metadata(), _readable_path(file), file.images]
+        for name, file in zip(names, files, strict=True)
+    ]
+
+
+def register_everywhere(entries: list[Entry]) -> None:
+    """Raises ValueError before registering any."""
+    if not entries:
+        return
+    from detectron2.data import DatasetCatalog
+
+    for name, *_ in entries:
+        if name in DatasetCatalog:
+            raise ValueError(f"--coco: {_TAKEN.format(name)}")
+    _register(entries)
+    os.environ[_DATASETS] = json.dumps(json.loads(os.environ.get(_DATASETS, "[]")) + entries)
+    if os.environ.get(_MODULE) != __name__:
+        os.environ[_USERS_MODULE] = os.environ.get(_MODULE, "")
+        os.environ[_MODULE] = __name__
+
+
+def setup_environment() -> None:
+    """Called by detectron2 in each new process."""
+    from detectron2.utils.env import setup_custom_environment
+
+    if users := os.environ.get(_USERS_MODULE):
+        setup_custom_environment(users)
+    _register(json.loads(os.environ.get(_DATASETS, "[]")))
+
+
+def _register(entries: list[Entry]) -> None:
+    from detectron2.data.datasets import register_coco_instances
+
+    for entry in entries:
+        register_coco_instances(*entry)
+
+
+def _readable_path(file: CocoFile) -> str:
+    """`COCOEvaluator` opens the file itself, so repairs need a copy. It lasts as long as this process."""
+    if not file.repaired:
+        return os.path.abspath(file.path)
+    try:
+        directory = tempfile.mkdtemp(prefix="d2-tracking-coco-")
+        atexit.register(_remove, directory, os.getpid())
+        copy = os.path.join(directory, os.path.basename(file.path))
+        with open(copy, "w", encoding="ascii") as stream:
+            stream.write(json.dumps(file.content))
+    except OSError as error:
+        raise ValueError(f"{file.path}: cannot write a repaired copy ({error}). Set TMPDIR.") from None
+    return copy
+
+
+def _remove(directory: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(directory, ignore_errors=True)

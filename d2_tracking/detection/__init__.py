@@ -1,1 +1,0 @@
-"""What a detection engineer needs from an evaluation."""

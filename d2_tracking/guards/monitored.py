@@ -1,0 +1,135 @@
+"""The one monitor of a process, shared by `launch`, `track` and the hooks, and what errors mean to it."""
+
+import itertools
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from multiprocessing.connection import Connection
+
+from detectron2.engine import TrainerBase
+
+from ..compat import processes
+from ..observe.errors import is_interactive
+from ..observe.events import EvaluationEnded, HooksStarted, TrainingEnded
+from ..recording.job import job
+from ..recording.outcome import Outcome
+from ..recording.subscribers import Order, Subscriber, on
+from .monitor import Monitor
+
+
+class monitored:
+    """An error that leaves the outermost block, or a `fatal` one, ends the job on every rank.
+
+    An error that only follows from the job's end leaves it as `Stopped`, which has no traceback.
+    """
+
+    def __init__(self, fatal: bool = False, launcher: Connection | None = None) -> None:
+        self._fatal, self._launcher = fatal, launcher
+
+    def __enter__(self) -> Monitor:
+        shared = job.subscribers.find(_SharedMonitor)
+        self._shared = shared if shared and not shared.monitor.closing else _SharedMonitor(self._launcher)
+        self._shared.users += 1
+        self._shared.monitor.connect()
+        return self._shared.monitor
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        shared, monitor = self._shared, self._shared.monitor
+        if monitor.closing:  # In a forked child.
+            return
+        try:
+            explained = monitor.explains(error)
+            if (self._fatal or shared.users == 1) and not explained:
+                shared.fail(error)
+        finally:
+            shared.users -= 1
+            if last := shared.users == 0:
+                shared.close()
+        if departure := monitor.departure:
+            departure.unwinding = True
+            departure.conclude()
+            if not last and is_interactive() and not monitor.channel:
+                monitor.carry_on()
+            explained |= self._launcher is not None and isinstance(error, KeyboardInterrupt)
+            if explained or (last and error is None and departure.outcome.status == "stopped"):
+                raise departure.outcome.exception() from None
+
+
+class _SharedMonitor(Subscriber):
+    """Tells the job when an error is only the effect of another rank's end, before the run takes it."""
+
+    order, purpose = Order.GUARDS, "find the first cause"
+    _ordinals = itertools.count()  # Every rank goes through the same blocks, so their numbers agree.
+
+    def __init__(self, launcher: Connection | None) -> None:
+        self.monitor = Monitor("launch" if launcher else str(next(self._ordinals)), launcher)
+        self.users = 0
+        self._left_training: int | None = None  # The id of the error that did.
+        self._worker_check = ExitStack()
+        self._worker_check.enter_context(processes.around_loader_worker_check(self._check_workers))
+        logging.getLogger(TrainerBase.__module__).addFilter(self._is_worth_logging)
+        job.subscribers.add(self)
+
+    def close(self) -> None:
+        job.subscribers.remove(self)
+        logging.getLogger(TrainerBase.__module__).removeFilter(self._is_worth_logging)
+        if is_interactive() or not self.monitor.departure:  # Else the signal may yet reach a worker.
+            self._worker_check.close()
+        self.monitor.stop()
+
+    def fail(self, error: BaseException | None) -> None:
+        monitor = self.monitor
+        outcome = Outcome.by_error(error, monitor.rank)
+        if outcome and (monitor.channel or monitor.departure or monitor.has_launcher):
+            monitor.end(replace(outcome, in_training=id(error) == self._left_training)).unwinding = True
+            monitor.release()
+
+    @on(HooksStarted)
+    def _hooks_started(self, event: HooksStarted) -> None:
+        """Announce an error in the last step at once: `EvalHook` still evaluates, and no rank answers."""
+        monitor, loop, error = self.monitor, event.loop, event.error
+        is_doomed = error and monitor.channel and loop.iteration + 1 == loop.max_iteration
+        if is_doomed and not monitor.explains(error) and (outcome := Outcome.by_error(error, monitor.rank)):
+            monitor.end(outcome)
+
+    @on(EvaluationEnded)
+    def _evaluation_ended(self, event: EvaluationEnded) -> None:
+        if job.observer.loops.training is None:
+            self._name_the_cause(event.error)
+
+    @on(TrainingEnded)
+    def _training_ended(self, event: TrainingEnded) -> None:
+        if event.loop.has_started and event.error:
+            self._left_training = id(event.error)
+        if event.loop.has_started or job.observer.loops.training is None:
+            self._name_the_cause(event.error)
+
+    def _name_the_cause(self, error: BaseException | None) -> None:
+        if not self.monitor.closing:
+            self.monitor.explains(error)
+            if departure := self.monitor.departure:
+                departure.unwinding |= error is not None
+                departure.conclude()
+
+    def _is_worth_logging(self, record: logging.LogRecord) -> bool:
+        return self.monitor.closing or not (record.exc_info and self.monitor.explains(record.exc_info[1]))
+
+    def _check_workers(self, check: Callable[[], None]) -> None:
+        """Keep torch from raising, even within a save, for a loader worker that the signal has ended."""
+        try:
+            check()
+        except RuntimeError as error:
+            if not self.monitor.explains(error):
+                raise
+
+
+def _forget_after_fork() -> None:
+    """The child has no monitor thread, and its signals must not be taken for the parent's."""
+    if (shared := job.subscribers.find(_SharedMonitor)) and not shared.monitor.closing:
+        shared.monitor.closing = True
+        shared.monitor.signals.close()
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)

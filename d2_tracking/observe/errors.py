@@ -1,0 +1,18 @@
+"""Seeing exceptions that nobody passes to us."""
+
+import sys
+
+
+def error_in_flight() -> BaseException | None:
+    """Return the exception that the calling thread is handling, in an `except` or `finally` block."""
+    return sys.exc_info()[1]
+
+
+def fatal_error() -> BaseException | None:
+    """In an exit handler, return the exception that ends the process, if one can be seen."""
+    return error_in_flight() or (None if is_interactive() else getattr(sys, "last_value", None))
+
+
+def is_interactive() -> bool:
+    """Return whether this process is a notebook's kernel or a shell, which outlives its errors and jobs."""
+    return hasattr(sys, "ps1")

@@ -1,0 +1,47 @@
+"""What is known of one `with EventStorage(...)` block."""
+
+import threading
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from detectron2.engine import TrainerBase
+from detectron2.utils.events import EventStorage
+from fvcore.common.checkpoint import PeriodicCheckpointer
+from torch.nn import Module
+
+from .errors import error_in_flight
+
+
+@dataclass(eq=False)
+class Loop:
+    """A trainer's training, a plain loop, or a storage that was opened only so that a model can be called.
+
+    The observer keeps the fields current. Subscribers read them, and may add to `during`.
+    """
+
+    storage: EventStorage
+    start: int
+    trainer: TrainerBase | None = None
+    model: Module | None = None  # The trainer's, or else that of the checkpointer which saves the loop.
+    has_started: bool = False  # Whether there has been a `TrainingStarted`.
+    has_ended: bool = False
+    step: int | None = None  # The iteration of the step that has started and not yet ended.
+    steps: int = 0  # How many have ended.
+    completed: int | None = None  # The iteration that the weights belong to.
+    in_hooks: bool = False  # Whether a trainer's hooks run after a step, or have been broken off there.
+    periodic: PeriodicCheckpointer | None = None  # The one that a plain loop steps.
+    extra_state: dict[str, Any] = field(default_factory=dict)  # What the loop adds to its checkpoints.
+    during: ExitStack = field(default_factory=ExitStack)  # Is closed after `TrainingEnded`.
+    thread: int = field(default_factory=threading.get_ident)
+    # Training may be started from an `except` block, whose error is then not the training's.
+    earlier_error: BaseException | None = field(default_factory=error_in_flight)
+
+    @property
+    def iteration(self) -> int:
+        return int((self.trainer or self.storage).iter)
+
+    @property
+    def max_iteration(self) -> int | None:
+        limit = getattr(self.trainer or self.periodic, "max_iter", None)
+        return None if limit is None else int(limit)

@@ -1,0 +1,129 @@
+"""A rank's line to the others, through the process group's store and never through a collective."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from ..compat import distributed
+from ..delivery.boundary import contain
+from ..journal import process
+from ..plumbing.time_limit import CallThread
+
+T = TypeVar("T")
+
+_PATIENCE = 2.0
+_NEIGHBOURS = 16
+
+
+def board(store: Any, name: str) -> Any:
+    """Return the keys of one guarded block. torchrun keeps its store when it restarts the ranks."""
+    return dist.PrefixStore(f"d2_tracking/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}", store)
+
+
+def announce(store: Any, key: str, text: str) -> str:
+    """Put a text under a key unless it has one, and return the text that stands."""
+    # Not with `compare_set`, which in torch 1.13 builds its result without the GIL, and crashes.
+    if store.add(f"{key}/claims", 1) == 1:
+        _put(store, key, text)
+        store.add("news", 1)
+    return str(store.get(key).decode())
+
+
+def _put(store: Any, key: str, text: str) -> None:
+    store.set(key, text)
+    store.add(f"{key}/writes", 1)
+
+
+def _peek(store: Any, key: str) -> str:
+    """Read a key that may be missing. `get` would wait for it, and older torch has no `check`."""
+    return str(store.get(key).decode()) if store.add(f"{key}/writes", 0) else ""
+
+
+class RankChannel:
+    """Its methods return None when the store does not answer.
+
+    A call to a store whose host is stopped blocks for half an hour, so calls run on a thread of their own.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.rank, self.size = int(dist.get_rank()), int(dist.get_world_size())
+        self.lost = False  # For good: the store's host has left, or is about to.
+        self.broken = False  # Lost without notice.
+        self._store: Any = None
+        self._news = 0
+        self._late: Future[Any] | None = None
+        self._calls = CallThread("channel")
+        shared = distributed.default_store()
+        self._calls.call_within(0, lambda: self._connect(shared, name))
+
+    @property
+    def answers(self) -> bool:
+        return not self.lost and (self._late is None or self._late.done())
+
+    def news(self) -> list[str] | None:
+        """Return the texts of "ending", "released" and "closing", if any has changed."""
+        count = self._call(lambda store: store.add("news", 0))
+        if count in (None, self._news) or (texts := self.read(["ending", "released", "closing"])) is None:
+            return None
+        self._news = int(count or 0)
+        return texts
+
+    def announce(self, key: str, text: str) -> str | None:
+        return self._call(lambda store: announce(store, key, text), insist=True)
+
+    def write(self, key: str, text: str) -> None:
+        self._call(lambda store: _put(store, key, text))
+
+    def read(self, keys: Iterable[str]) -> list[str] | None:
+        return self._call(lambda store: [_peek(store, key) for key in keys])
+
+    def neighbours(self) -> dict[int, Any]:
+        """Return the process ids of the ranks that may be on this machine and have not left in good order."""
+        ranks = range(max(0, self.rank - _NEIGHBOURS), min(self.size, self.rank + _NEIGHBOURS))
+        texts = self.read(f"process/{rank}" for rank in ranks) or []
+        return {rank: json.loads(text) for rank, text in zip(ranks, texts, strict=False) if text}
+
+    def close(self) -> None:
+        """Hang up. Rank 0 lets the others go first, since torch prints a trace for each broken connection."""
+        self._call(lambda store: (store.set(f"process/{self.rank}", ""), store.add("linked", -1)))
+        if self.rank == 0 and self.answers:
+            self.announce("closing", "1")
+            deadline = time.monotonic() + _PATIENCE
+            while self._call(lambda store: store.add("linked", 0)) and time.monotonic() < deadline:
+                time.sleep(0.02)
+        answered, self.lost = self.answers, True
+        self._calls.call_within(0, lambda: setattr(self, "_store", None))
+        self._calls.close()
+        self._calls.thread.join(_PATIENCE if answered else 0.1)
+
+    def _call(self, call: Callable[[Any], T], insist: bool = False) -> T | None:
+        if self.lost or not (self.answers or insist):
+            return None
+
+        def ask() -> T | None:
+            with contain("reach the other ranks", self._lose):
+                return None if self.lost else call(self._store)
+            return None
+
+        if (answer := self._calls.call_within(_PATIENCE, ask)).done():
+            return answer.result()
+        self._late = answer
+        return None
+
+    def _connect(self, shared: Any, name: str) -> None:
+        with contain("reach the other ranks", self._lose):
+            own = shared
+            if isinstance(shared, dist.TCPStore):  # Its one connection is busy while torch waits for a key.
+                own = dist.TCPStore(shared.host, shared.port, timeout=timedelta(minutes=30))
+            self._store = board(own, name)
+            _put(self._store, f"process/{self.rank}", json.dumps(process.identify(os.getpid())))
+            self._store.add("linked", 1)
+
+    def _lose(self, error: Exception) -> None:
+        self.lost = self.broken = True

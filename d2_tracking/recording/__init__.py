@@ -1,0 +1,1 @@
+"""`Job`, which opens runs, places results and decides statuses, and the way from a storage to records."""

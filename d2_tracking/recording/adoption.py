@@ -1,0 +1,128 @@
+"""Finding runs that the user opened, without importing any SDK."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ..compat import clearml_sdk
+from ..journal.folder import RunFolder
+from ..journal.progress import Progress
+from ..journal.records import TrackerSettings, naming_of
+from ..journal.redaction import without_credentials
+from ..plumbing.messages import warn_once
+
+_SWITCHED_OFF = TrackerSettings(extra={"mode": "disabled"})
+_WANDB_NAMING = ("WANDB_ENTITY", "WANDB_PROJECT", "WANDB_NAME", "WANDB_TAGS")
+
+
+class Adoption:
+    """What this process knows of the trackers' runs that exist already."""
+
+    def __init__(self) -> None:
+        # What the launcher found before it started this rank, and what `init_clearml` made.
+        self.handed_over: dict[str, TrackerSettings] = {}
+        self.edited_tasks: set[str] = set()  # The ClearML tasks whose edits a config has received,
+        self.edited_configs: list[object] = []  # and the configs that were set up with them.
+
+    def discover(self, tracker: str) -> TrackerSettings:
+        found = _PROBES.get(tracker, TrackerSettings)()
+        if found.get("id") in self.edited_tasks:
+            found["extra"] = found.get("extra", {}) | {"edits_applied": "1"}
+        given = self.handed_over.get(tracker)
+        return given if given and found.get("id") in (None, given.get("id")) else found
+
+    def settings(self, run: RunFolder, asked: dict[str, TrackerSettings]) -> dict[str, TrackerSettings]:
+        """Fill in what was not given for a tracker: from the run so far, or else from the other trackers."""
+        earlier = run.trackers()
+        asked = asked or dict.fromkeys(earlier or ["tensorboard"], TrackerSettings())
+        common = TrackerSettings()
+        for naming in reversed(asked.values()):
+            common |= naming
+        return {
+            tracker: common
+            | naming_of(earlier.get(tracker, TrackerSettings()))
+            | naming
+            | self.discover(tracker)
+            for tracker, naming in asked.items()
+            if not is_switched_off(tracker) and self.handed_over.get(tracker) != _SWITCHED_OFF
+        }
+
+    def reports_elsewhere(self, run: RunFolder, asked: dict[str, TrackerSettings]) -> bool:
+        """Return whether the user has opened another run of some tracker than the one that `run` has."""
+        return any(
+            "id" in settings and Progress.load(run, name).id not in (None, settings["id"])
+            for name, settings in self.settings(run, asked).items()
+        )
+
+    def for_ranks(self) -> dict[str, TrackerSettings]:
+        """Return what a launcher's ranks cannot see: MLflow and W&B keep their active runs in memory."""
+        found = {tracker: self.discover(tracker) for tracker in ("mlflow", "wandb")}
+        if run := _wandb_run():
+            server = without_credentials(run.settings.base_url)
+            found["wandb"]["extra"] |= {"launcher_dir": run.settings.root_dir, "launcher_server": server}
+        found = {tracker: settings for tracker, settings in found.items() if "id" in settings}
+        return found | ({"wandb": _SWITCHED_OFF} if is_switched_off("wandb") else {}) | self.handed_over
+
+
+def warn_of_risks(trackers: dict[str, TrackerSettings]) -> None:
+    if trackers.get("clearml", TrackerSettings()).get("adopted"):
+        warn_once(
+            "Reporting to the ClearML task that Task.init opened. With its defaults, Task.init reseeds the "
+            "random generators, forks a reporter, takes over signals, and can deadlock a rank. "
+            "d2_tracking.init_clearml(cfg) gives the same Task without that."
+        )
+
+
+def is_switched_off(tracker: str) -> bool:
+    if tracker != "wandb":
+        return False
+    if run := getattr(sys.modules.get("wandb"), "run", None):
+        return bool(run.disabled)
+    return os.environ.get("WANDB_MODE", "").lower() == "disabled"
+
+
+def is_offline(tracker: str) -> bool:
+    """Return whether to record for this tracker and leave delivery to `sync`."""
+    mode = os.environ.get("CLEARML_OFFLINE_MODE", "")
+    return tracker == "clearml" and mode.lower() not in ("", "0", "false", "no", "off")
+
+
+def _clearml() -> TrackerSettings:
+    # `Task.init` announces its task to subprocesses this way, as "<pid>:<task id>".
+    own = os.environ.get("CLEARML_PROC_MASTER_ID", "").partition(":")[2]
+    if queued := os.environ.get("CLEARML_TASK_ID"):
+        return {"id": queued, "adopted": own == queued, "extra": {"agent": "1"}}
+    if not own or own.startswith("offline"):
+        return {}
+    extra = {"console_captured": "1"} if clearml_sdk.captures_stdout() else {}
+    return {"id": own, "adopted": True, "extra": extra}
+
+
+def _mlflow() -> TrackerSettings:
+    settings: TrackerSettings = {"extra": {"cwd": os.getcwd()}}
+    run_id = os.environ.get("MLFLOW_RUN_ID")  # Set by `mlflow run`, which also ends that run.
+    if hasattr(mlflow := sys.modules.get("mlflow"), "active_run") and mlflow:
+        settings["extra"]["uri"] = without_credentials(mlflow.get_tracking_uri())
+        run_id = run.info.run_id if (run := mlflow.active_run()) else run_id
+    return settings | {"id": run_id, "adopted": True} if run_id else settings
+
+
+def _wandb() -> TrackerSettings:
+    if (run := _wandb_run()) is None:
+        # For a later `sync`, in another environment. As `name` and so on, other trackers would inherit them.
+        naming = {name: os.environ[name] for name in _WANDB_NAMING if os.environ.get(name)}
+        return {"extra": naming} if naming else {}
+    return {
+        "id": run.id,
+        "adopted": True,
+        "extra": {"entity": run.entity or "", "project": run.project or ""},
+    }
+
+
+def _wandb_run() -> Any | None:
+    run = getattr(sys.modules.get("wandb"), "run", None)
+    return None if run is None or run.disabled else run
+
+
+_PROBES: dict[str, Callable[[], TrackerSettings]] = {"clearml": _clearml, "mlflow": _mlflow, "wandb": _wandb}

@@ -1,0 +1,94 @@
+"""Which saved checkpoints are offered to the trackers, and with which metrics."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..journal.folder import Save
+from ..journal.records import Checkpoint, is_headline
+from .description import Description
+from .names import Values
+
+_MOST_METRICS = 100
+_MOST_ITERATIONS = 50
+
+
+@dataclass(frozen=True)
+class _Scores:
+    values: Values
+    weights: str  # The mark of those that were evaluated. Empty if that is not known.
+    is_plain: bool  # Whether the names say nothing about the model.
+
+
+class Checkpoints:
+    """A checkpoint is often saved before its evaluation, so it waits here for the results."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[Path, tuple[Save, Description]] = {}
+        self._scores: dict[int, list[_Scores]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._waiting)
+
+    def saved(self, file: Path, save: Save, description: Description) -> None:
+        self._waiting[file] = save, description
+
+    def forget_scores(self) -> None:
+        self._scores.clear()
+
+    def evaluated(self, iteration: int, values: Values, weights: str = "", is_plain: bool = False) -> None:
+        # A hyphen marks a per-class result.
+        values = {name: value for name, value in values.items() if "-" not in name.rpartition("/")[2]}
+        values = {name: value for name, value in values.items() if math.isfinite(value)}
+        values.pop("eta_seconds", None)
+        if values:
+            self._scores.setdefault(iteration, []).append(_Scores(values, weights, is_plain))
+        for old in sorted(self._scores)[:-_MOST_ITERATIONS]:
+            del self._scores[old]
+
+    def take(self, folder: Path, now: float = math.inf, keep_final: bool = False) -> Iterator[Checkpoint]:
+        """Yield those that have their results, or that can expect none once training is at `now`.
+
+        With `keep_final`, the final one waits for a result on each test set, since scripts evaluate it
+        after training.
+        """
+        for file, (save, description) in list(self._waiting.items()):
+            config, metrics = description.config, self._metrics(file, save)
+            tested = {name.rpartition("/")[0].rpartition("/")[0] for name in filter(is_headline, metrics)}
+            expected = len(config.datasets("test")) if config else 1
+            if _is_final(file) and (keep_final or now < math.inf):
+                is_ready = len(tested) >= (expected if keep_final else max(1, expected))
+            else:
+                is_ready = bool(tested) or save.iteration < now
+            if is_ready:
+                del self._waiting[file]
+                yield Checkpoint(
+                    iteration=save.iteration,
+                    name=file.stem,
+                    path=os.path.relpath(file.resolve(), folder),
+                    fingerprint=save.fingerprint,
+                    config=config.text if config else "",
+                    classes=description.classes,
+                    metrics=dict(list(metrics.items())[:_MOST_METRICS]),
+                )
+
+    def _metrics(self, file: Path, save: Save) -> Values:
+        """Return the results of its iteration, but for another model's that would pass for its own."""
+        found = list(self._scores.get(save.iteration, ()))
+        if _is_final(file):  # The final evaluation is stamped one iteration later.
+            found += self._scores.get(save.iteration + 1, ())
+        misleading = [each for each in found if each.is_plain and each.weights not in ("", save.weights)]
+        if not any(each.weights == save.weights for each in found):
+            misleading = []
+        left_out = {name for each in misleading if each.weights not in save.others for name in each.values}
+        return {name: value for each in found for name, value in each.values.items() if name not in left_out}
+
+
+def is_offered(file: Path, policy: str) -> bool:
+    return policy == "all" or (policy == "best" and ("best" in file.stem or _is_final(file)))
+
+
+def _is_final(file: Path) -> bool:
+    return file.stem.endswith("_final")

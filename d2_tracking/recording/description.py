@@ -1,0 +1,37 @@
+"""What is known about a job, and is recorded once for each attempt."""
+
+from collections.abc import Sequence
+
+from torch.nn import Module
+from torch.utils.data import DataLoader
+
+from ..compat.configs import Config
+from ..journal.redaction import Redactor
+from . import facts, origin
+from .config import ConfigSnapshot
+from .segment_writer import SegmentWriter
+
+
+class Description:
+    """Must be made before anything is recorded, since it teaches the redactor the job's secrets."""
+
+    def __init__(self, cfg: Config | None, wrapper: Sequence[str], redactor: Redactor) -> None:
+        self.config = config = None if cfg is None else ConfigSnapshot(cfg, redactor)
+        self.classes = facts.class_names(config.datasets("train") + config.datasets("test")) if config else []
+        self.origin = origin.command_line(wrapper, redactor)
+        self._redactor = redactor
+
+    def record(self, segment: SegmentWriter, iteration: int) -> None:
+        if config := self.config:
+            segment.append_later("record the config", lambda: config.records(iteration))
+        segment.append_later("record the code", lambda: [origin.with_code(self.origin, self._redactor)])
+
+    def record_sizes(
+        self, segment: SegmentWriter, iteration: int, model: Module | None, loader: DataLoader | None
+    ) -> None:
+        if hasattr(model, "parameters"):
+            segment.append(facts.parameter_count(model))
+        if loader is not None:
+            segment.append_later(
+                "count the instances", lambda: facts.instances_per_class(loader, self.classes, iteration)
+            )

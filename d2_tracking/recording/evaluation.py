@@ -1,0 +1,52 @@
+"""One evaluation of one model on one data set, on its way into a run."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ..compat.configs import Config
+from ..compat.models import Model
+from .config import flatten
+from .names import Name, Values
+
+if TYPE_CHECKING:
+    from .tracked_run import TrackedRun
+
+
+class Attachment(Protocol):
+    def record(self, run: "TrackedRun", iteration: int, name: Name) -> None:
+        """Is called once the evaluation has its run, iteration and name. The name lacks the data set."""
+
+
+@dataclass(eq=False)
+class Evaluation:
+    model: Model | None
+    dataset: str | None
+    cfg: Config | None = None
+    directory: str | None = None  # Set if the user has said where it goes,
+    iteration: int | None = None  # or at which iteration.
+    records_results: bool = True  # Otherwise they serve only to find its name.
+    results: Values = field(default_factory=dict)  # By the evaluator's own names, such as "bbox/AP".
+    losses: Values = field(default_factory=dict)  # The validation loss, by the model's own names.
+    provisional: list[str] = field(default_factory=list)  # Series that hold `losses` until they are named.
+    attachments: list[Attachment] = field(default_factory=list)
+
+    def take_results(self, results: Mapping[str, Any] | None) -> None:
+        for name, value in flatten(results or {}, separator="/"):
+            with suppress(TypeError, ValueError, RuntimeError):  # Evaluators also return arrays and text.
+                self.results[name] = float(value)
+
+    @property
+    def tasks(self) -> list[str]:
+        """The first parts of the results' names, such as "bbox". There is always one."""
+        tasks = [name.partition("/")[0] for name in self.results if "/" in name]
+        return list(dict.fromkeys(tasks or list(self.results)[:1] or ["model"]))
+
+    def result_series(self, name: Name) -> Values:
+        return {name.series(result): value for result, value in self.results.items()}
+
+    def loss_series(self, name: Name, with_dataset: bool) -> Values:
+        label = name.without(self.dataset)
+        parts = [self.dataset if with_dataset else "", label.series(self.tasks[0]) if label != Name() else ""]
+        return {"/".join(filter(None, ["validation", *parts, key])): v for key, v in self.losses.items()}

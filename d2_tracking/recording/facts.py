@@ -1,0 +1,58 @@
+"""What is worth knowing once about a model and its training data."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from detectron2.data import DatasetFromList, MetadataCatalog
+from torch.nn import Module
+from torch.utils.data import DataLoader
+
+from ..compat import loaders
+from ..journal.records import Cell, Summary, Table
+
+
+def class_names(datasets: Sequence[str]) -> list[str]:
+    for name in datasets:
+        if name in MetadataCatalog:
+            metadata = MetadataCatalog.get(name)
+            return [
+                str(label) for label in metadata.get("thing_classes") or metadata.get("stuff_classes") or ()
+            ]
+    return []
+
+
+def parameter_count(model: Module) -> Summary:
+    sizes = [(parameter.numel(), parameter.requires_grad) for parameter in model.parameters()]
+    return Summary(
+        values={
+            "parameters": sum(size for size, _ in sizes),
+            "trainable_parameters": sum(size for size, trainable in sizes if trainable),
+        }
+    )
+
+
+def instances_per_class(loader: DataLoader, classes: Sequence[str], iteration: int) -> list[Table]:
+    """Count in the list that the loader already holds, since the catalog would parse the files again."""
+    dataset = loaders.innermost_dataset(loader)
+    if not isinstance(dataset, DatasetFromList | list):
+        return []
+    instances: Counter[int] = Counter()
+    images: Counter[int] = Counter()
+    for index in range(len(dataset)):
+        item = dataset[index]
+        annotations = item.get("annotations", ()) if isinstance(item, dict) else ()
+        found = [int(each["category_id"]) for each in annotations if not each.get("iscrowd")]
+        instances.update(found)
+        images.update(set(found))
+        if index % 20 == 19:
+            time.sleep(0.0001)  # Hands the interpreter back to the training thread.
+    if not instances:
+        return []
+    names = dict(enumerate(classes))
+    rows: list[list[Cell]] = [
+        [names.get(index, str(index)), instances[index], images[index]]
+        for index in sorted({*names, *instances})
+    ]
+    name, columns = "training data/instances per class", ["class", "instances", "images"]
+    return [Table(iteration=iteration, name=name, columns=columns, rows=rows)]

@@ -1,0 +1,72 @@
+"""What each name of a run's evaluations stands for. `docs/journal.md` describes the files."""
+
+import hashlib
+import json
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ..journal.folder import RunFolder
+from ..journal.records import Cell, Table
+
+_COLUMNS = ["name", "data set", "weights", "command", "config differences"]
+
+
+@dataclass(frozen=True)
+class Meaning:
+    names: list[str]  # One for each task, such as "bbox_2" and "segm_2".
+    dataset: str | None
+    weights: str
+    command: str
+    differences: str  # In how the model is tested, from the run's config.
+    is_other: bool  # Whether the weights are not those of the model that the run trains.
+    is_plain: bool  # Whether the names are those that `EvalHook` gives.
+
+    def sentence(self) -> str:
+        where = f" on {self.dataset}" if self.dataset else ""
+        how = f", with {self.differences}" if self.differences else ""
+        return f"{' and '.join(self.names)} stands for {self.weights}{where}{how}."
+
+
+class Legend:
+    """A name keeps its first meaning. Files are created exclusively, so that holds across processes too."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self._directory = run.path / "evaluations"
+
+    def claim(self, meaning: Meaning) -> bool:
+        """Return whether the name may have this meaning. If it had none, it now has."""
+        file = self._file(meaning.names[0])
+        first = meaning if _create(file, meaning) else _read(file) or meaning
+        return (first.differences, first.is_other) == (meaning.differences, meaning.is_other)
+
+    def add(self, meaning: Meaning) -> bool:
+        """Return whether this is a new row of the table."""
+        self.claim(meaning)
+        return _create(self._file(repr(meaning)), meaning)
+
+    def table(self, iteration: int) -> Table | None:
+        """Return the table, unless the run has only plain evaluations of its own model."""
+        meanings = list(filter(None, map(_read, self._directory.glob("*.json"))))
+        if all(meaning.is_plain and not meaning.is_other for meaning in meanings):
+            return None
+        rows = {(n, m.dataset or "", m.weights, m.command, m.differences) for m in meanings for n in m.names}
+        cells: list[list[Cell]] = [list(row) for row in sorted(rows)]
+        return Table(iteration=iteration, name="evaluations", columns=_COLUMNS, rows=cells)
+
+    def _file(self, key: str) -> Path:
+        return self._directory / f"{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:16]}.json"
+
+
+def _create(file: Path, meaning: Meaning) -> bool:
+    with suppress(OSError):
+        file.parent.mkdir(exist_ok=True)
+        with file.open("x", encoding="utf-8") as stream:
+            return bool(stream.write(json.dumps(asdict(meaning))))
+    return False
+
+
+def _read(file: Path) -> Meaning | None:
+    with suppress(OSError, ValueError, TypeError):
+        return Meaning(**json.loads(file.read_bytes()))
+    return None

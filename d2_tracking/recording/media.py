@@ -1,0 +1,91 @@
+"""Taking images and histograms from a storage, and turning arrays into pictures."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+import PIL.Image
+import torch
+
+from ..journal.records import Histogram
+
+T = TypeVar("T")
+_MOST_KEPT = 500
+
+
+class BufferReader(Generic[T]):
+    """Finds what is new in a list that others append to and clear."""
+
+    def __init__(self) -> None:
+        self._seen = 0
+        self._last: T | None = None
+        self._kept: list[T] = []
+
+    def has_news(self, buffer: list[T]) -> bool:
+        return bool(self._kept) or len(buffer) > self._known(buffer)
+
+    def read(self, buffer: list[T]) -> list[T]:
+        new, self._kept = self._kept + buffer[self._known(buffer) :], []
+        self._seen, self._last = len(buffer), buffer[-1] if buffer else None
+        return new
+
+    def keep(self, buffer: list[T]) -> None:
+        """Hold what is new until the next `read`."""
+        del self._kept[:-_MOST_KEPT]
+        self._kept = self.read(buffer)
+
+    def discard_seen(self, buffer: list[T]) -> None:
+        del buffer[: self._known(buffer)]
+        self._seen, self._last = 0, None
+
+    def _known(self, buffer: list[T]) -> int:
+        return self._seen if 0 < self._seen <= len(buffer) and buffer[self._seen - 1] is self._last else 0
+
+
+def numbered(images: Iterable[tuple[str, Any, int]]) -> Iterator[tuple[str, Any, int]]:
+    """Number further images of one name and iteration, since trackers keep only one."""
+    seen: Counter[tuple[str, int]] = Counter()
+    for name, image, iteration in images:
+        seen[name, iteration] += 1
+        count = seen[name, iteration]
+        yield (f"{name} ({count})" if count > 1 else str(name)), image, int(iteration)
+
+
+def copy_of(image: Any) -> npt.NDArray[Any]:
+    """Copy an image to the host. The storage holds the caller's own array, which may change at any time."""
+    if isinstance(image, torch.Tensor):
+        dtype = torch.uint8 if image.dtype == torch.uint8 else torch.float32
+        return np.asarray(image.detach().to("cpu", dtype, copy=True).numpy())
+    return np.array(image, order="K")
+
+
+def is_image(shape: tuple[int, ...]) -> bool:
+    return all(shape) and (len(shape) == 2 or (len(shape) == 3 and shape[0] in (1, 3, 4)))
+
+
+def to_picture(image: npt.NDArray[Any]) -> PIL.Image.Image:
+    """Convert an array with its channels first. As in torch's summaries, all but bytes run from 0 to 1."""
+    if image.dtype != np.uint8:
+        image = np.nan_to_num(image.astype(np.float32) * 255).clip(0, 255).astype(np.uint8)
+    channels = image.reshape(-1, *image.shape[-2:])
+    return PIL.Image.fromarray(
+        np.ascontiguousarray(channels[[0, 0, 0] if len(channels) == 1 else ...].transpose(1, 2, 0))
+    )
+
+
+def to_histogram(put: dict[str, Any]) -> Histogram:
+    minimum, maximum, total, squares = np.nan_to_num(
+        [put[key] for key in ("min", "max", "sum", "sum_squares")]
+    ).tolist()
+    return Histogram(
+        iteration=int(put["global_step"]),
+        name=str(put["tag"]),
+        minimum=minimum,
+        maximum=maximum,
+        sum=total,
+        sum_squares=squares,
+        edges=np.nan_to_num(put["bucket_limits"]).tolist(),
+        counts=np.nan_to_num(put["bucket_counts"]).tolist(),
+    )

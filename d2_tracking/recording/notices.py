@@ -1,0 +1,30 @@
+"""The events that come from `Job` itself."""
+
+from dataclasses import dataclass
+
+from ..journal.folder import RunFolder
+from ..observe.events import Event
+from .outcome import Outcome
+from .tracked_run import TrackedRun
+
+
+@dataclass(frozen=True)
+class RunUsed(Event):
+    """A training or an evaluation goes into this run."""
+
+    folder: RunFolder
+
+
+@dataclass(frozen=True)
+class RunClosing(Event):
+    """A run is about to end. Its subscribers and its delivery have `seconds` between them."""
+
+    run: TrackedRun
+    seconds: float
+
+
+@dataclass(frozen=True)
+class AbortRequested(Event):
+    """A user has aborted the run in a tracker. This comes on a thread of ours."""
+
+    outcome: Outcome

@@ -1,0 +1,177 @@
+"""Which run a model's weights belong to, and which run a resumed training continues."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch.nn import Module
+
+from ..compat import configs, models
+from ..compat.configs import Config
+from ..compat.models import Model
+from ..journal.fingerprint import fingerprint
+from ..journal.folder import RunFolder, Save
+from ..observe.events import CheckpointLoaded
+from .place import Place
+from .weights import Weights
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where some weights come from."""
+
+    description: str  # For people, such as "model_final.pth".
+    iteration: int | None = None
+    directory: str | None = None
+    folder: RunFolder | None = None  # Of the run that trained or saved them, if any did.
+    save: Save | None = None
+    is_other: bool = False  # Whether they are of a second model of that run, such as a moving average.
+    family: str = ""  # Weights of no run share a new one if this is equal.
+
+    @property
+    def run_exists(self) -> bool:
+        return self.folder is not None and self.folder.path.exists()
+
+
+@dataclass
+class _Known:
+    """A model that was seen to be loaded or trained."""
+
+    model: Callable[[], Module | None]
+    weights: Weights | None  # None after a failure, when no tensor may be read.
+    provenance: Provenance
+    file: Path | None = None  # The checkpoint that it loaded.
+    fingerprint: str = ""
+    initial: bool = False
+
+
+class Placement:
+    """Each method takes the output directories that are worth searching, the likeliest first."""
+
+    def __init__(self) -> None:
+        self._known: list[_Known] = []  # The oldest first.
+        self._loads: list[_Known] = []  # Those since the last training.
+        self._latest: _Known | None = None
+
+    def start_afresh(self) -> None:
+        """Forget what happened last. Models that are still alive stay known."""
+        self._loads, self._latest = [], None
+
+    def loaded(self, event: CheckpointLoaded, places: Sequence[Place]) -> None:
+        weights, file = Weights(event.model), event.file
+        iteration = None if event.initial else event.iteration
+        # The checkpoints of one untracked training make one curve.
+        family = weights.mark if iteration is None else str(file.parent)
+        stranger = Provenance(file.name, iteration, family=family)
+        known = _Known(weakref.ref(event.model), weights, stranger, file, _fingerprint(file), event.initial)
+        self._loads = [*self._loads[-20:], self._remember(known)]
+        _look_up(known, places)  # Now, since a training that still runs may save under this name again.
+
+    def trained(self, provenance: Provenance, own: Module | None, others: list[Module], failed: bool) -> None:
+        """Note the models that a training leaves. `others` may also hold some that it never changed."""
+        for model in others:
+            known = self._identify(model)
+            unchanged = known and (failed or (known.weights and known.weights.are_those_of(model)))
+            if not unchanged and not models.is_part_of(model, own):
+                name = type(model).__name__
+                second = replace(provenance, description=f"{name}, beside the trained model", is_other=True)
+                weights = None if failed else Weights(model)
+                self._remember(_Known(weakref.ref(model), weights, provenance if own is None else second))
+        reference = (lambda: None) if own is None else weakref.ref(own)
+        self._remember(_Known(reference, None if failed else Weights(own), provenance))
+        self._loads = []
+
+    def of(self, model: Model | None, cfg: Config | None, places: Sequence[Place]) -> Provenance:
+        """Return where a model's present weights come from."""
+        named = [Path(name).absolute()] if (name := configs.weights(cfg)) else []
+        if not (mark := Weights(model).mark):  # With nothing to go by, the latest weights are the likeliest.
+            files = [*named, *filter(None, (place.last_checkpoint() for place in places[:1]))]
+            saved = (_saver_of(file, _fingerprint(file), places) for file in files)
+            found = _look_up(self._latest, places) if self._latest else next(filter(None, saved), None)
+            return found or Provenance("unknown")
+        known = self._identify(model)
+        if known and known.weights and (whole := known.model()) is not None:
+            known = known if known.weights.are_those_of(whole) else None
+        if known and known.weights and _look_up(known, places).folder:
+            return known.provenance
+        # `load_state_dict`, a copy of a model, and a load while nothing was tracked all go unseen.
+        near = [place for file in named for place in Place.around(file)]
+        saver = _find([*places[:1], *near, *places], lambda save: mark in (save.weights, *save.others), mark)
+        twins = (each for each in reversed(self._known) if each.weights and each.weights.mark == mark)
+        known = known or next(twins, None)
+        return saver or (known.provenance if known else Provenance("unknown", family=mark))
+
+    def to_continue(
+        self, place: Place, start: int, model: Module | None, just_trained: RunFolder | None
+    ) -> tuple[RunFolder | None, Save | None]:
+        """Return the run that a training from a later iteration continues, and the save that it resumes."""
+        own = self._identify(model)
+        fitting = [load for load in self._loads if load.provenance.iteration in (start - 1, start)]
+        known = own if own and (own in self._loads or not fitting) else next(reversed(fitting), None)
+        found = _look_up(known, [place]) if known else None
+        if not (found and found.folder) and (mark := Weights(model).mark):
+            found = _find([place], lambda save: (save.weights, save.iteration + 1) == (mark, start)) or found
+        if found and found.run_exists and found.directory == place.directory:
+            return found.folder, found.save
+        is_foreign = known and not (known.file and place.holds(known.file))
+        if is_foreign and found and found.iteration in (start - 1, start):
+            return None, None  # It goes on from another directory's work, which no run here has seen.
+        if just_trained and just_trained.path.exists():
+            return just_trained, None
+        return self.last_saver(place)
+
+    def last_saver(self, place: Place) -> tuple[RunFolder | None, Save | None]:
+        """Return the run that saved the directory's last checkpoint, or else its latest."""
+        file = place.last_checkpoint()
+        found = _saver_of(file, _fingerprint(file), [place]) if file else None
+        is_here = found and found.directory == place.directory
+        return (found.folder, found.save) if found and is_here else (place.latest_run(), None)
+
+    def _remember(self, known: _Known) -> _Known:
+        model = known.model()
+        others = (each for each in self._known if (other := each.model()) is not None and other is not model)
+        self._known, self._latest = [*others, known], known
+        return known
+
+    def _identify(self, model: Model | None) -> _Known | None:
+        return next((each for each in reversed(self._known) if models.is_part_of(model, each.model())), None)
+
+
+def _look_up(known: _Known, places: Sequence[Place]) -> Provenance:
+    if known.file and known.weights and not known.provenance.folder:
+        found = _saver_of(known.file, known.fingerprint, places, known.weights.mark)
+        # A model that is about to be fine-tuned may have taken only a part of the file.
+        if found and found.save and not (known.initial and found.save.weights != known.weights.mark):
+            known.provenance = replace(found, description=known.file.name)
+    return known.provenance
+
+
+def _saver_of(file: Path, content: str, places: Sequence[Place], mark: str = "") -> Provenance | None:
+    """Find the run that saved a file, also under another name. Notes without a fingerprint go by name."""
+    places = [*Place.around(file), *places]
+    return _find(
+        places, lambda save: bool(content) and save.fingerprint == content, mark, file.name
+    ) or _find(
+        [place for place in places if place.holds(file)],
+        lambda save: not save.fingerprint and save.name == file.name,
+    )
+
+
+def _find(
+    places: Iterable[Place], matches: Callable[[Save], bool], mark: str = "", name: str = ""
+) -> Provenance | None:
+    """Return the earliest matching save of the latest run that has one, or the one called `name`."""
+    for place in dict.fromkeys(places):
+        for run in place.runs():
+            if saves := list(filter(matches, run.saves())):
+                save = min(saves, key=lambda save: (save.name != name, save.iteration, save.name))
+                return Provenance(save.name, save.iteration, place.directory, run, save, mark in save.others)
+    return None
+
+
+def _fingerprint(file: Path) -> str:
+    with suppress(OSError):
+        return fingerprint(file)
+    return ""

@@ -1,0 +1,59 @@
+"""What a resume abandons of the run that it continues."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from ..journal.folder import DEFAULT_JOURNAL, RunFolder, Save, horizons_of, is_abandoned
+from ..journal.records import Checkpoint, Event
+from ..plumbing.messages import logger, warn_once
+
+
+def rewind_for(run: RunFolder, save: Save | None, start: int) -> tuple[int | None, list[Event]]:
+    """Return the iteration from which the run's events are abandoned, and those to be recorded anew."""
+    if not run.segments():
+        logger.info("Training resumes at iteration %d, but finds no run to continue. It begins one.", start)
+        return None, []
+    _warn_of_original(run)
+    # A finished training stamps its final evaluation with the iteration at which a longer one resumes.
+    # That evaluation is of the very weights that are resumed, so it stays.
+    ends = (segment.written_end() for segment in run.segments() if segment.start.role == "training")
+    rewind = start + any(end and end.status == "completed" and end.iteration == start for end in ends)
+    return _revived(run, save, start, rewind) if save else (rewind, [])
+
+
+def _revived(run: RunFolder, save: Save, start: int, rewind: int) -> tuple[int, list[Event]]:
+    """Bring back the history of the checkpoint, if a resume from further back has abandoned it meanwhile."""
+    segments = run.segments()
+    detours = {
+        segment.number: segment.start.rewind
+        for segment in segments
+        if segment.start.time > save.time
+        and segment.start.rewind is not None
+        and segment.start.rewind < start
+    }
+    if not detours or save.iteration + 1 != start:
+        return rewind, []
+    before, branch = [each for each in segments if each.number < min(detours)], min(detours.values())
+    horizons = horizons_of(before)
+    return branch, [
+        entry.record
+        for segment in before
+        for _, entries in segment.read()
+        for entry in entries
+        if isinstance(entry.record, Event)
+        and not isinstance(entry.record, Checkpoint)
+        and branch <= entry.record.iteration < rewind
+        and not is_abandoned(entry, horizons)
+    ]
+
+
+def _warn_of_original(run: RunFolder) -> None:
+    """Warn if the output directory is a copy, which carries the ids of the trackers' runs along."""
+    with suppress(OSError):
+        original = Path(run.segments()[-1].start.output_dir, DEFAULT_JOURNAL, run.id)
+        if original.is_dir() and not original.samefile(run.path):
+            warn_once(
+                f"This job continues the run of {original.parents[1]}, from which its output directory was "
+                "copied. If both go on, their curves mix. "
+                f"For a separate run, copy it without {DEFAULT_JOURNAL}/."
+            )

@@ -1,0 +1,218 @@
+"""One open segment, with the threads and uploaders that live as long as it does."""
+
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from ..backends import TRACKERS
+from ..delivery.boundary import contain
+from ..delivery.supervisor import Supervisor, sync_command
+from ..journal.appender import Appender
+from ..journal.folder import RunFolder
+from ..journal.records import End, Log, Record, Scalars, Start
+from ..journal.redaction import Redactor
+from ..plumbing.messages import logger
+from . import adoption
+from .background import Ticker, WorkQueue
+from .console import Console
+from .image_store import ImageStore, Picture
+from .machine import Machine
+
+_TICK = 0.25
+_LOG_SECONDS = 1
+_PULSE_SECONDS = 15
+_MACHINE_SECONDS = 10
+_ENCODING_SECONDS = 60  # The longest wait for images at the end. They are not on disk yet.
+_LOG_RECORD_LENGTH = 50_000
+
+
+class SegmentWriter:
+    """`announced` holds what the log has been told already, such as URLs, and is added to."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        start: Start,
+        drain_seconds: float,
+        console: Console,
+        redactor: Redactor,
+        on_abort: Callable[[str], None],
+        announced: set[str],
+    ) -> None:
+        self.role = start.role
+        self.iteration: int | None = None  # The latest that a scalar has.
+        self.work = WorkQueue()
+        self._start = start
+        self._appender = Appender(folder, start)
+        self._images = ImageStore(self._appender, self.drop)
+        self.console = console
+        self._redactor = redactor
+        self._drain_seconds = drain_seconds
+        self._on_abort = on_abort
+        self._announced = announced
+        # The user's own W&B run can be reached only from inside this process.
+        self._in_process = {"wandb"} if "id" in start.trackers.get("wandb", ()) else set()
+        self._offline = set(filter(adoption.is_offline, start.trackers))
+        self._supervisors: list[Supervisor] | None = None
+        self._supervising = threading.Lock()
+        self._disk_failing = False
+        self._warned: set[str] = set()
+        self._logged = self._pulsed = self._deadline = 0.0
+        self._machine: Machine | None = None
+        self._sampled: tuple[float, int | None] = (-_MACHINE_SECONDS, None)
+        self._supervise()  # Not left to the thread: the process may be killed right after its first write.
+        self._tickers = [Ticker("supervise delivery", _TICK, self._tick)]
+        if start.role == "training":
+            self._tickers.append(Ticker("read machine statistics", 2 * _TICK, self._sample_machine))
+
+    @property
+    def number(self) -> int | None:
+        """None while the disk has not taken the first line."""
+        return int(self._appender.path.stem) if self._appender.path else None
+
+    def append_later(self, doing: str, make: Callable[[], Iterable[Record]]) -> None:
+        """Make slow records on another thread."""
+        self.work.submit(doing, lambda: self.append(*make()))
+
+    def append(self, *records: Record) -> None:
+        self._appender.append(*records)
+
+    def add_image(self, name: str, iteration: int, draw: Callable[[], Picture], size: int) -> None:
+        """Have `draw` called later, on another thread. `size` is the memory that it holds until then."""
+        if not self.work.has_room(size):
+            return self.drop("images that came faster than they can be encoded", 1)
+        now = time.time()
+        self.work.submit("encode an image", lambda: self._images.add(name, iteration, now, draw()), size)
+
+    def drop(self, what: str, count: int) -> None:
+        self._appender.count_dropped(what, count)
+        if what not in self._warned:
+            self._warned.add(what)
+            logger.warning(
+                "Tracking leaves out %s. `d2-tracking status` counts them. Training goes on.", what
+            )
+
+    def close(self, end: End, drain_seconds: float, hurry: bool = False) -> None:
+        """Write the end. Delivery gets this long, and with `hurry`, so do images that are not on disk yet."""
+        self._deadline = time.monotonic() + drain_seconds
+        self._stop_threads(drain_seconds / 2 if hurry else _ENCODING_SECONDS)
+        self._close_file(end)
+
+    def await_delivery(self) -> None:
+        try:
+            while not self._supervise() and time.monotonic() < self._deadline:
+                time.sleep(0.02)
+            self._end_uploaders(report=True)
+            self._announce_offline()
+        finally:
+            self.console.detach()
+
+    def hand_over(self, end: End | None) -> None:
+        """Close without waiting, for a new segment of the same run whose uploaders deliver the rest."""
+        self._stop_threads(_ENCODING_SECONDS)
+        self._end_uploaders(report=False)  # They would take the end of this segment for the run's.
+        self._close_file(end)
+
+    def _stop_threads(self, encoding_seconds: float) -> None:
+        if unencoded := self.work.finish(encoding_seconds):
+            self.drop("images that were still waiting to be encoded at the end", unencoded)
+        for ticker in self._tickers:
+            ticker.stop(1)
+        if self._machine and self._sampled[1] is None:
+            with contain("read machine statistics"):
+                self._sample_machine()
+        self._record_log()
+
+    def _close_file(self, end: End | None) -> None:
+        if lost := self._appender.close(end):
+            dropped = self._appender.dropped.total()
+            logger.warning(
+                "Lost: %d records that the disk never took (%s), and %d dropped before.",
+                lost,
+                self._appender.error,
+                dropped,
+            )
+            self._deadline = min(self._deadline, time.monotonic() + 5)  # The uploaders may see no end.
+
+    def _end_uploaders(self, report: bool) -> None:
+        with self._supervising:
+            for supervisor in self._supervisors or ():
+                supervisor.end(report)
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        self._appender.flush()
+        error = self._appender.error
+        if error and not self._disk_failing:
+            logger.warning(
+                "The journal cannot be written (%s). Training goes on; its points wait in memory.", error
+            )
+        elif self._disk_failing and not error:
+            dropped = self._appender.dropped.total()
+            logger.info("The journal can be written again, and has caught up. Dropped so far: %d.", dropped)
+        self._disk_failing = error is not None
+        if now - self._pulsed > _PULSE_SECONDS:
+            self._pulsed = now
+            self._appender.pulse()
+        self._supervise()
+        if now - self._logged > _LOG_SECONDS:
+            self._logged = now
+            self._record_log()
+
+    def _supervise(self) -> bool:
+        """Start and check the uploaders, and return whether all have finished."""
+        with self._supervising:
+            if self._supervisors is None and self.number is not None:
+                self._announce_offline()
+                self._supervisors = [
+                    Supervisor(
+                        self._appender.folder,
+                        tracker,
+                        self.number,
+                        self._drain_seconds,
+                        tracker in self._in_process,
+                        self._on_abort,
+                        self._announced,
+                    )
+                    for tracker in self._start.trackers
+                    if tracker not in self._offline
+                ]
+            for supervisor in self._supervisors or ():
+                with contain("run an uploader"):
+                    supervisor.check()
+            return all(supervisor.finished for supervisor in self._supervisors or ())
+
+    def _announce_offline(self) -> None:
+        for tracker in self._offline:
+            command = sync_command(self._appender.folder)
+            logger.warning(
+                "%s is in offline mode. Deliver this run with: %s", TRACKERS[tracker].label, command
+            )
+
+    def _record_log(self) -> None:
+        if text := self.console.take():
+            self._redactor.read_environment()  # Scripts set variables at any time.
+            text = self._redactor.text(text)
+        iteration = self._start.iteration if self.iteration is None else self.iteration
+        while text:
+            cut = len(text) if len(text) <= _LOG_RECORD_LENGTH else text.rfind("\n", 1, _LOG_RECORD_LENGTH)
+            cut = cut if cut > 0 else _LOG_RECORD_LENGTH
+            self.append(Log(iteration=iteration, text=text[:cut]))
+            text = text[cut:].removeprefix("\n")
+        if overflow := self.console.overflow:
+            self.console.overflow = 0
+            self.drop("log lines that came too fast", overflow)
+
+    def _sample_machine(self) -> None:
+        """Record statistics at the latest written iteration, once, so that no chart falls back to time."""
+        if self._machine is None:
+            self._machine = Machine(self._appender.folder.path)
+            return
+        now, iteration = time.monotonic(), self.iteration
+        if (
+            iteration is not None
+            and iteration != self._sampled[1]
+            and now - self._sampled[0] >= _MACHINE_SECONDS
+        ):
+            self._sampled = now, iteration
+            self.append(Scalars(iteration=iteration, values=self._machine.sample()))

@@ -1,0 +1,126 @@
+"""One `EventStorage`, read piece by piece into a run."""
+
+import math
+import re
+import time
+from functools import partial
+from typing import Any
+
+from detectron2.utils.events import EventStorage
+
+from ..compat import storages
+from ..journal.records import Scalars, is_headline
+from . import limits, media
+from .image_store import Picture
+from .scalars import ScalarReader
+from .tracked_run import TrackedRun
+
+THROUGHPUT = "throughput/images_per_second"
+_OF_TRAINING = re.compile(r"lr|.*loss.*", re.IGNORECASE)
+_OF_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(loss)?(?![a-z])", re.IGNORECASE)
+# detectron2's models put these whenever they compute a loss.
+_OF_MODELS = re.compile(r"(rpn|roi_head|fast_rcnn|mask_rcnn|keypoint_head|point|stage\d)/|num_pos_|kpts_")
+
+
+def holds_training(storage: EventStorage) -> bool:
+    """Return whether the loop itself puts a loss, or anything at every step.
+
+    People also open and step a storage just to call a model, as for a validation loss.
+    """
+    for name, history in list(storage.histories().items()):
+        latest = [iteration for _, iteration in history.values()[-2:]]
+        is_dense = bool(latest) and latest[-1] - latest[0] == 1
+        if (is_dense or _OF_TRAINING.fullmatch(name)) and not (
+            _OF_VALIDATION.search(name) or _OF_MODELS.match(name) or is_headline(name)
+        ):
+            return True
+    return False
+
+
+def holds_only_results(storage: EventStorage, start: int) -> bool:
+    """Return whether it was opened at a checkpoint's iteration just to write results, which is no resume."""
+    names = list(storage.histories())
+    has_results = any(map(is_headline, names)) or storage.iter == start
+    return bool(names) and has_results and not holds_training(storage)
+
+
+class StorageReader:
+    """Remembers how far it has read. It does not keep the storage alive."""
+
+    def __init__(self, window: int, every_iteration: bool) -> None:
+        self.scalars = ScalarReader(window, every_iteration, self._admit)
+        self.run: TrackedRun | None = None  # The one that it last read into.
+        self.read_at: int | None = None  # The storage's iteration at that time.
+        self.latest: int | None = None  # The highest iteration of a point.
+        self._images: media.BufferReader[tuple[str, Any, int]] = media.BufferReader()
+        self._histograms: media.BufferReader[dict[str, Any]] = media.BufferReader()
+        self._written: tuple[int, float] | None = None
+
+    def has_news(self, storage: EventStorage) -> bool:
+        return (
+            self.scalars.has_news(storage)
+            or self._images.has_news(storages.images(storage))
+            or self._histograms.has_news(storages.histograms(storage))
+        )
+
+    def record_scalars(self, storage: EventStorage, run: TrackedRun, smoothed: bool) -> None:
+        self.run, self.read_at = run, int(storage.iter)
+        if not (points := self.scalars.read(storage, smoothed)):
+            return
+        latest = max(points)
+        self.latest = max(latest, self.latest or 0)
+        config = run.description.config
+        if config and config.images_per_step and (seconds := self._step_seconds(latest, points[latest])):
+            points[latest][THROUGHPUT] = config.images_per_step / seconds
+        for at, values in points.items():
+            sparse = self.scalars.sparse.get(at, {})
+            # An evaluation has recorded itself, also if it comes at every iteration and so looks dense.
+            for name in (*sparse, *run.results.own_at(at)):
+                values.pop(name, None)
+            if sparse and (admitted := run.results.admit(at, sparse, run.is_training)):
+                values.update(admitted)
+                run.checkpoints.evaluated(at, admitted)
+        run.segment.append(*(Scalars(iteration=at, values=points[at]) for at in sorted(points) if points[at]))
+        run.segment.iteration = max(latest, run.segment.iteration or 0)
+
+    def take_media(self, storage: EventStorage) -> None:
+        """Keep what is new in buffers that are about to be cleared, for the next `record_media`."""
+        self._images.keep(storages.images(storage))
+        self._histograms.keep(storages.histograms(storage))
+
+    def record_media(self, storage: EventStorage, run: TrackedRun) -> None:
+        segment = run.segment
+        for name, image, iteration in media.numbered(self._images.read(storages.images(storage))):
+            shape = tuple(getattr(image, "shape", ()))
+            if len(name) > limits.NAME_LENGTH:
+                segment.drop(f"names longer than {limits.NAME_LENGTH} characters", 1)
+            elif not media.is_image(shape):
+                segment.drop("images that are not arrays of (channels, height, width)", 1)
+            elif math.prod(shape[-2:]) > limits.IMAGE_PIXELS:
+                segment.drop(f"images of more than {limits.IMAGE_PIXELS} pixels", 1)
+            else:
+                copy = media.copy_of(image)
+                segment.add_image(name, iteration, partial(_picture, copy), copy.nbytes)
+        if histograms := self._histograms.read(storages.histograms(storage)):
+            segment.append(*map(media.to_histogram, histograms))
+
+    def discard_recorded(self, storage: EventStorage) -> None:
+        """Remove from the storage's buffers what has been read, for a storage that no writer clears."""
+        self._images.discard_seen(storages.images(storage))
+        self._histograms.discard_seen(storages.histograms(storage))
+
+    def _admit(self, name: str, points: int) -> bool:
+        return self.run is not None and self.run.series.admit(name, points)
+
+    def _step_seconds(self, iteration: int, values: dict[str, float]) -> float | None:
+        """Return `IterationTimer`'s value. A plain loop has none, so it is timed from write to write."""
+        if "time" in values or "total_loss" not in values:
+            return values.get("time")
+        before, self._written = self._written, (iteration, time.monotonic())
+        if before is None or iteration <= before[0]:
+            return None
+        return (self._written[1] - before[1]) / (iteration - before[0])
+
+
+def _picture(array: Any) -> Picture:
+    return Picture(media.to_picture(array))

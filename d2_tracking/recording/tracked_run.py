@@ -1,0 +1,173 @@
+"""This process's part in one run."""
+
+import enum
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..compat.configs import Config
+from ..delivery.boundary import contain
+from ..journal import process, records
+from ..journal.fingerprint import fingerprint
+from ..journal.folder import RunFolder, Save
+from ..journal.records import End, Record, Scalars, Start, Table, TrackerSettings
+from ..journal.redaction import Redactor
+from ..plumbing.messages import warn_once
+from .adoption import Adoption, warn_of_risks
+from .checkpoints import Checkpoints, is_offered
+from .config import ConfigSnapshot, differences_in_testing
+from .console import Console
+from .description import Description
+from .names import Values
+from .options import Options
+from .outcome import Outcome, shortened
+from .results import Results
+from .scalars import SeriesLimit
+from .segment_writer import SegmentWriter
+
+
+class RunState(enum.Enum):
+    """`docs/architecture.md` shows the ways between these. Only `Job` takes them."""
+
+    CLOSED = enum.auto()  # No segment is open.
+    PREPARED = enum.auto()  # `init_clearml` has opened it for the training that is to come.
+    TRAINING = enum.auto()
+    TRAINING_IN_PIECES = enum.auto()  # The loop opens a new storage for each epoch or step.
+    EVALUATING = enum.auto()  # It is open only to take results.
+    WAITING = enum.auto()  # It is between two pieces, or `init_clearml` keeps it open.
+
+
+class TrackedRun:
+    def __init__(self, folder: RunFolder, directory: str, options: Options) -> None:
+        self.folder, self.directory, self.options = folder, directory, options
+        self.state = RunState.CLOSED
+        self.outcome: Outcome | None = None  # Of the open segment, or else the last. None stands for success.
+        self.iteration: int | None = None  # The storage's, when it was last read.
+        self.trackers: dict[str, TrackerSettings] = {}  # Those that this process has asked for.
+        self.redactor = Redactor()
+        self.description = Description(None, (), self.redactor)
+        self.results = Results(folder)
+        self.checkpoints = Checkpoints()
+        self.series = SeriesLimit(lambda what, count: self.segment.drop(what, count))
+        self._segment: SegmentWriter | None = None
+        self._is_described = False  # Whether the open segment records `description`.
+        self._announced: set[str] = set()
+
+    @property
+    def is_training(self) -> bool:
+        return self.state in (RunState.TRAINING, RunState.TRAINING_IN_PIECES)
+
+    @property
+    def segment(self) -> SegmentWriter:
+        assert self._segment, "the run is closed"
+        return self._segment
+
+    def describe(self, cfg: Config | None, wrapper: tuple[str, ...]) -> None:
+        """Must come before `open`."""
+        with contain("read the config"):
+            self.description = Description(cfg, wrapper, self.redactor)
+
+    def open(self, start: Start, console: Console, adoption: Adoption, abort: Callable[[str], None]) -> None:
+        trackers, owner = adoption.settings(self.folder, self.trackers), process.identify(os.getpid())
+        start = replace(start, trackers=trackers, output_dir=self.directory, process=owner)
+        console.attach()
+        warn_of_risks(trackers)
+        drain = self.options.drain_seconds
+        self._segment = SegmentWriter(
+            self.folder, start, drain, console, self.redactor, abort, self._announced
+        )
+        self.results.begin_segment(self._segment.number)
+        self._is_described = False
+
+    def record_description(self, iteration: int) -> None:
+        self._is_described = True
+        self.description.record(self.segment, iteration)
+        if config := self.description.config:
+            self._note_test_sets(config.datasets("test"))
+
+    def hand_over(self, ends: bool) -> Console:
+        """Close the segment for one that follows at once, and return the console for that one."""
+        segment, self._segment = self.segment, None
+        segment.hand_over(self._end() if ends else None)
+        return segment.console
+
+    def close(self, seconds: float, hurry: bool) -> SegmentWriter:
+        """Write the end, and return the segment, whose delivery may take this long."""
+        segment, self._segment, self.state = self.segment, None, RunState.CLOSED
+        segment.close(self._end(), seconds, hurry)
+        return segment
+
+    def record(self, *records: Record) -> None:
+        """May be called on any thread. A closed run takes nothing."""
+        if segment := self._segment:
+            segment.append(*records)
+
+    def record_results(self, iteration: int, values: Values) -> None:
+        if values := {name: value for name, value in values.items() if self.series.admit(name, 1)}:
+            self.results.add(iteration, values)
+            self.record(Scalars(iteration=iteration, values=values))
+
+    def note_saved(self, file: Path, iteration: int, weights: str, others: list[str]) -> None:
+        """Remember a checkpoint, so that a later job finds this run by it, and offer it if that is asked."""
+        is_inside = os.path.realpath(file.parent) == self.directory
+        name = file.name if is_inside else f"{file.parent.name}%{file.name}"
+        content = fingerprint(file) if file.is_file() else ""
+        save = Save(name, iteration=iteration, weights=weights, others=others, fingerprint=content)
+        if is_offered(file, self.options.checkpoints) and content:
+            self.checkpoints.saved(file, save, self.description)
+        elif is_offered(file, self.options.checkpoints):
+            warn_once("Checkpoints are not uploaded, since they are not saved to a local directory.")
+        with suppress(OSError):
+            self.folder.note_saved(save)
+
+    def is_only_test_set(self, dataset: str) -> bool:
+        """Return whether its results go without a prefix. The run decides, not a later job's config."""
+        config = self.description.config
+        known = self.folder.test_sets()
+        return (known or self._note_test_sets((config and config.datasets("test")) or [dataset])) == [dataset]
+
+    def differences_in_testing(self, cfg: Config | None, is_tta: bool) -> str:
+        """Say how a config differs from the run's in how it tests the model."""
+        if cfg is None:
+            return ""
+        return differences_in_testing(
+            self._parameters(), ConfigSnapshot(cfg, self.redactor).parameters, is_tta
+        )
+
+    def last_iteration_of_legend(self, least: int) -> int:
+        """Return where the table `evaluations` must go to be the one that trackers show last."""
+        horizons = self.folder.horizons()
+        earlier = (
+            table.iteration
+            for segment in ([] if self.is_training else self.folder.segments())
+            for table in segment.records(Table.kind)
+            if isinstance(table, Table) and table.name == "evaluations"
+            if table.iteration < horizons[segment.number]
+        )
+        return max([least, *earlier])
+
+    def _parameters(self) -> dict[str, Any]:
+        """Return the config of the latest training, or in a run without one, of the first evaluation."""
+        if self._is_described:
+            return self.description.config.parameters if self.description.config else {}
+        segments = self.folder.segments()
+        for segment in [*reversed([each for each in segments if each.start.role == "training"]), *segments]:
+            for record in segment.records(records.Config.kind):
+                if isinstance(record, records.Config):
+                    return record.parameters
+        return {}
+
+    def _note_test_sets(self, names: list[str]) -> list[str]:
+        if names:
+            with suppress(OSError):
+                self.folder.note_test_sets(names)
+        return names
+
+    def _end(self) -> End:
+        if self.outcome is None:
+            return End(status="completed", iteration=self.iteration)
+        reason = shortened(self.redactor.text(self.outcome.reason))
+        return End(status=self.outcome.status, reason=reason, iteration=self.iteration)

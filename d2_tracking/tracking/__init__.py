@@ -1,0 +1,1 @@
+"""The `track` block, and running an unchanged script inside one."""

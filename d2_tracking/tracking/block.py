@@ -1,0 +1,144 @@
+"""The life of a `track` block in one process."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..clearml_task.edits import ApplyEdits
+from ..guards.automatic import guarded
+from ..journal.folder import RunFolder
+from ..journal.records import TrackerSettings
+from ..journal.run import Run
+from ..launching.launch import launch
+from ..observe.events import LaunchCalled
+from ..plumbing.messages import logger
+from ..recording.clients import Client
+from ..recording.job import job
+from ..recording.notices import RunUsed
+from ..recording.options import Options, merge_options
+from ..recording.subscribers import Order, Subscriber, on
+from ..reports.automatic import AddReports, AddValidationLoss
+from .following import FollowEvaluations, FollowTrainings
+from .request import Request
+
+_NO_WORK = (
+    "no training or evaluation was seen. Tracking follows trainers, loops that move an EventStorage on, and "
+    "inference_on_dataset. In ranks that the script spawns itself, use d2_tracking.track"
+)
+_NO_LOSS = "a loop moved its EventStorage on, but put no loss or other value of its own at each step"
+
+
+@contextmanager
+def tracking(request: Request) -> Iterator[Run]:
+    """Enter a block. One inside another, as when `main()` has one and is launched from one, widens that."""
+    with ExitStack() as undo:
+        if block := job.subscribers.find(Block):
+            block.widen(request)
+        else:
+            block = undo.enter_context(Block(request).installed())
+        yield Run(block.locate)
+
+
+class Block(Subscriber):
+    """Is a client of the job, and subscribes the features that its options ask for."""
+
+    order, purpose = Order.TRACKING, "follow the job"
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._client = Client(request.trackers, request.options, wrapper=request.wrapper)
+        self._folder: RunFolder | None = None
+        self._has_ranks = False
+        self._trainings = FollowTrainings()
+        self._features = ExitStack()
+
+    def __call__(self) -> AbstractContextManager[Run]:
+        return tracking(self._request)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Reach a spawned rank as "enter the same block", with whatever inner blocks have added by then."""
+        self._has_ranks = True
+        return partial, (tracking, self._request)
+
+    @contextmanager
+    def installed(self) -> Iterator["Block"]:
+        with ExitStack() as undo:
+            if self._request.mailbox is None:
+                with suppress(OSError):
+                    mailbox = undo.enter_context(tempfile.NamedTemporaryFile(prefix="d2_tracking-"))
+                    self._request = replace(self._request, mailbox=mailbox.name)
+                    undo.callback(self._close_mailbox)
+            job.acquire(self._client)
+            undo.enter_context(job.subscribers.including(self))
+            undo.push(lambda kind, error, trace: self._end(error))
+            job.rank_contexts.append(self)
+            undo.callback(job.rank_contexts.remove, self)
+            undo.push(self._features)  # The guards tell other ranks of an error.
+            self._start_features()
+            yield self
+
+    def widen(self, request: Request) -> None:
+        before, trackers = self._request, dict(self._request.trackers)
+        for tracker, naming in request.trackers.items():
+            trackers[tracker] = naming | trackers.get(tracker, TrackerSettings())
+        self._request = replace(
+            before, trackers=trackers, options=merge_options(before.options, request.options)
+        )
+        self._client.trackers, self._client.options = trackers, self._request.options
+        job.acquire(self._client)
+        if Options.resolve(self._request.options) != Options.resolve(before.options):
+            self._start_features()
+
+    def locate(self) -> RunFolder | None:
+        """Return the latest run of this process, or of the main rank that it has launched."""
+        with suppress(OSError):
+            path = os.fsdecode(Path(self._request.mailbox).read_bytes()) if self._request.mailbox else ""
+            if path and not (self._folder and str(self._folder.path) == path):
+                self._folder = RunFolder(Path(path))
+        return self._folder
+
+    @on(LaunchCalled)
+    def _launch_called(self, event: LaunchCalled) -> None:
+        event.launchers.append(launch)
+
+    @on(RunUsed)
+    def _run_used(self, event: RunUsed) -> None:
+        self._folder = event.folder
+        if self._request.mailbox:
+            with suppress(OSError), open(self._request.mailbox, "r+b") as file:
+                file.truncate(file.write(os.fsencode(event.folder.path)))
+
+    def _start_features(self) -> None:
+        options = Options.resolve(self._request.options)
+        self._features.close()
+        wanted = [
+            (ApplyEdits(self._client), True),
+            (self._trainings, True),
+            (FollowEvaluations(), True),
+            (AddReports(), options.evaluation_report),
+            (AddValidationLoss(), options.validation_loss),
+        ]
+        for subscriber, is_wanted in wanted:
+            if is_wanted and not options.disabled:
+                self._features.enter_context(job.subscribers.including(subscriber))
+        self._features.enter_context(guarded(options))
+
+    def _end(self, error: BaseException | None) -> None:
+        has_missed = job.records(None) and not (self._has_ranks or job.open_runs or self.locate())
+        job.release(self._client, error)
+        # A script that exits before it has done anything may only have printed its usage.
+        if has_missed and (self._trainings.has_seen_a_loop or not isinstance(error, SystemExit)):
+            reason = _NO_LOSS if self._trainings.has_seen_a_loop else _NO_WORK
+            reason = f"{type(error).__name__} came before any training or evaluation" if error else reason
+            say = partial(print, file=sys.stderr) if self._request.wrapper else logger.warning
+            say(f"d2-tracking: nothing was recorded: {reason}.")
+
+    def _close_mailbox(self) -> None:
+        self.locate()
+        self._request = replace(self._request, mailbox=None)

@@ -1,0 +1,156 @@
+"""What a `track` block does that a writer does not: it finds output directories, writes and evaluations."""
+
+import os
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+from detectron2.utils.events import JSONWriter, TensorboardXWriter
+from torch import is_grad_enabled
+
+from ..compat import configs, storages
+from ..compat.configs import Config
+from ..observe import events as e
+from ..observe.loop import Loop
+from ..recording.clients import directory_of, normal_form
+from ..recording.evaluation import Evaluation
+from ..recording.job import job
+from ..recording.storage_reader import holds_training
+from ..recording.subscribers import Order, Subscriber, on
+
+_PERIOD = 20
+
+
+class FollowTrainings(Subscriber):
+    """Records whenever a `JSONWriter` writes, or at the stock period in a training that has no writer."""
+
+    order, purpose = Order.TRACKING, "follow the training"
+
+    def __init__(self) -> None:
+        self.has_seen_a_loop = False
+        self._is_set_up = False  # From `default_setup` to the end of the training that follows.
+        self._json_writer: Callable[[], JSONWriter | None] = lambda: None  # The latest outside a trainer.
+        self._with_writer: weakref.WeakSet[Loop] = weakref.WeakSet()
+        self._with_gradients: weakref.WeakSet[Loop] = weakref.WeakSet()
+        self._cleared: weakref.WeakSet[object] = weakref.WeakSet()  # The storages that a writer clears.
+
+    @on(e.ConfigChosen, may_raise=True)
+    def _config_chosen(self, event: e.ConfigChosen) -> None:
+        if not job.trainings.runs_of(job.observer.loops.training):
+            self._use_config(event.cfg)
+            self._json_writer = lambda: None
+            if event.by_setup:
+                self._is_set_up = directory_of(event.cfg) is not None
+                job.forget_log()
+
+    @on(e.LoaderBuilt)
+    def _loader_built(self, event: e.LoaderBuilt) -> None:
+        job.trainings.parts["loader"] = event.loader
+
+    @on(e.JsonWriterMade)
+    def _json_writer_made(self, event: e.JsonWriterMade) -> None:
+        self._json_writer = weakref.ref(event.writer)
+        if job.is_main and not job.trainings.runs_of(job.observer.loops.training):
+            job.use(self._directory_for(event.writer), by_writer=True)
+
+    @on(e.TrainingStarted)
+    def _started(self, event: e.TrainingStarted) -> None:
+        self.has_seen_a_loop = True
+        if (trainer := event.loop.trainer) is None or not job.is_main:
+            return
+        ours = [client.directory for client in job.clients if client.serves(trainer)]
+        stock = [writer for writer in storages.writers(trainer) if isinstance(writer, JSONWriter)]
+        if ours or stock:
+            self._with_writer.add(event.loop)
+        cfg = configs.of(trainer)
+        directory = ours[0] if ours else directory_of(cfg)
+        job.use(directory := directory or self._directory_for(stock[0] if stock else None), cfg)
+        job.trainings.begin(event.loop, directory)
+
+    @on(e.StepStarted)
+    def _step_started(self, event: e.StepStarted) -> None:
+        """Bound the buffers of images and histograms, now that every writer has had its turn."""
+        storage = event.loop.storage
+        if storage in self._cleared or not (storages.images(storage) or storages.histograms(storage)):
+            return
+        if not any(isinstance(each, TensorboardXWriter) for each in storages.writers(event.loop.trainer)):
+            job.trainings.discard_recorded(storage)
+
+    @on(e.MediaPut)
+    def _media_put(self, event: e.MediaPut) -> None:
+        if not job.is_main:  # Models put images on every rank, but only the main one has writers.
+            event.buffer.clear()
+
+    @on(e.MediaClearing)
+    def _media_clearing(self, event: e.MediaClearing) -> None:
+        self._cleared.add(event.storage)
+
+    @on(e.StockWriting)
+    def _stock_writing(self, event: e.StockWriting) -> None:
+        if isinstance(event.writer, JSONWriter) and job.is_main:
+            self._with_writer.add(job.observer.loops.of(event.storage))
+            runs = job.trainings.runs_of(job.observer.loops.training)
+            directory = runs[0].directory if runs else self._directory_for(event.writer)
+            if not runs and directory != job.directory:
+                job.use(directory)
+            job.trainings.reader(event.storage, directory).scalars.window = storages.json_window(event.writer)
+            job.trainings.write(event.storage, directory)
+
+    @on(e.StepEnded)
+    def _step_ended(self, event: e.StepEnded) -> None:
+        done = event.loop.iteration + 1
+        if event.loop.steps == 1 and is_grad_enabled():
+            self._with_gradients.add(event.loop)
+        if done % _PERIOD == 0 or done == event.loop.max_iteration:
+            self._write_unasked(event.loop)
+
+    @on(e.TrainingEnded)
+    def _ended(self, event: e.TrainingEnded) -> None:
+        if event.error is None and not event.loop.trainer:
+            self._write_unasked(event.loop)
+        if job.trainings.runs_of(event.loop):
+            self._is_set_up = False
+
+    def _write_unasked(self, loop: Loop) -> None:
+        if loop in self._with_writer or not job.is_main:
+            return
+        if not loop.trainer:
+            writer = self._json_writer()
+            if job.clients.waiting_writers() or (writer and not storages.is_closed(writer)):
+                return
+            if loop not in self._with_gradients or not holds_training(loop.storage):
+                return
+        runs = job.trainings.runs_of(loop)
+        job.trainings.write(loop.storage, runs[0].directory if runs else job.directory_in_use())
+
+    def _use_config(self, cfg: Config) -> None:
+        job.use(directory_of(cfg) or job.directory_in_use(), cfg)
+
+    def _directory_for(self, writer: JSONWriter | None) -> str:
+        """Return the directory in use if the writer can belong to it, or else the writer's own."""
+        path = storages.json_path(writer) if writer else None
+        if path is None or "://" in path or self._is_set_up:
+            return job.directory_in_use()
+        if job.directory and job.place(job.directory).holds(Path(path).absolute()):
+            return job.directory
+        return normal_form(os.path.dirname(path) or ".")
+
+
+class FollowEvaluations(Subscriber):
+    """Records each call of `inference_on_dataset`."""
+
+    order, purpose = Order.RECORDING, "record an evaluation"
+
+    def __init__(self) -> None:
+        self._under_way: list[Evaluation] = []
+
+    @on(e.EvaluationStarted)
+    def _started(self, event: e.EvaluationStarted) -> None:
+        self._under_way.append(evaluation := Evaluation(event.model, event.dataset, event.cfg))
+        job.evaluations.start(evaluation)
+
+    @on(e.EvaluationEnded)
+    def _ended(self, event: e.EvaluationEnded) -> None:
+        evaluation = self._under_way.pop()
+        evaluation.take_results(event.results)
+        job.evaluations.finish(evaluation, event.error)
