@@ -13,6 +13,7 @@ from tests.support.isolation import isolate
 _TRACKERS = sorted(path.stem for path in (Path(__file__).parent / "support/trackers").glob("[a-z]*.py"))
 _TRACKERS.remove("base")
 pytest_plugins = [f"tests.support.trackers.{name}" for name in _TRACKERS]
+pytest_plugins.append("tests.support.in_process")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

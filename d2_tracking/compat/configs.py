@@ -54,9 +54,12 @@ def _first(cfg: Config | None, *keys: str) -> Any:
     return None
 
 
-def defaults(cfg: Config | None) -> dict[str, Any] | None:
-    """Return detectron2's default config, or None for a LazyConfig, which has none."""
-    return plain(get_cfg()) if isinstance(cfg, CfgNode) else None
+def is_yacs(cfg: Config) -> bool:
+    return isinstance(cfg, CfgNode)
+
+
+def yacs_defaults() -> dict[str, Any]:
+    return dict(plain(get_cfg()))
 
 
 def plain(value: Any) -> Any:

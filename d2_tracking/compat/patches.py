@@ -1,7 +1,6 @@
 """Wrapping a function, method or property setter, and putting it back."""
 
 import functools
-import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -62,12 +61,6 @@ def calling_frame() -> types.FrameType | None:
     while frame and frame.f_code is not _trampoline.__code__:
         frame = frame.f_back
     return frame.f_back if frame else None
-
-
-def callers_locals() -> dict[str, Any]:
-    """Return the calling function's variables. A script's globals are left out: they may be stale."""
-    frame = calling_frame()
-    return dict(frame.f_locals) if frame and frame.f_code.co_flags & inspect.CO_OPTIMIZED else {}
 
 
 def _trampoline(*args: Any, _d2_tracking_call: Any, **kwargs: Any) -> Any:

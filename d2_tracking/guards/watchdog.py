@@ -191,5 +191,5 @@ class _Watchdog:
 
 
 def _record(text: str, own: Snapshot) -> None:
-    for run in list(job.open_runs):  # With no lock, which the stuck thread may hold.
+    for run in job.runs.open:  # With no lock, which the stuck thread may hold.
         run.record(Text(iteration=own.iteration or 0, name="hang report", text=run.redactor.text(text)))

@@ -5,14 +5,18 @@ import math
 import os
 import re
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from ..plumbing.files import replace_file
 from ..plumbing.messages import is_first_time, logger
 from .records import End, Entry, Event, Status, TrackerSettings, naming_of
 from .segment import Segment
+
+E = TypeVar("E", bound=Event)
 
 FORMAT = 1
 DEFAULT_JOURNAL = "tracking"
@@ -87,6 +91,9 @@ class RunFolder:
                 self._segments[path.name] = segment
         return [self._segments[path.name] for path in paths if path.name in self._segments]
 
+    def has_training(self) -> bool:
+        return any(segment.start.role == "training" for segment in self.segments())
+
     def standing(self) -> Standing:
         """The latest training decides. Evaluations count only in a run that has nothing else."""
         segments = self.segments()
@@ -113,6 +120,15 @@ class RunFolder:
 
     def horizons(self) -> dict[int, float]:
         return horizons_of(self.segments())
+
+    def events(self, kind: type[E]) -> Iterator[E]:
+        """Yield the events of one kind that no resume has abandoned."""
+        horizons = self.horizons()
+        for segment in self.segments():
+            for _, entries in segment.read(0, (kind.kind,)):
+                for entry in entries:
+                    if isinstance(entry.record, kind) and not is_abandoned(entry, horizons):
+                        yield entry.record
 
     def note_saved(self, save: Save) -> None:
         (self.path / "saved").mkdir(exist_ok=True)

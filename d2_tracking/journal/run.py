@@ -3,14 +3,11 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 from .display import to_html
-from .folder import RunFolder, find_runs, is_abandoned
+from .folder import E, RunFolder, find_runs
 from .progress import Progress
-from .records import Cell, Event, Scalars, Status, Table, per_class_table
-
-E = TypeVar("E", bound=Event)
+from .records import Cell, Scalars, Status, Table, per_class_table
 
 
 class Run:
@@ -94,10 +91,5 @@ class Run:
         return folder if folder and folder.segments() else None
 
     def _events(self, kind: type[E]) -> Iterator[E]:
-        if folder := self._folder():
-            horizons = folder.horizons()
-            for segment in folder.segments():
-                for _, entries in segment.read(0, (kind.kind,)):
-                    for entry in entries:
-                        if isinstance(entry.record, kind) and not is_abandoned(entry, horizons):
-                            yield entry.record
+        folder = self._folder()
+        return folder.events(kind) if folder else iter(())

@@ -138,11 +138,12 @@ class CheckpointSaved(Event):
 
 @dataclass(frozen=True)
 class EvaluationStarted(Event):
-    """`inference_on_dataset` is called. `cfg` is the calling function's variable of that name, if any."""
+    """`inference_on_dataset` is called. The configs are the caller's local and global variable `cfg`."""
 
     model: Model
     dataset: str | None
     cfg: Config | None
+    global_cfg: Config | None
     loader: DataLoader
     evaluator: DatasetEvaluator | list[DatasetEvaluator] | None
     during: ExitStack

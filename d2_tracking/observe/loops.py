@@ -136,6 +136,7 @@ class Loops:
         return result
 
     def _after_train(self, loop: Loop, original: Original, *args: Any, **kwargs: Any) -> Any:
+        loop.step = loop.iteration  # The storage is about to move there, and that starts no step.
         error = None if error_in_flight() is loop.earlier_error else error_in_flight()
         return self._run_hooks(e.HooksStarted(loop, True, error), original, *args, **kwargs)
 

@@ -16,7 +16,7 @@ from detectron2.utils.events import EventStorage, EventWriter, JSONWriter, Tenso
 from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 
 from ..compat import configs, evaluators, storages
-from ..compat.patches import Original, callers_locals, diverted, wrapped
+from ..compat.patches import Original, calling_frame, diverted, wrapped
 from ..delivery.boundary import contain
 from . import events as e
 from .loops import Loops
@@ -147,14 +147,17 @@ class Observer:
 
     def _evaluate(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(evaluation.inference_on_dataset).bind(*args, **kwargs).arguments
+        frame, evaluator = calling_frame(), given["evaluator"]
+        outer = frame.f_globals if frame else {}
+        inner = frame.f_locals if frame and frame.f_locals is not outer else {}
         # An evaluator need not know its data set, but `DefaultTrainer.test` and its many copies do.
-        caller, evaluator = callers_locals(), given["evaluator"]
-        names = [*map(evaluators.dataset_name, evaluators.members(evaluator)), caller.get("dataset_name")]
+        names = [*map(evaluators.dataset_name, evaluators.members(evaluator)), inner.get("dataset_name")]
         dataset = next((name for name in names if isinstance(name, str)), None)
-        cfg = caller["cfg"] if configs.is_config(caller.get("cfg")) else None
-        start = e.EvaluationStarted(
-            given["model"], dataset, cfg, given["data_loader"], evaluator, ExitStack()
+        cfg, global_cfg = (
+            each["cfg"] if configs.is_config(each.get("cfg")) else None for each in (inner, outer)
         )
+        model, loader = given["model"], given["data_loader"]
+        start = e.EvaluationStarted(model, dataset, cfg, global_cfg, loader, evaluator, ExitStack())
         with self.evaluating():
             try:
                 with start.during:

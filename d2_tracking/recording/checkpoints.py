@@ -55,13 +55,15 @@ class Checkpoints:
         after training.
         """
         for file, (save, description) in list(self._waiting.items()):
-            config, metrics = description.config, self._metrics(file, save)
+            config, scores = description.config, self._scores_of(file, save)
+            metrics = _metrics(save, scores)
             tested = {name.rpartition("/")[0].rpartition("/")[0] for name in filter(is_headline, metrics)}
+            count = max(len(tested), sum(each.is_plain for each in scores))
             expected = len(config.datasets("test")) if config else 1
             if _is_final(file) and (keep_final or now < math.inf):
-                is_ready = len(tested) >= (expected if keep_final else max(1, expected))
+                is_ready = count >= (expected if keep_final else max(1, expected))
             else:
-                is_ready = bool(tested) or save.iteration < now
+                is_ready = count > 0 or save.iteration < now
             if is_ready:
                 del self._waiting[file]
                 yield Checkpoint(
@@ -74,16 +76,22 @@ class Checkpoints:
                     metrics=dict(list(metrics.items())[:_MOST_METRICS]),
                 )
 
-    def _metrics(self, file: Path, save: Save) -> Values:
-        """Return the results of its iteration, but for another model's that would pass for its own."""
-        found = list(self._scores.get(save.iteration, ()))
-        if _is_final(file):  # The final evaluation is stamped one iteration later.
-            found += self._scores.get(save.iteration + 1, ())
-        misleading = [each for each in found if each.is_plain and each.weights not in ("", save.weights)]
-        if not any(each.weights == save.weights for each in found):
-            misleading = []
-        left_out = {name for each in misleading if each.weights not in save.others for name in each.values}
-        return {name: value for each in found for name, value in each.values.items() if name not in left_out}
+    def _scores_of(self, file: Path, save: Save) -> list[_Scores]:
+        # The final evaluation is stamped one iteration later.
+        later = self._scores.get(save.iteration + 1, []) if _is_final(file) else []
+        return self._scores.get(save.iteration, []) + later
+
+
+def _metrics(save: Save, scores: list[_Scores]) -> Values:
+    """Return the results of a checkpoint's iteration, but for another model's that would pass for its own."""
+    is_evaluated, own = any(each.weights == save.weights for each in scores), ("", save.weights, *save.others)
+    left_out = {
+        n
+        for each in scores
+        if is_evaluated and each.is_plain and each.weights not in own
+        for n in each.values
+    }
+    return {name: value for each in scores for name, value in each.values.items() if name not in left_out}
 
 
 def is_offered(file: Path, policy: str) -> bool:

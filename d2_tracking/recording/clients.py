@@ -14,6 +14,7 @@ from ..compat import configs, storages
 from ..compat.configs import Config
 from ..journal.records import TrackerSettings
 from .options import Options, merge_options
+from .place import Place
 
 Source: TypeAlias = TrainerBase | Config | str | os.PathLike[str]
 
@@ -74,6 +75,14 @@ class Clients:
     def block(self) -> Client | None:
         return next((client for client in self if client.directory is None), None)
 
+    @property
+    def keep_runs_open(self) -> bool:
+        return any(client.keeps_run_open for client in self)
+
+    @property
+    def wrapper(self) -> tuple[str, ...]:
+        return self.block.wrapper if self.block else ()
+
     def waiting_writers(self) -> list[Client]:
         return [client for client in self if client.writer and not client.is_spent]
 
@@ -84,6 +93,9 @@ class Clients:
 
     def options(self, directory: str | None) -> Options:
         return Options.resolve(reduce(merge_options, (client.options for client in self.of(directory)), {}))
+
+    def place(self, directory: str) -> Place:
+        return Place(directory, self.options(directory).journal_dir)
 
     def trackers(self, directory: str) -> dict[str, TrackerSettings]:
         found: dict[str, TrackerSettings] = {}

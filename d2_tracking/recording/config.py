@@ -25,7 +25,7 @@ _NOT_OF_TESTING = re.compile(
 
 class ConfigSnapshot:
     def __init__(self, cfg: configs.Config, redactor: Redactor) -> None:
-        self._defaults = configs.defaults(cfg)
+        self._has_defaults = configs.is_yacs(cfg)
         plain = configs.plain(cfg)
         redactor.value("", plain)  # A first pass learns the secrets, which may also stand under other keys.
         self._tree = redactor.value("", plain)
@@ -60,8 +60,8 @@ class ConfigSnapshot:
 
     def records(self, iteration: int) -> Iterator[Record]:
         yield Config(text=self.text, parameters=self.parameters)
-        if self._defaults is not None:
-            defaults = dict(flatten(self._defaults))
+        if self._has_defaults:
+            defaults = dict(flatten(configs.yacs_defaults()))
             rows: list[list[Cell]] = [
                 [key, str(defaults[key]) if key in defaults else None, str(value)]
                 for key, value in sorted(self.parameters.items())

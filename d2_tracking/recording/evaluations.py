@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 from detectron2.utils.events import EventStorage
 
 from ..compat import models, storages
+from ..compat.configs import Config
 from ..delivery.boundary import contain
 from ..observe.loop import Loop
 from ..plumbing.messages import logger
 from .clients import directory_of
 from .evaluation import Evaluation
-from .legend import Legend, Meaning
+from .legend import Meaning
 from .names import Name, Values, contradicts, names_in
 from .placement import Provenance
 from .tracked_run import TrackedRun
@@ -61,9 +62,11 @@ class Evaluations:
                 self.settle(loop.storage if loop else None)
                 job.trainings.note_results(loop, None)
                 job.expect_work()
-                provenance = job.provenance(evaluation.model, evaluation.cfg, directory)
+                cfg = job.cfg if evaluation.cfg is None else evaluation.cfg
+                provenance = job.runs.provenance(evaluation.model, cfg, directory)
                 if evaluation.directory and provenance.directory not in (None, directory):
                     provenance = Provenance(provenance.description, provenance.iteration)
+                evaluation.cfg = self._config_in_use(evaluation, provenance)
             self._under_way.append(
                 _Pending(evaluation, Weights(evaluation.model).mark, directory, loop, provenance, run)
             )
@@ -96,6 +99,16 @@ class Evaluations:
             with contain("record an evaluation"):
                 self._record_all(due, storages.put_now(storage))
 
+    def _config_in_use(self, evaluation: Evaluation, provenance: Provenance) -> Config | None:
+        """Return the config that says how the model is tested, unless it may be another training's."""
+        job, visible = self._job, evaluation.global_cfg
+        if evaluation.cfg is not None:
+            return evaluation.cfg
+        if job.cfg is None and provenance.directory and directory_of(visible) == provenance.directory:
+            return visible
+        trained = job.cfg_run.folder.path if job.cfg_run else None
+        return job.cfg if not (trained and provenance.folder) or trained == provenance.folder.path else None
+
     def _record_all(self, due: list[_Pending], stored: Values) -> None:
         if not self._job.is_failing:
             _tell_models_apart(due)
@@ -114,7 +127,10 @@ class Evaluations:
             run = pending.run or self._open(pending, iteration)
             with contain("record an evaluation"):
                 plain = _plain_name(run, evaluation)
-                others = {_plain_name(run, each.evaluation) for each in due if each.run} - {plain}
+                # Equal scores on another data set have the first claim to that data set's plain name.
+                others = {
+                    n for each in due for n in found[each] if n == _plain_name(run, each.evaluation)
+                } - {plain}
                 given = next((name for name in found[pending] if name not in (*taken, *others)), None)
                 taken += [given] if given else []
                 # What a script has put under the plain name is another measurement, or it would be `given`.
@@ -159,7 +175,7 @@ def _record(
     pending: _Pending, run: TrackedRun, iteration: int, plain: Name, given: Name | None, occupied: Values
 ) -> None:
     """Record it under the name that the script gave it, else the plain one, else the next free number."""
-    evaluation, provenance, legend = pending.evaluation, pending.provenance, Legend(run.folder)
+    evaluation, provenance, legend = pending.evaluation, pending.provenance, run.legend
     dataset, recorded = evaluation.dataset, run.results.at(iteration)
     differences = run.differences_in_testing(evaluation.cfg, models.is_tta(evaluation.model))
     command = shlex.join(run.description.origin.command)
@@ -189,7 +205,7 @@ def _record(
         run.record_results(iteration, {key: value for key, value in values.items() if key not in recorded})
         if pending.run and pending.loop:
             pending.loop.storage.put_scalars(**losses, smoothing_hint=False)
-    if legend.add(meaning) and (table := legend.table(run.last_iteration_of_legend(iteration))):
+    if legend.add(meaning) and (table := legend.table(iteration)):
         run.record(table)
         if name != plain or provenance.is_other:
             logger.info("At iteration %d, %s", iteration, meaning.sentence())

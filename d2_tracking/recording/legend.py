@@ -9,6 +9,7 @@ from pathlib import Path
 from ..journal.folder import RunFolder
 from ..journal.records import Cell, Table
 
+_NAME = "evaluations"
 _COLUMNS = ["name", "data set", "weights", "command", "config differences"]
 
 
@@ -32,7 +33,8 @@ class Legend:
     """A name keeps its first meaning. Files are created exclusively, so that holds across processes too."""
 
     def __init__(self, run: RunFolder) -> None:
-        self._directory = run.path / "evaluations"
+        self._run, self._directory = run, run.path / "evaluations"
+        self._added: set[str] = set()
 
     def claim(self, meaning: Meaning) -> bool:
         """Return whether the name may have this meaning. If it had none, it now has."""
@@ -41,9 +43,12 @@ class Legend:
         return (first.differences, first.is_other) == (meaning.differences, meaning.is_other)
 
     def add(self, meaning: Meaning) -> bool:
-        """Return whether this is a new row of the table."""
-        self.claim(meaning)
-        return _create(self._file(repr(meaning)), meaning)
+        """Give the table a row, and return whether this process had not done so before."""
+        if is_new := repr(meaning) not in self._added:
+            self._added.add(repr(meaning))
+            self.claim(meaning)
+            _create(self._file(repr(meaning)), meaning)
+        return is_new
 
     def table(self, iteration: int) -> Table | None:
         """Return the table, unless the run has only plain evaluations of its own model."""
@@ -52,7 +57,9 @@ class Legend:
             return None
         rows = {(n, m.dataset or "", m.weights, m.command, m.differences) for m in meanings for n in m.names}
         cells: list[list[Cell]] = [list(row) for row in sorted(rows)]
-        return Table(iteration=iteration, name="evaluations", columns=_COLUMNS, rows=cells)
+        # Trackers show a table's latest iteration, so this one must not sit before an earlier one.
+        earlier = (table.iteration for table in self._run.events(Table) if table.name == _NAME)
+        return Table(iteration=max([iteration, *earlier]), name=_NAME, columns=_COLUMNS, rows=cells)
 
     def _file(self, key: str) -> Path:
         return self._directory / f"{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:16]}.json"

@@ -70,8 +70,7 @@ class Place:
         If a later one cannot be used, return None: it may be the one that is meant.
         """
         runs = [run for run in self.runs() if run.path.parent == self.journal]
-        trained = (run for run in runs if any(segment.start.role == "training" for segment in run.segments()))
-        latest = next(trained, runs[0] if runs else None)
+        latest = next(filter(RunFolder.has_training, runs), runs[0] if runs else None)
         listed = journal.pointers(Path(self.directory)) if self.journal_dir else self.journal.glob("2*")
         others = {path.name for path in listed if os.path.lexists(path)} - {run.id for run in runs}
         return latest if latest and latest.id > max(others, default="") else None

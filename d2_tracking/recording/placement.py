@@ -150,24 +150,25 @@ def _look_up(known: _Known, places: Sequence[Place]) -> Provenance:
 
 def _saver_of(file: Path, content: str, places: Sequence[Place], mark: str = "") -> Provenance | None:
     """Find the run that saved a file, also under another name. Notes without a fingerprint go by name."""
+
+    def has_the_name(save: Save) -> bool:
+        return not save.fingerprint and save.name == file.name and (not mark or save.weights in ("", mark))
+
     places = [*Place.around(file), *places]
-    return _find(
-        places, lambda save: bool(content) and save.fingerprint == content, mark, file.name
-    ) or _find(
-        [place for place in places if place.holds(file)],
-        lambda save: not save.fingerprint and save.name == file.name,
-    )
+    found = _find(places, lambda save: save.fingerprint == content, mark, file.name) if content else None
+    return found or _find([place for place in places if place.holds(file)], has_the_name)
 
 
 def _find(
     places: Iterable[Place], matches: Callable[[Save], bool], mark: str = "", name: str = ""
 ) -> Provenance | None:
-    """Return the earliest matching save of the latest run that has one, or the one called `name`."""
+    """Return the run that made a matching save last, with the one called `name`, or else its earliest."""
     for place in dict.fromkeys(places):
-        for run in place.runs():
-            if saves := list(filter(matches, run.saves())):
-                save = min(saves, key=lambda save: (save.name != name, save.iteration, save.name))
-                return Provenance(save.name, save.iteration, place.directory, run, save, mark in save.others)
+        if found := [(run, save) for run in place.runs() for save in run.saves() if matches(save)]:
+            run = max(found, key=lambda pair: pair[1].time)[0]
+            saves = (save for saver, save in found if saver is run)
+            save = min(saves, key=lambda save: (save.name != name, save.iteration, save.name))
+            return Provenance(save.name, save.iteration, place.directory, run, save, mark in save.others)
     return None
 
 

@@ -22,7 +22,6 @@ class Results:
         self._own_segment, self._own = number, {}
 
     def forget_evaluations(self) -> None:
-        """For a new training, which may pass through the same iterations again."""
         self._models, self._accounted_for = {}, {}
 
     def at(self, iteration: int) -> Values:

@@ -2,7 +2,7 @@
 
 import enum
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from ..delivery.boundary import contain
 from ..journal import process, records
 from ..journal.fingerprint import fingerprint
 from ..journal.folder import RunFolder, Save
-from ..journal.records import End, Record, Scalars, Start, Table, TrackerSettings
+from ..journal.records import End, Event, Record, Scalars, Start, TrackerSettings
 from ..journal.redaction import Redactor
 from ..plumbing.messages import warn_once
 from .adoption import Adoption, warn_of_risks
@@ -21,6 +21,7 @@ from .checkpoints import Checkpoints, is_offered
 from .config import ConfigSnapshot, differences_in_testing
 from .console import Console
 from .description import Description
+from .legend import Legend
 from .names import Values
 from .options import Options
 from .outcome import Outcome, shortened
@@ -50,6 +51,7 @@ class TrackedRun:
         self.redactor = Redactor()
         self.description = Description(None, (), self.redactor)
         self.results = Results(folder)
+        self.legend = Legend(folder)
         self.checkpoints = Checkpoints()
         self.series = SeriesLimit(lambda what, count: self.segment.drop(what, count))
         self._segment: SegmentWriter | None = None
@@ -61,12 +63,31 @@ class TrackedRun:
         return self.state in (RunState.TRAINING, RunState.TRAINING_IN_PIECES)
 
     @property
+    def is_idle(self) -> bool:
+        return self.state in (RunState.PREPARED, RunState.WAITING)
+
+    @property
+    def has_trained(self) -> bool:
+        return self.folder.has_training()
+
+    @property
     def segment(self) -> SegmentWriter:
         assert self._segment, "the run is closed"
         return self._segment
 
+    def check_options(self, given: Mapping[str, Any]) -> None:
+        """Raise ValueError for options that come too late."""
+        changed = {name for name, value in given.items() if getattr(self.options, name) != value}
+        if self.state is RunState.PREPARED and changed & {"journal_dir", "disabled"}:
+            raise ValueError(
+                "init_clearml has begun the run, so give journal_dir and disabled as "
+                "D2_TRACKING_JOURNAL_DIR and D2_TRACKING_DISABLED, or to a `track` block around it."
+            )
+        if self.is_training and changed:
+            raise ValueError(f"Options hold for the whole run, which has begun without {dict(given)}.")
+
     def describe(self, cfg: Config | None, wrapper: tuple[str, ...]) -> None:
-        """Must come before `open`."""
+        """Read the config and the command. This must come before `open`."""
         with contain("read the config"):
             self.description = Description(cfg, wrapper, self.redactor)
 
@@ -82,6 +103,14 @@ class TrackedRun:
         self.results.begin_segment(self._segment.number)
         self._is_described = False
 
+    def start_training(self, start: int, revived: list[Event]) -> None:
+        """Forget an earlier training's evaluations, since this one may pass through the same iterations."""
+        self.iteration, self.legend = start, Legend(self.folder)
+        self.checkpoints.forget_scores()
+        self.results.forget_evaluations()
+        self.record(*revived)
+        self.record_description(start)
+
     def record_description(self, iteration: int) -> None:
         self._is_described = True
         self.description.record(self.segment, iteration)
@@ -90,7 +119,8 @@ class TrackedRun:
 
     def hand_over(self, ends: bool) -> Console:
         """Close the segment for one that follows at once, and return the console for that one."""
-        segment, self._segment = self.segment, None
+        self.record(*self.checkpoints.take(self.folder.path) if ends else ())
+        segment = self.segment
         segment.hand_over(self._end() if ends else None)
         return segment.console
 
@@ -136,18 +166,6 @@ class TrackedRun:
         return differences_in_testing(
             self._parameters(), ConfigSnapshot(cfg, self.redactor).parameters, is_tta
         )
-
-    def last_iteration_of_legend(self, least: int) -> int:
-        """Return where the table `evaluations` must go to be the one that trackers show last."""
-        horizons = self.folder.horizons()
-        earlier = (
-            table.iteration
-            for segment in ([] if self.is_training else self.folder.segments())
-            for table in segment.records(Table.kind)
-            if isinstance(table, Table) and table.name == "evaluations"
-            if table.iteration < horizons[segment.number]
-        )
-        return max([least, *earlier])
 
     def _parameters(self) -> dict[str, Any]:
         """Return the config of the latest training, or in a run without one, of the first evaluation."""

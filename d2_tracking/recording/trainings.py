@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from detectron2.utils.events import EventStorage, JSONWriter, TensorboardXWriter
 from fvcore.common.checkpoint import Checkpointer
 from torch.nn import Module
+from torch.utils.data import DataLoader
 
 from ..compat import clearml_sdk, configs, models, storages
 from ..delivery.boundary import contain
@@ -32,6 +33,7 @@ class Trainings(Subscriber):
 
     def __init__(self, job: "Job") -> None:
         self.parts: WeakValueDictionary[str, Any] = WeakValueDictionary()  # The latest model and loader.
+        self.is_announced = False  # Whether a `JSONWriter` has been made since the last training.
         self._job = job
         self._readers: WeakKeyDictionary[EventStorage, dict[str, StorageReader]] = WeakKeyDictionary()
         self._runs: dict[Loop, dict[str, TrackedRun]] = {}  # Those that end with a loop, by directory.
@@ -41,6 +43,10 @@ class Trainings(Subscriber):
 
     def runs_of(self, loop: Loop | None) -> list[TrackedRun]:
         return [run for run in self._runs.get(loop, {}).values() if run.is_training] if loop else []
+
+    def model_and_loader(self, loop: Loop) -> tuple[Module | None, DataLoader | None]:
+        model = self.parts.get("model") if loop.model is None else loop.model
+        return model, getattr(loop.trainer, "data_loader", self.parts.get("loader"))
 
     def has_open(self, run: TrackedRun) -> bool:
         return any(run in runs.values() for runs in self._runs.values())
@@ -69,7 +75,8 @@ class Trainings(Subscriber):
             start = loop.start + (run is not None and loop.start > 0)
             if run:
                 job.end_results(self._runs[loop].pop(directory))
-            run = job.begin_training(directory, loop, start, self.parts)
+            run = job.begin_training(directory, loop, start)
+            self.is_announced = False
             self._runs.setdefault(loop, {})[directory] = self.reader(loop.storage, directory).run = run
             return run
 
@@ -139,8 +146,12 @@ class Trainings(Subscriber):
     @on(e.StepStarted)
     def _step_started(self, event: e.StepStarted) -> None:
         self._job.evaluations.settle(event.loop.storage)
-        if not event.loop.in_hooks:
-            self._job.interrupt_if_aborted()
+        self._job.interrupt_if_aborted()
+
+    @on(e.HooksStarted)
+    def _hooks_started(self, event: e.HooksStarted) -> None:
+        if event.final:
+            self._job.evaluations.settle(event.loop.storage)
 
     @on(e.StockWriting)
     def _stock_writing(self, event: e.StockWriting) -> None:
@@ -154,7 +165,7 @@ class Trainings(Subscriber):
     def _clearing(self, event: e.MediaClearing) -> None:
         job, storage = self._job, event.storage
         with job.lock:
-            for directory in {*self._readers.get(storage, ()), *job.expected_directories()}:
+            for directory in dict.fromkeys([*self._readers.get(storage, ()), *self._expected_directories()]):
                 reader = self.reader(storage, directory)
                 if reader.run and reader.run.is_training:
                     reader.record_media(storage, reader.run)
@@ -163,9 +174,11 @@ class Trainings(Subscriber):
 
     @on(e.CheckpointLoaded)
     def _loaded(self, event: e.CheckpointLoaded) -> None:
-        if self._job.records(None) and isinstance(event.model, Module):
+        if self._job.records() and isinstance(event.model, Module):
             self.parts["model"] = event.model
-            self._job.note_load(event)
+            with self._job.lock:
+                self._job.just_trained = []
+                self._job.runs.note_load(event, self._job.directory_in_use())
 
     @on(e.CheckpointSaving)
     def _saving(self, event: e.CheckpointSaving) -> None:
@@ -173,8 +186,8 @@ class Trainings(Subscriber):
         job, loop = self._job, self._job.observer.loops.training
         if loop and not self.runs_of(loop) and (loop.has_started or holds_training(loop.storage)):
             self.parts["model"] = event.checkpointer.model
-            for directory in job.expected_directories():
-                if job.place(directory).holds(event.file):
+            for directory in self._expected_directories():
+                if job.clients.place(directory).holds(event.file):
                     self.begin(loop, directory)
 
     @on(e.CheckpointSaved)
@@ -182,11 +195,11 @@ class Trainings(Subscriber):
         job, loop, model = self._job, self._job.observer.loops.training, event.checkpointer.model
         with job.lock:
             runs, iteration = self.runs_of(loop), loop.storage.iter if loop else None
-            runs = runs or [run for run in job.open_runs if run.state is RunState.PREPARED]
-            if not runs and job.records(None):
-                found = job.provenance(model, None, job.directory_in_use())
-                if found.run_exists and job.place(str(found.directory)).holds(event.file):
-                    runs, iteration = [job.run_of(found)], found.iteration
+            runs = runs or [run for run in job.runs.open if run.state is RunState.PREPARED]
+            if not runs and job.records():
+                found = job.runs.provenance(model, None, job.directory_in_use())
+                if found.run_exists and job.clients.place(str(found.directory)).holds(event.file):
+                    runs, iteration = [job.runs.at(found.folder, str(found.directory))], found.iteration
             if not runs:
                 return
             own = Weights(model if loop is None or loop.model is None else loop.model).mark
@@ -206,9 +219,19 @@ class Trainings(Subscriber):
                 event.error is not None and not self.runs_of(loop) and loop not in self._results
             )
             if has_failed_early and len(storages.entered()) == 1:
-                for directory in job.expected_directories(unannounced=loop.has_started):
+                for directory in self._expected_directories(holds_training(loop.storage)):
                     self.begin(loop, directory)
             self._end(loop, event.error, event.variables() if self.runs_of(loop) and not loop.trainer else {})
+
+    def _expected_directories(self, is_training: bool = True) -> list[str]:
+        """Return where a loop would be recorded. One that may be no training counts only if announced."""
+        job = self._job
+        found = [str(client.directory) for client in job.clients.waiting_writers()]
+        if not found and job.clients.block and (is_training or self.is_announced):
+            found = [job.directory_in_use()]
+        elif not found and is_training:
+            found = [run.directory for run in job.just_trained if job.clients.of(run.directory)]
+        return list(filter(job.records, dict.fromkeys(found)))
 
     def _run_for(self, loop: Loop, directory: str, reader: StorageReader) -> TrackedRun | None:
         """Decide what a storage is that is written while its loop has no training run."""
@@ -223,7 +246,11 @@ class Trainings(Subscriber):
             return self.begin(loop, directory)
         if run is None:
             known = reader.run or self._results.get(loop)
-            found = Provenance("", None, known.directory, known.folder) if known else job.latest_in(directory)
+            found = (
+                Provenance("", None, known.directory, known.folder)
+                if known
+                else job.runs.likeliest(directory)
+            )
             run = job.begin_results(found, directory, int(storage.iter), None)
             self._runs.setdefault(loop, {})[directory] = run
         return run
@@ -242,7 +269,11 @@ class Trainings(Subscriber):
                     self._note_models(loop, run, variables, failed=error is not None)
         for run in runs.values():
             job.end_training(run, error) if run.is_training else job.end_results(run, error)
-        job.retire_writers(runs.keys())
+        for client in job.clients:
+            client.is_spent |= client.directory in runs
+            if client.is_closed and not any(run.is_training for run in job.runs.open):
+                job.release(client)
+        job.refresh()
 
     def _note_models(self, loop: Loop, run: TrackedRun, variables: Mapping[str, Any], failed: bool) -> None:
         """Remember the loop's models, so that a later evaluation of any of them finds its run."""
@@ -255,7 +286,7 @@ class Trainings(Subscriber):
         limit = loop.max_iteration or configs.max_iteration(self._job.config_of(run.directory, loop))
         iteration = max(0, min(last_put, limit - 1) if limit else last_put)
         provenance = Provenance("the trained model", int(iteration), run.directory, run.folder)
-        self._job.placement.trained(provenance, loop.model, around, failed)
+        self._job.runs.placement.trained(provenance, loop.model, around, failed)
 
 
 def _also_saved_by(checkpointer: Checkpointer) -> list[Module]:

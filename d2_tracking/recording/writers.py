@@ -47,7 +47,7 @@ class TrackerWriter(EventWriter):
         if isinstance(source, TrainerBase):
             self._client.trainer = weakref.ref(source.register_hooks.__self__)  # Hooks are given a proxy.
         job.acquire(self._client)
-        job.use(self._directory, cfg, by_writer=True)
+        job.use(self._directory, cfg)
         if isinstance(source, TrainerBase) and job.records(self._directory):
             _Rejoin.add(self._client, source)
 

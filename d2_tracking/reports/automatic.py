@@ -26,7 +26,7 @@ class AddReports(Subscriber):
         listed = list(evaluators.members(event.evaluator))
         partner = next(filter(evaluators.does_matching, listed), None)
         dataset = evaluators.dataset_name(partner)
-        if dataset and job.records(None) and not any(isinstance(each, TrackingEvaluator) for each in listed):
+        if dataset and job.records() and not any(isinstance(each, TrackingEvaluator) for each in listed):
             self._report = Report(dataset)
             event.during.enter_context(seeing_inputs(partner, self._report.note_files))
             event.during.enter_context(self._report.following(partner))

@@ -130,7 +130,7 @@ class Block(Subscriber):
         self._features.enter_context(guarded(options))
 
     def _end(self, error: BaseException | None) -> None:
-        has_missed = job.records(None) and not (self._has_ranks or job.open_runs or self.locate())
+        has_missed = job.records() and not (self._has_ranks or job.runs.open or self.locate())
         job.release(self._client, error)
         # A script that exits before it has done anything may only have printed its usage.
         if has_missed and (self._trainings.has_seen_a_loop or not isinstance(error, SystemExit)):

@@ -27,7 +27,7 @@ class FollowTrainings(Subscriber):
     order, purpose = Order.TRACKING, "follow the training"
 
     def __init__(self) -> None:
-        self.has_seen_a_loop = False
+        self.has_seen_a_loop = job.trainings.is_announced = False
         self._is_set_up = False  # From `default_setup` to the end of the training that follows.
         self._json_writer: Callable[[], JSONWriter | None] = lambda: None  # The latest outside a trainer.
         self._with_writer: weakref.WeakSet[Loop] = weakref.WeakSet()
@@ -41,7 +41,7 @@ class FollowTrainings(Subscriber):
             self._json_writer = lambda: None
             if event.by_setup:
                 self._is_set_up = directory_of(event.cfg) is not None
-                job.forget_log()
+                job.console.take()
 
     @on(e.LoaderBuilt)
     def _loader_built(self, event: e.LoaderBuilt) -> None:
@@ -51,7 +51,8 @@ class FollowTrainings(Subscriber):
     def _json_writer_made(self, event: e.JsonWriterMade) -> None:
         self._json_writer = weakref.ref(event.writer)
         if job.is_main and not job.trainings.runs_of(job.observer.loops.training):
-            job.use(self._directory_for(event.writer), by_writer=True)
+            job.use(self._directory_for(event.writer))
+            job.trainings.is_announced = True
 
     @on(e.TrainingStarted)
     def _started(self, event: e.TrainingStarted) -> None:
@@ -131,7 +132,7 @@ class FollowTrainings(Subscriber):
         path = storages.json_path(writer) if writer else None
         if path is None or "://" in path or self._is_set_up:
             return job.directory_in_use()
-        if job.directory and job.place(job.directory).holds(Path(path).absolute()):
+        if job.directory and job.clients.place(job.directory).holds(Path(path).absolute()):
             return job.directory
         return normal_form(os.path.dirname(path) or ".")
 
@@ -146,7 +147,8 @@ class FollowEvaluations(Subscriber):
 
     @on(e.EvaluationStarted)
     def _started(self, event: e.EvaluationStarted) -> None:
-        self._under_way.append(evaluation := Evaluation(event.model, event.dataset, event.cfg))
+        evaluation = Evaluation(event.model, event.dataset, event.cfg, global_cfg=event.global_cfg)
+        self._under_way.append(evaluation)
         job.evaluations.start(evaluation)
 
     @on(e.EvaluationEnded)

@@ -69,7 +69,7 @@ def test_a_plain_loop_that_never_closes_is_delivered_at_exit(start, tensorboard_
     assert "+# edited" in origin.diff
 
 
-def test_closing_is_no_success_and_later_events_belong_to_the_run(start, tmp_path):
+def test_later_events_belong_to_the_run_and_a_later_error_does_not(start, tmp_path):
     def train(gate):
         writer = TensorBoardWriter("out")
         loop([writer])
@@ -83,8 +83,7 @@ def test_closing_is_no_success_and_later_events_belong_to_the_run(start, tmp_pat
 
     start.function(train).wait(1)
     (run,) = start.status("out")
-    assert (run["status"], run["trackers"]["tensorboard"]["pending"]) == ("failed", 0)
-    assert run["reason"].startswith("ValueError: the export broke")
+    assert (run["status"], run["trackers"]["tensorboard"]["pending"]) == ("completed", 0)
     metrics = Run.open(tmp_path / "out").metrics()
     assert metrics["bbox/AP"] == [(39, 12)] and len(metrics["total_loss"]) == 2
 

@@ -118,7 +118,7 @@ def test_a_second_model_gets_a_report_of_its_own_and_one_that_finds_nothing_scor
     run = Run.open(tmp_path / "out")
     best = max(run.per_class("scenes"), key=lambda row: row["AP"] or 0)
     assert best["AP"] == pytest.approx(run.metrics()[f"bbox/AP-{best['class']}"][0][1]) and best["AP"] > 0
-    for task in ("bbox_2", "segm_2"):
+    for task in ("student/bbox", "student/segm") if renamed else ("bbox_2", "segm_2"):
         assert {row["AP"] for row in run.per_class("scenes", task) if row["instances"]} == {0}
 
 

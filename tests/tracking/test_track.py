@@ -49,7 +49,7 @@ def test_it_is_lazy_and_leaves_no_trace(start, tmp_path):
             assert not (tmp_path / "out/tracking").exists()
             own_hooks = list(trainer._hooks)
             trainer.fit()
-            assert run.status == "running" and trainer._hooks == own_hooks
+            assert run.status == "completed" and trainer._hooks == own_hooks
         assert run.status == "completed" and run.metrics()["bbox/AP"] == [(19, 4.75), (40, 10)]
         assert state_of_the_process() == before
         wait_for(
@@ -77,17 +77,17 @@ def test_writers_of_ours_and_inner_blocks_report_nothing_twice(
     assert clearml_tracker.task(only_run(clearml_tracker))["name"] == "outer"
 
 
-def test_a_sweep_makes_a_run_for_each_training_and_an_exception_fails_the_last(start, tmp_path):
+def test_a_sweep_makes_a_run_for_each_training_and_a_later_exception_fails_none(start, tmp_path):
     def main(gate):
         with pytest.raises(KeyError), d2_tracking.track() as run:
             for directory in ("a", "a", "b"):
                 toy.ToyTrainer(directory).fit()
             raise KeyError("after training")
-        assert (run.id, run.status) == (Run.open("b").id, "failed")
+        assert (run.id, run.status) == (Run.open("b").id, "completed")
 
     start.function(main).wait()
     runs = start.status("a") + start.status("b")
-    assert [run["status"] for run in runs] == ["completed", "completed", "failed"]
+    assert [run["status"] for run in runs] == ["completed"] * 3
     assert [run["trackers"]["tensorboard"]["pending"] for run in runs] == [0, 0, 0]
 
 

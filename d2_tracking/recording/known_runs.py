@@ -1,0 +1,107 @@
+"""The runs that this process has met, and which run a new piece of work belongs to."""
+
+from torch.nn import Module
+
+from ..compat.configs import Config
+from ..compat.models import Model
+from ..journal.folder import RunFolder, Save
+from ..observe.events import CheckpointLoaded
+from .adoption import Adoption
+from .clients import Clients
+from .place import Place
+from .placement import Placement, Provenance
+from .tracked_run import RunState, TrackedRun
+from .weights import Weights
+
+
+class KnownRuns:
+    """Chooses runs for `Job`, and opens none."""
+
+    def __init__(self, clients: Clients, adoption: Adoption) -> None:
+        self.placement = Placement()
+        self.trained: dict[str, TrackedRun] = {}  # The latest in each directory.
+        self._clients, self._adoption = clients, adoption
+        self._runs: dict[str, TrackedRun] = {}  # By their folders.
+        self._untrained: dict[tuple[str, str], TrackedRun] = {}  # By directory and `Provenance.family`.
+
+    @property
+    def open(self) -> list[TrackedRun]:
+        return [run for run in list(self._runs.values()) if run.state is not RunState.CLOSED]
+
+    def forget(self) -> None:
+        self._runs, self.trained, self._untrained = {}, {}, {}
+
+    def start_afresh(self) -> None:
+        """Keep what has happened so far from deciding about results of unknown origin."""
+        self.placement.start_afresh()
+        self._untrained = {}
+
+    def note_load(self, event: CheckpointLoaded, directory: str) -> None:
+        self.placement.loaded(event, self._places(directory))
+
+    def provenance(self, model: Model | None, cfg: Config | None, directory: str) -> Provenance:
+        return self.placement.of(model, cfg, self._places(directory))
+
+    def likeliest(self, directory: str) -> Provenance:
+        """Return the owner of results that come with no model."""
+        found = self.provenance(None, None, directory)
+        if found.run_exists and found.directory == directory:
+            return found
+        return Provenance("unknown", None, directory, self._clients.place(directory).latest_run())
+
+    def at(self, folder: RunFolder | None, directory: str) -> TrackedRun:
+        """Return the run in this folder, or with None, a new one."""
+        folder = folder or self._clients.place(directory).new_run()
+        if str(folder.path) not in self._runs:
+            self._runs[str(folder.path)] = TrackedRun(folder, directory, self._clients.options(directory))
+        return self._runs[str(folder.path)]
+
+    def for_training(
+        self, directory: str, start: int, model: Module | None
+    ) -> tuple[TrackedRun, Save | None]:
+        """Return the run of a training from this iteration, and the save that it resumes, if known."""
+        # The user of `init_clearml` has asked for a new task if its run holds no training.
+        prepared = (run for run in self.open if run.state is RunState.PREPARED and not run.has_trained)
+        folder, save = next((run.folder for run in prepared if run.directory == directory), None), None
+        if folder is None and start > 0:
+            earlier = self.trained[directory].folder if directory in self.trained else None
+            folder, save = self.placement.to_continue(self._clients.place(directory), start, model, earlier)
+        elif folder is None and self._untrained:
+            folder = self._baseline(directory, Weights(model).mark)
+        run = self.trained[directory] = self.at(folder, directory)
+        self._untrained = {}
+        return run, save
+
+    def for_results(self, of: Provenance, directory: str, iteration: int) -> TrackedRun:
+        """Return the run of the weights, or else the one for weights like them in the given directory."""
+        if of.run_exists and self._may_join(run := self.at(of.folder, str(of.directory)), directory):
+            return run
+        if self._clients.keep_runs_open and (kept := [run for run in self.open if not run.has_trained]):
+            return kept[0]
+        earlier = self._untrained.pop((directory, of.family), None)
+        run = self.at(earlier.folder if earlier and earlier.folder.path.exists() else None, directory)
+        self._untrained[directory, of.family] = run
+        run.iteration = max(iteration, run.iteration or 0)
+        return run
+
+    def _may_join(self, run: TrackedRun, directory: str) -> bool:
+        """Return False if the user has opened a tracker's run for this job, which that run cannot reach."""
+        if run.state is not RunState.CLOSED or run.directory in self.trained:
+            return True
+        if self._clients.keep_runs_open and run.directory != directory:
+            return False
+        return not self._adoption.reports_elsewhere(run.folder, self._clients.trackers(directory))
+
+    def _baseline(self, directory: str, mark: str) -> RunFolder | None:
+        """Return the run that an evaluation of the initial weights has begun, if its results sit at 0."""
+        for (where, family), run in reversed(self._untrained.items()):
+            if where == directory and not run.iteration and (not mark or family in ("", mark)):
+                return run.folder
+        return None
+
+    def _places(self, first: str) -> list[Place]:
+        directories = dict.fromkeys([first, *(run.directory for run in reversed(self._runs.values()))])
+        usable = (
+            each for each in directories if "://" not in each or self._clients.options(each).journal_dir
+        )
+        return list(map(self._clients.place, usable))

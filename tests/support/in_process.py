@@ -1,0 +1,57 @@
+"""The job's decisions, made in the test's own process: real detectron2 and journals, but no uploaders."""
+
+import logging
+import os
+from pathlib import Path
+
+import pytest
+
+from d2_tracking.recording import origin, segment_writer
+from d2_tracking.recording.job import job
+
+
+class _NoUploader:
+    finished = True
+
+    def __init__(self, *arguments):
+        pass
+
+    def check(self):
+        pass
+
+    def end(self, report):
+        pass
+
+
+def new_process():
+    """Ends what is open, as the exit would, and has the job forget all that it knows."""
+    job.end_all(None)
+    job.observer.watch(set())
+    job.console.detach()
+    job.__init__()
+
+
+def make_quick(monkeypatch):
+    monkeypatch.setattr(segment_writer, "Supervisor", _NoUploader)
+    monkeypatch.setattr(origin, "_git", lambda *arguments: "")
+    # `default_setup` would set up logging and seeds for good, and spend half a second on its own files.
+    quiet = {"setup_logger": logging.getLogger("detectron2"), "collect_env_info": "", "seed_all_rng": None}
+    for name, result in quiet.items():
+        monkeypatch.setattr(f"detectron2.engine.defaults.{name}", lambda *_, result=result, **__: result)
+    monkeypatch.setattr("detectron2.config.CfgNode.dump", lambda cfg: f"OUTPUT_DIR: {cfg.OUTPUT_DIR}")
+
+
+@pytest.fixture
+def in_process(monkeypatch, tmp_path, caplog):
+    """Runs the test in an empty working directory. `caplog` gets our messages."""
+    make_quick(monkeypatch)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["train.py", "--mine"])
+    for name in ("detectron2", "fvcore"):
+        logger = logging.getLogger(name)
+        monkeypatch.setattr(logger, "handlers", [caplog.handler])
+        monkeypatch.setattr(logger, "propagate", False)
+        caplog.set_level(logging.INFO, name)
+    new_process()
+    yield Path(os.getcwd())
+    new_process()
