@@ -1,3 +1,4 @@
+import os
 import re
 import signal
 from pathlib import Path
@@ -29,6 +30,17 @@ def _let_jobs_hear_signals():
 
 isolate()
 _let_jobs_hear_signals()
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of processes would each compile the package.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker takes all the tests that use MLflow, whose server needs ten seconds to start."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        trackers = [parameters.get(name) for name in ("tracker", "remote_tracker")]
+        if "mlflow_server" in item.fixturenames or "mlflow" in trackers:
+            item.add_marker(pytest.mark.xdist_group("mlflow"))
 
 
 @pytest.fixture(autouse=True)

@@ -62,7 +62,7 @@ def test_an_unchanged_script_is_replayed_from_git_with_the_edits_on_every_rank(
     # Written for two ranks and run on one, so the task shows a rate of 0.01 and 8 iterations.
     opts = ["SOLVER.REFERENCE_WORLD_SIZE", 2, "SOLVER.MAX_ITER", 4, "MINE.TOKEN", SECRET]
     command = ["-m", "d2_tracking", "run", "--to", "clearml", "--project", tracker.project, "tools/train.py"]
-    start.script(*command, "--data", shapes, *opts, env=tracker.env, cwd=repository).wait()
+    start.warm(*command, "--data", shapes, *opts, env=tracker.env, cwd=repository).wait()
     assert not json.loads((repository / "output/rank0.json").read_text())["sdk"]
     original = only_run(tracker)
     assert tracker.parameters(original)["SOLVER.BASE_LR"] == "0.01"
@@ -94,7 +94,7 @@ def test_a_script_outside_git_with_init_clearml_and_a_lazy_config(tracker, start
     (tmp_path / "lazy.py").write_text(LAZY_SCRIPT)
     (config := tmp_path / "config.py").write_text(LAZY_CONFIG)
     command = ["-m", "d2_tracking", "run", "--to", "clearml", "--project", tracker.project, "lazy.py"]
-    start.script(*command, 1, config, "train.seed=5", env=tracker.env).wait()
+    start.warm(*command, 1, config, "train.seed=5", env=tracker.env).wait()
     (tmp_path / "lazy.py").unlink()
 
     out = tmp_path / "second"

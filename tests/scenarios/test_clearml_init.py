@@ -154,7 +154,7 @@ def test_an_exit_code_fails_the_task_and_the_logger_is_flushed(tracker, start, t
         "clearml.Logger.current_logger().report_scalar('mine', 'value', 2, 5)\n"
         "sys.exit(3)\n"
     )
-    start.script("train.py", env=tracker.env).wait(3)
+    start.warm("train.py", env=tracker.env).wait(3)
     assert tracker.status(run := only_run(tracker)) == ("failed", "exited with 3")
     assert tracker.scalars(run) == {"mine/value": [(5, 2)]}
 

@@ -31,7 +31,7 @@ def two_ranks(start, tracker, shapes, tmp_path):
 
     def run(open_task, *opts):
         env = tracker.env | {"OPEN_TASK": open_task, "PROJECT": tracker.project}
-        return start.script(*command, *opts, env=env)
+        return start.warm(*command, *opts, env=env)
 
     return run
 

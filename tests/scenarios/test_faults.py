@@ -283,7 +283,7 @@ def test_four_trackers_get_the_same_points_while_one_is_down(
     mlflow_tracker.proxy.freeze()
     hold = tmp_path / "hold"
     hold.touch()
-    job = start.script(
+    job = start.warm(
         "-m", "tests.support.two_ranks", shapes, "out", "--hold", hold, "--writers", *writers, env=env
     )
     for tracker in (clearml_tracker, tensorboard_tracker, wandb_tracker):

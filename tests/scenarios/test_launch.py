@@ -78,7 +78,7 @@ def test_a_taken_port_is_avoided_and_nothing_is_left_behind(start, tmp_path):
 )
 def test_no_rank_outlives_the_launcher(start, tmp_path, number, code, reason):
     flags = ["--steps", FOREVER, "--workers", 1, "--worker-start-method", "fork", "--trouble", "block", 1, 25]
-    job = start.script(*TWO_RANKS, *WRITER, *flags)
+    job = start.warm(*TWO_RANKS, *WRITER, *flags)
     job.wait_for_output("training is under way")
     assert notes(tmp_path / "out")[0]["start method"] == "fork"
     os.kill(job.pid, number)
@@ -90,14 +90,14 @@ def test_no_rank_outlives_the_launcher(start, tmp_path, number, code, reason):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_the_run_has_the_traceback_of_the_rank_that_raised(start, tmp_path, rank):
-    job = start.script(*TWO_RANKS, *WRITER, "--trouble", "raise", rank, 25).wait(1)
+    job = start.warm(*TWO_RANKS, *WRITER, "--trouble", "raise", rank, 25).wait(1)
     assert f"-- Rank {rank} failed first" in job.stderr and "by peer" not in job.output
     assert_failed_first(tmp_path / "out", rank)
     job.wait_until_gone()
 
 
 def test_a_killed_rank_is_named_and_its_workers_go_with_it(start, tmp_path):
-    job = start.script(*TWO_RANKS, *WRITER, "--workers", 1, "--trouble", "die", 1, 25).wait(1)
+    job = start.warm(*TWO_RANKS, *WRITER, "--workers", 1, "--trouble", "die", 1, 25).wait(1)
     assert "rank 1 was killed by SIGKILL" in job.stderr
     run = Run.open(tmp_path / "out")
     assert (run.status, run.reason) == ("failed", "rank 1 was killed by SIGKILL")
@@ -106,7 +106,7 @@ def test_a_killed_rank_is_named_and_its_workers_go_with_it(start, tmp_path):
 
 def test_two_machines_with_their_own_directories_make_one_run(start, tmp_path):
     flags = ["--num-gpus", 2, "--num-machines", 2, "--dist-url", f"tcp://127.0.0.1:{free_port()}", "--track"]
-    jobs = [start.script(SCRIPT, *flags, "--machine-rank", n, "--output", f"machine{n}") for n in (0, 1)]
+    jobs = [start.warm(SCRIPT, *flags, "--machine-rank", n, "--output", f"machine{n}") for n in (0, 1)]
     assert_quiet(*(job.wait() for job in jobs))
     assert [note["local"] for note in notes(tmp_path / "machine0", tmp_path / "machine1")] == [
         [0, 2],
@@ -118,7 +118,7 @@ def test_two_machines_with_their_own_directories_make_one_run(start, tmp_path):
 def test_a_failure_on_another_machine_reaches_a_stuck_rank_0(start, tmp_path):
     flags = ["--num-machines", 2, "--dist-url", f"tcp://127.0.0.1:{free_port()}", *WRITER]
     flags += ["--trouble", "block", 0, 25, "--trouble", "raise", 1, 25]
-    jobs = [start.script(SCRIPT, *flags, "--machine-rank", n, "--output", f"machine{n}") for n in (0, 1)]
+    jobs = [start.warm(SCRIPT, *flags, "--machine-rank", n, "--output", f"machine{n}") for n in (0, 1)]
     for job in jobs:
         assert "the model broke on rank 1" in job.wait(1).stderr
     assert_failed_first(tmp_path / "machine0", 1)
@@ -126,7 +126,7 @@ def test_a_failure_on_another_machine_reaches_a_stuck_rank_0(start, tmp_path):
 
 def test_under_torchrun_the_script_joins_and_the_first_failure_is_recorded(start, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_port", free_port()]
-    start.script(*torchrun, SCRIPT, "--num-gpus", 2, "--track", "--trouble", "raise", 1, 25).wait(1)
+    start.warm(*torchrun, SCRIPT, "--num-gpus", 2, "--track", "--trouble", "raise", 1, 25).wait(1)
     assert [(note["size"], note["local"]) for note in notes(tmp_path / "out")] == [(2, [0, 2]), (2, [1, 2])]
     assert len(runs(tmp_path)) == 1
     assert_failed_first(tmp_path / "out", 1)
@@ -161,7 +161,7 @@ def test_srun_with_one_task_a_machine_spawns_and_exit_codes_pass_through(start, 
     def task(gate):
         d2_tracking.launch(main, 2, dist_url=url)
 
-    jobs = [start.function(task, srun(rank, tasks=2, nodes=2)) for rank in range(2)]
+    jobs = [start.function(task, srun(rank, tasks=2, nodes=2), warm_ranks=2) for rank in range(2)]
     for machine, job in enumerate(jobs):
         assert all(f"I am {2 * machine + n} of 4" in job.wait(7).stdout for n in (0, 1))
     assert_quiet(*jobs)

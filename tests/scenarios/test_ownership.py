@@ -12,7 +12,7 @@ NAMES = ["total_loss", "loss_cls", "loss_rpn_loc", "lr", "bbox/AP", "bbox/AP50"]
 
 
 def train(start, shapes, *flags, env=None):
-    job = start.script("-m", "tests.support.two_ranks", shapes, "out", "--workers", 2, *flags, env=env)
+    job = start.warm("-m", "tests.support.two_ranks", shapes, "out", "--workers", 2, *flags, env=env)
     job.wait().wait_until_gone()
     return job
 
@@ -81,7 +81,7 @@ if __name__ == "__main__":
         torch.multiprocessing.spawn(rank, (url,), nprocs=2, daemon=False)
 """
     )
-    start.script("train.py").wait(1).wait_until_gone()
+    start.warm("train.py").wait(1).wait_until_gone()
     run = Run.open(tmp_path / "out0")
     assert (run.status, run.reason.splitlines()[0]) == ("failed", "RuntimeError: the export broke")
     assert_delivered(tensorboard_tracker, only_run(tensorboard_tracker), stock_metrics(tmp_path / "out0"))

@@ -31,7 +31,7 @@ def test_bccd_on_two_ranks_with_workers_reads_back_from_clearml_and_tensorboard(
     start, tmp_path, clearml_tracker, tensorboard_tracker
 ):
     data = Path(os.environ["BCCD_DIR"]).resolve()
-    start.script(
+    start.warm(
         SCRIPT,
         *("--train", data / "train.json", data / "images", "--val", data / "val.json", data / "images"),
         *("DATALOADER.NUM_WORKERS", 2, "VIS_PERIOD", 20, "SOLVER.MAX_ITER", 100, "TEST.EVAL_PERIOD", 50),

@@ -289,7 +289,7 @@ def test_abort_with_only_a_writer_ends_all_ranks_quietly(start, tmp_path, clearm
         "--project",
         clearml_tracker.project,
     ]
-    job = start.script(launched.__file__, *flags, "--dist-url", "auto", env=clearml_tracker.env)
+    job = start.warm(launched.__file__, *flags, "--dist-url", "auto", env=clearml_tracker.env)
     job.wait_for_output(UNDER_WAY)
     run = only_run(clearml_tracker)
     wait_for(lambda: clearml_tracker.scalars(run))
@@ -316,7 +316,7 @@ def test_a_launched_job_survives_hangup_under_nohup_and_saves_when_every_pid_is_
 
 def test_the_launcher_passes_an_interrupt_on(start, tmp_path):
     flags = ["--num-gpus", 2, "--dist-url", "auto", "--steps", FOREVER, "--preemption"]
-    job = start.script(launched.__file__, *flags, "--writer", "TensorBoardWriter")
+    job = start.warm(launched.__file__, *flags, "--writer", "TensorBoardWriter")
     job.wait_for_output(UNDER_WAY)
     os.killpg(job.pid, signal.SIGINT)  # So each rank gets it twice, which is no second Ctrl-C.
     assert_quiet(job.wait(130))
@@ -326,7 +326,7 @@ def test_the_launcher_passes_an_interrupt_on(start, tmp_path):
 
 def test_a_hangup_of_torchrun_saves_and_says_how_to_detach(start, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_port", free_port()]
-    job = start.script(*torchrun, launched.__file__, "--track", "--steps", FOREVER, "--workers", 1)
+    job = start.warm(*torchrun, launched.__file__, "--track", "--steps", FOREVER, "--workers", 1)
     job.wait_for_output(UNDER_WAY)
     assert {psutil.Process(note["pid"]).ppid() for note in notes(tmp_path / "out")} == {job.pid}
     os.kill(job.pid, signal.SIGHUP)

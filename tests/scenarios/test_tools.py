@@ -22,8 +22,8 @@ def run_tool(start, shapes, tool, ranks, *flags, opts=(), ours=()):
         ("tiny_lazy.py", ["train.output_dir=out"]) if "lazy" in tool else ("tiny.yaml", ["OUTPUT_DIR", "out"])
     )
     arguments = [TOOLS / tool, "--num-gpus", ranks, "--config-file", shapes / config, *flags, *output, *opts]
-    job = start.cli("run", *tiny.coco_flags(shapes), *ours, *arguments)
-    job.wait_until_gone()
+    job = start.warm("-m", "d2_tracking", "run", *tiny.coco_flags(shapes), *ours, *arguments)
+    job.wait().wait_until_gone()
     assert "nothing was recorded" not in job.stderr
     assert "detectron2.tracking WARNING" not in job.output + "".join(
         f.read_text() for f in start.directory.glob("out/log.txt")

@@ -170,7 +170,7 @@ def test_a_run_opened_before_launch_gets_the_points_of_the_ranks(start, wandb_tr
         run.log({"afterwards": 1})
         run.finish()
 
-    job = start.function(sweep, wandb_tracker.env)
+    job = start.function(sweep, wandb_tracker.env, warm_ranks=2)
     job.reach("trained")
     run = checks.only_run(wandb_tracker)
     assert wandb_tracker.status(run)[0] == "running"

@@ -1,8 +1,9 @@
 """Real processes for tests.
 
-`start.script(...)` runs a Python command line. `start.function(f)` runs `f(gate)` in a process forked
-from one that has imported detectron2 already, which saves five seconds; `gate(label)` blocks it until
-the test has called `job.reach(label)` and then `job.go()`.
+`start.script(...)` runs a Python command line. `start.warm(...)` does so with torch imported already, in
+the ranks and their fork servers too, which saves five seconds in each. `start.function(f)` runs `f(gate)`
+in a process forked from one that has imported detectron2; `gate(label)` blocks it until the test has
+called `job.reach(label)` and then `job.go()`.
 """
 
 import contextlib
@@ -17,12 +18,12 @@ from pathlib import Path
 import cloudpickle
 import psutil
 
+from . import warm
 from .waiting import wait_for
 
 ROOT = Path(__file__).resolve().parents[2]
-_MARK = "TEST_JOB_MARK"
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["detectron2.engine", "torch.utils.tensorboard", "torch._dynamo", __name__])
+_forks.set_forkserver_preload([f"{__package__}.preloaded"])
 
 
 class Job:
@@ -72,7 +73,7 @@ class Job:
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.status() != psutil.STATUS_ZOMBIE and process.environ().get(_MARK) == self.mark:
+                if process.status() != psutil.STATUS_ZOMBIE and process.environ().get(warm.MARK) == self.mark:
                     found.append(process)
         return found
 
@@ -110,11 +111,19 @@ class Starter(contextlib.AbstractContextManager):
         job.pid, job.poll = process.pid, process.poll
         return job
 
-    def function(self, function, env=None):
+    def warm(self, *arguments, env=None, cwd=None):
+        """`env` comes too late for what Python and torch read as they start, such as PYTHONPATH."""
+        job = self._new()
+        where = (self._environment(job, env), cwd or self.directory, job.stdout_path, job.stderr_path)
+        job.pid, job.poll = warm.start([*map(str, arguments)], *where)
+        return job
+
+    def function(self, function, env=None, warm_ranks=0):
+        """The first `warm_ranks` ranks that the function launches start warm too."""
         job = self._new()
         job._pipe, pipe = _forks.Pipe()
         where = (self._environment(job, env), self.directory, job.stdout_path, job.stderr_path)
-        process = _forks.Process(target=_run, args=(cloudpickle.dumps(function), pipe, *where))
+        process = _forks.Process(target=_run, args=(cloudpickle.dumps(function), pipe, warm_ranks, *where))
         process.start()
         pipe.close()
         job.pid, job.poll = process.pid, lambda: process.exitcode
@@ -142,16 +151,12 @@ class Starter(contextlib.AbstractContextManager):
 
     @staticmethod
     def _environment(job, env):
-        return {**os.environ, **{name: str(value) for name, value in (env or {}).items()}, _MARK: job.mark}
+        return {**os.environ, **{name: str(value) for name, value in (env or {}).items()}, warm.MARK: job.mark}
 
 
-def _run(function, pipe, environment, directory, stdout, stderr):
-    os.setsid()
-    os.chdir(directory)
-    os.environ.clear()
-    os.environ.update(environment)
-    os.dup2(os.open(stdout, os.O_WRONLY | os.O_APPEND), 1)
-    os.dup2(os.open(stderr, os.O_WRONLY | os.O_APPEND), 2)
+def _run(function, pipe, warm_ranks, *where):
+    warm.enter(*where)
+    warm.keep_spares(warm_ranks)
     sys.argv = ["job"]
 
     def gate(label):
