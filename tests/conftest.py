@@ -11,6 +11,7 @@ from d2_tracking.plumbing import messages
 from tests.support import jobs, tiny
 from tests.support.isolation import isolate
 
+pytest.register_assert_rewrite("tests.support.checks")
 _TRACKERS = sorted(path.stem for path in (Path(__file__).parent / "support/trackers").glob("[a-z]*.py"))
 _TRACKERS.remove("base")
 pytest_plugins = [f"tests.support.trackers.{name}" for name in _TRACKERS]

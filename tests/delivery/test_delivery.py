@@ -1,15 +1,13 @@
-"""Whatever happens between the storage and a tracker, the tracker ends with exactly the expected points."""
+"""Whatever happens between a write and a tracker, the tracker ends with exactly the expected points."""
 
 import os
 import shutil
 
-from detectron2.utils.events import EventStorage
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from d2_tracking import Run
 from d2_tracking.backends.base import Refused
-from d2_tracking.capture.scalars import ScalarReader
 from d2_tracking.delivery.delivery import Delivery
 from d2_tracking.delivery.lane import Lane
 from d2_tracking.delivery.lease import Lease
@@ -40,20 +38,18 @@ class World:
         self.delivery = Delivery(self.folder, "tensorboard")
 
     def begin(self, iteration, rewind):
-        self.storage, self.unwritten = EventStorage(iteration), {}
-        self.reader = ScalarReader(20, True, lambda name, count: True)
+        self.iteration, self.unwritten = iteration, {}
         self.appender = Appender(
             self.folder, Start(iteration=iteration, rewind=rewind, trackers={"tensorboard": {}})
         )
 
     def put(self, name, value):
-        self.storage.put_scalar(name, value)
-        self.unwritten[name, self.storage.iter] = value
-        self.storage.step()
+        self.unwritten[name, self.iteration] = value
+        self.iteration += 1
 
     def write(self):
-        points = self.reader.read(self.storage)
-        self.appender.append(*(Scalars(iteration=at, values=points[at]) for at in sorted(points)))
+        points = self.unwritten.items()
+        self.appender.append(*(Scalars(iteration=at, values={name: value}) for (name, at), value in points))
         self.expected |= self.unwritten
         self.unwritten = {}
 
@@ -70,7 +66,7 @@ class World:
         self.appender.path.write_bytes(content)
         for key in lost[content[before:].count(b"\n") :]:
             del self.expected[key]
-        resume = int(back * self.storage.iter)
+        resume = int(back * self.iteration)
         self.expected = {key: value for key, value in self.expected.items() if key[1] < resume}
         self.begin(resume, resume)
 

@@ -1,5 +1,6 @@
 """A cloned task's edits, in jobs that get the task as clearml-agent gives it: by CLEARML_TASK_ID."""
 
+import functools
 import os
 import shlex
 import sys
@@ -8,15 +9,17 @@ import pytest
 import torch
 from detectron2.config import LazyCall, get_cfg
 from detectron2.engine import DefaultTrainer, default_setup
+from detectron2.utils.events import EventStorage
 from omegaconf import OmegaConf
 
 import d2_tracking
 from d2_tracking.backends.clearml.description import script_section
-from d2_tracking.capture.config import ConfigSnapshot
-from d2_tracking.journal.records import Origin
+from d2_tracking.journal.folder import find_runs
+from d2_tracking.journal.records import Config, Origin
 from d2_tracking.journal.redaction import Redactor
 from tests.support import toy
 from tests.support.checks import only_run, warnings
+from tests.support.jobs import Starter
 
 SECRET = "s3cr3t-t0ken-value"
 
@@ -33,13 +36,32 @@ def lazy():
     return OmegaConf.create({"train": train, "optimizer": optimizer}, flags={"allow_objects": True})
 
 
+@pytest.fixture(scope="module")
+def recorded(tmp_path_factory):
+    """Gives the journal's record of the config that a function makes."""
+
+    @functools.cache
+    def record(make_config):
+        def job(gate):
+            with EventStorage() as storage:
+                storage.put_scalar("total_loss", 1)
+                d2_tracking.TensorBoardWriter(make_config(), drain_seconds=0).write()
+
+        with Starter(directory := tmp_path_factory.mktemp("config")) as start:
+            start.function(job).wait()
+        (folder,) = find_runs(directory / "out")
+        return next(record for record in folder.segments()[0].records() if isinstance(record, Config))
+
+    return record
+
+
 @pytest.fixture
-def clone(clearml):
+def clone(clearml, recorded):
     """Gives the environment of an edited clone of a task that recorded this config."""
 
-    def make(cfg, edits):
+    def make(make_config, edits):
         backend = clearml.open()
-        clearml.send(backend, next(ConfigSnapshot(cfg, Redactor()).records(0)))
+        clearml.send(backend, recorded(make_config))
         return as_agent(clearml.tracker, clearml.tracker.clone(backend.target.id, edits))
 
     return make
@@ -85,7 +107,7 @@ def test_edits_reach_a_trainer_with_no_default_setup_in_the_right_types(clone, s
         assert repr(found) == "[(5, 9), 1000, 1.0, '123', 7]"
         assert (cfg.SERVER, cfg.DATALOADER.NUM_WORKERS) == (yacs().SERVER, 11)
 
-    assert "SOLVER.STEPS = [5, 9]" in start.function(job, clone(yacs(), edits)).wait().output
+    assert "SOLVER.STEPS = [5, 9]" in start.function(job, clone(yacs, edits)).wait().output
 
 
 def test_edits_of_a_lazy_config_keep_its_interpolations(clone, start):
@@ -104,7 +126,7 @@ def test_edits_of_a_lazy_config_keep_its_interpolations(clone, start):
         assert (optimizer.momentum, optimizer.weight_decay, optimizer.foreach) == (0.5, 1e-4, None)
         assert (cfg.train.sizes, cfg.train.clip, optimizer._target_) == ([3], 2.5, torch.optim.SGD)
 
-    start.function(job, clone(lazy(), edits)).wait()
+    start.function(job, clone(lazy, edits)).wait()
 
 
 def test_a_bad_edit_is_an_error_that_names_it(clone, start):
@@ -114,7 +136,7 @@ def test_a_bad_edit_is_an_error_that_names_it(clone, start):
         "SOLVER.STEPS = 7 .* must be a list": "7",
         "Args/opts .* must be a list .*Non-existent key: NOPE": "['NOPE', 1]",
     }
-    environments = {message: clone(yacs(), {message.split()[0]: text}) for message, text in cases.items()}
+    environments = {message: clone(yacs, {message.split()[0]: text}) for message, text in cases.items()}
 
     def job(gate):
         for message, environment in environments.items():
@@ -126,7 +148,7 @@ def test_a_bad_edit_is_an_error_that_names_it(clone, start):
 
 
 def test_a_writer_alone_says_what_was_not_applied_and_a_clone_of_the_clone_keeps_it(clone, clearml, start):
-    tracker, env = clearml.tracker, clone(yacs(), {"SOLVER.GAMMA": "0.25"})
+    tracker, env = clearml.tracker, clone(yacs, {"SOLVER.GAMMA": "0.25"})
     task = env["CLEARML_TASK_ID"]
     file = tracker.task(task)["configuration"]["config.yaml"] | {"value": "SEED: 3"}
     tracker.call("tasks.edit_configuration", task=task, configuration=[file], force=True)
@@ -147,7 +169,7 @@ def test_an_edit_that_the_script_overwrites_is_named(clone, start):
         d2_tracking.init_clearml(cfg := yacs())
         toy.ToyTrainer("out", ["ClearMLWriter"], cfg=cfg).fit()
 
-    job = start.function(job, clone(yacs(), {"SOLVER.MAX_ITER": "60", "SEED": "4"})).wait()
+    job = start.function(job, clone(yacs, {"SOLVER.MAX_ITER": "60", "SEED": "4"})).wait()
     assert "not applied: SOLVER.MAX_ITER. The script sets them afterwards" in job.output
 
 

@@ -1,4 +1,7 @@
-"""No fault of a tracker, an uploader or a disk hurts training or loses a point."""
+"""No fault of a tracker, an uploader or a disk hurts training or loses a point.
+
+A fault that reaches a tracker's SDK is tested for each tracker. The others are tested once.
+"""
 
 import os
 import re
@@ -11,16 +14,18 @@ import pytest
 from d2_tracking import Run
 from tests.support import toy
 from tests.support.checks import (
+    WAITING,
     assert_delivered,
     assert_whole_run_arrived,
     only_run,
     wait_for_point,
     warnings,
 )
+from tests.support.silence import assert_ends_before_the_silence_is_reported
 from tests.support.waiting import wait_for
 
-WAITING = "its points wait on disk"
 RECOVERED = "has recovered"
+ONCE = pytest.mark.parametrize("tracker", ["clearml"], indirect=True)
 
 
 def test_a_server_that_is_down_at_the_start_and_again_later_gets_every_point(start, remote_tracker, tmp_path):
@@ -48,14 +53,34 @@ def test_a_server_that_is_down_at_the_start_and_again_later_gets_every_point(sta
     assert_whole_run_arrived(tracker, tmp_path / "out")
 
 
-def test_a_frozen_server_does_not_stall_training(start, remote_tracker, tmp_path):
-    tracker = remote_tracker
-    job = start.function(toy.job(tracker, pause_at=[25, 995], max_iter=1000, eval_period=200), tracker.env)
+def train_past_a_frozen_server(start, tracker):
+    """Returns the job at its last gate, after ten more writes, checkpoints and evaluations."""
+    job = start.function(toy.job(tracker, pause_at=[25, 45, 225], max_iter=240), tracker.env)
     job.reach(25)
     wait_for_point(tracker, 19)
-    tracker.proxy.freeze()
+    proxy = tracker.proxy
+    proxy.freeze(lambda path, body: proxy.held or tracker.carries_scalars(path, body))
     job.go()
-    job.reach(995)
+    job.reach(45)
+    request = wait_for(lambda: proxy.held, "scalars to be on their way")[0]
+    job.go()
+    job.reach(225)
+    assert request.is_awaited(), "training went on only after the uploader had given up"
+    assert WAITING not in job.output, "training went on only after the silence had been reported"
+    return job
+
+
+def test_a_frozen_server_does_not_stall_training(start, clearml_tracker, tmp_path):
+    job = train_past_a_frozen_server(start, clearml_tracker)
+    clearml_tracker.proxy.up()
+    job.go()
+    job.wait()
+    assert_whole_run_arrived(clearml_tracker, tmp_path / "out")
+
+
+def test_a_frozen_server_is_reported_once_and_so_is_its_return(start, remote_tracker, tmp_path):
+    tracker = remote_tracker
+    job = train_past_a_frozen_server(start, tracker)
     job.wait_for_output(WAITING)
     tracker.proxy.up()
     job.wait_for_output(RECOVERED)
@@ -89,10 +114,13 @@ def test_a_server_known_to_be_down_is_not_waited_for_and_sync_delivers(start, re
     }
 
 
-def test_the_wait_for_a_silent_server_is_bounded_and_the_exit_code_is_the_jobs(start, remote_tracker):
-    remote_tracker.proxy.freeze()
-    train = toy.job(remote_tracker, drain_seconds=1)
-    job = start.function(lambda gate: (train(gate), sys.exit(7)), remote_tracker.env)
+@ONCE
+def test_the_wait_for_a_silent_server_is_bounded_and_the_exit_code_is_the_jobs(start, tracker):
+    tracker.proxy.freeze()
+    train = toy.job(tracker, pause_at=[25], drain_seconds=1)
+    job = start.function(lambda gate: (train(gate), sys.exit(7)), tracker.env)
+    job.reach(25)
+    assert_ends_before_the_silence_is_reported(start, tracker, job)
     job.wait(7).wait_until_gone()
     assert "d2-tracking sync" in job.output
 
@@ -112,6 +140,7 @@ def test_wrong_credentials_are_named_and_sync_delivers_once_they_are_fixed(start
     assert_whole_run_arrived(tracker, tmp_path / "out")
 
 
+@ONCE
 def test_an_uploader_that_is_killed_or_stopped_is_replaced(start, tracker, tmp_path):
     job = start.function(toy.job(tracker, pause_at=[25, 45], max_iter=80), tracker.env)
     for gate, number in ((25, signal.SIGKILL), (45, signal.SIGSTOP)):
@@ -183,6 +212,7 @@ def test_a_task_stopped_as_non_responsive_is_started_again(start, clearml_tracke
     assert_whole_run_arrived(tracker, tmp_path / "out")
 
 
+@ONCE
 def test_points_wait_in_memory_while_the_disk_is_full(start, tracker, tmp_path):
     writer, project = tracker.writer, tracker.project
 
@@ -240,6 +270,7 @@ def test_a_disk_that_stays_full_leaves_the_true_status_and_a_count(start, clearm
     assert re.fullmatch(r"the disk never took its last [1-9]\d* records", Run.open(tmp_path / "out").reason)
 
 
+@ONCE
 def test_a_killed_rank_leaves_a_failed_run_with_all_it_wrote(start, tracker, tmp_path):
     def kill(trainer):
         if trainer.iter == 60:
@@ -257,7 +288,11 @@ def test_a_killed_rank_leaves_a_failed_run_with_all_it_wrote(start, tracker, tmp
     assert "killed" in tracker.status(run)[1]
 
 
-@pytest.mark.parametrize("where", ["model", "final evaluation"])
+@pytest.mark.parametrize(
+    ("tracker", "where"),
+    [("clearml", "model"), ("mlflow", "model"), ("wandb", "model"), ("tensorboard", "final evaluation")],
+    indirect=["tracker"],
+)
 def test_an_exception_fails_the_run_with_its_traceback(start, tracker, tmp_path, where):
     results = iter([{"bbox": {"AP": 1}}])
 

@@ -33,9 +33,11 @@ from tests.support.ranks import (
     plain_loop,
     start_ranks,
 )
+from tests.support.silence import assert_ends_before_the_silence_is_reported
 from tests.support.waiting import wait_for
 
 UNDER_WAY = "training is under way"
+NO_SERVER = {"CLEARML_API_HOST": "http://127.0.0.1:9"}
 
 
 def hooked(*extra, grace_seconds=25, **arguments):
@@ -251,13 +253,17 @@ def test_a_rank_terminated_because_another_crashed_has_failed(start, tmp_path):
     assert not (tmp_path / "out/last_checkpoint").exists()
 
 
-def test_the_wait_for_a_server_that_is_down_fits_into_the_grace_period(start, tmp_path):
+@pytest.mark.parametrize("server", ["silent", "down"])
+def test_the_wait_for_a_server_fits_into_the_grace_period(start, tmp_path, clearml_tracker, server):
     def train(gate):
         with d2_tracking.track("clearml", grace_seconds=3, drain_seconds=1000):
-            CountingTrainer(extra=[at(25, signalling(signal.SIGTERM))]).fit()
+            CountingTrainer(extra=[at(25, lambda: gate(25)), at(25, signalling(signal.SIGTERM))]).fit()
 
-    job = start.function(train).wait(143)
-    assert "d2-tracking sync" in job.output
+    clearml_tracker.proxy.freeze()
+    job = start.function(train, clearml_tracker.env | (NO_SERVER if server == "down" else {}))
+    job.reach(25)
+    assert_ends_before_the_silence_is_reported(start, clearml_tracker, job)
+    assert "d2-tracking sync" in job.wait(143).output
     assert last_checkpoint(tmp_path / "out")["iteration"] == 25
     assert_stopped(tmp_path, "SIGTERM")
 

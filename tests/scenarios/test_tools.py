@@ -1,6 +1,7 @@
 """`d2-tracking run` around detectron2's own tools, unchanged."""
 
 import json
+import os
 from pathlib import Path
 
 import detectron2
@@ -18,17 +19,17 @@ TTA = ["TEST.AUG.ENABLED", "True", "TEST.AUG.MIN_SIZES", "(60,)", "TEST.AUG.FLIP
 
 
 def run_tool(start, shapes, tool, ranks, *flags, opts=(), ours=()):
-    config, output = (
-        ("tiny_lazy.py", ["train.output_dir=out"]) if "lazy" in tool else ("tiny.yaml", ["OUTPUT_DIR", "out"])
-    )
-    arguments = [TOOLS / tool, "--num-gpus", ranks, "--config-file", shapes / config, *flags, *output, *opts]
-    job = start.warm("-m", "d2_tracking", "run", *tiny.coco_flags(shapes), *ours, *arguments)
+    config = shapes / ("tiny_lazy.py" if "lazy" in tool else "tiny.yaml")
+    wrap(start, [*tiny.coco_flags(shapes), *ours], tool, ranks, config, flags, opts)
+
+
+def wrap(start, ours, tool, ranks, config, flags=(), opts=(), env=None, fresh=False):
+    output = ["train.output_dir=out"] if "lazy" in tool else ["OUTPUT_DIR", "out"]
+    arguments = [TOOLS / tool, "--num-gpus", ranks, "--config-file", config, *flags, *output, *opts]
+    job = (start.script if fresh else start.warm)("-m", "d2_tracking", "run", *ours, *arguments, env=env)
     job.wait().wait_until_gone()
     assert "nothing was recorded" not in job.stderr
-    assert "detectron2.tracking WARNING" not in job.output + "".join(
-        f.read_text() for f in start.directory.glob("out/log.txt")
-    )
-    return job
+    assert "detectron2.tracking WARNING" not in job.output + (start.directory / "out/log.txt").read_text()
 
 
 @pytest.mark.parametrize(
@@ -77,6 +78,46 @@ def test_training_resuming_and_evaluating_make_one_run(
     assert [row["class"] for row in run.per_class("shapes_val")] == list(tiny.CLASSES)
     assert "Environment info" in tensorboard_tracker.log(run.id)
     assert "training data/instances per class" in tensorboard_tracker.texts(run.id)
+
+
+@pytest.mark.skipif(not os.environ.get("BCCD_DIR"), reason="BCCD_DIR does not name the BCCD data set")
+@pytest.mark.parametrize("tool", ["train_net.py", "plain_train_net.py", "lazyconfig_train_net.py"])
+def test_bccd_is_trained_resumed_and_evaluated_on_two_ranks_and_reads_back_from_three_trackers(
+    start, tmp_path, clearml_tracker, mlflow_tracker, tensorboard_tracker, tool
+):
+    data, lazy, plain = Path(os.environ["BCCD_DIR"]).resolve(), "lazy" in tool, "plain" in tool
+    trackers = [clearml_tracker, mlflow_tracker, tensorboard_tracker]
+    project = clearml_tracker.project
+    ours = ["--project", project, "--drain-seconds", 200]
+    ours += [word for tracker in trackers for word in ("--to", tracker.name)]
+    for split in ("train", "val"):
+        ours += ["--coco", f"bccd_{split}", data / f"{split}.json", data / "images"]
+    config = data / ("tiny_lazy.py" if lazy else "tiny_faster_rcnn.yaml")
+    env = clearml_tracker.env | mlflow_tracker.env
+    longer = ["train.max_iter=60"] if lazy else ["SOLVER.MAX_ITER", 60]
+    # An iteration that has a checkpoint and no evaluation yet. The trainers put their last one at 40.
+    checkpoint, opts = (29, ["SOLVER.CHECKPOINT_PERIOD", 10]) if plain else (39, [])
+    file = f"out/model_{checkpoint:07d}.pth"
+    weights = [f"train.init_checkpoint={file}"] if lazy else ["MODEL.WEIGHTS", file]
+
+    wrap(start, ours, tool, 2, config, opts=opts, env=env, fresh=True)
+    wrap(start, ours, tool, 2, config, ["--resume"], longer, env)
+    wrap(start, ours, tool, 2, config, ["--eval-only"], weights, env)
+
+    (status,) = start.status("out")
+    journal, stock = Run.open(tmp_path / "out").metrics(), stock_metrics(tmp_path / "out")
+    expected = {name: points for name, points in stock.items() if "loss" in name}
+    assert len(expected) == 5 and [at for at, _ in expected["total_loss"]] == [19, 39, 59]
+    scores = [name for name in journal if name.startswith("bbox/AP")]
+    assert len(scores) == 9 and journal["bbox/AP50"][-1][1] > 0
+    for name in scores:
+        # metrics.json lacks the evaluation of a checkpoint, and under the plain loop every evaluation.
+        expected[name] = journal[name] if plain else sorted([*stock[name], (39, dict(stock[name])[40])])
+        assert [at for at, _ in expected[name]] == ([19, 29, 39, 59] if plain else [19, 39, 40, 60])
+    for tracker in trackers:
+        run = only_run(tracker, project)
+        assert (tracker.status(run)[0], status["trackers"][tracker.name]["pending"]) == ("completed", 0)
+        assert_delivered(tracker, run, expected, expected)
 
 
 def test_test_time_augmentation_arrives_under_the_same_name_after_training_and_alone(start, shapes, tmp_path):

@@ -1,6 +1,8 @@
 """What is put into the storage is what each tracker shows."""
 
+import logging
 import math
+import time
 
 import numpy as np
 import torch
@@ -9,10 +11,12 @@ from detectron2.config import get_cfg
 from detectron2.engine import hooks
 from detectron2.utils.events import TensorboardXWriter
 
+import d2_tracking
 from d2_tracking import Run
 from tests.support import toy
 from tests.support.checks import assert_delivered, assert_points, find, only_run, wait_for_point
 from tests.support.jobs import stock_metrics
+from tests.support.waiting import wait_for
 
 ODD_NAMES = [
     "AR@100",
@@ -80,6 +84,51 @@ def test_every_kind_of_series_arrives_at_its_own_iterations(start, tracker, tmp_
     assert find(found, "machine/cpu_percent") and find(found, "machine/memory_used_gb")
 
 
+def test_machine_statistics_sit_on_written_iterations_when_the_first_step_is_minutes_late(
+    start, clearml_tracker, tmp_path
+):
+    tracker, project = clearml_tracker, clearml_tracker.project
+
+    def train(gate):
+        skipped, clock = [], time.monotonic
+        time.monotonic = lambda: clock() + sum(skipped)
+
+        def wait(label):
+            """Half a minute goes by, and the threads of tracking see that."""
+            skipped.append(30)
+            logging.getLogger("detectron2.mine").info("Waiting at %s", label)
+            gate(label)
+
+        def batches():
+            for number in range(10):
+                wait(f"start {number}")
+            yield from iter(int, 1)
+
+        with d2_tracking.track("clearml", project=project):
+            pause = lambda trainer: trainer.iter in (10, 25, 30, 45) and wait(f"step {trainer.iter}")  # noqa: E731
+            toy.ToyTrainer("out", max_iter=60, each_step=pause, data=batches()).fit()
+
+    def sampled():
+        return [at for at, _ in find(tracker.scalars(only_run(tracker)), "machine/cpu_percent")]
+
+    job = start.function(train, tracker.env)
+    stops = {f"start {number}": [] for number in range(10)}
+    for label, expected in (
+        stops | {"step 10": [], "step 25": [19], "step 30": [19], "step 45": [19, 39]}
+    ).items():
+        job.reach(label)
+        wait_for(lambda label=label: f"Waiting at {label}" in tracker.log(only_run(tracker)), label)
+        wait_for(lambda expected=expected: len(sampled()) >= len(expected), "machine statistics")
+        assert sampled() == expected
+        job.go()
+    job.wait()
+
+    metrics = Run.open(tmp_path / "out").metrics()
+    for name in (name for name in metrics if name.startswith("machine/")):
+        assert [at for at, _ in metrics[name]] == sampled()
+    assert sampled() in ([19, 39], [19, 39, 59], [19, 39, 60])
+
+
 def test_each_of_120_images_shows_at_its_iteration_across_a_restart(start, tracker, tmp_path):
     writer, project = tracker.writer, tracker.project
     title = "Left: GT bounding boxes;  Right: Predicted proposals"
@@ -109,7 +158,6 @@ def test_a_big_config_and_the_log_arrive_and_a_token_does_not(start, tracker, tm
     writer, project = tracker.writer, tracker.project
 
     def train(gate):
-        import logging
         import sys
 
         cfg = get_cfg()

@@ -6,6 +6,8 @@ from d2_tracking import Run
 
 from .waiting import wait_for
 
+WAITING = "its points wait on disk"
+
 
 def find(series, name):
     """The one series whose name in the tracker ends with detectron2's."""

@@ -151,7 +151,11 @@ class Starter(contextlib.AbstractContextManager):
 
     @staticmethod
     def _environment(job, env):
-        return {**os.environ, **{name: str(value) for name, value in (env or {}).items()}, warm.MARK: job.mark}
+        return {
+            **os.environ,
+            **{name: str(value) for name, value in (env or {}).items()},
+            warm.MARK: job.mark,
+        }
 
 
 def _run(function, pipe, warm_ranks, *where):

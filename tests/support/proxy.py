@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import select
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,10 +11,22 @@ from urllib.parse import urlsplit
 _HOP_HEADERS = {"connection", "content-length", "keep-alive", "transfer-encoding"}
 
 
+class HeldRequest:
+    def __init__(self, connection):
+        self._connection = connection
+
+    def is_awaited(self):
+        """Whether its client still waits for the reply. One that gives up hangs up."""
+        watcher = select.poll()
+        watcher.register(self._connection, select.POLLRDHUP)
+        return not watcher.poll(0)
+
+
 class FaultyProxy:
     def __init__(self, upstream):
         self.upstream = urlsplit(upstream)
         self.requests = []  # The path of each request received.
+        self.held = []  # A `HeldRequest` for each that the latest freeze has caught, oldest first.
         self.lost_replies = 0
         self.reject_credentials = False
         self._lose = None
@@ -44,7 +57,7 @@ class FaultyProxy:
 
     def freeze(self, matches=lambda path, body: True):
         """Accept matching requests, and pass none on until `up`."""
-        self._holds = matches
+        self._holds, self.held = matches, []
         self._thawed.clear()
 
     def lose_reply(self, matches):
@@ -69,6 +82,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = self._body()
         proxy.requests.append(self.path)
         if not proxy._thawed.is_set() and proxy._holds(self.path, body):
+            proxy.held.append(HeldRequest(self.connection))
             proxy._thawed.wait()
         with contextlib.suppress(OSError, http.client.HTTPException):
             if proxy.reject_credentials:

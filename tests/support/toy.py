@@ -38,10 +38,11 @@ class ToyTrainer(SimpleTrainer):
         each_step=None,
         evaluate=None,
         cfg=None,
+        data=None,
         **options,
     ):
         model = Line(offset)
-        super().__init__(model, iter(int, 1), torch.optim.SGD(model.parameters(), lr=0.01))
+        super().__init__(model, data or iter(int, 1), torch.optim.SGD(model.parameters(), lr=0.01))
         self.cfg = cfg or get_cfg()
         self.cfg.OUTPUT_DIR, self.cfg.SOLVER.MAX_ITER = str(output_dir), max_iter
         setup_logger(str(output_dir), color=False)
