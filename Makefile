@@ -3,7 +3,10 @@ BIN := .conda/bin
 # What activating the environment would do, for the commands that tests and examples start.
 RUN := PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONNOUSERSITE=1
 
-.PHONY: env demo test lint bench
+# More workers than the two cores that this is sized for, since many tests wait for a server or a signal.
+PYTEST := $(RUN) $(BIN)/python -m pytest --dist loadgroup
+
+.PHONY: env demo test test-slow lint bench
 
 env:
 	@python3 tools/make_env.py
@@ -12,7 +15,10 @@ demo: env
 	$(RUN) $(BIN)/python projects/Quickstart/train.py
 
 test: env
-	$(RUN) $(BIN)/python -m pytest -n 3 --dist loadgroup
+	$(PYTEST) -n 3 -m "not slow"
+
+test-slow: env
+	$(PYTEST) -n 4 -m slow
 
 lint: env
 	$(BIN)/ruff check

@@ -4,10 +4,13 @@ import shutil
 import zipfile
 from email import message_from_bytes
 
+import pytest
+
 import d2_tracking
 from tests.support.jobs import ROOT
 
 
+@pytest.mark.slow
 def test_the_wheel_is_whole_and_leaves_torch_and_detectron2_alone(start, tmp_path):
     shutil.copytree(ROOT / "d2_tracking", tmp_path / "source/d2_tracking")
     for name in ("pyproject.toml", "README.md"):

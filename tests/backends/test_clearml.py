@@ -243,6 +243,7 @@ def test_models_go_to_the_tasks_output_uri_or_else_the_configured_default(clearm
     assert tracker.download(uri) == b"final"
 
 
+@pytest.mark.slow
 def test_an_uploader_ignores_an_inherited_task_and_loads_neither_torch_nor_a_task(clearml, origin, tmp_path):
     other = clearml.open().target.id
     code = f"""

@@ -126,6 +126,7 @@ with open("read.json", "w") as file:
 """
 
 
+@pytest.mark.slow
 def test_the_sdks_own_task_logger_and_models_work_against_the_server(clearml_tracker, tmp_path):
     tracker = clearml_tracker
     weights = uuid.uuid4().hex

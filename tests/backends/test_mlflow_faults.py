@@ -114,6 +114,7 @@ def test_files_outlast_a_broken_artifact_store_and_their_uploader(rig, mlflow_se
     assert rig.tracker.config_text(rig.target.id) == "A: 1"
 
 
+@pytest.mark.slow
 def test_the_default_store_is_in_the_jobs_directory_wherever_sync_runs(rig, tmp_path, monkeypatch):
     job, elsewhere = tmp_path / "my job", tmp_path / "elsewhere"
     job.mkdir()

@@ -31,7 +31,7 @@ def scalars(name, *points):
     return [r.Scalars(iteration=at, values={name: value}) for at, value in points]
 
 
-@pytest.mark.parametrize("rust_loader", ["true", "false"])
+@pytest.mark.parametrize("rust_loader", ["true", pytest.param("false", marks=pytest.mark.slow)])
 def test_a_running_tensorboard_follows_a_resume_and_a_late_evaluation(start, tmp_path, rust_loader):
     folder = RunFolder.new(tmp_path)
     curve = {"label": "cat", "positives": 4, "thresholds": [0.1, 0.5], "tp": [3, 2], "fp": [4, 0]}

@@ -3,6 +3,7 @@
 import json
 import math
 
+import pytest
 from PIL import Image as Picture
 
 from d2_tracking.journal import lines
@@ -10,6 +11,8 @@ from d2_tracking.journal import records as r
 from d2_tracking.journal.fingerprint import fingerprint
 from d2_tracking.journal.folder import RunFolder
 from tests.support import checks, toy
+
+pytestmark = pytest.mark.slow
 
 ODD = "<b>a|b</b>"
 NAMES = ["loss", "iteration", "_step", "_timestamp", "series/iteration", "AP*", "a.b"]

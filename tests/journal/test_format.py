@@ -45,6 +45,7 @@ def test_a_format_1_journal_opens_whole(released):
     )
 
 
+@pytest.mark.slow
 def test_a_format_1_journal_is_delivered(released, start, tracker):
     start.cli("sync", released, "--to", tracker.name, "--new-run", env=tracker.env)
     run = start.status(released)[0]["trackers"][tracker.name]["id"]

@@ -11,6 +11,8 @@ from d2_tracking import Run
 from tests.support.checks import assert_delivered, only_run
 from tests.support.clearml_server import agent
 
+pytestmark = pytest.mark.slow
+
 SECRET = "s3cr3t-t0ken-value"
 
 LAZY_SCRIPT = """

@@ -88,6 +88,7 @@ def config_at_build(cfg):
     return built.value.args[0]
 
 
+@pytest.mark.slow
 def test_edits_reach_a_trainer_with_no_default_setup_in_the_right_types(clone, start):
     edits = {
         "SOLVER.STEPS": "[5, 9]",
@@ -110,6 +111,7 @@ def test_edits_reach_a_trainer_with_no_default_setup_in_the_right_types(clone, s
     assert "SOLVER.STEPS = [5, 9]" in start.function(job, clone(yacs, edits)).wait().output
 
 
+@pytest.mark.slow
 def test_edits_of_a_lazy_config_keep_its_interpolations(clone, start):
     edits = {
         "optimizer.lr": "0.5",
@@ -129,6 +131,7 @@ def test_edits_of_a_lazy_config_keep_its_interpolations(clone, start):
     start.function(job, clone(lazy, edits)).wait()
 
 
+@pytest.mark.slow
 def test_a_bad_edit_is_an_error_that_names_it(clone, start):
     cases = {
         "SOLVER.MAX_ITER = many under Hyperparameters, Config, but it must be a whole number": "many",
@@ -147,6 +150,7 @@ def test_a_bad_edit_is_an_error_that_names_it(clone, start):
     start.function(job).wait()
 
 
+@pytest.mark.slow
 def test_a_writer_alone_says_what_was_not_applied_and_a_clone_of_the_clone_keeps_it(clone, clearml, start):
     tracker, env = clearml.tracker, clone(yacs, {"SOLVER.GAMMA": "0.25"})
     task = env["CLEARML_TASK_ID"]
@@ -164,6 +168,7 @@ def test_a_writer_alone_says_what_was_not_applied_and_a_clone_of_the_clone_keeps
     start.function(job, as_agent(tracker, tracker.clone(task))).wait()
 
 
+@pytest.mark.slow
 def test_an_edit_that_the_script_overwrites_is_named(clone, start):
     def job(gate):
         d2_tracking.init_clearml(cfg := yacs())
@@ -191,6 +196,7 @@ def test_a_redacted_argument_is_not_replayed(given, replayed):
     assert shlex.split(script_section(origin)["entry_point"]) == ["train.py", *replayed.split()]
 
 
+@pytest.mark.slow
 def test_a_script_that_holds_a_secret_is_left_out_with_a_warning(clearml_tracker, start, tmp_path):
     (tmp_path / "train.py").write_text(f"cfg.SERVER = {yacs().SERVER!r}\n")
     train = toy.job(clearml_tracker)

@@ -22,6 +22,8 @@ from tests.support import toy
 from tests.support.checks import assert_delivered, assert_whole_run_arrived, only_run, warnings
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def tracker(clearml_tracker):

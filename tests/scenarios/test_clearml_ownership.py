@@ -13,6 +13,8 @@ from d2_tracking import Run
 from tests.support import toy
 from tests.support.checks import assert_delivered, only_run, wait_for_point
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("clearml_train.py")
 
 

@@ -28,6 +28,7 @@ RECOVERED = "has recovered"
 ONCE = pytest.mark.parametrize("tracker", ["clearml"], indirect=True)
 
 
+@pytest.mark.slow
 def test_a_server_that_is_down_at_the_start_and_again_later_gets_every_point(start, remote_tracker, tmp_path):
     tracker = remote_tracker
     tracker.proxy.down()
@@ -78,6 +79,7 @@ def test_a_frozen_server_does_not_stall_training(start, clearml_tracker, tmp_pat
     assert_whole_run_arrived(clearml_tracker, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_frozen_server_is_reported_once_and_so_is_its_return(start, remote_tracker, tmp_path):
     tracker = remote_tracker
     job = train_past_a_frozen_server(start, tracker)
@@ -91,8 +93,10 @@ def test_a_frozen_server_is_reported_once_and_so_is_its_return(start, remote_tra
     assert_whole_run_arrived(tracker, tmp_path / "out")
 
 
-def test_a_server_known_to_be_down_is_not_waited_for_and_sync_delivers(start, remote_tracker, tmp_path):
-    tracker = remote_tracker
+@pytest.mark.slow
+@pytest.mark.parametrize("tracker", ["clearml", "wandb"], indirect=True)
+def test_a_server_known_to_be_down_is_not_waited_for_and_sync_delivers(start, tracker, tmp_path):
+    """ClearML confirms a batch in its reply, as MLflow does. W&B confirms later."""
     tracker.proxy.down()
     train = toy.job(tracker, pause_at=[25], drain_seconds=100_000)
     job = start.function(lambda gate: (train(gate), sys.exit(0)), tracker.env)
@@ -125,6 +129,7 @@ def test_the_wait_for_a_silent_server_is_bounded_and_the_exit_code_is_the_jobs(s
     assert "d2-tracking sync" in job.output
 
 
+@pytest.mark.slow
 def test_wrong_credentials_are_named_and_sync_delivers_once_they_are_fixed(start, remote_tracker, tmp_path):
     tracker = remote_tracker
     tracker.proxy.reject_credentials = True
@@ -140,6 +145,7 @@ def test_wrong_credentials_are_named_and_sync_delivers_once_they_are_fixed(start
     assert_whole_run_arrived(tracker, tmp_path / "out")
 
 
+@pytest.mark.slow
 @ONCE
 def test_an_uploader_that_is_killed_or_stopped_is_replaced(start, tracker, tmp_path):
     job = start.function(toy.job(tracker, pause_at=[25, 45], max_iter=80), tracker.env)
@@ -187,15 +193,18 @@ def lose_the_run(start, tracker, tmp_path, how):
     return lost
 
 
+@pytest.mark.slow
 def test_a_deleted_run_is_said_once_and_sync_can_deliver_to_a_new_one(start, remote_tracker, tmp_path):
     lose_the_run(start, remote_tracker, tmp_path, remote_tracker.delete)
 
 
+@pytest.mark.slow
 def test_a_published_task_is_never_reopened(start, clearml_tracker, tmp_path):
     published = lose_the_run(start, clearml_tracker, tmp_path, clearml_tracker.publish)
     assert clearml_tracker.status(published)[0] == "published"
 
 
+@pytest.mark.slow
 def test_a_task_stopped_as_non_responsive_is_started_again(start, clearml_tracker, tmp_path):
     tracker = clearml_tracker
     job = start.function(toy.job(tracker, pause_at=[25]), tracker.env)
@@ -212,6 +221,7 @@ def test_a_task_stopped_as_non_responsive_is_started_again(start, clearml_tracke
     assert_whole_run_arrived(tracker, tmp_path / "out")
 
 
+@pytest.mark.slow
 @ONCE
 def test_points_wait_in_memory_while_the_disk_is_full(start, tracker, tmp_path):
     writer, project = tracker.writer, tracker.project
@@ -250,6 +260,7 @@ def test_points_wait_in_memory_while_the_disk_is_full(start, tracker, tmp_path):
     assert_whole_run_arrived(tracker, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_disk_that_stays_full_leaves_the_true_status_and_a_count(start, clearml_tracker, tmp_path):
     def fill(trainer):
         if trainer.iter == 25:
@@ -288,6 +299,7 @@ def test_a_killed_rank_leaves_a_failed_run_with_all_it_wrote(start, tracker, tmp
     assert "killed" in tracker.status(run)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tracker", "where"),
     [("clearml", "model"), ("mlflow", "model"), ("wandb", "model"), ("tensorboard", "final evaluation")],
@@ -309,6 +321,7 @@ def test_an_exception_fails_the_run_with_its_traceback(start, tracker, tmp_path,
     assert "Traceback" in Run.open(tmp_path / "out").reason
 
 
+@pytest.mark.slow
 def test_four_trackers_get_the_same_points_while_one_is_down(
     start, tmp_path, clearml_tracker, mlflow_tracker, tensorboard_tracker, wandb_tracker, shapes
 ):

@@ -56,6 +56,7 @@ def test_a_rank_alone_in_a_collective_is_named_and_the_job_aborted(start, tmp_pa
     assert run.status == "failed" and headline(report) in run.reason
 
 
+@pytest.mark.slow
 def test_a_blocked_loader_is_reported_once_and_so_is_its_return(start, tmp_path):
     def train(gate):
         def batches():
@@ -88,6 +89,7 @@ def test_a_blocked_loader_is_reported_once_and_so_is_its_return(start, tmp_path)
     assert Run.open(tmp_path / "out").status == "completed"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stopped", [1, 0])
 def test_a_stopped_rank_is_named(start, tmp_path, stopped):
     """Rank 0 hosts the store here, so without it the other has to speak up alone."""
@@ -108,6 +110,7 @@ def test_a_stopped_rank_is_named(start, tmp_path, stopped):
     assert Run.open(tmp_path / "out").status == "completed"
 
 
+@pytest.mark.slow
 def test_a_rank_that_holds_the_gil_is_named(start):
     def hold_the_gil():
         ctypes.PyDLL(None).sleep(1000)
@@ -117,6 +120,7 @@ def test_a_rank_that_holds_the_gil_is_named(start):
     assert first.startswith("rank 1 does not answer") and "holding the GIL" in first
 
 
+@pytest.mark.slow
 def test_a_slow_start_and_a_slow_evaluation_are_not_hangs(start, tmp_path):
     def train(gate):
         class Slow(DatasetEvaluator):
@@ -148,6 +152,7 @@ def block_at_21(step):
         threading.Event().wait()
 
 
+@pytest.mark.slow
 def test_a_plain_loop_is_watched_off_the_main_thread_and_idle_time_is_not(start, tmp_path):
     def train():
         with d2_tracking.track(hang_seconds=1, on_hang="abort"):

@@ -54,6 +54,7 @@ def srun(rank, tasks, nodes):
     }
 
 
+@pytest.mark.slow
 def test_a_taken_port_is_avoided_and_nothing_is_left_behind(start, tmp_path):
     with socket.create_server(("", 0)) as taken:
         url = f"tcp://127.0.0.1:{(port := taken.getsockname()[1])}"
@@ -72,6 +73,7 @@ def test_a_taken_port_is_avoided_and_nothing_is_left_behind(start, tmp_path):
     assert_quiet(job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "code", "reason"),
     [(signal.SIGTERM, 143, "SIGTERM"), (signal.SIGKILL, -9, "the launcher was killed")],
@@ -96,6 +98,7 @@ def test_the_run_has_the_traceback_of_the_rank_that_raised(start, tmp_path, rank
     job.wait_until_gone()
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_and_its_workers_go_with_it(start, tmp_path):
     job = start.warm(*TWO_RANKS, *WRITER, "--workers", 1, "--trouble", "die", 1, 25).wait(1)
     assert "rank 1 was killed by SIGKILL" in job.stderr
@@ -104,6 +107,7 @@ def test_a_killed_rank_is_named_and_its_workers_go_with_it(start, tmp_path):
     job.wait_until_gone()
 
 
+@pytest.mark.slow
 def test_two_machines_with_their_own_directories_make_one_run(start, tmp_path):
     flags = ["--num-gpus", 2, "--num-machines", 2, "--dist-url", f"tcp://127.0.0.1:{free_port()}", "--track"]
     jobs = [start.warm(SCRIPT, *flags, "--machine-rank", n, "--output", f"machine{n}") for n in (0, 1)]
@@ -115,6 +119,7 @@ def test_two_machines_with_their_own_directories_make_one_run(start, tmp_path):
     assert len(runs(tmp_path)) == 1 and Run.open(tmp_path / "machine0").status == "completed"
 
 
+@pytest.mark.slow
 def test_a_failure_on_another_machine_reaches_a_stuck_rank_0(start, tmp_path):
     flags = ["--num-machines", 2, "--dist-url", f"tcp://127.0.0.1:{free_port()}", *WRITER]
     flags += ["--trouble", "block", 0, 25, "--trouble", "raise", 1, 25]
@@ -124,6 +129,7 @@ def test_a_failure_on_another_machine_reaches_a_stuck_rank_0(start, tmp_path):
     assert_failed_first(tmp_path / "machine0", 1)
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_script_joins_and_the_first_failure_is_recorded(start, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_port", free_port()]
     start.warm(*torchrun, SCRIPT, "--num-gpus", 2, "--track", "--trouble", "raise", 1, 25).wait(1)
@@ -132,6 +138,7 @@ def test_under_torchrun_the_script_joins_and_the_first_failure_is_recorded(start
     assert_failed_first(tmp_path / "out", 1)
 
 
+@pytest.mark.slow
 def test_the_tasks_of_srun_join_each_other(start, tmp_path):
     url = f"tcp://127.0.0.1:{free_port()}"
 
@@ -150,6 +157,7 @@ def test_the_tasks_of_srun_join_each_other(start, tmp_path):
     assert len(runs(tmp_path)) == 1 and Run.open(tmp_path / "out").status == "completed"
 
 
+@pytest.mark.slow
 def test_srun_with_one_task_a_machine_spawns_and_exit_codes_pass_through(start, tmp_path):
     url = f"tcp://127.0.0.1:{free_port()}"
 
@@ -167,6 +175,7 @@ def test_srun_with_one_task_a_machine_spawns_and_exit_codes_pass_through(start, 
     assert_quiet(*jobs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last_step", [False, True])
 def test_under_track_a_failure_reaches_the_run_with_no_launcher_at_all(start, tmp_path, last_step):
     """After a failure in the last step, detectron2 goes on to evaluate."""
@@ -236,6 +245,7 @@ def cell(steps):
 """
 
 
+@pytest.mark.slow
 def test_a_notebook_launches_what_its_cells_define_and_survives_an_interrupt(tmp_path, shapes):
     manager, client = start_new_kernel(startup_timeout=120, cwd=str(tmp_path))
 

@@ -8,6 +8,8 @@ from tests.support.toy import ToyTrainer, pausing
 from tests.support.trackers.mlflow import MLflowUnderTest
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 # Generous, so that a loaded machine still delivers everything before the job ends.
 PATIENT = {"drain_seconds": 200}
 

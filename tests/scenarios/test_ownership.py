@@ -8,6 +8,8 @@ from d2_tracking import Run
 from tests.support.checks import assert_delivered, only_run
 from tests.support.jobs import Starter, stock_metrics
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["total_loss", "loss_cls", "loss_rpn_loc", "lr", "bbox/AP", "bbox/AP50"]
 
 

@@ -3,9 +3,12 @@
 import shutil
 
 import nbformat
+import pytest
 
 from d2_tracking import Run
 from tests.support.jobs import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_notebook_runs_in_a_real_kernel(start, tmp_path):

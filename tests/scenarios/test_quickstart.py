@@ -7,6 +7,8 @@ from d2_tracking import Run
 from tests.support.checks import find
 from tests.support.jobs import ROOT, stock_metrics
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = ROOT / "projects/Quickstart/train.py"
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 

@@ -25,6 +25,7 @@ from tests.support.checks import (
 from tests.support.waiting import wait_for
 
 
+@pytest.mark.slow
 def test_a_job_that_dies_and_resumes_twice_is_one_run(start, tracker, tmp_path):
     out = tmp_path / "out"
 
@@ -91,6 +92,7 @@ def test_a_moved_output_directory_finds_its_run_in_a_journal_elsewhere(start, te
     assert [at for at, _ in Run.open(tmp_path / "moved").metrics()["total_loss"]] == [19, 39]
 
 
+@pytest.mark.slow
 def test_two_copies_of_an_output_directory_both_deliver_their_points(start, wandb_tracker, tmp_path):
     tracker = wandb_tracker
     start.function(toy.job(tracker, max_iter=20), tracker.env).wait()
@@ -103,7 +105,9 @@ def test_two_copies_of_an_output_directory_both_deliver_their_points(start, wand
     assert [int(loss) // 100 for at, loss in found if at == 39] == [1, 2]
 
 
-def test_training_twice_in_one_directory_makes_two_runs(start, tracker, tmp_path):
+@pytest.mark.slow
+def test_training_twice_in_one_directory_makes_two_runs(start, clearml_tracker, tmp_path):
+    tracker = clearml_tracker
     once, again = toy.job(tracker, offset=100), toy.job(tracker, offset=200, max_iter=20)
     start.function(lambda gate: (once(gate), again(gate)), tracker.env).wait()
 
@@ -116,8 +120,9 @@ def test_training_twice_in_one_directory_makes_two_runs(start, tracker, tmp_path
         assert_delivered(tracker, run["trackers"][tracker.name]["id"], expected)
 
 
-def test_three_offline_segments_sync_into_one_run(start, remote_tracker, tmp_path):
-    tracker = remote_tracker
+@pytest.mark.slow
+def test_three_offline_segments_sync_into_one_run(start, mlflow_tracker, tmp_path):
+    tracker = mlflow_tracker  # It would show a point that was sent twice.
     for max_iter in (40, 80, 120):
         tracker.proxy.down()
         start.function(toy.job(tracker, max_iter=max_iter, resume=True, drain_seconds=0), tracker.env).wait()
@@ -148,6 +153,7 @@ def evaluation(tracker, checkpoint, score):
     return evaluate
 
 
+@pytest.mark.slow
 def test_a_checkpoint_evaluated_during_and_after_training_joins_its_run(start, tracker, tmp_path):
     job = start.function(toy.job(tracker, pause_at=[65], max_iter=80, eval_period=60), tracker.env)
     job.reach(65)
@@ -162,6 +168,7 @@ def test_a_checkpoint_evaluated_during_and_after_training_joins_its_run(start, t
     assert_whole_run_arrived(tracker, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_checkpoints_rewritten_or_pruned_during_an_upload_arrive_whole(start, remote_tracker, tmp_path):
     tracker = remote_tracker
     writer, project = tracker.writer, tracker.project
@@ -201,9 +208,10 @@ def test_checkpoints_rewritten_or_pruned_during_an_upload_arrive_whole(start, re
     assert "removed before its upload" in start.cli("status", "out").output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("elsewhere", [False, True])
-def test_sync_repairs_the_status_of_a_run_whose_machine_died(start, mlflow_tracker, tmp_path, elsewhere):
-    tracker = mlflow_tracker
+def test_sync_repairs_the_status_of_a_run_whose_machine_died(start, clearml_tracker, tmp_path, elsewhere):
+    tracker = clearml_tracker
     train = toy.job(tracker, pause_at=[25])
 
     def on_another_machine(gate):

@@ -95,6 +95,7 @@ def test_a_signal_to_one_rank_stops_all(start, tmp_path):
     assert_stopped(tmp_path, "SIGUSR1")
 
 
+@pytest.mark.slow
 def test_loader_workers_that_die_of_the_signal_do_not_break_the_save(start, tmp_path):
     def train(gate):
         loader = torch.utils.data.DataLoader(Numbers(0.05), num_workers=1, multiprocessing_context="fork")
@@ -109,6 +110,7 @@ def test_loader_workers_that_die_of_the_signal_do_not_break_the_save(start, tmp_
     assert_stopped(tmp_path, "SIGTERM")
 
 
+@pytest.mark.slow
 def test_a_signal_during_evaluation_breaks_it_off_and_saves(start, tmp_path):
     def slow_model(inputs):
         print("evaluating", flush=True)
@@ -126,6 +128,7 @@ def test_a_signal_during_evaluation_breaks_it_off_and_saves(start, tmp_path):
     assert_stopped(tmp_path, "SIGTERM")
 
 
+@pytest.mark.slow
 def test_rank_0_saves_while_its_evaluation_waits_for_another_rank(start, tmp_path):
     def evaluate():
         if comm.get_rank() == 1:
@@ -141,6 +144,7 @@ def test_rank_0_saves_while_its_evaluation_waits_for_another_rank(start, tmp_pat
     assert_stopped(tmp_path, "SIGTERM")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["swapped back", "left in", "left in after a periodic save"])
 def test_weights_that_an_evaluation_swapped_in_are_never_saved(start, tmp_path, case):
     def train(gate):
@@ -164,6 +168,7 @@ def test_weights_that_an_evaluation_swapped_in_are_never_saved(start, tmp_path, 
     assert_stopped(tmp_path, "SIGTERM")
 
 
+@pytest.mark.slow
 def test_a_loop_that_evaluates_after_stepping_its_storage_skips_no_iteration(start, tmp_path):
     def interrupted(inputs):
         signalling(signal.SIGTERM)()
@@ -182,6 +187,7 @@ def test_a_loop_that_evaluates_after_stepping_its_storage_skips_no_iteration(sta
     assert last_checkpoint(tmp_path / "out")["iteration"] == 9
 
 
+@pytest.mark.slow
 def test_a_rank_that_comes_free_while_it_leaves_does_not_reopen_the_run(start, tmp_path):
     def train(gate):
         def stuck():
@@ -206,6 +212,7 @@ def test_a_rank_that_comes_free_while_it_leaves_does_not_reopen_the_run(start, t
     assert_stopped(tmp_path, "SIGTERM")
 
 
+@pytest.mark.slow
 def test_a_signal_during_a_hang_still_ends_every_rank(start, tmp_path):
     def train(gate):
         block = at(25, lambda: (print("stuck", flush=True), threading.Event().wait()), rank=1)
@@ -218,6 +225,7 @@ def test_a_signal_during_a_hang_still_ends_every_rank(start, tmp_path):
     assert_stopped(tmp_path, "SIGTERM")
 
 
+@pytest.mark.slow
 def test_a_second_interrupt_leaves_at_once_and_spoils_no_checkpoint(start, tmp_path):
     class NeverSaved:
         def __reduce__(self):
@@ -237,6 +245,7 @@ def test_a_second_interrupt_leaves_at_once_and_spoils_no_checkpoint(start, tmp_p
     assert_stopped(tmp_path, "SIGINT")
 
 
+@pytest.mark.slow
 def test_a_rank_terminated_because_another_crashed_has_failed(start, tmp_path):
     def train(gate):
         hooked(at(5, lambda: gate("blocked")), at(5, lambda: gate("blocked"), rank=1)).fit()
@@ -253,6 +262,7 @@ def test_a_rank_terminated_because_another_crashed_has_failed(start, tmp_path):
     assert not (tmp_path / "out/last_checkpoint").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server", ["silent", "down"])
 def test_the_wait_for_a_server_fits_into_the_grace_period(start, tmp_path, clearml_tracker, server):
     def train(gate):
@@ -268,6 +278,7 @@ def test_the_wait_for_a_server_fits_into_the_grace_period(start, tmp_path, clear
     assert_stopped(tmp_path, "SIGTERM")
 
 
+@pytest.mark.slow
 def test_abort_in_clearml_acts_as_sigterm(start, tmp_path, clearml_tracker):
     def train(gate):
         with d2_tracking.track("clearml", project=project):
@@ -284,6 +295,7 @@ def test_abort_in_clearml_acts_as_sigterm(start, tmp_path, clearml_tracker):
     assert clearml_tracker.status(run)[0] == "stopped"
 
 
+@pytest.mark.slow
 def test_abort_with_only_a_writer_ends_all_ranks_quietly(start, tmp_path, clearml_tracker):
     flags = [
         "--num-gpus",
@@ -305,6 +317,7 @@ def test_abort_with_only_a_writer_ends_all_ranks_quietly(start, tmp_path, clearm
     assert clearml_tracker.status(run)[0] == "stopped"
 
 
+@pytest.mark.slow
 def test_a_launched_job_survives_hangup_under_nohup_and_saves_when_every_pid_is_signalled(start, tmp_path):
     flags = ["--num-gpus", 2, "--dist-url", "auto", "--steps", FOREVER, "--workers", 1, "--track"]
     job = start.script(launched.__file__, *flags, prefix=["nohup"])
@@ -330,6 +343,7 @@ def test_the_launcher_passes_an_interrupt_on(start, tmp_path):
     assert_stopped(tmp_path, "SIGINT")
 
 
+@pytest.mark.slow
 def test_a_hangup_of_torchrun_saves_and_says_how_to_detach(start, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_port", free_port()]
     job = start.warm(*torchrun, launched.__file__, "--track", "--steps", FOREVER, "--workers", 1)
@@ -357,6 +371,7 @@ def test_in_a_shell_an_interrupt_saves_and_is_a_keyboard_interrupt(start, tmp_pa
     assert Run.open(tmp_path / "out").status == "completed"
 
 
+@pytest.mark.slow
 def test_an_interrupt_ends_the_wait_for_delivery_and_leaves_the_run_completed(
     start, tmp_path, clearml_tracker
 ):

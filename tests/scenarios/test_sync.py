@@ -5,12 +5,15 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from d2_tracking import Run
 from tests.support import toy
 from tests.support.checks import assert_whole_run_arrived, only_run, wait_for_point
 from tests.support.waiting import wait_for
 
 
+@pytest.mark.slow
 def test_a_finished_run_goes_to_a_new_tracker_despite_interruptions(start, remote_tracker, tmp_path):
     tracker = remote_tracker
     start.function(toy.job(tracker, writer="TensorBoardWriter", max_iter=200)).wait()
@@ -36,6 +39,7 @@ def test_a_finished_run_goes_to_a_new_tracker_despite_interruptions(start, remot
     assert set(Run.open(tmp_path / "out").urls) == {"tensorboard", tracker.name}
 
 
+@pytest.mark.slow
 def test_sync_beside_a_live_job_adds_no_duplicate(start, mlflow_tracker, tmp_path):
     job = start.function(toy.job(mlflow_tracker, pause_at=[45], max_iter=80), mlflow_tracker.env)
     job.reach(45)
@@ -56,6 +60,7 @@ def test_a_reader_that_leaves_early_causes_no_traceback(start, tensorboard_track
     assert (ended.returncode, ended.stderr) == (141, b"")
 
 
+@pytest.mark.slow
 def test_clearml_offline_mode_records_and_prints_the_command(start, clearml_tracker, tmp_path):
     tracker = clearml_tracker
     env = {**tracker.env, "CLEARML_OFFLINE_MODE": "1"}

@@ -32,6 +32,7 @@ def wrap(start, ours, tool, ranks, config, flags=(), opts=(), env=None, fresh=Fa
     assert "detectron2.tracking WARNING" not in job.output + (start.directory / "out/log.txt").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tool", "ranks", "longer", "checkpoint", "evaluated_at"),
     [
@@ -80,6 +81,7 @@ def test_training_resuming_and_evaluating_make_one_run(
     assert "training data/instances per class" in tensorboard_tracker.texts(run.id)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.environ.get("BCCD_DIR"), reason="BCCD_DIR does not name the BCCD data set")
 @pytest.mark.parametrize("tool", ["train_net.py", "plain_train_net.py", "lazyconfig_train_net.py"])
 def test_bccd_is_trained_resumed_and_evaluated_on_two_ranks_and_reads_back_from_three_trackers(
@@ -128,6 +130,7 @@ def test_test_time_augmentation_arrives_under_the_same_name_after_training_and_a
     assert [at for at, _ in metrics["bbox/AP"]] == [19, 39, 40]
 
 
+@pytest.mark.slow
 def test_a_script_with_its_own_list_of_writers_runs_as_usual(start, tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/neighbour.py").write_text("PERIOD = 10")
@@ -163,6 +166,7 @@ sys.exit(3)
     assert (run.status, run.reason) == ("failed", "exited with 3")
 
 
+@pytest.mark.slow
 def test_a_wrong_call_is_named_before_anything_starts(start, shapes, tmp_path):
     assert "no script nowhere.py" in start.cli("run", "nowhere.py", code=2).stderr
     assert "comet" in start.cli("run", "--to", "comet", "x.py", code=2).stderr

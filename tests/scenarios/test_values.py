@@ -5,6 +5,7 @@ import math
 import time
 
 import numpy as np
+import pytest
 import torch
 import yaml
 from detectron2.config import get_cfg
@@ -84,6 +85,7 @@ def test_every_kind_of_series_arrives_at_its_own_iterations(start, tracker, tmp_
     assert find(found, "machine/cpu_percent") and find(found, "machine/memory_used_gb")
 
 
+@pytest.mark.slow
 def test_machine_statistics_sit_on_written_iterations_when_the_first_step_is_minutes_late(
     start, clearml_tracker, tmp_path
 ):
@@ -129,6 +131,7 @@ def test_machine_statistics_sit_on_written_iterations_when_the_first_step_is_min
     assert sampled() in ([19, 39], [19, 39, 59], [19, 39, 60])
 
 
+@pytest.mark.slow
 def test_each_of_120_images_shows_at_its_iteration_across_a_restart(start, tracker, tmp_path):
     writer, project = tracker.writer, tracker.project
     title = "Left: GT bounding boxes;  Right: Predicted proposals"
@@ -154,6 +157,7 @@ def test_each_of_120_images_shows_at_its_iteration_across_a_restart(start, track
     ]
 
 
+@pytest.mark.slow
 def test_a_big_config_and_the_log_arrive_and_a_token_does_not(start, tracker, tmp_path):
     writer, project = tracker.writer, tracker.project
 

@@ -14,6 +14,8 @@ from d2_tracking import Run
 from tests.support import checks, ranks, toy
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def cores(job):
     return [process for process in job.processes() if process.name() == "wandb-core"]
