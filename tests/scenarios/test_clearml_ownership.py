@@ -13,6 +13,8 @@ from d2_tracking import Run
 from tests.support import toy
 from tests.support.checks import assert_delivered, only_run, wait_for_point
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("clearml_train.py")
 
 
@@ -31,7 +33,7 @@ def two_ranks(start, tracker, shapes, tmp_path):
 
     def run(open_task, *opts):
         env = tracker.env | {"OPEN_TASK": open_task, "PROJECT": tracker.project}
-        return start.script(*command, *opts, env=env)
+        return start.warm(*command, *opts, env=env)
 
     return run
 

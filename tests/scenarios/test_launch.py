@@ -54,6 +54,7 @@ def srun(rank, tasks, nodes):
     }
 
 
+@pytest.mark.slow
 def test_a_taken_port_is_avoided_and_nothing_is_left_behind(start, tmp_path):
     with socket.create_server(("", 0)) as taken:
         url = f"tcp://127.0.0.1:{(port := taken.getsockname()[1])}"
@@ -72,13 +73,14 @@ def test_a_taken_port_is_avoided_and_nothing_is_left_behind(start, tmp_path):
     assert_quiet(job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "code", "reason"),
     [(signal.SIGTERM, 143, "SIGTERM"), (signal.SIGKILL, -9, "the launcher was killed")],
 )
 def test_no_rank_outlives_the_launcher(start, tmp_path, number, code, reason):
     flags = ["--steps", FOREVER, "--workers", 1, "--worker-start-method", "fork", "--trouble", "block", 1, 25]
-    job = start.script(*TWO_RANKS, *WRITER, *flags)
+    job = start.warm(*TWO_RANKS, *WRITER, *flags)
     job.wait_for_output("training is under way")
     assert notes(tmp_path / "out")[0]["start method"] == "fork"
     os.kill(job.pid, number)
@@ -90,23 +92,25 @@ def test_no_rank_outlives_the_launcher(start, tmp_path, number, code, reason):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_the_run_has_the_traceback_of_the_rank_that_raised(start, tmp_path, rank):
-    job = start.script(*TWO_RANKS, *WRITER, "--trouble", "raise", rank, 25).wait(1)
+    job = start.warm(*TWO_RANKS, *WRITER, "--trouble", "raise", rank, 25).wait(1)
     assert f"-- Rank {rank} failed first" in job.stderr and "by peer" not in job.output
     assert_failed_first(tmp_path / "out", rank)
     job.wait_until_gone()
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_and_its_workers_go_with_it(start, tmp_path):
-    job = start.script(*TWO_RANKS, *WRITER, "--workers", 1, "--trouble", "die", 1, 25).wait(1)
+    job = start.warm(*TWO_RANKS, *WRITER, "--workers", 1, "--trouble", "die", 1, 25).wait(1)
     assert "rank 1 was killed by SIGKILL" in job.stderr
     run = Run.open(tmp_path / "out")
     assert (run.status, run.reason) == ("failed", "rank 1 was killed by SIGKILL")
     job.wait_until_gone()
 
 
+@pytest.mark.slow
 def test_two_machines_with_their_own_directories_make_one_run(start, tmp_path):
     flags = ["--num-gpus", 2, "--num-machines", 2, "--dist-url", f"tcp://127.0.0.1:{free_port()}", "--track"]
-    jobs = [start.script(SCRIPT, *flags, "--machine-rank", n, "--output", f"machine{n}") for n in (0, 1)]
+    jobs = [start.warm(SCRIPT, *flags, "--machine-rank", n, "--output", f"machine{n}") for n in (0, 1)]
     assert_quiet(*(job.wait() for job in jobs))
     assert [note["local"] for note in notes(tmp_path / "machine0", tmp_path / "machine1")] == [
         [0, 2],
@@ -115,23 +119,26 @@ def test_two_machines_with_their_own_directories_make_one_run(start, tmp_path):
     assert len(runs(tmp_path)) == 1 and Run.open(tmp_path / "machine0").status == "completed"
 
 
+@pytest.mark.slow
 def test_a_failure_on_another_machine_reaches_a_stuck_rank_0(start, tmp_path):
     flags = ["--num-machines", 2, "--dist-url", f"tcp://127.0.0.1:{free_port()}", *WRITER]
     flags += ["--trouble", "block", 0, 25, "--trouble", "raise", 1, 25]
-    jobs = [start.script(SCRIPT, *flags, "--machine-rank", n, "--output", f"machine{n}") for n in (0, 1)]
+    jobs = [start.warm(SCRIPT, *flags, "--machine-rank", n, "--output", f"machine{n}") for n in (0, 1)]
     for job in jobs:
         assert "the model broke on rank 1" in job.wait(1).stderr
     assert_failed_first(tmp_path / "machine0", 1)
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_script_joins_and_the_first_failure_is_recorded(start, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_port", free_port()]
-    start.script(*torchrun, SCRIPT, "--num-gpus", 2, "--track", "--trouble", "raise", 1, 25).wait(1)
+    start.warm(*torchrun, SCRIPT, "--num-gpus", 2, "--track", "--trouble", "raise", 1, 25).wait(1)
     assert [(note["size"], note["local"]) for note in notes(tmp_path / "out")] == [(2, [0, 2]), (2, [1, 2])]
     assert len(runs(tmp_path)) == 1
     assert_failed_first(tmp_path / "out", 1)
 
 
+@pytest.mark.slow
 def test_the_tasks_of_srun_join_each_other(start, tmp_path):
     url = f"tcp://127.0.0.1:{free_port()}"
 
@@ -150,6 +157,7 @@ def test_the_tasks_of_srun_join_each_other(start, tmp_path):
     assert len(runs(tmp_path)) == 1 and Run.open(tmp_path / "out").status == "completed"
 
 
+@pytest.mark.slow
 def test_srun_with_one_task_a_machine_spawns_and_exit_codes_pass_through(start, tmp_path):
     url = f"tcp://127.0.0.1:{free_port()}"
 
@@ -161,12 +169,13 @@ def test_srun_with_one_task_a_machine_spawns_and_exit_codes_pass_through(start, 
     def task(gate):
         d2_tracking.launch(main, 2, dist_url=url)
 
-    jobs = [start.function(task, srun(rank, tasks=2, nodes=2)) for rank in range(2)]
+    jobs = [start.function(task, srun(rank, tasks=2, nodes=2), warm_ranks=2) for rank in range(2)]
     for machine, job in enumerate(jobs):
         assert all(f"I am {2 * machine + n} of 4" in job.wait(7).stdout for n in (0, 1))
     assert_quiet(*jobs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last_step", [False, True])
 def test_under_track_a_failure_reaches_the_run_with_no_launcher_at_all(start, tmp_path, last_step):
     """After a failure in the last step, detectron2 goes on to evaluate."""
@@ -236,6 +245,7 @@ def cell(steps):
 """
 
 
+@pytest.mark.slow
 def test_a_notebook_launches_what_its_cells_define_and_survives_an_interrupt(tmp_path, shapes):
     manager, client = start_new_kernel(startup_timeout=120, cwd=str(tmp_path))
 

@@ -7,6 +7,8 @@ from d2_tracking import Run
 from tests.support.checks import find
 from tests.support.jobs import ROOT, stock_metrics
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = ROOT / "projects/Quickstart/train.py"
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -31,7 +33,7 @@ def test_bccd_on_two_ranks_with_workers_reads_back_from_clearml_and_tensorboard(
     start, tmp_path, clearml_tracker, tensorboard_tracker
 ):
     data = Path(os.environ["BCCD_DIR"]).resolve()
-    start.script(
+    start.warm(
         SCRIPT,
         *("--train", data / "train.json", data / "images", "--val", data / "val.json", data / "images"),
         *("DATALOADER.NUM_WORKERS", 2, "VIS_PERIOD", 20, "SOLVER.MAX_ITER", 100, "TEST.EVAL_PERIOD", 50),

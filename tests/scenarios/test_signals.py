@@ -33,9 +33,11 @@ from tests.support.ranks import (
     plain_loop,
     start_ranks,
 )
+from tests.support.silence import assert_ends_before_the_silence_is_reported
 from tests.support.waiting import wait_for
 
 UNDER_WAY = "training is under way"
+NO_SERVER = {"CLEARML_API_HOST": "http://127.0.0.1:9"}
 
 
 def hooked(*extra, grace_seconds=25, **arguments):
@@ -93,6 +95,7 @@ def test_a_signal_to_one_rank_stops_all(start, tmp_path):
     assert_stopped(tmp_path, "SIGUSR1")
 
 
+@pytest.mark.slow
 def test_loader_workers_that_die_of_the_signal_do_not_break_the_save(start, tmp_path):
     def train(gate):
         loader = torch.utils.data.DataLoader(Numbers(0.05), num_workers=1, multiprocessing_context="fork")
@@ -107,6 +110,7 @@ def test_loader_workers_that_die_of_the_signal_do_not_break_the_save(start, tmp_
     assert_stopped(tmp_path, "SIGTERM")
 
 
+@pytest.mark.slow
 def test_a_signal_during_evaluation_breaks_it_off_and_saves(start, tmp_path):
     def slow_model(inputs):
         print("evaluating", flush=True)
@@ -124,6 +128,7 @@ def test_a_signal_during_evaluation_breaks_it_off_and_saves(start, tmp_path):
     assert_stopped(tmp_path, "SIGTERM")
 
 
+@pytest.mark.slow
 def test_rank_0_saves_while_its_evaluation_waits_for_another_rank(start, tmp_path):
     def evaluate():
         if comm.get_rank() == 1:
@@ -139,6 +144,7 @@ def test_rank_0_saves_while_its_evaluation_waits_for_another_rank(start, tmp_pat
     assert_stopped(tmp_path, "SIGTERM")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["swapped back", "left in", "left in after a periodic save"])
 def test_weights_that_an_evaluation_swapped_in_are_never_saved(start, tmp_path, case):
     def train(gate):
@@ -162,6 +168,7 @@ def test_weights_that_an_evaluation_swapped_in_are_never_saved(start, tmp_path, 
     assert_stopped(tmp_path, "SIGTERM")
 
 
+@pytest.mark.slow
 def test_a_loop_that_evaluates_after_stepping_its_storage_skips_no_iteration(start, tmp_path):
     def interrupted(inputs):
         signalling(signal.SIGTERM)()
@@ -180,6 +187,7 @@ def test_a_loop_that_evaluates_after_stepping_its_storage_skips_no_iteration(sta
     assert last_checkpoint(tmp_path / "out")["iteration"] == 9
 
 
+@pytest.mark.slow
 def test_a_rank_that_comes_free_while_it_leaves_does_not_reopen_the_run(start, tmp_path):
     def train(gate):
         def stuck():
@@ -204,6 +212,7 @@ def test_a_rank_that_comes_free_while_it_leaves_does_not_reopen_the_run(start, t
     assert_stopped(tmp_path, "SIGTERM")
 
 
+@pytest.mark.slow
 def test_a_signal_during_a_hang_still_ends_every_rank(start, tmp_path):
     def train(gate):
         block = at(25, lambda: (print("stuck", flush=True), threading.Event().wait()), rank=1)
@@ -216,6 +225,7 @@ def test_a_signal_during_a_hang_still_ends_every_rank(start, tmp_path):
     assert_stopped(tmp_path, "SIGTERM")
 
 
+@pytest.mark.slow
 def test_a_second_interrupt_leaves_at_once_and_spoils_no_checkpoint(start, tmp_path):
     class NeverSaved:
         def __reduce__(self):
@@ -235,6 +245,7 @@ def test_a_second_interrupt_leaves_at_once_and_spoils_no_checkpoint(start, tmp_p
     assert_stopped(tmp_path, "SIGINT")
 
 
+@pytest.mark.slow
 def test_a_rank_terminated_because_another_crashed_has_failed(start, tmp_path):
     def train(gate):
         hooked(at(5, lambda: gate("blocked")), at(5, lambda: gate("blocked"), rank=1)).fit()
@@ -251,17 +262,23 @@ def test_a_rank_terminated_because_another_crashed_has_failed(start, tmp_path):
     assert not (tmp_path / "out/last_checkpoint").exists()
 
 
-def test_the_wait_for_a_server_that_is_down_fits_into_the_grace_period(start, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("server", ["silent", "down"])
+def test_the_wait_for_a_server_fits_into_the_grace_period(start, tmp_path, clearml_tracker, server):
     def train(gate):
         with d2_tracking.track("clearml", grace_seconds=3, drain_seconds=1000):
-            CountingTrainer(extra=[at(25, signalling(signal.SIGTERM))]).fit()
+            CountingTrainer(extra=[at(25, lambda: gate(25)), at(25, signalling(signal.SIGTERM))]).fit()
 
-    job = start.function(train).wait(143)
-    assert "d2-tracking sync" in job.output
+    clearml_tracker.proxy.freeze()
+    job = start.function(train, clearml_tracker.env | (NO_SERVER if server == "down" else {}))
+    job.reach(25)
+    assert_ends_before_the_silence_is_reported(start, clearml_tracker, job)
+    assert "d2-tracking sync" in job.wait(143).output
     assert last_checkpoint(tmp_path / "out")["iteration"] == 25
     assert_stopped(tmp_path, "SIGTERM")
 
 
+@pytest.mark.slow
 def test_abort_in_clearml_acts_as_sigterm(start, tmp_path, clearml_tracker):
     def train(gate):
         with d2_tracking.track("clearml", project=project):
@@ -278,6 +295,7 @@ def test_abort_in_clearml_acts_as_sigterm(start, tmp_path, clearml_tracker):
     assert clearml_tracker.status(run)[0] == "stopped"
 
 
+@pytest.mark.slow
 def test_abort_with_only_a_writer_ends_all_ranks_quietly(start, tmp_path, clearml_tracker):
     flags = [
         "--num-gpus",
@@ -289,7 +307,7 @@ def test_abort_with_only_a_writer_ends_all_ranks_quietly(start, tmp_path, clearm
         "--project",
         clearml_tracker.project,
     ]
-    job = start.script(launched.__file__, *flags, "--dist-url", "auto", env=clearml_tracker.env)
+    job = start.warm(launched.__file__, *flags, "--dist-url", "auto", env=clearml_tracker.env)
     job.wait_for_output(UNDER_WAY)
     run = only_run(clearml_tracker)
     wait_for(lambda: clearml_tracker.scalars(run))
@@ -299,6 +317,7 @@ def test_abort_with_only_a_writer_ends_all_ranks_quietly(start, tmp_path, clearm
     assert clearml_tracker.status(run)[0] == "stopped"
 
 
+@pytest.mark.slow
 def test_a_launched_job_survives_hangup_under_nohup_and_saves_when_every_pid_is_signalled(start, tmp_path):
     flags = ["--num-gpus", 2, "--dist-url", "auto", "--steps", FOREVER, "--workers", 1, "--track"]
     job = start.script(launched.__file__, *flags, prefix=["nohup"])
@@ -316,7 +335,7 @@ def test_a_launched_job_survives_hangup_under_nohup_and_saves_when_every_pid_is_
 
 def test_the_launcher_passes_an_interrupt_on(start, tmp_path):
     flags = ["--num-gpus", 2, "--dist-url", "auto", "--steps", FOREVER, "--preemption"]
-    job = start.script(launched.__file__, *flags, "--writer", "TensorBoardWriter")
+    job = start.warm(launched.__file__, *flags, "--writer", "TensorBoardWriter")
     job.wait_for_output(UNDER_WAY)
     os.killpg(job.pid, signal.SIGINT)  # So each rank gets it twice, which is no second Ctrl-C.
     assert_quiet(job.wait(130))
@@ -324,9 +343,10 @@ def test_the_launcher_passes_an_interrupt_on(start, tmp_path):
     assert_stopped(tmp_path, "SIGINT")
 
 
+@pytest.mark.slow
 def test_a_hangup_of_torchrun_saves_and_says_how_to_detach(start, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", 2, "--master_port", free_port()]
-    job = start.script(*torchrun, launched.__file__, "--track", "--steps", FOREVER, "--workers", 1)
+    job = start.warm(*torchrun, launched.__file__, "--track", "--steps", FOREVER, "--workers", 1)
     job.wait_for_output(UNDER_WAY)
     assert {psutil.Process(note["pid"]).ppid() for note in notes(tmp_path / "out")} == {job.pid}
     os.kill(job.pid, signal.SIGHUP)
@@ -351,6 +371,7 @@ def test_in_a_shell_an_interrupt_saves_and_is_a_keyboard_interrupt(start, tmp_pa
     assert Run.open(tmp_path / "out").status == "completed"
 
 
+@pytest.mark.slow
 def test_an_interrupt_ends_the_wait_for_delivery_and_leaves_the_run_completed(
     start, tmp_path, clearml_tracker
 ):

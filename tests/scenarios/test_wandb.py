@@ -14,6 +14,8 @@ from d2_tracking import Run
 from tests.support import checks, ranks, toy
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def cores(job):
     return [process for process in job.processes() if process.name() == "wandb-core"]
@@ -170,7 +172,7 @@ def test_a_run_opened_before_launch_gets_the_points_of_the_ranks(start, wandb_tr
         run.log({"afterwards": 1})
         run.finish()
 
-    job = start.function(sweep, wandb_tracker.env)
+    job = start.function(sweep, wandb_tracker.env, warm_ranks=2)
     job.reach("trained")
     run = checks.only_run(wandb_tracker)
     assert wandb_tracker.status(run)[0] == "running"
