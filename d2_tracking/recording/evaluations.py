@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from detectron2.utils.events import EventStorage
@@ -33,6 +34,7 @@ class _Pending:
     loop: Loop | None
     provenance: Provenance
     run: TrackedRun | None = None
+    is_frozen: bool = False  # Whether it is of a loaded model that the training leaves alone, as a teacher.
 
 
 class Evaluations:
@@ -56,7 +58,10 @@ class Evaluations:
             if not job.records(directory):
                 return
             loop, run = job.trainings.under_way(evaluation.directory)
-            if run:
+            frozen = self._frozen_file(evaluation, loop) if run and loop else None
+            if frozen:
+                provenance = Provenance(f"a second model ({frozen.name})", is_other=True)
+            elif run:
                 provenance = Provenance("the model in training")
             else:
                 self.settle(loop.storage if loop else None)
@@ -67,9 +72,8 @@ class Evaluations:
                 if evaluation.directory and provenance.directory not in (None, directory):
                     provenance = Provenance(provenance.description, provenance.iteration)
                 evaluation.cfg = self._config_in_use(evaluation, provenance)
-            self._under_way.append(
-                _Pending(evaluation, Weights(evaluation.model).mark, directory, loop, provenance, run)
-            )
+            mark = Weights(evaluation.model).mark
+            self._under_way.append(_Pending(evaluation, mark, directory, loop, provenance, run, bool(frozen)))
 
     def finish(self, evaluation: Evaluation, error: BaseException | None = None) -> None:
         """An error fails a run that only evaluates. In training, it counts only if it leaves the training."""
@@ -98,6 +102,13 @@ class Evaluations:
                 storages.take_back(storage, name)
             with contain("record an evaluation"):
                 self._record_all(due, storages.put_now(storage))
+
+    def _frozen_file(self, evaluation: Evaluation, loop: Loop) -> Path | None:
+        """Return the checkpoint whose weights a model still has, although another one is being trained."""
+        is_second = (
+            bool(loop.steps) if loop.model is None else not models.is_part_of(evaluation.model, loop.model)
+        )
+        return self._job.runs.placement.file_of(evaluation.model) if is_second else None
 
     def _config_in_use(self, evaluation: Evaluation, provenance: Provenance) -> Config | None:
         """Return the config that says how the model is tested, unless it may be another training's."""
@@ -149,18 +160,13 @@ def _tell_models_apart(due: list[_Pending]) -> None:
     """Mark those evaluations in training that are of another model than the one that is trained."""
     for pending in due:
         loop, model = pending.loop, pending.evaluation.model
-        if (
-            pending.run
-            and loop
-            and pending.mark
-            and (own := Weights(loop.model).mark) not in ("", pending.mark)
-        ):
-            # A plain loop may have updated its weights since it evaluated them.
-            is_swapped = loop.trainer or any(other.mark == own for other in due)
-            if not models.is_part_of(model, loop.model):
-                pending.provenance = Provenance(f"a second model ({type(model).__name__})", is_other=True)
-            elif is_swapped:
-                pending.provenance = Provenance("other weights, swapped into the model", is_other=True)
+        if not (pending.run and loop and pending.mark) or loop.model is None or pending.is_frozen:
+            continue
+        if not models.is_part_of(model, loop.model):
+            pending.provenance = Provenance(f"a second model ({type(model).__name__})", is_other=True)
+        # A plain loop may also have updated its weights since it evaluated them.
+        elif (now := Weights(model).mark) != pending.mark and (loop.trainer or now in [p.mark for p in due]):
+            pending.provenance = Provenance("other weights, swapped into the model", is_other=True)
 
 
 def _plain_name(run: TrackedRun, evaluation: Evaluation) -> Name:
@@ -181,11 +187,10 @@ def _record(
     command = shlex.join(run.description.origin.command)
     # With neither weights nor results to go by, two evaluations of one iteration are of two models.
     model = pending.mark or (None if evaluation.results or not pending.loop else object())
+    kind = provenance.description if pending.is_frozen else "second" if provenance.is_other else ""
     for name in (given or plain).and_numbered():
         names = [name.series(task) for task in evaluation.tasks]
-        meaning = Meaning(
-            names, dataset, provenance.description, command, differences, provenance.is_other, name == plain
-        )
+        meaning = Meaning(names, dataset, provenance.description, command, differences, kind, name == plain)
         losses = evaluation.loss_series(name, with_dataset=bool(plain.before))
         values = evaluation.result_series(name) | losses
         if contradicts(values, occupied | recorded):
@@ -196,7 +201,7 @@ def _record(
             break
         if name == plain and not differences and not provenance.is_other:
             break
-        if not (name == plain and differences) and legend.claim(meaning):
+        if not (name == plain and (differences or pending.is_frozen)) and legend.claim(meaning):
             break
     run.results.give(model, iteration, dataset, name.without(dataset))
     run.checkpoints.evaluated(iteration, values, pending.mark, name == plain)

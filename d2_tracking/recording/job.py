@@ -59,7 +59,7 @@ class Job:
         self._old_error: BaseException | None = None
         self._rank: int | None = None
         self._exit_pid: int | None = None
-        self._is_worker = False
+        self._is_worker = self._has_unused_writer = False
 
     # Who records, and where.
 
@@ -84,6 +84,9 @@ class Job:
             if client.directory is None and client not in self.clients:
                 self._start_block()
             self.clients.add(client)
+            if client.writer and not self.clients.block and self.records(client.directory):
+                self._has_unused_writer = not self.runs.any
+                self._watch_exit()
             for run in affected:
                 run.options = self.clients.options(run.directory) if not run.is_training else run.options
                 if client.trackers.keys() - run.trackers.keys() and run.state is not RunState.WAITING:
@@ -263,7 +266,7 @@ class Job:
     def _start_block(self) -> None:
         """A block takes over only what a waiting writer or `init_clearml` has named."""
         self.runs.start_afresh()
-        self.just_trained = []
+        self.just_trained, self._has_unused_writer = [], False
         if not self.clients.waiting_writers() and not self.runs.open:
             self.directory = self.cfg = None
             self.expect_work()
@@ -335,6 +338,12 @@ class Job:
 
     def _at_exit(self) -> None:
         self.end_all(None if fatal_error() is self._old_error else fatal_error())
+        if self._has_unused_writer and not self.runs.any and self._exit_pid == os.getpid():
+            self._has_unused_writer = False
+            logger.warning(
+                "d2-tracking: nothing was recorded: no writer of ours was given anything to write. "
+                "Evaluations outside training need d2_tracking.track."
+            )
 
 
 job = Job()

@@ -28,6 +28,10 @@ class KnownRuns:
     def open(self) -> list[TrackedRun]:
         return [run for run in list(self._runs.values()) if run.state is not RunState.CLOSED]
 
+    @property
+    def any(self) -> bool:
+        return bool(self._runs)
+
     def forget(self) -> None:
         self._runs, self.trained, self._untrained = {}, {}, {}
 

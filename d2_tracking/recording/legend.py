@@ -20,7 +20,7 @@ class Meaning:
     weights: str
     command: str
     differences: str  # In how the model is tested, from the run's config.
-    is_other: bool  # Whether the weights are not those of the model that the run trains.
+    model: str  # Tells second models apart. It is empty for the one that the run trains.
     is_plain: bool  # Whether the names are those that `EvalHook` gives.
 
     def sentence(self) -> str:
@@ -40,7 +40,7 @@ class Legend:
         """Return whether the name may have this meaning. If it had none, it now has."""
         file = self._file(meaning.names[0])
         first = meaning if _create(file, meaning) else _read(file) or meaning
-        return (first.differences, first.is_other) == (meaning.differences, meaning.is_other)
+        return (first.differences, first.model) == (meaning.differences, meaning.model)
 
     def add(self, meaning: Meaning) -> bool:
         """Give the table a row, and return whether this process had not done so before."""
@@ -53,7 +53,7 @@ class Legend:
     def table(self, iteration: int) -> Table | None:
         """Return the table, unless the run has only plain evaluations of its own model."""
         meanings = list(filter(None, map(_read, self._directory.glob("*.json"))))
-        if all(meaning.is_plain and not meaning.is_other for meaning in meanings):
+        if all(meaning.is_plain and not meaning.model for meaning in meanings):
             return None
         rows = {(n, m.dataset or "", m.weights, m.command, m.differences) for m in meanings for n in m.names}
         cells: list[list[Cell]] = [list(row) for row in sorted(rows)]

@@ -46,6 +46,10 @@ class _Known:
     fingerprint: str = ""
     initial: bool = False
 
+    def is_unchanged(self) -> bool:
+        model = self.model()
+        return self.weights is not None and model is not None and self.weights.are_those_of(model)
+
 
 class Placement:
     """Each method takes the output directories that are worth searching, the likeliest first."""
@@ -73,7 +77,7 @@ class Placement:
         """Note the models that a training leaves. `others` may also hold some that it never changed."""
         for model in others:
             known = self._identify(model)
-            unchanged = known and (failed or (known.weights and known.weights.are_those_of(model)))
+            unchanged = known and (failed or known.is_unchanged())
             if not unchanged and not models.is_part_of(model, own):
                 name = type(model).__name__
                 second = replace(provenance, description=f"{name}, beside the trained model", is_other=True)
@@ -92,8 +96,7 @@ class Placement:
             found = _look_up(self._latest, places) if self._latest else next(filter(None, saved), None)
             return found or Provenance("unknown")
         known = self._identify(model)
-        if known and known.weights and (whole := known.model()) is not None:
-            known = known if known.weights.are_those_of(whole) else None
+        known = known if known and (known.weights is None or known.is_unchanged()) else None
         if known and known.weights and _look_up(known, places).folder:
             return known.provenance
         # `load_state_dict`, a copy of a model, and a load while nothing was tracked all go unseen.
@@ -102,6 +105,11 @@ class Placement:
         twins = (each for each in reversed(self._known) if each.weights and each.weights.mark == mark)
         known = known or next(twins, None)
         return saver or (known.provenance if known else Provenance("unknown", family=mark))
+
+    def file_of(self, model: Model | None) -> Path | None:
+        """Return the checkpoint that a model has loaded, if it still has those weights."""
+        known = self._identify(model)
+        return known.file if known and known.is_unchanged() else None
 
     def to_continue(
         self, place: Place, start: int, model: Module | None, just_trained: RunFolder | None

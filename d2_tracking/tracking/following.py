@@ -99,7 +99,7 @@ class FollowTrainings(Subscriber):
 
     @on(e.StepEnded)
     def _step_ended(self, event: e.StepEnded) -> None:
-        done = event.loop.iteration + 1
+        done = (event.loop.completed or 0) + 1
         if event.loop.steps == 1 and is_grad_enabled():
             self._with_gradients.add(event.loop)
         if done % _PERIOD == 0 or done == event.loop.max_iteration:

@@ -187,6 +187,20 @@ def test_the_trained_model_has_the_plain_name_whichever_is_evaluated_first():
     assert [row["weights"] for row in legend()] == ["the model in training", "a second model (Net)"]
 
 
+@pytest.mark.parametrize("saves", [True, False])
+def test_a_teacher_never_takes_the_students_name(saves):
+    def evaluate_one(storage):
+        if storage.iter in (9, 19):
+            evaluate(teacher if storage.iter == 9 else student, 100 - storage.iter)
+
+    torch.save({"model": Net().state_dict()}, "teacher.pth")
+    with track():
+        student, teacher = loaded("teacher.pth"), loaded("teacher.pth")
+        plain_loop(model=student, each_step=evaluate_one, saves=saves)
+    assert aps(Run.open("out")) == {"bbox_2/AP": [(9, 91)], "bbox/AP": [(19, 81)]}
+    assert legend()[1]["weights"] == "a second model (teacher.pth)"
+
+
 class Detector(Net):
     """Its validation loss is its bias, and it finds nothing while that is negative."""
 

@@ -1,8 +1,10 @@
 """Whose error it is, and what is said when nothing was recorded."""
 
+import gc
 import os
 import shutil
 import sys
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -194,3 +196,19 @@ def test_a_block_that_is_not_meant_to_record_says_nothing(caplog, monkeypatch, v
     with track():
         plain_loop()
     assert "nothing was recorded" not in caplog.text and not os.path.exists("out/tracking")
+
+
+@pytest.mark.parametrize("writes", [True, False])
+def test_a_writer_that_is_never_used_says_so_at_the_exit(start, writes):
+    ended = start.function(
+        lambda gate: plain_loop(stop=20 * writes, writers=[TensorBoardWriter("out")])
+    ).wait()
+    assert ended.output.count("nothing was recorded: no writer of ours") == (not writes)
+
+
+def test_a_finished_trials_model_can_be_freed(train):
+    with track():
+        evaluate(model := train("out"), 1)
+        freed, model = weakref.ref(model), None
+        gc.collect()
+        assert freed() is None
