@@ -14,7 +14,7 @@ ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def test_the_quickstart_learns_its_own_data_and_says_how_to_see_the_run(start, tmp_path, tensorboard_tracker):
-    job = start.script(SCRIPT, "SOLVER.MAX_ITER", 60, env={**ON_CPU, "HOME": tmp_path}).wait()
+    job = start.warm(SCRIPT, "SOLVER.MAX_ITER", 60, env={**ON_CPU, "HOME": tmp_path}).wait()
 
     run = Run.open(tmp_path / "output")
     assert (run.status, list(run.urls)) == ("completed", ["tensorboard"])

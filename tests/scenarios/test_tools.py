@@ -102,7 +102,7 @@ def test_bccd_is_trained_resumed_and_evaluated_on_two_ranks_and_reads_back_from_
     file = f"out/model_{checkpoint:07d}.pth"
     weights = [f"train.init_checkpoint={file}"] if lazy else ["MODEL.WEIGHTS", file]
 
-    wrap(start, ours, tool, 2, config, opts=opts, env=env, fresh=True)
+    wrap(start, ours, tool, 2, config, opts=opts, env=env, fresh=tool == "train_net.py")
     wrap(start, ours, tool, 2, config, ["--resume"], longer, env)
     wrap(start, ours, tool, 2, config, ["--eval-only"], weights, env)
 
