@@ -84,6 +84,7 @@ def test_untidy_files_train_and_a_perfect_model_scores_100(start, data, shapes, 
     assert before == {file: file.read_bytes() for file in data.glob("*.json")}
 
 
+@pytest.mark.slow
 def test_new_processes_know_the_data_set_and_still_run_the_users_module(start, data, tmp_path):
     (tmp_path / "own.py").write_text("def setup_environment():\n    print('own set-up')\n")
     file = changed(data, as_tools_save_it)

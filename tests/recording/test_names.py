@@ -5,8 +5,6 @@ import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import LazyConfig
 from detectron2.data import (
-    DatasetCatalog,
-    MetadataCatalog,
     build_detection_test_loader,
     build_detection_train_loader,
 )
@@ -60,6 +58,9 @@ def test_each_way_of_testing_keeps_one_number_across_processes(caplog):
         "bbox_3/AP": [(19, 4)],
         "bbox_4/AP": [(19, 61)],
     }
+    assert (
+        sum(record.iteration == 19 and "bbox/AP" in record.values for record in events(records.Scalars)) == 1
+    )
     smaller = "INPUT.MIN_SIZE_TEST = 30, not 60"
     assert [(row["name"], row["weights"], row["config differences"]) for row in legend()] == [
         ("bbox", "model_0000019.pth", ""),
@@ -208,14 +209,6 @@ class Detector(Net):
         if self.training:
             return {"loss": self.bias.sum() + 0 * self.weight.sum()}
         return scenes.Model(answer=scenes.sloppy if self.bias > 0 else lambda record: [])(batch)
-
-
-@pytest.fixture
-def scenes_set(tmp_path):
-
-    scenes.register(scenes.generate(tmp_path / "data", 2))
-    yield
-    DatasetCatalog.remove("scenes"), MetadataCatalog.remove("scenes")
 
 
 class Averaging(Trainer):

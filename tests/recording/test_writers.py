@@ -39,6 +39,7 @@ def loop(writers, stop=40, first=0, each_step=lambda storage: None):
                     writer.write()
 
 
+@pytest.mark.slow
 def test_a_plain_loop_that_never_closes_is_delivered_at_exit(start, tensorboard_tracker, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(

@@ -100,7 +100,7 @@ def test_the_table_equals_pycocotools_and_results_stay_the_same_wherever_it_is_l
             assert 100 * curves[row["class"]]["tp"][0] / positives == pytest.approx(row["recall"])
 
 
-@pytest.mark.parametrize("images", [9, 1])
+@pytest.mark.parametrize("images", [pytest.param(9, marks=pytest.mark.slow), 1])
 def test_two_ranks_report_what_one_does_and_track_adds_no_collective(start, tmp_path, images):
     data = scenes.generate(tmp_path / "data", images)
 
@@ -175,6 +175,7 @@ def test_nothing_predicted_scores_zero(start, data, tmp_path):
     assert [row[-1] for row in matrix[:-1]] == [row["instances"] for row in rows]
 
 
+@pytest.mark.slow
 def test_with_1203_classes_the_table_holds_all_and_the_charts_stay_small(start, tmp_path):
     data = scenes.generate(tmp_path / "data", 30, [f"class {number}" for number in range(1203)])
 

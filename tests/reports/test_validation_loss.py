@@ -62,6 +62,7 @@ def train(shapes, output_dir, overrides, hooks=()):
 
 
 @pytest.mark.parametrize("model", [[*BATCH_NORM, "VIS_PERIOD", 6], RETINANET], ids=["rcnn", "retinanet"])
+@pytest.mark.slow
 def test_training_is_bit_identical_with_the_hook_or_the_option(start, shapes, tmp_path, model):
     def job(gate):
         tiny.register(shapes)

@@ -67,9 +67,8 @@ from detectron2.utils import comm
 from tests.support import toy
 
 def main():
-    toy.ToyTrainer(f"out{comm.get_rank()}", ["TensorBoardWriter"]).fit()
-    if comm.is_main_process():
-        raise RuntimeError("the export broke")
+    breaks = toy.raising_at(39) if comm.is_main_process() else None
+    toy.ToyTrainer(f"out{comm.get_rank()}", ["TensorBoardWriter"], each_step=breaks).fit()
 
 def rank(number, url):
     dist.init_process_group("gloo", url, world_size=2, rank=number)
@@ -85,5 +84,5 @@ if __name__ == "__main__":
     )
     start.warm("train.py").wait(1).wait_until_gone()
     run = Run.open(tmp_path / "out0")
-    assert (run.status, run.reason.splitlines()[0]) == ("failed", "RuntimeError: the export broke")
+    assert (run.status, run.reason.splitlines()[0]) == ("failed", "RuntimeError: the model broke")
     assert_delivered(tensorboard_tracker, only_run(tensorboard_tracker), stock_metrics(tmp_path / "out0"))

@@ -5,9 +5,11 @@ import os
 from pathlib import Path
 
 import pytest
+from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from d2_tracking.recording import origin, segment_writer
 from d2_tracking.recording.job import job
+from tests.reports import scenes
 
 
 class _NoUploader:
@@ -39,6 +41,15 @@ def make_quick(monkeypatch):
     for name, result in quiet.items():
         monkeypatch.setattr(f"detectron2.engine.defaults.{name}", lambda *_, result=result, **__: result)
     monkeypatch.setattr("detectron2.config.CfgNode.dump", lambda cfg: f"OUTPUT_DIR: {cfg.OUTPUT_DIR}")
+
+
+@pytest.fixture
+def scenes_set(tmp_path):
+    """Registers three generated images as "scenes", for the length of the test."""
+    scenes.register(scenes.generate(tmp_path / "data", 3))
+    yield
+    DatasetCatalog.remove("scenes")
+    MetadataCatalog.remove("scenes")
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """detectron2's real trainer, hooks and checkpointer around a one-weight model: training in milliseconds."""
 
+import os
+
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import get_cfg
@@ -45,6 +47,7 @@ class ToyTrainer(SimpleTrainer):
         super().__init__(model, data or iter(int, 1), torch.optim.SGD(model.parameters(), lr=0.01))
         self.cfg = cfg or get_cfg()
         self.cfg.OUTPUT_DIR, self.cfg.SOLVER.MAX_ITER = str(output_dir), max_iter
+        os.makedirs(output_dir, exist_ok=True)
         setup_logger(str(output_dir), color=False)
         self.checkpointer = DetectionCheckpointer(model, str(output_dir), trainer=self)
         self.writers = [JSONWriter(f"{output_dir}/metrics.json")] + [
