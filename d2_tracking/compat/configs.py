@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from functools import partial
 from typing import Any, TypeAlias
@@ -17,6 +17,10 @@ Config: TypeAlias = CfgNode | DictConfig | Mapping[str, Any]
 
 def is_config(value: object) -> bool:
     return isinstance(value, Mapping)
+
+
+def among(things: Iterable[Any]) -> list[Config]:
+    return [*{id(each): each for each in things if issubclass(type(each), CfgNode | DictConfig)}.values()]
 
 
 def of(trainer: object) -> Config | None:

@@ -1,7 +1,8 @@
 """Finding models, and the parameters by which they can be told apart."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from types import ModuleType
 from typing import Any, TypeAlias
 
 import torch
@@ -37,18 +38,35 @@ def is_tta(model: Model | None) -> bool:
     return any("TTA" in kind.__name__ for kind in type(getattr(model, "module", model)).__mro__)
 
 
-def was_trained(model: Module) -> bool:
-    """Return whether an optimizer or a moving average has been at work on it. No tensor is read."""
-    return any(each.grad is not None or each._version > _WRITES_OF_AN_UNTRAINED for each in parameters(model))
+def path_in(part: Model | None, whole: Module | None) -> str:
+    """Return a model's name in an ensemble, such as "teacher". It is empty if the model is all of it."""
+    if whole is None or len(parameters(part)) == len(parameters(whole)):
+        return ""
+    return next((name.removeprefix("module.") for name, each in whole.named_modules() if each is part), "")
 
 
-def among(things: Iterable[object]) -> list[Module]:
-    # By their types, since `isinstance` would wake lazy objects.
-    return [thing for thing in things if issubclass(type(thing), Module)]
+def writes(model: Module) -> list[int]:
+    """Return how often each parameter has been written, other than through `.data`. No tensor is read."""
+    return [each._version for each in parameters(model)]
 
 
-def held_by(owners: Iterable[object]) -> Iterator[Module]:
-    """Yield those owners that are models, and the models that are attributes of the others."""
-    for owner in owners:
-        with suppress(AttributeError):
-            yield from among([owner]) or among(object.__getattribute__(owner, "__dict__").values())
+def has_gradients(model: Module) -> bool:
+    return any(each.grad is not None for each in parameters(model))
+
+
+def was_updated(model: Module) -> bool:
+    """Return whether an optimizer or a moving average shows to have been at work on it."""
+    return has_gradients(model) or max(writes(model), default=0) > _WRITES_OF_AN_UNTRAINED
+
+
+def held_by(things: Iterable[object], depth: int = 0) -> list[Module]:
+    """Return the models among these things, and among their attributes down to this depth."""
+    found = []
+    for thing in things:
+        # By type, and past `__getattr__`, so that no lazy object wakes.
+        if issubclass(type(thing), Module):
+            found.append(thing)
+        elif depth and not issubclass(type(thing), type | ModuleType):
+            with suppress(AttributeError):
+                found += held_by(list(object.__getattribute__(thing, "__dict__").values()), depth - 1)
+    return list({id(model): model for model in found}.values())

@@ -145,6 +145,13 @@ class RunFolder:
                 found.append(Save(file.stem, float(note["time"]), int(note["iteration"]), **optional))
         return found
 
+    def note_untracked_training(self) -> None:
+        (self.path / "untracked").touch()
+
+    def is_of_untracked_training(self) -> bool:
+        """Return whether the run holds evaluations of its directory's checkpoints, which no run saved."""
+        return (self.path / "untracked").exists() and not self.has_training()
+
     def note_test_sets(self, names: list[str]) -> None:
         replace_file(self.path / "test_sets.json", json.dumps(names))
 

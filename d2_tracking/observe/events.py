@@ -138,12 +138,12 @@ class CheckpointSaved(Event):
 
 @dataclass(frozen=True)
 class EvaluationStarted(Event):
-    """`inference_on_dataset` is called. The configs are the caller's local and global variable `cfg`."""
+    """`inference_on_dataset` is called. `cfg` is the calling function's variable of that name."""
 
     model: Model
     dataset: str | None
     cfg: Config | None
-    global_cfg: Config | None
+    visible_configs: list[Config]  # All that the caller has, also as globals, which may be stale.
     loader: DataLoader
     evaluator: DatasetEvaluator | list[DatasetEvaluator] | None
     during: ExitStack
@@ -186,8 +186,7 @@ class StepEnded(Event):
 
 @dataclass(frozen=True)
 class TrainingEnded(Event):
-    """A storage's block is being left, also one that never trained. `variables` are those around it."""
+    """A storage's block is being left, also one that never trained."""
 
     loop: Loop
     error: BaseException | None
-    variables: Callable[[], Mapping[str, Any]] = dict

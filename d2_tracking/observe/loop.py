@@ -3,6 +3,7 @@
 import threading
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 from detectron2.engine import TrainerBase
@@ -10,6 +11,8 @@ from detectron2.utils.events import EventStorage
 from fvcore.common.checkpoint import PeriodicCheckpointer
 from torch.nn import Module
 
+from ..compat import storages
+from ..compat.models import held_by
 from .errors import error_in_flight
 
 
@@ -26,6 +29,7 @@ class Loop:
     model: Module | None = None  # The trainer's, or else that of the checkpointer which saves the loop.
     has_started: bool = False  # Whether there has been a `TrainingStarted`.
     has_ended: bool = False
+    first_step: int | None = None  # A loop may set an iteration other than `start` before it begins.
     step: int | None = None  # The iteration of the step that has started and not yet ended.
     steps: int = 0  # How many have ended.
     completed: int | None = None  # The iteration that the weights belong to.
@@ -33,6 +37,7 @@ class Loop:
     periodic: PeriodicCheckpointer | None = None  # The one that a plain loop steps.
     extra_state: dict[str, Any] = field(default_factory=dict)  # What the loop adds to its checkpoints.
     during: ExitStack = field(default_factory=ExitStack)  # Is closed after `TrainingEnded`.
+    frame: FrameType | None = None  # That of the `with` statement.
     thread: int = field(default_factory=threading.get_ident)
     # Training may be started from an `except` block, whose error is then not the training's.
     earlier_error: BaseException | None = field(default_factory=error_in_flight)
@@ -40,6 +45,12 @@ class Loop:
     @property
     def iteration(self) -> int:
         return int((self.trainer or self.storage).iter)
+
+    def models(self) -> list[Module]:
+        """Return the models that the trainer and its hooks hold, or else the code around the loop."""
+        if self.trainer:
+            return held_by([self.trainer, *storages.hooks(self.trainer)], depth=2)
+        return held_by(list(self.frame.f_locals.values()) if self.frame else [], depth=1)
 
     @property
     def max_iteration(self) -> int | None:

@@ -62,7 +62,7 @@ class Loops:
 
     def enter(self, original: Original, storage: EventStorage) -> Any:
         entered = original(storage)
-        loop = self._open[storage] = Loop(storage, int(storage.iter))
+        loop = self._open[storage] = Loop(storage, int(storage.iter), frame=calling_frame())
         self._emit(e.StorageEntered(loop))
         early, self._early_trainer = self._early_trainer, None
         if early and (trainer := early()):
@@ -88,13 +88,14 @@ class Loops:
         return self._end_step(loop, int(iteration))
 
     def exit(self, original: Original, storage: EventStorage, kind: Any, error: Any, trace: Any) -> None:
-        loop, frame = self.of(storage), calling_frame()
-        loop.has_ended = True
+        loop = self.of(storage)
+        loop.has_ended, loop.frame = True, calling_frame()
         with ExitStack() as at_last:
             at_last.callback(original, storage, kind, error, trace)
+            at_last.callback(setattr, loop, "frame", None)
             at_last.callback(self._open.pop, storage, None)
             at_last.push(lambda _, later, __: _close(loop.during, later or error))
-            self._emit(e.TrainingEnded(loop, error, lambda: frame.f_locals if frame else {}))
+            self._emit(e.TrainingEnded(loop, error))
 
     def _own(self, storage: EventStorage) -> Loop | None:
         """Return the storage's loop and start it, unless it serves another training or another thread."""
@@ -113,7 +114,7 @@ class Loops:
             return
         if loop.step is not None and not loop.trainer:
             self._end_step(loop, loop.step)
-        loop.step = iteration
+        loop.step, loop.first_step = iteration, iteration if loop.first_step is None else loop.first_step
         self._emit(e.StepStarted(loop))
 
     def _end_step(self, loop: Loop, iteration: int) -> None:

@@ -44,7 +44,7 @@ class Observer:
             (wrapped, Checkpointer, "save", self._save, (e.CheckpointSaving, e.CheckpointSaved)),
             (wrapped, PeriodicCheckpointer, "step", loops.step_checkpointer, _OF_LOOPS),
             (wrapped, TrainerBase, "before_train", loops.before_train, _OF_LOOPS),
-            (wrapped, EventStorage, "__enter__", loops.enter, _OF_LOOPS),
+            (diverted, EventStorage, "__enter__", loops.enter, _OF_LOOPS),
             (wrapped, EventStorage, "iter", loops.set_iteration, _OF_LOOPS),
             (wrapped, EventStorage, "step", loops.step, _OF_LOOPS),
             (diverted, EventStorage, "__exit__", loops.exit, _OF_LOOPS),
@@ -153,11 +153,10 @@ class Observer:
         # An evaluator need not know its data set, but `DefaultTrainer.test` and its many copies do.
         names = [*map(evaluators.dataset_name, evaluators.members(evaluator)), inner.get("dataset_name")]
         dataset = next((name for name in names if isinstance(name, str)), None)
-        cfg, global_cfg = (
-            each["cfg"] if configs.is_config(each.get("cfg")) else None for each in (inner, outer)
-        )
+        cfg = inner["cfg"] if configs.is_config(inner.get("cfg")) else None
+        visible = configs.among([*inner.values(), *outer.values()])
         model, loader = given["model"], given["data_loader"]
-        start = e.EvaluationStarted(model, dataset, cfg, global_cfg, loader, evaluator, ExitStack())
+        start = e.EvaluationStarted(model, dataset, cfg, visible, loader, evaluator, ExitStack())
         with self.evaluating():
             try:
                 with start.during:

@@ -61,7 +61,9 @@ class Checkpoints:
             count = max(len(tested), sum(each.is_plain for each in scores))
             expected = len(config.datasets("test")) if config else 1
             if _is_final(file) and (keep_final or now < math.inf):
-                is_ready = count >= (expected if keep_final else max(1, expected))
+                is_ready = (
+                    count >= expected if keep_final else save.iteration < now and count >= max(1, expected)
+                )
             else:
                 is_ready = count > 0 or save.iteration < now
             if is_ready:

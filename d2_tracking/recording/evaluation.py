@@ -27,7 +27,7 @@ class Evaluation:
     directory: str | None = None  # Set if the user has said where it goes,
     iteration: int | None = None  # or at which iteration.
     records_results: bool = True  # Otherwise they serve only to find its name.
-    global_cfg: Config | None = None  # A script's or notebook's variable, which may be stale.
+    visible_configs: list[Config] = field(default_factory=list)  # See `EvaluationStarted`.
     results: Values = field(default_factory=dict)  # By the evaluator's own names, such as "bbox/AP".
     losses: Values = field(default_factory=dict)  # The validation loss, by the model's own names.
     provisional: list[str] = field(default_factory=list)  # Series that hold `losses` until they are named.

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from detectron2.engine import EvalHook
 from detectron2.utils.events import EventStorage
 
-from ..compat import models, storages
+from ..compat import configs, models, storages
 from ..compat.configs import Config
 from ..delivery.boundary import contain
 from ..observe.loop import Loop
 from ..plumbing.messages import logger
 from .clients import directory_of
 from .evaluation import Evaluation
-from .legend import Meaning
+from .legend import Legend, Meaning
 from .names import Name, Values, contradicts, names_in
 from .placement import Provenance
 from .tracked_run import TrackedRun
@@ -61,14 +62,18 @@ class Evaluations:
             frozen = self._frozen_file(evaluation, loop) if run and loop else None
             if frozen:
                 provenance = Provenance(f"a second model ({frozen.name})", is_other=True)
-            elif run:
-                provenance = Provenance("the model in training")
+            elif run and loop:
+                provenance = Provenance(
+                    "the model in training", part=models.path_in(evaluation.model, loop.model)
+                )
             else:
                 self.settle(loop.storage if loop else None)
                 job.trainings.note_results(loop, None)
                 job.expect_work()
                 cfg = job.cfg if evaluation.cfg is None else evaluation.cfg
-                provenance = job.runs.provenance(evaluation.model, cfg, directory)
+                provenance = job.runs.provenance(
+                    evaluation.model, directory, [cfg, *evaluation.visible_configs]
+                )
                 if evaluation.directory and provenance.directory not in (None, directory):
                     provenance = Provenance(provenance.description, provenance.iteration)
                 evaluation.cfg = self._config_in_use(evaluation, provenance)
@@ -112,11 +117,11 @@ class Evaluations:
 
     def _config_in_use(self, evaluation: Evaluation, provenance: Provenance) -> Config | None:
         """Return the config that says how the model is tested, unless it may be another training's."""
-        job, visible = self._job, evaluation.global_cfg
-        if evaluation.cfg is not None:
-            return evaluation.cfg
-        if job.cfg is None and provenance.directory and directory_of(visible) == provenance.directory:
-            return visible
+        job, visible = self._job, evaluation.visible_configs
+        naming_the_file = (cfg for cfg in visible if provenance.is_in(Path(configs.weights(cfg))))
+        of_the_run = (cfg for cfg in visible if job.cfg is None and directory_of(cfg) == provenance.directory)
+        if found := [evaluation.cfg] if evaluation.cfg is not None else [*naming_the_file] or [*of_the_run]:
+            return found[0] if len(found) == 1 else None
         trained = job.cfg_run.folder.path if job.cfg_run else None
         return job.cfg if not (trained and provenance.folder) or trained == provenance.folder.path else None
 
@@ -177,6 +182,19 @@ def _plain_name(run: TrackedRun, evaluation: Evaluation) -> Name:
     return Name(f"{evaluation.dataset}{mark}/")
 
 
+def _may_be_plain(pending: _Pending, meaning: Meaning, legend: Legend) -> bool:
+    """A second model has the plain name only in a script that evaluates nothing else under it."""
+    if meaning.differences or pending.is_frozen:
+        return False
+    trainer = pending.loop.trainer if pending.loop else None
+    has_eval_hook = trainer and any(isinstance(hook, EvalHook) for hook in storages.hooks(trainer))
+    return (
+        not pending.provenance.is_other
+        or legend.knows(meaning)
+        or not (has_eval_hook or legend.has_own_model())
+    )
+
+
 def _record(
     pending: _Pending, run: TrackedRun, iteration: int, plain: Name, given: Name | None, occupied: Values
 ) -> None:
@@ -187,10 +205,13 @@ def _record(
     command = shlex.join(run.description.origin.command)
     # With neither weights nor results to go by, two evaluations of one iteration are of two models.
     model = pending.mark or (None if evaluation.results or not pending.loop else object())
-    kind = provenance.description if pending.is_frozen else "second" if provenance.is_other else ""
+    kind = (
+        provenance.description if pending.is_frozen else "second" if provenance.is_other else provenance.part
+    )
+    weights = f"{provenance.part} of {provenance.description}" if provenance.part else provenance.description
     for name in (given or plain).and_numbered():
         names = [name.series(task) for task in evaluation.tasks]
-        meaning = Meaning(names, dataset, provenance.description, command, differences, kind, name == plain)
+        meaning = Meaning(names, dataset, weights, command, differences, kind, name == plain)
         losses = evaluation.loss_series(name, with_dataset=bool(plain.before))
         values = evaluation.result_series(name) | losses
         if contradicts(values, occupied | recorded):
@@ -199,9 +220,7 @@ def _record(
             continue
         if name == given and (pending.run or name != plain):
             break
-        if name == plain and not differences and not provenance.is_other:
-            break
-        if not (name == plain and (differences or pending.is_frozen)) and legend.claim(meaning):
+        if (name != plain or _may_be_plain(pending, meaning, legend)) and legend.claim(meaning):
             break
     run.results.give(model, iteration, dataset, name.without(dataset))
     run.checkpoints.evaluated(iteration, values, pending.mark, name == plain)

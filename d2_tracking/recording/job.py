@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from detectron2.utils import comm
@@ -19,6 +19,7 @@ from ..observe.errors import error_in_flight, fatal_error
 from ..observe.loop import Loop
 from ..plumbing.messages import logger
 from .adoption import Adoption
+from .checkpoint_notes import CheckpointNotes
 from .clients import Client, Clients, normal_form
 from .console import Console
 from .evaluations import Evaluations
@@ -53,6 +54,7 @@ class Job:
         self.is_waiting = False  # Whether a run has ended, and its delivery is awaited.
         self.lock = threading.RLock()
         self.console = Console()  # Keeps the log for the next run while none is open.
+        self._checkpoint_notes = CheckpointNotes(self)
         self._cause: Outcome | None = None
         self._deadline: float | None = None
         self._abort: Outcome | None = None
@@ -129,7 +131,8 @@ class Job:
         """Watch training, and keep the log, for as long as anyone may record."""
         is_open = bool(self.runs.open)
         is_needed = is_open or any(not self.clients.options(each.directory).disabled for each in self.clients)
-        (self.subscribers.add if is_needed else self.subscribers.remove)(self.trainings)
+        for subscriber in (self.trainings, self._checkpoint_notes):
+            (self.subscribers.add if is_needed else self.subscribers.remove)(subscriber)
         if is_needed and not is_open and self.is_main:
             self.console.attach()
         else:
@@ -187,6 +190,9 @@ class Job:
             run.outcome = failure
             if is_empty:
                 run.record_description(iteration)
+            if is_empty and of.family == directory:
+                with suppress(OSError):
+                    run.folder.note_untracked_training()
         self.subscribers.emit(RunUsed(run.folder))
         return run
 

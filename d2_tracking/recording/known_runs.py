@@ -1,7 +1,11 @@
 """The runs that this process has met, and which run a new piece of work belongs to."""
 
+from collections.abc import Iterable
+from pathlib import Path
+
 from torch.nn import Module
 
+from ..compat import configs
 from ..compat.configs import Config
 from ..compat.models import Model
 from ..journal.folder import RunFolder, Save
@@ -10,6 +14,7 @@ from .adoption import Adoption
 from .clients import Clients
 from .place import Place
 from .placement import Placement, Provenance
+from .results import AccountedFor, Results
 from .tracked_run import RunState, TrackedRun
 from .weights import Weights
 
@@ -21,6 +26,7 @@ class KnownRuns:
         self.placement = Placement()
         self.trained: dict[str, TrackedRun] = {}  # The latest in each directory.
         self._clients, self._adoption = clients, adoption
+        self._accounted_for: AccountedFor = {}
         self._runs: dict[str, TrackedRun] = {}  # By their folders.
         self._untrained: dict[tuple[str, str], TrackedRun] = {}  # By directory and `Provenance.family`.
 
@@ -43,12 +49,15 @@ class KnownRuns:
     def note_load(self, event: CheckpointLoaded, directory: str) -> None:
         self.placement.loaded(event, self._places(directory))
 
-    def provenance(self, model: Model | None, cfg: Config | None, directory: str) -> Provenance:
-        return self.placement.of(model, cfg, self._places(directory))
+    def provenance(
+        self, model: Model | None, directory: str, cfgs: Iterable[Config | None] = ()
+    ) -> Provenance:
+        named = [Path(name).absolute() for name in map(configs.weights, cfgs) if name]
+        return self.placement.of(model, named, self._places(directory))
 
     def likeliest(self, directory: str) -> Provenance:
         """Return the owner of results that come with no model."""
-        found = self.provenance(None, None, directory)
+        found = self.provenance(None, directory)
         if found.run_exists and found.directory == directory:
             return found
         return Provenance("unknown", None, directory, self._clients.place(directory).latest_run())
@@ -57,7 +66,8 @@ class KnownRuns:
         """Return the run in this folder, or with None, a new one."""
         folder = folder or self._clients.place(directory).new_run()
         if str(folder.path) not in self._runs:
-            self._runs[str(folder.path)] = TrackedRun(folder, directory, self._clients.options(directory))
+            options, results = self._clients.options(directory), Results(folder, self._accounted_for)
+            self._runs[str(folder.path)] = TrackedRun(folder, directory, options, results)
         return self._runs[str(folder.path)]
 
     def for_training(
@@ -83,7 +93,12 @@ class KnownRuns:
         if self._clients.keep_runs_open and (kept := [run for run in self.open if not run.has_trained]):
             return kept[0]
         earlier = self._untrained.pop((directory, of.family), None)
-        run = self.at(earlier.folder if earlier and earlier.folder.path.exists() else None, directory)
+        folder = earlier.folder if earlier and earlier.folder.path.exists() else None
+        if folder is None and of.family == directory:  # Earlier jobs may have begun the curve.
+            folder = next(
+                filter(RunFolder.is_of_untracked_training, self._clients.place(directory).runs()[:1]), None
+            )
+        run = self.at(folder, directory)
         self._untrained[directory, of.family] = run
         run.iteration = max(iteration, run.iteration or 0)
         return run

@@ -42,6 +42,13 @@ class Legend:
         first = meaning if _create(file, meaning) else _read(file) or meaning
         return (first.differences, first.model) == (meaning.differences, meaning.model)
 
+    def knows(self, meaning: Meaning) -> bool:
+        """Return whether the name has a meaning already."""
+        return self._file(meaning.names[0]).exists()
+
+    def has_own_model(self) -> bool:
+        return any(not meaning.model for meaning in self._meanings())
+
     def add(self, meaning: Meaning) -> bool:
         """Give the table a row, and return whether this process had not done so before."""
         if is_new := repr(meaning) not in self._added:
@@ -52,7 +59,7 @@ class Legend:
 
     def table(self, iteration: int) -> Table | None:
         """Return the table, unless the run has only plain evaluations of its own model."""
-        meanings = list(filter(None, map(_read, self._directory.glob("*.json"))))
+        meanings = self._meanings()
         if all(meaning.is_plain and not meaning.model for meaning in meanings):
             return None
         rows = {(n, m.dataset or "", m.weights, m.command, m.differences) for m in meanings for n in m.names}
@@ -60,6 +67,9 @@ class Legend:
         # Trackers show a table's latest iteration, so this one must not sit before an earlier one.
         earlier = (table.iteration for table in self._run.events(Table) if table.name == _NAME)
         return Table(iteration=max([iteration, *earlier]), name=_NAME, columns=_COLUMNS, rows=cells)
+
+    def _meanings(self) -> list[Meaning]:
+        return list(filter(None, map(_read, self._directory.glob("*.json"))))
 
     def _file(self, key: str) -> Path:
         return self._directory / f"{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:16]}.json"

@@ -1,18 +1,18 @@
 """Which run a model's weights belong to, and which run a resumed training continues."""
 
+import os
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torch.nn import Module
 
-from ..compat import configs, models
-from ..compat.configs import Config
+from ..compat import models
 from ..compat.models import Model
 from ..journal.fingerprint import fingerprint
-from ..journal.folder import RunFolder, Save
+from ..journal.folder import DEFAULT_JOURNAL, RunFolder, Save
 from ..observe.events import CheckpointLoaded
 from .place import Place
 from .weights import Weights
@@ -28,11 +28,17 @@ class Provenance:
     folder: RunFolder | None = None  # Of the run that trained or saved them, if any did.
     save: Save | None = None
     is_other: bool = False  # Whether they are of a second model of that run, such as a moving average.
+    part: str = ""  # Their name in an ensemble of models, such as "teacher".
     family: str = ""  # Weights of no run share a new one if this is equal.
 
     @property
     def run_exists(self) -> bool:
         return self.folder is not None and self.folder.path.exists()
+
+    def is_in(self, file: Path) -> bool:
+        """Return whether the weights are those of this checkpoint, as far as its path tells."""
+        is_near = self.directory is None or file.resolve().is_relative_to(self.directory)
+        return file.name == self.description and is_near
 
 
 @dataclass
@@ -45,10 +51,14 @@ class _Known:
     file: Path | None = None  # The checkpoint that it loaded.
     fingerprint: str = ""
     initial: bool = False
+    writes: list[int] = field(default_factory=list)  # Stands in for `weights`.
 
     def is_unchanged(self) -> bool:
-        model = self.model()
-        return self.weights is not None and model is not None and self.weights.are_those_of(model)
+        if (model := self.model()) is None:
+            return False
+        if self.weights is None and models.writes(model) == self.writes:
+            self.weights = Weights(model)
+        return self.weights is not None and self.weights.are_those_of(model)
 
 
 class Placement:
@@ -67,44 +77,52 @@ class Placement:
         weights, file = Weights(event.model), event.file
         iteration = None if event.initial else event.iteration
         # The checkpoints of one untracked training make one curve.
-        family = weights.mark if iteration is None else str(file.parent)
+        family = weights.mark if iteration is None else os.path.realpath(file.parent)
         stranger = Provenance(file.name, iteration, family=family)
         known = _Known(weakref.ref(event.model), weights, stranger, file, _fingerprint(file), event.initial)
+        known.writes = models.writes(event.model)
         self._loads = [*self._loads[-20:], self._remember(known)]
         _look_up(known, places)  # Now, since a training that still runs may save under this name again.
 
-    def trained(self, provenance: Provenance, own: Module | None, others: list[Module], failed: bool) -> None:
-        """Note the models that a training leaves. `others` may also hold some that it never changed."""
-        for model in others:
-            known = self._identify(model)
-            unchanged = known and (failed or known.is_unchanged())
-            if not unchanged and not models.is_part_of(model, own):
-                name = type(model).__name__
-                second = replace(provenance, description=f"{name}, beside the trained model", is_other=True)
-                weights = None if failed else Weights(model)
-                self._remember(_Known(weakref.ref(model), weights, provenance if own is None else second))
-        reference = (lambda: None) if own is None else weakref.ref(own)
-        self._remember(_Known(reference, None if failed else Weights(own), provenance))
-        self._loads = []
+    def trained(self, provenance: Provenance, own: list[Module], others: list[Module], failed: bool) -> None:
+        """Note the models that a training has trained, and others that it has changed."""
+        self._loads, self._latest = [], _Known(lambda: None, None, provenance)
+        for model in (*others, *own):
+            second = replace(
+                provenance, description=f"a second model ({type(model).__name__})", is_other=True
+            )
+            of = provenance if any(model is each for each in own) else second
+            weights = None if failed else Weights(model)
+            self._remember(_Known(weakref.ref(model), weights, of, writes=models.writes(model)))
 
-    def of(self, model: Model | None, cfg: Config | None, places: Sequence[Place]) -> Provenance:
-        """Return where a model's present weights come from."""
-        named = [Path(name).absolute()] if (name := configs.weights(cfg)) else []
+    def of(self, model: Model | None, named: Sequence[Path], places: Sequence[Place]) -> Provenance:
+        """Return where a model's present weights come from. Configs in sight have `named` these files."""
         if not (mark := Weights(model).mark):  # With nothing to go by, the latest weights are the likeliest.
-            files = [*named, *filter(None, (place.last_checkpoint() for place in places[:1]))]
+            files = [*named[:1], *filter(None, (place.last_checkpoint() for place in places[:1]))]
             saved = (_saver_of(file, _fingerprint(file), places) for file in files)
             found = _look_up(self._latest, places) if self._latest else next(filter(None, saved), None)
             return found or Provenance("unknown")
         known = self._identify(model)
-        known = known if known and (known.weights is None or known.is_unchanged()) else None
-        if known and known.weights and _look_up(known, places).folder:
-            return known.provenance
+        known = known if known and known.is_unchanged() else None
+        if known and _look_up(known, places).folder:
+            return replace(known.provenance, part=models.path_in(model, known.model()))
         # `load_state_dict`, a copy of a model, and a load while nothing was tracked all go unseen.
         near = [place for file in named for place in Place.around(file)]
-        saver = _find([*places[:1], *near, *places], lambda save: mark in (save.weights, *save.others), mark)
+        places, names = [*places[:1], *near, *places], [file.name for file in named]
+        saver = _find(places, lambda save: mark in (save.weights, *save.others), mark, names)
         twins = (each for each in reversed(self._known) if each.weights and each.weights.mark == mark)
         known = known or next(twins, None)
         return saver or (known.provenance if known else Provenance("unknown", family=mark))
+
+    def is_untouched(self, model: Module, failed: bool) -> bool:
+        """Return whether a model is as it was when it was loaded, or when an earlier training left it."""
+        known = self._identify(model)
+        if known is None or (whole := known.model()) is None:
+            return False
+        return models.writes(whole) == known.writes and (failed or known.is_unchanged())
+
+    def has_loaded(self, iteration: int) -> bool:
+        return any(load.provenance.iteration == iteration for load in self._loads)
 
     def file_of(self, model: Model | None) -> Path | None:
         """Return the checkpoint that a model has loaded, if it still has those weights."""
@@ -148,6 +166,12 @@ class Placement:
 
 
 def _look_up(known: _Known, places: Sequence[Place]) -> Provenance:
+    """Find the run that saved a model's file, or where its run is now that its directory has a new name."""
+    if (run := known.provenance.folder) and not run.path.exists():
+        for moved in Path(str(known.provenance.directory)).parent.glob(f"*/{DEFAULT_JOURNAL}/{run.id}"):
+            known.provenance = replace(
+                known.provenance, directory=str(moved.parents[1]), folder=RunFolder(moved)
+            )
     if known.file and known.weights and not known.provenance.folder:
         found = _saver_of(known.file, known.fingerprint, places, known.weights.mark)
         # A model that is about to be fine-tuned may have taken only a part of the file.
@@ -163,19 +187,19 @@ def _saver_of(file: Path, content: str, places: Sequence[Place], mark: str = "")
         return not save.fingerprint and save.name == file.name and (not mark or save.weights in ("", mark))
 
     places = [*Place.around(file), *places]
-    found = _find(places, lambda save: save.fingerprint == content, mark, file.name) if content else None
+    found = _find(places, lambda save: save.fingerprint == content, mark, [file.name]) if content else None
     return found or _find([place for place in places if place.holds(file)], has_the_name)
 
 
 def _find(
-    places: Iterable[Place], matches: Callable[[Save], bool], mark: str = "", name: str = ""
+    places: Iterable[Place], matches: Callable[[Save], bool], mark: str = "", names: Collection[str] = ()
 ) -> Provenance | None:
-    """Return the run that made a matching save last, with the one called `name`, or else its earliest."""
+    """Return the run that made a matching save last, with the one in `names`, or else its earliest."""
     for place in dict.fromkeys(places):
         if found := [(run, save) for run in place.runs() for save in run.saves() if matches(save)]:
             run = max(found, key=lambda pair: pair[1].time)[0]
             saves = (save for saver, save in found if saver is run)
-            save = min(saves, key=lambda save: (save.name != name, save.iteration, save.name))
+            save = min(saves, key=lambda save: (save.name not in names, save.iteration, save.name))
             return Provenance(save.name, save.iteration, place.directory, run, save, mark in save.others)
     return None
 

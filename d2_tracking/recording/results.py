@@ -7,22 +7,27 @@ from ..journal.folder import RunFolder
 from ..journal.records import is_headline
 from .names import Name, Values, contradicts, same
 
+# The iterations and values that evaluations have recorded since the last training began, by their names in
+# a storage. It is one for all runs, since a storage may hold the results of several.
+AccountedFor = dict[str, list[tuple[int, float]]]
+
 
 class Results:
     """Knows which results a run has at each iteration, from this process and from others."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, accounted_for: AccountedFor) -> None:
         self._folder = folder
         self._own_segment: int | None = None
         self._own: dict[int, Values] = {}  # Those of the open segment, which may be long.
         self._models: dict[tuple[int, str | None, Name], Hashable] = {}
-        self._accounted_for: dict[str, list[tuple[int, float]]] = {}
+        self._accounted_for = accounted_for
 
     def begin_segment(self, number: int | None) -> None:
         self._own_segment, self._own = number, {}
 
     def forget_evaluations(self) -> None:
-        self._models, self._accounted_for = {}, {}
+        self._models.clear()
+        self._accounted_for.clear()
 
     def at(self, iteration: int) -> Values:
         found: Values = {}

@@ -35,8 +35,8 @@ class ScalarReader:
             for name, history in list(storage.histories().items())
         )
 
-    def read(self, storage: EventStorage, smoothed: bool = True) -> Points:
-        """Return the new points. A dense series gives one for each call, or without `smoothed`, none."""
+    def read(self, storage: EventStorage, smoothed: bool = True, in_training: bool = True) -> Points:
+        """Return the new points. In training, a dense series gives one, or without `smoothed`, none."""
         points: Points = {}
         self.sparse = {}
         hints = storage.smoothing_hints()
@@ -47,7 +47,7 @@ class ScalarReader:
                 continue
             before, (value, iteration) = series.put_at, puts[-1]
             series.put_at = iteration
-            series.dense = series.dense or _has_neighbours(before, puts)
+            series.dense = in_training and (series.dense or _has_neighbours(before, puts))
             if series.dense and not self._every_iteration:
                 if smoothed and iteration != before and self._admit(name, 1):
                     value = self._median(history.values()) if hints.get(name, True) else value

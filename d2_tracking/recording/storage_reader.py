@@ -27,12 +27,14 @@ def holds_training(storage: EventStorage) -> bool:
 
     People also open and step a storage just to call a model, as for a validation loss.
     """
-    for name, history in list(storage.histories().items()):
+    histories = dict(storage.histories())
+    of_evaluations = tuple(name.rpartition("/")[0] + "/" for name in filter(is_headline, histories))
+    for name, history in histories.items():
         latest = [iteration for _, iteration in history.values()[-2:]]
-        is_dense = bool(latest) and latest[-1] - latest[0] == 1
-        if (is_dense or _OF_TRAINING.fullmatch(name)) and not (
-            _OF_VALIDATION.search(name) or _OF_MODELS.match(name) or is_headline(name)
-        ):
+        is_own = not (
+            _OF_VALIDATION.search(name) or _OF_MODELS.match(name) or name.startswith(of_evaluations)
+        )
+        if is_own and (_OF_TRAINING.fullmatch(name) or (latest and latest[-1] - latest[0] == 1)):
             return True
     return False
 
@@ -65,7 +67,7 @@ class StorageReader:
 
     def record_scalars(self, storage: EventStorage, run: TrackedRun, smoothed: bool) -> None:
         self.run, self.read_at = run, int(storage.iter)
-        if not (points := self.scalars.read(storage, smoothed)):
+        if not (points := self.scalars.read(storage, smoothed, run.is_training)):
             return
         latest = max(points)
         self.latest = max(latest, self.latest or 0)

@@ -42,7 +42,7 @@ class RunState(enum.Enum):
 
 
 class TrackedRun:
-    def __init__(self, folder: RunFolder, directory: str, options: Options) -> None:
+    def __init__(self, folder: RunFolder, directory: str, options: Options, results: Results) -> None:
         self.folder, self.directory, self.options = folder, directory, options
         self.state = RunState.CLOSED
         self.outcome: Outcome | None = None  # Of the open segment, or else the last. None stands for success.
@@ -50,7 +50,7 @@ class TrackedRun:
         self.trackers: dict[str, TrackerSettings] = {}  # Those that this process has asked for.
         self.redactor = Redactor()
         self.description = Description(None, (), self.redactor)
-        self.results = Results(folder)
+        self.results = results
         self.legend = Legend(folder)
         self.checkpoints = Checkpoints()
         self.series = SeriesLimit(lambda what, count: self.segment.drop(what, count))

@@ -1,15 +1,14 @@
 """Following each storage into the runs that it belongs to."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from detectron2.utils.events import EventStorage, JSONWriter, TensorboardXWriter
-from fvcore.common.checkpoint import Checkpointer
 from torch.nn import Module
 from torch.utils.data import DataLoader
 
-from ..compat import clearml_sdk, configs, models, storages
+from ..compat import clearml_sdk, configs, storages
 from ..delivery.boundary import contain
 from ..observe import events as e
 from ..observe.loop import Loop
@@ -18,7 +17,7 @@ from .placement import Provenance
 from .storage_reader import StorageReader, holds_only_results, holds_training
 from .subscribers import Order, Subscriber, on
 from .tracked_run import RunState, TrackedRun
-from .weights import Weights
+from .trained_models import TrainedModels
 
 if TYPE_CHECKING:
     from .job import Job
@@ -36,10 +35,10 @@ class Trainings(Subscriber):
         self.is_announced = False  # Whether a `JSONWriter` has been made since the last training.
         self._job = job
         self._readers: WeakKeyDictionary[EventStorage, dict[str, StorageReader]] = WeakKeyDictionary()
+        self._models: WeakKeyDictionary[Loop, TrainedModels] = WeakKeyDictionary()
         self._runs: dict[Loop, dict[str, TrackedRun]] = {}  # Those that end with a loop, by directory.
-        self._results: WeakKeyDictionary[Loop, TrackedRun | None] = (
-            WeakKeyDictionary()
-        )  # Of its last evaluation.
+        # The loops that have evaluated outside training, with the run of their last results.
+        self._results: WeakKeyDictionary[Loop, TrackedRun | None] = WeakKeyDictionary()
 
     def runs_of(self, loop: Loop | None) -> list[TrackedRun]:
         return [run for run in self._runs.get(loop, {}).values() if run.is_training] if loop else []
@@ -72,11 +71,13 @@ class Trainings(Subscriber):
             if (run and run.is_training) or not job.records(directory):
                 return run
             # If it was taken for results at first, its first iteration is recorded already.
-            start = loop.start + (run is not None and loop.start > 0)
+            start = self._start_of(loop, directory) + (run is not None and loop.start > 0)
             if run:
                 job.end_results(self._runs[loop].pop(directory))
             run = job.begin_training(directory, loop, start)
             self.is_announced = False
+            if run.state is RunState.TRAINING:
+                self._sample_models(loop)
             self._runs.setdefault(loop, {})[directory] = self.reader(loop.storage, directory).run = run
             return run
 
@@ -90,9 +91,8 @@ class Trainings(Subscriber):
             job.subscribers.add(self)  # A `TrackingEvaluator` may be all that there is of ours.
             loop = job.observer.loops.of(entered[-1])
             return loop, self.begin(loop, directory or job.directory_in_use())
-        return job.observer.loops.of(
-            entered[-1]
-        ) if entered and job.observer.loops.is_watching else None, None
+        loops = job.observer.loops
+        return loops.of(entered[-1]) if entered and loops.is_watching else None, None
 
     def note_results(self, loop: Loop | None, run: TrackedRun | None) -> None:
         """Take note that a loop evaluates. If it is written later, it holds results for the same run."""
@@ -125,7 +125,7 @@ class Trainings(Subscriber):
         for storage in storages.entered():
             self._job.evaluations.settle(storage)
         for loop in [loop for loop, runs in self._runs.items() if runs.keys().isdisjoint(but_for)]:
-            self._end(loop, error, {})
+            self._end(loop, error)
 
     @on(e.StorageEntered)
     def _entered(self, event: e.StorageEntered) -> None:
@@ -136,6 +136,8 @@ class Trainings(Subscriber):
     def _started(self, event: e.TrainingStarted) -> None:
         for client in self._job.clients:
             self.join(client, event.loop)
+        if self._expected_directories(is_training=False):
+            self._sample_models(event.loop)
 
     def join(self, client: Client, loop: Loop) -> None:
         """Begin the run of a writer whose trainer has started."""
@@ -172,14 +174,6 @@ class Trainings(Subscriber):
                 else:
                     reader.take_media(storage)
 
-    @on(e.CheckpointLoaded)
-    def _loaded(self, event: e.CheckpointLoaded) -> None:
-        if self._job.records() and isinstance(event.model, Module):
-            self.parts["model"] = event.model
-            with self._job.lock:
-                self._job.just_trained = []
-                self._job.runs.note_load(event, self._job.directory_in_use())
-
     @on(e.CheckpointSaving)
     def _saving(self, event: e.CheckpointSaving) -> None:
         """Begin a plain loop's run now, while `last_checkpoint` still names what it resumed from."""
@@ -190,43 +184,21 @@ class Trainings(Subscriber):
                 if job.clients.place(directory).holds(event.file):
                     self.begin(loop, directory)
 
-    @on(e.CheckpointSaved)
-    def _saved(self, event: e.CheckpointSaved) -> None:
-        job, loop, model = self._job, self._job.observer.loops.training, event.checkpointer.model
-        with job.lock:
-            runs, iteration = self.runs_of(loop), loop.storage.iter if loop else None
-            runs = runs or [run for run in job.runs.open if run.state is RunState.PREPARED]
-            if not runs and job.records():
-                found = job.runs.provenance(model, None, job.directory_in_use())
-                if found.run_exists and job.clients.place(str(found.directory)).holds(event.file):
-                    runs, iteration = [job.runs.at(found.folder, str(found.directory))], found.iteration
-            if not runs:
-                return
-            own = Weights(model if loop is None or loop.model is None else loop.model).mark
-            marks = [Weights(each).mark for each in (model, *_also_saved_by(event.checkpointer))]
-            is_own = loop is None or loop.model is None or models.is_part_of(loop.model, model)
-            others = [mark for mark in marks[is_own:] if mark not in ("", own)]
-            iteration = int(iteration or 0) if event.iteration is None else event.iteration
-            for run in runs:
-                run.note_saved(event.file, iteration, marks[0], others)
-                job.offer_checkpoints(run)
-
     @on(e.TrainingEnded)
     def _ended(self, event: e.TrainingEnded) -> None:
         job, loop = self._job, event.loop
         with job.lock:
-            has_failed_early = (
-                event.error is not None and not self.runs_of(loop) and loop not in self._results
-            )
-            if has_failed_early and len(storages.entered()) == 1:
-                for directory in self._expected_directories(holds_training(loop.storage)):
+            is_undecided = not self.runs_of(loop) and loop not in self._results
+            if event.error and is_undecided and len(storages.entered()) == 1:  # It failed before any write.
+                for directory in self._expected_directories(holds_training(loop.storage))[:1]:
                     self.begin(loop, directory)
-            self._end(loop, event.error, event.variables() if self.runs_of(loop) and not loop.trainer else {})
+            self._end(loop, event.error)
 
     def _expected_directories(self, is_training: bool = True) -> list[str]:
         """Return where a loop would be recorded. One that may be no training counts only if announced."""
         job = self._job
-        found = [str(client.directory) for client in job.clients.waiting_writers()]
+        writers = job.clients.waiting_writers()
+        found = [str(client.directory) for client in writers if is_training or client.trainer is None]
         if not found and job.clients.block and (is_training or self.is_announced):
             found = [job.directory_in_use()]
         elif not found and is_training:
@@ -244,29 +216,29 @@ class Trainings(Subscriber):
         may_be_results = not loop.trainer and (loop.start > 0 or loop in self._results)
         if not (is_reentered or (may_be_results and holds_only_results(storage, loop.start))):
             return self.begin(loop, directory)
-        if run is None:
-            known = reader.run or self._results.get(loop)
-            found = (
+        known = self._results.get(loop) or reader.run
+        if run is None or known not in (None, run):
+            if run:
+                job.end_results(self._runs[loop].pop(directory))
+            of = (
                 Provenance("", None, known.directory, known.folder)
                 if known
                 else job.runs.likeliest(directory)
             )
-            run = job.begin_results(found, directory, int(storage.iter), None)
+            run = job.begin_results(of, directory, int(storage.iter), None)
             self._runs.setdefault(loop, {})[directory] = run
         return run
 
-    def _end(self, loop: Loop, error: BaseException | None, variables: Mapping[str, Any]) -> None:
+    def _end(self, loop: Loop, error: BaseException | None) -> None:
         job, storage = self._job, loop.storage
         job.evaluations.settle(storage)
         for directory, reader in list(self._readers.get(storage, {}).items()):
             if reader.run:  # Losses get a point only at an iteration that was written, as in `metrics.json`.
                 self.write(storage, directory, smoothed=reader.read_at == storage.iter)
-        runs, trained = self._runs.pop(loop, {}), False
-        for run in runs.values():
-            if run.is_training and not trained:
-                trained = True
-                with contain("note the trained models"):
-                    self._note_models(loop, run, variables, failed=error is not None)
+        with contain("note the trained models"):
+            for run in self.runs_of(loop)[:1]:
+                self._note_models(loop, run, failed=error is not None or job.is_failing)
+        runs = self._runs.pop(loop, {})
         for run in runs.values():
             job.end_training(run, error) if run.is_training else job.end_results(run, error)
         for client in job.clients:
@@ -275,19 +247,27 @@ class Trainings(Subscriber):
                 job.release(client)
         job.refresh()
 
-    def _note_models(self, loop: Loop, run: TrackedRun, variables: Mapping[str, Any], failed: bool) -> None:
+    def _start_of(self, loop: Loop, directory: str) -> int:
+        """A loop may enter its storage at 0 and set the iteration itself. It resumes only if more says so."""
+        first, runs = loop.first_step, self._job.runs
+        if loop.trainer or first is None or first <= loop.start + 1:
+            return loop.start
+        goes_on = any(
+            run.directory == directory and run.iteration == first - 1 for run in self._job.just_trained
+        )
+        return first if goes_on or runs.placement.has_loaded(first - 1) else loop.start
+
+    def _sample_models(self, loop: Loop) -> None:
+        if loop not in self._models and not self._job.is_failing:
+            with contain("note the trained models"):
+                self._models[loop] = TrainedModels(loop.models(), is_late=loop.steps > 0)
+
+    def _note_models(self, loop: Loop, run: TrackedRun, failed: bool) -> None:
         """Remember the loop's models, so that a later evaluation of any of them finds its run."""
-        if trainer := loop.trainer:
-            around = list(models.held_by([trainer, *storages.hooks(trainer)]))
-        else:
-            visible = [*models.among(variables.values()), *models.held_by([variables.get("self")])]
-            around = list(filter(models.was_trained, visible))
+        sampled = self._models.pop(loop, TrainedModels([], is_late=True))
+        own, others = sampled.at_end(loop, self._job.runs.placement, failed)
         last_put = max((at for _, at in list(loop.storage.latest().values())), default=loop.storage.iter)
         limit = loop.max_iteration or configs.max_iteration(self._job.config_of(run.directory, loop))
         iteration = max(0, min(last_put, limit - 1) if limit else last_put)
         provenance = Provenance("the trained model", int(iteration), run.directory, run.folder)
-        self._job.runs.placement.trained(provenance, loop.model, around, failed)
-
-
-def _also_saved_by(checkpointer: Checkpointer) -> list[Module]:
-    return models.among(checkpointer.checkpointables.values())
+        self._job.runs.placement.trained(provenance, own, others, failed)

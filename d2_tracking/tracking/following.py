@@ -147,7 +147,7 @@ class FollowEvaluations(Subscriber):
 
     @on(e.EvaluationStarted)
     def _started(self, event: e.EvaluationStarted) -> None:
-        evaluation = Evaluation(event.model, event.dataset, event.cfg, global_cfg=event.global_cfg)
+        evaluation = Evaluation(event.model, event.dataset, event.cfg, visible_configs=event.visible_configs)
         self._under_way.append(evaluation)
         job.evaluations.start(evaluation)
 

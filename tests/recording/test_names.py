@@ -1,5 +1,7 @@
 """What results are called, so that none replaces another."""
 
+import os
+
 import pytest
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
@@ -10,7 +12,7 @@ from detectron2.data import (
 )
 from detectron2.engine import BestCheckpointer, default_setup
 from detectron2.evaluation import COCOEvaluator, inference_on_dataset
-from detectron2.utils.events import EventStorage
+from detectron2.utils.events import EventStorage, JSONWriter
 
 from d2_tracking import Run, TensorBoardWriter, TrackingEvaluator, track
 from d2_tracking.journal import records
@@ -87,6 +89,20 @@ def test_a_notebooks_edited_config_counts():
     assert aps(Run.open("out"))["bbox_2/AP"] == [(39, 7)]
 
 
+def test_the_config_that_names_the_weights_counts_whatever_it_is_called():
+    with track():
+        Trainer(config()).fit()
+    new_process()
+    mine = config("elsewhere", "MODEL.WEIGHTS", "out/model_final.pth", "INPUT.MIN_SIZE_TEST", 30)
+    cell = {"cfg": config(), "mine": mine, "model": loaded(mine.MODEL.WEIGHTS), "Score": Score}
+    with track():
+        exec(
+            "inference_on_dataset(model, [[{}]], Score(7))",
+            cell | {"inference_on_dataset": inference_on_dataset},
+        )
+    assert aps(Run.open("out"))["bbox_2/AP"] == [(39, 7)]
+
+
 def test_another_trials_config_is_not_held_against_a_model():
     with track():
         models = [Trainer(config("out", "MODEL.RESNETS.DEPTH", depth)).fit() for depth in (18, 34)]
@@ -158,6 +174,23 @@ def test_results_that_a_script_also_writes_itself_arrive_once(at, inside):
     assert aps(Run.open("out")) == {"bbox/AP": [(19, 60), (40, 60)], "bbox_2/AP": [(19, 7)]}
 
 
+@pytest.mark.parametrize("writes_each", [True, False])
+def test_the_results_of_all_folds_in_one_storage_stay_with_their_folds(writes_each):
+    with track():
+        models = [plain_loop(f"fold{fold}") for fold in range(3)]
+        writer = JSONWriter("summary.json")
+        with EventStorage() as storage:
+            for storage.iter, model in enumerate(models):
+                results = evaluate(model, storage.iter + 1)["bbox"]
+                storage.put_scalars(**{f"bbox/{name}": value for name, value in results.items()})
+                if writes_each or storage.iter == 2:
+                    writer.write()
+    assert [[aps(run) for run in runs(f"fold{n}")] for n in range(3)] == [
+        [{"bbox/AP": [(39, n)]}] for n in (1, 2, 3)
+    ]
+    assert not os.path.exists("tracking")
+
+
 def test_a_writer_alone_replaces_no_result_either():
     with track():
         Trainer(config()).fit()
@@ -200,6 +233,62 @@ def test_a_teacher_never_takes_the_students_name(saves):
         plain_loop(model=student, each_step=evaluate_one, saves=saves)
     assert aps(Run.open("out")) == {"bbox_2/AP": [(9, 91)], "bbox/AP": [(19, 81)]}
     assert legend()[1]["weights"] == "a second model (teacher.pth)"
+
+
+def test_a_second_model_that_is_evaluated_more_often_stays_out_of_the_first_ones_curve():
+    def each_step(iteration):
+        trainer.average.bias.data += 1
+        if iteration % 10 == 9:
+            evaluate(trainer.average, 100)
+
+    trainer = Trainer(config(), each_step)
+    trainer.average = Net()
+    with track():
+        trainer.fit()
+        evaluate(trainer.average, 101, "test"), evaluate(trainer.model, 61, "test")
+    assert aps(Run.open("out")) == {
+        "bbox/AP": [(19, 60), (40, 60)],
+        "bbox_2/AP": [(at, 100) for at in (9, 19, 29, 39)],
+        "test/bbox/AP": [(39, 61)],
+        "test/bbox_2/AP": [(39, 101)],
+    }
+    assert events(records.Checkpoint)[0].metrics["bbox/AP"] == 60
+
+
+def test_a_loop_that_evaluates_only_its_average_has_the_plain_name():
+    average = Net()
+    with track():
+        plain_loop(each_step=lambda storage: storage.iter == 25 and evaluate(average, 7))
+    assert aps(Run.open("out")) == {"bbox/AP": [(25, 7)]} and legend()[0]["weights"] == "a second model (Net)"
+
+
+def test_the_student_of_an_ensemble_stays_out_of_the_teachers_curve_in_a_later_job():
+    class Ensemble(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.teacher, self.student = Net(), Net()
+
+        def forward(self, batch):
+            return self.student(batch)
+
+    class Both(Trainer):
+        build_model = classmethod(lambda cls, cfg: Ensemble())
+
+        def test(self, cfg, model):
+            return {"bbox_student": evaluate(model.student, 1)["bbox"], **evaluate(model.teacher, 2)}
+
+    with track():
+        Both(config()).fit()
+    new_process()
+    with track():
+        DetectionCheckpointer(model := Ensemble()).load("out/model_final.pth")
+        evaluate(model.student, 3), evaluate(model.teacher, 4)
+    assert aps(Run.open("out")) == {
+        "bbox_student/AP": [(19, 1), (40, 1)],
+        "bbox/AP": [(19, 2), (39, 4), (40, 2)],
+        "bbox_2/AP": [(39, 3)],
+    }
+    assert {row["weights"] for row in legend() if row["name"] == "bbox_2"} == {"student of model_final.pth"}
 
 
 class Detector(Net):

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import shutil
+import types
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.engine import EvalHook, default_setup
 from detectron2.utils.events import EventStorage, JSONWriter
+from fvcore.common.checkpoint import PeriodicCheckpointer
 
 from d2_tracking import Run, TensorBoardWriter, track
 from d2_tracking.cli import main
@@ -166,6 +168,85 @@ def test_a_moving_average_belongs_to_its_training_as_a_second_model(then):
     assert [aps(run) for run in runs()] == [TRAINED | {"bbox_2/AP": [(19, 5), (39, 7)]}]
 
 
+@pytest.mark.parametrize("saves", [True, False])
+def test_a_plain_loops_average_belongs_to_it_and_an_idle_model_does_not(saves):
+    os.mkdir("out")
+    with track():
+        model, idle, holder = Net(), Net(), types.SimpleNamespace(average=Net())
+        optimizer, writer = torch.optim.SGD(model.parameters(), lr=0.01), JSONWriter("out/metrics.json")
+        saver = saves and PeriodicCheckpointer(DetectionCheckpointer(model, "out"), 20)
+        with EventStorage() as storage:
+            for storage.iter in range(20):
+                model(None)["loss"].backward()
+                optimizer.step()
+                holder.average.bias.data.lerp_(model.bias.data, 0.1)
+                storage.put_scalar("total_loss", 1)
+                saver and saver.step(storage.iter)
+            writer.write()
+        for value, each in enumerate((model, holder.average, idle)):
+            evaluate(each, value)
+    assert [aps(run) for run in runs()] == [
+        {"bbox/AP": [(19, 0)], "bbox_2/AP": [(19, 1)]},
+        {"bbox/AP": [(0, 2)]},
+    ]
+
+
+@pytest.mark.parametrize("error", [None, MemoryError()])
+def test_an_earlier_folds_model_in_sight_is_not_taken_for_a_later_ones(error):
+    with track():
+        earlier = plain_loop("first", saves=False)
+        with suppress(MemoryError), EventStorage() as storage:
+            default_setup(config("second"), None)
+            for storage.iter in range(40):
+                storage.put_scalar("total_loss", 1)
+                raising(error and 30, error)(storage)
+        evaluate(earlier, 7)
+    assert (aps(Run.open("first")), aps(Run.open("second"))) == ({"bbox/AP": [(39, 7)]}, {})
+
+
+def test_a_teacher_that_the_trainer_holds_stays_with_its_own_run(then):
+    Trainer(config("teacher")).fit()
+    trainer = Trainer(config())
+    trainer.teacher = Net()
+    trainer.teacher.load_state_dict(torch.load("teacher/model_final.pth")["model"])
+    trainer.fit()
+    evaluate(trainer.teacher, 7, "test")
+    assert (aps(Run.open("teacher"))["test/bbox/AP"], aps(Run.open("out"))) == ([(39, 7)], TRAINED)
+
+
+def test_an_untracked_trainings_checkpoints_make_one_curve_in_its_directory(then):
+    plain_loop()
+    shutil.rmtree("out/tracking")
+    for file in ("model_0000019", "model_final"):
+        then()
+        default_setup(config(), None)
+        evaluate(loaded(f"out/{file}.pth"), len(file))
+    assert [aps(run) for run in runs()] == [{"bbox/AP": [(19, 13), (39, 11)]}]
+
+
+def test_a_model_finds_its_run_in_a_renamed_directory():
+    with track():
+        model = Trainer(config()).fit()
+        os.rename("out", "best")
+        evaluate(model, 7, "test")
+    assert aps(Run.open("best"))["test/bbox/AP"] == [(39, 7)] and not os.path.exists("out")
+
+
+@pytest.mark.parametrize("how", ["resumes", "goes on", "starts late"])
+def test_a_loop_may_set_its_first_iteration_after_entering_its_storage(how):
+    with track():
+        plain_loop(writers=[writer := JSONWriter(os.makedirs("out") or "out/metrics.json")])
+        if how == "resumes":
+            loaded("out/model_final.pth")
+        with EventStorage() as storage:
+            for storage.iter in range(30 if how == "starts late" else 40, 60):
+                storage.put_scalar("total_loss", 1)
+            writer.write()
+    assert [iterations(run) for run in runs()] == (
+        [[19, 39], [59]] if how == "starts late" else [[19, 39, 59]]
+    )
+
+
 def test_the_model_of_an_interrupted_cell_is_evaluated_in_its_run():
     trainer = Trainer(config(), raising(30, KeyboardInterrupt()))
     with suppress(KeyboardInterrupt), track():
@@ -173,6 +254,16 @@ def test_the_model_of_an_interrupted_cell_is_evaluated_in_its_run():
     with track():
         evaluate(trainer.model, 7)
     assert [(run.status, aps(run)) for run in runs()] == [("stopped", {"bbox/AP": [(19, 60), (30, 7)]})]
+
+
+def test_other_weights_in_the_model_of_an_interrupted_cell_are_strangers():
+    with track():
+        trainer = Trainer(config(), raising(30, KeyboardInterrupt()))
+        with suppress(KeyboardInterrupt):
+            trainer.fit()
+        trainer.model.load_state_dict(Net().state_dict())
+        evaluate(trainer.model, 7)
+    assert [aps(run)["bbox/AP"] for run in runs()] == [[(19, 60)], [(0, 7)]]
 
 
 def test_only_the_baseline_of_the_same_weights_is_joined_by_the_training():

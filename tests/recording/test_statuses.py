@@ -97,6 +97,14 @@ def test_a_loop_that_fails_in_its_first_step_has_a_failed_run():
     assert statuses() == ["failed"]
 
 
+def test_an_early_failure_touches_no_other_trials_directory():
+    writers = {directory: TensorBoardWriter(directory) for directory in "ab"}
+    with suppress(ValueError):
+        plain_loop("a", writers=[writers["a"]], each_step=raising(3, ValueError()))
+    plain_loop("b", writers=[writers["b"]])
+    assert (statuses("a"), statuses("b")) == (["failed"], ["completed"])
+
+
 def test_an_error_in_a_storage_that_only_serves_a_model_call_is_nobodys(train):
     with track():
         train("out")

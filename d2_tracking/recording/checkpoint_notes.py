@@ -1,0 +1,61 @@
+"""Noting which weights are loaded and saved, so that their run can be found again."""
+
+from typing import TYPE_CHECKING
+
+from fvcore.common.checkpoint import Checkpointer
+from torch.nn import Module
+
+from ..compat import models
+from ..observe.events import CheckpointLoaded, CheckpointSaved
+from .subscribers import Order, Subscriber, on
+from .tracked_run import RunState
+from .weights import Weights
+
+if TYPE_CHECKING:
+    from .job import Job
+
+
+class CheckpointNotes(Subscriber):
+    order, purpose = Order.RECORDING, "record a checkpoint"
+
+    def __init__(self, job: "Job") -> None:
+        self._job = job
+
+    @on(CheckpointLoaded)
+    def _loaded(self, event: CheckpointLoaded) -> None:
+        job = self._job
+        if job.records() and isinstance(event.model, Module):
+            with job.lock:
+                job.trainings.parts["model"], job.just_trained = event.model, []
+                job.runs.note_load(event, job.directory_in_use())
+
+    @on(CheckpointSaved)
+    def _saved(self, event: CheckpointSaved) -> None:
+        """A save outside training belongs to the run of its weights, if it is in that run's directory."""
+        job, loop, model = self._job, self._job.observer.loops.training, event.checkpointer.model
+        with job.lock:
+            runs, iteration = job.trainings.runs_of(loop), int(loop.storage.iter) if loop else 0
+            runs = runs or [run for run in job.runs.open if run.state is RunState.PREPARED]
+            if not runs and job.records():
+                found = job.runs.provenance(model, job.directory_in_use())
+                if found.run_exists and job.clients.place(directory := str(found.directory)).holds(
+                    event.file
+                ):
+                    runs, iteration = [job.runs.at(found.folder, directory)], found.iteration or 0
+            iteration = iteration if event.iteration is None else event.iteration
+            for run in runs:
+                others = _second_models(
+                    event.checkpointer, model if loop is None or loop.model is None else loop.model
+                )
+                run.note_saved(event.file, iteration, Weights(model).mark, others)
+                job.offer_checkpoints(run)
+
+
+def _second_models(checkpointer: Checkpointer, trained: Module) -> list[str]:
+    """Return the marks of the models that a checkpointer saves and that are not the trained one."""
+    saved, own = (
+        models.held_by([checkpointer.model, *checkpointer.checkpointables.values()]),
+        Weights(trained).mark,
+    )
+    marks = (Weights(each).mark for each in saved if not models.is_part_of(trained, each))
+    return [mark for mark in marks if mark not in ("", own)]
