@@ -208,7 +208,7 @@ def _right(left: re.Match[str]) -> str:
 
 
 def _measure(path: str) -> list[int]:
-    """Of the image turned upright, as training will read it."""
+    """Find the size of the image when it is turned upright, as training will read it."""
     try:
         with Image.open(path) as image:
             is_on_its_side = image.getexif().get(_EXIF_ORIENTATION) in (5, 6, 7, 8)

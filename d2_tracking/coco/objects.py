@@ -9,7 +9,7 @@ Entry = dict[str, Any]
 
 
 def update(entry: Entry, **values: Any) -> bool:
-    """Returns whether anything changed. To pycocotools and detectron2, 1.0 is not 1."""
+    """Set the values, and return whether any changed. To pycocotools and detectron2, 1.0 is not 1."""
     changed = any(
         entry.get(key) != new or type(entry.get(key)) is not type(new) for key, new in values.items()
     )
@@ -36,7 +36,7 @@ def number(value: Any) -> float:
 
 
 def repair_objects(content: Entry, warn: Callable[[str], None]) -> bool:
-    """Returns whether anything changed."""
+    """Repair the annotations in place, and return whether anything changed."""
     annotations = content.get("annotations", [])
     images = {image["id"]: image for image in content["images"]}
     changed = False

@@ -23,7 +23,7 @@ Entry = list[Any]  # The arguments of `register_coco_instances`.
 
 
 def checked(datasets: Sequence[Sequence[str]]) -> list[Entry]:
-    """Each is a name, a JSON file and an image folder. Raises ValueError, and needs no detectron2."""
+    """Check data sets, each a name, a JSON file and an image folder, without importing detectron2."""
     names = [name for name, _, _ in datasets]
     for name, path, _ in datasets:
         if not name.strip():
@@ -71,7 +71,7 @@ def _register(entries: list[Entry]) -> None:
 
 
 def _readable_path(file: CocoFile) -> str:
-    """`COCOEvaluator` opens the file itself, so repairs need a copy. It lasts as long as this process."""
+    """Return the file's path, or that of a repaired copy, since `COCOEvaluator` opens it itself."""
     if not file.repaired:
         return os.path.abspath(file.path)
     try:

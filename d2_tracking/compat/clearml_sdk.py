@@ -21,7 +21,7 @@ class _Nothing(dict[str, bool]):
 
 
 def open_task() -> Any | None:
-    """Unlike `Task.current_task()`, this never calls `Task.init`."""
+    """Return the open task. Unlike `Task.current_task()`, this never calls `Task.init`."""
     return getattr(getattr(sys.modules.get("clearml"), "Task", None), "_Task__main_task", None)
 
 
@@ -44,7 +44,7 @@ def tensorboard_capture_paused() -> Iterator[None]:
 
 
 def give_silent_logger() -> None:
-    """With no task, `Logger.current_logger()` is None, so code that reports on every rank would raise."""
+    """Have `Logger.current_logger()` return a stub in place of None, so that any rank may report."""
     from clearml import Logger
     from clearml.utilities.proxy_object import StubObject
 
@@ -67,7 +67,7 @@ def side_effects_undone() -> Iterator[None]:
 
 
 def attach(id: str) -> Any:
-    """The SDK leaves a task's status alone if it takes itself for a subprocess of the task's owner."""
+    """Open a task as if in a subprocess of its owner, where the SDK leaves its status alone."""
     os.environ[_OWNER] = f"0:{id}"
     # Should the variable be gone before it is read, these still make no second task.
     task = init(reuse_last_task_id=id, continue_last_task=0)
@@ -111,13 +111,13 @@ def _unhook() -> None:
 
 
 def interrupt(thread: Thread) -> None:
-    """The SDK repeats a failed request for ever, whatever its settings are, and after any `Exception`."""
+    """End a thread inside the SDK, which repeats a failed request for ever, after any `Exception`."""
     if thread.ident and thread.is_alive():
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
 
 
 def forget_task() -> None:
-    """Else `Task.current_task()` would attach again, with the SDK's defaults."""
+    """Keep `Task.current_task()` from attaching again, with the SDK's defaults."""
     from clearml import Task
 
     os.environ.pop(_OWNER, None)
@@ -126,6 +126,6 @@ def forget_task() -> None:
 
 
 def _default_output_uri(task: Any) -> str:
-    """What `Task.init` gives a task that it has created."""
+    """Return the output URI that `Task.init` gives a task which it has created."""
     project = task.get_project_object()
     return str(getattr(project, "default_output_destination", "") or task._Task__default_output_uri or "")

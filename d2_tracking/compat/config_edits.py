@@ -17,7 +17,7 @@ class Leaf:
         self.strict = isinstance(node, CfgNode)  # yacs keeps each key's type.
 
     def example(self) -> Any:
-        """A value of the type that belongs here."""
+        """Return a value of the type that belongs here."""
         with suppress(OmegaConfBaseException):  # A missing value, or an interpolation that leads nowhere.
             value = self._node[self._key]
             return value if isinstance(value, tuple) else plain(value)
@@ -42,8 +42,8 @@ def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Leaf]]:
             yield f"{prefix}{key}", Leaf(node, key)
 
 
-def merge_opts(cfg: Any, opts: list[str]) -> None:
-    """As detectron2's tools merge their trailing arguments."""
+def merge_opts(cfg: CfgNode | DictConfig, opts: list[str]) -> None:
+    """Merge overrides as detectron2's tools merge their trailing arguments."""
     if isinstance(cfg, CfgNode):
         cfg.merge_from_list(opts)  # It assigns items, which a frozen config allows.
     else:

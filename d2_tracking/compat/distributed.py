@@ -20,7 +20,7 @@ def has_local_group() -> bool:
 
 
 def create_local_group(machines: list[list[int]]) -> None:
-    """A collective. `machines` lists the ranks of each machine."""
+    """Make each machine's group, in a collective. `machines` lists the ranks of each."""
     size = len(machines[0])
     even = [list(range(first, first + size)) for first in range(0, dist.get_world_size(), size)]
     if machines == even and hasattr(comm, "create_local_process_group"):
@@ -33,7 +33,7 @@ def create_local_group(machines: list[list[int]]) -> None:
 
 
 def default_store() -> Any:
-    """The process group's store without its prefixes, where torch lets us remove them."""
+    """Return the process group's store, without its prefixes where torch lets us remove them."""
     store = dist.distributed_c10d._get_default_store()
     while hasattr(store, "underlying_store"):
         store = store.underlying_store

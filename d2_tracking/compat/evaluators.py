@@ -23,7 +23,7 @@ class Pairing:
 
 
 def members(evaluator: Any) -> Iterator[Any]:
-    """The single evaluators in whatever `inference_on_dataset` takes."""
+    """Yield the single evaluators in whatever `inference_on_dataset` takes."""
     if isinstance(evaluator, DatasetEvaluators):
         evaluator = evaluator._evaluators
     if isinstance(evaluator, list | tuple):
@@ -66,7 +66,7 @@ def does_matching(evaluator: DatasetEvaluator) -> bool:
 
 
 def ground_truth(evaluator: DatasetEvaluator) -> Any:
-    """The `COCO` or `LVIS` object. Both have `imgs`, `cats` and `anns`."""
+    """Return the `COCO` or `LVIS` object. Both have `imgs`, `cats` and `anns`."""
     return evaluator._lvis_api if isinstance(evaluator, LVISEvaluator) else evaluator._coco_api
 
 
@@ -83,7 +83,7 @@ def accumulated(evaluation: Any) -> tuple[list[int], Any, Any]:
 
 
 def pairings(evaluation: Any) -> Iterator[tuple[Any, int, Pairing]]:
-    """By image and category id.
+    """Yield each image id and category id with its matches.
 
     detectron2's fast `COCOeval` keeps its matches where Python cannot read them. So the library pairs the
     overlaps that it has computed once more, for one threshold and size range of its forty.

@@ -16,7 +16,7 @@ from .patches import wrapped
 
 
 def start_resource_tracker() -> bool:
-    """Returns whether there was none. It keeps the signal mask of the calling thread."""
+    """Start it with this thread's signal mask, and return whether there was none."""
     tracker: Any = resource_tracker._resource_tracker
     missing = tracker._fd is None
     resource_tracker.ensure_running()
@@ -24,7 +24,7 @@ def start_resource_tracker() -> bool:
 
 
 def stop_resource_tracker() -> None:
-    """Unlike its own `_stop`, this does not wait for ever if some process still holds its pipe."""
+    """Stop it. Unlike its own `_stop`, this gives up if some process still holds its pipe."""
     tracker: Any = resource_tracker._resource_tracker
     pipe, pid, tracker._fd, tracker._pid = tracker._fd, tracker._pid, None, None
     with suppress(OSError, TypeError):
@@ -45,7 +45,7 @@ def start_method_kept() -> Iterator[None]:
 
 
 def release_resources() -> None:
-    """What `os._exit` would leak: named semaphores, sockets and their temporary directory."""
+    """Free what `os._exit` would leak: named semaphores, sockets and their temporary directory."""
     registry = multiprocessing.util._finalizer_registry  # type: ignore[attr-defined]
     for key, finalizer in reversed(list(registry.items())):
         if key[0] in (0, -100):  # The other priorities wait for threads and processes.
@@ -54,12 +54,12 @@ def release_resources() -> None:
 
 
 def pass_to_children(value: object) -> None:
-    """It is pickled for every process that this one starts, ahead of the target and its arguments."""
+    """Have a value pickled for every process that this one starts, ahead of its target."""
     multiprocessing.current_process()._config["d2_tracking"] = value  # type: ignore[attr-defined]
 
 
 def override_pickling(reduce: Callable[[Any], Any]) -> None:
-    """`reduce` sees whatever goes to another process, and may answer NotImplemented."""
+    """Show `reduce` whatever goes to another process. It may answer NotImplemented."""
     ForkingPickler.reducer_override = staticmethod(reduce)  # type: ignore[assignment, method-assign]
 
 

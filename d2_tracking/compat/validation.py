@@ -16,7 +16,7 @@ _NOISY = (torch.nn.modules.batchnorm._NormBase, torch.nn.modules.dropout._Dropou
 
 
 def is_noisy(module: torch.nn.Module) -> bool:
-    """Whether its training mode keeps statistics, talks to other ranks or drops activations."""
+    """Return whether its training mode keeps statistics, talks to other ranks or drops activations."""
     return isinstance(module, _NOISY) or type(module).__name__ in ("DropPath", "StochasticDepth")
 
 
@@ -28,7 +28,7 @@ class ModelState:
         self._buffers = [[buffer, buffer.clone(), buffer._version] for buffer in model.buffers()]
 
     def restore(self, thorough: bool = False) -> None:
-        """`thorough` also finds writes through `.data`, at the price of waiting for the device."""
+        """Put the state back. `thorough` also finds writes through `.data`, but waits for the device."""
         for table, saved in self._tables:
             for key in table.keys() - saved.keys():
                 del table[key]
@@ -68,7 +68,7 @@ def await_metrics(trainer: TrainerBase | None) -> None:
 
 
 def mapped(loader: Any) -> tuple[Any, Callable[[Any], Any]] | None:
-    """A loader's records and their mapper."""
+    """Return a loader's records and their mapper."""
     while loader is not None and not hasattr(loader, "_map_func"):
         loader = getattr(loader, "dataset", getattr(loader, "_dataset", None))
     return None if loader is None else (loader._dataset, getattr(loader._map_func, "_obj", loader._map_func))

@@ -37,7 +37,7 @@ UNGUARDED = f"it never has: no watchdog, or from the start {UNKNOWN}"
 
 
 def is_hang(snapshots: Iterable[Snapshot], seconds: float) -> bool:
-    """Whether no rank can be expected to get any further."""
+    """Return whether no rank can be expected to get any further."""
     return all(
         # COCO's metrics are computed with the GIL held.
         snapshot.silence in (STOPPED, DEAD) or snapshot.phase not in ("evaluation", "checkpoint")
@@ -65,7 +65,7 @@ def report(snapshots: Sequence[Snapshot]) -> str:
 
 
 def _grouped(snapshots: Iterable[Snapshot], key: Callable[[Snapshot], object]) -> list[list[Snapshot]]:
-    """The likeliest culprits first: those that are silent, then the few, then those that wait for no one."""
+    """Group ranks, the likeliest culprits first: the silent, then the few, then those that do not wait."""
     groups: dict[object, list[Snapshot]] = {}
     for snapshot in snapshots:
         groups.setdefault(key(snapshot), []).append(snapshot)
@@ -82,7 +82,7 @@ def _grouped(snapshots: Iterable[Snapshot], key: Callable[[Snapshot], object]) -
 
 
 def _selection(groups: list[list[Snapshot]]) -> tuple[list[list[Snapshot]], int]:
-    """The first groups and the largest, and how many ranks that leaves out."""
+    """Return the first groups and the largest, and how many ranks that leaves out."""
     if len(groups) <= _MOST_GROUPS:
         return groups, 0
     return [*groups[: _MOST_GROUPS - 1], groups[-1]], sum(map(len, groups[_MOST_GROUPS - 1 : -1]))

@@ -204,7 +204,7 @@ class Monitor:
             self.signals.nudge()
 
     def _interrupt(self, frame: FrameType | None) -> None:
-        """In the signal handler: raise where that loses nothing. Saving is left to whoever is unwound."""
+        """Raise in the signal handler if that loses nothing. The training that is unwound then saves."""
         departure, preemption = self.departure, self.preemption
         if not departure or self.closing or not (departure.outcome.status == "stopped" or is_interactive()):
             return

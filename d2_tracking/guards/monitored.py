@@ -126,7 +126,7 @@ class _SharedMonitor(Subscriber):
 
 
 def _forget_after_fork() -> None:
-    """The child has no monitor thread, and its signals must not be taken for the parent's."""
+    """Retire the monitor in a forked child, whose signals must not be taken for the parent's."""
     if (shared := job.subscribers.find(_SharedMonitor)) and not shared.monitor.closing:
         shared.monitor.closing = True
         shared.monitor.signals.close()

@@ -32,7 +32,7 @@ def blocked(numbers: Iterable[int] = STOP_SIGNALS) -> Iterator[None]:
 
 
 class Signals:
-    """Is itself the handler. `interrupt` is called on the main thread, and may raise."""
+    """The handler of the stop signals. It calls `interrupt` on the main thread, and that may raise."""
 
     def __init__(self, interrupt: Callable[[FrameType | None], None]) -> None:
         self.pending: int | None = None  # Seen by the main thread. The monitor hears of it a moment later.
@@ -68,7 +68,7 @@ class Signals:
             self._restore(layer)
 
     def arrived(self) -> list[tuple[int, bool]]:
-        """Each stop signal since the last call, and whether it is ours to act on."""
+        """Return each stop signal since the last call, and whether it is ours to act on."""
         numbers = b""
         with suppress(BlockingIOError):
             numbers = os.read(self.pipe, 1024)
@@ -94,7 +94,7 @@ class Signals:
                 handler(number, None)  # type: ignore[misc]
 
     def close(self) -> None:
-        """Also in a forked child, whose signals would otherwise be taken for the parent's."""
+        """Put the earlier handlers back, and close the pipe."""
         while self._layers and on_main_thread():
             self._restore(self._layers[-1])
         pipe, wake, self._wake = self.pipe, self._wake, -1
@@ -113,7 +113,7 @@ class Signals:
 
 
 def outlive_signals(parent: int, is_orphan: Callable[[], bool]) -> None:
-    """For a loader worker: go on serving through signals meant for the job, and end with the rank."""
+    """Have a loader worker go on serving through signals meant for the job, and end with its rank."""
     if not hasattr(signal, "sigtimedwait"):
         return
 
@@ -129,7 +129,7 @@ def outlive_signals(parent: int, is_orphan: Callable[[], bool]) -> None:
 
 
 def drop_dead_terminal() -> None:
-    """After a hang-up every `print` would raise, and Python would exit with 120."""
+    """Send output nowhere after a hang-up, when every `print` would raise and the exit code be 120."""
     for descriptor in (1, 2):
         try:
             os.write(descriptor, b"")

@@ -170,7 +170,7 @@ class _Watchdog:
                 self._collector.kill(snapshots)
 
     def _record_for_others(self, own: Snapshot) -> None:
-        """Only rank 0 records, so a report about its own silence reaches the tracker when it is back."""
+        """Record the report that another rank has made about this one's silence, now that it is back."""
         text = (self._monitor.channel and self._monitor.channel.read(["report"]) or [""])[0]
         if text and text != self._recorded:
             self._recorded = text

@@ -47,17 +47,17 @@ def current_task() -> Task | None:
 
 
 def job_port() -> int:
-    """The same for all tasks of a job, and mostly different for jobs that share a machine."""
+    """Return a port that all tasks of a job agree on, and that other jobs seldom choose."""
     return 20000 + (_number("SLURM_JOB_ID") or 0) % 10000
 
 
 def first_host(nodes: str) -> str:
-    """Of a list such as "gpu[07-09,12],cpu1"."""
+    """Return the first host of a SLURM list such as "gpu[07-09,12],cpu1"."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
 def _is_srun_step() -> bool:
-    """A batch script and an interactive shell have SLURM_PROCID too, but no other task would come."""
+    """Tell srun's tasks from a batch script or a shell, which have SLURM_PROCID too but are alone."""
     step = _number("SLURM_STEP_ID") if "SLURM_STEP_ID" in os.environ else _number("SLURM_STEPID")
     if step is None:
         return os.environ.get("ENVIRONMENT") != "BATCH" and "SLURM_SUBMIT_DIR" not in os.environ

@@ -82,7 +82,7 @@ def _by_value(thing: Any) -> Any:
 
 
 def _picklable(entries: dict[str, Any], what: str) -> dict[str, Any]:
-    """One entry that cannot travel must not hold up a job that may never use it."""
+    """Leave out the entries that cannot be pickled, with a warning: the job may never use them."""
     kept = {}
     for name, entry in entries.items():
         with contain("send", partial(logger.warning, "%s %r cannot be sent to the ranks: %s", what, name)):
@@ -105,7 +105,7 @@ def _registered_in_cells() -> list[tuple[str, str, Any]]:
 
 
 def shows_own_streams() -> bool:
-    """Whether what a child process prints would miss the cell."""
+    """Return whether what a child process prints would miss the cell."""
     return is_main_unimportable() and not isinstance(sys.stdout, io.TextIOWrapper)
 
 

@@ -81,12 +81,14 @@ class Observer:
         self._emit(event := e.LaunchCalled([original]))
         return event.launchers[-1](*args, **kwargs)
 
-    def _set_up(self, original: Original, cfg: Any, *args: Any, **kwargs: Any) -> Any:
+    def _set_up(self, original: Original, cfg: configs.Config, *args: Any, **kwargs: Any) -> Any:
         if configs.is_config(cfg):
             self._emit(e.ConfigChosen(cfg, by_setup=True))
         return original(cfg, *args, **kwargs)
 
-    def _make_trainer(self, original: Original, trainer: Any, cfg: Any, *args: Any, **kwargs: Any) -> None:
+    def _make_trainer(
+        self, original: Original, trainer: DefaultTrainer, cfg: configs.Config, *args: Any, **kwargs: Any
+    ) -> None:
         if configs.is_config(cfg):
             self._emit(e.ConfigChosen(cfg, by_setup=False))
         self._is_making_trainer = True  # A plain loop may borrow its model and loader, and not its writers.
@@ -99,7 +101,9 @@ class Observer:
         self._emit(e.LoaderBuilt(loader := original(*args, **kwargs)))
         return loader
 
-    def _make_checkpointer(self, original: Original, checkpointer: Any, *args: Any, **kwargs: Any) -> None:
+    def _make_checkpointer(
+        self, original: Original, checkpointer: Checkpointer, *args: Any, **kwargs: Any
+    ) -> None:
         original(checkpointer, *args, **kwargs)
         self._emit(e.CheckpointerMade(checkpointer))
 
@@ -125,7 +129,12 @@ class Observer:
         return result
 
     def _put(
-        self, buffer: Callable[[Any], list[Any]], original: Original, storage: Any, *args: Any, **kwargs: Any
+        self,
+        buffer: Callable[[Any], list[Any]],
+        original: Original,
+        storage: EventStorage,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         self._emit(e.MediaPut(buffer(storage)))
         return original(storage, *args, **kwargs)

@@ -81,7 +81,7 @@ class Evaluations:
             self._under_way.append(_Pending(evaluation, mark, directory, loop, provenance, run, bool(frozen)))
 
     def finish(self, evaluation: Evaluation, error: BaseException | None = None) -> None:
-        """An error fails a run that only evaluates. In training, it counts only if it leaves the training."""
+        """Record it, now or when its storage moves on. An error fails a run that only evaluates."""
         with self._job.lock:
             pending = next((each for each in self._under_way if each.evaluation is evaluation), None)
             if pending is None:
@@ -183,7 +183,7 @@ def _plain_name(run: TrackedRun, evaluation: Evaluation) -> Name:
 
 
 def _may_be_plain(pending: _Pending, meaning: Meaning, legend: Legend) -> bool:
-    """A second model has the plain name only in a script that evaluates nothing else under it."""
+    """Return whether it may try for the plain name. A second model may only if it is the only one."""
     if meaning.differences or pending.is_frozen:
         return False
     trainer = pending.loop.trainer if pending.loop else None

@@ -270,7 +270,7 @@ class Job:
             self.clients.remove(client)
 
     def _start_block(self) -> None:
-        """A block takes over only what a waiting writer or `init_clearml` has named."""
+        """Forget the past, but for the directory that a waiting writer or `init_clearml` has named."""
         self.runs.start_afresh()
         self.just_trained, self._has_unused_writer = [], False
         if not self.clients.waiting_writers() and not self.runs.open:

@@ -61,7 +61,7 @@ OPTIONS = {option.name: option for option in fields(Options)}
 
 
 def check_options(options: Mapping[str, Any], for_track: bool) -> dict[str, Any]:
-    """The given options in normal form. None stands for "not given"."""
+    """Return the given options in normal form, without those that are None."""
     for name in options:
         if name not in OPTIONS:
             close = get_close_matches(name, [*OPTIONS, "project", "name", "tags"], 1)

@@ -114,7 +114,8 @@ class Trainings(Subscriber):
                 reader.record_media(storage, run)
                 if loop in self._runs and run.is_training:
                     run.iteration = int(storage.iter)
-                run.record(*run.checkpoints.take(run.folder.path, now=storage.iter))
+                if run.checkpoints:
+                    run.record(*run.checkpoints.take(run.folder.path, now=storage.iter))
 
     def discard_recorded(self, storage: EventStorage) -> None:
         for reader in self._readers.get(storage, {}).values():
@@ -248,7 +249,7 @@ class Trainings(Subscriber):
         job.refresh()
 
     def _start_of(self, loop: Loop, directory: str) -> int:
-        """A loop may enter its storage at 0 and set the iteration itself. It resumes only if more says so."""
+        """Return where a loop starts. An iteration that it sets counts if a load or a training led there."""
         first, runs = loop.first_step, self._job.runs
         if loop.trainer or first is None or first <= loop.start + 1:
             return loop.start

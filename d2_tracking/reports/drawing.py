@@ -21,6 +21,7 @@ from pycocotools import mask as masks
 from ..compat.evaluators import Annotation
 from ..delivery.boundary import contain
 from ..journal.records import Box
+from ..plumbing.messages import warn_once
 from ..recording.image_store import Picture
 from .matching import ImageOutcome
 
@@ -40,12 +41,16 @@ class Style:
     limbs: Mapping[int, Sequence[Sequence[int]]]  # By category id, pairs of keypoints counted from 0.
 
 
+def _warn_of_unreadable(error: Exception) -> None:
+    warn_once(f"Predictions are drawn on grey, since their image cannot be read ({error}).", __name__)
+
+
 def compare(file: str, size: tuple[int, int], outcome: ImageOutcome, style: Style) -> Picture:
-    """`size` is the one that the annotations refer to. The file is read again, so no colour order matters."""
+    """Draw the truth beside the predictions, on the image's file. The annotations refer to `size`."""
     scale = min(max(max(size), _SIDE[0]), _SIDE[1]) / max(size)
     width, height = (max(1, round(side * scale)) for side in size)
     plain = Image.new("RGB", (width, height), "gray")
-    with contain("read an image to draw predictions on, so they are drawn on grey"):
+    with contain("read an image", _warn_of_unreadable):
         plain = Image.fromarray(read_image(file, "RGB")).resize((width, height))
     predictions = outcome.found + outcome.false
     panels = [

@@ -37,7 +37,7 @@ class Ranking:
         return true, kept - true
 
     def best_f1(self) -> tuple[float, float | None]:
-        """With the highest score threshold that gives it, if anything was found."""
+        """Return the best F1, and the highest score threshold that gives it if anything was found."""
         if not self.hits.any():
             return 0.0, None
         true, false = self.counts(self.scores)
@@ -129,7 +129,7 @@ class Matching:
         return {image: self._outcome(self.by_image[image]) for image in sorted(self.by_image)}
 
     def commonest(self, count: int) -> list[int]:
-        """In the data set's order. They depend on the labels alone, so every evaluation has the same."""
+        """Return the classes with the most objects, in the data set's order and alike at every evaluation."""
         sizes = Counter({category: ranking.positives for category, ranking in self.rankings.items()})
         return sorted(category for category, _ in sizes.most_common(count))
 

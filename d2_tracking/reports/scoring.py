@@ -48,7 +48,7 @@ def load_truth(dataset: str) -> Any:
 def evaluations(
     dataset: str, truth: Any, predicted: list[Annotation], sigmas: Sequence[float]
 ) -> Iterator[tuple[str, Any]]:
-    """Each task that both sides have, with its finished `COCOeval`, or None if nothing was predicted."""
+    """Yield each task that both sides have, with its finished `COCOeval` or, with no predictions, None."""
     if not truth.anns:
         return
     if not predicted:
@@ -76,7 +76,7 @@ def evaluations(
 
 
 def _converted(dataset: str) -> dict[str, Any]:
-    """`convert_to_coco_dict` would change the keypoints of records that the user's function keeps."""
+    """Convert a data set to COCO's format. `convert_to_coco_dict` would change the user's records."""
     metadata = MetadataCatalog.get(dataset)
     with randomness.preserved():
         records = DatasetCatalog.get(dataset)

@@ -6,16 +6,18 @@ import shutil
 from pathlib import Path
 
 import pytest
+from detectron2.utils.events import EventStorage
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from d2_tracking import Run
+from d2_tracking import Run, TensorBoardWriter, track
 from d2_tracking.delivery.status import survey
 from d2_tracking.journal import lines, records
 from d2_tracking.journal.appender import Appender
 from d2_tracking.journal.folder import RunFolder, find_runs
 from d2_tracking.journal.records import End, Log, Scalars, Start
 from d2_tracking.journal.segment import Damaged
+from tests.support.scripts import aps, evaluate, iterations, plain_loop, runs
 
 RELEASED = Path(__file__).parent / "format-1"
 
@@ -43,6 +45,18 @@ def test_a_format_1_journal_opens_whole(released):
     assert b"".join(map(lines.encode, found)) == b"".join(
         path.read_bytes() for path in folder.segment_paths()
     )
+
+
+def test_a_format_1_journal_is_resumed_and_its_results_are_not_replaced(released, in_process):
+    with track():
+        model = plain_loop(start=42, stop=60, saves=False)
+        evaluate(model, 40)
+        with EventStorage(39) as storage:
+            storage.put_scalar("bbox/AP", 35)
+            TensorBoardWriter("out").write()
+    (run,) = runs()
+    assert (run.id, run.status, iterations(run)) == ("20261225-070000-00000001", "completed", [19, 39, 59])
+    assert aps(run) == {"bbox/AP": [(19, 11.5), (39, 30), (59, 40)], "bbox_2/AP": [(39, 35)]}
 
 
 @pytest.mark.slow
