@@ -57,5 +57,7 @@ def _second_models(checkpointer: Checkpointer, trained: Module) -> list[str]:
         models.held_by([checkpointer.model, *checkpointer.checkpointables.values()]),
         Weights(trained).mark,
     )
+    if models.path_in(trained, checkpointer.model):  # It saves the student in an ensemble with its teacher.
+        saved += checkpointer.model.children()
     marks = (Weights(each).mark for each in saved if not models.is_part_of(trained, each))
     return [mark for mark in marks if mark not in ("", own)]

@@ -105,7 +105,7 @@ class Placement:
         known = self._identify(model)
         known = known if known and known.is_unchanged() else None
         if known and _look_up(known, places).folder:
-            return replace(known.provenance, part=models.path_in(model, known.model()))
+            return _of_part(known, model, mark)
         # `load_state_dict`, a copy of a model, and a load while nothing was tracked all go unseen.
         near = [place for file in named for place in Place.around(file)]
         places, names = [*places[:1], *near, *places], [file.name for file in named]
@@ -163,6 +163,16 @@ class Placement:
 
     def _identify(self, model: Model | None) -> _Known | None:
         return next((each for each in reversed(self._known) if models.is_part_of(model, each.model())), None)
+
+
+def _of_part(known: _Known, model: Model | None, mark: str) -> Provenance:
+    """Return the provenance of a known model, or of a member of it if it is an ensemble."""
+    whole, save = known.model(), known.provenance.save
+    if whole is None or not (part := models.path_in(model, whole)):
+        return known.provenance
+    if save and any(Weights(member).mark in save.others for member in whole.children()):
+        return replace(known.provenance, is_other=mark in save.others)  # The run trained one of the members.
+    return replace(known.provenance, part=part)
 
 
 def _look_up(known: _Known, places: Sequence[Place]) -> Provenance:

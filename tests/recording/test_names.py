@@ -262,7 +262,8 @@ def test_a_loop_that_evaluates_only_its_average_has_the_plain_name():
     assert aps(Run.open("out")) == {"bbox/AP": [(25, 7)]} and legend()[0]["weights"] == "a second model (Net)"
 
 
-def test_the_student_of_an_ensemble_stays_out_of_the_teachers_curve_in_a_later_job():
+@pytest.mark.parametrize("trains_the_whole", [True, False])
+def test_the_student_of_an_ensemble_stays_out_of_the_teachers_curve_in_a_later_job(trains_the_whole):
     class Ensemble(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -272,13 +273,16 @@ def test_the_student_of_an_ensemble_stays_out_of_the_teachers_curve_in_a_later_j
             return self.student(batch)
 
     class Both(Trainer):
-        build_model = classmethod(lambda cls, cfg: Ensemble())
+        build_model = classmethod(lambda cls, cfg: both if trains_the_whole else both.student)
 
         def test(self, cfg, model):
-            return {"bbox_student": evaluate(model.student, 1)["bbox"], **evaluate(model.teacher, 2)}
+            return {"bbox_student": evaluate(both.student, 1)["bbox"], **evaluate(both.teacher, 2)}
 
+    both = Ensemble()
     with track():
-        Both(config()).fit()
+        trainer = Both(config())
+        trainer.checkpointer.model = both
+        trainer.fit()
     new_process()
     with track():
         DetectionCheckpointer(model := Ensemble()).load("out/model_final.pth")
@@ -288,7 +292,8 @@ def test_the_student_of_an_ensemble_stays_out_of_the_teachers_curve_in_a_later_j
         "bbox/AP": [(19, 2), (39, 4), (40, 2)],
         "bbox_2/AP": [(39, 3)],
     }
-    assert {row["weights"] for row in legend() if row["name"] == "bbox_2"} == {"student of model_final.pth"}
+    (weights,) = [row["weights"] for row in legend() if row["name"] == "bbox_2"]
+    assert weights == "student of " * trains_the_whole + "model_final.pth"
 
 
 class Detector(Net):
