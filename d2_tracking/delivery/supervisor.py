@@ -54,6 +54,10 @@ class Supervisor:
     def finished(self) -> bool:
         return self._outcome is not None
 
+    @property
+    def has_delivered(self) -> bool:
+        return self._outcome == ExitCode.DELIVERED
+
     def check(self) -> None:
         if self.finished:
             return

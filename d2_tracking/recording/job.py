@@ -309,7 +309,7 @@ class Job:
             self._close(run)
 
     def _close(self, run: TrackedRun) -> None:
-        began, deadline, seconds = time.monotonic(), self._deadline, run.options.drain_seconds
+        began, deadline, seconds = time.monotonic(), self._deadline, run.patience
         seconds = seconds if deadline is None else min(max(0, deadline - began), seconds)
         with contain("record the checkpoints"):
             keep_final = self.clients.block is not None and run.outcome is None
@@ -318,7 +318,7 @@ class Job:
         try:
             segment = run.close(max(0, seconds - (time.monotonic() - began)), hurry=deadline is not None)
             self._abort, self.is_waiting = None, True
-            segment.await_delivery()
+            run.is_behind = not segment.await_delivery()
         finally:
             self.is_waiting = False
             self.refresh()

@@ -98,12 +98,14 @@ class SegmentWriter:
         self._stop_threads(drain_seconds / 2 if hurry else _ENCODING_SECONDS)
         self._close_file(end)
 
-    def await_delivery(self) -> None:
+    def await_delivery(self) -> bool:
+        """Return whether every tracker has all of it."""
         try:
             while not self._supervise() and time.monotonic() < self._deadline:
                 time.sleep(0.02)
             self._end_uploaders(report=True)
             self._announce_offline()
+            return all(supervisor.has_delivered for supervisor in self._supervisors or ())
         finally:
             self.console.detach()
 

@@ -29,6 +29,8 @@ from .results import Results
 from .scalars import SeriesLimit
 from .segment_writer import SegmentWriter
 
+_SECONDS_WHEN_BEHIND = 5
+
 
 class RunState(enum.Enum):
     """`docs/architecture.md` shows the ways between these. Only `Job` takes them."""
@@ -47,6 +49,7 @@ class TrackedRun:
         self.state = RunState.CLOSED
         self.outcome: Outcome | None = None  # Of the open segment, or else the last. None stands for success.
         self.iteration: int | None = None  # The storage's, when it was last read.
+        self.is_behind = False  # Whether the last wait for delivery was in vain.
         self.trackers: dict[str, TrackerSettings] = {}  # Those that this process has asked for.
         self.redactor = Redactor()
         self.description = Description(None, (), self.redactor)
@@ -74,6 +77,14 @@ class TrackedRun:
     def segment(self) -> SegmentWriter:
         assert self._segment, "the run is closed"
         return self._segment
+
+    @property
+    def patience(self) -> float:
+        """How long its end may wait for delivery. A tracker that is down must not slow each evaluation."""
+        is_short = self.is_behind and self.segment.role == "evaluation"
+        return (
+            min(self.options.drain_seconds, _SECONDS_WHEN_BEHIND) if is_short else self.options.drain_seconds
+        )
 
     def check_options(self, given: Mapping[str, Any]) -> None:
         """Raise ValueError for options that come too late."""

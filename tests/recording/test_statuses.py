@@ -14,6 +14,7 @@ from detectron2.utils.events import EventStorage, JSONWriter
 from d2_tracking import Run, TensorBoardWriter, track
 from d2_tracking.recording.job import job
 from d2_tracking.recording.outcome import Outcome
+from d2_tracking.recording.segment_writer import SegmentWriter
 from d2_tracking.recording.tracked_run import RunState
 from tests.support.scripts import Net, Trainer, aps, config, evaluate, loaded, plain_loop, raising, runs
 
@@ -169,6 +170,18 @@ def test_no_tensor_is_read_once_training_fails(train, monkeypatch):
         train("out", fail)
     assert Run.open("out").reason.startswith("RuntimeError: CUDA error")
     assert [points[-1] for points in aps(Run.open("out")).values()][-1] == (25, 1)
+
+
+def test_evaluations_wait_only_briefly_for_a_tracker_that_is_behind(monkeypatch):
+    waits, delivers = [], iter([False, False, True, True])
+    close = SegmentWriter.close
+    monkeypatch.setattr(SegmentWriter, "close", lambda *call: (waits.append(round(call[2])), close(*call)))
+    monkeypatch.setattr(SegmentWriter, "await_delivery", lambda segment: next(delivers))
+    with track(drain_seconds=100):
+        model = plain_loop(saves=False)
+        for value in range(3):
+            evaluate(model, value)
+    assert [wait > 5 for wait in waits] == [True, False, False, True]
 
 
 def test_nothing_is_open_once_training_or_an_evaluation_has_returned(train):

@@ -13,7 +13,7 @@ from tests.reports import scenes
 
 
 class _NoUploader:
-    finished = True
+    finished = has_delivered = True
 
     def __init__(self, *arguments):
         pass

@@ -7,6 +7,7 @@ command. The fork runs the command at the interpreter's top level, so it ends as
 own children, forked before the command has run a line, which take the place of those interpreters.
 """
 
+import contextlib
 import ctypes
 import fcntl
 import functools
@@ -69,7 +70,8 @@ def preload(*modules):
     """A collection would take a fifth of the time here, and in each fork it would copy the shared pages."""
     gc.disable()
     for name in modules:
-        importlib.import_module(name)
+        with contextlib.suppress(ModuleNotFoundError):  # Old versions of torch have no `_dynamo`.
+            importlib.import_module(name)
     gc.freeze()
     gc.enable()
 
