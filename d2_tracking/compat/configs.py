@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import partial
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from detectron2.config import CfgNode, get_cfg
 from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 Config: TypeAlias = CfgNode | DictConfig | Mapping[str, Any]
 
@@ -51,10 +53,11 @@ def weights(cfg: Config | None) -> str:
 def _first(cfg: Config | None, *keys: str) -> Any:
     for key in keys:
         node: Any = cfg
-        for part in key.split("."):
-            node = node.get(part) if is_config(node) else None
-        if node:
-            return node
+        with suppress(OmegaConfBaseException):  # An interpolation that cannot be resolved gives no value.
+            for part in key.split("."):
+                node = node.get(part) if is_config(node) else None
+            if node:
+                return node
     return None
 
 

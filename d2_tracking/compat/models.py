@@ -47,7 +47,7 @@ def path_in(part: Model | None, whole: Module | None) -> str:
 
 def writes(model: Module) -> list[int]:
     """Return how often each parameter has been written, other than through `.data`. No tensor is read."""
-    return [each._version for each in parameters(model)]
+    return [0 if each.is_inference() else each._version for each in parameters(model)]
 
 
 def has_gradients(model: Module) -> bool:

@@ -1,6 +1,7 @@
 """The runs that this process has met, and which run a new piece of work belongs to."""
 
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 
 from torch.nn import Module
@@ -17,6 +18,8 @@ from .placement import Placement, Provenance
 from .results import AccountedFor, Results
 from .tracked_run import RunState, TrackedRun
 from .weights import Weights
+
+_MOST_PLACES = 20  # A long sweep must not search the directories of all its trials at each load.
 
 
 class KnownRuns:
@@ -123,4 +126,4 @@ class KnownRuns:
         usable = (
             each for each in directories if "://" not in each or self._clients.options(each).journal_dir
         )
-        return list(map(self._clients.place, usable))
+        return list(map(self._clients.place, islice(usable, _MOST_PLACES)))

@@ -41,7 +41,7 @@ class Provenance:
         return file.name == self.description and is_near
 
 
-@dataclass
+@dataclass(eq=False)
 class _Known:
     """A model that was seen to be loaded or trained."""
 

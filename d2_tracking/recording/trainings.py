@@ -270,5 +270,7 @@ class Trainings(Subscriber):
         last_put = max((at for _, at in list(loop.storage.latest().values())), default=loop.storage.iter)
         limit = loop.max_iteration or configs.max_iteration(self._job.config_of(run.directory, loop))
         iteration = max(0, min(last_put, limit - 1) if limit else last_put)
-        provenance = Provenance("the trained model", int(iteration), run.directory, run.folder)
+        provenance = Provenance(
+            "the trained model", int(iteration), run.directory, run.folder, family=run.folder.id
+        )
         self._job.runs.placement.trained(provenance, own, others, failed)

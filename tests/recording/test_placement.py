@@ -12,8 +12,10 @@ import pytest
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.engine import EvalHook, default_setup
+from detectron2.evaluation import inference_on_dataset
 from detectron2.utils.events import EventStorage, JSONWriter
 from fvcore.common.checkpoint import PeriodicCheckpointer
+from omegaconf import OmegaConf
 
 from d2_tracking import Run, TensorBoardWriter, track
 from d2_tracking.cli import main
@@ -22,6 +24,7 @@ from d2_tracking.journal.folder import find_runs
 from tests.support.in_process import new_process
 from tests.support.scripts import (
     Net,
+    Score,
     Trainer,
     aps,
     config,
@@ -222,6 +225,16 @@ def test_an_untracked_trainings_checkpoints_make_one_curve_in_its_directory(then
         default_setup(config(), None)
         evaluate(loaded(f"out/{file}.pth"), len(file))
     assert [aps(run) for run in runs()] == [{"bbox/AP": [(19, 13), (39, 11)]}]
+
+
+def test_neither_inference_mode_nor_a_broken_config_in_sight_costs_a_result():
+    with track():
+        Trainer(config()).fit()
+        with torch.inference_mode():
+            model = loaded("out/model_0000019.pth")
+            unrelated = OmegaConf.create({"output_dir": "${nowhere}", "train": "${nowhere}"})
+            assert inference_on_dataset(model, [[{}]], Score(7, "test")) and len(unrelated) == 2
+    assert aps(Run.open("out"))["test/bbox/AP"] == [(19, 7)]
 
 
 def test_a_model_finds_its_run_in_a_renamed_directory():
