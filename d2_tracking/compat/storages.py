@@ -60,6 +60,10 @@ def hooks(trainer: TrainerBase) -> list[HookBase]:
     return trainer._hooks  # type: ignore[no-any-return]
 
 
+def has_hook(trainer: TrainerBase | None, kind: type[HookBase]) -> bool:
+    return trainer is not None and any(isinstance(hook, kind) for hook in hooks(trainer))
+
+
 def writers(trainer: TrainerBase | None) -> Iterator[EventWriter]:
     return (each for hook in (hooks(trainer) if trainer else ()) for each in getattr(hook, "_writers", ()))
 

@@ -38,26 +38,24 @@ class CheckpointNotes(Subscriber):
             runs = runs or [run for run in job.runs.open if run.state is RunState.PREPARED]
             if not runs and job.records():
                 found = job.runs.provenance(model, job.directory_in_use())
-                if found.run_exists and job.clients.place(directory := str(found.directory)).holds(
-                    event.file
-                ):
+                directory = str(found.directory)
+                if found.run_exists and job.clients.place(directory).holds(event.file):
                     runs, iteration = [job.runs.at(found.folder, directory)], found.iteration or 0
+            if not runs:
+                return
             iteration = iteration if event.iteration is None else event.iteration
+            trained = model if loop is None or loop.model is None else loop.model
+            mark, others = Weights(model).mark, _second_models(event.checkpointer, trained)
             for run in runs:
-                others = _second_models(
-                    event.checkpointer, model if loop is None or loop.model is None else loop.model
-                )
-                run.note_saved(event.file, iteration, Weights(model).mark, others)
+                run.note_saved(event.file, iteration, mark, others)
                 job.offer_checkpoints(run)
 
 
 def _second_models(checkpointer: Checkpointer, trained: Module) -> list[str]:
     """Return the marks of the models that a checkpointer saves and that are not the trained one."""
-    saved, own = (
-        models.held_by([checkpointer.model, *checkpointer.checkpointables.values()]),
-        Weights(trained).mark,
-    )
+    saved = models.held_by([checkpointer.model, *checkpointer.checkpointables.values()])
     if models.path_in(trained, checkpointer.model):  # It saves the student in an ensemble with its teacher.
         saved += checkpointer.model.children()
-    marks = (Weights(each).mark for each in saved if not models.is_part_of(trained, each))
+    marks = [Weights(each).mark for each in saved if not models.is_part_of(trained, each)]
+    own = Weights(trained).mark if marks else ""  # As a rule there is no second model to tell it from.
     return [mark for mark in marks if mark not in ("", own)]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from ..compat.configs import Config
 from ..compat.models import Model
 from .config import flatten
-from .names import Name, Values
+from .names import Name, Values, validation_series
 
 if TYPE_CHECKING:
     from .tracked_run import TrackedRun
@@ -49,5 +49,5 @@ class Evaluation:
 
     def loss_series(self, name: Name, with_dataset: bool) -> Values:
         label = name.without(self.dataset)
-        parts = [self.dataset if with_dataset else "", label.series(self.tasks[0]) if label != Name() else ""]
-        return {"/".join(filter(None, ["validation", *parts, key])): v for key, v in self.losses.items()}
+        model = label.series(self.tasks[0]) if label != Name() else None
+        return validation_series(self.losses, self.dataset if with_dataset else None, model)

@@ -117,10 +117,12 @@ class Evaluations:
 
     def _config_in_use(self, evaluation: Evaluation, provenance: Provenance) -> Config | None:
         """Return the config that says how the model is tested, unless it may be another training's."""
+        if evaluation.cfg is not None:
+            return evaluation.cfg
         job, visible = self._job, evaluation.visible_configs
         naming_the_file = (cfg for cfg in visible if provenance.is_in(Path(configs.weights(cfg))))
         of_the_run = (cfg for cfg in visible if job.cfg is None and directory_of(cfg) == provenance.directory)
-        if found := [evaluation.cfg] if evaluation.cfg is not None else [*naming_the_file] or [*of_the_run]:
+        if found := [*naming_the_file] or [*of_the_run]:
             return found[0] if len(found) == 1 else None
         trained = job.cfg_run.folder.path if job.cfg_run else None
         return job.cfg if not (trained and provenance.folder) or trained == provenance.folder.path else None
@@ -186,13 +188,10 @@ def _may_be_plain(pending: _Pending, meaning: Meaning, legend: Legend) -> bool:
     """Return whether it may try for the plain name. A second model may only if it is the only one."""
     if meaning.differences or pending.is_frozen:
         return False
+    if not pending.provenance.is_other or legend.knows(meaning):
+        return True
     trainer = pending.loop.trainer if pending.loop else None
-    has_eval_hook = trainer and any(isinstance(hook, EvalHook) for hook in storages.hooks(trainer))
-    return (
-        not pending.provenance.is_other
-        or legend.knows(meaning)
-        or not (has_eval_hook or legend.has_own_model())
-    )
+    return not (storages.has_hook(trainer, EvalHook) or legend.has_own_model())
 
 
 def _record(

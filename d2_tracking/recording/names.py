@@ -42,6 +42,11 @@ class Name:
         return (f"_{self.before.strip('/_')}" if self.before else "") + self.after
 
 
+def validation_series(losses: Values, *folders: str | None) -> Values:
+    """Name a model's losses as series, below those folders that are given: its data set and its label."""
+    return {"/".join(filter(None, ["validation", *folders, key])): value for key, value in losses.items()}
+
+
 def same(one: float, other: float) -> bool:
     return one == other or (math.isnan(one) and math.isnan(other))
 

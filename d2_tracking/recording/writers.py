@@ -83,7 +83,7 @@ class _Rejoin(HookBase):
             with contain("begin the run"):
                 job.trainings.join(client, loop)
             return
-        if not any(isinstance(hook, cls) for hook in hooks):
+        if not storages.has_hook(trainer, cls):
             trainer.register_hooks([cls()])
             hooks.insert(0, hooks.pop())  # People reorder hooks by their places from the end.
         next(hook for hook in hooks if isinstance(hook, cls))._clients.append(client)

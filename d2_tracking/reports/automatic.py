@@ -6,6 +6,7 @@ from ..compat import configs, evaluators, models, storages, validation
 from ..observe.evaluators import seeing_inputs
 from ..observe.events import EvaluationEnded, EvaluationStarted
 from ..recording.job import job
+from ..recording.names import validation_series
 from ..recording.subscribers import Order, Subscriber, on
 from . import loss_data, losses
 from .evaluator import TrackingEvaluator
@@ -50,7 +51,7 @@ class AddValidationLoss(Subscriber):
     def _ended(self, event: EvaluationEnded) -> None:
         start, loop = event.start, job.observer.loops.training
         trainer = loop.trainer if loop else None
-        has_hook = trainer and any(isinstance(hook, ValidationLossHook) for hook in storages.hooks(trainer))
+        has_hook = storages.has_hook(trainer, ValidationLossHook)
         if event.error or has_hook or start.evaluator is None or models.is_tta(start.model):
             return
         cfg = next((each for each in (configs.of(trainer), start.cfg) if each is not None), job.cfg)
@@ -70,7 +71,7 @@ class AddValidationLoss(Subscriber):
         )
         # Hooks such as `BestCheckpointer` read the storage before the evaluation has its name.
         is_one_of_several = cfg is not None and start.dataset and len(configs.test_sets(cfg)) > 1
-        early = losses.series(means[""], start.dataset if is_one_of_several else None) if means else {}
+        early = validation_series(means[""], start.dataset if is_one_of_several else None) if means else {}
         if not (loop and loop.has_started) or early.keys() & storages.put_now(loop.storage).keys():
             early = {}
         elif early:

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from ..compat import validation
 from ..delivery.boundary import contain
 from ..plumbing.messages import logger, warn_once
+from ..recording.names import validation_series
 from . import loss_data, randomness
 
 Losses = dict[str, float]
@@ -51,12 +52,9 @@ def validation_losses(
                     values[name][key].append(value)
     means = {name: {key: _mean(each) for key, each in found.items()} for name, found in values.items()}
     for name, found in means.items():
-        logger.info("%s", "  ".join(f"{key}: {value:.4g}" for key, value in series(found, name).items()))
+        series = validation_series(found, name)
+        logger.info("%s", "  ".join(f"{key}: {value:.4g}" for key, value in series.items()))
     return means
-
-
-def series(losses: Losses, dataset: str | None) -> Losses:
-    return {"/".join(filter(None, ["validation", dataset, key])): value for key, value in losses.items()}
 
 
 def _per_image(model: Module, loader: DataLoader, iteration: int) -> list[Losses]:

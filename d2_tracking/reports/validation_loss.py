@@ -9,8 +9,9 @@ from detectron2.engine import BestCheckpointer, HookBase, PeriodicWriter
 
 from ..compat import storages, validation
 from ..recording.job import job
+from ..recording.names import validation_series
 from . import loss_data
-from .losses import series, validation_losses
+from .losses import validation_losses
 
 _LOADER = "build_detection_test_loader(cfg, name, mapper=DatasetMapper(cfg, is_train=True))"
 _READERS = (PeriodicWriter, BestCheckpointer)
@@ -79,7 +80,7 @@ class ValidationLossHook(HookBase):
         with job.observer.evaluating():
             means = validation_losses(model, self._get_loaders, self.trainer.iter)
         for dataset, losses in means.items():
-            self.trainer.storage.put_scalars(**series(losses, dataset), smoothing_hint=False)
+            self.trainer.storage.put_scalars(**validation_series(losses, dataset), smoothing_hint=False)
 
     def _get_loaders(self) -> Mapping[str, Any]:
         if self._loaders is None:

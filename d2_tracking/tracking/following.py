@@ -9,7 +9,6 @@ from detectron2.utils.events import JSONWriter, TensorboardXWriter
 from torch import is_grad_enabled
 
 from ..compat import configs, storages
-from ..compat.configs import Config
 from ..observe import events as e
 from ..observe.loop import Loop
 from ..recording.clients import directory_of, normal_form
@@ -37,7 +36,7 @@ class FollowTrainings(Subscriber):
     @on(e.ConfigChosen, may_raise=True)
     def _config_chosen(self, event: e.ConfigChosen) -> None:
         if not job.trainings.runs_of(job.observer.loops.training):
-            self._use_config(event.cfg)
+            job.use(directory_of(event.cfg) or job.directory_in_use(), event.cfg)
             self._json_writer = lambda: None
             if event.by_setup:
                 self._is_set_up = directory_of(event.cfg) is not None
@@ -123,9 +122,6 @@ class FollowTrainings(Subscriber):
                 return
         runs = job.trainings.runs_of(loop)
         job.trainings.write(loop.storage, runs[0].directory if runs else job.directory_in_use())
-
-    def _use_config(self, cfg: Config) -> None:
-        job.use(directory_of(cfg) or job.directory_in_use(), cfg)
 
     def _directory_for(self, writer: JSONWriter | None) -> str:
         """Return the directory in use if the writer can belong to it, or else the writer's own."""
