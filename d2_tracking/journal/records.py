@@ -105,6 +105,8 @@ class Origin(Record):
     branch: str = ""
     commit: str = ""
     diff: str = ""  # Without a checkout, the script's whole text. Empty if it holds a secret.
+    # Where this attempt ran, by short names such as `hosts`, `torch` or `scheduler_job`.
+    environment: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
