@@ -15,7 +15,7 @@ pytest.register_assert_rewrite("tests.support.checks")
 _TRACKERS = sorted(path.stem for path in (Path(__file__).parent / "support/trackers").glob("[a-z]*.py"))
 _TRACKERS.remove("base")
 pytest_plugins = [f"tests.support.trackers.{name}" for name in _TRACKERS]
-pytest_plugins.append("tests.support.in_process")
+pytest_plugins += ["tests.support.in_process", "tests.support.slurm"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -69,6 +69,12 @@ def tracker(request):
 def remote_tracker(request):
     """Each tracker that has a server."""
     return request.getfixturevalue(f"{request.param}_tracker")
+
+
+@pytest.fixture(params=["gloo", "nccl"])
+def backend(request):
+    """For `start_ranks`. NCCL is an imitation."""
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -67,7 +67,7 @@ def init_clearml(
             return None
         edits.apply_at_setup(cfg)
     directory = examine(cfg)[0]
-    if not job.is_main:
+    if not job.membership.stays_main:
         return None
     if earlier := job.subscribers.find(NativeTask):
         earlier.close()

@@ -1,5 +1,9 @@
 """What the functions of torch, detectron2 and fvcore on a stack say about a rank."""
 
+import inspect
+from collections.abc import Iterable
+
+_HOOK_METHODS = ("before_train", "before_step", "after_backward", "after_step", "after_train")
 _INFERENCE = {
     ("detectron2.evaluation.evaluator", "inference_on_dataset"),
     ("detectron2.engine.hooks", "_do_eval"),
@@ -16,6 +20,7 @@ _COLLECTIVES = (
     "batch_isend_irecv",
     "broadcast",
     "gather",
+    "init_process_group",
     "monitored_barrier",
     "new_group",
     "recv",
@@ -51,3 +56,12 @@ def collective(module: str, function: str) -> str | None:
     if module.startswith(("torch.distributed", "torch.nn.parallel")) and function in _DDP_COLLECTIVES:
         return "DistributedDataParallel"
     return "backward" if (module, function) == ("torch.autograd", "backward") else None
+
+
+def hook_method(hooks: Iterable[object], file: str, line: int, function: str) -> str:
+    """Return a name such as "MyHook.after_step" if the line is in a method of one of the hooks."""
+    for kind in {kind for hook in hooks for kind in type(hook).__mro__} if function in _HOOK_METHODS else ():
+        code = getattr(inspect.unwrap(vars(kind).get(function, int)), "__code__", None)
+        if code and code.co_filename == file and any(line == each[2] for each in code.co_lines()):
+            return f"{kind.__name__}.{function}"
+    return ""

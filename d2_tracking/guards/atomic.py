@@ -1,30 +1,86 @@
 """Checkpoints that are complete or absent. fvcore writes both them and `last_checkpoint` in place."""
 
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from fvcore.common.checkpoint import Checkpointer
 
-from ..plumbing.files import replacing
+from ..plumbing.files import DRAFT_PREFIX, replacing
+from ..plumbing.messages import warn_once
+
+_ABANDONED_SECONDS = 600  # A draft that nobody has written to for so long is that of a killed process.
+_TURN_SECONDS = 60
+_open_drafts: set[Path] = set()
 
 
 @contextmanager
-def atomic_writes(checkpointer: Checkpointer) -> Iterator[None]:
+def atomic_writes(checkpointer: Checkpointer) -> Iterator["_AtomicPaths"]:
     paths = checkpointer.path_manager
-    checkpointer.path_manager = paths if isinstance(paths, _AtomicPaths) else _AtomicPaths(paths)
+    checkpointer.path_manager = atomic = paths if isinstance(paths, _AtomicPaths) else _AtomicPaths(paths)
     try:
-        yield
+        yield atomic
     finally:
         checkpointer.path_manager = paths
+
+
+@contextmanager
+def atomic_if_possible(checkpointer: Checkpointer, save_again: Callable[[], object]) -> Iterator[None]:
+    """Make the block's save atomic. If its draft cannot be written, save in place, as without us.
+
+    A draft needs room beside the file that it replaces, and beside the drafts of other processes.
+    """
+    if isinstance(checkpointer.path_manager, _AtomicPaths):
+        yield
+        return
+    try:
+        with atomic_writes(checkpointer) as paths:
+            yield
+        return
+    except (OSError, RuntimeError) as error:  # torch hides a failed write behind an error of its own.
+        cause = error if isinstance(error, OSError) else error.__context__
+        if not (paths.unfinished and isinstance(cause, OSError)):
+            raise
+        why = cause.strerror
+    warn_once(
+        f"{paths.unfinished.name} cannot be written beside its place ({why}), so it is saved in place. "
+        "If the job is killed during such a save, that file is left incomplete.",
+        __name__,
+    )
+    deadline = time.monotonic() + _TURN_SECONDS
+    while _live_drafts(paths.unfinished.parent) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    save_again()
+
+
+def discard_drafts() -> None:
+    """Remove what this process is writing, since it is about to exit in the middle of that."""
+    for draft in list(_open_drafts):
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _live_drafts(directory: Path) -> list[Path]:
+    """Return the drafts that other processes are writing, and remove those that were abandoned."""
+    live = []
+    with suppress(OSError):
+        for draft in directory.glob(f"{DRAFT_PREFIX}*"):
+            with suppress(OSError):
+                if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
+                    draft.unlink()
+                else:
+                    live.append(draft)
+    return live
 
 
 class _AtomicPaths:
     """Stands in for a `PathManager`."""
 
     def __init__(self, paths: Any) -> None:
+        self.unfinished: Path | None = None  # The file that is being written, or could not be.
         self._paths = paths
 
     def __getattr__(self, name: str) -> Any:
@@ -37,8 +93,16 @@ class _AtomicPaths:
 
     @contextmanager
     def _replacing(self, path: Path, mode: str) -> Iterator[IO[Any]]:
-        with replacing(path) as draft, self._paths.open(str(draft), mode) as file:
-            yield file
-            file.flush()
-            with suppress(OSError):  # Not every mount can.
-                os.fsync(file.fileno())
+        self.unfinished = path
+        _live_drafts(path.parent)
+        with replacing(path) as draft:
+            _open_drafts.add(draft)
+            try:
+                with self._paths.open(str(draft), mode) as file:
+                    yield file
+                    file.flush()
+                    with suppress(OSError):  # Not every mount can.
+                        os.fsync(file.fileno())
+            finally:
+                _open_drafts.discard(draft)
+        self.unfinished = None

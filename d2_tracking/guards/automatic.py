@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from fvcore.common.checkpoint import Checkpointer
 
+from ..compat import processes
 from ..observe.errors import is_interactive
 from ..observe.events import CheckpointerMade, StorageEntered, TrainingStarted
 from ..observe.loop import Loop
@@ -14,6 +15,7 @@ from ..recording.options import Options
 from ..recording.subscribers import Order, Subscriber, on
 from .monitored import monitored
 from .preemption import Preemption
+from .signals import leave_requeue_to_the_rank
 from .watchdog import watching
 
 
@@ -29,6 +31,7 @@ def guarded(options: Options) -> Iterator[None]:
             monitor.grace_seconds = options.grace_seconds
             if not is_interactive():  # Between trainings, a kernel's signals are the kernel's.
                 undo.enter_context(monitor.signals.held(over_users=False))
+            undo.enter_context(processes.on_loader_worker_start(leave_requeue_to_the_rank))
             undo.callback(Preemption.cancel)
             undo.enter_context(job.subscribers.including(_PreemptEveryLoop(options.grace_seconds)))
         yield

@@ -43,7 +43,7 @@ class Departure:
             plan = f"saving a checkpoint and stopping within {self.seconds:g} s" if will_save else "stopping"
             logger.warning("%s: %s.%s", outcome.reason, plan, f" {HANGUP_ADVICE}" if hung_up else "")
         elif rank == 0 and outcome.rank != 0:
-            logger.error("Outcome the job. %s", outcome.reason)
+            logger.error("Ending the job. %s", outcome.reason)
 
     def hurry(self) -> None:
         """Stop waiting for a checkpoint, as after a second Ctrl-C."""

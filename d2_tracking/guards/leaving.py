@@ -12,6 +12,7 @@ from ..compat import processes
 from ..plumbing.time_limit import call_within
 from ..recording.job import job
 from ..recording.outcome import Outcome
+from .atomic import discard_drafts
 
 
 def leave(outcome: Outcome, deadline: float, farewell: Callable[[], None]) -> NoReturn:
@@ -20,6 +21,7 @@ def leave(outcome: Outcome, deadline: float, farewell: Callable[[], None]) -> No
     call_within(max(deadline - time.monotonic(), 0) + 2, lambda: _end_runs(outcome))
     call_within(3, farewell)
     call_within(1, _flush)
+    call_within(1, discard_drafts)
     call_within(1, processes.release_resources)
     for child in multiprocessing.active_children():
         with suppress(OSError):

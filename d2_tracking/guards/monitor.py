@@ -2,10 +2,13 @@
 
 import _thread
 import signal
+import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from types import FrameType
 from typing import Protocol
@@ -16,7 +19,8 @@ from ..delivery.boundary import contain
 from ..journal import process
 from ..observe.errors import is_interactive
 from ..plumbing.messages import logger
-from ..ranks.channel import RankChannel
+from ..plumbing.time_limit import call_within
+from ..ranks.channel import RankChannel, Seat
 from ..recording.job import job
 from ..recording.outcome import Outcome
 from . import leaving
@@ -28,6 +32,16 @@ from .symptoms import is_symptom
 _TICK = 0.2
 _ECHO_SECONDS = 1.0  # A launcher forwards the Ctrl-C that the terminal has sent to this rank too.
 _NEWS_SECONDS = 3.0  # For the cause of a broken connection to be announced.
+_LAUNCHER_SECONDS = 2.0  # For a launcher to say of its dead rank what has killed it.
+
+
+@dataclass(frozen=True)
+class Absence:
+    """The ranks that have not called `launch`, for which this process has waited since a monotonic time."""
+
+    ranks: list[int]
+    since: float
+    is_spokesman: bool  # Whether it is the one to say so.
 
 
 class Saver(Protocol):
@@ -45,6 +59,7 @@ class Monitor:
         self.preemption: Saver | None = None
         self.watchers: list[Callable[[], None]] = []  # Only the last is called, at every tick.
         self.channel: RankChannel | None = None
+        self.absence: Absence | None = None
         self.signals = Signals(self._interrupt)
         self.closing = False
         self._name = name
@@ -55,22 +70,23 @@ class Monitor:
         self._known = threading.Event()
         self._interrupted_at: float | None = None
         self._unexplained: int | None = None
+        self._death_seen_at: float | None = None
         self._thread = threading.Thread(target=self._run, name="d2-monitor", daemon=True)
         self._thread.start()
 
     @property
     def rank(self) -> int:
-        return self.channel.rank if self.channel else int(comm.get_rank())
+        return self.channel.rank if self.channel else job.membership.rank or 0
 
     def position(self) -> Position:
         training = job.observer.loops.training
         return Position.of_thread(training.thread if training else self._owner)
 
-    def connect(self) -> None:
-        """Open the channel to the other ranks, if a process group has been made by now."""
+    def connect(self, seat: Seat | None = None) -> None:
+        """Open the channel to the other ranks: at the given seat, or else if there is a process group."""
         with self._lock, contain("reach the other ranks"):
-            if self.channel is None and comm.get_world_size() > 1:
-                self.channel = RankChannel(self._name)
+            if self.channel is None and (seat or comm.get_world_size() > 1):
+                self.channel = RankChannel(self._name, seat or Seat.in_group())
 
     def end(self, outcome: Outcome) -> Departure:
         """Tell every rank that the job ends. The cause that was announced first stands."""
@@ -96,7 +112,7 @@ class Monitor:
         """Return whether the error merely follows from the job's end. That may take a moment to be known."""
         if not is_symptom(error) or id(error) == self._unexplained:
             return False
-        if self.await_departure() is None and (death := self._dead_neighbour()):
+        if self.await_departure() is None and (death := self._dead_rank()):
             self.end(death)
         if self.departure is None:
             self._unexplained = id(error)
@@ -106,7 +122,8 @@ class Monitor:
         """Forget the stop, since a notebook may catch the interrupt and go on to other work."""
         if self.departure:
             job.conclude(self.departure.outcome, None)
-        self.departure = self.signals.pending = self._interrupted_at = None
+        self.departure = self._interrupted_at = None
+        self.signals.forget()
         self._known.clear()
 
     def stop(self) -> None:
@@ -120,9 +137,11 @@ class Monitor:
 
     def _run(self) -> None:
         while not self.closing:
-            wait([self.signals.pipe, self._launcher] if self._launcher else [self.signals.pipe], _TICK)
+            lifelines = self.channel.lifelines.sockets if self.channel else []
+            wait([self.signals.pipe, *([self._launcher] if self._launcher else []), *lifelines], _TICK)
             for duty in (
                 self._hear_launcher,
+                self._hear_deaths,
                 self._hear_signals,
                 self._hear_ranks,
                 self._watch,
@@ -130,6 +149,15 @@ class Monitor:
             ):
                 with contain("guard the job"):
                     duty()
+
+    def _hear_deaths(self) -> None:
+        if self.channel and not self.closing:
+            self.channel.tend_lifelines()
+            if self.channel.lifelines.dead and not self.departure:
+                self._death_seen_at = self._death_seen_at or time.monotonic()
+                is_due = not self.has_launcher or time.monotonic() - self._death_seen_at > _LAUNCHER_SECONDS
+                if is_due and (death := self._dead_rank()):
+                    self.end(death)
 
     def _hear_signals(self) -> None:
         arrived = self.signals.arrived()
@@ -142,8 +170,8 @@ class Monitor:
                 self.tell_launcher("handled")
 
     def _stop_for(self, number: int) -> None:
-        # torchrun and torch's spawn answer the death of one rank with a SIGTERM to the others.
-        death = self._dead_neighbour() if number == signal.SIGTERM and not self.departure else None
+        # torchrun, torch's spawn and srun answer the death of one rank with a SIGTERM to the others.
+        death = self._dead_rank() if number == signal.SIGTERM and not self.departure else None
         departure = self.end(death or Outcome.by_signal(number))
         if number == signal.SIGINT:
             if self._interrupted_at is None:
@@ -197,8 +225,10 @@ class Monitor:
         elif overdue:
             if self.rank == 0 and self._awaits_step(departure):
                 logger.warning(
-                    "No step ended in time (at %s). Leaving without a new checkpoint.", position.user_line()
+                    "No step ended in time (at %s). Leaving without a new checkpoint.", position.place()
                 )
+            if departure.outcome.status == "stopped":  # submitit requeues from its handler.
+                call_within(min(3, departure.seconds / 10), self.signals.pass_on)
             leaving.leave(departure.outcome, departure.deadline, self._hang_up)
         elif departure.outcome.status == "stopped":
             self.signals.nudge()
@@ -228,16 +258,25 @@ class Monitor:
     def _depart(self, outcome: Outcome) -> Departure:
         departure = Departure(outcome, self.grace_seconds)
         departure.explain(self.rank, self._awaits_step(departure))
+        has_lost_main = self.channel and (peer := self.channel.lifelines.dead) and peer.rank == outcome.rank
+        if has_lost_main and self.rank == 1 and not self.has_launcher:
+            print(f"Ending the job: {outcome.reason}.", file=sys.stderr, flush=True)
         self.tell_launcher((outcome, departure.seconds))
-        self.departure = departure
+        self.departure, self.signals.is_stopping = departure, outcome.status == "stopped"
         self._known.set()
         return departure
 
-    def _dead_neighbour(self) -> Outcome | None:
-        for rank, identity in self.channel.neighbours().items() if self.channel else ():
-            if process.is_alive(identity) is False:
-                return Outcome("failed", f"rank {rank} died without a traceback: killed, or crashed", 1, rank)
-        return None
+    def _dead_rank(self) -> Outcome | None:
+        if not (channel := self.channel):
+            return None
+        if peer := channel.lifelines.dead:
+            dead, host = peer.rank, peer.host
+        else:
+            gone = (rank for rank, each in channel.neighbours().items() if process.is_alive(each) is False)
+            dead, host = next(gone, -1), socket.gethostname()
+        where = "" if host == socket.gethostname() else f" on {host}"
+        reason = f"rank {dead}{where} died without a traceback: killed, or crashed"
+        return Outcome("failed", reason, 1, dead) if dead >= 0 else None
 
     def tell_launcher(self, message: object) -> None:
         with self._lock, suppress(OSError):

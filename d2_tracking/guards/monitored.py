@@ -130,6 +130,8 @@ def _forget_after_fork() -> None:
     if (shared := job.subscribers.find(_SharedMonitor)) and not shared.monitor.closing:
         shared.monitor.closing = True
         shared.monitor.signals.close()
+        if shared.monitor.channel:
+            shared.monitor.channel.lifelines.close(goodbye=False)
 
 
 os.register_at_fork(after_in_child=_forget_after_fork)

@@ -21,11 +21,13 @@ from ..recording.job import job
 from ..recording.notices import AbortRequested
 from ..recording.options import check_options
 from ..recording.subscribers import Order, Subscriber, on
-from .atomic import atomic_writes
+from .atomic import atomic_if_possible
+from .batch_shell import warn_of_batch_shell
 from .hook import GuardHook
 from .monitor import Monitor
 from .monitored import monitored
-from .signals import STOP_SIGNALS, on_main_thread, outlive_signals
+from .saving import save_alone
+from .signals import on_main_thread, outlive_signals, stop_signals
 
 
 class PreemptionHook(GuardHook):
@@ -87,6 +89,8 @@ class Preemption(Subscriber):
         monitor.grace_seconds, monitor.preemption = grace_seconds, self
         undo.enter_context(monitor.signals.held(over_users=True))
         undo.enter_context(job.subscribers.including(self))
+        if monitor.rank == 0:
+            warn_of_batch_shell()
         if on_main_thread():
             rank = os.getpid()
             outlive = partial(outlive_signals, rank, lambda: os.getppid() != rank)
@@ -132,8 +136,10 @@ class Preemption(Subscriber):
             if event.error:
                 self._rescue(event.error)
             elif self._sample or self._monitor.rank == 0:
-                self._sample = self._sample or _WeightSample(self.loop.model)
-                self._sample.take()
+                # A kernel's error surfaces at some later call. It does so again in the script's own next one.
+                with contain("sample the weights", lambda error: None):
+                    self._sample = self._sample or _WeightSample(self.loop.model)
+                    self._sample.take()
 
     @on(StepEnded, may_raise=True)
     def _step_ended(self, event: StepEnded) -> None:
@@ -157,7 +163,8 @@ class Preemption(Subscriber):
 
     @on(CheckpointSaving)
     def _saving_checkpoint(self, event: CheckpointSaving) -> None:
-        event.during.enter_context(atomic_writes(event.checkpointer))  # The deadline may fall into any save.
+        # The deadline may fall into any save.
+        event.during.enter_context(atomic_if_possible(event.checkpointer, event.again))
 
     @on(CheckpointSaved)
     def _saved_checkpoint(self, event: CheckpointSaved) -> None:
@@ -189,8 +196,8 @@ class Preemption(Subscriber):
         with self._saving:
             self._save_and_release()
         departure.conclude()
-        if (number := departure.outcome.code - 128) in STOP_SIGNALS:
-            self._monitor.signals.chain(number)  # Only now: many handlers end the process.
+        if (number := departure.outcome.code - 128) in stop_signals():
+            self._monitor.signals.pass_on(number)  # Only now: many handlers end the process.
 
     def _save_and_release(self) -> None:
         departure = self._monitor.departure
@@ -224,13 +231,7 @@ class Preemption(Subscriber):
                 "swaps them, swap them back in a `finally` block."
             )
             return
-        with ExitStack() as undo:
-            if loop.trainer:  # Its state says where to resume, and it may be a step further.
-                undo.callback(setattr, loop.trainer, "iter", loop.trainer.iter)
-                loop.trainer.iter = iteration
-            undo.enter_context(atomic_writes(checkpointer))  # A subclass may not call the wrapped `save`.
-            type(checkpointer).save(checkpointer, name, **loop.extra_state | {"iteration": iteration})
-        logger.info("Saved %s.pth. Resuming goes on from iteration %d.", name, iteration + 1)
+        save_alone(loop, checkpointer, name, iteration)
 
 
 class _WeightSample:

@@ -3,14 +3,21 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
+from ..ranks import cluster
+
 _NUDGE = signal.SIGURG  # Ignored by default, so a late one does no harm.
 _DEFAULTS = (signal.SIG_DFL, signal.default_int_handler)
+
+
+def stop_signals() -> tuple[signal.Signals, ...]:
+    usual = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
+    requeue = cluster.requeue_signal()
+    return usual if requeue is None or requeue in usual else (*usual, requeue)
 
 
 def on_main_thread() -> bool:
@@ -22,9 +29,9 @@ def is_users(handler: Any) -> bool:
 
 
 @contextmanager
-def blocked(numbers: Iterable[int] = STOP_SIGNALS) -> Iterator[None]:
-    """Processes started inside inherit the mask."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+def blocked() -> Iterator[None]:
+    """Hold the stop signals back. Processes started inside inherit the mask."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
     try:
         yield
     finally:
@@ -36,21 +43,28 @@ class Signals:
 
     def __init__(self, interrupt: Callable[[FrameType | None], None]) -> None:
         self.pending: int | None = None  # Seen by the main thread. The monitor hears of it a moment later.
+        self.is_stopping = False  # Whether the job is, for a signal to this rank or to another.
         self.pipe, self._wake = os.pipe()
         os.set_blocking(self.pipe, False)
         os.set_blocking(self._wake, False)
         self._interrupt = interrupt
         self._layers: list[dict[int, Any]] = []
         self._other_wake = -1
+        self._passed_on: set[int] = set()
+        self._heard: list[int] = []
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if number != _NUDGE:
             self.pending = self.pending or number
+            self._heard.append(number)
         self._interrupt(frame)
 
     @contextmanager
     def held(self, over_users: bool) -> Iterator[None]:
-        """Ignored signals stay ignored, and off the main thread Python allows no handlers."""
+        """Handle the signals inside the block. Off the main thread, Python allows no handlers.
+
+        Ignored signals stay ignored. submitit's is always taken, since its handler exits with no checkpoint.
+        """
         if not on_main_thread():
             yield
             return
@@ -58,14 +72,20 @@ class Signals:
             self._other_wake = signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
         layer: dict[int, Any] = {}
         self._layers.append(layer)
-        for number in (*STOP_SIGNALS, _NUDGE):
+        for number in (*stop_signals(), _NUDGE):
             handler = signal.getsignal(number)
-            if handler in _DEFAULTS or (over_users and number != _NUDGE and is_users(handler)):
+            is_wanted = (over_users and number != _NUDGE) or number == cluster.requeue_signal()
+            if handler in _DEFAULTS or (is_wanted and is_users(handler)):
                 layer[number] = signal.signal(number, self)
         try:
             yield
         finally:
-            self._restore(layer)
+            try:
+                if self.is_stopping:
+                    keep_exit_code()
+                self.pass_on(layers=[layer])
+            finally:
+                self._restore(layer)
 
     def arrived(self) -> list[tuple[int, bool]]:
         """Return each stop signal since the last call, and whether it is ours to act on."""
@@ -75,7 +95,9 @@ class Signals:
         if self._other_wake >= 0 and numbers.strip(b"\0"):  # An event loop's, as in a kernel.
             with suppress(OSError):
                 os.write(self._other_wake, numbers.replace(b"\0", b""))
-        return [(number, signal.getsignal(number) is self) for number in numbers if number in STOP_SIGNALS]
+        found = [(number, signal.getsignal(number) is self) for number in numbers if number in stop_signals()]
+        self._heard += [number for number, ours in found if ours]
+        return found
 
     def wake(self) -> None:
         with suppress(OSError):
@@ -87,11 +109,16 @@ class Signals:
             signal.pthread_kill(threading.main_thread().ident or 0, _NUDGE)
         return ours
 
-    def chain(self, number: int) -> None:
-        """Call the handler of the user's that ours replaced."""
-        for layer in self._layers:
-            if is_users(handler := layer.get(number)):
-                handler(number, None)  # type: ignore[misc]
+    def pass_on(self, *also: int, layers: list[dict[int, Any]] | None = None) -> None:
+        """Call the handlers of the user's that ours has replaced, once for each signal that came."""
+        for number in dict.fromkeys([*also, *self._heard]):
+            handlers = (layer.get(number) for layer in (self._layers if layers is None else layers))
+            if (handler := next(filter(is_users, handlers), None)) and number not in self._passed_on:
+                self._passed_on.add(number)
+                handler(number, None)
+
+    def forget(self) -> None:
+        self.pending, self.is_stopping, self._heard, self._passed_on = None, False, [], set()
 
     def close(self) -> None:
         """Put the earlier handlers back, and close the pipe."""
@@ -119,13 +146,28 @@ def outlive_signals(parent: int, is_orphan: Callable[[], bool]) -> None:
 
     def watch() -> None:
         while not is_orphan():
-            received = signal.sigtimedwait(STOP_SIGNALS, 0.5)
+            received = signal.sigtimedwait(stop_signals(), 0.5)
             if received and received.si_pid == parent and received.si_signo == signal.SIGTERM:
                 break  # `Process.terminate`
         os._exit(0)
 
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
     threading.Thread(target=watch, name="d2-outlive", daemon=True).start()
+
+
+def keep_exit_code() -> None:
+    """In a task that is stopping, ignore the SIGTERM with which srun may answer the exit of another task.
+
+    The batch script decides by the exit code whether to requeue. SLURM's SIGKILL still follows.
+    """
+    if cluster.is_srun_step() and on_main_thread():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def leave_requeue_to_the_rank() -> None:
+    """In a loader worker, ignore submitit's signal. Its inherited handler would requeue before the save."""
+    if (number := cluster.requeue_signal()) and number != signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)
 
 
 def drop_dead_terminal() -> None:

@@ -9,7 +9,7 @@ import psutil
 
 from ..journal import process
 from ..ranks.channel import RankChannel
-from .hang_report import DEAD, STOPPED, UNGUARDED, UNKNOWN, Snapshot
+from .snapshots import DEAD, STOPPED, UNGUARDED, UNKNOWN, Snapshot
 
 
 class SnapshotCollector:
@@ -40,8 +40,8 @@ class SnapshotCollector:
             snapshot = Snapshot.decode(text) if text else Snapshot(rank)
             if now - when > self._silent_seconds:
                 snapshot = replace(snapshot, silence=UNKNOWN if text else UNGUARDED)
-            elif snapshot.stalled and now - when > self._silent_seconds / 2:
-                snapshot = replace(snapshot, stalled=0)  # Too old to convict it on.
+            elif now - when > self._silent_seconds / 2:
+                snapshot = replace(snapshot, stalled=0, still=0)  # Too old to convict it on.
             snapshots.append(snapshot)
         return self._diagnosed(snapshots) if any(snapshot.silence for snapshot in snapshots) else snapshots
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from itertools import dropwhile, islice, takewhile
 from types import FrameType
 
-from ..compat import frames
+from ..compat import frames, storages
 from ..recording.job import job
 
 _LIBRARIES = {"torch", "torchvision", "detectron2", "fvcore", "iopath", "numpy", "PIL", "cv2"}
+_FRAMEWORK = {"detectron2", "fvcore"}
 _OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEPTH = 30
 
@@ -47,6 +48,17 @@ class Position:
             phase, waiting, phase == "evaluation" and any(frames.is_inference(*name) for name in names), calls
         )
 
+    @classmethod
+    def of_recorded(cls, recorded: list[tuple[str, int, str]]) -> "Position":
+        """Take the frames that torch's flight recorder has kept, which name files and no modules."""
+        spaces = {name: getattr(module, "__dict__", {}) for name, module in list(sys.modules.items())}
+        modules = {str(space.get("__file__")): name for name, space in spaces.items()}
+        calls = [
+            (modules.get(file, "importlib" if file.startswith("<frozen") else ""), file, line, function)
+            for file, line, function in recorded
+        ]
+        return cls(None, None, False, calls)
+
     @property
     def is_logging(self) -> bool:
         return any(module.startswith("logging") for module, *_ in takewhile(_is_standard, self.calls))
@@ -56,11 +68,15 @@ class Position:
         """Whether code of ours is running, itself or through the standard library."""
         return any(map(_is_own, islice(dropwhile(_is_standard, self.calls), 1)))
 
-    def user_line(self) -> str:
-        """Return the innermost line that is not a library's."""
-        own = (call for call in self.calls if not _is_library(call))
-        _, file, line, _ = next(own, self.calls[0] if self.calls else ("", "?", 0, ""))
-        return f"{os.path.basename(file)}:{line}"
+    def place(self) -> str:
+        """Return the innermost line that is not a library's, with the hook or detectron2's function there."""
+        if not self.calls:
+            return ""
+        inner = list(takewhile(_is_library, self.calls))
+        _, file, line, _ = self.calls[len(inner) % len(self.calls)]
+        functions = (call[3] for call in inner if call[0].partition(".")[0] in _FRAMEWORK)
+        inside = self._hook() or ("" if self.waiting else next(filter(str.isidentifier, functions), ""))
+        return f"{os.path.basename(file)}:{line}" + (f" ({inside})" if inside else "")
 
     def stack(self) -> str:
         """Return the calls as a traceback shows them, without those in which we only pass a call on."""
@@ -73,6 +89,12 @@ class Position:
             if source := linecache.getline(file, line).strip():
                 lines.append(f"    {source[:160]}")
         return "\n".join(lines)
+
+    def _hook(self) -> str:
+        training = job.observer.loops.training
+        hooks = storages.hooks(training.trainer) if training and training.trainer else []
+        names = (frames.hook_method(hooks, *call[1:]) for call in reversed(self.calls))
+        return next(filter(None, names), "")
 
 
 def _is_own(call: Call) -> bool:

@@ -16,10 +16,12 @@ from ..plumbing.messages import logger
 from ..recording.job import job
 from ..recording.options import check_options
 from ..recording.outcome import Outcome
-from .hang_report import SLOW_PHASES, Snapshot, headline, is_hang, report
+from .hang_report import headline, listed, report
 from .hook import GuardHook
-from .monitor import Monitor
+from .monitor import Absence, Monitor
 from .snapshot_collector import SnapshotCollector
+from .snapshots import SLOW_PHASES, Snapshot, compared, is_hang
+from .stillness import Stillness
 
 _PAUSE_SECONDS = 10  # A longer gap between two looks: the whole process was stopped, as by Ctrl-Z.
 _STORE_SILENT = "it hosts the store, so no other rank can be asked"
@@ -71,9 +73,13 @@ class _Watchdog:
         self._reported_at: float | None = None
         self._recorded = ""
         self._notice_after = seconds
+        self._stillness = Stillness(seconds / 2)
+        self._missed_since: float | None = None
 
     def look(self) -> None:
         now, channel = time.monotonic(), self._monitor.channel
+        if absence := self._monitor.absence:
+            return self._miss(absence, now)
         own = self._observe(now)
         if now - self._published[0] < self._period and own.phase == self._published[1]:
             return
@@ -84,9 +90,9 @@ class _Watchdog:
                 self._record_for_others(own)
         if now - self._stepped < self._seconds / 3 or self._reported_at is not None:
             return
-        snapshots = self._gather(own)
-        if snapshots and own.stalled >= self._seconds and is_hang(snapshots, self._seconds):
-            self._reported_at = now - own.stalled
+        snapshots = compared(self._gather(own) or [])
+        if snapshots and is_hang(snapshots, self._seconds):
+            self._reported_at = now - max(own.stalled, own.still)
             self._report(snapshots, own)
         elif snapshots and now - self._stepped > self._notice_after:
             slow = [s for s in snapshots if s.phase in SLOW_PHASES and (s.silence or not s.stalled)]
@@ -94,6 +100,21 @@ class _Watchdog:
                 self._notice_after *= 2
                 what, seconds = slow[0].phase.capitalize(), now - self._stepped
                 logger.info("%s is still running after %.0f s: %s.", what, seconds, headline(snapshots))
+
+    def _miss(self, absence: Absence, now: float) -> None:
+        """Report ranks that keep the others waiting in `launch`, where there is no channel to ask them on."""
+        if now - absence.since < self._seconds or self._missed_since == absence.since:
+            return
+        self._missed_since = absence.since
+        text = (
+            f"Training hangs: {listed(absence.ranks)} did not call launch within {self._seconds:g} s. "
+            "Such a process has died before that, or is still starting: see its output."
+        )
+        if absence.is_spokesman:
+            logger.warning("%s", text)
+            self._write_file(text)
+        if self._abort:
+            self._monitor.end(Outcome("failed", text, 1, self._monitor.rank))
 
     def _observe(self, now: float) -> Snapshot:
         training, position = job.observer.loops.training, self._monitor.position()
@@ -108,27 +129,31 @@ class _Watchdog:
         # The first backward pass may tune and compile for minutes.
         waiting = None if (phase, position.waiting) == ("start-up", "backward") else position.waiting
         count = (id(training), training.steps) if training else None
-        if count != self._count or (phase == "idle" and not waiting):
+        if now - self._looked > _PAUSE_SECONDS:
+            self._stillness.forget()
+        own = Snapshot(
+            self._monitor.rank,
+            phase,
+            position.waiting,
+            position.place(),
+            training.iteration if training else None,
+            host=socket.gethostname(),
+        )
+        own = self._stillness.added_to(own, position, now) if self._monitor.channel else own
+        # A rank that stands still outside a step may be waiting for a collective. Only the counts can tell.
+        is_still = own.still > 0 and bool(own.counts)
+        if count != self._count or (phase == "idle" and not waiting and not is_still):
             self._count, self._stepped, self._collector, self._notice_after = count, now, None, self._seconds
-        if self._stepped == now or (phase in SLOW_PHASES and not waiting):
+        if self._stepped == now or (phase in (*SLOW_PHASES, "idle") and not waiting):
             self._moved = now
-            if self._reported_at is not None:
+            if self._reported_at is not None and not (is_still and self._stepped != now):
                 self._say(f"Training has moved on after {now - self._reported_at:.0f} s.")
                 self._reported_at = None
         elif now - self._looked > _PAUSE_SECONDS:
             self._moved, self._collector = min(now, self._moved + now - self._looked), None
         self._looked, self._beat, stalled = now, self._beat + 1, now - self._moved
-        return Snapshot(
-            self._monitor.rank,
-            phase,
-            position.waiting,
-            position.user_line(),
-            training.iteration if training else None,
-            stalled,
-            position.stack() if stalled > self._seconds / 2 else "",
-            socket.gethostname(),
-            self._beat,
-        )
+        stack = own.stack or (position.stack() if stalled > self._seconds / 2 else "")
+        return replace(own, stalled=stalled, stack=stack, beat=self._beat)
 
     def _gather(self, own: Snapshot) -> list[Snapshot] | None:
         """Return every rank's snapshot, on the one rank that is to report: rank 0, if it can."""

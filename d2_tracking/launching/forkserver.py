@@ -11,7 +11,7 @@ import multiprocessing.util
 import signal
 import sys
 
-from ..guards.signals import STOP_SIGNALS, outlive_signals
+from ..guards.signals import outlive_signals, stop_signals
 
 
 def _in_worker(_: object) -> None:
@@ -32,6 +32,6 @@ def _preload() -> None:
 
 if "multiprocessing.forkserver import main" in " ".join(sys.orig_argv):
     if hasattr(signal, "sigtimedwait"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
         multiprocessing.util.register_after_fork(_in_worker, _in_worker)
     _preload()

@@ -3,16 +3,19 @@
 import multiprocessing
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 
 from ..compat import distributed
 from ..plumbing.messages import logger
+from ..ranks import cluster
 from ..recording.job import job
 from ..recording.outcome import Stopped
-from . import cluster, notebook, rendezvous
-from .rank import Plan, meeting_of, run_joined
+from . import notebook
+from .meeting import meet_machines, meet_tasks
+from .rank import Plan, run_joined
 from .rank_processes import RankProcesses
 from .rendezvous import Address
 
@@ -39,54 +42,49 @@ def launch(
         worker_start_method: how the loader workers of spawned ranks start. By default "forkserver".
 
     Raises:
+        OSError: if the port belongs to another job.
         torch.multiprocessing.ProcessRaisedException: with the traceback of the rank that failed first.
         SystemExit: with a rank's own exit code, or 128 + signal.
         KeyboardInterrupt: for a stop in a notebook.
     """
     size = num_gpus_per_machine
     _check(main_func, size, num_machines, machine_rank, worker_start_method)
-    meeting, task = Address.parse(dist_url), cluster.current_task()
+    given, task = Address.parse(dist_url), None if job.membership.is_apart else cluster.current_task()
     if distributed.has_group():
-        return run_joined(task, dist_url, timeout, main_func, args)
-    if task and task.size > 1:
-        if not (task.is_alone_on_its_machine and size > 1):
-            return run_joined(task, dist_url, timeout, main_func, args)
-        # Every task was given the same arguments.
-        num_machines, machine_rank, meeting = task.size, task.rank, meeting_of(task, dist_url)
-    if size * num_machines <= 1:
+        return run_joined(task, None, timeout, partial(main_func, *args))
+    task = task if task and task.size > 1 else None
+    is_rank = task is not None and not (task.is_alone_on_its_machine and size > 1)
+    if not (task or size * num_machines > 1):
         main_func(*args)
         return None
-    if meeting and not meeting.port and num_machines > 1:
-        raise ValueError("Several machines need the first one's address: give --dist-url tcp://HOST:PORT.")
-    if torch.cuda.is_available() and size > torch.cuda.device_count():
-        raise ValueError(
-            f"{size} ranks need {size} GPUs, but this machine shows {torch.cuda.device_count()}. "
-            'For ranks on the CPU, set CUDA_VISIBLE_DEVICES="".'
-        )
-    by_value = notebook.needs_parcel(main_func)
+    if not is_rank:
+        _check_gpus(size)
+    by_value = not is_rank and notebook.needs_parcel(main_func)
     parcel = notebook.pack(main_func, args) if by_value else b""
-    store = None
     try:
-        if meeting and machine_rank == 0:
-            store, meeting = rendezvous.host(meeting, timeout, may_move=num_machines == 1)
-        handed_over = job.adoption.for_ranks()
-        method = worker_start_method or _chosen_start_method()
+        if task:
+            meeting = meet_tasks(task, 1 if is_rank else size, given, timeout, may_part=num_machines == 1)
+        else:
+            meeting = meet_machines(machine_rank, num_machines, size, given, timeout)
+        if job.membership.is_apart and task:
+            return launch(main_func, size, 1, 0, dist_url, args, timeout, worker_start_method)
+        if is_rank:
+            return run_joined(task, meeting or dist_url, timeout, partial(main_func, *args))
         plan = Plan(
             size,
-            num_machines,
-            machine_rank,
-            meeting or str(dist_url),
+            task.size if task else num_machines,  # Every task was given the same arguments.
+            task.rank if task else machine_rank,
+            meeting.address if meeting else str(dist_url),
+            meeting.hosts if meeting else [],
             timeout,
-            method,
-            handed_over,
+            worker_start_method or _chosen_start_method(),
+            job.adoption.for_ranks(),
             job.rank_contexts,
         )
-        processes = RankProcesses(
-            plan, lambda outcome: rendezvous.announce(meeting, outcome, store) if meeting else outcome
-        )
+        processes = RankProcesses(plan, lambda outcome: meeting.announce(outcome) if meeting else outcome)
         processes.run(None if by_value else (main_func, args), parcel)
     finally:
-        store = None  # A notebook keeps the frames of a traceback, and with them the port.
+        meeting = None  # A notebook keeps the frames of a traceback, and with them the port.
     return _pass_on_outcome(processes)
 
 
@@ -101,6 +99,14 @@ def _check(main_func: Any, size: Any, machines: Any, machine_rank: Any, worker_s
         raise ValueError(f"machine_rank must be from 0 to {machines - 1}, not {machine_rank!r}.")
     if worker_start_method not in (None, *(methods := multiprocessing.get_all_start_methods())):
         raise ValueError(f"worker_start_method must be one of {methods}, not {worker_start_method!r}.")
+
+
+def _check_gpus(size: int) -> None:
+    if torch.cuda.is_available() and size > torch.cuda.device_count():
+        raise ValueError(
+            f"{size} ranks need {size} GPUs, but this machine shows {torch.cuda.device_count()}. "
+            'For ranks on the CPU, set CUDA_VISIBLE_DEVICES="".'
+        )
 
 
 def _chosen_start_method() -> str | None:

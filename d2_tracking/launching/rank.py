@@ -4,8 +4,8 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -15,15 +15,20 @@ import torch
 import torch.distributed as dist
 from detectron2.utils import comm
 
-from ..compat import distributed
+from ..compat import collectives, distributed
 from ..delivery.boundary import contain
+from ..guards.monitor import Monitor
 from ..guards.monitored import monitored
-from ..guards.signals import STOP_SIGNALS
+from ..guards.signals import stop_signals
+from ..guards.watchdog import watching
 from ..journal.records import TrackerSettings
+from ..ranks.channel import Seat
+from ..ranks.cluster import Task
 from ..recording.job import job
-from . import notebook, rendezvous
-from .cluster import Task, job_port
+from ..recording.options import Options
+from . import notebook
 from .rendezvous import Address
+from .roll_call import Meeting
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -36,6 +41,7 @@ class Plan:
     machines: int
     machine_rank: int
     meeting: Address | str  # Or a URL that is left to torch.
+    hosts: list[str]
     timeout: timedelta
     worker_start_method: str | None
     handed_over: dict[str, TrackerSettings]
@@ -53,22 +59,25 @@ def run_spawned(
         parcel = launcher.recv_bytes()
     except (EOFError, OSError):
         return
+    rank, size = plan.machine_rank * plan.size + local_rank, plan.machines * plan.size
+    job.membership.take(rank, plan.hosts)
     # The launcher shows the traceback of the rank that failed first, and the others' are noise.
     with contain("run", lambda error: sys.exit(1)), ExitStack() as undo:
         monitor = undo.enter_context(monitored(fatal=True, launcher=launcher))
         undo.enter_context(monitor.signals.held(over_users=False))
         monitor.tell_launcher("ready")
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
         main_func, args = call or notebook.unpack(parcel)
         store = plan.meeting.connect(plan.timeout) if isinstance(plan.meeting, Address) else None
-        rank, size = plan.machine_rank * plan.size + local_rank, plan.machines * plan.size
-        _init_group(rank, size, local_rank, plan.timeout, store, None if store else str(plan.meeting))
-        monitor.connect()
-        distributed.create_local_group([list(range(n, n + plan.size)) for n in range(0, size, plan.size)])
-        comm.synchronize()
-        undo.enter_context(_as_rank())
+        monitor.connect(Seat(store, rank, size) if store else None)
+        undo.enter_context(distributed.cpu_ddp_allowed())
         for context in plan.contexts:
             undo.enter_context(context())
+        with watched_start(monitor):
+            _init_group(rank, size, local_rank, plan.timeout, store, None if store else str(plan.meeting))
+            monitor.connect()
+            distributed.create_local_group([list(range(n, n + plan.size)) for n in range(0, size, plan.size)])
+            comm.synchronize()
         main_func(*args)
     if dist.is_initialized() and dist.get_backend() == "nccl":
         with suppress(RuntimeError):
@@ -76,42 +85,41 @@ def run_spawned(
 
 
 def run_joined(
-    task: Task | None, url: str | None, timeout: timedelta, main_func: Callable[..., Any], args: Sequence[Any]
+    task: Task | None, meeting: Meeting | str | None, timeout: timedelta, main: Callable[[], Any]
 ) -> None:
-    """Be a rank that another launcher has started. With no `task`, the process group exists already."""
-    if task and not distributed.has_group():
-        _join_group(task, url, timeout)
-    with monitored(fatal=True) as monitor, monitor.signals.held(over_users=False), _as_rank():
-        if not distributed.has_local_group():
-            names = comm.all_gather(task.machine if task else os.uname().nodename)
-            machines = [
-                [rank for rank, name in enumerate(names) if name == each] for each in dict.fromkeys(names)
-            ]
-            distributed.create_local_group(machines)
-            comm.synchronize()
-        main_func(*args)
+    """Be a rank that another launcher has started. With no `meeting` or URL, the group exists already."""
+    with monitored(fatal=True) as monitor, monitor.signals.held(over_users=False):
+        with watched_start(monitor):
+            if task and isinstance(meeting, Meeting):
+                monitor.connect(Seat(meeting.store, task.rank, task.size))
+                # The store may hold an earlier attempt's keys.
+                store = dist.PrefixStore(meeting.session, meeting.store)
+                _init_group(task.rank, task.size, task.local_rank, timeout, store, None)
+            elif task and isinstance(meeting, str):
+                _init_group(task.rank, task.size, task.local_rank, timeout, None, meeting)
+            monitor.connect()
+            if not distributed.has_local_group():
+                _create_local_groups(task.machine if task else os.uname().nodename)
+        job.membership.take(comm.get_rank(), job.membership.hosts)  # For when the group is gone.
+        with distributed.cpu_ddp_allowed():
+            main()
 
 
-def meeting_of(task: Task, url: str | None) -> Address | None:
-    """Return where the tasks of another launcher meet. The stock tools default to a loopback URL."""
-    given = Address.parse(url)
-    if given is None or not given.is_loopback:
-        return given
-    port = task.port if task.from_srun else None  # torchrun's is the agent's own.
-    return Address(task.host or given.host, port or given.port or job_port())
+@contextmanager
+def watched_start(monitor: Monitor) -> Iterator[None]:
+    """Watch the ranks' meeting, which comes before any hook. Inside `track`, that block's options hold."""
+    with ExitStack() as undo:
+        if not job.clients.block:
+            options = Options.resolve({})
+            undo.enter_context(watching(monitor, options.hang_seconds, options.on_hang))
+        yield
 
 
-def _join_group(task: Task, url: str | None, timeout: timedelta) -> None:
-    store = None
-    if not task.from_srun and task.host and task.port:
-        url = "env://"
-    elif address := meeting_of(task, url):
-        store = (
-            rendezvous.host(address, timeout, may_move=False)[0]
-            if task.rank == 0
-            else address.connect(timeout)
-        )
-    _init_group(task.rank, task.size, task.local_rank, timeout, store, None if store else url)
+def _create_local_groups(machine: str) -> None:
+    names = comm.all_gather(machine)
+    machines = [[rank for rank, name in enumerate(names) if name == each] for each in dict.fromkeys(names)]
+    distributed.create_local_group(machines)
+    comm.synchronize()
 
 
 def _init_group(
@@ -120,12 +128,8 @@ def _init_group(
     if gpus := torch.cuda.is_available():
         torch.cuda.set_device(local_rank % torch.cuda.device_count())  # srun may show each task only its own.
     backend = "nccl" if gpus else "gloo"
+    collectives.switch_recorder_on()
     dist.init_process_group(backend, url, timeout=timeout, world_size=size, rank=rank, store=store)
-
-
-def _as_rank() -> AbstractContextManager[None]:
-    job.is_main  # noqa: B018 (it remembers the rank, for when the group is gone)
-    return distributed.cpu_ddp_allowed()
 
 
 def _choose_start_method(method: str | None) -> None:

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ import torch
 
 from ..compat import processes
 from ..guards.departure import FAILURE_SECONDS, GRACE_SECONDS
-from ..guards.signals import STOP_SIGNALS, blocked, is_users, on_main_thread
+from ..guards.signals import Signals, blocked, is_users, keep_exit_code, on_main_thread, stop_signals
 from ..recording.outcome import Outcome, signal_name
 from . import notebook
 from .rank import Plan, run_spawned
@@ -42,6 +43,7 @@ class RankProcesses:
         self._ranks: list[_Rank] = []
         self._relays: list[notebook.Relay] = []
         self._signals: list[int] = []
+        self._forwarded: list[int] = []
         self._unanswered: Outcome | None = None  # For a signal that no rank is able to answer.
         self._deadline = float("inf")
 
@@ -60,8 +62,12 @@ class RankProcesses:
                     rank.pipe.send_bytes(parcel)
             while not all(rank.gone for rank in self._ranks) and time.monotonic() < self._deadline:
                 self._attend()
-        if self.outcome and is_users(handler := replaced.get(self.outcome.code - 128)):
-            handler(self.outcome.code - 128, None)  # type: ignore[misc]
+        if self.outcome:
+            for number in dict.fromkeys([self.outcome.code - 128, *self._forwarded]):
+                if isinstance(handler := replaced.get(number), Signals):  # That of an enclosing `track`.
+                    handler.pass_on(number)
+                elif is_users(handler):
+                    handler(number, None)  # type: ignore[misc]
 
     def pid_of(self, number: int) -> int:
         """Return a rank's process id, or 0 for a rank of another machine."""
@@ -97,11 +103,9 @@ class RankProcesses:
             rank.gone = True
             if (code := rank.process.exitcode) and not self.outcome:
                 how = f"was killed by {signal_name(-code)}" if code < 0 else f"exited with {code}"
-                self._end(
-                    Outcome(
-                        "failed", f"rank {rank.number} {how}", code if code > 0 else 1, rank.number, code < 0
-                    )
-                )
+                where = f" on {socket.gethostname()}" if self._plan.machines > 1 else ""
+                reason = f"rank {rank.number}{where} {how}"
+                self._end(Outcome("failed", reason, code if code > 0 else 1, rank.number, code < 0))
         if self.outcome:
             for rank in living:
                 if not rank.ready:
@@ -122,6 +126,7 @@ class RankProcesses:
             rank.pipe.close()
 
     def _forward(self, number: int) -> None:
+        self._forwarded.append(number)
         for rank in self._ranks:
             if rank.process.exitcode is None:
                 os.kill(rank.process.pid, number)
@@ -155,14 +160,17 @@ class RankProcesses:
     def _catching_signals(self) -> Iterator[dict[int, Any]]:
         replaced = {
             int(number): signal.signal(number, lambda number, frame: self._signals.append(number))
-            for number in (STOP_SIGNALS if on_main_thread() else ())
+            for number in (stop_signals() if on_main_thread() else ())
             if signal.getsignal(number) not in (signal.SIG_IGN, None)
         }
         try:
             yield replaced
         finally:
-            for number, handler in replaced.items():
-                signal.signal(number, handler)
+            with blocked():
+                for number, handler in replaced.items():
+                    signal.signal(number, handler)
+                if self.outcome and self.outcome.status == "stopped":
+                    keep_exit_code()
 
 
 def _kill_with_workers(pid: int) -> None:

@@ -1,7 +1,12 @@
 """Where the ranks meet. The first machine's launcher hosts the store, so it outlives any rank."""
 
 import errno
+import os
 import socket
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
@@ -9,12 +14,15 @@ from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
-from ..delivery.boundary import contain
 from ..plumbing.messages import logger
+from ..plumbing.time_limit import call_within
 from ..ranks import channel
-from ..recording.outcome import Outcome
+from ..ranks.cluster import Task
 
 LOOPBACK = "127.0.0.1"
+STORE_ERRORS = (RuntimeError, ConnectionError)
+_JOB_PORTS = range(20000, 30000)  # Below those that Linux hands out for outgoing connections.
+_CHOICES = 4
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,9 @@ class Address:
             raise ValueError(f'dist_url (--dist-url) must be "auto" or like tcp://HOST:PORT, not {url!r}.')
         return None
 
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
     @property
     def is_loopback(self) -> bool:
         return self.host in (LOOPBACK, "localhost", "::1")
@@ -44,37 +55,77 @@ class Address:
     def connect(self, timeout: timedelta) -> Any:
         return dist.TCPStore(self.host, self.port, timeout=timeout)
 
+    def is_listening(self) -> bool:
+        """Ask this before `connect`, which would retry, noisily."""
+        with suppress(OSError), socket.create_connection((self.host, self.port), 2):
+            return True
+        return False
 
-def host(address: Address, timeout: timedelta, may_move: bool) -> tuple[Any, Address]:
+
+def addresses_of(task: Task, given: Address) -> list[Address]:
+    """Return where the tasks of another launcher may meet, the first choice first.
+
+    The stock tools default to a loopback URL whose port is the same in all of a user's jobs.
+    """
+    if not given.is_loopback:
+        return [given]
+    host, users_default = task.host or given.host, 2**15 + 2**14 + os.getuid() % 2**14
+    port = task.port if task.from_srun else None  # torchrun's is the agent's own.
+    if port := port or (given.port if given.port != users_default else None):
+        return [Address(host, port)]
+    seeds = (f"{task.job} {task.port} {choice}".encode() for choice in range(_CHOICES))
+    return [Address(host, _JOB_PORTS[zlib.crc32(seed) % len(_JOB_PORTS)]) for seed in seeds]
+
+
+def host(addresses: Sequence[Address], timeout: timedelta, may_move: bool) -> tuple[Any, Address]:
     """Return the store, which serves for as long as it is referred to, and where it is."""
-    store = _serve(address, timeout)
-    if store is None and not may_move:
+    for address in addresses:
+        if (store := _serve(address, timeout)) is not None:
+            return store, replace(address, port=store.port)
+    if not may_move:
         raise OSError(
             errno.EADDRINUSE,
             f"Port {address.port} is already in use on this machine. End the job that holds it, or give "
             "every machine another port with --dist-url tcp://HOST:PORT (under srun, also MASTER_PORT).",
         )
-    if store is None:
-        store = _serve(replace(address, port=0), timeout)
-        logger.warning("Port %d is taken, so this job uses port %d.", address.port, store.port)
+    store = _serve(replace(address, port=0), timeout)
+    logger.warning("Port %d is taken, so this job uses port %d.", address.port, store.port)
     return store, replace(address, port=store.port)
 
 
-def announce(address: Address, outcome: Outcome, store: Any) -> Outcome:
-    """Tell the other machines of a rank that died without a word. Return the outcome that stands."""
-    with contain("tell the other machines", lambda error: None):
-        if store is None:
-            socket.create_connection((address.host, address.port), 2).close()  # torch would retry, noisily.
-            store = address.connect(timedelta(seconds=5))
-        return Outcome.decode(channel.announce(channel.board(store, "launch"), "ending", outcome.encode()))
-    return outcome
+class Caller:
+    """Tries an address at which there may be nothing yet, a store, or a program that never answers."""
+
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self.is_taken = False  # Whether anything listened at the last try.
+        self._answer: Future[tuple[Any, str]] | None = None
+
+    def ask(self, key: str) -> tuple[Any, str]:
+        """Return the store and the key's text, which is empty until there is an answer."""
+
+        def read() -> tuple[Any, str]:
+            with suppress(*STORE_ERRORS, OSError):
+                store = self.address.connect(timedelta(seconds=30))
+                return store, channel.peek(store, key)
+            return None, ""
+
+        if self._answer is None:
+            self.is_taken = self.address.is_listening()
+            self._answer = call_within(1, read) if self.is_taken else None
+        if not (self._answer and self._answer.done()):
+            return None, ""
+        answer, self._answer = self._answer, None
+        return answer.result()
 
 
 def _serve(address: Address, timeout: timedelta) -> Any:
     try:
         # First by hand, since torch logs a C++ error for each address that it cannot have.
         socket.create_server(("", address.port)).close()
-        return dist.TCPStore(address.host, address.port, None, True, timeout, wait_for_workers=False)
+        return dist.TCPStore(
+            address.host, address.port, None, True, timeout, wait_for_workers=False, multi_tenant=True
+        )
     except (OSError, RuntimeError) as error:
         if address.port and "already in use" in str(error).lower():
             return None

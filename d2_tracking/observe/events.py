@@ -122,11 +122,12 @@ class HooksStarted(Event):
 
 @dataclass(frozen=True)
 class CheckpointSaving(Event):
-    """This process is about to write a checkpoint."""
+    """This process is about to write a checkpoint. A context that swallows its error must call `again`."""
 
     checkpointer: Checkpointer
     file: Path
     during: ExitStack
+    again: Callable[[], object]
 
 
 @dataclass(frozen=True)

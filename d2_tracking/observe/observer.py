@@ -122,9 +122,10 @@ class Observer:
         file = Path(os.path.abspath(checkpointer.save_dir), f"{name}.pth")
         if (loop := self.loops.training) and loop.model is None and checkpointer.checkpointables:
             loop.model = checkpointer.model
+        save, result = partial(original, checkpointer, name, **state), None
         with ExitStack() as during:
-            self._emit(e.CheckpointSaving(checkpointer, file, during))
-            result = original(checkpointer, name, **state)
+            self._emit(e.CheckpointSaving(checkpointer, file, during, save))
+            result = save()
         self._emit(e.CheckpointSaved(checkpointer, file, _iteration_in(state)))
         return result
 

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,33 +15,51 @@ from ..compat import distributed
 from ..delivery.boundary import contain
 from ..journal import process
 from ..plumbing.time_limit import CallThread
+from .lifelines import MOST_RANKS, Lifelines
 
 T = TypeVar("T")
+
+SESSION = "d2_tracking/session"  # Where our `launch` says which job and attempt the store serves.
 
 _PATIENCE = 2.0
 _NEIGHBOURS = 16
 
 
+@dataclass(frozen=True)
+class Seat:
+    """A rank's place in its job. Our `launch` knows it before there is a process group."""
+
+    store: Any
+    rank: int
+    size: int
+
+    @classmethod
+    def in_group(cls) -> "Seat":
+        return cls(distributed.default_store(), int(dist.get_rank()), int(dist.get_world_size()))
+
+
 def board(store: Any, name: str) -> Any:
     """Return the keys of one guarded block. torchrun keeps its store when it restarts the ranks."""
-    return dist.PrefixStore(f"d2_tracking/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}", store)
+    session = peek(store, SESSION)
+    attempt = json.loads(session)[0] if session else os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    return dist.PrefixStore(f"d2_tracking/{attempt}/{name}", store)
 
 
 def announce(store: Any, key: str, text: str) -> str:
     """Put a text under a key unless it has one, and return the text that stands."""
     # Not with `compare_set`, which in torch 1.13 builds its result without the GIL, and crashes.
     if store.add(f"{key}/claims", 1) == 1:
-        _put(store, key, text)
+        put(store, key, text)
         store.add("news", 1)
     return str(store.get(key).decode())
 
 
-def _put(store: Any, key: str, text: str) -> None:
+def put(store: Any, key: str, text: str) -> None:
     store.set(key, text)
     store.add(f"{key}/writes", 1)
 
 
-def _peek(store: Any, key: str) -> str:
+def peek(store: Any, key: str) -> str:
     """Read a key that may be missing. `get` would wait for it, and older torch has no `check`."""
     return str(store.get(key).decode()) if store.add(f"{key}/writes", 0) else ""
 
@@ -51,16 +70,18 @@ class RankChannel:
     A call to a store whose host is stopped blocks for half an hour, so calls run on a thread of their own.
     """
 
-    def __init__(self, name: str) -> None:
-        self.rank, self.size = int(dist.get_rank()), int(dist.get_world_size())
+    def __init__(self, name: str, seat: Seat) -> None:
+        self.rank, self.size = seat.rank, seat.size
+        is_possible = isinstance(seat.store, dist.TCPStore) and self.size <= MOST_RANKS
+        self.lifelines = Lifelines(self.rank, seat.store.host if is_possible else "")
+        self._is_attached = not is_possible
         self.lost = False  # For good: the store's host has left, or is about to.
         self.broken = False  # Lost without notice.
         self._store: Any = None
         self._news = 0
         self._late: Future[Any] | None = None
         self._calls = CallThread("channel")
-        shared = distributed.default_store()
-        self._calls.call_within(0, lambda: self._connect(shared, name))
+        self._calls.call_within(0, lambda: self._connect(seat.store, name))
 
     @property
     def answers(self) -> bool:
@@ -74,14 +95,26 @@ class RankChannel:
         self._news = int(count or 0)
         return texts
 
+    def tend_lifelines(self) -> None:
+        """Connect them once rank 0 is ready for that, and look for ranks that have died."""
+        if self.answers and not self._is_attached:
+            with contain("reach the other ranks", lambda error: None):
+                if self.rank == 0:
+                    self._is_attached = True
+                    self.write("lifelines", self.lifelines.listen())
+                elif invitation := (self.read(["lifelines"]) or [""])[0]:
+                    self._is_attached = True
+                    self.lifelines.attach(invitation)
+        self.lifelines.check()
+
     def announce(self, key: str, text: str) -> str | None:
         return self._call(lambda store: announce(store, key, text), insist=True)
 
     def write(self, key: str, text: str) -> None:
-        self._call(lambda store: _put(store, key, text))
+        self._call(lambda store: put(store, key, text))
 
     def read(self, keys: Iterable[str]) -> list[str] | None:
-        return self._call(lambda store: [_peek(store, key) for key in keys])
+        return self._call(lambda store: [peek(store, key) for key in keys])
 
     def neighbours(self) -> dict[int, Any]:
         """Return the process ids of the ranks that may be on this machine and have not left in good order."""
@@ -91,6 +124,7 @@ class RankChannel:
 
     def close(self) -> None:
         """Hang up. Rank 0 lets the others go first, since torch prints a trace for each broken connection."""
+        self.lifelines.close()
         self._call(lambda store: (store.set(f"process/{self.rank}", ""), store.add("linked", -1)))
         if self.rank == 0 and self.answers:
             self.announce("closing", "1")
@@ -122,7 +156,7 @@ class RankChannel:
             if isinstance(shared, dist.TCPStore):  # Its one connection is busy while torch waits for a key.
                 own = dist.TCPStore(shared.host, shared.port, timeout=timedelta(minutes=30))
             self._store = board(own, name)
-            _put(self._store, f"process/{self.rank}", json.dumps(process.identify(os.getpid())))
+            put(self._store, f"process/{self.rank}", json.dumps(process.identify(os.getpid())))
             self._store.add("linked", 1)
 
     def _lose(self, error: Exception) -> None:

@@ -1,13 +1,14 @@
 """What is known about a job, and is recorded once for each attempt."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch.nn import Module
 from torch.utils.data import DataLoader
 
 from ..compat.configs import Config
 from ..journal.redaction import Redactor
-from . import facts, origin
+from . import environment, facts, gpus, origin
 from .config import ConfigSnapshot
 from .segment_writer import SegmentWriter
 
@@ -19,7 +20,13 @@ class Description:
         self.config = config = None if cfg is None else ConfigSnapshot(cfg, redactor)
         self.classes = facts.class_names(config.datasets("train") + config.datasets("test")) if config else []
         self.origin = origin.command_line(wrapper, redactor)
+        self.gpus: list[str] = []
         self._redactor = redactor
+
+    def locate(self, hosts: Sequence[str]) -> None:
+        """Add where the job runs."""
+        self.origin = replace(self.origin, environment=environment.describe(hosts))
+        self.gpus = gpus.identities(gpus.in_use())
 
     def record(self, segment: SegmentWriter, iteration: int) -> None:
         if config := self.config:

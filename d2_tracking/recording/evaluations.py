@@ -59,7 +59,9 @@ class Evaluations:
             if not job.records(directory):
                 return
             loop, run = job.trainings.under_way(evaluation.directory)
-            frozen = self._frozen_file(evaluation, loop) if run and loop else None
+            # `EvalHook` evaluates even after an error in the last step.
+            is_readable = not (run and job.is_failing)
+            frozen = self._frozen_file(evaluation, loop) if run and loop and is_readable else None
             if frozen:
                 provenance = Provenance(f"a second model ({frozen.name})", is_other=True)
             elif run and loop:
@@ -77,7 +79,7 @@ class Evaluations:
                 if evaluation.directory and provenance.directory not in (None, directory):
                     provenance = Provenance(provenance.description, provenance.iteration)
                 evaluation.cfg = self._config_in_use(evaluation, provenance)
-            mark = Weights(evaluation.model).mark
+            mark = Weights(evaluation.model).mark if is_readable else ""
             self._under_way.append(_Pending(evaluation, mark, directory, loop, provenance, run, bool(frozen)))
 
     def finish(self, evaluation: Evaluation, error: BaseException | None = None) -> None:

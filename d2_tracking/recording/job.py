@@ -9,8 +9,6 @@ from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from detectron2.utils import comm
-
 from ..compat import configs, storages
 from ..compat.configs import Config
 from ..delivery.boundary import contain
@@ -24,10 +22,11 @@ from .clients import Client, Clients, normal_form
 from .console import Console
 from .evaluations import Evaluations
 from .known_runs import KnownRuns
+from .membership import Membership
 from .notices import AbortRequested, RunClosing, RunUsed
 from .outcome import Outcome
 from .placement import Provenance
-from .resuming import rewind_for
+from .resuming import interrupted_attempt, rewind_for
 from .subscribers import Subscribers
 from .tracked_run import RunState, TrackedRun
 from .trainings import Trainings
@@ -43,7 +42,7 @@ class Job:
     def __init__(self) -> None:
         self.subscribers = Subscribers()
         self.observer = self.subscribers.observer
-        self.clients, self.adoption = Clients(), Adoption()
+        self.clients, self.adoption, self.membership = Clients(), Adoption(), Membership()
         self.runs = KnownRuns(self.clients, self.adoption)
         self.trainings, self.evaluations = Trainings(self), Evaluations(self)
         self.rank_contexts: list[Callable[[], AbstractContextManager[Any]]] = []  # Spawned ranks enter these.
@@ -59,7 +58,6 @@ class Job:
         self._deadline: float | None = None
         self._abort: Outcome | None = None
         self._old_error: BaseException | None = None
-        self._rank: int | None = None
         self._exit_pid: int | None = None
         self._is_worker = self._has_unused_writer = False
 
@@ -68,11 +66,7 @@ class Job:
     @property
     def is_main(self) -> bool:
         """Whether this is rank 0, also before the process group is made and after it is destroyed."""
-        if comm.get_world_size() > 1:
-            self._rank = comm.get_rank()
-        if self._rank is not None:
-            return self._rank == 0
-        return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) in ("0", "-1", "")
+        return self.membership.is_main
 
     def records(self, directory: str | None = None) -> bool:
         return not self._is_worker and self.is_main and not self.clients.options(directory).disabled
@@ -148,8 +142,10 @@ class Job:
             place, folder, save = self.clients.place(directory), None, None
             if resume and place.last_checkpoint():
                 folder, save = self.runs.placement.last_saver(place)
+            if folder is None and (folder := interrupted_attempt(place)):
+                role = "evaluation"  # It keeps its status until the training that takes it up begins.
             run = self.runs.at(folder, directory)
-            run.describe(self.config_of(directory), self.clients.wrapper)
+            self._describe(run, self.config_of(directory))
             start = Start(role=role if folder else "evaluation", iteration=save.iteration if save else 0)
             self._open(run, start, RunState.PREPARED)
             if start.role == "training" or folder is None:
@@ -167,9 +163,9 @@ class Job:
             return run
         self._offer_remaining_checkpoints()
         run, save = self.runs.for_training(directory, start, loop.model)
-        rewind, revived = rewind_for(run.folder, save, start) if start > 0 else (None, [])
+        rewind, revived = rewind_for(run.folder, save, start)
         cfg, is_first = self.config_of(directory, loop), not run.has_trained
-        run.describe(cfg, self.clients.wrapper)
+        self._describe(run, cfg)
         limit = loop.max_iteration or configs.max_iteration(cfg)
         self._open(run, Start(iteration=start, max_iteration=limit, rewind=rewind), RunState.TRAINING)
         self.cfg_run, self.just_trained = run, []
@@ -185,7 +181,7 @@ class Job:
         run = self.runs.for_results(of, directory, iteration)
         if run.state is RunState.CLOSED:
             is_empty, failure = not run.folder.segments(), None if run.has_trained else run.outcome
-            run.describe(self.config_of(directory) if cfg is None else cfg, self.clients.wrapper)
+            self._describe(run, self.config_of(directory) if cfg is None else cfg)
             self._open(run, Start(role="evaluation", iteration=iteration), RunState.EVALUATING)
             run.outcome = failure
             if is_empty:
@@ -217,8 +213,13 @@ class Job:
     @property
     def is_failing(self) -> bool:
         """Whether the present work is ending badly. No tensor may be read then: the device may be broken."""
+        return self._cause is not None or self.is_unwinding
+
+    @property
+    def is_unwinding(self) -> bool:
+        """Whether this thread is handling an error that is newer than the present loop."""
         earlier = [None, *(self.observer.loops.of(storage).earlier_error for storage in storages.entered())]
-        return self._cause is not None or not any(error_in_flight() is each for each in earlier)
+        return not any(error_in_flight() is each for each in earlier)
 
     @property
     def is_busy(self) -> bool:
@@ -280,6 +281,9 @@ class Job:
     def _offer_remaining_checkpoints(self) -> None:
         for run in list(self.runs.trained.values()):
             self.offer_checkpoints(run, at_last=True)
+
+    def _describe(self, run: TrackedRun, cfg: Config | None) -> None:
+        run.describe(cfg, self.clients.wrapper, self.membership.hosts)
 
     def _open(self, run: TrackedRun, start: Start, state: RunState | None) -> None:
         """Begin a segment. With no `state`, it only carries the open one on, for another tracker."""

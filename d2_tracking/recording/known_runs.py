@@ -16,6 +16,7 @@ from .clients import Clients
 from .place import Place
 from .placement import Placement, Provenance
 from .results import AccountedFor, Results
+from .resuming import interrupted_attempt
 from .tracked_run import RunState, TrackedRun
 from .weights import Weights
 
@@ -83,8 +84,10 @@ class KnownRuns:
         if folder is None and start > 0:
             earlier = self.trained[directory].folder if directory in self.trained else None
             folder, save = self.placement.to_continue(self._clients.place(directory), start, model, earlier)
-        elif folder is None and self._untrained:
-            folder = self._baseline(directory, Weights(model).mark)
+        elif folder is None:
+            folder = interrupted_attempt(self._clients.place(directory))
+            if folder is None and self._untrained:
+                folder = self._baseline(directory, Weights(model).mark)
         run = self.trained[directory] = self.at(folder, directory)
         self._untrained = {}
         return run, save

@@ -53,11 +53,16 @@ def numbered(images: Iterable[tuple[str, Any, int]]) -> Iterator[tuple[str, Any,
         yield (f"{name} ({count})" if count > 1 else str(name)), image, int(iteration)
 
 
+def is_on_host(image: Any) -> bool:
+    return not isinstance(image, torch.Tensor) or image.device.type == "cpu"
+
+
 def copy_of(image: Any) -> npt.NDArray[Any]:
     """Copy an image to the host. The storage holds the caller's own array, which may change at any time."""
     if isinstance(image, torch.Tensor):
-        dtype = torch.uint8 if image.dtype == torch.uint8 else torch.float32
-        return np.asarray(image.detach().to("cpu", dtype, copy=True).numpy())
+        # NumPy makes the copy, so torch computes nothing for an image that is on the host already.
+        image = image.detach().cpu()
+        image = (image.float() if image.dtype == torch.bfloat16 else image).numpy()
     return np.array(image, order="K")
 
 

@@ -1,15 +1,43 @@
-"""What a resume abandons of the run that it continues."""
+"""What a resume or a restart abandons of the run that it continues."""
 
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from ..journal.folder import DEFAULT_JOURNAL, RunFolder, Save, horizons_of, is_abandoned
-from ..journal.records import Checkpoint, Event
+from ..journal.records import Checkpoint, Event, Origin
 from ..plumbing.messages import logger, warn_once
+from ..ranks import cluster
+from .place import Place
+
+
+def interrupted_attempt(place: Place) -> RunFolder | None:
+    """If torchrun or SLURM has started this job anew, return the run that it had left unfinished."""
+    if not (shared := cluster.restarted_as()):
+        return None
+    trained = filter(RunFolder.has_training, place.runs())
+    ours = list(takewhile(lambda run: shared in _environment(run).items(), trained))
+    # A job that trains several times in one directory may now be at any of them.
+    if len(ours) != 1 or ours[0].standing().status == "completed":
+        return None
+    is_earlier = _environment(ours[0]).get("restart_count") != cluster.attempt()["restart_count"]
+    return ours[0] if is_earlier else None
+
+
+def _environment(run: RunFolder) -> dict[str, str]:
+    """Return that of the latest training which lived to record one."""
+    trainings = (segment for segment in reversed(run.segments()) if segment.start.role == "training")
+    records = (record for segment in trainings for record in segment.records(Origin.kind))
+    return next((record.environment for record in records if isinstance(record, Origin)), {})
 
 
 def rewind_for(run: RunFolder, save: Save | None, start: int) -> tuple[int | None, list[Event]]:
     """Return the iteration from which the run's events are abandoned, and those to be recorded anew."""
+    if start == 0:
+        if is_restart := run.has_training():
+            cure = " To go on from its last checkpoint, give --resume." if run.saves() else ""
+            logger.warning("The job was restarted, and its run begins again at iteration 0.%s", cure)
+        return 0 if is_restart else None, []
     if not run.segments():
         logger.info("Training resumes at iteration %d, but finds no run to continue. It begins one.", start)
         return None, []

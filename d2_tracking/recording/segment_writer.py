@@ -38,6 +38,7 @@ class SegmentWriter:
         redactor: Redactor,
         on_abort: Callable[[str], None],
         announced: set[str],
+        gpus: list[str],
     ) -> None:
         self.role = start.role
         self.iteration: int | None = None  # The latest that a scalar has.
@@ -58,6 +59,7 @@ class SegmentWriter:
         self._disk_failing = False
         self._warned: set[str] = set()
         self._logged = self._pulsed = self._deadline = 0.0
+        self._gpus = gpus
         self._machine: Machine | None = None
         self._sampled: tuple[float, int | None] = (-_MACHINE_SECONDS, None)
         self._supervise()  # Not left to the thread: the process may be killed right after its first write.
@@ -82,15 +84,24 @@ class SegmentWriter:
         if not self.work.has_room(size):
             return self.drop("images that came faster than they can be encoded", 1)
         now = time.time()
-        self.work.submit("encode an image", lambda: self._images.add(name, iteration, now, draw()), size)
 
-    def drop(self, what: str, count: int) -> None:
+        def encode() -> None:
+            with self.dropping("images that cannot be drawn"):
+                self._images.add(name, iteration, now, draw())
+
+        self.work.submit("encode an image", encode, size)
+
+    def drop(self, what: str, count: int, example: str = "") -> None:
         self._appender.count_dropped(what, count)
         if what not in self._warned:
             self._warned.add(what)
             logger.warning(
-                "Tracking leaves out %s. `d2-tracking status` counts them. Training goes on.", what
+                "Tracking leaves out %s%s. `d2-tracking status` counts them. Training goes on.", what, example
             )
+
+    def dropping(self, what: str) -> contain:
+        """Return a block whose error costs one of these things, and nothing else."""
+        return contain(what, lambda error: self.drop(what, 1, f" ({type(error).__name__}: {error})"))
 
     def close(self, end: End, drain_seconds: float, hurry: bool = False) -> None:
         """Write the end. Delivery gets this long, and with `hurry`, so do images that are not on disk yet."""
@@ -208,7 +219,7 @@ class SegmentWriter:
     def _sample_machine(self) -> None:
         """Record statistics at the latest written iteration, once, so that no chart falls back to time."""
         if self._machine is None:
-            self._machine = Machine(self._appender.folder.path)
+            self._machine = Machine(self._appender.folder.path, self._gpus)
             return
         now, iteration = time.monotonic(), self.iteration
         if (

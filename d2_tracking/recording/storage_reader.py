@@ -90,21 +90,26 @@ class StorageReader:
         self._images.keep(storages.images(storage))
         self._histograms.keep(storages.histograms(storage))
 
-    def record_media(self, storage: EventStorage, run: TrackedRun) -> None:
+    def record_media(self, storage: EventStorage, run: TrackedRun, is_failing: bool) -> None:
+        """Record each new image and histogram, or count it as lost. A failing job's GPU is not read."""
         segment = run.segment
         for name, image, iteration in media.numbered(self._images.read(storages.images(storage))):
-            shape = tuple(getattr(image, "shape", ()))
-            if len(name) > limits.NAME_LENGTH:
-                segment.drop(f"names longer than {limits.NAME_LENGTH} characters", 1)
-            elif not media.is_image(shape):
-                segment.drop("images that are not arrays of (channels, height, width)", 1)
-            elif math.prod(shape[-2:]) > limits.IMAGE_PIXELS:
-                segment.drop(f"images of more than {limits.IMAGE_PIXELS} pixels", 1)
-            else:
-                copy = media.copy_of(image)
-                segment.add_image(name, iteration, partial(_picture, copy), copy.nbytes)
-        if histograms := self._histograms.read(storages.histograms(storage)):
-            segment.append(*map(media.to_histogram, histograms))
+            with segment.dropping("images that cannot be read"):
+                shape = tuple(getattr(image, "shape", ()))
+                if len(name) > limits.NAME_LENGTH:
+                    segment.drop(f"names longer than {limits.NAME_LENGTH} characters", 1)
+                elif not media.is_image(shape):
+                    segment.drop("images that are not arrays of (channels, height, width)", 1)
+                elif math.prod(shape[-2:]) > limits.IMAGE_PIXELS:
+                    segment.drop(f"images of more than {limits.IMAGE_PIXELS} pixels", 1)
+                elif is_failing and not media.is_on_host(image):
+                    segment.drop("images that were still on the GPU when the job was ending", 1)
+                else:
+                    copy = media.copy_of(image)
+                    segment.add_image(name, iteration, partial(_picture, copy), copy.nbytes)
+        for histogram in self._histograms.read(storages.histograms(storage)):
+            with segment.dropping("histograms that cannot be read"):
+                segment.append(media.to_histogram(histogram))
 
     def discard_recorded(self, storage: EventStorage) -> None:
         """Remove from the storage's buffers what has been read, for a storage that no writer clears."""

@@ -97,10 +97,12 @@ class TrackedRun:
         if self.is_training and changed:
             raise ValueError(f"Options hold for the whole run, which has begun without {dict(given)}.")
 
-    def describe(self, cfg: Config | None, wrapper: tuple[str, ...]) -> None:
-        """Read the config and the command. This must come before `open`."""
+    def describe(self, cfg: Config | None, wrapper: tuple[str, ...], hosts: list[str]) -> None:
+        """Read the config, the command and the environment. This must come before `open`."""
         with contain("read the config"):
             self.description = Description(cfg, wrapper, self.redactor)
+        with contain("describe the environment"):
+            self.description.locate(hosts)
 
     def open(self, start: Start, console: Console, adoption: Adoption, abort: Callable[[str], None]) -> None:
         trackers, owner = adoption.settings(self.folder, self.trackers), process.identify(os.getpid())
@@ -109,7 +111,7 @@ class TrackedRun:
         warn_of_risks(trackers)
         drain = self.options.drain_seconds
         self._segment = SegmentWriter(
-            self.folder, start, drain, console, self.redactor, abort, self._announced
+            self.folder, start, drain, console, self.redactor, abort, self._announced, self.description.gpus
         )
         self.results.begin_segment(self._segment.number)
         self._is_described = False

@@ -111,7 +111,7 @@ class Trainings(Subscriber):
                 run = self._run_for(loop, directory, reader) if is_due else None
             if run:
                 reader.record_scalars(storage, run, smoothed)
-                reader.record_media(storage, run)
+                reader.record_media(storage, run, job.is_failing)
                 if loop in self._runs and run.is_training:
                     run.iteration = int(storage.iter)
                 if run.checkpoints:
@@ -171,7 +171,7 @@ class Trainings(Subscriber):
             for directory in dict.fromkeys([*self._readers.get(storage, ()), *self._expected_directories()]):
                 reader = self.reader(storage, directory)
                 if reader.run and reader.run.is_training:
-                    reader.record_media(storage, reader.run)
+                    reader.record_media(storage, reader.run, job.is_failing)
                 else:
                     reader.take_media(storage)
 

@@ -54,6 +54,8 @@ class AddValidationLoss(Subscriber):
         has_hook = storages.has_hook(trainer, ValidationLossHook)
         if event.error or has_hook or start.evaluator is None or models.is_tta(start.model):
             return
+        if trainer and job.is_unwinding:  # `EvalHook` evaluates even after an error in the last step.
+            return
         cfg = next((each for each in (configs.of(trainer), start.cfg) if each is not None), job.cfg)
         # Someone who evaluates on one rank alone gives it all the images, or tells the evaluator.
         sampler = getattr(getattr(start.loader, "batch_sampler", None), "sampler", None)

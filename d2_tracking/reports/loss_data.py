@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..compat import validation
 from ..compat.configs import Config
-from . import randomness
+from . import mapper_state, randomness
 
 
 def test_loaders(trainer: TrainerBase | None, cfg: Config | None) -> dict[str, Any]:
@@ -37,12 +37,13 @@ def with_targets(loader: DataLoader, trainer: TrainerBase | None, cfg: Config | 
 
 
 def repeatable(loader: DataLoader) -> Any:
-    """Seed by image, so that random augmentations treat it alike on every rank, at every validation."""
-    return (
-        _like(loader, _Seeded(loader.dataset))
-        if type(loader) is DataLoader and _is_indexed(loader)
-        else loader
-    )
+    """Return a loader that treats an image alike on every rank, at every validation, leaving no trace."""
+    if type(loader) is not DataLoader or not _is_indexed(loader):
+        return loader
+    if type(loader.dataset) is MapDataset and (found := validation.mapped(loader)):
+        mapper = mapper_state.duplicate(found[1])
+        return _like(loader, _Seeded(MapDataset(found[0], mapper)))
+    return _like(loader, _Seeded(loader.dataset))
 
 
 def _training_mapper(trainer: TrainerBase | None, cfg: Config | None) -> Any:
@@ -67,12 +68,19 @@ def _like(loader: DataLoader, dataset: Any) -> Any:
 
 
 class _Seeded(Dataset):
+    """Seeds by image. That includes the generators of a mapper's own, as albumentations 2 has them."""
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
+        self._generators: list[Any] | None = None  # Found late: a spawned worker has global ones of its own.
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> Any:
-        randomness.seed(int(index))
-        return self._dataset[index]
+        if self._generators is None:
+            found = validation.mapped(self._dataset)
+            self._generators = mapper_state.generators_of(found[1] if found else self._dataset)
+        with randomness.preserved(self._generators):
+            randomness.seed(int(index), self._generators)
+            return self._dataset[index]

@@ -1,11 +1,13 @@
 import socket
 
 import pytest
+from detectron2.engine import default_argument_parser
 
 from d2_tracking import launch
-from d2_tracking.launching import cluster
-from d2_tracking.launching.rank import meeting_of
-from d2_tracking.launching.rendezvous import Address
+from d2_tracking.launching.meeting import named_output
+from d2_tracking.launching.rendezvous import Address, addresses_of
+from d2_tracking.ranks import cluster
+from tests.support.ranks import srun
 
 
 def test_one_rank_runs_in_the_calling_process():
@@ -64,5 +66,32 @@ def test_tasks_meet_on_the_first_node_despite_the_tools_default_url(monkeypatch,
     for name, value in variables.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     task = cluster.current_task()
-    assert meeting_of(task, "tcp://127.0.0.1:50000") == Address(first, 50000)
-    assert meeting_of(task, "tcp://head:1234") == Address("head", 1234)
+    assert addresses_of(task, Address("127.0.0.1", 1234)) == [Address(first, 1234)]
+    assert addresses_of(task, Address("head", 1234)) == [Address("head", 1234)]
+
+
+def test_the_tools_default_port_gives_way_to_ports_of_the_job_step_and_attempt(monkeypatch):
+    def ports(rank=0, url=default_argument_parser().get_default("dist_url"), **more):  # noqa: B008
+        with monkeypatch.context() as patch:
+            for name, value in srun(rank, 2, **more).items():
+                patch.setenv(name, str(value))
+            return [address.port for address in addresses_of(cluster.current_task(), Address.parse(url))]
+
+    assert ports() == ports(1) == ports(url="auto") and len(set(ports())) > 1
+    others = [ports(job=8), ports(job=10007), ports(STEP_ID=1), ports(RESTART_COUNT=1)]
+    assert len({each[0] for each in [ports(), *others]}) == 5
+    monkeypatch.setenv("MASTER_PORT", "29501")
+    assert ports() == [29501]
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        ("--resume OUTPUT_DIR a SEED 1 OUTPUT_DIR fold=2", "fold=2"),
+        ("train.output_dir=runs/lr=1", "runs/lr=1"),
+        ("--output-dir=c", "c"),
+        ("--config-file output_dir.yaml SEED 1", ""),
+    ],
+)
+def test_the_output_directory_is_found_on_a_command_line(words, named):
+    assert named_output(words.split()) == named

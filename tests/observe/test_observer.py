@@ -85,7 +85,7 @@ def test_only_observe_wraps_detectron2_and_reads_the_error_in_flight():
         for owner in re.findall(r"(?:wrapped|diverted)\(\s*([\w.]+)", text)
     }
     outside = {owner for file, owner in calls if not file.startswith(("observe/", "compat/patches"))}
-    assert outside == {"DistributedDataParallel", "signal_handling", "torch.distributed"}
+    assert outside == {"DistributedDataParallel", "signal_handling", "torch.distributed", "c10d", "optimizer"}
     assert [file for file, text in SOURCES.items() if "sys.exc_info" in text] == ["observe/errors.py"]
 
 

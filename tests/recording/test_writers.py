@@ -221,7 +221,7 @@ def test_a_lazy_config_a_journal_dir_and_raw_points(start, shapes, tensorboard_t
     )
 
 
-@pytest.mark.parametrize("env", [{"D2_TRACKING_DISABLED": "true"}, {"RANK": "1"}, {"SLURM_PROCID": "3"}])
+@pytest.mark.parametrize("env", [{"D2_TRACKING_DISABLED": "true"}, {"RANK": "1"}])
 def test_nothing_is_recorded_when_disabled_or_on_another_rank(start, tmp_path, env):
     start.function(lambda gate: toy.ToyTrainer("out", ["ClearMLWriter"]).fit(), env).wait()
     assert (tmp_path / "out/metrics.json").exists() and not (tmp_path / "out/tracking").exists()

@@ -9,17 +9,21 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from detectron2.engine import HookBase
 from detectron2.evaluation import DatasetEvaluator, inference_on_dataset
 from detectron2.utils import comm
 
 import d2_tracking
 from d2_tracking import Run
+from tests.support import nccl
 from tests.support.checks import only_run
 from tests.support.ranks import CountingTrainer, assert_quiet, at, plain_loop, start_ranks
 from tests.support.waiting import wait_for
 
 SECONDS = 2
 HANGS = "Training hangs: "
+WAITING = {"gloo": "backward", "nccl": "a step"}
+HAS_RECORDER = hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
 
 
 def watched(*extra, on_hang="report", **arguments):
@@ -35,19 +39,21 @@ def headline(text):
     return text.partition(HANGS)[2].splitlines()[0]
 
 
-def test_a_rank_alone_in_a_collective_is_named_and_the_job_aborted(start, tmp_path, tensorboard_tracker):
+def test_a_rank_alone_in_a_collective_is_named_and_the_job_aborted(
+    start, tmp_path, tensorboard_tracker, backend
+):
     def train(gate):
         lonely_barrier.group = dist.new_group()  # On the same group, gloo may notice the mismatch itself.
         watched(at(25, lonely_barrier), on_hang="abort").fit()
 
-    jobs = start_ranks(start, train, size=3)
+    jobs = start_ranks(start, train, 3, backend)
     assert_quiet(*(job.wait(1) for job in jobs))
     report = (tmp_path / "out/hang_report.txt").read_text()
     first, second = headline(report).split("; ")
     line = lonely_barrier.__code__.co_firstlineno + 1
     assert first.startswith("rank 0 has waited ")
-    assert first.endswith(f" s in barrier at test_hangs.py:{line}, iteration 25")
-    assert second.startswith("ranks 1-2 are in backward at ") and second.endswith("iteration 26.")
+    assert f" s in barrier at test_hangs.py:{line} (CallbackHook.after_step), iteration 25" in first
+    assert second.startswith(f"ranks 1-2 are in {WAITING[backend]} at ") and "iteration 26" in second
     assert report.count(HANGS) == 1 and report.count("Stack of") == 2 and "Stack of ranks 1-2:" in report
     assert headline(report) in (tmp_path / "out/log.txt").read_text()
     texts = tensorboard_tracker.texts(only_run(tensorboard_tracker))
@@ -57,7 +63,7 @@ def test_a_rank_alone_in_a_collective_is_named_and_the_job_aborted(start, tmp_pa
 
 
 @pytest.mark.slow
-def test_a_blocked_loader_is_reported_once_and_so_is_its_return(start, tmp_path):
+def test_a_blocked_loader_is_reported_once_and_so_is_its_return(start, tmp_path, backend):
     def train(gate):
         def batches():
             for number in range(100):
@@ -73,14 +79,14 @@ def test_a_blocked_loader_is_reported_once_and_so_is_its_return(start, tmp_path)
         with d2_tracking.track(hang_seconds=1000):  # The user's own hook takes its place.
             watched(at(20, lambda: gate("moved on")), data=data, max_iter=30).fit()
 
-    jobs = start_ranks(start, train)
+    jobs = start_ranks(start, train, 2, backend)
     jobs[1].reach("blocked")
     jobs[0].wait_for_output(HANGS)
     first, second = headline(jobs[0].output).split("; ")
     assert (
         first.startswith("rank 1 has waited ") and " in data loading at " in first and "iteration 12" in first
     )
-    assert second.startswith("rank 0 is in backward")
+    assert second.startswith(f"rank 0 is in {WAITING[backend]}")
     jobs[1].go()
     jobs[0].wait_for_output("Training has moved on")
     jobs[0].reach("moved on")
@@ -91,20 +97,20 @@ def test_a_blocked_loader_is_reported_once_and_so_is_its_return(start, tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stopped", [1, 0])
-def test_a_stopped_rank_is_named(start, tmp_path, stopped):
+def test_a_stopped_rank_is_named(start, tmp_path, stopped, backend):
     """Rank 0 hosts the store here, so without it the other has to speak up alone."""
 
     def train(gate):
         watched(at(5, lambda: os.kill(os.getpid(), signal.SIGSTOP), rank=stopped), max_iter=30).fit()
 
-    jobs = start_ranks(start, train)
+    jobs = start_ranks(start, train, 2, backend)
     witness = jobs[1 - stopped]
     witness.wait_for_output(HANGS)
     first, second = headline(witness.output).split("; ")
     assert first.startswith(
         f"rank {stopped} does not answer ({'stopped by' if stopped else 'it hosts the store'}"
     )
-    assert second.startswith(f"rank {1 - stopped} is in backward") and "iteration 6" in second
+    assert second.startswith(f"rank {1 - stopped} is in {WAITING[backend]}") and "iteration 6" in second
     os.kill(jobs[stopped].pid, signal.SIGCONT)
     assert_quiet(*(job.wait() for job in jobs))
     assert Run.open(tmp_path / "out").status == "completed"
@@ -121,7 +127,7 @@ def test_a_rank_that_holds_the_gil_is_named(start):
 
 
 @pytest.mark.slow
-def test_a_slow_start_and_a_slow_evaluation_are_not_hangs(start, tmp_path):
+def test_a_slow_start_and_a_slow_evaluation_are_not_hangs(start, tmp_path, backend):
     def train(gate):
         class Slow(DatasetEvaluator):
             def evaluate(self):
@@ -137,13 +143,79 @@ def test_a_slow_start_and_a_slow_evaluation_are_not_hangs(start, tmp_path):
             evaluate = lambda: inference_on_dataset(lambda inputs: inputs, [[{}]], Slow())  # noqa: E731
             CountingTrainer(data=batches(), evaluate=evaluate, max_iter=10).fit()
 
-    jobs = start_ranks(start, train)
+    jobs = start_ranks(start, train, 2, backend)
     for label, what in (("starting", "Start-up"), ("computing metrics", "Evaluation")):
         jobs[0].reach(label)
         wait_for(lambda what=what: jobs[0].poll() or jobs[0].output.count(f"{what} is still running") == 2)
         jobs[0].go()
     assert_quiet(*(job.wait() for job in jobs))
     assert HANGS not in jobs[0].output and Run.open(tmp_path / "out").status == "completed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("size", "stuck", "recorder"), [(2, 1, "100"), (3, 0, "0")])
+def test_a_stuck_kernel_is_found_by_the_counts(start, monkeypatch, size, stuck, recorder):
+    def train(gate):
+        trainer = watched(on_hang="abort")
+        stall = lambda *_: nccl.stuck_kernel() if (trainer.iter, comm.get_rank()) == (7, stuck) else None  # noqa: E731
+        trainer.model.module.register_forward_pre_hook(stall)
+        trainer.fit()
+
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", recorder)
+    first, second = headline(start_ranks(start, train, size, "nccl")[0].wait(1).output).split("; ")
+    assert first.startswith(f"rank {stuck} has spent ") and first.endswith("iteration 7, 1 collective behind")
+    assert "write_metrics)" in second
+    assert ("waiting for its all_reduce of 1 value" in second) == (HAS_RECORDER and recorder != "0")
+
+
+class Averaging(HookBase):
+    def __init__(self, group):
+        self.group = group
+
+    def after_step(self):
+        if (self.trainer.iter, comm.get_rank()) == (4, 2):
+            dist.all_reduce(torch.ones(5), group=self.group)
+
+
+@pytest.mark.slow
+def test_a_hook_whose_queued_collective_nobody_answers_is_named_though_it_has_returned(start):
+    jobs = start_ranks(
+        start, lambda gate: watched(Averaging(dist.new_group()), on_hang="abort").fit(), 3, "nccl"
+    )
+    first, second = headline(jobs[0].wait(1).output).split("; ")
+    assert first.startswith("rank 2 has spent ") and "iteration 5, 1 collective ahead" in first
+    line = Averaging.after_step.__code__.co_firstlineno + 2
+    called = f"all_reduce of 5 values from test_hangs.py:{line} (Averaging.after_step)"
+    assert first.endswith(called) == HAS_RECORDER and second.startswith("ranks 0-1 ")
+
+
+@pytest.mark.slow
+def test_a_deadlock_in_the_first_step_is_a_hang_that_blames_neither_rank(start, monkeypatch):
+    def train(gate):
+        group = [dist.new_group(), dist.new_group()][comm.get_rank()]
+        trainer = watched(on_hang="abort")
+        trainer.model.register_forward_pre_hook(lambda *_: dist.all_reduce(torch.ones(1), group=group))
+        trainer.fit()
+
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
+    jobs = [job.wait(1) for job in start_ranks(start, train, 2, "nccl")]
+    assert headline(jobs[0].output).startswith("no rank stands out: rank 0 has spent ")
+    assert headline(jobs[0].output).count(" in start-up at ") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("killed", [2, 0])
+def test_a_rank_killed_on_another_machine_is_named_without_a_watchdog(start, tmp_path, backend, killed):
+    def train(gate):
+        with d2_tracking.track(hang_seconds=0):
+            CountingTrainer(extra=[at(300, lambda: gate("under way"), killed)]).fit()
+
+    jobs = start_ranks(start, train, 3, backend, host_names=True)
+    jobs[killed].reach("under way")
+    os.kill(jobs.pop(killed).pid, signal.SIGKILL)
+    said = f"rank {killed} on node{killed} died without a traceback"
+    assert said in [job.wait(1).output for job in jobs][0]
+    assert killed == 0 or Run.open(tmp_path / "out").reason.startswith(said)
 
 
 def block_at_21(step):

@@ -23,6 +23,7 @@ from tests.support.ranks import (
     free_port,
     last_checkpoint,
     notes,
+    srun,
     start_ranks,
 )
 from tests.support.waiting import wait_for
@@ -40,18 +41,6 @@ def assert_failed_first(directory, rank):
     run = Run.open(directory)
     assert run.status == "failed"
     assert f"ValueError: the model broke on rank {rank}" in run.reason and "in the_model_breaks" in run.reason
-
-
-def srun(rank, tasks, nodes):
-    return {
-        "SLURM_PROCID": rank,
-        "SLURM_NTASKS": tasks,
-        "SLURM_STEP_ID": 0,
-        "SLURM_LOCALID": rank % (tasks // nodes),
-        "SLURM_NODEID": rank // (tasks // nodes),
-        "SLURM_STEP_NUM_NODES": nodes,
-        "SLURM_STEP_NODELIST": "localhost",
-    }
 
 
 @pytest.mark.slow

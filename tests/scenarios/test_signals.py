@@ -88,20 +88,22 @@ def test_a_plain_loop_is_saved_as_it_would_save_itself(start, tmp_path, periodic
     assert_stopped(tmp_path, "SIGTERM")
 
 
-def test_a_signal_to_one_rank_stops_all(start, tmp_path):
-    jobs = start_ranks(start, lambda gate: hooked(at(9, signalling(signal.SIGUSR1), rank=2)).fit(), size=3)
+def test_a_signal_to_one_rank_stops_all(start, tmp_path, backend):
+    jobs = start_ranks(
+        start, lambda gate: hooked(at(9, signalling(signal.SIGUSR1), rank=2)).fit(), 3, backend
+    )
     assert_quiet(*(job.wait(138) for job in jobs))
     assert last_checkpoint(tmp_path / "out")["iteration"] >= 9
     assert_stopped(tmp_path, "SIGUSR1")
 
 
 @pytest.mark.slow
-def test_loader_workers_that_die_of_the_signal_do_not_break_the_save(start, tmp_path):
+def test_loader_workers_that_die_of_the_signal_do_not_break_the_save(start, tmp_path, backend):
     def train(gate):
         loader = torch.utils.data.DataLoader(Numbers(0.05), num_workers=1, multiprocessing_context="fork")
         hooked(announcing(), data=iter(loader)).fit()  # Started before any hook, as in the 0.6 release.
 
-    jobs = start_ranks(start, train)
+    jobs = start_ranks(start, train, 2, backend)
     jobs[0].wait_for_output(UNDER_WAY)
     for job in jobs:
         os.killpg(job.pid, signal.SIGTERM)
@@ -111,7 +113,7 @@ def test_loader_workers_that_die_of_the_signal_do_not_break_the_save(start, tmp_
 
 
 @pytest.mark.slow
-def test_a_signal_during_evaluation_breaks_it_off_and_saves(start, tmp_path):
+def test_a_signal_during_evaluation_breaks_it_off_and_saves(start, tmp_path, backend):
     def slow_model(inputs):
         print("evaluating", flush=True)
         time.sleep(1000)
@@ -119,7 +121,7 @@ def test_a_signal_during_evaluation_breaks_it_off_and_saves(start, tmp_path):
     def train(gate):
         hooked(evaluate=lambda: inference_on_dataset(slow_model, [[{}]], None)).fit()
 
-    jobs = start_ranks(start, train)
+    jobs = start_ranks(start, train, 2, backend)
     for job in jobs:
         job.wait_for_output("evaluating")
     os.kill(jobs[1].pid, signal.SIGTERM)
@@ -141,6 +143,34 @@ def test_rank_0_saves_while_its_evaluation_waits_for_another_rank(start, tmp_pat
     jobs = start_ranks(start, lambda gate: hooked(evaluate=evaluate, grace_seconds=1000).fit())
     assert_quiet(*(job.wait(143) for job in jobs))
     assert last_checkpoint(tmp_path / "out")["iteration"] == 9
+    assert_stopped(tmp_path, "SIGTERM")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("joins", [True, False])
+def test_under_nccl_that_save_has_to_wait_for_the_barrier(start, tmp_path, joins):
+    def train(gate):
+        def evaluate():
+            if comm.get_rank() == 1:
+                gate("evaluating")
+            print("at the barrier", flush=True)
+            comm.synchronize()
+
+        hooked(evaluate=evaluate, grace_seconds=1000 if joins else 4).fit()
+
+    jobs = start_ranks(start, train, 2, "nccl")
+    jobs[1].reach("evaluating")
+    jobs[0].wait_for_output("at the barrier")
+    os.kill(jobs[1].pid, signal.SIGTERM)
+    jobs[0].wait_for_output("SIGTERM: saving")
+    if joins:
+        jobs[1].go()
+    assert_quiet(*(job.wait(143) for job in jobs))
+    assert ("Leaving without a new checkpoint" in jobs[0].output) != joins
+    assert (
+        last_checkpoint(tmp_path / "out")["iteration"] == 9 if joins else not list(tmp_path.glob("out/*.pth"))
+    )
+    assert not list(tmp_path.glob("out/.draft*"))
     assert_stopped(tmp_path, "SIGTERM")
 
 
@@ -213,12 +243,12 @@ def test_a_rank_that_comes_free_while_it_leaves_does_not_reopen_the_run(start, t
 
 
 @pytest.mark.slow
-def test_a_signal_during_a_hang_still_ends_every_rank(start, tmp_path):
+def test_a_signal_during_a_hang_still_ends_every_rank(start, tmp_path, backend):
     def train(gate):
         block = at(25, lambda: (print("stuck", flush=True), threading.Event().wait()), rank=1)
         hooked(block, at(25, comm.synchronize), grace_seconds=4).fit()
 
-    jobs = start_ranks(start, train)
+    jobs = start_ranks(start, train, 2, backend)
     jobs[1].wait_for_output("stuck")
     os.kill(jobs[0].pid, signal.SIGTERM)
     assert_quiet(*(job.wait(143) for job in jobs))
@@ -241,16 +271,16 @@ def test_a_second_interrupt_leaves_at_once_and_spoils_no_checkpoint(start, tmp_p
     job.wait_for_output("half saved")
     wait_for(lambda: job.poll() is not None or os.kill(job.pid, signal.SIGINT), "the job to end")
     assert_quiet(job.wait(130))
-    assert last_checkpoint(tmp_path / "out")["iteration"] == 3
+    assert last_checkpoint(tmp_path / "out")["iteration"] == 3 and not list(tmp_path.glob("out/.draft*"))
     assert_stopped(tmp_path, "SIGINT")
 
 
 @pytest.mark.slow
-def test_a_rank_terminated_because_another_crashed_has_failed(start, tmp_path):
+def test_a_rank_terminated_because_another_crashed_has_failed(start, tmp_path, backend):
     def train(gate):
         hooked(at(5, lambda: gate("blocked")), at(5, lambda: gate("blocked"), rank=1)).fit()
 
-    jobs = start_ranks(start, train)
+    jobs = start_ranks(start, train, 2, backend)
     for job in jobs:
         job.reach("blocked")
     os.kill(jobs[1].pid, signal.SIGKILL)

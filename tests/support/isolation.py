@@ -10,7 +10,9 @@ def isolate():
     ]
     for name in list(os.environ):
         if (
-            name.startswith(("CLEARML_", "TRAINS_", "MLFLOW_", "WANDB_", "D2_TRACKING_", "SLURM_"))
+            name.startswith(
+                ("CLEARML_", "TRAINS_", "MLFLOW_", "WANDB_", "D2_TRACKING_", "SLURM_", "SUBMITIT_")
+            )
             or name == "RANK"
         ):
             del os.environ[name]

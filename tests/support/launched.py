@@ -31,6 +31,8 @@ TROUBLES = {
 def main(args):
     extra = [at(int(step), TROUBLES[what], int(rank)) for what, rank, step in args.trouble]
     extra.append(at(25, lambda: print("training is under way", flush=True)))
+    attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+    extra += [at(step, the_model_breaks, 1) for step in args.fail_attempts_at[attempt : attempt + 1]]
     extra += [d2_tracking.PreemptionHook()] if args.preemption else []
     writer = getattr(d2_tracking, args.writer) if args.writer else None
     writers = [lambda trainer: writer(trainer, project=args.project)] if writer else []
@@ -41,6 +43,7 @@ def main(args):
         "size": comm.get_world_size(),
         "local": [comm.get_local_rank(), comm.get_local_size()],
         "pid": os.getpid(),
+        "jobs": comm.all_gather(os.environ.get("SLURM_JOB_ID")),
         "start method": multiprocessing.get_start_method(),
         "threads": torch.get_num_threads(),
     }
@@ -60,7 +63,9 @@ if __name__ == "__main__":
     parser.add_argument("--preemption", action="store_true")
     parser.add_argument("--track", action="store_true")
     parser.add_argument("--trouble", nargs=3, action="append", default=[], metavar=("WHAT", "RANK", "STEP"))
+    parser.add_argument("--fail-attempts-at", nargs="*", type=int, default=[], metavar="STEP")
     args = parser.parse_args()
+    print("calling launch", flush=True)
     with d2_tracking.track() if args.track else contextlib.nullcontext():
         d2_tracking.launch(
             main,

@@ -1,6 +1,7 @@
 """A toy model under real DDP, and cheap ranks for it, forked from a warm process."""
 
 import json
+import os
 import socket
 import time
 from pathlib import Path
@@ -16,6 +17,8 @@ from detectron2.utils.logger import setup_logger
 from fvcore.common.checkpoint import PeriodicCheckpointer
 from torch.nn.parallel import DistributedDataParallel
 
+from . import nccl
+
 FOREVER = 10**7
 
 
@@ -24,18 +27,45 @@ def free_port():
         return server.getsockname()[1]
 
 
-def start_ranks(start, function, size=2):
-    """Jobs that each run `function(gate)` as one rank. Rank 0 hosts the store."""
+def start_ranks(start, function, size=2, backend="gloo", host_names=False):
+    """Jobs that each run `function(gate)` as one rank. Rank 0 hosts the store.
+
+    The backend "nccl" is an imitation. With `host_names`, each rank takes its machine for its own.
+    """
     url = f"tcp://127.0.0.1:{free_port()}"
 
     def as_rank(rank):
         def run(gate):
+            os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "100")
+            if host_names:
+                socket.gethostname = lambda: f"node{rank}"
             dist.init_process_group("gloo", url, world_size=size, rank=rank)
+            if backend == "nccl":
+                nccl.imitate()
             function(gate)
 
         return run
 
     return [start.function(as_rank(rank)) for rank in range(size)]
+
+
+def srun(rank, tasks, nodes=1, job=7, **more):
+    """The variables of one of srun's tasks."""
+    each = tasks // nodes
+    variables = {
+        "PROCID": rank,
+        "NTASKS": tasks,
+        "LOCALID": rank % each,
+        "NODEID": rank // each,
+        "JOB_ID": job,
+    }
+    variables |= {
+        "STEP_ID": 0,
+        "STEP_NUM_TASKS": tasks,
+        "STEP_NUM_NODES": nodes,
+        "STEP_NODELIST": "localhost",
+    }
+    return {f"SLURM_{name}": value for name, value in (variables | more).items()}
 
 
 class Counter(torch.nn.Module):

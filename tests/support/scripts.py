@@ -131,6 +131,13 @@ def events(kind, directory="out"):
     return list(find_runs(directory)[-1].events(kind))
 
 
+def environment(directory="out"):
+    """That of the latest run's latest attempt."""
+    segments = find_runs(directory)[-1].segments()
+    found = [each for segment in segments for each in segment.records(records.Origin.kind)]
+    return found[-1].environment
+
+
 def legend(directory="out"):
     """The rows of the table `evaluations`, as trackers show it."""
     tables = [table for table in events(records.Table, directory) if table.name == "evaluations"]

@@ -1,0 +1,110 @@
+"""What a run records of where it ran. The GPUs and NVML are stand-ins."""
+
+import platform
+import socket
+from contextlib import suppress
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+import torch
+from detectron2.utils import comm
+
+from d2_tracking import track
+from d2_tracking.recording import environment, gpus
+from tests.support import scripts
+from tests.support.in_process import new_process
+
+UUIDS = [f"{letter * 8}-0000-0000-0000-000000000000" for letter in "abcd"]
+
+
+def test_a_run_records_its_versions_and_its_scheduler_job(in_process, monkeypatch):
+    for name, value in {"JOB_ID": 52, "ARRAY_JOB_ID": 50, "ARRAY_TASK_ID": 0, "RESTART_COUNT": 3}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    with track():
+        scripts.plain_loop()
+    assert scripts.environment() == {
+        **{"hosts": socket.gethostname(), "ranks": "1", "gpus": "none", "cuda": torch.version.cuda or "none"},
+        **{"python": platform.python_version(), "torch": torch.__version__, "detectron2": "0.6"},
+        **{"scheduler": "SLURM", "scheduler_job": "52", "array_job": "50", "array_index": "0"},
+        "restart_count": "3",
+    }
+
+
+@pytest.mark.parametrize(
+    ("attempts", "runs"),
+    [
+        ([(9, 0, "fails"), (9, 1, "fails"), (9, 2, "ends")], 1),
+        ([(8, 0, "fails"), (9, 1, "ends")], 2),  # Another job's.
+        ([(9, 0, "ends"), (9, 1, "ends")], 2),
+        ([(9, 1, "fails"), (9, 1, "ends")], 2),  # The script itself tries again.
+        ([(9, 0, "ends"), (9, 0, "fails"), (9, 1, "ends")], 3),
+    ],
+)
+def test_a_restart_with_no_checkpoint_takes_up_the_run_that_it_left(in_process, monkeypatch, attempts, runs):
+    for job, restarts, fate in attempts:
+        new_process()
+        monkeypatch.setenv("SLURM_JOB_ID", str(job))
+        monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))
+        with suppress(KeyError), track():
+            stop, each_step = (60, scripts.raising(50, KeyError())) if fate == "fails" else (20, None)
+            scripts.plain_loop(stop=stop, each_step=each_step, saves=False)
+    assert len(scripts.runs()) == runs
+    assert (scripts.runs()[-1].status, scripts.iterations(scripts.runs()[-1])) == ("completed", [19])
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Four GPUs. The first has fallen off the bus, and the job sees the last, then the second."""
+    state = SimpleNamespace(tells_uuid=True, holding=[0], ranks=1, broken=set())
+
+    def properties(device):
+        return SimpleNamespace(name="A100", **({"uuid": UUIDS[[3, 1][device]]} if state.tells_uuid else {}))
+
+    def reading(name, value):
+        def read(gpu, *arguments):
+            if gpu == 0 or (gpu, name) in state.broken:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+            return value(gpu)
+
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", read)
+
+    reading("HandleByIndex", int)
+    reading("UUID", lambda gpu: f"GPU-{UUIDS[gpu]}")
+    reading("UtilizationRates", lambda gpu: SimpleNamespace(gpu=10 * gpu))
+    reading("MemoryInfo", lambda gpu: SimpleNamespace(used=gpu * 1e9))
+    reading("Temperature", lambda gpu: 60)
+    reading("PowerUsage", lambda gpu: 250_000)
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: device in state.holding)
+    monkeypatch.setattr(comm, "_LOCAL_PROCESS_GROUP", object())
+    monkeypatch.setattr(comm, "get_local_size", lambda: state.ranks)
+    return state
+
+
+def readings():
+    return gpus.GpuReadings(gpus.identities(gpus.in_use()))
+
+
+@pytest.mark.parametrize("visible", [None, "3,1", "GPU-dddd, GPU-bbbbbbbb-0000"])
+@pytest.mark.parametrize(("ranks", "holding", "own"), [(1, [1], [1]), (2, [0], [1, 3]), (1, [], [])])
+def test_statistics_cover_the_jobs_own_gpus(machine, monkeypatch, visible, ranks, holding, own):
+    machine.tells_uuid, machine.ranks, machine.holding = visible is None, ranks, holding
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "0,1")  # Under a cgroup, that is no guide.
+    found = {name: value for name, value in readings().sample().items() if "utilization" in name}
+    assert found == {f"gpu{index}/utilization_percent": 10 * index for index in own}
+    assert environment.describe(["a"])["gpus"] == (f"{len(own)} x A100" if own else "none")
+
+
+def test_a_reading_that_fails_costs_only_itself_and_only_while_it_does(machine):
+    machine.ranks = 2
+    reader = readings()
+    whole = reader.sample()
+    machine.broken.add((3, "PowerUsage"))
+    assert whole.keys() - reader.sample().keys() == {"gpu3/power_watts"} and len(whole) == 8
+    machine.broken.clear()
+    assert reader.sample() == whole
