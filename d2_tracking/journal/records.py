@@ -187,6 +187,7 @@ class Confusion(Event):
     name: str
     labels: list[str]  # The last is the background.
     counts: list[list[int]]  # counts[true][predicted]
+    threshold: float | None = None  # Detections count from this score on. Older journals lack it.
 
 
 @dataclass(frozen=True, kw_only=True)

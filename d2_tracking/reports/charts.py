@@ -46,7 +46,9 @@ def confusion(name: str, iteration: int, matching: Matching, names: Mapping[int,
     for outcome in matching.outcomes.values():
         for true, predicted in outcome.confusions():
             counts[places.get(true, len(shown))][places.get(predicted, len(shown))] += 1
-    return Confusion(iteration=iteration, name=name, labels=labels, counts=counts)
+    return Confusion(
+        iteration=iteration, name=name, labels=labels, counts=counts, threshold=matching.threshold
+    )
 
 
 def _curve(label: str, ranking: Ranking) -> Curve:

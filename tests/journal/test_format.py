@@ -42,9 +42,9 @@ def test_a_format_1_journal_opens_whole(released):
     found = [record for segment in folder.segments() for record in segment.records()]
     kinds = {cls.kind for cls in vars(records).values() if isinstance(cls, type) and hasattr(cls, "kind")}
     assert {record.kind for record in found} == kinds
-    assert b"".join(map(lines.encode, found)) == b"".join(
-        path.read_bytes() for path in folder.segment_paths()
-    )
+    old_lines = [line for path in folder.segment_paths() for line in path.read_bytes().splitlines()]
+    for record, line in zip(found, old_lines, strict=True):  # Later releases only add fields, at the end.
+        assert lines.encode(record).startswith(line.rpartition(b',"crc"')[0])
 
 
 def test_a_format_1_journal_is_resumed_and_its_results_are_not_replaced(released, in_process):

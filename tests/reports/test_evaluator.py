@@ -144,7 +144,7 @@ def test_mix_ups_misses_and_false_alarms_land_in_their_cells_and_pictures(start,
     start.function(job).wait()
     found, other = report(tmp_path / "a"), report(tmp_path / "b")
     matrix = found["scenes/bbox/confusion matrix"]
-    assert matrix.labels == [*scenes.NAMES, "background"]
+    assert (matrix.labels, matrix.threshold) == ([*scenes.NAMES, "background"], 0.5)
     assert matrix.counts == [
         [sizes[0], 0, 0, 0, 0],
         [0, 0, 0, sizes[1], 0],
