@@ -57,6 +57,10 @@ class monitored:
                 raise departure.outcome.exception() from None
 
 
+def is_monitored() -> bool:
+    return job.subscribers.find(_SharedMonitor) is not None
+
+
 class _SharedMonitor(Subscriber):
     """Tells the job when an error is only the effect of another rank's end, before the run takes it."""
 
