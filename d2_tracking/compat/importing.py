@@ -11,16 +11,22 @@ from typing import Any
 
 @contextmanager
 def after_import(package: str, then: Callable[[], None]) -> Iterator[None]:
-    """Calls `then` once: when the package's `__init__` has run, before the import statement goes on."""
+    """Do as `when_imported` does, until the block is left."""
+    cancel = when_imported(package, then)
+    try:
+        yield
+    finally:
+        cancel()
+
+
+def when_imported(package: str, then: Callable[[], None]) -> Callable[[], None]:
+    """Call `then` when the package's `__init__` has run, before the import goes on. Return a cancel."""
     finder = _Finder(package, then)
     if package in sys.modules:
         then()
     else:
         sys.meta_path.insert(0, finder)
-    try:
-        yield
-    finally:
-        finder.retire()
+    return finder.retire
 
 
 class _Finder(MetaPathFinder):
