@@ -59,6 +59,9 @@ def apply_at_setup(cfg: Config) -> None:
 
 def _apply(cfg: Config, task: str) -> None:
     parameters = _fetch(task)
+    os.environ.update(
+        {name: text for name, text in parameters.edited_variables.items() if REDACTED not in text}
+    )
     if parameters.opts:
         _merge_opts(cfg, parameters.opts)
     edits = {key: text for key, text in parameters.edits.items() if REDACTED not in text}

@@ -11,18 +11,19 @@ from typing import TYPE_CHECKING
 from ..backends import check_installed
 from ..backends.base import DEFAULT_PROJECT
 from ..backends.clearml.names import project_name, task_name
+from ..backends.clearml.sdk import MissingName
 from ..compat import clearml_sdk, configs
 from ..compat.configs import Config
 from ..delivery.pending import bytes_short, goal_now, status_mark
 from ..journal.progress import Progress
 from ..journal.records import TrackerSettings
 from ..plumbing.messages import logger
-from ..recording import adoption
+from ..recording import adoption, clearml_weights
 from ..recording.clients import Client, examine
 from ..recording.job import job
 from ..recording.options import check_naming
 from ..recording.tracked_run import TrackedRun
-from . import edits
+from . import edits, other_ranks
 from .native_task import NativeTask
 
 if TYPE_CHECKING:
@@ -67,7 +68,9 @@ def init_clearml(
             return None
         edits.apply_at_setup(cfg)
     directory = examine(cfg)[0]
+    clearml_weights.allow_weights_of(cfg)
     if not job.is_main:
+        other_ranks.listen()
         return None
     if earlier := job.subscribers.find(NativeTask):
         earlier.close()
@@ -80,6 +83,11 @@ def init_clearml(
     # By the convention of `default_argument_parser`. An evaluation leaves a training's status alone.
     run = job.prepare(directory, bool(resume), "evaluation" if "--eval-only" in sys.argv else "training")
     native = NativeTask(client)
+    try:
+        clearml_sdk.check_can_open()
+    except MissingName as error:
+        logger.warning("init_clearml returns None: %s. What is given to ClearML's Logger is lost.", error)
+        return None
     if adoption.is_offline("clearml"):
         given = run.folder.trackers().get("clearml", naming)
         return native.open_offline(

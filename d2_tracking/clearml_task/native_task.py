@@ -5,6 +5,7 @@ import multiprocessing.util
 import os
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..compat import clearml_sdk
@@ -14,9 +15,11 @@ from ..plumbing.messages import logger
 from ..plumbing.time_limit import CallThread
 from ..recording.clients import Client
 from ..recording.job import job
-from ..recording.notices import RunClosing
+from ..recording.notices import AbortHeard, RunClosing
 from ..recording.outcome import Outcome
 from ..recording.subscribers import Order, Subscriber, on
+from . import other_ranks
+from .abort_callback import AbortCallback
 from .exit_code import ExitWatch
 
 _ATTACH_SECONDS = 20
@@ -31,6 +34,8 @@ class NativeTask(Subscriber):
         self._client = client
         self._task: Any = None
         self._sdk_close: Callable[[], None] | None = None
+        self._on_abort: AbortCallback | None = None
+        self._declared: Outcome | None = None  # How the script has said that the task ends.
         self._offline = self._closed = self._stuck = False
         self._calls = CallThread("ClearML")  # Now, since Python 3.12 starts no thread while it exits.
         self._exits = ExitWatch()
@@ -55,6 +60,8 @@ class NativeTask(Subscriber):
         self._exits.close()
         job.release(self._client, None if error_in_flight() is self._earlier_error else error_in_flight())
         job.subscribers.remove(self)
+        if self._on_abort:
+            self._on_abort.wait()
         job.adoption.handed_over.pop("clearml", None)
         if self._sdk_close:
             self._wait_for(self._sdk_close, seconds)
@@ -69,9 +76,58 @@ class NativeTask(Subscriber):
     @on(RunClosing)
     def _run_closing(self, event: RunClosing) -> None:
         """Flush now, since an ended task takes no more artifacts or models."""
-        if outcome := Outcome.by_error(self._exits.fatal_exit()):
-            event.run.outcome = event.run.outcome or outcome
-        self._flush(event.seconds / 2)
+        event.run.outcome = event.run.outcome or self._declared or Outcome.by_error(self._exits.fatal_exit())
+        if self._on_abort:
+            self._on_abort.wait(event.seconds / 2)
+        self._flush(event.seconds / (4 if self._on_abort else 2))
+
+    @on(AbortHeard)
+    def _abort_heard(self, event: AbortHeard) -> None:
+        if self._on_abort:
+            self._on_abort.start()
+
+    def _register_abort_callback(
+        self, callback_function: Callable[[], Any] | None, callback_execution_timeout: float = 30.0
+    ) -> None:
+        """Stands in for the SDK's, which kills every process after the call, before a checkpoint is saved."""
+        seconds = float(callback_execution_timeout)
+        self._on_abort = None if callback_function is None else AbortCallback(callback_function, seconds)
+        if self._on_abort:
+            clearml_sdk.ask_agent_to_wait(self._task, seconds)
+
+    def _mark_failed(
+        self,
+        mark: Callable[..., Any],
+        ignore_errors: bool = True,
+        status_reason: str | None = None,
+        status_message: str | None = None,
+        force: bool = False,
+    ) -> Any:
+        """Fail the run too, in the journal and in every other tracker."""
+        self._declared = Outcome("failed", status_reason or status_message or "task.mark_failed()", 1)
+        return mark(ignore_errors, status_reason, status_message, force)
+
+    def _execute_remotely(
+        self,
+        execute: Callable[..., Any],
+        queue_name: str | None = None,
+        clone: bool = False,
+        exit_process: bool = True,
+    ) -> Any:
+        """End the job in good order. The SDK would end this process alone, and leave other ranks waiting."""
+        if not exit_process or "CLEARML_TASK_ID" in os.environ:
+            return execute(queue_name, clone, exit_process)
+        outcome = Outcome("stopped", "task.execute_remotely()", 0)
+        before, self._declared = self._declared, outcome
+        try:
+            with clearml_sdk.exit_prevented():
+                execute(queue_name, clone, exit_process)
+        except BaseException:
+            self._declared = before
+            raise
+        self.close()
+        other_ranks.dismiss()
+        raise outcome.exception()
 
     def _open(self, init: Callable[[], Any]) -> Any | None:
         given_up = threading.Event()
@@ -92,13 +148,19 @@ class NativeTask(Subscriber):
             clearml_sdk.interrupt(self._calls.thread)
             clearml_sdk.forget_task()
             return None
-        self._sdk_close, self._task.close = self._task.close, self.close
-        return self._task
+        task = self._task
+        self._sdk_close, task.close = task.close, self.close
+        task.register_abort_callback = self._register_abort_callback
+        task.mark_failed = partial(self._mark_failed, task.mark_failed)
+        task.execute_remotely = partial(self._execute_remotely, task.execute_remotely)
+        return task
 
     def _at_exit(self) -> None:
         if self._closed or self._client.pid != os.getpid():
             return
         self._closed = True
+        if self._on_abort:
+            self._on_abort.wait()
         if self._offline and self._sdk_close:
             self._wait_for(
                 self._sdk_close, max(self._drain_seconds, _ATTACH_SECONDS)

@@ -6,11 +6,35 @@ import os
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path, PurePath
 from threading import Thread
 from typing import Any
 
+from ..backends.clearml import sdk
+from ..backends.clearml.agent import PATIENCE, TIMEOUT_PROPERTY
+from ..plumbing.messages import warn_once
+from .patches import wrapped
+
 _OWNER = "CLEARML_PROC_MASTER_ID"
+_TO_OPEN = (
+    "clearml:Task._Task__main_task",
+    "clearml:Task._Task__exit_hook",
+    "clearml:Task._Task__default_output_uri",
+    "clearml:Task._report_subprocess_enabled",
+    "clearml:Task._set_runtime_properties",
+    "clearml.task:leave_process",
+    "clearml.backend_interface.task.development.stop_signal:TaskStopSignal.enabled",
+    "clearml.binding.environ_bind:PatchOsFork.patch_fork",
+    "clearml.binding.environ_bind:PatchOsFork.unpatch_process_run",
+    "clearml.utilities.process.exit_hooks:ExitHooks.update_callback",
+)
+_CHOICES = (
+    "_force_requirements",
+    "_ignore_requirements",
+    "_force_use_pip_freeze",
+    "_force_store_standalone_script",
+)
 
 
 class _Nothing(dict[str, bool]):
@@ -18,6 +42,46 @@ class _Nothing(dict[str, bool]):
 
     def get(self, key: str, default: Any = None) -> Any:
         return False
+
+
+def check_can_open() -> None:
+    """Raise `MissingName` unless the SDK has all that opening and closing a task relies on."""
+    sdk.require(*_TO_OPEN)
+
+
+def _has(*names: str) -> bool:
+    """Return whether the SDK has these private names, with a warning if not."""
+    try:
+        sdk.require(*names)
+    except sdk.MissingName as error:
+        warn_once(f"ClearML: {error}.")
+        return False
+    return True
+
+
+def choices() -> dict[str, str]:
+    """Return what the script has chosen through `Task.add_requirements` and its like, for the backend."""
+    if (task_class := getattr(sys.modules.get("clearml"), "Task", None)) is None:
+        return {}
+    found = {"sdk_loaded": "1"}
+    if not _has(*(f"clearml:Task.{name}" for name in _CHOICES)):
+        return found
+    added, ignored, freeze, standalone = (getattr(task_class, name) for name in _CHOICES)
+    found |= {f"add:{name}": str(version or "") for name, version in added.items()}
+    found |= {f"ignore:{name}": "1" for name in ignored}
+    # Until the script sets it, this is a proxy for a value of clearml.conf, which the backend reads itself.
+    if type(freeze) is bool and freeze:
+        found["freeze"] = "1"
+    elif type(freeze) is str or issubclass(type(freeze), PurePath):
+        try:
+            found["requirements"] = Path(freeze).read_text("utf-8", "replace")
+        except OSError as error:
+            warn_once(f"ClearML gets the script's imports in place of the requirements file: {error}.")
+    if standalone:
+        found["standalone"] = "1"
+    if images := getattr(getattr(open_task(), "_logger", None), "_default_upload_destination", None):
+        found["image_destination"] = str(images)
+    return found
 
 
 def open_task() -> Any | None:
@@ -33,7 +97,8 @@ def captures_stdout() -> bool:
 def tensorboard_capture_paused() -> Iterator[None]:
     binding = sys.modules.get("clearml.binding.frameworks.tensorflow_bind")
     patch: Any = getattr(binding, "PatchSummaryToEventTransformer", None)
-    task = getattr(patch, "_current_task", None)
+    is_known = binding and _has(f"{binding.__name__}:PatchSummaryToEventTransformer._current_task")
+    task = patch._current_task if is_known else None
     if task is not None:
         patch._current_task = None
     try:
@@ -45,6 +110,8 @@ def tensorboard_capture_paused() -> Iterator[None]:
 
 def give_silent_logger() -> None:
     """Have `Logger.current_logger()` return a stub in place of None, so that any rank may report."""
+    if not _has("clearml.utilities.proxy_object:StubObject"):
+        return
     from clearml import Logger
     from clearml.utilities.proxy_object import StubObject
 
@@ -108,6 +175,17 @@ def _unhook() -> None:
         hooks.update_callback(None)  # Its exit handler waits for the server for ever.
     PatchOsFork.patch_fork(None)  # It would start threads and hook signals in each forked loader worker.
     PatchOsFork.unpatch_process_run()
+
+
+def exit_prevented() -> AbstractContextManager[None]:
+    """Keep the SDK from ending the process on the spot, with `os._exit`."""
+    return wrapped(sys.modules["clearml.task"], "leave_process", lambda *arguments: None)
+
+
+def ask_agent_to_wait(task: Any, seconds: float) -> None:
+    """Have an agent give the job this long after an Abort, if that is more than the uploader asks for."""
+    if seconds > PATIENCE[TIMEOUT_PROPERTY]:
+        task._set_runtime_properties({TIMEOUT_PROPERTY: seconds})
 
 
 def interrupt(thread: Thread) -> None:

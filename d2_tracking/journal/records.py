@@ -107,6 +107,8 @@ class Origin(Record):
     diff: str = ""  # Without a checkout, the script's whole text. Empty if it holds a secret.
     # Where this attempt ran, by short names such as `hosts`, `torch` or `scheduler_job`.
     environment: dict[str, str] = field(default_factory=dict)
+    module: str = ""  # The script's name as a module, if `python -m` started it.
+    launcher: list[str] = field(default_factory=list)  # Python's arguments for torchrun, with its options.
 
 
 @dataclass(frozen=True, kw_only=True)

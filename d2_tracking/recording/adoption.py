@@ -11,6 +11,7 @@ from ..journal.progress import Progress
 from ..journal.records import TrackerSettings, naming_of
 from ..journal.redaction import without_credentials
 from ..plumbing.messages import warn_once
+from . import clearml_settings
 
 _SWITCHED_OFF = TrackerSettings(extra={"mode": "disabled"})
 _WANDB_NAMING = ("WANDB_ENTITY", "WANDB_PROJECT", "WANDB_NAME", "WANDB_TAGS")
@@ -30,6 +31,8 @@ class Adoption:
         if found.get("id") in self.edited_tasks:
             found["extra"] = found.get("extra", {}) | {"edits_applied": "1"}
         given = self.handed_over.get(tracker)
+        if tracker == "clearml":
+            return _with_clearml_settings(found, given or {})
         return given if given and found.get("id") in (None, given.get("id")) else found
 
     def settings(self, run: RunFolder, asked: dict[str, TrackerSettings]) -> dict[str, TrackerSettings]:
@@ -56,12 +59,14 @@ class Adoption:
         )
 
     def for_ranks(self) -> dict[str, TrackerSettings]:
-        """Return what a launcher's ranks cannot see: MLflow and W&B keep their active runs in memory."""
+        """Return what a launcher's ranks cannot see: the SDKs keep active runs and settings in memory."""
         found = {tracker: self.discover(tracker) for tracker in ("mlflow", "wandb")}
         if run := _wandb_run():
             server = without_credentials(run.settings.base_url)
             found["wandb"]["extra"] |= {"launcher_dir": run.settings.root_dir, "launcher_server": server}
         found = {tracker: settings for tracker, settings in found.items() if "id" in settings}
+        if choices := clearml_settings.recorded():
+            found["clearml"] = {"extra": choices}
         return found | ({"wandb": _SWITCHED_OFF} if is_switched_off("wandb") else {}) | self.handed_over
 
 
@@ -84,19 +89,28 @@ def is_switched_off(tracker: str) -> bool:
 
 def is_offline(tracker: str) -> bool:
     """Return whether to record for this tracker and leave delivery to `sync`."""
-    mode = os.environ.get("CLEARML_OFFLINE_MODE", "")
-    return tracker == "clearml" and mode.lower() not in ("", "0", "false", "no", "off")
+    return tracker == "clearml" and clearml_settings.is_set("OFFLINE_MODE")
 
 
 def _clearml() -> TrackerSettings:
     # `Task.init` announces its task to subprocesses this way, as "<pid>:<task id>".
     own = os.environ.get("CLEARML_PROC_MASTER_ID", "").partition(":")[2]
+    extra = {"console_captured": "1"} if clearml_sdk.captures_stdout() else {}
     if queued := os.environ.get("CLEARML_TASK_ID"):
-        return {"id": queued, "adopted": own == queued, "extra": {"agent": "1"}}
+        # An optimizer or a pipeline that runs its tasks locally stands in for the agent.
+        extra |= {"agent": "1"} | ({"local": "1"} if clearml_settings.is_set("SIMULATE_REMOTE_TASK") else {})
+        return {"id": queued, "adopted": own == queued, "extra": extra}
     if not own or own.startswith("offline"):
         return {}
-    extra = {"console_captured": "1"} if clearml_sdk.captures_stdout() else {}
     return {"id": own, "adopted": True, "extra": extra}
+
+
+def _with_clearml_settings(found: TrackerSettings, given: TrackerSettings) -> TrackerSettings:
+    """Add the job's present settings to those that were handed over, with or without a task."""
+    chosen = given if "id" in given and found.get("id") in (None, given["id"]) else found
+    inherited = {} if "id" in given else given.get("extra", {})
+    extra = inherited | chosen.get("extra", {}) | clearml_settings.recorded()
+    return chosen | {"extra": extra} if extra else chosen
 
 
 def _mlflow() -> TrackerSettings:

@@ -24,6 +24,11 @@ class RunClosing(Event):
 
 
 @dataclass(frozen=True)
+class AbortHeard(Event):
+    """Comes just before `AbortRequested`, for those who want to know of it and will not stop the job."""
+
+
+@dataclass(frozen=True)
 class AbortRequested(Event):
     """A user has aborted the run in a tracker. This comes on a thread of ours."""
 

@@ -12,17 +12,26 @@ from ..delivery.spawning import spawn
 from ..journal.records import Origin
 from ..journal.redaction import Redactor, without_credentials
 from ..plumbing.messages import warn_once
-from . import limits
+from . import launchers, limits
+
+# Whatever the user's git settings are, `git apply` must be able to replay the diff, submodules included.
+_APPLICABLE = (
+    *("--no-ext-diff", "--no-textconv", "--no-color", "--submodule=diff"),
+    *("--src-prefix=a/", "--dst-prefix=b/", "--unified=3"),
+)
 
 
 def command_line(wrapper: Sequence[str], redactor: Redactor) -> Origin:
     is_script = bool(sys.argv) and os.path.isfile(sys.argv[0]) and "ipykernel" not in sys.argv[0]
+    script, launcher = os.path.abspath(sys.argv[0]) if is_script else "", launchers.torchrun()
     return Origin(
-        command=redactor.arguments(sys.argv),
+        command=redactor.arguments(launchers.without_rank(sys.argv, launcher)),
         wrapper=redactor.arguments(wrapper),
         cwd=os.getcwd(),
         python=sys.executable,
-        script=os.path.abspath(sys.argv[0]) if is_script else "",
+        script=script,
+        module=launchers.module_name(script),
+        launcher=redactor.arguments(launcher),
     )
 
 
@@ -30,6 +39,8 @@ def with_code(origin: Origin, redactor: Redactor) -> Origin:
     """Adds the state of the git checkout. Slow enough to belong on another thread."""
     directory = os.path.dirname(origin.script) or origin.cwd
     root = _git(directory, "rev-parse", "--show-toplevel").strip()
+    if not root and origin.module:  # An installed module may be run from a checkout of configs.
+        root = _git(origin.cwd, "rev-parse", "--show-toplevel").strip()
     if not root:
         source = Path(origin.script).read_text("utf-8", "replace") if origin.script else ""
         return replace(origin, diff=_if_safe(source, "The script's text", redactor))
@@ -43,7 +54,7 @@ def with_code(origin: Origin, redactor: Redactor) -> Origin:
         repository=without_credentials(url),
         branch=branch,
         commit=_git(root, "rev-parse", "-q", "--verify", "HEAD").strip(),
-        diff=_if_safe(_git(root, "diff", "--no-ext-diff", "--no-color", "HEAD"), "The git diff", redactor),
+        diff=_if_safe(_git(root, "diff", *_APPLICABLE, "HEAD"), "The git diff", redactor),
     )
 
 

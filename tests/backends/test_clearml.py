@@ -94,7 +94,7 @@ def test_plots_are_interactive_figures_with_the_users_text_escaped(clearml):
     assert (bars["x"], bars["y"], bars["width"]) == ([0.5, 2.5], [1, 2], [1, 1])
     assert table["cells"]["values"] == [[ESCAPED, "&#36;a&#36;"], [0.5, ""]]
     assert (line["name"], line["x"], line["y"]) == (ESCAPED, [0.25, 0.75], [1.0, 0.5])
-    assert (heat["y"], heat["z"][0]) == ([ESCAPED, "bg", "bg (2)"], [1, 2, 3])
+    assert (heat["y"], heat["text"][0]) == ([ESCAPED, "bg", "bg (2)"], [1, 2, 3])
 
 
 def test_a_record_beyond_the_request_limit_is_refused_rather_than_silently_dropped(clearml):
@@ -163,8 +163,8 @@ def test_the_script_section_describes_the_training_script_and_survives_an_evalua
     assert (script["working_dir"], script["version_num"], script["diff"]) == (".", origin.commit, origin.diff)
     assert (script["repository"], script["branch"]) == (origin.repository, "main")
     packages = {line.split()[0].lower() for line in script["requirements"]["pip"].splitlines()}
-    assert {"psutil", "pillow", "torch", "detectron2"} <= packages
-    assert not {"rich", "helpers", "os"} & packages
+    assert {"psutil", "pillow", "torch"} <= packages
+    assert not {"rich", "helpers", "os", "d2-tracking", "d2_tracking"} & packages
     assert clearml.tracker.config_text(backend.target.id) == "training"
 
 
@@ -248,11 +248,12 @@ def test_an_uploader_ignores_an_inherited_task_and_loads_neither_torch_nor_a_tas
     other = clearml.open().target.id
     code = f"""
 import sys
+from pathlib import Path
 from d2_tracking.backends.base import Target
 from d2_tracking.backends.clearml import ClearMLBackend
 from d2_tracking.journal.records import *
 
-backend = ClearMLBackend(Target("run", None, "{clearml.tracker.project}", "name", [], "another key"))
+backend = ClearMLBackend(Target("run", Path.cwd(), "{clearml.tracker.project}", "name", [], "another key"))
 backend.open()
 backend.send([Entry(1, 1, {origin!r}), Entry(1, 2, Scalars(iteration=3, values=dict(lr=1.0)))])
 backend.set_status("completed", "")
@@ -265,3 +266,85 @@ print(backend.target.id)
         done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert clearml.tracker.scalars(done.stdout.strip()) == {"lr/lr": [(3, 1.0)]}
     assert (clearml.tracker.scalars(other), clearml.tracker.status(other)[0]) == ({}, "running")
+
+
+def test_the_server_returns_every_series_of_a_chart_with_a_thousand_classes(clearml):
+    def results(iteration, classes):
+        values = {f"bbox/AP-{'abc'[n % 3]} {n}": 1.0 for n in classes} | {f"other{n}": 0.0 for n in range(18)}
+        return r.Scalars(iteration=iteration, values=values)
+
+    backend = clearml.open()
+    clearml.send(backend, results(9, range(1203)))
+    (notice,) = backend.target.memory["notices"]
+    assert "the 1203 series of 'bbox AP per class' are in 41 charts" in notice
+    clearml.send(
+        clearml.open(id=backend.target.id, memory=backend.target.memory), results(19, range(7, 1210, 9))
+    )
+    charts = clearml.tracker.call("events.scalar_metrics_iter_histogram", task=backend.target.id)
+    shown = [name for chart in charts.values() for name in chart if name.startswith("bbox")]
+    assert len(shown) == len(set(shown)) == 1204
+
+
+def test_a_chart_that_the_server_will_cut_short_is_announced(clearml):
+    backend = clearml.open()
+    clearml.send(backend, r.Scalars(iteration=0, values={f"bbox/AP-{n}": 1.0 for n in range(80)}))
+    clearml.send(backend, r.Scalars(iteration=0, values={f"other{n}": 1.0 for n in range(49)}))
+    for more, returned in (({}, 80), ({"last": 1.0}, 78)):
+        clearml.send(backend, r.Scalars(iteration=0, values=more))
+        charts = clearml.tracker.call("events.scalar_metrics_iter_histogram", task=backend.target.id)
+        assert len(charts["bbox AP per class"]) == returned
+        assert ["leaves series out" in notice for notice in backend.target.memory["notices"]] == [True] * len(
+            more
+        )
+
+
+def test_people_see_rounded_numbers_units_row_shares_and_a_reason_of_one_line(clearml):
+    tracker, backend = clearml.tracker, clearml.open()
+    reason = "AssertionError: \n\nTraceback (most recent call last):\n"
+    reason += '  File "/a/net.py", line 7, in f\n    assert x\n'
+    clearml.send(
+        backend,
+        r.Summary(values={"bbox/AP_best": 41.23456}),
+        r.Table(iteration=1, name=r.per_class_table("val", "bbox"), columns=["AP"], rows=[[100 / 3]]),
+        r.Confusion(iteration=1, name="mix", labels=["a", "b"], counts=[[900, 100], [1, 3]], threshold=0.5),
+        r.End(status="failed", reason=reason),
+    )
+    backend.set_status("failed", reason)
+    assert tracker.summary(run := backend.target.id) == {"bbox/AP_best": pytest.approx(41.23)}
+    matrix, table = (points[0][1] for _, points in sorted(tracker.plots(run).items()))
+    assert (table["data"][0]["header"]["values"], table["data"][0]["cells"]["values"]) == (
+        ["AP (%)"],
+        [[33.33]],
+    )
+    (heat,) = matrix["data"]
+    assert (heat["z"], heat["text"]) == ([[0.9, 0.1], [0.25, 0.75]], [[900, 100], [1, 3]])
+    assert (heat["texttemplate"], matrix["layout"]["title"]) == ("%{text}", "mix (score ≥ 0.5)")
+    assert tracker.status(run) == ("failed", "AssertionError at net.py:7: assert x")
+    assert tracker.log(run).startswith("Run failed: AssertionError at net.py:7: assert x\nTraceback")
+
+
+def test_a_model_is_named_after_its_task_and_is_replaced_under_any_name(clearml):
+    tracker, backend = clearml.tracker, clearml.open(name="cells")
+    clearml.upload_checkpoint(backend, "model_best", b"first")
+    (model,) = tracker.output_models(backend.target.id).values()
+    assert model["name"] == "cells - model_best"
+    tracker.call("models.edit", model=model["id"], name="renamed")
+    clearml.upload_checkpoint(backend, "model_best", b"second")
+    (model,) = tracker.call("models.get_all", task=[backend.target.id])["models"]
+    assert (model["name"], tracker.download(model["uri"])) == ("renamed", b"second")
+
+
+@pytest.mark.parametrize("owner", [{}, {"adopted": True}, {"extra": {"agent": "1"}}])
+def test_the_latest_attempts_environment_can_be_filtered_by_and_reaches_no_clone(clearml, owner):
+    tracker, run = clearml.tracker, clearml.open().target.id
+    backend = clearml.open(id=run, **owner)
+    attempts = [{"hosts": "gpu1", "scheduler_job": "7"}, {"hosts": tracker.project, "torch": "2.1"}]
+    for segment, environment in enumerate(attempts, 1):
+        clearml.send(backend, r.Start(), r.Origin(command=["a.py"], environment=environment), segment=segment)
+    runtime = tracker.task(run)["runtime"]
+    assert [runtime.get(key) for key in ("hosts", "torch", "scheduler_job")] == [tracker.project, "2.1", None]
+    clone = tracker.task(tracker.clone(run))
+    assert (clone.get("runtime", {}), clone.get("hyperparams", {})) == ({}, {})
+    assert [
+        task["id"] for task in tracker.call("tasks.get_all", **{"runtime.hosts": tracker.project})["tasks"]
+    ] == [run]

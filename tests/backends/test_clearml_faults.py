@@ -1,6 +1,7 @@
 """The ClearML backend when requests fail, and when someone else changes the task."""
 
 import math
+import sys
 from collections import Counter
 
 import pytest
@@ -189,3 +190,58 @@ def test_a_published_or_deleted_task_is_gone_and_untouched(clearml, action, word
         with pytest.raises(Gone, match=word):
             attempt()
     assert [tracker.task(run) for run in tracker.runs()] == before
+
+
+def test_a_failure_that_someone_else_has_declared_stays_until_a_resume(clearml):
+    tracker, backend = clearml.tracker, clearml.open()
+    clearml.send(backend, r.Start())
+    tracker.call("tasks.failed", task=backend.target.id, status_reason="AP too low")
+    assert not backend.poll()
+    backend.set_status("completed", "")
+    assert tracker.status(backend.target.id) == ("failed", "AP too low")
+    clearml.send(backend, r.Start(iteration=2), segment=2)
+    backend.set_status("completed", "")
+    assert tracker.status(backend.target.id) == ("completed", "")
+
+
+def test_a_daemon_is_asked_to_wait_and_the_job_ends_only_once_it_knows_of_an_abort(clearml):
+    tracker, run = clearml.tracker, clearml.open().target.id
+    backend = clearml.open(id=run, extra={"agent": "1"})
+    tracker.claim_for_agent(run)
+    tracker.call("tasks.edit", task=run, force=True, runtime={"_abort_poll_freq": "15"})
+    backend.set_status("running", "")
+    assert tracker.task(run)["runtime"] == {"_abort_callback_timeout": 300, "_abort_poll_freq": "15"}
+    tracker.abort(run)
+
+    def daemon_looks():
+        line = r.Log(iteration=0, text="### Task abort callback timeout set, waiting for max 315 sec ###")
+        clearml.send(clearml.open(id=run), line)
+        looks.append(tracker.log(run))
+
+    looks, backend.target.answered = [], daemon_looks
+    backend.set_status("stopped", "Abort in ClearML")
+    assert len(looks) == 1
+    assert tracker.status(run)[0] == "running"
+
+
+def test_a_local_trial_sends_its_console_and_tells_its_optimizer_of_an_early_stop(clearml):
+    tracker, run = clearml.tracker, clearml.open().target.id
+    backend = clearml.open(id=run, extra={"agent": "1", "local": "1"})
+    clearml.send(backend, r.Log(iteration=0, text="line"))
+    tracker.call("tasks.stopped", task=run)
+    assert backend.poll()
+    backend.set_status("stopped", "Abort in ClearML")
+    assert (tracker.status(run), tracker.log(run)) == (("stopped", "USER ABORTED"), "line\n")
+
+
+@pytest.mark.parametrize("gap", ["attribute", "module"])
+def test_an_sdk_without_a_private_name_gets_a_message_that_says_so(clearml, monkeypatch, gap):
+    from clearml import __version__, backend_api
+
+    if gap == "attribute":
+        monkeypatch.delattr(backend_api.Session, name := "_write_session_timeout")
+    else:
+        monkeypatch.delattr(backend_api.session, name := "defs")
+        monkeypatch.setitem(sys.modules, "clearml.backend_api.session.defs", None)
+    with pytest.raises(Unavailable, match=f"clearml {__version__} has no clearml.*{name}.*pip install"):
+        clearml.open()

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -56,9 +55,7 @@ def test_an_unchanged_script_is_replayed_from_git_with_the_edits_on_every_rank(
     repository, script = tmp_path / "cells", tmp_path / "cells/tools/train.py"
     script.parent.mkdir(parents=True)
     shutil.copy(Path(__file__).with_name("clearml_train.py"), script)
-    for command in (["init"], ["add", "."], ["commit", "-m", "Train"]):
-        identity = ["-c", "user.name=tests", "-c", "user.email=tests@localhost", "-c", "commit.gpgsign=false"]
-        subprocess.run(["git", *identity, *command], cwd=repository, check=True, capture_output=True)
+    agent.commit_all(repository)
     script.write_text(script.read_text().replace('"plain"', '"uncommitted"'))
 
     # Written for two ranks and run on one, so the task shows a rate of 0.01 and 8 iterations.

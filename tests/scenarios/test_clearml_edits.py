@@ -13,7 +13,7 @@ from detectron2.utils.events import EventStorage
 from omegaconf import OmegaConf
 
 import d2_tracking
-from d2_tracking.backends.clearml.description import script_section
+from d2_tracking.backends.clearml.script import script_section
 from d2_tracking.journal.folder import find_runs
 from d2_tracking.journal.records import Config, Origin
 from d2_tracking.journal.redaction import Redactor
@@ -209,3 +209,29 @@ def test_a_script_that_holds_a_secret_is_left_out_with_a_warning(clearml_tracker
     assert "is not recorded: it holds a secret" in warning
     assert clearml_tracker.task(run := only_run(clearml_tracker))["script"]["entry_point"] == "train.py"
     assert SECRET.encode() not in clearml_tracker.everything(run)
+
+
+@pytest.mark.slow
+def test_a_clone_that_resumes_hears_only_that_the_agent_will_delete_its_output(
+    clearml_tracker, start, tmp_path
+):
+    tracker, project = clearml_tracker, clearml_tracker.project
+    (tmp_path / "code").mkdir()
+
+    def attempt(max_iter, site):
+        def job(gate):
+            os.chdir("code")
+            with d2_tracking.track("clearml", project=project):
+                default_setup(cfg := yacs(), None)
+                toy.ToyTrainer("out", cfg=cfg, max_iter=max_iter).fit(resume=True)
+            assert os.environ.get("MY_SITE") == site
+
+        return job
+
+    start.function(attempt(40, None), tracker.env).wait()
+    clone = tracker.clone(only_run(tracker), {"SOLVER.GAMMA": "0.25", "Environment/MY_SITE": "south"})
+    job = start.function(attempt(60, "south"), as_agent(tracker, clone)).wait()
+    assert "not applied" not in job.output
+    assert job.output.count(f"the agent deletes {tmp_path}/code/out, with its checkpoints") == 1
+    assert [tracker.parameters(clone)[f"SOLVER.{key}"] for key in ("GAMMA", "MAX_ITER")] == ["0.25", "60"]
+    assert [at for at, _ in tracker.scalars(clone)["losses/total_loss"]] == [19, 39, 59]

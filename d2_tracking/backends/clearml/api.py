@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..base import Refused, Unavailable
+from . import sdk
 
 Json = dict[str, Any]
 
@@ -15,6 +16,16 @@ _API_VERSION = "2.20"
 _CREDENTIALS = "Run `clearml-init`, or set CLEARML_API_ACCESS_KEY and CLEARML_API_SECRET_KEY"
 # The event index fails a request with 500 both for a bad event and for its own troubles (a full disk).
 _BAD_EVENT = re.compile("failed to parse|immense term")
+_PRIVATE_NAMES = (
+    "clearml.backend_api:load_config",
+    "clearml.backend_api:Session._session_initial_timeout",
+    "clearml.backend_api:Session._session_timeout",
+    "clearml.backend_api:Session._write_session_timeout",
+    "clearml.backend_api.session.defs:ENV_OFFLINE_MODE",
+    "clearml.backend_api.session.defs:MissingConfigError",
+    "clearml.backend_api.session.session:LoginError",
+    "clearml.config:__path__",
+)
 
 
 class Rejected(Refused):
@@ -44,6 +55,7 @@ class Api:
         if self._logged_in:
             return
         # Importing clearml patches argparse and takes a while, so it waits until it is needed.
+        sdk.require(*_PRIVATE_NAMES)
         from clearml import config
         from clearml.backend_api import Session, load_config
         from clearml.backend_api.session.defs import ENV_OFFLINE_MODE, MissingConfigError

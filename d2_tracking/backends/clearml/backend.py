@@ -1,16 +1,24 @@
 """Routes each record to its place in a ClearML task."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...journal.folder import RunFolder
 from ...journal.records import Checkpoint, Config, End, Entry, Image, Log, Origin, Scalars, Start, Status
 from ..base import Backend, Target
-from . import description
+from . import agent, description, script
 from .api import Api
+from .charts import Charts
 from .events import to_events
 from .files import Files
 from .status import TaskStatus
 from .task import Task
+
+_REMEMBERED = (
+    *("training_segment", "max_iteration", "progress", "highest_iteration"),
+    *("environment", "split_charts", "written"),
+)
 
 
 class ClearMLBackend(Backend):
@@ -19,28 +27,33 @@ class ClearMLBackend(Backend):
         self._task = Task(Api(), target)
         self._status = TaskStatus(self._task)
         self._files = Files(self._task)
+        self._charts = Charts(self._task)
         # Another thread may be saving the memory at any time, so its keys are all there from the start.
-        for key in ("training_segment", "max_iteration", "progress", "notices", "highest_iteration"):
+        for key in _REMEMBERED:
             target.memory.setdefault(key, None)
+        target.memory["notices"] = []  # Those of an earlier attempt may no longer be true.
 
     def open(self) -> None:
         self._task.open()
+        for sentence in self._task.settings.unheeded():
+            self._task.notify(sentence)
         # By default `Task.init` resets the script's last task and reuses its id.
         if highest := self.target.memory["highest_iteration"]:
             self.target.emptied = (self._task.state("last_iteration").get("last_iteration") or 0) < highest
 
     def send(self, entries: Sequence[Entry]) -> None:
         records = [entry.record for entry in entries]
-        if self.target.extra.get("agent") or self.target.extra.get("console_captured"):
-            records = [record for record in records if not isinstance(record, Log)]  # It would show twice.
-        events, left_out = to_events(records)
+        if not self._task.settings.sends_console:
+            records = [record for record in records if not isinstance(record, Log)]
+        events, left_out = to_events(records, self._charts)
         for entry in entries:
             self._follow_progress(entry)
         self._task.add_events(events)
         sent = [event["iter"] for event in events if event["type"] == "training_stats_scalar"]
         self.target.memory["highest_iteration"] = max([self.target.memory["highest_iteration"] or 0, *sent])
         for entry in entries:
-            self._describe(entry)
+            if isinstance(entry.record, Config | Origin):
+                self._describe(entry.record, entry.segment)
         for why, count in left_out.items():
             self.target.refuse(why, count)
 
@@ -51,16 +64,18 @@ class ClearMLBackend(Backend):
             self._files.add_model(entry.record, file)
 
     def set_status(self, status: Status, reason: str) -> None:
-        self._status.set(status, reason, self.target.memory["progress"])
+        self._status.set(status, reason)
+        if self.target.adopted and not self._task.settings.is_clone:
+            script.correct_requirements(self._task)
 
     def poll(self) -> bool:
-        return self._status.poll(self.target.memory["progress"])
+        return self._status.poll()
 
     def _follow_progress(self, entry: Entry) -> None:
         record, memory = entry.record, self.target.memory
         if isinstance(record, Start) and record.role == "training":
             if memory["training_segment"] is not None and entry.segment > memory["training_segment"]:
-                self._status.forget_abort()
+                self._status.forget_earlier_end()
             if entry.segment >= (memory["training_segment"] or 0):
                 memory.update(training_segment=entry.segment, max_iteration=record.max_iteration)
         if entry.segment != memory["training_segment"] or not memory["max_iteration"]:
@@ -71,11 +86,22 @@ class ClearMLBackend(Backend):
             done = min(100, 100 * (record.iteration + 1) // memory["max_iteration"])
             memory["progress"] = max(done, memory["progress"])
 
-    def _describe(self, entry: Entry) -> None:
+    def _describe(self, record: Config | Origin, segment: int) -> None:
         # The task describes its latest training. An evaluation of one of its checkpoints leaves that alone.
-        if self.target.memory["training_segment"] not in (None, entry.segment):
+        if self.target.memory["training_segment"] not in (None, segment):
             return
-        if isinstance(entry.record, Config):
-            description.set_config(self._task, entry.record)
-        elif isinstance(entry.record, Origin) and not (self.target.adopted or self.target.extra.get("agent")):
-            description.set_script(self._task, entry.record)
+        task, starts = self._task, {s.number: s.start for s in RunFolder(self.target.directory).segments()}
+        # A clone that resumes is sent the earlier attempts too, which knew nothing of its edits.
+        if task.settings.is_clone and any(n > segment and s.role == "training" for n, s in starts.items()):
+            return
+        if isinstance(record, Config):
+            return description.set_config(task, record)
+        self._status.set_environment(record.environment)
+        start = starts.get(segment, Start())
+        if task.settings.has_agent:
+            agent.warn_of_wiped_output(task, record, start.output_dir)
+        if not (self.target.adopted or task.settings.is_clone):
+            script.set_execution(task, record)
+            # An uploader has the environment of the job that started it, and `sync` has not.
+            if start.process and start.process["pid"] == os.getppid():
+                description.set_variables(task)

@@ -13,6 +13,7 @@ from typing import Any
 from .api import Json
 
 SECTION = "Config"
+VARIABLES = "Environment"  # The SDK's section for environment variables.
 WORLD_SIZE = "SOLVER.REFERENCE_WORLD_SIZE"
 # `DefaultTrainer` scales these to the number of ranks, so their values have a meaning only together.
 SCALED = {
@@ -44,10 +45,10 @@ def from_text(text: str, like: Any, strict: bool) -> Any:
     raise ValueError(f"it must be {_KINDS.get(wanted, f'of type {wanted.__name__}')}")
 
 
-def parameter(key: str, value: Any) -> Json:
+def parameter(key: str, value: Any, section: str = SECTION) -> Json:
     text = to_text(value)
     about = {"type": type(value).__name__, "description": as_recorded(text)}
-    return {"section": SECTION, "name": key, "value": text, **about}
+    return {"section": section, "name": key, "value": text, **about}
 
 
 def as_recorded(text: str) -> str:
@@ -63,11 +64,8 @@ class Parameters:
     def __init__(self, sections: Mapping[str, Mapping[str, Json]]) -> None:
         self.items = {item["name"]: item for item in sections.get(SECTION, {}).values()}
         self.texts = {key: str(item.get("value", "")) for key, item in self.items.items()}
-        self.edits = {
-            key: text
-            for key, text in self.texts.items()
-            if self.items[key].get("description") != as_recorded(text)
-        }
+        self.edits = _edited(sections.get(SECTION, {}))
+        self.edited_variables = _edited(sections.get(VARIABLES, {}))
         # Where the SDK's own `Task.init` keeps detectron2's trailing arguments. It never replays them.
         self.opts = str(sections.get("Args", {}).get("opts", {}).get("value", "")).strip()
         self.opts = "" if self.opts in ("[]", "None") else self.opts
@@ -85,6 +83,11 @@ class Parameters:
             for key, text in self.edits.items()
             if not (rescaled and key in SCALED) and not (key in config and _means(text, config[key]))
         )
+
+
+def _edited(section: Mapping[str, Json]) -> dict[str, str]:
+    texts = [(item, str(item.get("value", ""))) for item in section.values()]
+    return {item["name"]: text for item, text in texts if item.get("description") != as_recorded(text)}
 
 
 def _means(text: str, value: Any) -> bool:

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from ...journal.records import Cell, Confusion, Curve, Histogram, PrecisionRecall, Table
+from .. import display
 from .api import Json
 
 Plot = Histogram | Table | PrecisionRecall | Confusion
@@ -17,7 +18,7 @@ def figure(record: Plot) -> Json:
         case Histogram():
             data, layout = [_bars(record)], {"xaxis": {"title": "value"}, "yaxis": {"title": "count"}}
         case Table():
-            data, layout = [_table(record)], {}
+            data, layout = [_table(display.table(record))], {}
         case PrecisionRecall():
             data = [_curve(curve) for curve in record.curves]
             layout = {
@@ -27,8 +28,11 @@ def figure(record: Plot) -> Json:
         case Confusion():
             data = [_heatmap(record)]
             axis = {"type": "category", "automargin": True}  # Or classes called "1" and "20" would be spaced.
+            # The axis says it too, since a comparison of tasks has titles of its own.
+            from_score = "" if record.threshold is None else f", at score ≥ {record.threshold:.3g}"
             layout = {
-                "xaxis": {"title": "predicted", **axis},
+                "title": _text(display.confusion_title(record)),
+                "xaxis": {"title": f"predicted{from_score}", **axis},
                 "yaxis": {"title": "true", "autorange": "reversed", **axis},
             }
     return {"data": data, "layout": {"title": _text(record.name), **layout}}
@@ -94,7 +98,12 @@ def _heatmap(record: Confusion) -> Json:
         "type": "heatmap",
         "x": labels,
         "y": labels,
-        "z": record.counts,
+        "z": display.row_shares(record),
+        "zmin": 0,
+        "zmax": 1,
+        "text": record.counts,
+        "texttemplate": "%{text}",
+        "colorbar": {"title": "share of row", "tickformat": ".0%"},
         "colorscale": [[0, "#f7fbff"], [1, "#08519c"]],
-        "hovertemplate": "true: %{y}<br>predicted: %{x}<br>%{z}<extra></extra>",
+        "hovertemplate": "true: %{y}<br>predicted: %{x}<br>%{text} (%{z:.1%} of the row)<extra></extra>",
     }

@@ -1,29 +1,41 @@
-"""A task's status and progress, and what it means when someone else has changed the status."""
+"""A task's status and runtime properties, and what it means when someone else has changed the status."""
 
 import time
 
 from ...journal.records import Status
+from .. import display
+from .agent import PATIENCE, wait_until_it_knows_of_the_abort
 from .api import Json
 from .task import Task
 
 _ENDPOINTS = {"running": "started", "completed": "completed", "failed": "failed", "stopped": "stopped"}
 _OURS = "Reported by d2_tracking"  # The status message that tells our own stop from an Abort.
-_PING_SECONDS = 30
+_USUAL_POLL_SECONDS = 2
 
 
 class TaskStatus:
     def __init__(self, task: Task) -> None:
-        self._task = task
-        self._pinged = -float("inf")
+        self._task, self._settings = task, task.settings
+        self._pinged = self._polled = -float("inf")
+        self._began, self._has_waited = time.time(), False
         # An agent ends the task itself, and kills the job if the task ends before the process does.
-        self._is_ours = not (task.target.adopted or task.target.extra.get("agent"))
+        self._is_ours = not (task.target.adopted or task.settings.is_clone)
 
-    def set(self, status: Status, reason: str, progress: int | None) -> None:
+    def set(self, status: Status, reason: str) -> None:
         state = self._task.state()
-        self._show_progress(state, progress)
+        self._show_properties(state)
         if not self._is_ours:
+            if status != "running" and self._settings.is_clone and self._is_aborted(state):
+                self._keep_aborted(state)
             return
-        message = _OURS
+        if status != "running" and _is_marked_failed(state):
+            return
+        if status == "completed" and state.get("runtime", {}).get("_publish_on_complete"):
+            self._task.notify(
+                "publish_on_completion does not hold, since a published task takes no more results or "
+                "models. Call task.publish() after task.close()"
+            )
+        reason, message = display.reason_line(reason), _OURS
         if status != "running" and self._is_aborted(state):
             # The message says who aborted it, and keeps it recognisable as aborted.
             status, message = "stopped", state.get("status_message", "")
@@ -33,22 +45,33 @@ class TaskStatus:
         if any(state.get(field, "") != value for field, value in wanted.items()):
             self._change(state, status, reason, message)
 
-    def forget_abort(self) -> None:
+    def forget_earlier_end(self) -> None:
         """For a resume that is delivered after it has ended, and so is never reported as running."""
-        if self._is_ours and self._is_aborted(state := self._task.state()):
+        if self._is_ours and (self._is_aborted(state := self._task.state()) or _is_marked_failed(state)):
             self._change(state, "running")
 
-    def poll(self, progress: int | None) -> bool:
-        state = self._task.state()
+    def poll(self) -> bool:
+        settings, now = self._settings, time.monotonic()
+        period = float(settings.get("development.worker.report_period_sec", 0))
+        if period > _USUAL_POLL_SECONDS and now - self._polled < period and not settings.has_agent:
+            return False
+        state, self._polled = self._task.state(), now
         if self._is_aborted(state):
-            return True
+            return settings.has_agent or bool(settings.get("development.support_stopping", True))
         if _is_non_responsive(state) and not self._task.target.adopted:
             self._change(state, "running")
-        self._show_progress(state, progress)
-        if time.monotonic() - self._pinged > _PING_SECONDS:
+        self._show_properties(state)
+        if now - self._pinged > float(settings.get("development.worker.ping_period_sec", 30)):
             self._task.call("tasks.ping")  # Reading a task does not keep it alive.
-            self._pinged = time.monotonic()
+            self._pinged = now
         return False
+
+    def set_environment(self, environment: dict[str, str]) -> None:
+        """Show where the latest attempt ran. Unlike parameters, runtime properties do not reach a clone."""
+        memory = self._task.target.memory
+        memory["environment"] = dict.fromkeys(memory["environment"] or ()) | environment
+        if memory["environment"]:
+            self._show_properties(self._task.state())
 
     def _is_aborted(self, state: Json) -> bool:
         message = state.get("status_message", "")
@@ -59,17 +82,37 @@ class TaskStatus:
         # Users also stop a task of their own from its script, which is no reason to end training.
         return not self._task.target.adopted or message.startswith("Stopped by")
 
+    def _keep_aborted(self, state: Json) -> None:
+        """Keep whoever runs a clone from taking the job's exit code for a failure."""
+        if not self._settings.has_agent:
+            # A local optimizer or pipeline looks for the SDK's own words.
+            self._change(state, "stopped", "USER ABORTED", state.get("status_message", ""))
+        elif state["status"] == "in_progress" and not self._has_waited:
+            wait_until_it_knows_of_the_abort(self._task, self._began)
+            self._has_waited = True
+
     def _change(self, state: Json, status: Status, reason: str = "", message: str = _OURS) -> None:
         # Without force the server refuses a task that was published since `state` was read.
         force = state["status"] not in ("in_progress", "stopped", status)
         endpoint = f"tasks.{_ENDPOINTS[status]}"
         self._task.call(endpoint, status_reason=reason, status_message=message, force=force)
 
-    def _show_progress(self, state: Json, progress: int | None) -> None:
-        runtime = state.get("runtime", {})
-        if progress is not None and runtime.get("progress") != str(progress):
-            self._task.call("tasks.edit", force=True, runtime=runtime | {"progress": str(progress)})
+    def _show_properties(self, state: Json) -> None:
+        """Check them each time: the server replaces them only whole, so the SDK's edits can undo ours."""
+        memory, held = self._task.target.memory, state.get("runtime", {})
+        wanted = held | (memory["environment"] or {})
+        if memory["progress"] is not None:
+            wanted["progress"] = str(memory["progress"])
+        if self._settings.has_agent:
+            wanted |= {key: least for key, least in PATIENCE.items() if float(held.get(key) or 0) < least}
+        wanted = {key: value for key, value in wanted.items() if value is not None}
+        if wanted != held:
+            self._task.call("tasks.edit", force=True, runtime=wanted)
 
 
 def _is_non_responsive(state: Json) -> bool:
     return state["status"] == "stopped" and "non-responsive" in state.get("status_message", "")
+
+
+def _is_marked_failed(state: Json) -> bool:
+    return bool(state["status"] == "failed" and state.get("status_message") != _OURS)

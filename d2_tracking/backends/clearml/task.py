@@ -8,6 +8,7 @@ from typing import Any
 from ..base import DEFAULT_PROJECT, Gone, Target, Unavailable
 from . import names
 from .api import Api, Json, Rejected
+from .settings import Settings
 
 # A runtime property, since a clone of the task inherits its tags and parameters but not these.
 _KEY = "d2_tracking_key"
@@ -22,6 +23,7 @@ class Task:
     def __init__(self, api: Api, target: Target) -> None:
         self.api = api
         self.target = target
+        self.settings = Settings(api, target)
         self._console_may_repeat = False
 
     def open(self) -> None:
@@ -49,6 +51,11 @@ class Task:
             return self.api.call(endpoint, task=self.target.id, **request)
         except Rejected as rejection:
             raise self._explain(rejection) from None
+
+    def notify(self, text: str) -> None:
+        """Have the training log show a warning, once."""
+        if text not in (notices := self.target.memory["notices"]):
+            self.target.memory["notices"] = [*notices, text]
 
     def add_events(self, events: Sequence[Json]) -> None:
         lines = [event for event in events if event["type"] == "log"]

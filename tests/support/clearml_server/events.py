@@ -13,6 +13,7 @@ SCALAR = "training_stats_scalar"
 SINGLE_VALUE = -(2**31)
 _TYPES = {SCALAR, "training_stats_vector", "training_debug_image", "plot", "log"}
 _LAST_VALUES_LIMIT = 2000
+_RETURNED_SERIES = 4000  # Shared equally among a task's charts.
 
 
 @endpoint("events.add_batch")
@@ -105,7 +106,8 @@ def scalar_histogram(store, request):
         series = charts.setdefault(event["metric"], {}).setdefault(event["variant"], empty)
         series["x"].append(event["iter"])
         series["y"].append(_float32(event["value"]))
-    return charts
+    most = _RETURNED_SERIES // max(len(charts), 1)
+    return {title: dict(sorted(chart.items())[:most]) for title, chart in charts.items()}
 
 
 @endpoint("events.scalar_metrics_iter_raw")

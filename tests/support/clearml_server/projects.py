@@ -1,6 +1,6 @@
 """`projects.*`"""
 
-from .store import ApiError, endpoint, new_document, now, select
+from .store import ApiError, endpoint, new_document, now, pick, select
 
 
 @endpoint("projects.create")
@@ -26,6 +26,13 @@ def create(store, request):
         store.projects[project["id"]] = project
         path.append(project["id"])
     return {"id": path[-1]}
+
+
+@endpoint("projects.update")
+def update(store, request):
+    fields = pick(request, ("description", "default_output_destination"))
+    store.get("project", request["project"]).update(fields)
+    return {"updated": 1, "fields": fields}
 
 
 @endpoint("projects.get_all")

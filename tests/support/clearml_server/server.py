@@ -7,10 +7,11 @@ import re
 import threading
 import time
 import uuid
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-from . import events, models, projects, statuses, tasks, workers  # noqa: F401 (they register endpoints)
+from . import events, models, projects, queues, statuses, tasks, workers  # noqa: F401 (they register endpoints)
 from .store import COMPANY, ENDPOINTS, USER, ApiError, Store
 
 ACCESS_KEY = "stand-in-access-key"
@@ -64,11 +65,13 @@ class _Handler(BaseHTTPRequestHandler):
     def _has_token(self):
         return self.headers.get("Authorization") == f"Bearer {self.server.clearml.token}"
 
-    def _reply(self, status, content, type="application/json"):
+    def _reply(self, status, content, type="application/json", **headers):
         with contextlib.suppress(ConnectionError):
             self.send_response(status)
             self.send_header("Content-Type", type)
             self.send_header("Content-Length", str(len(content)))
+            for name, value in headers.items():
+                self.send_header(name, value)
             self.end_headers()
             if self.command != "HEAD":
                 self.wfile.write(content)
@@ -140,7 +143,9 @@ class _Files(_Handler):
             self._reply(401, b"Unauthorized", "text/html")
         elif content is None:
             self._reply(404, b"Not Found", "text/html")
+        elif (version := f'"{zlib.crc32(content)}"') == self.headers.get("If-None-Match"):
+            self._reply(304, b"")
         else:
-            self._reply(200, content, "application/octet-stream")
+            self._reply(200, content, "application/octet-stream", ETag=version)
 
     do_HEAD = do_GET

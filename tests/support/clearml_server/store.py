@@ -9,7 +9,7 @@ USER = "__tests__"
 COMPANY = "d" * 32
 ENDPOINTS = {}
 
-_NOT_FOUND = {"task": 101, "model": 201, "project": 401}
+_NOT_FOUND = {"task": 101, "model": 201, "project": 401, "queue": 701}
 _LIST_FILTERS = ("id", "project", "task", "status", "type", "parent", "tags", "system_tags")
 
 
@@ -25,6 +25,7 @@ class Store:
         self.projects = {}
         self.tasks = {}
         self.models = {}
+        self.queues = {}
         self.events = defaultdict(dict)  # {task: {(type, the server's event id): event}}
         self.files = {}
 

@@ -1,0 +1,160 @@
+"""A task's Execution section: the code, command, packages and container with which an agent runs a clone."""
+
+import hashlib
+import os
+import re
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from ...journal.records import Origin
+from ...journal.redaction import REDACTED, Redactor
+from . import packages
+from .api import Json
+from .settings import Settings
+from .task import Task
+
+
+def set_execution(task: Task, origin: Origin) -> None:
+    """Write each field unless the user has changed it, as `set_repo` does, since we last wrote it."""
+    origin = _as_configured(origin, task.settings)
+    wanted = {"script": script_section(origin) | _python_fields(origin, task.settings)}
+    wanted["script"] |= _given_paths(origin, task.settings)
+    wanted["container"] = _container(task.settings)
+    state, written = task.state(*wanted), dict(task.target.memory["written"] or {})
+    edit: Json = {}
+    for section, fields in wanted.items():
+        held = state.get(section) or {}
+        for field, value in fields.items():
+            now, key = _checksum(held.get(field)), f"{section}.{field}"
+            if now != _checksum(value):
+                if written.get(key, now) != now:
+                    continue
+                # The server merges the fields of a script, and replaces a container whole.
+                edit.setdefault(section, dict(held) if section == "container" else {})[field] = value
+            written[key] = _checksum(value)
+    if edit:
+        task.call("tasks.edit", force=True, **edit)
+    task.target.memory["written"] = written
+
+
+def correct_requirements(task: Task) -> None:
+    """Correct the list that `Task.init` has made, which asks an index for packages that are on none."""
+    held = task.state("script.requirements").get("script", {}).get("requirements") or {}
+    if isinstance(text := held.get("pip"), str):
+        corrected = packages.without_strangers(text, task.settings.recorded_under("add:"))
+        if corrected != text:
+            task.call("tasks.edit", force=True, script={"requirements": held | {"pip": corrected}})
+
+
+def script_section(origin: Origin) -> Json:
+    directory = _working_directory(origin)
+    working_dir = os.path.relpath(directory, origin.root) if origin.root else "."
+    command = _command(origin, os.path.relpath(os.path.realpath(origin.script), directory))
+    if command[:1] == ["-m"] and origin.script and not origin.root:
+        # After `-m`, an agent would save the script as untitled.py.
+        working_dir += f":{os.path.basename(os.path.realpath(origin.script))}"
+    return {
+        # With no repository an agent would run the diff as if it were the script.
+        "repository": origin.repository or origin.root,
+        "branch": origin.branch,
+        "version_num": origin.commit,
+        "diff": origin.diff,
+        "working_dir": working_dir,
+        "entry_point": shlex.join(command),
+    }
+
+
+def _working_directory(origin: Origin) -> str:
+    """An agent has only the checkout. Without one it has only the script, whose text is then the diff."""
+    cwd = os.path.realpath(origin.cwd)
+    if origin.root:
+        return cwd if Path(cwd).is_relative_to(origin.root) else origin.root
+    return os.path.dirname(os.path.realpath(origin.script))
+
+
+def _command(origin: Origin, script: str) -> list[str]:
+    """Return Python's arguments. torchrun takes `-m` after its own options as Python does."""
+    program = ["-m", origin.module] if origin.module else [script] if origin.script else origin.command[:1]
+    arguments = _replayable([*program[-1:], *origin.command[1:]])
+    return [*_replayable(origin.launcher), *_replayable(origin.wrapper), *program[:-1], *arguments]
+
+
+def _as_configured(origin: Origin, settings: Settings) -> Origin:
+    """Apply what the user has said about the code, with the meaning that it has for the SDK."""
+    if settings.recorded("standalone") and origin.root:
+        text = Path(origin.script).read_text("utf-8", "replace") if os.path.isfile(origin.script) else ""
+        text = "" if Redactor().finds_secret_in(text) else text
+        origin = replace(origin, root="", repository="", branch="", commit="", diff=text)
+    elif repository := settings.recorded("CLEARML_VCS_REPO_URL"):
+        given_root = settings.recorded("CLEARML_VCS_ROOT")
+        root = os.path.realpath(os.path.join(origin.cwd, given_root or origin.root))
+        branch, commit = (settings.recorded(f"CLEARML_VCS_{name}") or "" for name in ("BRANCH", "COMMIT_ID"))
+        origin = replace(origin, root=root, repository=repository, branch=branch, commit=commit, diff="")
+    if (diff := settings.recorded("CLEARML_VCS_DIFF")) is not None:
+        origin = replace(origin, diff=diff)
+    return origin if settings.get("development.store_uncommitted_code_diff") else replace(origin, diff="")
+
+
+def _given_paths(origin: Origin, settings: Settings) -> Json:
+    fields: Json = {}
+    program = settings.recorded("CLEARML_VCS_ENTRY_POINT")
+    if working_dir := settings.recorded("CLEARML_VCS_WORK_DIR"):
+        fields["working_dir"] = working_dir
+        if origin.root:
+            script = os.path.relpath(os.path.realpath(origin.script), os.path.join(origin.root, working_dir))
+            fields["entry_point"] = shlex.join(_command(origin, script))
+    if program and len(program.split()) > 1:
+        fields["entry_point"] = program  # It is a whole command line.
+    elif program:
+        fields["entry_point"] = shlex.join(_command(replace(origin, module="", script=program), program))
+    return fields
+
+
+def _python_fields(origin: Origin, settings: Settings) -> Json:
+    fields: Json = {}
+    # `sync` may run on another machine, whose packages say nothing about the job's.
+    if origin.python == sys.executable:
+        fields["binary"] = "python{}.{}".format(*sys.version_info)
+    elif version := re.search(r"\d+\.\d+", os.path.basename(origin.python)):
+        fields["binary"] = f"python{version[0]}"
+    if (text := settings.recorded("requirements")) is not None:
+        fields["requirements"] = {"pip": text}
+    elif origin.python == sys.executable and os.path.isfile(origin.script):
+        keys = ("development.detect_with_pip_freeze", "development.detect_with_conda_freeze")
+        if settings.recorded("freeze") or any(map(settings.get, keys)):
+            found = packages.installed()
+        else:
+            found = packages.imported_by(Path(origin.script).resolve(), Path(origin.cwd).resolve())
+        added, ignored = settings.recorded_under("add:"), settings.recorded_under("ignore:")
+        fields["requirements"] = {"pip": packages.requirements(found, added, ignored)}
+    return fields
+
+
+def _container(settings: Settings) -> Json:
+    image, _, arguments = (settings.recorded("CLEARML_DOCKER_IMAGE") or "").strip().partition(" ")
+    setup = settings.recorded("CLEARML_DOCKER_BASH_SCRIPT")
+    fields = {"image": image, "arguments": arguments, "setup_shell_script": setup}
+    return {field: value for field, value in fields.items() if value}
+
+
+def _checksum(value: object) -> str:
+    """The server trims texts, and leaves out those that are empty."""
+    if isinstance(value, dict):
+        value = "".join(f"{key}={_checksum(item)}" for key, item in sorted(value.items()) if item)
+    return hashlib.sha256(str(value or "").strip().encode(errors="replace")).hexdigest()[:16]
+
+
+def _replayable(arguments: list[str]) -> list[str]:
+    """Without secrets and the options that they belong to: an agent would pass the placeholder on."""
+    kept: list[str] = []
+    for previous, argument in zip(["", *arguments], arguments, strict=False):
+        if REDACTED not in argument:
+            kept.append(argument)
+            continue
+        names_itself = re.match(r"[\w.+-]+=", argument)
+        option = r"[A-Z]\w*\.[\w.]+" if names_itself else r"--?[\w.-]+|[A-Z][\w.]*|\w+\.[\w.]+"
+        if re.fullmatch(option, previous) and not previous.endswith(".py") and not argument.startswith("--"):
+            kept.pop()
+    return kept

@@ -1,0 +1,86 @@
+"""What the user has configured for ClearML's SDK, and which of it cannot hold for us.
+
+clearml.conf is read where the run is delivered. Variables, and calls such as `Task.add_requirements`,
+belong to the job, so the training process records them: see `recording/clearml_settings.py`.
+"""
+
+import os
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ..base import Target
+from .api import Api
+
+# By key under `sdk`: the SDK's default, and what we do whatever the value.
+_UNHEEDED = {
+    "development.store_code_diff_from_remote": (False, "the diff is against the local commit"),
+    "development.detect_with_conda_freeze": (False, "Python's packages are listed, in pip's form"),
+    "development.force_analyze_entire_repo": (False, "the packages are those that the script imports"),
+    "metrics.file_history_size": (100, "every image is kept"),
+    "metrics.images.format": ("JPEG", "images are PNG files"),
+    "metrics.images.quality": (87, "images are PNG files"),
+    "metrics.images.subsampling": (0, "images are PNG files"),
+    "metrics.plot_max_num_digits": (None, "plots have up to six significant digits"),
+    "storage.path_substitution": (None, "files that go over HTTP are sent to the address as it is"),
+}
+
+
+class Settings:
+    def __init__(self, api: Api, target: Target) -> None:
+        self._api, self._target = api, target
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """Return a value of clearml.conf, by its key under `sdk`."""
+        return self._api.session.config.get(f"sdk.{key}", default)
+
+    def recorded(self, name: str) -> str | None:
+        return self._target.extra.get(name)
+
+    def recorded_under(self, prefix: str) -> dict[str, str]:
+        extra = self._target.extra
+        return {name.removeprefix(prefix): extra[name] for name in extra if name.startswith(prefix)}
+
+    @property
+    def is_clone(self) -> bool:
+        """Whether an agent, or a local optimizer or pipeline, runs the job from its task."""
+        return bool(self.recorded("agent"))
+
+    @property
+    def has_agent(self) -> bool:
+        return self.is_clone and not self.recorded("local")
+
+    @property
+    def sends_console(self) -> bool:
+        """Whether the log is ours to send. Beside an agent or the SDK's capture it would show twice."""
+        is_taken = self.has_agent or self.recorded("console_captured")
+        return not is_taken and bool(self.get("development.worker.log_stdout", True))
+
+    def default_output_uri(self) -> str:
+        """Return "" for the file server, which `true` also stands for."""
+        name = "CLEARML_DEFAULT_OUTPUT_URI"
+        uri = self.recorded(name) or os.environ.get(name) or self.get("development.default_output_uri")
+        return uri if isinstance(uri, str) and uri.lower() not in ("true", "false") else ""
+
+    def logged_variables(self) -> dict[str, str]:
+        """Return those of this process's environment variables that the user wants in each task."""
+        given = self.recorded("CLEARML_LOG_ENVIRONMENT") or self.get("development.log_os_environments") or []
+        patterns = [each.strip("[] ") for each in (given.split(",") if isinstance(given, str) else given)]
+
+        def matches(name: str, pattern: str) -> bool:
+            is_own = name.startswith(("CLEARML_", "TRAINS_"))
+            return fnmatchcase(name, pattern) and not (is_own and pattern == "*")
+
+        return {name: value for name, value in os.environ.items() if any(matches(name, p) for p in patterns)}
+
+    def unheeded(self) -> Iterator[str]:
+        """Yield a sentence for each setting that the user has changed and that does not hold."""
+        for key, (default, instead) in _UNHEEDED.items():
+            is_the_sdks = key.startswith("development.") and (self._target.adopted or self.is_clone)
+            # Whoever chooses PNG has what they want.
+            if self.get(key, default) not in (default, "PNG", "png") and not is_the_sdks:
+                yield f"sdk.{key} does not hold for what d2_tracking sends: {instead}"
+        if self.recorded("CLEARML_SET_ITERATION_OFFSET") not in (None, "0"):
+            yield "CLEARML_SET_ITERATION_OFFSET does not hold: points stay at detectron2's iterations"
+        if self.get("apply_environment") and not (self.recorded("sdk_loaded") or self.has_agent):
+            yield "sdk.apply_environment holds for the training process only if that calls init_clearml"
