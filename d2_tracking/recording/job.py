@@ -20,11 +20,12 @@ from ..observe.loop import Loop
 from ..plumbing.messages import logger
 from .adoption import Adoption
 from .checkpoint_notes import CheckpointNotes
+from .clearml_weights import allow_weights_of
 from .clients import Client, Clients, normal_form
 from .console import Console
 from .evaluations import Evaluations
 from .known_runs import KnownRuns
-from .notices import AbortRequested, RunClosing, RunUsed
+from .notices import AbortHeard, AbortRequested, RunClosing, RunUsed
 from .outcome import Outcome
 from .placement import Provenance
 from .resuming import rewind_for
@@ -113,6 +114,7 @@ class Job:
         """Take note that the script turns to an output directory. Raises ValueError for a remote one."""
         with self.lock:
             self.clients.place(directory)
+            allow_weights_of(cfg)
             if cfg is not None or directory != self.directory or not self.clients.block:
                 self.cfg, self.cfg_run = cfg, None
             self.directory, self.just_trained = directory, []
@@ -327,6 +329,7 @@ class Job:
         if run.state is not RunState.CLOSED:
             outcome = Outcome("stopped", reason, 130)
             run.outcome = run.outcome or outcome
+            self.subscribers.emit(AbortHeard())
             if self.subscribers.handle(AbortRequested):
                 self.subscribers.emit(AbortRequested(outcome))
             else:
