@@ -3,6 +3,8 @@
 import importlib as _importlib
 import typing as _typing
 
+from .clearml_task import local_jobs as _local_jobs
+
 if _typing.TYPE_CHECKING:
     from .clearml_task.init import init_clearml
     from .guards.preemption import PreemptionHook
@@ -44,6 +46,8 @@ _HOMES = {
     "launch": "launching.launch",
     "track": "tracking.track",
 }
+
+_local_jobs.install()
 
 
 def __getattr__(name: str) -> _typing.Any:
