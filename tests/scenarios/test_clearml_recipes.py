@@ -48,7 +48,7 @@ def test_a_queued_clone_of_a_torchrun_job_runs_alike_and_abort_ends_in_a_checkpo
     tracker, start, repository, tmp_path
 ):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2]
-    start.warm(
+    start.script(
         *torchrun, "-m", "pkg.train", "--project", tracker.project, env=tracker.env, cwd=repository
     ).wait()
     tracker.call("queues.create", name=tracker.project)
@@ -80,7 +80,8 @@ def test_the_optimizer_runs_its_trials_locally(tracker, start, repository):
         "SOLVER.BASE_LR": "SOLVER.GAMMA",
         "[0.005, 0.01, 0.02]": "[2, 1]",
     }
-    code = recipe("clearml-agent.md", "The optimizer", own | {"pool_period_min=1": "pool_period_min=0.01"})
+    quick = {"period_min=1": "period_min=0.01", "period(1)": "period(0.02)"}
+    code = recipe("clearml-agent.md", "The optimizer", own | quick)
     (repository / "sweep.py").write_text(code)
     sweep = start.script("sweep.py", env=tracker.env | {"HOME": repository.parent}, cwd=repository).wait()
 
@@ -106,20 +107,20 @@ REPORT = "import json, os, sys; print('got', json.dumps([os.path.basename(os.get
 
 
 def test_a_local_step_gets_its_arguments_with_a_checkout_or_the_scripts_text(clearml, start, tmp_path):
-    (tools := tmp_path / "cells/tools").mkdir(parents=True)
-    (tools / "train.py").write_text(REPORT)
-    agent.commit_all(tools.parent)
+    (steps := tmp_path / "cells/steps").mkdir(parents=True)
+    (steps / "train.py").write_text(REPORT)
+    agent.commit_all(steps.parent)
     scripts = [
-        {"repository": "cells.git", "working_dir": ".", "entry_point": "-m tools.train 'a b' 1"},
+        {"repository": "cells.git", "working_dir": ".", "entry_point": "-m steps.train 'a b' 1"},
         {"diff": REPORT, "working_dir": ".", "entry_point": "lone.py 2"},
         {"diff": REPORT, "working_dir": ".:lone.py", "entry_point": "-m d2_tracking run lone.py 3"},
     ]
     tasks = [
         clearml.tracker.call("tasks.create", name="step", type="training", script=s)["id"] for s in scripts
     ]
-    job = start.script("-c", LOCAL_STEPS, *tasks, env=clearml.tracker.env, cwd=tools).wait()
+    job = start.script("-c", LOCAL_STEPS, *tasks, env=clearml.tracker.env, cwd=steps).wait()
     got = [json.loads(line[4:]) for line in job.stdout.splitlines() if line.startswith("got ")]
-    assert got == [["cells", "a b", "1"], ["tools", "2"], ["tools", "3"]]
+    assert got == [["cells", "a b", "1"], ["steps", "2"], ["steps", "3"]]
 
 
 def test_a_model_comes_back_through_the_sdk_and_its_url_works_as_the_weights(tracker, start, tmp_path):

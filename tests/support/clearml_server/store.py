@@ -64,12 +64,16 @@ def pick(request, names):
 def select(documents, request):
     found = [document for document in documents.values() if _matches(document, request)]
     for field in reversed(request.get("order_by") or []):
-        found.sort(key=lambda d, f=field: str(_lookup(d, f.lstrip("-"))), reverse=field.startswith("-"))
+        found.sort(key=lambda d, f=field: _rank(_lookup(d, f.lstrip("-"))), reverse=field.startswith("-"))
     if size := request.get("page_size"):
         found = found[(request.get("page") or 0) * size :][:size]
     if fields := request.get("only_fields"):
         found = [_only(document, fields) for document in found]
     return found
+
+
+def _rank(value):
+    return value is not None, value if value is not None else 0
 
 
 def _matches(document, request):

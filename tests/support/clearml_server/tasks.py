@@ -65,7 +65,8 @@ def clone(store, request):
     source["execution"]["artifacts"] = [a for a in source["execution"]["artifacts"] if a["mode"] != "output"]
     changes = {
         "name": request.get("new_task_name") or source["name"],
-        "parent": source.get("parent") or source["id"],
+        "project": request.get("new_task_project") or source.get("project"),
+        "parent": request.get("new_task_parent") or source.get("parent") or source["id"],
         "system_tags": [tag for tag in source["system_tags"] if tag not in ("development", "archived")],
         "runtime": {},
         "models": {"input": source["models"]["input"]},
