@@ -3,25 +3,18 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
+
+from .secret_names import is_secret, is_secret_anywhere, names_a_secret
 
 REDACTED = "<redacted>"
 _SHORTEST = 6  # A shorter secret is hidden beside its name only: elsewhere it would match innocent text.
 _SHORTEST_PART = 12
 
-_SECRET_ANYWHERE = {"secret", "secrets", "password", "passwd", "passphrase", "credential", "credentials"}
-_SECRET_LAST = {"token", "apikey", "apitoken", "accesskey", "secretkey", "auth", "authorization", "webhook"}
-_BEFORE_KEY = {
-    *("api", "access", "account", "app", "auth", "client", "encryption", "license", "private", "signing"),
-    *("clearml", "comet", "openai", "roboflow", "wandb"),
-}
-# Language and transformer models have tokens that are no secret.
-_BEFORE_PLAIN_TOKEN = {"bos", "class", "cls", "end", "eos", "image", "mask", "pad", "sep", "start", "unk"}
-# Anywhere in a name, as in API_KEYS, API_TOKEN_PROD and API_KEY.roboflow.
-_SECRET_PAIR = re.compile(r"\b(api|access|auth|hf|private) ?(key|token)s?\b")
 _NOT_A_VALUE = {"", "none", "null", "true", "false", REDACTED}
 
+# A secret that is a plain word or number is hidden where it stands alone, and not in a name or a path.
+_ORDINARY = re.compile(r"[A-Za-z][a-z]{,10}|\d{1,11}")
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)([^\s/]+)(?=@)")
 _URL_TOKEN = re.compile(r"(https?://)([^\s/:@]+)(?=@)")
 _URL_QUERY = re.compile(r"([?&](?:key|sig|signature|x-(?:amz|goog)-signature)=)([^\s&'\"]+)", re.IGNORECASE)
@@ -34,21 +27,6 @@ _VALUE = re.compile(r"'((?:[^'\n]|'')*)'|\"([^\"\n]*)\"|([^\s,;&'\"(){}\[\]]+)")
 _LITERAL = re.compile(r"(?<![\w.-])([\w.-]+)(?:['\"]\]?)?[ \t]*(?:: \w+ )?[:=][ \t]*['\"]([^'\"\s{}]+)['\"]")
 
 
-@lru_cache(4096)
-def names_a_secret(name: str) -> bool:
-    words = _words(name)
-    before, last = ["", "", *words][-2:]
-    if last in ("dir", "file", "path"):
-        return False
-    if _SECRET_PAIR.search(" ".join(words)):
-        return True
-    if last == "key":
-        return before in _BEFORE_KEY or not _SECRET_ANYWHERE.isdisjoint(words)
-    if last == "token":
-        return before not in _BEFORE_PLAIN_TOKEN
-    return last in _SECRET_LAST or not _SECRET_ANYWHERE.isdisjoint(words)
-
-
 def without_credentials(url: str) -> str:
     """The URL stays usable, which it would not with a placeholder in it. ssh needs its user's name."""
     scheme, separator, rest = url.partition("://")
@@ -56,12 +34,7 @@ def without_credentials(url: str) -> str:
     user, at, host = host.rpartition("@")
     login = user.partition(":")[0] + at if scheme == "ssh" else ""
     place, _, query = f"{host}{slash}{rest}".partition("?")
-    # SQLAlchemy takes a whole connection string, password included, as `odbc_connect`.
-    kept = "&".join(
-        field
-        for field in query.split("&")
-        if not names_a_secret(name := field.partition("=")[0]) and name != "odbc_connect"
-    )
+    kept = "&".join(field for field in query.split("&") if not _is_credential(*field.partition("=")[::2]))
     return f"{scheme}{separator}{login}{place}{'?' if kept else ''}{kept}"
 
 
@@ -73,13 +46,14 @@ class Redactor:
         self.read_environment()
 
     def read_environment(self) -> None:
-        self._learn(os.environ.get(name, "") for name in os.environ if names_a_secret(name))
+        values = ((name, os.environ.get(name, "")) for name in os.environ if names_a_secret(name))
+        self._learn(value for name, value in values if is_secret_anywhere(name, value))
 
     def finds_secret_in(self, code: str) -> bool:
         """One that is known, has a well-known shape, or is a literal assigned to a telling name."""
         self.text(code)
         return self.known(code) != code or any(
-            names_a_secret(name) and len(value) >= _SHORTEST and _is_set(value) and not _is_word(name, value)
+            len(value) >= _SHORTEST and _is_set(value) and is_secret_anywhere(name, value)
             for name, value in _LITERAL.findall(code)
         )
 
@@ -91,9 +65,8 @@ class Redactor:
             if len(value) == 2 and str(value[0]).lower() in ("authorization", "x-api-key"):  # An HTTP header.
                 return [value[0], self.value(value[0], value[1])]
             return [self.value(name, item) for item in value]
-        is_pin = type(value) is int and len(str(value)) >= _SHORTEST
-        if (isinstance(value, str) or is_pin) and names_a_secret(name) and _is_set(str(value)):
-            self._learn([] if _is_word(name, str(value)) else [str(value)])
+        if isinstance(value, str | int) and _is_set(str(value)) and is_secret(name, str(value)):
+            self._learn([str(value)] if is_secret_anywhere(name, str(value)) else [])
             return REDACTED
         return self.text(value) if isinstance(value, str) else value
 
@@ -121,19 +94,23 @@ class Redactor:
         for name in reversed(list(_NAME.finditer(text))):
             if names_a_secret(name[1]) and (value := _VALUE.match(text, name.end())):
                 group = value.lastindex or 0
-                if _is_set(value[group]) and not re.fullmatch(
-                    r"\d{1,5}|\d*\.\d+(e-?\d+)?|Bearer|Basic|Token", value[group]
-                ):
+                is_scheme = value[group] in ("Bearer", "Basic", "Token")
+                if _is_set(value[group]) and not is_scheme and is_secret(name[1], value[group]):
                     text = text[: value.start(group)] + REDACTED + text[value.end(group) :]
         return self.known(text)
 
     def known(self, text: str) -> str:
         """Hide only the secrets met so far."""
         for secret in self._secrets:
-            text = text.replace(secret, REDACTED)
+            if secret in text and _ORDINARY.fullmatch(secret):
+                text = re.sub(rf"(?<![\w/.-]){secret}(?![\w/-]|\.\w)", REDACTED, text)
+            else:
+                text = text.replace(secret, REDACTED)
         return text
 
     def _hide(self, match: re.Match[str]) -> str:
+        if match.re is _KNOWN_SHAPE and not _is_generated(match[2]):
+            return match[0]
         if match.re is not _URL_TOKEN or len(match[2]) >= 20:  # A short one is a user's name.
             self._learn([match[2]])
         return match[1] + REDACTED
@@ -146,15 +123,18 @@ class Redactor:
         self._secrets = tuple(sorted(secrets.union(self._secrets), key=len, reverse=True))
 
 
-def _is_word(name: str, value: str) -> bool:
-    """A model's INIT_TOKEN may be "person", which must not vanish from class names and paths."""
-    words = _words(name.rpartition(".")[2])
-    is_plain = words[1:][-1:] == ["token"] and {*_BEFORE_KEY, *_SECRET_ANYWHERE, "hf"}.isdisjoint(words)
-    return is_plain and bool(re.fullmatch(r"[a-z]{1,11}", value))
+def _is_credential(field: str, value: str) -> bool:
+    """SQLAlchemy takes a whole connection string, password included, as `odbc_connect`."""
+    return field == "odbc_connect" or is_secret(field, value) or (names_a_secret(field) and value.isdigit())
 
 
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+def _is_generated(token: str) -> bool:
+    """Data sets and folders are called `hf_...` and `sk-...` too, but consist of words and numbers."""
+    parts = re.findall(r"[^\W_]{14,}", token)
+    words = r"(([A-Z]?[a-z]{3,}|[A-Z]{3,}|v)\d*)+"
+    return not token.startswith(("hf_", "sk-")) or any(
+        len(part) >= 24 or not re.fullmatch(words, part) for part in parts
+    )
 
 
 def _is_set(value: str) -> bool:

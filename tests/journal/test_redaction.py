@@ -125,3 +125,65 @@ def test_a_word_that_a_model_calls_its_token_stays_everywhere_else():
 )
 def test_code_holds_a_secret_only_as_a_literal(code, found):
     assert Redactor().finds_secret_in(code) == found
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        *("MYSQLPASSWORD", "clientsecret", "myapikey", "AUTHTOKEN", "DB_PASS", "MYSQL_PWD"),
+        *("PASSWORDS", "SLACK_TOKENS", "TOKENS", "WANDB_KEYS", "WEBHOOKS"),
+        *("GITLAB_TOKEN_CI", "TOKEN_PROD", "TOKEN2", "WANDB_KEY_OLD", "ALERT_WEBHOOK_URL"),
+        *("TOKENS.staging", "TOKEN.registry", "KEYS.openai", "AUTH.header", "secrets.db.main"),
+    ],
+)
+def test_names_are_found_as_people_write_them(key, monkeypatch):
+    tree = SECRET
+    for part in reversed(key.split(".")):
+        tree = {part: tree}
+    assert SECRET not in str(Redactor().value("", tree))
+    assert SECRET not in Redactor().text(f"{key}={SECRET}")
+    assert SECRET not in str(Redactor().arguments(["train.py", f"--{key}", SECRET]))
+    monkeypatch.setenv(key, SECRET)
+    assert Redactor().text(f"sent {SECRET}.") == "sent <redacted>."
+
+
+def test_numbers_data_sets_and_paths_stay_everywhere(monkeypatch):
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", "/home/Me/gcp.json")
+    monkeypatch.setenv("SSH_AUTH_SOCK", "/tmp/ssh-Xa81/agent.7")
+    monkeypatch.setenv("API_TOKEN_TTL", "270000")
+    config = {
+        "MIN_TOKEN": 250000,
+        "TOKEN_BUDGET": "1234567",
+        "STEPS": [250000, 270000],
+        "TRAIN": ["hf_objects365v2train_subset_10k", "sk-SKU110K_Train_fixed_2020"],
+        "ROOT": "/data/hf_CityscapesInstance_cache/v2",
+        "CREDENTIALS": "/run/secrets/storage",
+        "SECRETS": "conf/keys.yaml",
+        "TOKEN_MIXER": {"_target_": "models.Mixer2D", "POOLING": "cross_attention", "NORM": "LayerNorm"},
+        "SPECIAL_TOKENS": ["<|a|>"],
+        "ADDED_TOKENS": ["[OBJ]"],
+        "IGNORE_KEYS": ["head.fc1"],
+        "SECRETARY": "bird-01",
+        "MONKEY": "macaque-01",
+        "FIRST_PASS": "coarse-01",
+        "AUTHOR": "someone-01",
+    }
+    redactor = Redactor()
+    assert redactor.value("", config) == config
+    log = f"{yaml.safe_dump(config)} /home/Me/gcp.json /tmp/ssh-Xa81/agent.7 max_token=250000"
+    assert redactor.text(log) == log
+
+
+def test_a_password_that_is_a_word_or_a_number_leaves_names_paths_and_other_numbers_whole():
+    redactor = Redactor()
+    assert redactor.value("", {"PASSWORDS": ["balloon", 481516]}) == {"PASSWORDS": ["<redacted>"] * 2}
+    assert redactor.text("balloon_val /data/balloon/a.png 0.481516 with balloon and 481516.") == (
+        "balloon_val /data/balloon/a.png 0.481516 with <redacted> and <redacted>."
+    )
+
+
+@pytest.mark.parametrize(
+    "key", ["/k7MDENG/bPxRfiCY+z8Qm1", "hf_" + "kQ" * 17, "sk-proj-x_9fKq2LmZ7vB4nT1cW8y"]
+)
+def test_a_key_that_resembles_a_path_or_a_name_is_still_hidden(key):
+    assert key not in Redactor().text(f"secret={key}" if key[0] == "/" else f"using {key}")
