@@ -11,6 +11,7 @@ from ..journal.folder import RunFolder
 from ..journal.progress import progress_path
 
 STALE_SECONDS = 60
+_SECOND_LOOK_SECONDS = 1  # A holder renews four times in it.
 
 
 class Lease:
@@ -71,8 +72,18 @@ class Lease:
 
 def _in_force(path: Path) -> bool:
     with suppress(OSError, ValueError):
-        if time.time() - path.stat().st_mtime > STALE_SECONDS:
-            return False
         holder = json.loads(path.read_bytes())
-        return holder is not None and process.is_alive(holder) is not False
+        if holder is None or process.is_alive(holder) is False:
+            return False
+    with suppress(OSError):
+        pulse = _pulse_of(path)
+        if abs(time.time() - pulse) > STALE_SECONDS:
+            # Either the holder is gone, or a clock has stepped. In that case the pulse goes on.
+            time.sleep(_SECOND_LOOK_SECONDS if pulse else 0)
+            return _pulse_of(path) != pulse
     return True
+
+
+def _pulse_of(path: Path) -> float:
+    with path.open("rb") as file:  # On NFS, opening a file gets past the cache of its attributes.
+        return os.fstat(file.fileno()).st_mtime

@@ -5,9 +5,10 @@ import threading
 import time
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from . import lines
+from . import clock, lines
 from .folder import RunFolder
 from .records import Dropped, End, Record, Scalars, Start
 from .segment import write_end_as_pulse, write_pulse
@@ -34,6 +35,10 @@ class Appender:
         self._size = 0
         self._ended = False
         self._lock = threading.RLock()
+        with suppress(OSError):
+            if (latest := folder.latest_time()) >= start.time:
+                clock.move_past(latest)
+                start = replace(start, time=clock.now())
         self.append(start)
 
     def append(self, *records: Record) -> None:

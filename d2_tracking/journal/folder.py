@@ -1,5 +1,6 @@
 """Where a run's files are, and what they say about the run as a whole."""
 
+import calendar
 import json
 import math
 import os
@@ -13,6 +14,7 @@ from typing import TypeVar
 
 from ..plumbing.files import replace_file
 from ..plumbing.messages import is_first_time, logger
+from . import clock
 from .records import End, Entry, Event, Status, TrackerSettings, naming_of
 from .segment import Segment
 
@@ -58,8 +60,8 @@ class RunFolder:
 
     @classmethod
     def new(cls, journal: Path) -> "RunFolder":
-        """Names a run; nothing is written. Ids sort by age and draw on no random generator."""
-        seconds, microseconds = divmod(time.time_ns() // 1000, 10**6)
+        """Names a run; nothing is written. Ids sort by age, whatever the clock did, and use no generator."""
+        seconds, microseconds = divmod(max(int(time.time() * 10**6), _newest_in(journal) + 1), 10**6)
         stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(seconds))
         return cls(journal / f"{stamp}-{microseconds:05x}{os.urandom(2).hex()[:3]}")
 
@@ -132,7 +134,7 @@ class RunFolder:
 
     def note_saved(self, save: Save) -> None:
         (self.path / "saved").mkdir(exist_ok=True)
-        note = vars(save) | {"time": time.time()}
+        note = vars(save) | {"time": clock.now()}
         replace_file(self.path / "saved" / f"{note.pop('name')}.json", json.dumps(note))
 
     def saves(self) -> list[Save]:
@@ -144,6 +146,11 @@ class RunFolder:
                 optional = {key: note[key] for key in ("weights", "others", "fingerprint") if key in note}
                 found.append(Save(file.stem, float(note["time"]), int(note["iteration"]), **optional))
         return found
+
+    def latest_time(self) -> float:
+        """Return the latest time that the run has recorded, or 0."""
+        times = [segment.latest_time() for segment in self.segments()[-1:]]
+        return max([0, *times, *(save.time for save in self.saves())])
 
     def note_untracked_training(self) -> None:
         (self.path / "untracked").touch()
@@ -160,6 +167,15 @@ class RunFolder:
         with suppress(OSError, ValueError, TypeError):
             return list(json.loads((self.path / "test_sets.json").read_bytes()))
         return []
+
+
+def _newest_in(journal: Path) -> int:
+    """Return the time in the id of a journal's latest run, in microseconds, or 0."""
+    with suppress(OSError, ValueError):
+        newest = max(filter(_RUN_ID.fullmatch, os.listdir(journal)))
+        fields = [int(part) for part in re.findall(r"^\d{4}|\d\d", newest[:15])]
+        return calendar.timegm(tuple(fields)) * 10**6 + int(newest[16:21], 16)
+    return 0
 
 
 def horizons_of(segments: list[Segment]) -> dict[int, float]:

@@ -1,8 +1,9 @@
 """What a journal's lines can say. Changing a field here changes the format."""
 
 from dataclasses import dataclass, field
-from time import time as now
 from typing import Any, ClassVar, Literal, TypedDict, cast
+
+from .clock import now
 
 Status = Literal["running", "completed", "failed", "stopped"]
 Role = Literal["training", "evaluation"]

@@ -28,6 +28,9 @@ class Segment:
         self.start = start
         self._end: End | None = None
         self._searched = -1
+        self._heard: tuple[float, float | None] | None = (
+            None  # The last pulse, and when it was seen to change.
+        )
 
     @classmethod
     def open(cls, path: Path) -> "Segment | None":
@@ -81,6 +84,12 @@ class Segment:
                 stop = begin
         return 0
 
+    def latest_time(self) -> float:
+        tail = (
+            entry.record for _, entries in self.read(max(0, self.size() - _TAIL_BYTES)) for entry in entries
+        )
+        return max([self.start.time, *(record.time for record in tail if not isinstance(record, Damaged))])
+
     def written_end(self) -> End | None:
         if self._end is None and (size := self.path.stat().st_size) != self._searched:
             self._searched = size
@@ -113,9 +122,16 @@ class Segment:
         who = f"process {owner['pid']} on {owner['host']}" if owner else "the process"
         if alive is False or pulse == 0:
             return f"killed: {who} died without ending the run (SIGKILL, out of memory or another signal)"
-        if time.time() - pulse > SILENCE_SECONDS:
+        if self._silence(pulse) > SILENCE_SECONDS:
             return f"killed: {who} fell silent without ending the run (its machine may have died)"
         return None
+
+    def _silence(self, pulse: float) -> float:
+        """Return the pulse's age. Clocks can differ, so having seen it change counts for more."""
+        if self._heard is None or self._heard[0] != pulse:
+            self._heard = pulse, time.monotonic() if self._heard else None
+        changed = self._heard[1]
+        return time.time() - pulse if changed is None else time.monotonic() - changed
 
     def _pulse(self) -> float:
         with suppress(OSError, ValueError):

@@ -38,7 +38,7 @@ class TensorBoardBackend(Backend):
                 if isinstance(record, r.Start):
                     self._begin(entry.segment, record)
                 elif isinstance(record, r.Log):
-                    self._log(entry.segment, record)
+                    self._log(entry, record)
                 elif isinstance(record, r.Event):
                     self._iteration = max(self._iteration, record.iteration)
                 step = record.iteration if isinstance(record, r.Event) else self._iteration
@@ -66,18 +66,26 @@ class TensorBoardBackend(Backend):
             self.target.memory["rewound"] = segment
             self.target.save()
 
-    def _log(self, segment: int, record: r.Log) -> None:
+    def _log(self, entry: r.Entry, record: r.Log) -> None:
         """The default loader keeps one entry for each step, so that entry gathers the step's lines."""
-        tag = f"{_LOG} {segment}"
+        tag = f"{_LOG} {entry.segment}"
         step, text = record.iteration, record.text
         if last := self._file.last.get((tag, "tensor")):
-            if (last.wall_time, last.step) >= (record.time, step):
+            if _holds(last, entry):
                 return
             earlier = last.summary.value[0].tensor.string_val[0].decode()
             if last.step >= step and len(earlier) < _LONGEST_LOG_ENTRY:
                 text = "\n".join([*earlier.split("\n")[1:-1], text])
             step = max(step, last.step)
-        self._file.append(_event(record, step, summaries.text(tag, summaries.verbatim(text))))
+        value = summaries.text(tag, summaries.verbatim(text))
+        value.node_name = str(entry.offset)  # TensorBoard has no use for this field any more.
+        self._file.append(_event(record, step, value))
+
+
+def _holds(log: Any, entry: r.Entry) -> bool:
+    """Return whether a log's last event has come as far as the entry. Older files tell that by time alone."""
+    offset = log.summary.value[0].node_name
+    return bool(int(offset) >= entry.offset if offset else log.wall_time >= entry.record.time)
 
 
 def _event(record: r.Record, step: int, value: Any) -> Any:
