@@ -3,24 +3,29 @@
 import os
 from dataclasses import dataclass
 from importlib import import_module
-from importlib.util import find_spec
 
 from .base import Backend
+from .sdks import Sdk
 
 
 @dataclass(frozen=True)
 class Tracker:
     label: str
-    sdk: str
+    sdk: Sdk
     backend: str
     stores_checkpoints: bool = True
 
 
 TRACKERS = {
-    "clearml": Tracker("ClearML", "clearml", "ClearMLBackend"),
-    "tensorboard": Tracker("TensorBoard", "tensorboard", "TensorBoardBackend", stores_checkpoints=False),
-    "wandb": Tracker("W&B", "wandb", "WandbBackend"),
-    "mlflow": Tracker("MLflow", "mlflow", "MLflowBackend"),
+    "clearml": Tracker("ClearML", Sdk("clearml", "1.18"), "ClearMLBackend"),
+    "tensorboard": Tracker(
+        "TensorBoard",
+        Sdk("tensorboard", "2.9", ("tb-nightly",)),
+        "TensorBoardBackend",
+        stores_checkpoints=False,
+    ),
+    "wandb": Tracker("W&B", Sdk("wandb", "0.32"), "WandbBackend"),
+    "mlflow": Tracker("MLflow", Sdk("mlflow", "3", ("mlflow-skinny",)), "MLflowBackend"),
 }
 WANDB_OFFLINE_MODES = ("offline", "dryrun")
 
@@ -31,14 +36,8 @@ def check_name(name: str) -> None:
 
 
 def check_installed(name: str) -> None:
-    """Look for the tracker's SDK without importing it."""
-    tracker = TRACKERS[name]
-    spec = find_spec(tracker.sdk)
-    # A folder of logs called `wandb` or `tensorboard` in the working directory is found too, with no origin.
-    if spec is None or spec.origin is None:
-        raise ModuleNotFoundError(
-            f"{tracker.label}'s SDK is not installed. Run `pip install {tracker.sdk}`.", name=tracker.sdk
-        )
+    """Raise `ImportError` if the tracker's SDK is missing or too old. It is not imported."""
+    TRACKERS[name].sdk.check(TRACKERS[name].label)
 
 
 def is_told_to_stay_offline(name: str) -> bool:

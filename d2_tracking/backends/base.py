@@ -17,6 +17,14 @@ class Unavailable(Exception):
     """Try again later. The message goes to the training log: give the cause and the cure."""
 
 
+class Busy(Unavailable):
+    """The server has asked for a pause. The loop waits that long, and does not call `open` again."""
+
+    def __init__(self, message: str, seconds: float) -> None:
+        super().__init__(message)
+        self.seconds = seconds
+
+
 class Refused(Exception):
     """Something in this batch will never be accepted. The loop finds the record and sets it aside."""
 
@@ -41,6 +49,7 @@ class Target:
     offline: bool = False  # Set by `open`: what is sent stays on this machine, so a server must get it again.
     emptied: bool = False  # Set by `open`: the run has lost what it was sent, so everything goes again.
     in_process: bool = False  # Delivery runs on a thread of the training process.
+    hurried: bool = True  # False while training goes on, when nobody waits for a confirmation.
     extra: dict[str, str] = field(default_factory=dict)  # See `TrackerSettings`.
     # The backend's own. JSON; keep it small. A list of texts under "notices" goes to the training log.
     memory: dict[str, Any] = field(default_factory=dict)
@@ -62,6 +71,7 @@ class Backend(ABC):
     """
 
     batch_points = 1000  # `send` gets at most this many scalars, unless one record holds more.
+    request_seconds = 60.0  # The time limit of a request. A call is not taken for stuck before it has passed.
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -82,10 +92,10 @@ class Backend(ABC):
 
     @abstractmethod
     def upload(self, entry: Entry, file: Path) -> Receipt | None:
-        """Deliver an `Image` or a `Checkpoint`. `file` stays as it is until this returns.
+        """Deliver an `Image` or a `Checkpoint`. Make no copy of a checkpoint: `file` is the user's own.
 
-        Runs on a second thread, beside the other calls, so that a slow or broken file store holds no
-        scalar back. It may follow the final `set_status`, which is then repeated.
+        Images and checkpoints have a thread each, beside the other calls, so that a slow or broken file
+        store holds nothing else back. It may follow the final `set_status`, which is then repeated.
         """
 
     @abstractmethod
@@ -98,6 +108,10 @@ class Backend(ABC):
     def poll(self) -> bool:
         """Called every few seconds while training runs. Return True if a user has aborted the run."""
         return False
+
+    def trouble(self) -> str | None:
+        """Say what holds up work that the backend does on a thread of its own. This must not block."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Let go of whatever `open` started, and leave the run's status as it is."""

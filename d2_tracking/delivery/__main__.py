@@ -8,11 +8,9 @@ from pathlib import Path
 from types import FrameType
 
 from ..journal.folder import RunFolder
-from ..journal.progress import Progress
-from ..journal.redaction import Redactor
 from .boundary import contain
 from .handles import OUTLIVED_SIGNALS, kill_children
-from .uploader import Assignment, ExitCode, Uploader
+from .uploader import Assignment, ExitCode, Uploader, report_problem
 
 
 def main() -> None:
@@ -29,13 +27,8 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
     def report(error: Exception) -> None:
-        """Nobody reads this process's output, so even a broken SDK is reported through the journal."""
-        folder = RunFolder(Path(assignment.folder))
-        progress = Progress.load(folder, assignment.tracker)
-        progress.problems = {
-            "points": Redactor().text(f"the uploader failed: {type(error).__name__}: {error}")
-        }
-        progress.save(folder, assignment.tracker)
+        problem = f"the uploader failed: {type(error).__name__}: {error}"
+        report_problem(RunFolder(Path(assignment.folder)), assignment.tracker, problem)
 
     outcome = ExitCode.STUCK
     try:

@@ -4,9 +4,11 @@ import shutil
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from .. import backends
+from ..backends import display
 from ..backends.base import Receipt, Refused, Target
 from ..journal.fingerprint import fingerprint
 from ..journal.folder import RunFolder
@@ -14,8 +16,9 @@ from ..journal.progress import Progress, progress_path
 from ..journal.records import Checkpoint, Entry, File
 from ..journal.redaction import Redactor
 from .headline import with_summary
-from .lane import Lane
+from .lane import LANES, Lane
 from .pending import bytes_short, status_is_due, status_mark
+from .transfer import Transfer
 
 _POLL_SECONDS = 2
 _FILES_HEAD_START = 3  # Seconds. After them the final status no longer waits for uploads.
@@ -23,7 +26,7 @@ _MOST_REASONS = 50
 
 
 class Delivery:
-    """For the holder of the lease. `step_points` and `step_files` may run on two threads."""
+    """For the holder of the lease. Each lane may be stepped on a thread of its own."""
 
     def __init__(self, folder: RunFolder, tracker: str, in_process: bool = False) -> None:
         self.folder = folder
@@ -31,6 +34,9 @@ class Delivery:
         self.progress = _progress_for(folder, tracker)
         self.opened = False
         self.answered_at = 0.0  # See `Target.answered`.
+        self.is_awaited = False  # Whether a process waits for this delivery to end.
+        self.transfers: dict[str, Transfer] = {}  # By lane, while they are under way.
+        self.failed_uploads: dict[str, str] = {}  # By lane, the file whose upload has just failed.
         self.redactor = Redactor()
         self._lock = threading.RLock()
         self._retired = False
@@ -42,7 +48,13 @@ class Delivery:
         self.points = Lane(
             "points", folder, cursors["points"], self._send, self._refuse, self._backend.batch_points
         )
-        self.files = Lane("files", folder, cursors["files"], self._upload, self._refuse, 1, self.points)
+        self.files = [
+            Lane(name, folder, cursors[name], partial(self._upload, name), self._refuse, 1, self.points)
+            for name in LANES[1:]
+        ]
+        self.request_seconds = self._backend.request_seconds
+        # Earlier releases uploaded from a copy, which a killed uploader left behind.
+        shutil.rmtree(progress_path(folder, tracker).parent / "outgoing", ignore_errors=True)
 
     def step_points(self) -> bool:
         """False if there was nothing to do."""
@@ -52,12 +64,13 @@ class Delivery:
             if emptied:
                 self.progress.go_back_to({})
             if self.progress.turn_to(self._target.offline) or emptied:
-                self.points.rewind()
-                self.files.rewind()
+                for lane in (self.points, *self.files):
+                    lane.rewind()
             self.opened = True
             self.save()
         standing = self.folder.standing()
         running = standing.status == "running"
+        self._target.hurried = self.is_awaited or not running
         if running and self.progress.status != status_mark(standing):
             self._set_status()
         if self._step(self.points):
@@ -69,8 +82,12 @@ class Delivery:
             return True
         return False
 
-    def step_files(self) -> bool:
-        return self.opened and self._step(self.files)
+    def step_files(self, *lanes: Lane) -> bool:
+        """Step these lanes of files, or else all of them. Return False if there was nothing to do."""
+        return self.opened and sum(self._step(lane) for lane in lanes or self.files) > 0
+
+    def trouble(self) -> str | None:
+        return self._backend.trouble()
 
     def fail(self, lane: Lane) -> None:
         lane.rewind()
@@ -78,7 +95,7 @@ class Delivery:
             self.opened = False
 
     def set_problem(self, lane: str, problem: str | None) -> None:
-        problem = problem and self.redactor.text(problem)[:1000]
+        problem = problem and display.shortened(self.redactor.text(problem), 1000)
         with self._lock:
             if self.progress.problems.get(lane) != problem:
                 self.progress.problems.pop(lane, None)
@@ -109,15 +126,18 @@ class Delivery:
     def _all_is_sent(self) -> bool:
         if any(self.points.sent.get(str(s.number), 0) < s.size() for s in self.folder.segments()):
             return False
-        if not bytes_short(self.files.sent, self.points.sent):
+        if self._files_are_sent():
             return True
         self._files_waited_since = self._files_waited_since or time.monotonic()
         changed = self.progress.status != status_mark(self.folder.standing())
         return changed and time.monotonic() - self._files_waited_since > _FILES_HEAD_START
 
+    def _files_are_sent(self) -> bool:
+        return not any(bytes_short(lane.sent, self.points.sent) for lane in self.files)
+
     def _set_status(self) -> None:
         standing = self.folder.standing()
-        final = standing.status != "running" and not bytes_short(self.files.sent, self.points.sent)
+        final = standing.status != "running" and self._files_are_sent()
         self._backend.set_status(standing.status, standing.reason)
         self.progress.status, self.progress.settled = status_mark(standing), final
         self.save()
@@ -135,7 +155,7 @@ class Delivery:
             entries = with_summary(entries, self.progress.headline)
         return self._backend.send(entries)
 
-    def _upload(self, entries: list[Entry]) -> Receipt | None:
+    def _upload(self, lane: str, entries: list[Entry]) -> Receipt | None:
         (entry,) = entries
         record = entry.record
         assert isinstance(record, File)
@@ -146,22 +166,21 @@ class Delivery:
         if not file.is_file():
             raise Refused(f"{record.kind} file removed before its upload")
         self.progress.settled = False
-        if not isinstance(record, Checkpoint):
-            return self._backend.upload(entry, file)
-        # Training rewrites and prunes checkpoints in place, so a verified copy is what goes out.
-        copy = progress_path(self.folder, self.tracker).parent / "outgoing" / Path(record.path).name
-        try:
-            if fingerprint(file) == record.fingerprint:
-                copy.parent.mkdir(exist_ok=True)
-                shutil.copyfile(file, copy)
-                if fingerprint(copy) == record.fingerprint:
-                    return self._backend.upload(entry, copy)
+        transfer = Transfer(file, file.name if is_checkpoint else f"the image {record.name!r}")
+        if isinstance(record, Checkpoint) and fingerprint(file) != record.fingerprint:
             raise Refused("checkpoint replaced by a later save before its upload")
+        self.transfers[lane], self.failed_uploads[lane] = transfer, transfer.name
+        try:
+            receipt = self._backend.upload(entry, file)
         finally:
-            shutil.rmtree(copy.parent, ignore_errors=True)
+            del self.transfers[lane]
+        del self.failed_uploads[lane]
+        if transfer.was_saved_again():  # The record of that save follows, and puts the tracker's file right.
+            raise Refused("checkpoint replaced by a later save during its upload")
+        return receipt
 
     def _refuse(self, why: str, count: int) -> None:
-        why = self.redactor.text(why)[:200]
+        why = display.shortened(self.redactor.text(why), 200)
         with self._lock:
             refused = self.progress.refused
             why = why if why in refused or len(refused) < _MOST_REASONS else "other reasons"

@@ -30,6 +30,7 @@ _RUN_MODULE = (
 
 class UploaderProcess:
     def __init__(self, assignment: Assignment) -> None:
+        self.assignment = assignment
         environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         # The child inherits the mask, which protects it until it has handlers.
@@ -43,7 +44,7 @@ class UploaderProcess:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._lease = Lease(RunFolder(Path(assignment.folder)), assignment.tracker)
-        self._alive_at = time.time()
+        self._pulse, self._alive_at = 0.0, time.monotonic()
         self._seen_stopped = False
 
     def outcome(self) -> int | None:
@@ -57,8 +58,11 @@ class UploaderProcess:
             self._seen_stopped = psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
         if was_stopped and self._seen_stopped:
             return True
-        self._alive_at = max(self._alive_at, self._lease.pulse())  # A released lease has no pulse.
-        return time.time() - self._alive_at > 2 * STALE_SECONDS
+        if (
+            pulse := self._lease.pulse()
+        ) != self._pulse:  # Its value would mislead after a step of the clock.
+            self._pulse, self._alive_at = pulse, time.monotonic()
+        return time.monotonic() - self._alive_at > 2 * STALE_SECONDS
 
     def end(self) -> None:
         if self._process.poll() is None:

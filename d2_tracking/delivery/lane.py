@@ -9,7 +9,9 @@ from ..journal.folder import RunFolder, is_abandoned
 from ..journal.records import Checkpoint, Dropped, Entry, File, Image, Scalars
 from ..journal.segment import Damaged, Segment
 
-LANES = ("points", "files")
+# What each lane delivers. Images and checkpoints often go to different stores, so each has its own.
+_FILE_KINDS: dict[str, type[File]] = {"files": Image, "checkpoints": Checkpoint}
+LANES = ("points", *_FILE_KINDS)
 _MOST_UNCONFIRMED = 200  # Batches. Bounds what an SDK that buffers can hold during an outage.
 _MOST_BYTES = 1 << 20
 
@@ -18,14 +20,14 @@ def unsent(
     lane: str, segment: Segment, offset: int, horizons: dict[int, float]
 ) -> Iterator[tuple[int, list[Entry]]]:
     """Like `Segment.read`, with only what this lane should deliver."""
-    files = lane == "files"
-    for end, entries in segment.read(offset, (Image.kind, Checkpoint.kind) if files else ()):
+    kind = _FILE_KINDS.get(lane)
+    for end, entries in segment.read(offset, (kind.kind,) if kind else ()):
         yield (
             end,
             [
                 entry
                 for entry in entries
-                if isinstance(entry.record, File) == files
+                if (isinstance(entry.record, kind) if kind else not isinstance(entry.record, File))
                 and not isinstance(entry.record, Damaged | Dropped)
                 and not is_abandoned(entry, horizons)
             ],

@@ -4,7 +4,6 @@ import os
 import shlex
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 from ..backends import TRACKERS
 from ..journal import process
@@ -13,7 +12,7 @@ from ..journal.progress import Progress, progress_path
 from ..plumbing.messages import logger, warn_once
 from .handles import UploaderProcess, UploaderThread
 from .pending import goal_now, has_reached
-from .uploader import Assignment, ExitCode
+from .uploader import UPLOAD_ENDED, Assignment, ExitCode
 
 
 def sync_command(folder: RunFolder) -> str:
@@ -66,10 +65,10 @@ class Supervisor:
                 self._starts += 1
                 # An uploader that keeps dying is tried less and less often.
                 self._start_at = time.monotonic() + min(60, max(0, self._starts - 3) ** 2)
-                self._uploader = self._kind(replace(self._assignment, restarted=self._starts > 1))
+                self._uploader = self._kind(self._assignment)
             return
         outcome = self._uploader.outcome()
-        if outcome in (ExitCode.DELIVERED, ExitCode.GAVE_UP, ExitCode.GONE):
+        if outcome in (ExitCode.DELIVERED, ExitCode.GAVE_UP, ExitCode.GONE, ExitCode.UNSUITABLE):
             self._outcome = outcome
         if outcome == ExitCode.GONE and not self._folder.segments():
             logger.warning("%s gets no more of this run: %s was deleted.", self._label, self._folder.path)
@@ -77,7 +76,10 @@ class Supervisor:
         if not self.finished and (outcome is not None or self._uploader.is_frozen()):
             self._uploader.end()
             self._uploader = None
-            if self._starts == 1:
+            self._assignment = self._assignment.after(outcome)
+            if outcome in UPLOAD_ENDED:
+                self._starts -= 1
+            elif self._starts == 1 and not self._troubled:  # Otherwise the log has the cause already.
                 logger.warning(
                     "The %s uploader died or froze. Starting a new one; no point is lost.", self._label
                 )
@@ -114,7 +116,7 @@ class Supervisor:
             return
         self._stamp = stamp
         progress = Progress.load(self._folder, self._tracker)
-        problem = next(iter(progress.problems.values()), "").rstrip(".")
+        problem = progress.main_problem()
         if progress.url and progress.url not in self._announced:
             self._announced.add(progress.url)
             where = (

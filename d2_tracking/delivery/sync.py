@@ -17,7 +17,9 @@ from .lane import LANES
 from .lease import Lease
 from .pending import bytes_short, count_pending, goal_now, has_reached
 from .supervisor import sync_command
-from .uploader import Assignment, ExitCode
+from .uploader import UPLOAD_ENDED, Assignment, ExitCode
+
+_RETRIES = 1  # Of an upload that stalls.
 
 
 def sync(folders: Sequence[RunFolder], to: Sequence[str], new_run: bool, console: Console) -> bool:
@@ -88,7 +90,12 @@ def _deliver(folder: RunFolder, trackers: list[str], console: Console) -> dict[s
                     bars.update(
                         tasks[tracker], completed=total - sum(bytes_short(cursors[n], goal) for n in LANES)
                     )
-                    if (outcome := uploader.outcome()) is not None:
+                    if (outcome := uploader.outcome()) is None:
+                        continue
+                    following = uploader.assignment.after(outcome)
+                    if outcome in UPLOAD_ENDED and following.stalls <= _RETRIES:
+                        uploaders[tracker] = UploaderProcess(following)
+                    else:
                         outcomes[tracker] = outcome
     finally:
         for uploader in uploaders.values():
@@ -104,7 +111,7 @@ def _report(folder: RunFolder, tracker: str, outcome: int, console: Console) -> 
     elif outcome == ExitCode.DELIVERED:
         console.print(f"{folder.id} {tracker}: up to date. {progress.url or ''}")
     else:
-        cause = next(iter(progress.problems.values()), f"its uploader ended with code {outcome}").rstrip(".")
+        cause = progress.main_problem() or f"its uploader ended with code {outcome}"
         pending = count_pending(folder, tracker, progress)
         console.print(
             f"{folder.id} {tracker}: {pending} records pending. {TRACKERS[tracker].label}: {cause}."

@@ -4,26 +4,25 @@ import enum
 import os
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..backends.base import Gone, Unavailable
+from ..backends import TRACKERS
 from ..journal import process
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress
 from ..journal.records import ProcessId
+from ..journal.redaction import Redactor
 from ..plumbing.time_limit import call_within
 from .boundary import contain
 from .delivery import Delivery
-from .lane import Lane
 from .lease import Lease
 from .pending import Goal, bytes_short, goal_now, has_reached, status_mark
+from .worker import Worker, pause
 
-_TICK = 0.25
-_HURRIED_TICK = 0.02
 _SILENT_SECONDS = 15  # A call that takes longer is reported.
 _STUCK_SECONDS = 180  # One that takes this long ends the uploader, to be replaced by a new one.
+_MOST_DOUBLINGS = 3  # Of the time that an upload gets, once for each that has stalled.
 _LAST_CHANCE_SECONDS = 2  # At the end, for a tracker that is known not to answer.
 _CLOSE_SECONDS = 3
 
@@ -35,6 +34,13 @@ class ExitCode(enum.IntEnum):
     GAVE_UP = 10
     GONE = 11
     STUCK = 12
+    UNSUITABLE = 13  # The SDK cannot be imported, or lacks a name that we use.
+    UPLOAD_STALLED = 14
+    UPLOAD_OUTDATED = 15
+
+
+# Ending the uploader is the only way to end an upload. After these, a new one goes on.
+UPLOAD_ENDED = (ExitCode.UPLOAD_STALLED, ExitCode.UPLOAD_OUTDATED)
 
 
 @dataclass(frozen=True)
@@ -47,61 +53,11 @@ class Assignment:
     segment: int | None = None  # Follow the run until this one ends. None: deliver what is there now.
     drain_seconds: float = 0
     restarted: bool = False
+    stalls: int = 0  # How many earlier uploaders have ended with `UPLOAD_STALLED`.
 
-
-class _Worker:
-    """Steps one lane on a thread of its own, and retries after failures."""
-
-    def __init__(self, delivery: Delivery, lane: Lane, step: Callable[[], bool]) -> None:
-        self.lane = lane
-        self.gone = False
-        self.failures = 0
-        self.failed_at = 0.0
-        self.busy_since: float | None = None
-        self._delivery = delivery
-        self._step = step
-        self._failing_since = 0.0
-        self._hurried_since: float | None = None
-        self._stopped = False
-        self._wake = threading.Event()
-        threading.Thread(target=self._run, name=f"d2_tracking {lane.name}", daemon=True).start()
-
-    def hurry(self) -> None:
-        self._hurried_since = time.monotonic()
-        self._wake.set()
-
-    def stop(self) -> None:
-        self._stopped = True
-        self._wake.set()
-
-    def _run(self) -> None:
-        while not self._stopped and not self.gone:
-            self.busy_since = now = time.monotonic()
-            pause = min(30, max(0.5, (now - self._failing_since) / 10)) if self.failures else 0.5
-            with contain("deliver", self._failed):
-                pause = 0 if self._step() else _pause(self._hurried_since)
-                if self._delivery.opened and self.lane.healthy:
-                    self.failures = 0
-                    self._delivery.set_problem(self.lane.name, None)
-            self.busy_since = None
-            if self._wake.wait(pause):
-                self._wake.clear()
-
-    def _failed(self, error: Exception) -> None:
-        self._delivery.fail(self.lane)
-        now = time.monotonic()
-        if not self.failures:
-            self._failing_since = now
-        self._delivery.progress.gone |= isinstance(error, Gone)
-        # One failure may be a lost reply or a restarting server, which nobody needs to hear of.
-        if self.failures or isinstance(error, Gone):
-            plain = isinstance(error, Gone | Unavailable)
-            self._delivery.set_problem(
-                self.lane.name, str(error) if plain else f"{type(error).__name__}: {error}"
-            )
-        self.failures += 1
-        self.failed_at = now
-        self.gone = isinstance(error, Gone)
+    def after(self, outcome: int | None) -> "Assignment":
+        """Return the assignment of the uploader that replaces one which ended so."""
+        return replace(self, restarted=True, stalls=self.stalls + (outcome == ExitCode.UPLOAD_STALLED))
 
 
 class Uploader:
@@ -112,7 +68,7 @@ class Uploader:
         self._folder = RunFolder(Path(assignment.folder))
         self._lease = Lease(self._folder, assignment.tracker)
         self._delivery: Delivery | None = None
-        self._workers: list[_Worker] = []
+        self._workers: list[Worker] = []
         self._goal: Goal | None = None  # Set when the end begins.
         self._ending_since = 0.0
         self._known_down = False
@@ -124,7 +80,7 @@ class Uploader:
     def run(self) -> ExitCode:
         try:
             while (outcome := self._check()) is None:
-                if self._stop.wait(_pause(None if self._goal is None else self._ending_since)):
+                if self._stop.wait(pause(None if self._goal is None else self._ending_since)):
                     return ExitCode.GAVE_UP
             return outcome
         finally:
@@ -161,8 +117,10 @@ class Uploader:
         if self._delivery:
             return self._check_workers(self._delivery, now)
         if self._lease.acquire():
-            self._start_workers()
-        elif self._goal is not None and progress.problems and now - self._ending_since > _LAST_CHANCE_SECONDS:
+            with contain("start delivering", self._cannot_start):
+                self._start_workers()
+            return None if self._delivery else ExitCode.UNSUITABLE
+        if self._goal is not None and progress.problems and now - self._ending_since > _LAST_CHANCE_SECONDS:
             return ExitCode.GAVE_UP  # Whoever holds the lease is failing too.
         return None
 
@@ -186,6 +144,11 @@ class Uploader:
         self._goal = goal_now(self._folder)
         self._ending_since = now
         self._known_down = bool(self._delivery and "points" in self._delivery.progress.problems)
+        self._hurry()
+
+    def _hurry(self) -> None:
+        if self._delivery:
+            self._delivery.is_awaited = True
         for worker in self._workers:
             worker.hurry()
 
@@ -196,39 +159,84 @@ class Uploader:
         if not self._assignment.restarted:
             delivery.progress.problems.clear()  # Another job's trouble may be long over.
         delivery.save()
-        self._workers = [
-            _Worker(delivery, delivery.points, delivery.step_points),
-            _Worker(delivery, delivery.files, delivery.step_files),
-        ]
+        lanes = [delivery.points, *delivery.files]
+        for lane in lanes:
+            lane.healthy = lane.name not in delivery.progress.problems
+        self._workers = [Worker(delivery, lane) for lane in lanes]
         if self._goal is not None:
-            for worker in self._workers:
-                worker.hurry()
+            self._hurry()
+
+    def _cannot_start(self, error: Exception) -> None:
+        if isinstance(error, OSError | MemoryError):
+            raise error  # That may pass, so another uploader gets to try.
+        tracker = self._assignment.tracker
+        sdk = TRACKERS[tracker].sdk
+        problem = sdk.explain(error) or f"delivery cannot start ({type(error).__name__}: {error})"
+        report_problem(self._folder, tracker, problem)
 
     def _check_workers(self, delivery: Delivery, now: float) -> ExitCode | None:
-        points, files = self._workers
-        if points.gone or files.gone:
+        points = self._workers[0]
+        if any(worker.gone for worker in self._workers):
             return ExitCode.GONE
+        if points.unsuitable:
+            return ExitCode.UNSUITABLE
         silent = now - max(points.busy_since or now, delivery.answered_at)
-        if silent > _STUCK_SECONDS:
+        if silent > max(_STUCK_SECONDS, delivery.request_seconds + _SILENT_SECONDS):
             return ExitCode.STUCK
         if silent > _SILENT_SECONDS and "points" not in delivery.progress.problems:
             delivery.set_problem(
                 "points", f"no answer for {_SILENT_SECONDS} s. Check the server and the network"
             )
+        delivery.set_problem("background", delivery.trouble())
+        if any(transfer.must_end() for transfer in list(delivery.transfers.values())):
+            return ExitCode.UPLOAD_OUTDATED
+        stalled = self._stalled_lanes(delivery)
         if self._goal is None:
-            return None
-        self._known_down &= "points" in delivery.progress.problems
+            return ExitCode.UPLOAD_STALLED if stalled else None
+        return self._check_the_end(delivery, self._goal, stalled, now)
+
+    def _stalled_lanes(self, delivery: Delivery) -> set[str]:
+        """Report each upload that is silent, and return the lanes of those that have had their time."""
+        doublings = min(self._assignment.stalls, _MOST_DOUBLINGS)
+        patience = (delivery.request_seconds + _SILENT_SECONDS) * 2**doublings
+        stalled = set()
+        for lane, transfer in list(delivery.transfers.items()):
+            silence = transfer.silence()
+            if silence > _SILENT_SECONDS and lane not in delivery.progress.problems:
+                problem = f"the upload of {transfer.name} is stuck, and will be tried again"
+                delivery.set_problem(lane, f"{problem}. Check the tracker's file store and the network")
+            if silence > patience:
+                stalled.add(lane)
+        return stalled
+
+    def _check_the_end(
+        self, delivery: Delivery, goal: Goal, stalled: set[str], now: float
+    ) -> ExitCode | None:
+        """Give up once every lane that is short of the goal has failed or stalled."""
+        points, *files = self._workers
+        progress = delivery.progress
+        self._known_down &= "points" in progress.problems
         if (
             self._known_down
             and not delivery.points.waiting
             and now - self._ending_since > _LAST_CHANCE_SECONDS
         ):
             return ExitCode.GAVE_UP
-        only_files_left = not bytes_short(delivery.progress.cursors["points"], self._goal) and (
-            delivery.progress.status == status_mark(self._folder.standing())
+
+        def has_failed(worker: Worker) -> bool:
+            return worker.failures > 2 and worker.failed_at > self._ending_since
+
+        if has_failed(points):
+            return ExitCode.GAVE_UP
+        short = [worker for worker in files if bytes_short(progress.cursors[worker.lane.name], goal)]
+        only_files_left = (
+            not bytes_short(progress.cursors["points"], goal)
+            and progress.status == status_mark(self._folder.standing())
+            and not points.failures
         )
-        last = files if only_files_left and not points.failures else points
-        return ExitCode.GAVE_UP if last.failures > 2 and last.failed_at > self._ending_since else None
+        if short and only_files_left and all(has_failed(w) or w.lane.name in stalled for w in short):
+            return ExitCode.UPLOAD_STALLED if stalled else ExitCode.GAVE_UP
+        return None
 
     def _let_go(self, patience: float) -> None:
         delivery, self._delivery = self._delivery, None
@@ -241,8 +249,8 @@ class Uploader:
         self._lease.release()
 
 
-def _pause(hurried_since: float | None) -> float:
-    """Short when the end begins, then longer: behind a long backlog, polling takes CPU from sending."""
-    if hurried_since is None:
-        return _TICK
-    return min(_TICK, max(_HURRIED_TICK, (time.monotonic() - hurried_since) / 50))
+def report_problem(folder: RunFolder, tracker: str, problem: str) -> None:
+    """Leave word of why there is no delivery. Nobody reads an uploader's output."""
+    progress = Progress.load(folder, tracker)
+    progress.problems = {"points": Redactor().text(problem)}
+    progress.save(folder, tracker)

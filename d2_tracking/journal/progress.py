@@ -18,6 +18,7 @@ class Progress:
     adopted: bool = False
     given_id: str | None = None  # The last id that the training process handed over.
     # For each lane and segment, the offset up to which the tracker has confirmed.
+    # The lanes are "points", "files" (images) and "checkpoints".
     cursors: dict[str, dict[str, int]] = field(default_factory=lambda: {"points": {}, "files": {}})
     # While the tracker is in an offline mode of its own: where the cursors stood for its server.
     server_cursors: dict[str, dict[str, int]] | None = None
@@ -30,6 +31,11 @@ class Progress:
     headline: dict[str, dict[str, float]] = field(default_factory=dict)  # {series: {iteration: value}}
     memory: dict[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        for cursors in filter(None, [self.cursors, self.server_cursors]):
+            # Checkpoints once shared the images' lane.
+            cursors.setdefault("checkpoints", dict(cursors.get("files", {})))
+
     @classmethod
     def load(cls, folder: RunFolder, tracker: str) -> "Progress":
         """Without a readable file, delivery starts over, which backends make harmless."""
@@ -38,6 +44,10 @@ class Progress:
             return cls(**{item.name: content[item.name] for item in fields(cls) if item.name in content})
         except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
             return cls(key=folder.id)
+
+    def main_problem(self) -> str:
+        """Return the problem to tell the user of, if any. When points fail, that explains the files too."""
+        return (self.problems.get("points") or next(iter(self.problems.values()), "")).rstrip(".")
 
     def turn_to(self, offline: bool) -> bool:
         """Returns whether the cursors have gone back."""

@@ -1,0 +1,64 @@
+"""Watching one upload from outside. The SDKs report no progress, and cannot be interrupted."""
+
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_LOOK_SECONDS = 3
+_SLOW_BYTES_A_SECOND = 10_000_000  # For the part that cannot be seen, as when a server passes the file on.
+_STEP_BYTES = 1 << 18  # A helper process that reads less than this may only be talking to its server.
+
+
+class Transfer:
+    """An upload that is under way.
+
+    It reads the user's own file, since a copy would take room that training may need. So training can
+    rewrite, replace or delete the file meanwhile.
+    """
+
+    def __init__(self, file: Path, name: str) -> None:
+        self._file = file.resolve()
+        self._before = file.stat()
+        size = self._before.st_size
+        self.name = f"{name} ({size / 1e6:,.0f} MB)" if size >= 10**6 else name
+        self._moved_at = self._looked_at = time.monotonic()
+        self._places: list[int] = []
+
+    def silence(self) -> float:
+        """Return for how long nothing has read on in the file, less what is normal for its size."""
+        now = time.monotonic()
+        if now - self._looked_at > _LOOK_SECONDS:
+            self._looked_at = now
+            if (places := self._reading_places()) != self._places:
+                self._places, self._moved_at = places, now
+        return now - self._moved_at - self._before.st_size / _SLOW_BYTES_A_SECOND
+
+    def was_saved_again(self) -> bool:
+        """Return whether the file's name now stands for other content."""
+        with suppress(OSError):
+            now, before = self._file.stat(), self._before
+            return (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns)
+        return False
+
+    def must_end(self) -> bool:
+        """Return whether going on would send a mix of two saves, or hold room that training has freed."""
+        with suppress(OSError):
+            if self._file.stat().st_ino == self._before.st_ino:
+                return self.was_saved_again()
+        with suppress(OSError):  # A deleted file keeps its blocks for as long as the SDK has it open.
+            return shutil.disk_usage(self._file.parent).free < 4 * self._before.st_size
+        return False
+
+    def _reading_places(self) -> list[int]:
+        """Return numbers that change while this process, or a helper such as wandb-core, reads the file."""
+        own, places = psutil.Process(), []
+        for process in [own, *own.children()]:
+            with suppress(psutil.Error, OSError):
+                found = [file.position for file in process.open_files() if file.path == str(self._file)]
+                places += found
+                if found and process is not own:  # Go reads at offsets, which moves no position.
+                    places.append(process.io_counters().read_chars // _STEP_BYTES)
+        return places
