@@ -1,6 +1,7 @@
 """The trackers. Only an uploader imports the modules that this table names."""
 
 import os
+import re
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -28,6 +29,14 @@ TRACKERS = {
     "mlflow": Tracker("MLflow", Sdk("mlflow", "3", ("mlflow-skinny",)), "MLflowBackend"),
 }
 WANDB_OFFLINE_MODES = ("offline", "dryrun")
+# The variables that a journal keeps for a later `sync`, which may run without them. None is a credential.
+_KEPT_VARIABLES = {
+    "wandb": re.compile(
+        r"WANDB_(ENTITY|PROJECT|NAME|TAGS|NOTES|RUN_GROUP|JOB_TYPE|SWEEP_ID|HOST|CONSOLE|IGNORE_GLOBS"
+        r"|SAVE_CODE|DISABLE_(CODE|GIT)|X?_DISABLE_(META|STATS|MACHINE_INFO))"
+    ),
+    "mlflow": re.compile(r"MLFLOW_(EXPERIMENT_(ID|NAME)|WORKSPACE|ENABLE_SYSTEM_METRICS_LOGGING)"),
+}
 
 
 def check_name(name: str) -> None:
@@ -38,6 +47,11 @@ def check_name(name: str) -> None:
 def check_installed(name: str) -> None:
     """Raise `ImportError` if the tracker's SDK is missing or too old. It is not imported."""
     TRACKERS[name].sdk.check(TRACKERS[name].label)
+
+
+def kept_variables(name: str) -> dict[str, str]:
+    """Return those of this process's settings for a tracker that belong to the run."""
+    return {key: value for key, value in os.environ.items() if value and _KEPT_VARIABLES[name].fullmatch(key)}
 
 
 def is_told_to_stay_offline(name: str) -> bool:

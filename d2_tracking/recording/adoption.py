@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..backends import kept_variables
 from ..compat import clearml_sdk
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress
@@ -13,7 +14,6 @@ from ..journal.redaction import without_credentials
 from ..plumbing.messages import warn_once
 
 _SWITCHED_OFF = TrackerSettings(extra={"mode": "disabled"})
-_WANDB_NAMING = ("WANDB_ENTITY", "WANDB_PROJECT", "WANDB_NAME", "WANDB_TAGS")
 
 
 class Adoption:
@@ -100,7 +100,7 @@ def _clearml() -> TrackerSettings:
 
 
 def _mlflow() -> TrackerSettings:
-    settings: TrackerSettings = {"extra": {"cwd": os.getcwd()}}
+    settings: TrackerSettings = {"extra": {"cwd": os.getcwd(), **kept_variables("mlflow")}}
     run_id = os.environ.get("MLFLOW_RUN_ID")  # Set by `mlflow run`, which also ends that run.
     if hasattr(mlflow := sys.modules.get("mlflow"), "active_run") and mlflow:
         settings["extra"]["uri"] = without_credentials(mlflow.get_tracking_uri())
@@ -111,7 +111,7 @@ def _mlflow() -> TrackerSettings:
 def _wandb() -> TrackerSettings:
     if (run := _wandb_run()) is None:
         # For a later `sync`, in another environment. As `name` and so on, other trackers would inherit them.
-        naming = {name: os.environ[name] for name in _WANDB_NAMING if os.environ.get(name)}
+        naming = kept_variables("wandb")
         return {"extra": naming} if naming else {}
     return {
         "id": run.id,
