@@ -53,7 +53,7 @@ class Delivery:
             for name in LANES[1:]
         ]
         self.request_seconds = self._backend.request_seconds
-        # Earlier releases uploaded from a copy, which a killed uploader left behind.
+        # What a killed uploader had made to upload from. In earlier releases that included checkpoints.
         shutil.rmtree(progress_path(folder, tracker).parent / "outgoing", ignore_errors=True)
 
     def step_points(self) -> bool:

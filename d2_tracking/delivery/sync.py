@@ -118,5 +118,7 @@ def _report(folder: RunFolder, tracker: str, outcome: int, console: Console) -> 
         )
     if outcome == ExitCode.GONE:
         console.print(f"  To deliver to a new run: {sync_command(folder)} --to {tracker} --new-run")
+    for notice in progress.memory.get("notices") or ():
+        console.print(f"  Note: {notice}.")
     for why, count in progress.refused.items():
         console.print(f"  {count} refused: {why}")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import pytest
 from PIL import Image as Picture
@@ -38,17 +39,25 @@ def everything(folder):
     size = {"width": 8, "height": 6}
     return [
         r.Origin(
-            command=["train.py", "--num-gpus", "2"], script="/code/train.py", commit="c" * 40, diff="+x"
+            command=["train.py", "--num-gpus", "2"],
+            script="/code/train.py",
+            commit="c" * 40,
+            diff="+x",
+            environment={"hosts": "node7"},
         ),
         r.Config(text="A: {B: 1}", parameters={"A.B": 1, "A.C": None}),
         r.Log(iteration=0, text="one\n\n[red]three\n"),
         r.Scalars(iteration=9, time=1000.5, values={name: n for n, name in enumerate(NAMES)}),
         r.Scalars(iteration=3, values={"loss": math.nan, "a.b": math.inf}),
-        r.Summary(values={"parameters": 7}),
+        r.Summary(values={"parameters": 7, "share": 1 / 3}),
         r.Histogram(iteration=9, name="w", edges=list(range(1, 601)), counts=[1] * 600, **histogram),
-        r.Table(iteration=9, name="t/per class", columns=["class", "AP"], rows=[[ODD, 1.5], ["=1+1", None]]),
+        r.Table(
+            iteration=9, name="t/per class", columns=["class", "AP"], rows=[[ODD, 1.50004], ["=1+1", None]]
+        ),
         r.PrecisionRecall(iteration=9, name="pr", curves=[curve]),
-        r.Confusion(iteration=9, name="mix", labels=["a", "background"], counts=[[3, 1], [2, 0]]),
+        r.Confusion(
+            iteration=9, name="mix", labels=[ODD, "background"], counts=[[3, 1], [2, 0]], threshold=0.25
+        ),
         r.Text(iteration=9, name="hang", text=ODD),
         r.Image(
             iteration=9,
@@ -93,7 +102,9 @@ def test_each_record_arrives_in_its_native_form_and_only_once(start, wandb_track
     assert next(row for row in rows if "loss" in row)["_timestamp"] == 1000.5
     assert tracker.axes(run) == dict.fromkeys(series, "iteration")
     assert (overview["name"], overview["tags"], overview["commit"]) == ("named", ["a", "b"], "c" * 40)
-    assert (overview["config"], overview["summary_metrics"]["parameters"]) == ({"A": {"B": 1, "C": None}}, 7)
+    assert overview["config"] == {"A": {"B": 1, "C": None}, "run_environment": {"hosts": "node7"}}
+    assert [overview["summary_metrics"][name] for name in ("parameters", "share")] == [7, 0.3333]
+    assert overview["state"] == "preempted"
     assert (tracker.config_text(run), files["detectron2/diff-001.patch"]) == ("A: {B: 1}", b"+x")
     origin = json.loads(files["wandb-metadata.json"])
     assert (origin["program"], origin["args"]) == ("/code/train.py", ["--num-gpus", "2"])
@@ -111,7 +122,11 @@ def test_each_record_arrives_in_its_native_form_and_only_once(start, wandb_track
     assert (sum(value("w")["values"]), value("w")["bins"][0], value("w")["bins"][-1]) == (600, 0, 600)
     assert rows_of("t/per class") == [[ODD, 1.5], ["=1+1", None]]
     assert rows_of("pr_table") == [[ODD, 1, 0.25, 0.5], [ODD, 0.5, 0.75, 0]]
-    assert ["background", "a", 2] in rows_of("mix_table")
+    assert ["background", ODD, 2] in rows_of("mix_table")
+    assert json.loads(files[value("t/per class")["path"]])["columns"] == ["class", "AP (%)"]
+    shaded = files[value("mix (shares)")["path"]].decode()
+    assert "mix (score ≥ 0.25)" in shaded and ODD not in shaded
+    assert re.findall(r"156,([\d.]+)\)[^>]*>(\d+)", shaded) == [("0.75", "3"), ("0.25", "1"), ("1.0", "2")]
     assert set(overview["rawconfig"]["_wandb"]["visualize"]) == {"pr", "mix"}
     assert b"&lt;b&gt;a|b" in files[value("hang")["path"]]
     assert [points[0][1].getpixel((0, 0)) for points in tracker.images(run).values()] == [(255, 0, 0)] * 2
@@ -133,3 +148,48 @@ def test_rows_that_the_server_refused_stay_pending(start, wandb_tracker, tmp_pat
     start.cli("sync", "out", env=wandb_tracker.env)
 
     checks.assert_whole_run_arrived(wandb_tracker, tmp_path / "out")
+
+
+def a_failure(folder):
+    Picture.new("RGB", (8, 6), "red").save(folder / "drawn.png")
+    trace = 'Traceback (most recent call last):\n  File "x.py", line 1, in f\nOSError: no disk'
+    return [
+        r.Origin(command=["train.py"], commit="c" * 40, diff="+private code", environment={"hosts": "node7"}),
+        r.Config(text="A: 1", parameters={"A": 1}),
+        r.Log(iteration=0, text="private line"),
+        r.Scalars(iteration=1, values={"machine/cpu_percent": 5, **{f"AP-{n}": n for n in range(1203)}}),
+        r.Image(iteration=1, name="private", path="drawn.png", width=8, height=6),
+        r.End(status="failed", reason=f"OSError: no disk\n\n{trace}"),
+    ]
+
+
+def test_the_users_settings_hold_or_are_named(start, wandb_tracker, tmp_path):
+    tracker = wandb_tracker
+    journal(start, tracker, tmp_path, a_failure)
+    (tmp_path / "wandb").mkdir()
+    (tmp_path / "wandb/settings").write_text(
+        "[default]\nconsole = off\nignore_globs = *.yaml,media/*/*.png\n"
+    )
+    env = {"WANDB_DISABLE_GIT": "true", "WANDB_X_DISABLE_STATS": "true", "WANDB_HOST": "cluster"}
+    env |= {"WANDB_RESUME": "never", "WANDB_RUN_GROUP": "folds"}
+    said = start.cli("sync", "out", "--to", "wandb", env=tracker.env | env).output
+
+    run = checks.only_run(tracker)
+    sent, overview = tracker.everything(run), tracker.read("overview", run)
+    assert not [text for text in (b"private code", b"private line", b"c" * 40, b"node7") if text in sent]
+    assert not [name for name in tracker.read("files", run) if name.startswith(("detectron2/", "media/"))]
+    assert (overview["group"], overview["config"]["run_environment"]) == ("folds", {"hosts": "cluster"})
+    assert set(tracker.scalars(run)) == {f"AP-{n}" for n in range(1203)}
+    assert "do not apply to a run that d2_tracking opens: resume." in said
+
+
+def test_a_failure_shows_as_one_line_and_the_account_can_forbid_code(start, wandb_tracker, tmp_path):
+    tracker = wandb_tracker
+    tracker.server.account_flags = {"code_saving_enabled": False}
+    journal(start, tracker, tmp_path, a_failure)
+    start.cli("sync", "out", "--to", "wandb", env=tracker.env)
+
+    run = checks.only_run(tracker)
+    assert tracker.status(run) == ("failed", "OSError: no disk")
+    assert tracker.log(run).startswith("private line\nRun failed: OSError: no disk\nTraceback")
+    assert b"private code" not in tracker.everything(run)

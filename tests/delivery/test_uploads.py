@@ -96,6 +96,7 @@ def hours_pass(store, monkeypatch):
         return 10_000 if upload in store.hanging else 0
 
     monkeypatch.setattr(transfer.Transfer, "silence", silence)
+    monkeypatch.setattr("d2_tracking.delivery.delivery._FILES_HEAD_START", 0)
 
 
 def finish(store, following):
@@ -125,7 +126,6 @@ def test_sync_tries_a_stuck_upload_again_and_then_says_what_is_left(store, hours
             self.assignment = assignment
 
     monkeypatch.setattr(sync, "UploaderProcess", Uploader)
-    monkeypatch.setattr("d2_tracking.delivery.delivery._FILES_HEAD_START", 0)
     store.save(b"weights")
     store.draw("later.png")
     store.journal.close(r.End(status="completed"))

@@ -59,10 +59,17 @@ def test_offline_folders_of_a_resumed_job_sync_into_one_run(start, wandb_tracker
     assert not wandb_tracker.proxy.requests
     assert pending(start) == 0
     assert not Run.open(tmp_path / "out").urls.get("wandb")
+    weights = (tmp_path / "out/model_final.pth").read_bytes()
+    assert not [
+        f
+        for f in (tmp_path / "out/tracking").rglob("*")
+        if f.is_file() and not f.is_symlink() and f.read_bytes() == weights
+    ]
     for folder in sorted((tmp_path / "out/tracking").glob("*/wandb/offline-run-*")):
         start.script("-m", "wandb", "sync", folder, env=wandb_tracker.env).wait()
     run = checks.assert_whole_run_arrived(wandb_tracker, tmp_path / "out")
     assert wandb_tracker.axes(run)["total_loss"] == "iteration"
+    assert wandb_tracker.models(run)["model_final"] == weights
 
 
 def test_offline_attempts_reach_the_server_once_by_sync_or_by_the_next_attempt(
@@ -276,3 +283,28 @@ def test_sync_names_the_run_by_the_variables_that_training_had(start, wandb_trac
     start.cli("sync", "out", env=wandb_tracker.env | {"WANDB_PROJECT": "other", "WANDB_NAME": "daytime"})
     sent = wandb_tracker.everything(checks.only_run(wandb_tracker))
     assert all(word in sent for word in (b"overnight", b"tag-a", b"tag-b"))
+
+
+def test_a_rate_limit_is_waited_out_and_a_sweeps_early_end_is_no_preemption(start, wandb_tracker, tmp_path):
+    proxy = wandb_tracker.proxy
+
+    def train(gate):
+        with d2_tracking.track(to="wandb", project="cells"):
+            toy.ToyTrainer("out", max_iter=10**6, each_step=toy.pausing(gate, 25)).fit()
+
+    job = start.function(train, wandb_tracker.env | {"WANDB_SWEEP_ID": "sweep1"})
+    job.reach(25)
+    run = checks.wait_for_point(wandb_tracker, 19)
+    (core,) = cores(job)
+    proxy.limit(lambda path, body: b"query Progress" in body)
+    wait_for(lambda: proxy.limited, "a look at the run")
+    proxy.limit(None)
+    assert core.is_running()
+    os.kill(job.pid, signal.SIGTERM)
+    job.go()
+    job.wait(128 + signal.SIGTERM)
+
+    assert not [line for line in checks.warnings(job) if "W&B" in line]
+    checks.assert_whole_run_arrived(wandb_tracker, tmp_path / "out", "stopped")
+    assert wandb_tracker.read("overview", run)["state"] == "killed"
+    assert not list(tmp_path.glob("out/tracking/*/wandb/run-*"))

@@ -5,6 +5,7 @@ import http.client
 import select
 import socket
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
@@ -29,6 +30,8 @@ class FaultyProxy:
         self.held = []  # A `HeldRequest` for each that the latest freeze has caught, oldest first.
         self.lost_replies = 0
         self.reject_credentials = False
+        self.limited = []  # (when, the path) of each request that `limit` has turned away.
+        self._limit = None
         self._lose = None
         self._holds = None
         self._thawed = threading.Event()
@@ -60,6 +63,10 @@ class FaultyProxy:
         self._holds, self.held = matches, []
         self._thawed.clear()
 
+    def limit(self, matches, seconds=1):
+        """Answer matching requests with HTTP 429, and say to wait this long. `limit(None)` ends that."""
+        self._limit = matches and (matches, seconds)
+
     def lose_reply(self, matches):
         """Let the server commit the next matching request, then hang up on the client."""
         self._lose = matches
@@ -87,6 +94,9 @@ class _Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(OSError, http.client.HTTPException):
             if proxy.reject_credentials:
                 return self._reply(401, [], b"Unauthorized")
+            if (limit := proxy._limit) and limit[0](self.path, body):
+                proxy.limited.append((time.monotonic(), self.path))
+                return self._reply(429, [("Retry-After", str(limit[1]))], b"Too Many Requests")
             secure = proxy.upstream.scheme == "https"
             server = (http.client.HTTPSConnection if secure else http.client.HTTPConnection)(
                 proxy.upstream.netloc

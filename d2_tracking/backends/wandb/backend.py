@@ -10,16 +10,19 @@ from pathlib import Path
 from PIL import UnidentifiedImageError
 
 from ...journal.folder import RunFolder
-from ...journal.records import Checkpoint, Entry, Log, Status
+from ...journal.records import Checkpoint, End, Entry, Log, Status
+from .. import display
 from ..base import Backend, Receipt, Refused, Target, Unavailable
 from . import content, names
-from .ledger import FILES, POINTS, Expected, Lane, Ledger, Seen
-from .link import ENDINGS, Link
+from .endings import ENDINGS, state_for
+from .ledger import FILES, MODELS, POINTS, Expected, Lane, Ledger, Seen
+from .link import Link
+from .offline import lasting_path
+from .pace import Pace
 from .receipts import ReadBack
 from .sessions import OwnSession, Session
 from .writing import Writing
 
-_STATES = {"completed": "finished", "failed": "failed", "stopped": "preempted"}
 _FINISH_SECONDS = 5
 
 
@@ -32,12 +35,13 @@ class WandbBackend(Backend):
         super().__init__(target)
         # Keys are never added later, as another thread may be saving them.
         blank = {"place": {}, "created": False, "state": None, "core": None, "folders": [], "log": None}
-        blank |= {"offline": False, "server_log": None}
+        blank |= {"offline": False, "server_log": None, "run_folder": None, "notices": None}
         target.memory.update(blank | target.memory)
         self._ledger = Ledger(target.memory, RunFolder(target.directory))
         self._session: Session | None = None
-        self._lock = threading.RLock()  # Rows of both lanes get their marks in the order they are written.
+        self._lock = threading.RLock()  # Rows of all lanes get their marks in the order they are written.
         self._closed = False
+        self._pace = Pace(target)
 
     def open(self) -> None:
         if self._session:
@@ -46,8 +50,10 @@ class WandbBackend(Backend):
             self._drop()
             self._closed = False
             self._ledger.rewind(POINTS)
-            self._link = Link(self.target)
-            self._read_back = ReadBack(self._link.read)
+            self._pace.restart()
+            self.target.memory["notices"] = None
+            self._link = Link(self.target, self._pace)
+            self._read_back = ReadBack(self._link)
             seen = self._link.read()
             exists = seen.state is not None
             if not self.target.adopted:  # Its offline folder is the user's to upload.
@@ -55,14 +61,14 @@ class WandbBackend(Backend):
                 self._ledger.turn_to(self._link.offline, seen)
             self._link.note_run(exists)
             if not exists:
-                self._connected()
+                self._connected(seen)
                 self._link.note_run(True)
 
     def send(self, entries: Sequence[Entry]) -> Receipt | None:
         with self._turn(POINTS) as session:
             writing = self._writing
             expected = session.call(lambda: writing.points(entries))
-        logs = [entry for entry in entries if isinstance(entry.record, Log) and expected.log_lines]
+        logs = [entry for entry in entries if isinstance(entry.record, Log | End) and expected.log_lines]
         return self._receipt(POINTS, session, expected, logs[-1] if logs else None)
 
     def upload(self, entry: Entry, file: Path) -> Receipt | None:
@@ -85,14 +91,19 @@ class WandbBackend(Backend):
         with self._turn(POINTS) as session:
             assert isinstance(session, OwnSession)
             if not adopted:
-                summary = {names.STATUS: status, names.REASON: reason}
+                summary = {names.STATUS: status, names.REASON: display.reason_line(reason)}
                 session.call(lambda: session.run.summary.update(summary))
             if status == "running":
                 return
             # Resuming sets a run running, so an adopted one is ended again as it was.
-            state = self.target.memory["state"] if adopted else _STATES[status]
-            ending = ENDINGS.get(state)
-            session.finish(*(ending or (0, False)))
+            ours = state_for(status, reason, self._link.in_sweep, session.stop_requested.is_set())
+            state = self.target.memory["state"] if adopted else ours
+            session.finish(*ENDINGS.get(state, (0, False)))
+        with self._rewinding(POINTS):
+            self._see_it_end(session, state)
+
+    def _see_it_end(self, session: Session, state: str) -> None:
+        ending = ENDINGS.get(state)
         assert session.finishing
         if session.wait(session.finishing, _FINISH_SECONDS):
             session.call(session.finishing.result)
@@ -113,16 +124,20 @@ class WandbBackend(Backend):
 
     def _upload_model(self, entry: Entry, record: Checkpoint, file: Path) -> Receipt | None:
         offline = self._link.offline
-        with self._turn(FILES) as session:
-            if self._ledger.has(FILES, entry):
-                return self._receipt(FILES, session, self._writing.mark_upload(entry))
-        artifact = session.call(lambda: content.model(record, file, session.run.id, offline), math.inf)
-        with self._turn(FILES) as session:
+        with self._turn(MODELS) as session:
+            if self._ledger.has(MODELS, entry):
+                return self._receipt(MODELS, session, self._writing.mark_upload(entry))
+        if offline:
+            file = lasting_path(file, record.fingerprint, self.target.directory / "wandb" / "checkpoints")
+        artifact = session.call(
+            lambda: content.model(record, file, session.run.id, self.target.name), math.inf
+        )
+        with self._turn(MODELS) as session:
             aliases = ["latest", f"iteration-{record.iteration}"]
             session.call(lambda: session.run.log_artifact(artifact, aliases=aliases))
             if offline:
-                return self._receipt(FILES, session, session.call(lambda: self._writing.mark_upload(entry)))
-        with self._rewinding(FILES):
+                return self._receipt(MODELS, session, session.call(lambda: self._writing.mark_upload(entry)))
+        with self._rewinding(MODELS):
             session.call(artifact.wait, math.inf)  # The server commits an artifact, and never the same twice.
         return None
 
@@ -143,7 +158,9 @@ class WandbBackend(Backend):
                 self._ledger.rewind(lane)
             raise
 
-    def _connected(self) -> Session:
+    def _connected(self, just_seen: Seen | None = None) -> Session:
+        if self._session and self._session.finishing:
+            self._pace.wait()  # Its last messages may be waiting as well.
         if session := self._session:
             try:
                 if not session.finishing:
@@ -156,7 +173,7 @@ class WandbBackend(Backend):
             self._drop()
         if self._closed:
             raise Unavailable("delivery has ended")
-        before = self._link.read()
+        before = just_seen or self._link.read()
         if self.target.adopted and not self.target.in_process:
             # A state that is no ending may be the work of an earlier, interrupted connection.
             earlier = None if before.state in ENDINGS else self.target.memory["state"]
@@ -171,17 +188,15 @@ class WandbBackend(Backend):
         return session
 
     def _begin(self, session: Session, before: Seen) -> None:
-        seen = self._link.read()
-        if isinstance(session, OwnSession) and (seen.marks, seen.log_lines) != (
-            before.marks,
-            before.log_lines,
-        ):
-            # wandb-core numbers its rows from what it found, so it would overwrite these.
-            raise Unavailable("rows of an earlier connection are still arriving")
+        if isinstance(session, OwnSession) and before.state:
+            seen = self._link.read()
+            if (seen.marks, seen.log_lines) != (before.marks, before.log_lines):
+                # wandb-core numbers its rows from what it found, so it would overwrite these.
+                raise Unavailable("rows of an earlier connection are still arriving")
         self._ledger.restart(before)
         if session.shared:
             self._ledger.keep_marks_in(session.shared.handed.setdefault(self._link.mark, {}))
-        self._writing = Writing(self.target, self._ledger, session, self._link.mark)
+        self._writing = Writing(self.target, self._ledger, session, self._link)
         self.target.save()
 
     def _drop(self) -> None:

@@ -8,10 +8,16 @@ from typing import Any
 import wandb
 
 from ...journal import records
+from .. import display
 from . import names
 
 _MOST_BUCKETS = 512
 _MOST_CHART_ROWS = 10_000  # The SDK cuts a chart's table off there, silently.
+_MATRIX_STYLE = (
+    "body{font:13px sans-serif;background:#fff;color:#000}table{border-collapse:collapse}"
+    "td,th{border:1px solid #ddd;padding:4px 8px;text-align:right;white-space:nowrap}"
+    "th[scope=col]{vertical-align:bottom;text-align:center}th span{writing-mode:vertical-rl;rotate:180deg}"
+)
 
 
 def values(record: records.Record) -> dict[str, Any]:
@@ -22,15 +28,19 @@ def values(record: records.Record) -> dict[str, Any]:
         case records.Histogram():
             return {names.series(record.name): _histogram(record)}
         case records.Table():
-            table = wandb.Table(columns=record.columns, data=record.rows, allow_mixed_types=True)
+            shown = display.table(record)
+            table = wandb.Table(columns=shown.columns, data=shown.rows, allow_mixed_types=True)
             return {names.media(record.name): table}
         case records.PrecisionRecall():
             return {names.media(record.name): _precision_recall(record)}
         case records.Confusion():
-            return {names.media(record.name): _confusion(record)}
+            shaded = _page(_shaded_matrix(record))  # W&B's own chart draws bars, and has no colours.
+            return {
+                names.media(record.name): _confusion(record),
+                names.media(f"{record.name} (shares)"): shaded,
+            }
         case records.Text():
-            page = f'<meta charset="utf-8"><pre>{html.escape(record.text)}</pre>'
-            return {names.media(record.name): wandb.Html(page, inject=False, data_is_not_path=True)}
+            return {names.media(record.name): _page(f"<pre>{html.escape(record.text)}</pre>")}
     return {}
 
 
@@ -51,13 +61,13 @@ def image(record: records.Image, file: Path, folder: Path, labels: dict[int, str
     return images
 
 
-def model(record: records.Checkpoint, file: Path, run: str, offline: bool) -> Any:
+def model(record: records.Checkpoint, file: Path, run_id: str, run_name: str) -> Any:
     metrics = {name: value for name, value in record.metrics.items() if math.isfinite(float(value))}
     metadata = {"iteration": record.iteration, "classes": record.classes, "metrics": metrics}
-    artifact = wandb.Artifact(names.artifact(run, record.name), type="model", metadata=metadata)
-    # "mutable" makes a copy, which `wandb sync` needs long after `file` is gone.
-    policy = "mutable" if offline else "immutable"
-    artifact.add_file(str(file), name=Path(record.path).name, skip_cache=True, policy=policy)
+    description = display.model_name(run_name, record.name)
+    artifact = wandb.Artifact(names.artifact(run_id, record.name), "model", description, metadata)
+    # By default the SDK would make two copies: one to upload from, and one for its cache.
+    artifact.add_file(str(file), name=Path(record.path).name, skip_cache=True, policy="immutable")
     if record.config:
         with artifact.new_file("config.yaml", encoding="utf-8") as config:
             config.write(record.config)
@@ -101,7 +111,7 @@ def _precision_recall(record: records.PrecisionRecall) -> Any:
     rows = []
     for curve in record.curves:
         points = [
-            [curve["label"], tp / (tp + fp), tp / curve["positives"], threshold]
+            [curve["label"], *map(display.rounded, (tp / (tp + fp), tp / curve["positives"], threshold))]
             for threshold, tp, fp in zip(curve["thresholds"], curve["tp"], curve["fp"], strict=True)
             if tp + fp and curve["positives"]
         ][::-1]
@@ -131,5 +141,25 @@ def _confusion(record: records.Confusion) -> Any:
         "wandb/confusion_matrix/v1",
         wandb.Table(columns=columns, data=[list(cell) for cell in cells[:_MOST_CHART_ROWS]]),
         {column: column for column in columns},
-        {"title": record.name},
+        {"title": display.confusion_title(record)},
     )
+
+
+def _page(body: str) -> Any:
+    return wandb.Html(f'<meta charset="utf-8">{body}', inject=False, data_is_not_path=True)
+
+
+def _shaded_matrix(record: records.Confusion) -> str:
+    labels = [html.escape(label) for label in record.labels]
+    rows = [
+        "<tr><td>true ↓ predicted →" + "".join(f'<th scope="col"><span>{label}</span>' for label in labels)
+    ]
+    for label, counts, shares in zip(labels, record.counts, display.row_shares(record), strict=True):
+        rows.append(f'<tr><th scope="row">{label}' + "".join(map(_shaded_cell, counts, shares)))
+    caption = f"{html.escape(display.confusion_title(record))}. Colour: share of the row."
+    return f"<style>{_MATRIX_STYLE}</style><p>{caption}</p><table>{''.join(rows)}</table>"
+
+
+def _shaded_cell(count: int, share: float) -> str:
+    style = f"background:rgba(8,81,156,{share});color:{'#fff' if share > 0.55 else '#000'}"
+    return f'<td title="{share:.1%}" style="{style}">{count}' if count else "<td>"

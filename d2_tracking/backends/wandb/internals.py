@@ -23,6 +23,13 @@ def settings() -> Any:
     return wandb_setup.singleton().settings
 
 
+def settings_from(variables: dict[str, str]) -> Any:
+    """Return the settings that these environment variables alone would give."""
+    found = wandb.Settings()
+    found.update_from_env_vars(variables)
+    return found
+
+
 def find_login(host: str) -> bool:
     """Put the login in `settings`. `wandb.login` would start wandb-core, and wait for the server."""
     return wbauth.authenticate_session(host=host, source="d2_tracking", prompt=False) is not None

@@ -1,6 +1,6 @@
 """Which entries W&B has, and which are on their way.
 
-W&B acknowledges nothing, so each history row carries how far both lanes have come in every segment.
+W&B acknowledges nothing, so each history row carries how far the lanes have come in every segment.
 The last of our rows that can be read back therefore says what is there.
 """
 
@@ -10,9 +10,10 @@ from typing import Any, Literal
 from ...journal.folder import RunFolder
 from ...journal.records import Entry
 
-Lane = Literal["p", "f"]
+Lane = Literal["p", "f", "m"]
 POINTS: Lane = "p"
-FILES: Lane = "f"
+FILES: Lane = "f"  # Images.
+MODELS: Lane = "m"
 Marks = dict[str, int]  # Offsets, by lane and segment.
 
 

@@ -1,7 +1,9 @@
 """Where a run lives, and how the SDK is set up to reach it."""
 
 import os
+import shutil
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -11,10 +13,13 @@ from wandb.errors import AuthenticationError
 
 from ...journal.folder import RunFolder
 from .. import WANDB_OFFLINE_MODES
-from ..base import DEFAULT_PROJECT, Gone, Target, Unavailable
+from ..base import DEFAULT_PROJECT, Busy, Gone, Target, Unavailable
 from . import internals, names
+from .endings import ENDINGS
 from .ledger import Seen
 from .offline import Folders
+from .pace import Pace
+from .preferences import Preferences, not_applied
 from .server import Server
 from .sessions import OwnSession, Session, UsersSession, end_leftover
 
@@ -32,23 +37,35 @@ _NOT_ABOUT_US = {
     "x_disable_machine_info": True,
     "x_save_requirements": False,
 }
+_IDLE_SECONDS = 20  # Longer than the gap between two looks for receipts, which show the server's health too.
 
 
 class Link:
     """Made anew for each `open`, so that a login made meanwhile is found."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, pace: Pace) -> None:
+        self.pace = pace
         self._target = target
         self._users: UsersSession | None = None
         self.mark = names.mark(target.key)
         if target.in_process:
             run = _users_run(target)
-            self._users = UsersSession(self.read, run)
+            self._users = UsersSession(self._watch, run)
             self._users.check()
             settings = run.settings
         else:
             settings = _own_settings(target)
+        self.preferences = Preferences(target, settings)  # Before anything can fail: `sync` may need them.
         self.offline = settings.mode in WANDB_OFFLINE_MODES
+        self.in_sweep = bool(settings.sweep_id or target.extra.get("WANDB_SWEEP_ID"))
+        self.git = settings.git_commit, settings.git_remote_url  # None unless the user has set them.
+        if not target.adopted and (unheeded := not_applied(settings)):
+            target.memory["notices"] = [
+                f"these settings do not apply to a run that d2_tracking opens: {', '.join(unheeded)}. "
+                "To have them, call wandb.init yourself before training"
+            ]
+        if not target.in_process:
+            _log_in(settings)
         self._id = target.id or settings.run_id or names.run_id(target.key)
         known = target.memory["place"] | {key: value for key, value in target.extra.items() if value}
         self._entity = known.get("entity") or known.get("WANDB_ENTITY") or settings.entity
@@ -64,11 +81,32 @@ class Link:
             folders = [Path(self._root, "wandb"), *map(Path, target.memory["folders"])]
             self.store = Folders(folders, self._id, self.mark)
         else:
-            self.store = Server(settings, self._entity, self._project, self._id, self.mark)
-            self._entity = self.store.entity
+            self.store = Server(settings, pace, self._project, self._id, self.mark)
+            self._consult_account(self.store)
 
-    def read(self, files: Collection[str] = ()) -> Seen:
-        seen = self.store.read(files)
+    def read(self) -> Seen:
+        return self._checked(self.store.read())
+
+    def glance(self, files: Collection[str] = ()) -> Seen:
+        return self._checked(self.store.glance(files))
+
+    def _watch(self) -> None:
+        """Raise `Unavailable` if the server has failed, as far as the pace allows finding that out."""
+        if self.pace.is_due(_IDLE_SECONDS):
+            with suppress(Busy):
+                self.glance()
+
+    def _consult_account(self, server: Server) -> None:
+        if not (self._entity and self._target.adopted):
+            default, may_save_code = server.account()
+            self._entity = self._entity or default
+            if not may_save_code:
+                self.preferences.withhold("code")
+        if not self._entity:
+            raise Unavailable("the account has no default entity. Set WANDB_ENTITY")
+        server.choose_entity(self._entity)
+
+    def _checked(self, seen: Seen) -> Seen:
         if seen.state is None and self._target.memory["created"] and not self.offline:
             raise Gone(f"run {self._id} was deleted, or this login cannot see it")
         return seen
@@ -86,12 +124,15 @@ class Link:
             return self._users
         if self._target.memory["core"]:
             end_leftover(*self._target.memory["core"])
+        if leftover := self._target.memory["run_folder"]:  # Of an uploader that was killed.
+            shutil.rmtree(Path(self._root, "wandb", leftover), ignore_errors=True)
         earlier = self.store.sdk_config() if seen.state else {}
-        session = OwnSession(self.read)
+        session = OwnSession(self._watch)
         try:
             session.start(**self._run_settings(seen))
             assert session.core
             self._target.memory["core"] = [session.core.pid, session.core.create_time()]
+            self._target.memory["run_folder"] = None if self.offline else Path(session.run.dir).parent.name
             session.call(lambda: internals.restore(session.run, earlier))
         except BaseException as error:
             session.drop()
@@ -106,6 +147,8 @@ class Link:
         shared = internals.settings()
         shared.entity, shared.project, shared.run_id = self._entity, self._project, self._id
         shared.program = shared.program_abspath = shared.program_relpath = None
+        shared.fork_from = shared.resume_from = shared.code_dir = None
+        shared.sync_tensorboard = shared.capture_loggers = None
         if seen.state or target.adopted:
             shared.run_name = shared.run_tags = shared.run_notes = None  # They may have been edited since.
         else:
@@ -114,24 +157,25 @@ class Link:
             shared.run_name = chosen or target.extra.get("WANDB_NAME") or shared.run_name or target.name
             tags = target.tags or [tag for tag in target.extra.get("WANDB_TAGS", "").split(",") if tag]
             shared.run_tags = names.tags(tags) or shared.run_tags
+            trained_with = internals.settings_from(target.extra)
+            for name in ("run_group", "run_job_type", "run_notes"):
+                setattr(shared, name, getattr(trained_with, name) or getattr(shared, name))
         return _NOT_ABOUT_US | {
             "root_dir": self._root,
             "resume": "allow",
             "reinit": "create_new",
             "silent": True,
+            "mode": "offline" if self.offline else "online",
+            "allow_media_symlink": True,  # With the next, images are hard links and take no room.
             "symlink": False,
             "use_dot_wandb": False,
             "console_multipart": True,  # Or each resume would replace the log's file.
-            "init_timeout": 10,
+            "init_timeout": _chosen(shared, "init_timeout", 10),
             "x_update_finish_state": not target.adopted or target.memory["state"] in ENDINGS,
             "x_skip_transaction_log": not self.offline,
-            "x_file_transfer_retry_max": 2,
-            "x_file_transfer_retry_wait_min_seconds": 0.5,
+            "x_file_transfer_retry_max": _chosen(shared, "x_file_transfer_retry_max", 2),
+            "x_file_transfer_retry_wait_min_seconds": shared.x_file_transfer_retry_wait_min_seconds or 0.5,
         }
-
-
-# The exit code that gives a run each of these states, and whether pre-emption is announced first.
-ENDINGS = {"finished": (0, False), "failed": (1, False), "preempted": (1, True), "killed": (255, False)}
 
 
 def _users_run(target: Target) -> Any:
@@ -148,7 +192,16 @@ def _own_settings(target: Target) -> Any:
         for variable, folder in (("WANDB_DATA_DIR", "data"), ("WANDB_CACHE_DIR", "cache")):
             os.environ.setdefault(variable, str(target.directory / "wandb" / folder))
     internals.forget_core()
-    settings = internals.settings()
+    return internals.settings()
+
+
+def _chosen(settings: Any, name: str, ours: float) -> float:
+    """Return the user's value of a setting, or ours if that is still the SDK's default."""
+    value: float = getattr(settings, name)
+    return ours if value == getattr(wandb.Settings(), name) else value
+
+
+def _log_in(settings: Any) -> None:
     if settings.mode == "disabled":
         raise Unavailable("it is switched off. Unset WANDB_MODE=disabled, or run `wandb enabled`")
     try:
@@ -156,4 +209,3 @@ def _own_settings(target: Target) -> Any:
             raise Unavailable("not logged in. Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline")
     except AuthenticationError as error:
         raise Unavailable(f"the credentials are not valid ({error}). Correct WANDB_API_KEY") from error
-    return settings

@@ -8,6 +8,7 @@ AXIS = "iteration"
 ADOPTED_AXIS = "detectron2/iteration"
 STATUS = "detectron2/status"
 REASON = "detectron2/reason"
+ENVIRONMENT = "run_environment"  # In the config.
 
 _ESCAPE = "series/"
 _MOST_FILE_BYTES = 150  # A media key becomes part of a file's name.

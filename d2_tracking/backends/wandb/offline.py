@@ -2,9 +2,11 @@
 
 import glob
 import json
+import shutil
 import struct
 import threading
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,19 @@ _CHUNK = struct.Struct("<IHB")  # Checksum, length and kind, as in LevelDB's log
 _WHOLE, _LAST = 1, 4
 
 
+def lasting_path(file: Path, fingerprint: str, links: Path) -> Path:
+    """Return a path by which `wandb sync` finds this save of a checkpoint, and never a later one.
+
+    A copy would take room that training may need. So it is a link, which the next save of that name removes.
+    """
+    with suppress(OSError):  # Not every file system has links.
+        shutil.rmtree(folder := links / file.name, ignore_errors=True)
+        folder.mkdir(parents=True)
+        (link := folder / fingerprint[-16:]).symlink_to(file.resolve())
+        return link
+    return file
+
+
 class Folders:
     """Each time a run is opened offline, the SDK starts another folder for it."""
 
@@ -31,7 +46,10 @@ class Folders:
         self._seen = Seen()
         self._axes: dict[str, str] = {}
 
-    def read(self, files: Collection[str] = ()) -> Seen:
+    def read(self) -> Seen:
+        return self.glance()
+
+    def glance(self, files: Collection[str] = ()) -> Seen:
         paths = {path for directory in self._directories for path in directory.glob(self._pattern)}
         with self._lock:
             for path in sorted(paths, key=lambda path: path.parent.name):
@@ -39,6 +57,9 @@ class Folders:
                     self._note(internals.parse_record(data))
             # A file is in its folder before the row or the stamp that follows it is.
             return replace(self._seen, files=set(files))
+
+    def check_stream(self) -> None:
+        """No server limits what is written to a folder."""
 
     def sdk_config(self) -> dict[str, Any]:
         return {"m": [{"1": name, "4": axis} for name, axis in self._axes.items()]}

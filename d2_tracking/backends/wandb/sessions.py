@@ -90,7 +90,7 @@ class OwnSession(Session):
         atexit.register(self.drop)
         # By default the Stop button of W&B's interface raises KeyboardInterrupt in this process.
         options = wandb.Settings(stop_fn=self.stop_requested.set, **settings)
-        self.run = self.call(lambda: wandb.init(settings=options))
+        self.run = self.call(lambda: wandb.init(settings=options), max(_CALL_SECONDS, options.init_timeout))
 
     def finish(self, exit_code: int, preempted: bool) -> None:
         """Begin to flush and end the run. That lasts as long as its uploads do."""

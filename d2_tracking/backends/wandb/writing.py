@@ -1,15 +1,20 @@
 """Handing entries to the SDK, and noting what must then be read back."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from ...journal import records
 from ...journal.records import Entry
+from ...journal.redaction import without_credentials
+from .. import display
 from ..base import Target
 from . import content, internals, names
-from .ledger import FILES, POINTS, Expected, Lane, Ledger
+from .ledger import FILES, MODELS, POINTS, Expected, Lane, Ledger
+from .link import Link
 from .sessions import Session
 
 # What the SDK raises for data that it cannot represent.
@@ -17,15 +22,17 @@ _BAD_DATA = (ValueError, TypeError)
 
 
 class Writing:
-    def __init__(self, target: Target, ledger: Ledger, session: Session, mark: str) -> None:
+    def __init__(self, target: Target, ledger: Ledger, session: Session, link: Link) -> None:
         self._target = target
         self._ledger = ledger
         self._session = session
         self._run = session.run
-        self._mark = mark
+        self._link = link
+        self._mark = link.mark
         self._axis = names.ADOPTED_AXIS if target.adopted else names.AXIS
         self._labels: dict[str, dict[int, str]] = {}
         self._config_changed = False
+        self._globs = self._run.settings.ignore_globs
 
     def points(self, entries: Sequence[Entry]) -> Expected:
         expected = Expected()
@@ -53,15 +60,17 @@ class Writing:
 
     def mark_upload(self, entry: Entry) -> Expected:
         expected = Expected()
-        self._add_row(FILES, entry, {}, expected)
+        self._add_row(MODELS, entry, {}, expected)
         return expected
 
     def _write(self, entry: Entry, expected: Expected) -> dict[str, Any] | None:
         """Returns the entry's part of a row. An empty one only vouches for what went before it."""
-        record = entry.record
+        privacy = self._link.preferences.of(entry.segment)
+        record = privacy.applied_to(self._with_given_git(entry.record))
+        has_log = not self._target.adopted and "log" not in privacy.withheld  # W&B captures the user's own.
         match record:
             case records.Summary():
-                self._run.summary.update({names.series(name): v for name, v in record.values.items()})
+                self._run.summary.update({names.series(k): v for k, v in display.summary(record).items()})
                 return {}
             case records.End() if self._session.shared:
                 self._session.shared.release()
@@ -72,15 +81,17 @@ class Writing:
                     {"detectron2": tree} if self._target.adopted else tree, allow_val_change=True
                 )
                 self._config_changed = True
-                self._save(f"detectron2/config-{entry.segment:03}.yaml", record.text, expected)
-            case records.Origin() if not self._target.adopted:
-                internals.set_origin(self._run, record)
-                self._config_changed = True
-                self._save(f"detectron2/diff-{entry.segment:03}.patch", record.diff, expected)
-            case records.Log() if not self._target.adopted:  # W&B captures the user's console itself.
-                if lines := self._ledger.new_lines(entry, record.text):
-                    self._run.write_logs("".join(line + "\n" for line in lines))
-                expected.log_lines = self._ledger.log_lines
+                if not privacy.ignores(path := f"detectron2/config-{entry.segment:03}.yaml", "config.yaml"):
+                    self._save(path, record.text, expected)
+            case records.Origin():
+                self._describe(record)
+                path = f"detectron2/diff-{entry.segment:03}.patch"
+                if not self._target.adopted and not privacy.ignores(path, "diff.patch"):
+                    self._save(path, record.diff, expected)
+            case records.Log() if has_log:
+                self._log(entry, record.text, expected)
+            case records.End() if has_log and display.reason_details(record.reason):
+                self._log(entry, display.ending(record.status, record.reason), expected)
             case records.Event() if values := content.values(record):
                 if isinstance(record, records.Scalars):
                     return self._on_axis(values, record.iteration)
@@ -88,11 +99,34 @@ class Writing:
                 return self._bind(values, record.iteration, expected)
         return None
 
+    def _with_given_git(self, record: records.Record) -> records.Record:
+        if not isinstance(record, records.Origin):
+            return record
+        commit, repository = self._link.git
+        repository = without_credentials(repository) if repository else record.repository
+        return replace(record, commit=commit or record.commit, repository=repository)
+
+    def _describe(self, origin: records.Origin) -> None:
+        if not self._target.adopted:
+            internals.set_origin(self._run, origin)
+        if origin.environment:  # In the config, by which the table of runs can filter and group.
+            self._run.config.update({names.ENVIRONMENT: origin.environment}, allow_val_change=True)
+        self._config_changed = True
+
+    def _log(self, entry: Entry, text: str, expected: Expected) -> None:
+        if lines := self._ledger.new_lines(entry, text):
+            self._run.write_logs("".join(line + "\n" for line in lines))
+        expected.log_lines = self._ledger.log_lines
+
     def _bind(self, values: dict[str, Any], iteration: int, expected: Expected) -> dict[str, Any]:
         """Also for a row that the server has: its files travel apart from it, and may have been lost."""
         bound = internals.bind(self._run, values, iteration)
-        expected.files.update(internals.paths(bound))
+        expected.files.update(path for path in internals.paths(bound) if not self._is_ignored(path))
         return self._on_axis(bound, iteration)
+
+    def _is_ignored(self, path: str) -> bool:
+        """Return whether wandb-core leaves a file out. For it, `*` stops at a slash."""
+        return any(glob.count("/") == path.count("/") and fnmatchcase(path, glob) for glob in self._globs)
 
     def _on_axis(self, values: dict[str, Any], iteration: int) -> dict[str, Any]:
         # One by one: a wildcard would take the user's own series along.

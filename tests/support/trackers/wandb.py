@@ -13,7 +13,7 @@ from tests.support.wandb_server.reader import Reader, private_home
 
 from .base import TrackerUnderTest
 
-_STATUSES = {"finished": "completed", "preempted": "stopped"}
+_STATUSES = {"finished": "completed", "preempted": "stopped", "killed": "stopped"}
 
 
 class WandbUnderTest(TrackerUnderTest):

@@ -74,7 +74,7 @@ def serve():
 
 
 def _overview(run):
-    names = ("name", "state", "tags", "commit", "config", "rawconfig", "summary_metrics", "url")
+    names = ("name", "state", "tags", "group", "commit", "config", "rawconfig", "summary_metrics", "url")
     return {name: getattr(run, name) for name in names}
 
 

@@ -33,8 +33,8 @@ class RunOperations:
     """Methods are named for the operations. Needs `store` and `files_url`."""
 
     def Viewer(self, query, variables):
-        viewer = {"id": "1", "entity": ENTITY, "username": ENTITY, "name": ENTITY, "email": "", "flags": "{}"}
-        return {"viewer": viewer | {"teams": connection([])}}
+        viewer = {"id": "1", "entity": ENTITY, "username": ENTITY, "name": ENTITY, "email": ""}
+        return {"viewer": viewer | {"flags": json.dumps(self.account_flags), "teams": connection([])}}
 
     def ServerFeaturesQuery(self, query, variables):
         return {"serverInfo": {"features": []}}

@@ -22,6 +22,7 @@ class WandbServer(RunOperations, ArtifactOperations):
         self.resuming = set()
         self.unknown = []  # Requests that the stand-in could not answer.
         self.refuse_stream = False
+        self.account_flags = {}
         self._lock = threading.Lock()
         self._http = _Server(("127.0.0.1", 0), _Handler)
         self._http.standin = self

@@ -49,7 +49,8 @@ class StoredRun:
             self.preempting, self.state = True, "preempting"
         if request.get("complete"):
             self.exit_code = code = request["exitcode"]
-            self.state = "finished" if code == 0 else "preempted" if self.preempting else "failed"
+            unfinished = "preempted" if self.preempting else "killed" if code == 255 else "failed"
+            self.state = unfinished if code else "finished"
         return {"exitcode": None, "limits": {}, "stopped": self.stop_requested}
 
 
