@@ -1,4 +1,4 @@
-"""Pictures of what MLflow has no chart for. matplotlib comes with the SDK."""
+"""Pictures of what a tracker has no chart for. Import this late: matplotlib is slow to load."""
 
 import math
 import warnings
@@ -7,10 +7,11 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
-from ...journal.records import Confusion, Curve, Histogram, PrecisionRecall
-from ..base import Refused
-from . import names
+from ..journal.records import Confusion, Curve, Histogram, PrecisionRecall
+from . import display
+from .base import Refused
 
 _MOST_NAMED_CURVES = 10
 _MOST_CURVES = 200
@@ -25,7 +26,8 @@ def draw(record: Histogram | PrecisionRecall | Confusion) -> bytes:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(6.4, 6.4), layout="constrained")
-        figure.suptitle(f"{_label(record.name, 50)}\niteration {record.iteration}")
+        title = display.confusion_title(record) if isinstance(record, Confusion) else record.name
+        figure.suptitle(f"{_label(title, 56)}\niteration {record.iteration}")
         try:
             if isinstance(record, Histogram):
                 _histogram(figure.subplots(), record)
@@ -40,7 +42,7 @@ def draw(record: Histogram | PrecisionRecall | Confusion) -> bytes:
 
 
 def _label(text: str, longest: int = 24) -> str:
-    return names.value(" ".join(text.split()), longest)
+    return display.shortened(" ".join(text.replace("\0", "").split()), longest)
 
 
 def _histogram(axes: Any, record: Histogram) -> None:
@@ -81,10 +83,11 @@ def _confusion(axes: Any, record: Confusion) -> None:
     classes = range(len(record.labels) - 1)
     totals = [sum(row) for row in record.counts]
     shown = [*sorted(sorted(classes, key=lambda index: -totals[index])[:_MOST_CLASSES]), len(classes)]
-    # Shaded by the share of each row, or a rare class's mistakes would be invisible.
-    shares = [[record.counts[true][found] / (totals[true] or 1) for found in shown] for true in shown]
-    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-    size = min(14, 130 / len(shown))
+    whole = display.row_shares(record)
+    shares = [[whole[true][found] for found in shown] for true in shown]
+    cells = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    axes.figure.colorbar(cells, label="share of the row", format=PercentFormatter(1), aspect=40, pad=0.02)
+    size = min(14, 115 / len(shown))
     for y, true in enumerate(shown):
         for x, found in enumerate(shown):
             if count := record.counts[true][found]:

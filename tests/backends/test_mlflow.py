@@ -52,7 +52,7 @@ def test_scalars_arrive_once_under_distinct_names_and_never_as_huge_numbers(rig)
 
 def test_a_later_summary_replaces_an_earlier_one(rig):
     rig.open().send(
-        entries(r.Summary(time=1, values={"AP_last": 9}), r.Summary(time=2, values={"AP_last": 5}))
+        entries(r.Summary(time=1, values={"AP_last": 9}), r.Summary(time=2, values={"AP_last": 5.00004}))
     )
     assert rig.tracker.client.get_run(rig.target.id).data.metrics == {"AP_last": 5}
 
@@ -113,7 +113,7 @@ def test_reports_become_tables_pictures_and_files(rig):
             iteration=9,
             name="val/per class",
             columns=["class", "AP"],
-            rows=[[labels[0], math.nan], ["=1+1", 2.5]],
+            rows=[[labels[0], math.nan], ["=1+1", 2.50004]],
         ),
         r.PrecisionRecall(iteration=9, name="val/PR", curves=[{"label": label, **curve} for label in labels]),
         r.Confusion(iteration=9, name="val/confusion", labels=labels, counts=[[5, 0, 0, 1], *[[0] * 4] * 3]),
@@ -139,6 +139,7 @@ def test_reports_become_tables_pictures_and_files(rig):
         item["path"]: json.loads(files[item["path"]]) for item in json.loads(tags["mlflow.loggedArtifacts"])
     }
     assert tables["tables/val/per class/0000009.json"]["data"] == [[labels[0], None], ["=1+1", 2.5]]
+    assert tables["tables/val/per class/0000009.json"]["columns"] == ["class", "AP (%)"]
     assert tables["tables/val/confusion/0000009.json"]["data"][1] == [labels[0], "background", 1]
     assert [text for path, text in files.items() if path.startswith("reports/")] == [b"rank 1 <waits>"]
     assert (tags["mlflow.source.name"], tags["mlflow.source.git.commit"]) == ("/x/train.py", "abc")
@@ -226,3 +227,39 @@ def test_an_adopted_run_keeps_what_its_user_set(rig):
         "own.py",
     )
     assert run.data.params == {"SEED": "mine", "SEED - attempt 1": "1"}
+
+
+def test_runs_can_be_found_by_where_their_latest_attempt_ran(rig):
+    backend = rig.open()
+    attempts = [{"hosts": "node1", "scheduler_job": "77"}, {"hosts": "node2", "torch": "2.4"}]
+    for segment, environment in enumerate(attempts, 1):
+        backend.send(entries(r.Origin(command=[], environment=environment), segment=segment))
+    client = rig.tracker.client
+    experiment = client.get_run(rig.target.id).info.experiment_id
+    (run,) = client.search_runs([experiment], "tags.`run_environment.hosts` = 'node2'")
+    assert {k.partition(".")[2]: v for k, v in run.data.tags.items() if "environment" in k} == attempts[1]
+
+
+def test_a_failure_leads_with_its_useful_line_and_its_traceback_ends_the_log(rig):
+    first = "KeyError: Caught KeyError in DataLoader worker process 1."
+    reason = f'{first}\n\nTraceback (most recent call last):\n  File "m.py", line 3, in f\nKeyError: 7\n'
+    backend = rig.open()
+    backend.send(entries(r.Log(iteration=0, text="line"), r.End(status="failed", reason=reason)))
+    backend.set_status("failed", reason)
+    useful = "KeyError: 7 (in DataLoader worker process 1)\n"
+    assert rig.tracker.status(rig.target.id)[1].startswith(useful)
+    assert rig.tracker.log(rig.target.id).startswith(f"line\nRun failed: {useful}Traceback")
+
+
+def test_the_users_settings_hold_or_are_named(rig, monkeypatch):
+    monkeypatch.setenv("MLFLOW_RUN_CONTEXT", json.dumps({"team": "vision", "mlflow.source.name": "given"}))
+    monkeypatch.setenv("MLFLOW_TRUNCATE_LONG_VALUES", "false")
+    rig.target.extra["MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING"] = "false"  # As training had it.
+    classes = {f"AP-{number}": number for number in range(1203)}
+    scalars = r.Scalars(iteration=1, values={"machine/cpu_percent": 3, **classes})
+    rig.open().send(entries(r.Origin(command=[], script="train.py", commit="abc"), scalars))
+    data = rig.tracker.client.get_run(rig.target.id).data
+    assert (data.tags["team"], data.tags["mlflow.source.name"]) == ("vision", "given")
+    assert (data.tags["mlflow.source.git.commit"], data.metrics) == ("abc", classes)
+    (notice,) = rig.target.memory["notices"]
+    assert "MLFLOW_TRUNCATE_LONG_VALUES does not apply" in notice

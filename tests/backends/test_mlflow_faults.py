@@ -1,5 +1,6 @@
 """The MLflow backend when its server, store or credentials fail."""
 
+import shlex
 import shutil
 
 import pytest
@@ -76,15 +77,18 @@ def test_a_wrong_address_in_the_script_can_be_corrected_for_sync(rig):
     assert rig.tracker.runs() == [rig.target.id]
 
 
-def test_scalars_flow_while_the_artifact_store_hangs(rig):
+def test_scalars_flow_while_the_artifact_store_hangs(rig, monkeypatch):
+    monkeypatch.setattr("d2_tracking.backends.mlflow.outbox._SILENT_SECONDS", 0)
     backend = rig.open()
     rig.tracker.proxy.freeze(lambda path, body: "mlflow-artifacts" in path)
     backend.send(entries(r.Log(iteration=0, text="one\n")))
     wait_for(lambda: any("mlflow-artifacts" in path for path in rig.tracker.proxy.requests), "an upload")
     backend.send(entries(r.Log(iteration=1, text="two\n"), r.Scalars(iteration=1, values={"a": 2})))
     assert rig.tracker.scalars(rig.target.id) == {"a": [(1, 2)]}
+    assert backend.trouble().startswith("the upload of attempt-001/log-001.txt is stuck")
     rig.tracker.proxy.up()
     backend.set_status("completed", "")
+    assert backend.trouble() is None
     assert rig.tracker.log(rig.target.id) == "one\ntwo\n"
 
 
@@ -129,6 +133,8 @@ def test_the_default_store_is_in_the_jobs_directory_wherever_sync_runs(rig, tmp_
     local = MLflowUnderTest(f"sqlite:///{job}/mlflow.db")
     assert local.runs("detectron2") == [rig.target.id]
     assert (local.scalars(rig.target.id), local.log(rig.target.id)) == ({"a": [(1, 2)]}, "line\n")
+    command = ["mlflow", "ui", "--backend-store-uri", f"sqlite:///{job}/mlflow.db"]
+    assert shlex.split(rig.target.url, comments=True) == command
     assert list(job.glob("mlruns/**/log-001.txt")) and not list(elsewhere.iterdir())
     moved = shutil.move(job, tmp_path / "moved")
     monkeypatch.chdir(moved)
@@ -138,3 +144,23 @@ def test_the_default_store_is_in_the_jobs_directory_wherever_sync_runs(rig, tmp_
     shutil.rmtree(moved)
     with pytest.raises(Gone, match="another machine"):
         rig.open()
+
+
+def test_mlflow_skinny_without_a_server_is_named_with_its_cure(rig, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    monkeypatch.setattr("d2_tracking.backends.mlflow.runs.find_spec", lambda name: None)
+    with pytest.raises(Unavailable, match="mlflow-skinny .*pip install mlflow.*MLFLOW_TRACKING_URI"):
+        rig.open()
+
+
+def test_databricks_needs_a_path_which_a_later_sync_can_give(rig, mlflow_server, monkeypatch):
+    """Databricks speaks the same API, so the SDK is pointed at our own server as a workspace."""
+    variables = {"MLFLOW_TRACKING_URI": "databricks", "MLFLOW_ENABLE_DB_SDK": "false"}
+    for name, value in (variables | {"DATABRICKS_HOST": mlflow_server.url, "DATABRICKS_TOKEN": "t"}).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(Unavailable, match="workspace path.*/Users/.*MLFLOW_EXPERIMENT_NAME"):
+        rig.open()
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", path := f"/Users/me/{rig.tracker.project}")
+    rig.open()
+    assert rig.tracker.runs(path) == [rig.target.id]
+    assert rig.target.url.startswith(f"{mlflow_server.url}/ml/experiments/")

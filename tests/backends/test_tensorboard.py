@@ -13,6 +13,7 @@ from d2_tracking.delivery.delivery import Delivery
 from d2_tracking.journal import records as r
 from d2_tracking.journal.appender import Appender
 from d2_tracking.journal.folder import RunFolder
+from tests.support.trackers.tensorboard import TensorBoardUnderTest
 from tests.support.waiting import wait_for
 
 ODD = ["<b>a|b</b>", "[red](x)", "=1+1", "_target_", "*a* `b`"]
@@ -82,3 +83,34 @@ def test_a_running_tensorboard_follows_a_resume_and_a_late_evaluation(start, tmp
         35,
         30,
     ]
+
+
+def test_hparams_hold_the_config_and_where_the_latest_attempt_ran(tmp_path):
+    folder, board = RunFolder.new(tmp_path / "tracking"), TensorBoardUnderTest(tmp_path)
+    first = r.Origin(command=["a.py"], environment={"hosts": "node1", "scheduler_job": "77"})
+    deliver(folder, r.Start(), r.Config(text="", parameters={"ITER": 20}), *scalars("loss", (19, 3)), first)
+    second = r.Origin(command=["a.py"], environment={"hosts": "node2"})
+    deliver(folder, r.Start(iteration=20, rewind=20), second, r.Config(text="", parameters={"ITER": 40}))
+    assert board.parameters(folder.id) == {"ITER": "40", "run_environment.hosts": "node2"}
+    assert "hosts: node2" in board.texts(folder.id)["run/origin"][-1]
+    assert board.scalars(folder.id) == {"loss": [(19, 3)]}
+
+
+def test_tables_are_rounded_and_a_confusion_matrix_is_shaded_by_row(tmp_path):
+    folder, board = RunFolder.new(tmp_path / "tracking"), TensorBoardUnderTest(tmp_path)
+    counts = [[9000, 0, 0], [0, 2, 0], [0, 0, 0]]
+    deliver(
+        folder,
+        r.Start(),
+        r.Table(iteration=1, name="v/bbox/per class", columns=["AP", "area"], rows=[[100 / 3, 123456.7]]),
+        r.Confusion(iteration=1, name="mix", labels=["many", "few", "none"], counts=counts, threshold=0.5),
+        r.Scalars(iteration=1, values={f"AP-{number}": number for number in range(1203)}),
+    )
+    texts = board.texts(folder.id)
+    assert texts["v/bbox/per class"] == ["| AP (%) | area |\n| --- | --- |\n| 33.33 | 123457 |"]
+    assert texts["mix"][0].startswith("mix (score ≥ 0.5)") and "| few | 0 | 2 | 0 |" in texts["mix"][0]
+    assert len(board.scalars(folder.id)) == 1203
+    ((_, picture),) = board.images(folder.id)["mix (shares)"]
+    colours = sorted(picture.convert("RGB").getcolors(1 << 20), reverse=True)
+    (empty, _), (full, _) = [pair for pair in colours if pair[1] != (255, 255, 255)][:2]
+    assert full / empty == pytest.approx(2 / 7, rel=0.1), "both classes' cells are as dark as can be"

@@ -5,7 +5,7 @@ import os
 # Before the SDK is imported. Only an uploader gets here, so the user's own calls keep their settings.
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
-os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"  # The default backs off for four minutes.
+os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # The default backs off for four minutes.
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "60")
 
 from .backend import MLflowBackend

@@ -12,6 +12,7 @@ import PIL.Image
 from mlflow import MlflowClient
 
 from ...journal.records import Checkpoint, Table, Text
+from .. import display
 from ..base import Refused
 from . import names
 from .batches import LONGEST_TAG
@@ -23,7 +24,9 @@ _THUMBNAIL = (512, 512)
 
 
 class Artifacts:
-    def __init__(self, client: MlflowClient, uri: str, run_id: str) -> None:
+    def __init__(self, client: MlflowClient, uri: str, run_id: str, scratch: Path) -> None:
+        """The SDK uploads only files. They are made in `scratch`, which the next uploader clears."""
+        self._scratch = scratch
         self._client = client
         self._uri = uri
         self._run_id = run_id
@@ -33,11 +36,12 @@ class Artifacts:
         if isinstance(document, Text):
             self._put(path, document.text.encode(errors="replace"))
         elif isinstance(document, Table):
-            rows = [[_plain(cell) for cell in row] for row in document.rows]
-            self._put(path, json.dumps({"columns": document.columns, "data": rows}).encode())
+            shown = display.table(document)
+            rows = [[_plain(cell) for cell in row] for row in shown.rows]
+            self._put(path, json.dumps({"columns": shown.columns, "data": rows}).encode())
             self._list_table(path)
         else:
-            from .plots import draw  # matplotlib is slow to import, and most runs never need it.
+            from ..pictures import draw
 
             self.image(path, draw(document))
 
@@ -59,10 +63,12 @@ class Artifacts:
     def checkpoint(self, record: Checkpoint, file: Path) -> None:
         folder = f"checkpoints/{names.path(record.name)}"
         name = names.path(file.name)
-        with tempfile.TemporaryDirectory() as scratch:
-            link = Path(scratch, name)
-            link.symlink_to(file.absolute())
-            self._upload(link, folder)
+        if name == file.name:
+            self._upload(file, folder)
+        else:
+            with tempfile.TemporaryDirectory() as scratch:  # Not every output directory can hold a link.
+                (link := Path(scratch, name)).symlink_to(file.absolute())
+                self._upload(link, folder)
         if record.config:
             self._put(f"{folder}/config.yaml", record.config.encode(errors="replace"))
         facts = {
@@ -78,7 +84,8 @@ class Artifacts:
 
     def _put(self, path: str, content: bytes) -> None:
         folder, name = posixpath.split(path)
-        with tempfile.TemporaryDirectory() as scratch:
+        self._scratch.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as scratch:
             file = Path(scratch, name)
             file.write_bytes(content)
             self._upload(file, folder)
@@ -106,7 +113,5 @@ def _is_ours(path: str) -> bool:
 
 
 def _plain(cell: Any) -> Any:
-    """The UI prints every digit, and cannot parse NaN."""
-    if isinstance(cell, float):
-        return float(f"{cell:.6g}") if math.isfinite(cell) else None
-    return cell
+    """The UI cannot parse NaN."""
+    return None if isinstance(cell, float) and not math.isfinite(cell) else cell

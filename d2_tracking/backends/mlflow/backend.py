@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from mlflow.entities import RunTag
+
 from ...journal.folder import RunFolder
 from ...journal.records import Checkpoint, Config, Entry, Image, Origin, Status
+from .. import display
 from ..base import Backend, Target
-from . import batches, location, names, runs
+from . import batches, location, names, preferences, runs
 from .artifacts import Artifacts
 from .documents import documents, image_path
 from .errors import translated
@@ -23,18 +26,23 @@ class MLflowBackend(Backend):
         super().__init__(target)
         self._folder = RunFolder(target.directory)
         self._outbox: Outbox | None = None
+        self._outgoing = location.own_folder(target) / "outgoing"  # `Delivery` clears it at its start.
+        self.request_seconds = preferences.request_seconds()
+        preferences.restore_workspace(target)
+        target.memory["notices"] = preferences.notices(target)
 
     def open(self) -> None:
         self._uri, self._client = runs.connect(self.target)
         self._id = str(self.target.id)
-        self._artifacts = Artifacts(self._client, self._uri, self._id)
+        self._artifacts = Artifacts(self._client, self._uri, self._id, self._outgoing)
         self._scratch = location.own_folder(self.target) / self._id
         self._outbox = self._outbox or Outbox(self._scratch, self._deliver, self.target.refuse)
 
     def send(self, entries: Sequence[Entry]) -> None:
         assert self._outbox
+        with_machine = preferences.wants_machine_statistics(self.target)
         with translated(self._uri, refusable=True):
-            for metrics in batches.split(batches.metrics(entries), 1000):
+            for metrics in batches.split(batches.metrics(entries, with_machine), 1000):
                 self._client.log_batch(self._id, metrics=metrics, synchronous=True)
             for entry in entries:
                 if isinstance(entry.record, Config):
@@ -42,8 +50,7 @@ class MLflowBackend(Backend):
                     for some in batches.split(batches.parameters(entry.record, entry.segment, existing), 100):
                         self._client.log_batch(self._id, params=some, synchronous=True)
                 elif isinstance(entry.record, Origin):
-                    tags = batches.source_tags(entry.record, self._client.get_run(self._id).data.tags)
-                    self._client.log_batch(self._id, tags=tags, synchronous=True)
+                    self._describe(entry.record)
         for path, document in documents(entries, self.target, self._scratch):
             self._outbox.put(path, document)
         self._outbox.nudge()
@@ -56,6 +63,7 @@ class MLflowBackend(Backend):
 
     def set_status(self, status: Status, reason: str) -> None:
         assert self._outbox
+        reason = f"{display.reason_line(reason)}\n\n{display.reason_details(reason)}".strip()
         reason = names.value(reason, batches.LONGEST_TAG)
         with translated(self._uri):
             run = self._client.get_run(self._id)
@@ -75,10 +83,21 @@ class MLflowBackend(Backend):
         self._outbox.nudge()
         return False
 
+    def trouble(self) -> str | None:
+        return outbox.trouble() if (outbox := self._outbox) else None
+
     def close(self) -> None:
         if self._outbox:
             self._outbox.close()
             self._outbox = None
+
+    def _describe(self, origin: Origin) -> None:
+        existing, environment = self._client.get_run(self._id).data.tags, batches.environment_tags(origin)
+        tags = [*batches.source_tags(origin, existing), *(RunTag(k, v) for k, v in environment.items())]
+        self._client.log_batch(self._id, tags=tags, synchronous=True)
+        for key in existing.keys() - environment.keys() if environment else ():
+            if key.startswith(batches.ENVIRONMENT):  # Of an earlier attempt, as a scheduler's job is.
+                self._client.delete_tag(self._id, key)
 
     def _deliver(self, path: str, document: Document) -> None:
         self._artifacts.document(path, document)

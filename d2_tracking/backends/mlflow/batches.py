@@ -8,15 +8,17 @@ from typing import Any
 from mlflow.entities import Metric, Param, RunTag
 
 from ...journal.records import Config, Entry, Origin, Scalars, Summary
+from .. import display
 from . import names
 
 LONGEST_TAG = 8000
 _LONGEST_PARAMETER = 6000
 _MOST_BYTES = 900_000  # A request may have 1 MB, but the SDK splits by count only.
 _ATTEMPT = " - attempt "
+ENVIRONMENT = "run_environment."  # Begins the tags that say where the latest attempt ran.
 
 
-def metrics(entries: Sequence[Entry]) -> list[Metric]:
+def metrics(entries: Sequence[Entry], with_machine: bool) -> list[Metric]:
     """MLflow ignores a point that it has, provided that the timestamp is the same too."""
     found = []
     for entry in entries:
@@ -25,7 +27,10 @@ def metrics(entries: Sequence[Entry]) -> list[Metric]:
             # Among points at one step, the newest counts as the metric's value.
             step = record.iteration if isinstance(record, Scalars) else 0
             time = int(record.time * 1000)
-            for name, value in record.values.items():
+            values = record.values if isinstance(record, Scalars) else display.summary(record)
+            for name, value in values.items():
+                if name.startswith("machine/") and not with_machine:
+                    continue
                 # Infinity would be stored as the largest double, and flatten the rest of its chart.
                 found.append(Metric(names.key(name), value if math.isfinite(value) else math.nan, time, step))
     return found
@@ -57,6 +62,10 @@ def source_tags(origin: Origin, existing: Mapping[str, str]) -> list[RunTag]:
         "d2_tracking.command": command_line(origin),
     }
     return [RunTag(k, names.value(v, LONGEST_TAG)) for k, v in tags.items() if v and k not in existing]
+
+
+def environment_tags(origin: Origin) -> dict[str, str]:
+    return {names.key(ENVIRONMENT + k): names.value(v, LONGEST_TAG) for k, v in origin.environment.items()}
 
 
 def command_line(origin: Origin) -> str:

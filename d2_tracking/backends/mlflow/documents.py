@@ -7,6 +7,7 @@ from pathlib import Path
 from ...journal.records import (
     Config,
     Confusion,
+    End,
     Entry,
     Histogram,
     Image,
@@ -17,6 +18,7 @@ from ...journal.records import (
     Text,
 )
 from ...plumbing.files import replacing
+from .. import display
 from ..base import Target
 from . import names
 from .batches import command_line
@@ -39,6 +41,7 @@ def documents(entries: Sequence[Entry], target: Target, scratch: Path) -> Iterat
             yield _text(f"{attempt}/config.yaml", record.text)
         elif isinstance(record, Origin):
             facts = {"command": command_line(record), "directory": record.cwd, "commit": record.commit}
+            facts |= record.environment
             yield _text(f"{attempt}/command.txt", "".join(f"{k}: {v}\n" for k, v in facts.items() if v))
             if record.diff:
                 yield _text(f"{attempt}/diff.txt", record.diff)
@@ -51,9 +54,16 @@ def documents(entries: Sequence[Entry], target: Target, scratch: Path) -> Iterat
             yield image_path(record), record
             if isinstance(record, Confusion):
                 yield _table(_cells(record))
-    logs = (entry for entry in entries if isinstance(entry.record, Log))
+    logs = (entry for entry in entries if _log_text(entry) is not None)
     for segment, group in groupby(logs, lambda entry: entry.segment):
         yield from _log_parts(segment, list(group), target, scratch)
+
+
+def _log_text(entry: Entry) -> str | None:
+    record = entry.record
+    if isinstance(record, End) and display.reason_details(record.reason):
+        return display.ending(record.status, record.reason)
+    return record.text if isinstance(record, Log) else None
 
 
 def _attempt(target: Target, segment: int) -> str:
@@ -95,11 +105,10 @@ def _log_parts(
     content = bytearray(copy.read_bytes()[:size] if size else b"")
     parts = {part: content}
     for entry in fresh:
-        assert isinstance(entry.record, Log)
         if len(content) >= _LOG_PART_BYTES:
             part += 1
             content = parts[part] = bytearray()
-        content += entry.record.text.encode(errors="replace").removesuffix(b"\n") + b"\n"
+        content += (_log_text(entry) or "").encode(errors="replace").removesuffix(b"\n") + b"\n"
     for number, text in parts.items():
         yield _text(f"{_attempt(target, segment)}/log-{number:03d}.txt", text.decode(errors="replace"))
     scratch.mkdir(parents=True, exist_ok=True)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from mlflow.exceptions import MlflowException
 
 from ..base import Gone, Refused, Unavailable
+from ..display import shortened
 from .location import public
 
 _DELETED = re.compile(r"run \S+ must be in (the )?'active'|Run (with id=)?\S+ not found")
@@ -36,7 +37,7 @@ def translated(uri: str, refusable: bool = False, store: str = "") -> Iterator[N
             raise Unavailable(
                 f"cannot reach {where} ({cause[0].lower()}). Check the server and MLFLOW_TRACKING_URI"
             ) from None
-        raise Unavailable(f"{where} failed: {text[:600]}") from None
+        raise Unavailable(f"{where} failed: {shortened(text, 600)}") from None
 
 
 def _status(error: Exception) -> int | None:

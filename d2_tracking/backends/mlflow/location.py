@@ -2,9 +2,12 @@
 
 import json
 import os
+import shlex
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+from mlflow.utils import databricks_utils
 
 from ...journal.folder import RunFolder
 from ...journal.progress import progress_path
@@ -54,15 +57,20 @@ def stores(target: Target) -> list[str]:
     return list(dict.fromkeys(found)) or [_default(job_directory(target))]
 
 
-def experiment(target: Target) -> dict[str, str]:
+def experiment(target: Target, uri: str) -> dict[str, str]:
     """{"id": ...} or {"name": ...}"""
-    if target.project:
-        return {"name": target.project}
-    # `mlflow.set_experiment` exports the id alone, and overrides an earlier name.
-    for field in ("id", "name"):
-        if setting := os.environ.get(f"MLFLOW_EXPERIMENT_{field.upper()}"):
-            return {field: setting}
-    return dict(target.memory.get("experiment", {"name": DEFAULT_PROJECT}))
+    choices = [{"name": target.project}] if target.project else []
+    for variables in (os.environ, target.extra):  # Ours, and then those that training had.
+        # `mlflow.set_experiment` exports the id alone, and overrides an earlier name.
+        found = ((field, variables.get(f"MLFLOW_EXPERIMENT_{field.upper()}")) for field in ("id", "name"))
+        choices += [{field: setting} for field, setting in found if setting]
+    choices.append(dict(target.memory.get("experiment", {"name": DEFAULT_PROJECT})))
+    # Databricks takes only a path for a name, so there a later choice can make up for an earlier one.
+    return next((choice for choice in choices if is_legal(choice, uri)), choices[0])
+
+
+def is_legal(experiment: dict[str, str], uri: str) -> bool:
+    return not is_databricks(uri) or experiment.get("name", "/").startswith("/")
 
 
 def job_directory(target: Target) -> Path:
@@ -76,6 +84,10 @@ def public(uri: str) -> str:
     return without_credentials(uri).rstrip("/") if urlsplit(uri).netloc else without_credentials(uri)
 
 
+def is_databricks(uri: str) -> bool:
+    return uri.partition(":")[0] == "databricks"
+
+
 def is_database(uri: str) -> bool:
     return uri.startswith(("sqlite", "postgresql", "mysql", "mssql"))
 
@@ -87,11 +99,16 @@ def is_missing(uri: str) -> bool:
 
 
 def run_url(uri: str, experiment_id: str, run_id: str) -> str:
-    """A store without a server has no page, so its URI stands in for the address."""
-    page = f"#/experiments/{experiment_id}/runs/{run_id}"
+    """Return the run's page. A store without a server has none, so return the command that serves it."""
     if uri.startswith(("http://", "https://")):
-        return f"{public(uri)}/{page}?workflowType=machine_learning"  # Or the UI opens its pages for LLMs.
-    return public(uri) + page
+        # Without the query, the UI opens its pages for LLMs.
+        return f"{public(uri)}/#/experiments/{experiment_id}/runs/{run_id}?workflowType=machine_learning"
+    if is_databricks(uri):
+        host = public(databricks_utils.get_databricks_host_creds(uri).host)
+        return f"{host}/ml/experiments/{experiment_id}/runs/{run_id}"
+    if is_database(uri) or uri.startswith("file:"):
+        return f"mlflow ui --backend-store-uri {shlex.quote(public(uri))}  # run {run_id}"
+    return f"run {run_id} in {public(uri)}"
 
 
 def _same(one: str, other: str) -> bool:

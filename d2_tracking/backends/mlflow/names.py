@@ -4,6 +4,8 @@ import hashlib
 import re
 from functools import lru_cache
 
+from ..display import shortened
+
 _LONGEST_KEY = 250
 _LONGEST_FILE_BYTES = 150  # Leaves room for an image's step and time within a file system's 255.
 _CUT = " ... "
@@ -33,9 +35,7 @@ def digest(text: str) -> str:
 
 def value(text: str, longest: int) -> str:
     """Protobuf refuses lone surrogates and PostgreSQL NULs. A cut spares the end: tracebacks need it."""
-    text = text.replace("\0", "").encode(errors="replace").decode()
-    half = (longest - len(_CUT)) // 2
-    return text if len(text) <= longest else text[:half] + _CUT + text[-half:]
+    return shortened(text.replace("\0", "").encode(errors="replace").decode(), longest)
 
 
 def _rewritten(name: str, illegal: str, most_bytes: int) -> str:

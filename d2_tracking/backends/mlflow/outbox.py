@@ -21,6 +21,7 @@ _KINDS: dict[str, Callable[..., Document]] = {
     kind.kind: kind for kind in (Confusion, Histogram, PrecisionRecall, Table, Text)
 }
 _PAUSE_SECONDS = 5  # Each round sends the growing part of the log again.
+_SILENT_SECONDS = 15
 
 
 class Outbox:
@@ -35,6 +36,8 @@ class Outbox:
         self._round: Future[None] | None = None
         self._next_round = 0.0
         self._closed = False
+        self._trying: tuple[str, float] | None = None  # The file that has yet to arrive, and since when.
+        self._error = ""
 
     def put(self, path: str, document: Document) -> None:
         """Replaces whatever still waits to go to the same path."""
@@ -46,11 +49,20 @@ class Outbox:
     def nudge(self) -> None:
         """Start a round if one is due. What fails in it stays for the next."""
         if (self._round is None or self._round.done()) and time.monotonic() >= self._next_round:
+            if self._round and self._trying:
+                self._error = str(self._round.exception() or "")
             self._round = self._thread.submit(self._drain)
 
     def flush(self) -> None:
         """Deliver everything, or raise the reason why not."""
         self._thread.submit(self._drain).result()
+
+    def trouble(self) -> str | None:
+        """Name a file that has been failing or stuck for a while."""
+        if (trying := self._trying) and time.monotonic() - trying[1] > _SILENT_SECONDS:
+            how = f"failed: {self._error}" if self._error else "is stuck. Check the artifact store"
+            return f"the upload of {trying[0]} {how}"
+        return None
 
     def close(self) -> None:
         self._closed = True
@@ -67,9 +79,12 @@ class Outbox:
     def _deliver_one(self, file: Path) -> None:
         content = file.read_bytes()
         try:
-            self._deliver(*_parse(content))
+            path, document = _parse(content)
+            self._trying = path, self._trying[1] if self._trying else time.monotonic()
+            self._deliver(path, document)
         except Refused as refusal:
             self._refuse(str(refusal), 1)
+        self._trying, self._error = None, ""
         with self._lock:
             if file.read_bytes() == content:
                 file.unlink()

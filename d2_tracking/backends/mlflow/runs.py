@@ -1,7 +1,6 @@
 """Finding the MLflow run, or creating it exactly once."""
 
-import getpass
-from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any
 
 from mlflow import MlflowClient
@@ -9,7 +8,7 @@ from mlflow.entities import ViewType
 
 from ...journal.folder import RunFolder
 from ..base import Gone, Target, Unavailable
-from . import location, names
+from . import location, names, preferences
 from .errors import translated
 
 _KEY_TAG = "d2_tracking.key"
@@ -34,7 +33,13 @@ def _connect(target: Target, uri: str) -> MlflowClient:
         raise Gone(f"the store {location.public(uri)} was deleted, or is on another machine")
     if not target.id:
         # Saved first: if the server is down now, `sync` must still know where the run was meant to go.
-        location.remember(target, uri=location.public(uri), experiment=location.experiment(target))
+        location.remember(target, uri=location.public(uri), experiment=location.experiment(target, uri))
+        _check_experiment(target.memory["experiment"], uri)
+    if location.is_database(uri) and not all(map(find_spec, ("sqlalchemy", "alembic"))):
+        raise Unavailable(
+            f"mlflow-skinny cannot open the store {location.public(uri)} by itself. "
+            "Run `pip install mlflow`, or set MLFLOW_TRACKING_URI to a server"
+        )
     client = MlflowClient(uri)
     info = (client.get_run(target.id) if target.id else _create(client, target, uri)).info
     if info.lifecycle_stage != "active":
@@ -44,13 +49,23 @@ def _connect(target: Target, uri: str) -> MlflowClient:
     return client
 
 
+def _check_experiment(experiment: dict[str, str], uri: str) -> None:
+    if not location.is_legal(experiment, uri):
+        name = experiment["name"]
+        raise Unavailable(
+            f"Databricks needs a workspace path for an experiment, which {name!r} is not. "
+            f"Give a project such as '/Users/YOUR_LOGIN/{name}', or set MLFLOW_EXPERIMENT_NAME to one, "
+            "also for `d2-tracking sync`"
+        )
+
+
 def _create(client: MlflowClient, target: Target, uri: str) -> Any:
     experiment = _experiment_id(client, target, uri)
     if earlier := client.search_runs([experiment], f"tags.`{_KEY_TAG}` = '{target.key}'", ViewType.ALL, 1):
         return earlier[0]
-    tags = {names.key(tag): "true" for tag in target.tags} | {_KEY_TAG: target.key}
-    with suppress(KeyError, OSError):  # In a container, the user may have no name.
-        tags["mlflow.user"] = getpass.getuser()
+    tags = (
+        preferences.context_tags() | {names.key(tag): "true" for tag in target.tags} | {_KEY_TAG: target.key}
+    )
     segments = RunFolder(target.directory).segments()
     started = int(segments[0].start.time * 1000) if segments else None
     return client.create_run(experiment, started, tags, names.value(target.name, 250))

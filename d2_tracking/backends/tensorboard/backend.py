@@ -1,13 +1,16 @@
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
+import PIL.Image
 from tensorboard.compat.proto.event_pb2 import Event
 
 from ...journal import records as r
-from ..base import Backend, Target
-from . import summaries
+from ..base import Backend, Refused, Target
+from . import hparams, summaries
 from .event_file import EventFile, series_of
 
 _LOG = "run/log"
@@ -39,16 +42,21 @@ class TensorBoardBackend(Backend):
                     self._begin(entry.segment, record)
                 elif isinstance(record, r.Log):
                     self._log(entry, record)
+                elif isinstance(record, r.Config | r.Origin):
+                    self._set_parameters(record)
                 elif isinstance(record, r.Event):
                     self._iteration = max(self._iteration, record.iteration)
                 step = record.iteration if isinstance(record, r.Event) else self._iteration
                 events += [_event(record, step, value) for value in summaries.values(record)]
+                if isinstance(record, r.Confusion):
+                    events += [_event(record, step, value) for value in self._picture(record)]
             self._file.add(events)
 
     def upload(self, entry: r.Entry, file: Path) -> None:
         record = entry.record
         if isinstance(record, r.Image):
-            event = _event(record, record.iteration, summaries.image(record, file.read_bytes()))
+            value = summaries.image(record.name, file.read_bytes(), record.width, record.height)
+            event = _event(record, record.iteration, value)
             with self._lock:
                 self._file.add([event])
 
@@ -62,9 +70,29 @@ class TensorBoardBackend(Backend):
         self._iteration = start.iteration
         # Only once: by the time a `Start` is sent again, the segment's own images may be in the file.
         if segment > self.target.memory.get("rewound", 0):
-            self._file.remove(lambda event: event.step >= rewind and not series_of(event)[0].startswith(_LOG))
+            self._file.remove(lambda event: event.step >= rewind and not _outlasts_a_resume(event))
             self.target.memory["rewound"] = segment
             self.target.save()
+
+    def _set_parameters(self, record: r.Config | r.Origin) -> None:
+        """TensorBoard reads only a file's first event of hyperparameters, so a change replaces that."""
+        last = self._file.last.get(hparams.SERIES)
+        if value := hparams.updated(last.summary.value[0] if last else None, record):
+            self._file.remove(lambda event: series_of(event) == hparams.SERIES)
+            self._file.append(_event(record, 0, value))
+
+    def _picture(self, record: r.Confusion) -> Iterator[Any]:
+        """TensorBoard's tables have no colours."""
+        try:
+            if find_spec("matplotlib") is None:  # detectron2 brings it, but `sync` runs without.
+                raise Refused("picture of a confusion matrix, which needs matplotlib")
+            from ..pictures import draw
+
+            png = draw(record)
+        except Refused as refusal:
+            self.target.refuse(str(refusal), 1)
+        else:
+            yield summaries.image(f"{record.name} (shares)", png, *PIL.Image.open(BytesIO(png)).size)
 
     def _log(self, entry: r.Entry, record: r.Log) -> None:
         """The default loader keeps one entry for each step, so that entry gathers the step's lines."""
@@ -80,6 +108,10 @@ class TensorBoardBackend(Backend):
         value = summaries.text(tag, summaries.verbatim(text))
         value.node_name = str(entry.offset)  # TensorBoard has no use for this field any more.
         self._file.append(_event(record, step, value))
+
+
+def _outlasts_a_resume(event: Any) -> bool:
+    return series_of(event) == hparams.SERIES or series_of(event)[0].startswith(_LOG)
 
 
 def _holds(log: Any, entry: r.Entry) -> bool:

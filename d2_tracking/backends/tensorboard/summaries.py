@@ -9,19 +9,17 @@ from typing import Any
 from tensorboard.compat.proto.summary_pb2 import Summary as SummaryProto
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.compat.proto.types_pb2 import DT_FLOAT, DT_STRING
-from tensorboard.plugins.hparams import metadata as hparams
-from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.plugins.pr_curve import metadata as pr_curve
 from tensorboard.plugins.text import metadata as text_plugin
 
 from ...journal import records as r
+from .. import display
 
 Value = SummaryProto.Value
 
 _THRESHOLDS = 101
 _WIDEST_MATRIX = 25
 _MOST_CONFUSIONS = 100
-_LONGEST_PARAMETER = 500
 
 
 def values(record: r.Record) -> Iterator[Any]:
@@ -29,9 +27,7 @@ def values(record: r.Record) -> Iterator[Any]:
         case r.Scalars():
             yield from (Value(tag=name, simple_value=value) for name, value in record.values.items())
         case r.Summary():
-            yield from (
-                Value(tag=f"summary/{name}", simple_value=value) for name, value in record.values.items()
-            )
+            yield from (Value(tag=f"summary/{k}", simple_value=v) for k, v in display.summary(record).items())
         case r.Histogram():
             histogram = {"min": record.minimum, "max": record.maximum, "num": sum(record.counts)}
             histogram |= {"sum": record.sum, "sum_squares": record.sum_squares}
@@ -39,29 +35,31 @@ def values(record: r.Record) -> Iterator[Any]:
                 tag=record.name, histo={**histogram, "bucket_limit": record.edges, "bucket": record.counts}
             )
         case r.Table():
-            yield text(record.name, _table(record.columns, record.rows))
+            shown = display.table(record)
+            yield text(record.name, _table(shown.columns, shown.rows))
         case r.Confusion():
-            yield text(record.name, _confusion(record))
+            yield text(record.name, f"{_cell(display.confusion_title(record))}\n\n{_confusion(record)}")
         case r.PrecisionRecall():
             yield from (_curve(f"{record.name}/{curve['label']}", curve) for curve in record.curves)
         case r.Text():
             yield text(record.name, verbatim(record.text))
         case r.End() if record.status != "completed":
-            yield text("run/end", verbatim(f"{record.status}: {record.reason}"))
+            yield text("run/end", verbatim(display.ending(record.status, record.reason)))
         case r.Config():
             yield text("run/config", verbatim(record.text))
-            yield _parameters(record)
         case r.Origin():
             facts = {"command": shlex.join(record.command), "directory": record.cwd}
             facts |= {"repository": record.repository, "branch": record.branch, "commit": record.commit}
+            facts |= record.environment
             yield text(
                 "run/origin", verbatim("\n".join(f"{key}: {fact}" for key, fact in facts.items() if fact))
             )
 
 
-def image(record: r.Image, png: bytes) -> Any:
-    content = {"width": record.width, "height": record.height, "colorspace": 3, "encoded_image_string": png}
-    return Value(tag=record.name, image=content)
+def image(tag: str, png: bytes, width: int, height: int) -> Any:
+    return Value(
+        tag=tag, image={"width": width, "height": height, "colorspace": 3, "encoded_image_string": png}
+    )
 
 
 def text(tag: str, markdown: str) -> Any:
@@ -82,7 +80,7 @@ def _table(columns: Sequence[str], rows: Iterable[Sequence[r.Cell]]) -> str:
 
 def _cell(cell: r.Cell) -> str:
     if isinstance(cell, float):
-        return f"{cell:.4g}"
+        return f"{cell:.15g}"
     escaped = re.sub(
         r"[<>&|*`\[\]\\\n\r]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"&#{ord(found[0])};", str(cell)
     )
@@ -100,7 +98,9 @@ def _confusion(record: r.Confusion) -> str:
         for predicted, count in enumerate(row)
         if count and true != predicted
     ]
-    return _table(["count", "true", "predicted"], sorted(mistakes, reverse=True)[:_MOST_CONFUSIONS])
+    shown = sorted(mistakes, reverse=True)[:_MOST_CONFUSIONS]
+    note = f"The commonest {len(shown)} of {len(mistakes)} kinds of mistake:"
+    return f"{note}\n\n{_table(['count', 'true', 'predicted'], shown)}"
 
 
 def _curve(tag: str, curve: r.Curve) -> Any:
@@ -121,18 +121,3 @@ def _curve(tag: str, curve: r.Curve) -> Any:
     shape = {"dim": [{"size": len(rows)}, {"size": _THRESHOLDS}]}
     tensor = TensorProto(dtype=DT_FLOAT, float_val=[x for row in rows for x in row], tensor_shape=shape)
     return Value(tag=tag, tensor=tensor, metadata=pr_curve.create_summary_metadata(None, None, _THRESHOLDS))
-
-
-def _parameters(record: r.Config) -> Any:
-    data = HParamsPluginData()
-    data.session_start_info.start_time_secs = record.time
-    for name, value in record.parameters.items():
-        parameter = data.session_start_info.hparams[name]
-        if isinstance(value, bool):
-            parameter.bool_value = value
-        elif isinstance(value, int | float):
-            parameter.number_value = value
-        else:
-            parameter.string_value = str(value)[:_LONGEST_PARAMETER]
-    metadata = hparams.create_summary_metadata(data)
-    return Value(tag=hparams.SESSION_START_INFO_TAG, tensor=hparams.NULL_TENSOR, metadata=metadata)
