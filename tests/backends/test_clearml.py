@@ -318,7 +318,10 @@ def test_people_see_rounded_numbers_units_row_shares_and_a_reason_of_one_line(cl
     )
     (heat,) = matrix["data"]
     assert (heat["z"], heat["text"]) == ([[0.9, 0.1], [0.25, 0.75]], [[900, 100], [1, 3]])
-    assert (heat["texttemplate"], matrix["layout"]["title"]) == ("%{text}", "mix (score ≥ 0.5)")
+    assert (heat["texttemplate"], matrix["layout"]["xaxis"]["title"]) == (
+        "%{text}",
+        "predicted, at score ≥ 0.5",
+    )
     assert tracker.status(run) == ("failed", "AssertionError at net.py:7: assert x")
     assert tracker.log(run).startswith("Run failed: AssertionError at net.py:7: assert x\nTraceback")
 

@@ -198,7 +198,7 @@ def test_a_former_file_server_gets_the_token_once_it_is_listed(clearml, tmp_path
     tracker, former = clearml.tracker, FaultyProxy(clearml.tracker.files_proxy.url)
     extra = {"CLEARML_DEFAULT_OUTPUT_URI": f"{former.url}/team", "image_destination": f"{former.url}/seen"}
     with contextlib.closing(former):
-        with pytest.raises(Unavailable, match="HTTP 401.*legacy_fileservers"):
+        with pytest.raises(Unavailable, match="HTTP 405.*legacy_fileservers"):
             clearml.upload_checkpoint(clearml.open(extra=extra), "model_best", b"best")
         tracker.config_file.write_text(f'sdk.storage.http.legacy_fileservers: ["{former.url}/"]')
         clearml.upload_checkpoint(backend := clearml.open(extra=extra), "model_best", b"best")

@@ -81,6 +81,12 @@ def test_torchrun_around_our_own_command_is_replayed_and_a_lone_script_keeps_its
     assert section["working_dir"] == ".:train.py"
 
 
+def test_outside_git_a_module_is_run_as_one_only_if_it_is_installed(record):
+    found = replace(record("train.py", "pkg.train"), root="")
+    assert script_section(found)["entry_point"] == "train.py"
+    assert script_section(replace(found, cwd="/elsewhere"))["entry_point"] == "-m pkg.train"
+
+
 def test_the_diff_can_be_applied_whatever_git_is_set_to_and_covers_submodules(record, tmp_path):
     def git(*arguments, **options):
         subprocess.run(["git", *arguments], check=True, capture_output=True, text=True, **options)

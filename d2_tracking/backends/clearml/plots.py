@@ -28,10 +28,9 @@ def figure(record: Plot) -> Json:
         case Confusion():
             data = [_heatmap(record)]
             axis = {"type": "category", "automargin": True}  # Or classes called "1" and "20" would be spaced.
-            # The axis says it too, since a comparison of tasks has titles of its own.
+            # On the axis, since the UI adds the name once more to a title that differs from it.
             from_score = "" if record.threshold is None else f", at score ≥ {record.threshold:.3g}"
             layout = {
-                "title": _text(display.confusion_title(record)),
                 "xaxis": {"title": f"predicted{from_score}", **axis},
                 "yaxis": {"title": "true", "autorange": "reversed", **axis},
             }

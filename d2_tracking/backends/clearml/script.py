@@ -49,6 +49,8 @@ def correct_requirements(task: Task) -> None:
 
 
 def script_section(origin: Origin) -> Json:
+    if not origin.root and Path(origin.script).is_relative_to(origin.cwd):
+        origin = replace(origin, module="")  # An agent gets the file alone, without its package.
     directory = _working_directory(origin)
     working_dir = os.path.relpath(directory, origin.root) if origin.root else "."
     command = _command(origin, os.path.relpath(os.path.realpath(origin.script), directory))

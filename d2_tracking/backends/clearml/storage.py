@@ -93,7 +93,7 @@ class Storage:
                 raise Unavailable(f"cannot reach {url} ({root_cause(error)}). {_CURE}") from error
         if reply.status_code == 413:
             raise Refused(f"too large for {url} (HTTP 413)")
-        if reply.status_code in (401, 403) and not server:
+        if reply.status_code in (401, 403, 405) and not server:
             raise Unavailable(f"{url} answered an upload with HTTP {reply.status_code}. {_ANOTHER_SERVER}")
         if reply.status_code != 200:
             raise Unavailable(f"{url} answered an upload with HTTP {reply.status_code}. {_CURE}")

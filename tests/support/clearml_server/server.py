@@ -127,6 +127,8 @@ class _Api(_Handler):
 class _Files(_Handler):
     def do_POST(self):
         body = self._body()
+        if urlsplit(self.path).path != "/":
+            return self._reply(405, b"Method Not Allowed", "text/html")
         if not self._has_token():
             return self._reply(401, b"Unauthorized", "text/html")
         boundary = b"--" + self.headers.get_param("boundary").encode()
