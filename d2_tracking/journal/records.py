@@ -1,8 +1,9 @@
 """What a journal's lines can say. Changing a field here changes the format."""
 
 from dataclasses import dataclass, field
-from time import time as now
 from typing import Any, ClassVar, Literal, TypedDict, cast
+
+from .clock import now
 
 Status = Literal["running", "completed", "failed", "stopped"]
 Role = Literal["training", "evaluation"]
@@ -107,6 +108,8 @@ class Origin(Record):
     diff: str = ""  # Without a checkout, the script's whole text. Empty if it holds a secret.
     # Where this attempt ran, by short names such as `hosts`, `torch` or `scheduler_job`.
     environment: dict[str, str] = field(default_factory=dict)
+    module: str = ""  # The script's name as a module, if `python -m` started it.
+    launcher: list[str] = field(default_factory=list)  # Python's arguments for torchrun, with its options.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,6 +190,7 @@ class Confusion(Event):
     name: str
     labels: list[str]  # The last is the background.
     counts: list[list[int]]  # counts[true][predicted]
+    threshold: float | None = None  # Detections count from this score on. Older journals lack it.
 
 
 @dataclass(frozen=True, kw_only=True)

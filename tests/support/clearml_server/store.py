@@ -9,7 +9,7 @@ USER = "__tests__"
 COMPANY = "d" * 32
 ENDPOINTS = {}
 
-_NOT_FOUND = {"task": 101, "model": 201, "project": 401}
+_NOT_FOUND = {"task": 101, "model": 201, "project": 401, "queue": 701}
 _LIST_FILTERS = ("id", "project", "task", "status", "type", "parent", "tags", "system_tags")
 
 
@@ -25,6 +25,7 @@ class Store:
         self.projects = {}
         self.tasks = {}
         self.models = {}
+        self.queues = {}
         self.events = defaultdict(dict)  # {task: {(type, the server's event id): event}}
         self.files = {}
 
@@ -63,12 +64,16 @@ def pick(request, names):
 def select(documents, request):
     found = [document for document in documents.values() if _matches(document, request)]
     for field in reversed(request.get("order_by") or []):
-        found.sort(key=lambda d, f=field: str(_lookup(d, f.lstrip("-"))), reverse=field.startswith("-"))
+        found.sort(key=lambda d, f=field: _rank(_lookup(d, f.lstrip("-"))), reverse=field.startswith("-"))
     if size := request.get("page_size"):
         found = found[(request.get("page") or 0) * size :][:size]
     if fields := request.get("only_fields"):
         found = [_only(document, fields) for document in found]
     return found
+
+
+def _rank(value):
+    return value is not None, value if value is not None else 0
 
 
 def _matches(document, request):
