@@ -6,10 +6,13 @@ RUN := PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONNOUSERSITE=1
 # More workers than the two cores that this is sized for, since many tests wait for a server or a signal.
 PYTEST := $(RUN) $(BIN)/python -m pytest --dist loadgroup
 
-.PHONY: env demo test test-slow lint bench
+.PHONY: env old-env demo test test-slow lint bench
 
 env:
 	@python3 tools/make_env.py
+
+old-env:
+	@python3 tools/make_old_env.py
 
 demo: env
 	$(RUN) $(BIN)/python projects/Quickstart/train.py
@@ -17,7 +20,7 @@ demo: env
 test: env
 	$(PYTEST) -n 3 -m "not slow"
 
-test-slow: env
+test-slow: env old-env
 	$(PYTEST) -n 4 -m slow
 
 lint: env

@@ -42,23 +42,22 @@ def run(*command, **variables):
     subprocess.run(list(map(str, command)), check=True, env={**environment, **variables})
 
 
-def create():
-    if PREFIX.is_symlink():
-        sys.exit(f"{PREFIX} links to an environment that was not built for this checkout. Remove the link.")
-    if PREFIX.exists():
-        CONDA_STAMP.unlink(missing_ok=True)
-        shutil.rmtree(PREFIX)
+def create(prefix, specification):
+    if prefix.is_symlink():
+        sys.exit(f"{prefix} links to an environment that was not built for this checkout. Remove the link.")
+    if prefix.exists():
+        shutil.rmtree(prefix)
     if shutil.which("micromamba"):
-        run("micromamba", "create", "--yes", "--prefix", PREFIX, "--file", SPECIFICATION)
+        run("micromamba", "create", "--yes", "--prefix", prefix, "--file", specification)
     elif tool := shutil.which("mamba") or shutil.which("conda"):
         # Versions disagree on whether `env create` takes --yes.
-        arguments = ("env", "create", "--prefix", PREFIX, "--file", SPECIFICATION)
+        arguments = ("env", "create", "--prefix", prefix, "--file", specification)
         run(tool, *arguments, CONDA_ALWAYS_YES="true", MAMBA_ALWAYS_YES="true")
     else:
-        create_with_rattler()
+        create_with_rattler(prefix, specification)
 
 
-def create_with_rattler():
+def create_with_rattler(prefix, specification):
     with tempfile.TemporaryDirectory() as scratch:
         python = sys.executable
         if subprocess.run([python, "-m", "pip", "--version"], capture_output=True).returncode:
@@ -66,7 +65,7 @@ def create_with_rattler():
             if subprocess.run([sys.executable, "-m", "venv", f"{scratch}/venv"]).returncode:
                 sys.exit("Found neither micromamba, mamba, conda nor pip. Install one of them.")
         run(python, "-m", "pip", "install", "--quiet", "--target", f"{scratch}/lib", "py-rattler", "pyyaml")
-        run(python, ROOT / "tools" / "rattler_create.py", SPECIFICATION, PREFIX, PYTHONPATH=f"{scratch}/lib")
+        run(python, ROOT / "tools" / "rattler_create.py", specification, prefix, PYTHONPATH=f"{scratch}/lib")
 
 
 def install():
@@ -79,11 +78,13 @@ def main():
         with suppress(OSError):  # Some network file systems have no locks.
             fcntl.flock(lock, fcntl.LOCK_EX)  # A second `make` waits for the first one's build.
         for stamp, inputs, step in (
-            (CONDA_STAMP, conda_inputs(), create),
+            (CONDA_STAMP, conda_inputs(), lambda: create(PREFIX, SPECIFICATION)),
             (PIP_STAMP, pip_inputs(), install),
         ):
             if not stamp.exists() or stamp.read_text() != inputs:
-                PIP_STAMP.unlink(missing_ok=True)
+                if not PREFIX.is_symlink():
+                    stamp.unlink(missing_ok=True)
+                    PIP_STAMP.unlink(missing_ok=True)
                 step()
                 stamp.write_text(inputs)
 

@@ -86,7 +86,7 @@ class Monitor:
         """Open the channel to the other ranks: at the given seat, or else if there is a process group."""
         with self._lock, contain("reach the other ranks"):
             if self.channel is None and (seat or comm.get_world_size() > 1):
-                self.channel = RankChannel(self._name, seat or Seat.in_group())
+                self.channel = RankChannel(self._name, seat)
 
     def end(self, outcome: Outcome) -> Departure:
         """Tell every rank that the job ends. The cause that was announced first stands."""

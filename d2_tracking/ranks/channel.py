@@ -33,10 +33,6 @@ class Seat:
     rank: int
     size: int
 
-    @classmethod
-    def in_group(cls) -> "Seat":
-        return cls(distributed.default_store(), int(dist.get_rank()), int(dist.get_world_size()))
-
 
 def board(store: Any, name: str) -> Any:
     """Return the keys of one guarded block. torchrun keeps its store when it restarts the ranks."""
@@ -70,7 +66,8 @@ class RankChannel:
     A call to a store whose host is stopped blocks for half an hour, so calls run on a thread of their own.
     """
 
-    def __init__(self, name: str, seat: Seat) -> None:
+    def __init__(self, name: str, seat: Seat | None = None) -> None:
+        seat = seat or Seat(distributed.default_store(), int(dist.get_rank()), int(dist.get_world_size()))
         self.rank, self.size = seat.rank, seat.size
         is_possible = isinstance(seat.store, dist.TCPStore) and self.size <= MOST_RANKS
         self.lifelines = Lifelines(self.rank, seat.store.host if is_possible else "")

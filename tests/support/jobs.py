@@ -95,12 +95,12 @@ class Starter(contextlib.AbstractContextManager):
         self.directory = directory
         self._jobs = []
 
-    def script(self, *arguments, env=None, cwd=None, prefix=()):
+    def script(self, *arguments, env=None, cwd=None, prefix=(), python=sys.executable):
         """In a session of its own, so that `os.killpg(job.pid, ...)` reaches its group alone."""
         job = self._new()
         with job.stdout_path.open("ab") as stdout, job.stderr_path.open("ab") as stderr:
             process = subprocess.Popen(
-                [*prefix, sys.executable, *map(str, arguments)],
+                [*prefix, python, *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 stdout=stdout,
                 stderr=stderr,

@@ -1,0 +1,55 @@
+"""The oldest supported stack, after the README's `pip install`. `make old-env` builds it and runs that."""
+
+import subprocess
+
+import pytest
+
+from d2_tracking import Run
+from tests.support import scripts, tiny
+from tests.support.checks import assert_delivered, only_run
+from tests.support.jobs import ROOT, stock_metrics
+
+OLD = ROOT / ".conda-old"
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (OLD / "install.stamp").exists(), reason="needs `make old-env`"),
+]
+
+
+def test_the_readmes_command_has_replaced_nothing():
+    listing = [OLD / "bin/python", "-I", "-m", "pip", "list", "--format=freeze"]
+    before, after = (
+        set((OLD / "before.txt").read_text().split()),
+        set(subprocess.check_output(listing, text=True).split()),
+    )
+    for pin in ("torch==1.13.1", "numpy==1.23.", "pillow==9."):
+        assert any(line.lower().startswith(pin) for line in before)
+    assert before < after
+    assert all(
+        any(line.startswith(new) for line in after - before) for new in ("d2-tracking=", "clearml==1.18.")
+    )
+
+
+def test_the_stock_tool_trains_there_on_two_ranks(
+    start, shapes, tmp_path, clearml_tracker, tensorboard_tracker
+):
+    ours = [
+        "--to",
+        "clearml",
+        "--to",
+        "tensorboard",
+        "--project",
+        clearml_tracker.project,
+        "--validation-loss",
+    ]
+    (tool,) = OLD.glob("lib/python3.10/site-packages/tools/train_net.py")
+    theirs = [tool, "--num-gpus", 2, "--config-file", shapes / "tiny.yaml", "OUTPUT_DIR", "out"]
+    command = [OLD / "bin/d2-tracking", "run", *ours, *tiny.coco_flags(shapes), *theirs]
+    job = start.script(*command, env=clearml_tracker.env, python=OLD / "bin/python").wait()
+    assert "detectron2.tracking WARNING" not in job.output + (tmp_path / "out/log.txt").read_text()
+    run = Run.open(tmp_path / "out")
+    assert run.status == "completed" and scripts.environment(tmp_path / "out")["torch"].startswith("1.13.1")
+    assert [row["class"] for row in run.per_class("shapes_val")] == list(tiny.CLASSES)
+    for tracker in (clearml_tracker, tensorboard_tracker):
+        assert_delivered(tracker, only_run(tracker), stock_metrics(tmp_path / "out"), ["total_loss", "lr"])
+        assert_delivered(tracker, only_run(tracker), run.metrics(), ["bbox/AP", "validation/total_loss"])
