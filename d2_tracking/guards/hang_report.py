@@ -130,9 +130,7 @@ def _awaited(snapshot: Snapshot) -> str:
     """Name the unfinished collective, unless the stack shows it."""
     if not snapshot.unfinished or snapshot.waiting:
         return ""
-    return f", waiting for its {snapshot.unfinished}" + (
-        f" from {snapshot.called_at}" * bool(snapshot.called_at)
-    )
+    return f", waiting for {snapshot.unfinished}" + (f" from {snapshot.called_at}" * bool(snapshot.called_at))
 
 
 def _host(group: list[Snapshot]) -> str:

@@ -77,9 +77,7 @@ def test_with_equal_counts_the_flight_recorder_decides_if_every_rank_has_one():
     ranks = [copying(rank, 12, unfinished="all_reduce of 6 values") for rank in range(3)]
     ranks[1] = copying(1, 12, unfinished="broadcast of 1 value", called_at="sync.py:8")
     first, _ = headline(compared(ranks)).split("; ")
-    assert first.startswith("rank 1 ") and first.endswith(
-        "waiting for its broadcast of 1 value from sync.py:8"
-    )
+    assert first.startswith("rank 1 ") and first.endswith("waiting for broadcast of 1 value from sync.py:8")
     assert headline(compared([*ranks, copying(3, 12)])).startswith("ranks 0-3 ")
 
 

@@ -165,7 +165,7 @@ def test_a_stuck_kernel_is_found_by_the_counts(start, monkeypatch, size, stuck, 
     first, second = headline(start_ranks(start, train, size, "nccl")[0].wait(1).output).split("; ")
     assert first.startswith(f"rank {stuck} has spent ") and first.endswith("iteration 7, 1 collective behind")
     assert "write_metrics)" in second
-    assert ("waiting for its all_reduce of 1 value" in second) == (HAS_RECORDER and recorder != "0")
+    assert ("waiting for all_reduce of 1 value" in second) == (HAS_RECORDER and recorder != "0")
 
 
 class Averaging(HookBase):

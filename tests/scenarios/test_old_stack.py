@@ -51,5 +51,7 @@ def test_the_stock_tool_trains_there_on_two_ranks(
     assert run.status == "completed" and scripts.environment(tmp_path / "out")["torch"].startswith("1.13.1")
     assert [row["class"] for row in run.per_class("shapes_val")] == list(tiny.CLASSES)
     for tracker in (clearml_tracker, tensorboard_tracker):
-        assert_delivered(tracker, only_run(tracker), stock_metrics(tmp_path / "out"), ["total_loss", "lr"])
+        assert_delivered(
+            tracker, only_run(tracker), stock_metrics(tmp_path / "out"), ["lr", "fast_rcnn/cls_accuracy"]
+        )
         assert_delivered(tracker, only_run(tracker), run.metrics(), ["bbox/AP", "validation/total_loss"])
