@@ -35,8 +35,9 @@ def counts() -> dict[str, int]:
 
 def switch_recorder_on() -> None:
     """Have torch's flight recorder follow the groups made from now on, unless the user has set it up."""
-    if os.environ.keys().isdisjoint(_BUFFER_SIZES):
-        os.environ[_BUFFER_SIZES[0]] = "2000"  # What newer versions keep for NCCL unasked.
+    if os.environ.keys().isdisjoint(_BUFFER_SIZES) and torch.__version__ >= (2, 5):
+        is_for_nccl_only = not hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
+        os.environ[_BUFFER_SIZES[is_for_nccl_only]] = "2000"  # What newer versions keep for NCCL unasked.
 
 
 def unfinished() -> list[Unfinished] | None:

@@ -1,5 +1,6 @@
 """Checkpoints that are complete or absent. fvcore writes both them and `last_checkpoint` in place."""
 
+import errno
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from ..plumbing.messages import warn_once
 
 _ABANDONED_SECONDS = 600  # A draft that nobody has written to for so long is that of a killed process.
 _TURN_SECONDS = 60
+_NO_PLACE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM)
 _open_drafts: set[Path] = set()
 
 
@@ -40,11 +42,10 @@ def atomic_if_possible(checkpointer: Checkpointer, save_again: Callable[[], obje
         with atomic_writes(checkpointer) as paths:
             yield
         return
-    except (OSError, RuntimeError) as error:  # torch hides a failed write behind an error of its own.
-        cause = error if isinstance(error, OSError) else error.__context__
-        if not (paths.unfinished and isinstance(cause, OSError)):
+    except OSError as error:
+        if not (paths.unfinished and error.errno in _NO_PLACE):
             raise
-        why = cause.strerror
+        why = error.strerror
     warn_once(
         f"{paths.unfinished.name} cannot be written beside its place ({why}), so it is saved in place. "
         "If the job is killed during such a save, that file is left incomplete.",
@@ -92,17 +93,44 @@ class _AtomicPaths:
         return self._replacing(Path(os.path.realpath(path)), mode)
 
     @contextmanager
-    def _replacing(self, path: Path, mode: str) -> Iterator[IO[Any]]:
+    def _replacing(self, path: Path, mode: str) -> Iterator["_Draft"]:
         self.unfinished = path
         _live_drafts(path.parent)
         with replacing(path) as draft:
             _open_drafts.add(draft)
             try:
                 with self._paths.open(str(draft), mode) as file:
-                    yield file
+                    yield (writing := _Draft(file))
+                    if writing.error:
+                        raise writing.error
                     file.flush()
                     with suppress(OSError):  # Not every mount can.
                         os.fsync(file.fileno())
             finally:
                 _open_drafts.discard(draft)
         self.unfinished = None
+
+
+class _Draft:
+    """A file that keeps a failed write to itself. torch would hide the error, and 1.13 aborts the process."""
+
+    def __init__(self, file: IO[Any]) -> None:
+        self.error: OSError | None = None
+        self._file = file
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def write(self, data: Any) -> int:
+        self._attempt(lambda: self._file.write(data))
+        return len(data)
+
+    def flush(self) -> None:
+        self._attempt(self._file.flush)
+
+    def _attempt(self, call: Callable[[], object]) -> None:
+        try:
+            if self.error is None:
+                call()
+        except OSError as error:
+            self.error = error

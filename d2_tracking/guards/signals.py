@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
+from ..observe.errors import is_interactive
 from ..ranks import cluster
 
 _NUDGE = signal.SIGURG  # Ignored by default, so a late one does no harm.
@@ -160,7 +161,7 @@ def keep_exit_code() -> None:
 
     The batch script decides by the exit code whether to requeue. SLURM's SIGKILL still follows.
     """
-    if cluster.is_srun_step() and on_main_thread():
+    if cluster.is_srun_step() and on_main_thread() and not is_interactive():
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 

@@ -38,7 +38,7 @@ def launch(
         num_gpus_per_machine: ranks on each machine, also where there are no GPUs.
         num_machines, machine_rank: how many machines there are, and which this is.
         dist_url: "tcp://HOST:PORT" on the first machine. With one machine, None and "auto" pick a port.
-        timeout: for the ranks to meet, and for each collective.
+        timeout: for the ranks to meet, and for each collective of the default group.
         worker_start_method: how the loader workers of spawned ranks start. By default "forkserver".
 
     Raises:

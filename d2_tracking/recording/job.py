@@ -351,7 +351,7 @@ class Job:
 
     def _at_exit(self) -> None:
         self.end_all(None if fatal_error() is self._old_error else fatal_error())
-        if self._has_unused_writer and not self.runs.any and self._exit_pid == os.getpid():
+        if self._has_unused_writer and self.is_main and not self.runs.any and self._exit_pid == os.getpid():
             self._has_unused_writer = False
             logger.warning(
                 "d2-tracking: nothing was recorded: no writer of ours was given anything to write. "

@@ -31,6 +31,7 @@ from tests.support.ranks import (
     last_checkpoint,
     notes,
     plain_loop,
+    srun,
     start_ranks,
 )
 from tests.support.silence import assert_ends_before_the_silence_is_reported
@@ -394,9 +395,10 @@ def test_in_a_shell_an_interrupt_saves_and_is_a_keyboard_interrupt(start, tmp_pa
                 CountingTrainer(extra=[at(5, signalling(signal.SIGINT))]).fit()
             assert last_checkpoint("out")["iteration"] == 5
             assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
             CountingTrainer(max_iter=30).fit()
 
-    assert_quiet(start.function(session).wait())
+    assert_quiet(start.function(session, srun(0, 1)).wait())  # As Jupyter is started on a cluster.
     assert last_checkpoint(tmp_path / "out")["iteration"] == 29
     assert Run.open(tmp_path / "out").status == "completed"
 
