@@ -17,7 +17,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from d2_tracking import PreemptionHook, Run, TensorBoardWriter, track
 from tests.support import scripts
-from tests.support.ranks import CountingTrainer, assert_quiet, at, last_checkpoint, start_ranks
+from tests.support.ranks import CountingTrainer, assert_quiet, at, start_ranks
 
 
 def stopping(**arguments):
@@ -74,11 +74,11 @@ def test_a_sharded_optimizer_is_saved_without_its_stale_state_and_resumes(start,
         trainer.fit()
 
     jobs = [job.wait(143) for job in start_ranks(start, train)]
-    saved = last_checkpoint(tmp_path / "out")["trainer"]["optimizer"]
+    saved = torch.load(next(tmp_path.glob("out/*.pth")))["trainer"]["optimizer"]
     assert saved["state"] == {} and saved["param_groups"][0]["lr"] == 1
     assert "leaves out the state of ZeroRedundancyOptimizer" in jobs[0].output
     assert_quiet(*jobs, *(job.wait() for job in start_ranks(start, train)))
-    assert last_checkpoint(tmp_path / "out")["trainer"]["optimizer"]["state"]
+    assert torch.load(tmp_path / "out/model_final.pth")["trainer"]["optimizer"]["state"]
 
 
 class Gathering(DetectionCheckpointer):
