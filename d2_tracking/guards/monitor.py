@@ -66,7 +66,7 @@ class Monitor:
         self.has_launcher = launcher is not None
         self._launcher = launcher
         self._owner = threading.get_ident()
-        self._lock = threading.RLock()
+        self._lock, self._telling = threading.RLock(), threading.Lock()
         self._known = threading.Event()
         self._interrupted_at: float | None = None
         self._unexplained: int | None = None
@@ -103,6 +103,12 @@ class Monitor:
             self.departure.released = True
             if self.channel and self.channel.rank == 0:
                 self.channel.announce("released", "1")
+
+    def tell_whether_training(self) -> None:
+        """The end of a process fails the job only if it comes in the middle of training."""
+        with self._telling:
+            if self.channel:
+                self.channel.lifelines.tell(job.observer.loops.training is not None)
 
     def await_departure(self) -> Departure | None:
         self._known.wait(_NEWS_SECONDS)
@@ -153,7 +159,8 @@ class Monitor:
     def _hear_deaths(self) -> None:
         if self.channel and not self.closing:
             self.channel.tend_lifelines()
-            if self.channel.lifelines.dead and not self.departure:
+            self.tell_whether_training()
+            if (peer := self.channel.lifelines.dead) and peer.is_training and not self.departure:
                 self._death_seen_at = self._death_seen_at or time.monotonic()
                 is_due = not self.has_launcher or time.monotonic() - self._death_seen_at > _LAUNCHER_SECONDS
                 if is_due and (death := self._dead_rank()):

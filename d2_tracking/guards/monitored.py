@@ -105,6 +105,8 @@ class _SharedMonitor(Subscriber):
 
     @on(TrainingEnded)
     def _training_ended(self, event: TrainingEnded) -> None:
+        if not self.monitor.closing:
+            self.monitor.tell_whether_training()
         if event.loop.has_started and event.error:
             self._left_training = id(event.error)
         if event.loop.has_started or job.observer.loops.training is None:

@@ -78,9 +78,17 @@ def compared(snapshots: Sequence[Snapshot]) -> list[Snapshot]:
 
 
 def waiting_among(snapshots: Sequence[Snapshot]) -> set[int]:
-    """Return the ranks whose collectives show that they wait for others, or that are where such a rank is."""
-    places = {snapshot.whereabouts for snapshot in snapshots if snapshot.ahead}
-    return {s.rank for s in snapshots if not s.silence and (s.unfinished or s.whereabouts in places)}
+    """Return the ranks that wait for a collective.
+
+    Without a flight recorder, take those that are ahead, and those at the same line unless it computes much.
+    """
+    places = {each.whereabouts for each in snapshots if each.ahead and each.waiting != "backward"}
+    return {
+        each.rank
+        for each in snapshots
+        if not each.silence
+        and ((each.ahead or each.whereabouts in places) if each.unfinished is None else each.unfinished)
+    }
 
 
 def is_hang(snapshots: Iterable[Snapshot], seconds: float) -> bool:

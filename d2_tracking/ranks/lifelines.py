@@ -7,14 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 MOST_RANKS = 256  # Each takes one of rank 0's file descriptors, and loader workers need many too.
-_GOODBYE = b"\0"
+_GOODBYE, _TRAINING, _RESTING = b"\0", b"+", b"-"
 _LONGEST_GREETING = 1000
 
 
-@dataclass(frozen=True)
+@dataclass
 class Peer:
     rank: int
     host: str
+    is_training: bool = False  # Otherwise it may just have ended its script with `os._exit`.
 
 
 class Lifelines:
@@ -29,6 +30,7 @@ class Lifelines:
         self._token = ""  # Only this job's ranks know it.
         self._server: socket.socket | None = None
         self._peers: dict[socket.socket, Peer | bytes] = {}  # Or as much as it has sent of its greeting.
+        self._told: dict[socket.socket, bool] = {}
 
     @property
     def sockets(self) -> list[socket.socket]:
@@ -52,11 +54,15 @@ class Lifelines:
             line.setblocking(False)
             self._peers[line] = Peer(0, host)
 
+    def tell(self, is_training: bool) -> None:
+        for line, peer in list(self._peers.items()):
+            if isinstance(peer, Peer) and self._told.get(line, False) != is_training:
+                self._told[line] = is_training
+                with suppress(OSError):
+                    line.send(_TRAINING if is_training else _RESTING)
+
     def check(self) -> None:
-        with suppress(OSError):
-            while self._server and len(self._peers) < MOST_RANKS:
-                (line := self._server.accept()[0]).setblocking(False)
-                self._peers[line] = b""
+        self._accept()
         for line, peer in list(self._peers.items()):
             try:
                 heard = line.recv(_LONGEST_GREETING)
@@ -66,12 +72,11 @@ class Lifelines:
                 heard = _GOODBYE
             if not heard and isinstance(peer, Peer):
                 self.dead = self.dead or peer
-            known = self._greeted(peer + heard) if heard and isinstance(peer, bytes) else None
-            if known is None:
+            if known := self._hear(peer, heard) if heard and _GOODBYE not in heard else None:
+                self._peers[line] = known
+            else:
                 del self._peers[line]
                 line.close()
-            else:
-                self._peers[line] = known
 
     def close(self, goodbye: bool = True) -> None:
         """A forked child closes its copies without a goodbye, or they would outlive the rank."""
@@ -81,13 +86,29 @@ class Lifelines:
                 if goodbye:
                     line.send(_GOODBYE)
 
-    def _greeted(self, text: bytes) -> Peer | bytes | None:
-        """Return who has sent this, the text if more is to come, or None to hang up."""
-        if _GOODBYE in text or len(text) >= _LONGEST_GREETING:
-            return None
-        if not text.endswith(b"\n"):
-            return text
+    def _accept(self) -> None:
+        """Stop listening when there is no room for more, as by a lack of file descriptors."""
+        while self._server:
+            try:
+                (line := self._server.accept()[0]).setblocking(False)
+                self._peers[line], is_full = b"", len(self._peers) >= MOST_RANKS
+            except BlockingIOError:
+                return
+            except OSError:
+                is_full = True
+            if is_full:
+                self._server.close()
+                self._server = None
+
+    def _hear(self, peer: Peer | bytes, heard: bytes) -> Peer | bytes | None:
+        """Return what is now known of the other end, or None to hang up."""
+        if isinstance(peer, Peer):
+            peer.is_training = heard.endswith(_TRAINING)
+            return peer
+        greeting, is_whole, rest = (peer + heard).partition(b"\n")
+        if not is_whole:
+            return greeting if len(greeting) < _LONGEST_GREETING else None
         with suppress(ValueError, TypeError):
-            token, rank, host = json.loads(text)
-            return Peer(rank, host) if token == self._token else None
+            token, rank, host = json.loads(greeting)
+            return Peer(rank, host, rest.endswith(_TRAINING)) if token == self._token else None
         return None

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from d2_tracking.guards.hang_report import headline, report
@@ -85,5 +87,7 @@ def test_a_first_step_is_a_hang_only_once_every_rank_waits():
     waiting = copying(0, 3, "start-up")
     assert not is_hang(compared([waiting, copying(1, 2, "start-up", "compile.py:1")]), 300)
     assert not is_hang(compared([waiting, copying(1, 3, "start-up")]), 300)
+    tuning = [replace(each, waiting="backward") for each in (waiting, copying(1, 2, "start-up"))]
+    assert not is_hang(compared(tuning), 300)
     assert is_hang(compared([waiting, copying(1, 2, "start-up")]), 300)
     assert is_hang(compared([copying(rank, 3, "start-up", unfinished="all_reduce") for rank in (0, 1)]), 300)

@@ -9,12 +9,13 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from detectron2.engine import HookBase
+from detectron2.engine import CallbackHook, HookBase
 from detectron2.evaluation import DatasetEvaluator, inference_on_dataset
 from detectron2.utils import comm
 
 import d2_tracking
 from d2_tracking import Run
+from d2_tracking.guards.monitored import monitored
 from tests.support import nccl
 from tests.support.checks import only_run
 from tests.support.ranks import CountingTrainer, assert_quiet, at, plain_loop, start_ranks
@@ -203,12 +204,20 @@ def test_a_deadlock_in_the_first_step_is_a_hang_that_blames_neither_rank(start, 
     assert headline(jobs[0].output).count(" in start-up at ") == 2
 
 
+def await_lifelines(trainer):
+    """Until this rank has told all its peers that it trains."""
+    with monitored() as monitor:
+        peers = 1 if comm.get_rank() else comm.get_world_size() - 1
+        wait_for(lambda: sum(list(monitor.channel.lifelines._told.values())) == peers)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("killed", [2, 0])
 def test_a_rank_killed_on_another_machine_is_named_without_a_watchdog(start, tmp_path, backend, killed):
     def train(gate):
         with d2_tracking.track(hang_seconds=0):
-            CountingTrainer(extra=[at(300, lambda: gate("under way"), killed)]).fit()
+            under_way = at(3, lambda: gate("under way"), killed)
+            CountingTrainer(extra=[CallbackHook(before_train=await_lifelines), under_way]).fit()
 
     jobs = start_ranks(start, train, 3, backend, host_names=True)
     jobs[killed].reach("under way")
@@ -216,6 +225,29 @@ def test_a_rank_killed_on_another_machine_is_named_without_a_watchdog(start, tmp
     said = f"rank {killed} on node{killed} died without a traceback"
     assert said in [job.wait(1).output for job in jobs][0]
     assert killed == 0 or Run.open(tmp_path / "out").reason.startswith(said)
+
+
+@pytest.mark.slow
+def test_a_rank_may_exit_abruptly_once_it_has_trained(start, tmp_path):
+    def train(gate):
+        def export(trainer):
+            if comm.is_main_process():
+                with monitored() as monitor:
+                    wait_for(lambda: monitor.channel.lifelines.dead)
+                gate("exporting")
+
+        with d2_tracking.track():
+            CountingTrainer(
+                extra=[CallbackHook(before_train=await_lifelines, after_train=export)], max_iter=20
+            ).fit()
+            os._exit(0)
+
+    jobs = start_ranks(start, train)
+    jobs[0].reach("exporting")
+    jobs[1].wait()
+    jobs[0].go()
+    assert_quiet(jobs[0].wait())
+    assert Run.open(tmp_path / "out").status == "completed"
 
 
 def block_at_21(step):
