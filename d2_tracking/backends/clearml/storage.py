@@ -106,28 +106,26 @@ def download_by_driver(url: str) -> str:
     )
 
 
-class _Complaints(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.ERROR)
-        self.texts: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.texts.append(record.getMessage().strip())
-
-
 def _by_driver(doing: str, call: Callable[[Any], str | None]) -> str:
     """Call `StorageManager`, which only logs why it fails, and then raises something unrelated or nothing."""
     from clearml import StorageManager
 
-    log, complaints = logging.getLogger("clearml.storage"), _Complaints()
-    log.addHandler(complaints)
+    complaints: list[str] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.ERROR:
+            complaints.append(record.getMessage().strip())
+        return True
+
+    # Not a handler, which the SDK removes when it first reads its settings.
+    (log := logging.getLogger("clearml.storage")).addFilter(note)
     try:
         if result := call(StorageManager):
             return str(result)
     except Exception as error:  # noqa: BLE001 (each driver has errors of its own, and this is raised again)
-        complaints.texts.append(str(error))
+        complaints.append(str(error))
     finally:
-        log.removeHandler(complaints)
-    cause = next(iter(complaints.texts), "the SDK gives no reason").rstrip(".")
+        log.removeFilter(note)
+    cause = next(iter(complaints), "the SDK gives no reason").rstrip(".")
     cure = "" if "pip install" in cause else ". Check the address, and its credentials in clearml.conf"
     raise Unavailable(f"cannot {doing}: {cause}{cure}")
