@@ -69,7 +69,7 @@ def init_clearml(
         edits.apply_at_setup(cfg)
     directory = examine(cfg)[0]
     clearml_weights.allow_weights_of(cfg)
-    if not job.is_main:
+    if not job.membership.stays_main:
         other_ranks.listen()
         return None
     if earlier := job.subscribers.find(NativeTask):
