@@ -11,6 +11,7 @@ import threading
 
 from detectron2.utils import comm
 
+from ..delivery.boundary import contain
 from ..guards.monitored import is_monitored
 from ..observe.events import TrainingStarted
 from ..ranks.channel import RankChannel
@@ -24,7 +25,8 @@ _TICK = 0.1
 def listen() -> None:
     """On a rank other than the main one: until training starts, exit if `dismiss` is called there."""
     if _needs_telling() and not job.subscribers.find(_Listener):
-        job.subscribers.add(_Listener())
+        with contain(_Listener.purpose):
+            job.subscribers.add(_Listener())
 
 
 def dismiss() -> None:
