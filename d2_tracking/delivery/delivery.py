@@ -40,6 +40,7 @@ class Delivery:
         self.redactor = Redactor()
         self._lock = threading.RLock()
         self._retired = False
+        self._has_set_status = False  # Since `open`. W&B takes a run for running again at each connection.
         self._polled = 0.0
         self._files_waited_since: float | None = None
         self._target = self._make_target(in_process)
@@ -66,7 +67,7 @@ class Delivery:
             if self.progress.turn_to(self._target.offline) or emptied:
                 for lane in (self.points, *self.files):
                     lane.rewind()
-            self.opened = True
+            self.opened, self._has_set_status = True, False
             self.save()
         standing = self.folder.standing()
         running = standing.status == "running"
@@ -129,7 +130,7 @@ class Delivery:
         if self._files_are_sent():
             return True
         self._files_waited_since = self._files_waited_since or time.monotonic()
-        changed = self.progress.status != status_mark(self.folder.standing())
+        changed = not self._has_set_status or self.progress.status != status_mark(self.folder.standing())
         return changed and time.monotonic() - self._files_waited_since > _FILES_HEAD_START
 
     def _files_are_sent(self) -> bool:
@@ -140,6 +141,7 @@ class Delivery:
         final = standing.status != "running" and self._files_are_sent()
         self._backend.set_status(standing.status, standing.reason)
         self.progress.status, self.progress.settled = status_mark(standing), final
+        self._has_set_status = True
         self.save()
 
     def _poll(self, segment: int) -> None:

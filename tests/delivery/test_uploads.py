@@ -134,6 +134,18 @@ def test_sync_tries_a_stuck_upload_again_and_then_says_what_is_left(store, hours
     assert len(store.tries) == 2 and store.arrived == {"later.png": b"picture", "status": "completed"}
 
 
+def test_each_connection_ends_the_run_again_while_an_upload_hangs(store, monkeypatch):
+    monkeypatch.setattr("d2_tracking.delivery.delivery._FILES_HEAD_START", 0)
+    store.save(b"weights")
+    store.journal.close(r.End(status="completed"))
+    for _ in range(2):
+        following = store.follow()
+        assert wait_for(lambda: store.arrived.pop("status", None), "the status") == "completed"
+        wait_for(lambda: store.progress.status, "the saved status")
+        following.end()
+        wait_for(following.outcome, "the uploader's end")
+
+
 def test_a_checkpoint_is_not_copied_and_one_that_is_rewritten_goes_out_anew(store):
     leftover = progress_path(store.folder, TRACKER).parent / "outgoing/model_final.pth"
     leftover.parent.mkdir(parents=True)
