@@ -4,8 +4,12 @@ import re
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+from traceback import walk_tb
 from types import ModuleType
 from typing import NamedTuple
+
+_SIGNATURE = re.compile(r"unexpected keyword argument|required (positional|keyword-only) argument")
+_SETTING = re.compile(r"type=extra_forbidden|object has no field")  # pydantic's words, for W&B's settings.
 
 
 class Sdk(NamedTuple):
@@ -37,11 +41,11 @@ class Sdk(NamedTuple):
             holder = error.obj if isinstance(error.obj, type) else type(error.obj)
             owner = error.obj.__name__ if isinstance(error.obj, ModuleType) else holder.__module__
         else:
-            return None
+            owner = self.module if is_wrong_call(error) else ""
         if owner.partition(".")[0] != self.module:
             return None
         name, version = self._installed()
-        lack = re.sub(r" \(/.*\)$", "", str(error))  # Python adds the module's file.
+        lack = re.sub(r" \(/.*\)$", "", " ".join(str(error).split()))  # Python adds the module's file.
         return (
             f"{name} {version} lacks a name that d2_tracking uses ({lack}). Upgrade d2_tracking, or install "
             f"an earlier {name}, from {self.oldest} on; `d2-tracking sync` then delivers the run"
@@ -59,6 +63,14 @@ class Sdk(NamedTuple):
         anywhere = (d for name in names for d in metadata.distributions(name=name))  # An editable install.
         found = next(beside, None) or next(anywhere, None)
         return (found.name, found.version) if found else (self.module, "of unknown version")
+
+
+def is_wrong_call(error: BaseException) -> bool:
+    """Return whether a backend has used a parameter or a setting that the SDK does not have."""
+    callers = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
+    if isinstance(error, TypeError):
+        return bool(_SIGNATURE.search(str(error)) and callers and callers[-1].startswith(__package__))
+    return isinstance(error, ValueError) and bool(_SETTING.search(str(error)))
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -63,6 +63,16 @@ def test_only_a_name_that_the_sdk_lacks_is_blamed_on_it():
 
 
 @pytest.mark.parametrize(
+    ("caller", "is_the_sdks"), [("d2_tracking.backends.wandb.link", True), ("other", False)]
+)
+def test_a_parameter_that_the_sdk_has_dropped_is_blamed_on_it(caller, is_the_sdks):
+    with pytest.raises(TypeError) as raised:
+        exec("login(prompt=False)", {"__name__": caller, "login": lambda: None})
+    said = TRACKERS["wandb"].sdk.explain(raised.value)
+    assert re.search("lacks a name .*'prompt'", said) if is_the_sdks else said is None
+
+
+@pytest.mark.parametrize(
     ("version", "said"),
     [("0.1", "too old: wandb 0.1 is"), ("9.0", "wandb 9.0 lacks a name that d2_tracking")],
 )

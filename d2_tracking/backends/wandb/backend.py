@@ -13,6 +13,7 @@ from ...journal.folder import RunFolder
 from ...journal.records import Checkpoint, End, Entry, Log, Status
 from .. import display
 from ..base import Backend, Receipt, Refused, Target, Unavailable
+from ..sdks import is_wrong_call
 from . import content, names
 from .endings import ENDINGS, state_for
 from .ledger import FILES, MODELS, POINTS, Expected, Lane, Ledger, Seen
@@ -81,6 +82,8 @@ class WandbBackend(Backend):
             try:
                 expected = session.call(lambda: writing.image(entry, file))
             except (UnidentifiedImageError, TypeError) as error:
+                if is_wrong_call(error):
+                    raise
                 raise Refused(f"image that W&B cannot show ({type(error).__name__})") from error
         return self._receipt(FILES, session, expected)
 

@@ -12,6 +12,7 @@ from ...journal.records import Entry
 from ...journal.redaction import without_credentials
 from .. import display
 from ..base import Target
+from ..sdks import is_wrong_call
 from . import content, internals, names
 from .ledger import FILES, MODELS, POINTS, Expected, Lane, Ledger
 from .link import Link
@@ -44,6 +45,8 @@ class Writing:
                     if (values := self._write(entry, expected)) is not None:
                         row = (row or {}) | values
                 except _BAD_DATA as error:
+                    if is_wrong_call(error):  # The record is sound, and must wait for an SDK that suits.
+                        raise
                     self._target.refuse(f"{entry.record.kind} that W&B cannot show: {error}", 1)
             if row is not None:
                 self._add_row(POINTS, entry, row, expected)
