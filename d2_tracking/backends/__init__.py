@@ -21,7 +21,7 @@ TRACKERS = {
     "clearml": Tracker("ClearML", Sdk("clearml", "1.18"), "ClearMLBackend"),
     "tensorboard": Tracker(
         "TensorBoard",
-        Sdk("tensorboard", "2.9", ("tb-nightly",)),
+        Sdk("tensorboard", "2.2.2", ("tb-nightly",)),
         "TensorBoardBackend",
         stores_checkpoints=False,
     ),
