@@ -57,6 +57,10 @@ class monitored:
                 raise departure.outcome.exception() from None
 
 
+def is_monitored() -> bool:
+    return job.subscribers.find(_SharedMonitor) is not None
+
+
 class _SharedMonitor(Subscriber):
     """Tells the job when an error is only the effect of another rank's end, before the run takes it."""
 
@@ -130,6 +134,8 @@ def _forget_after_fork() -> None:
     if (shared := job.subscribers.find(_SharedMonitor)) and not shared.monitor.closing:
         shared.monitor.closing = True
         shared.monitor.signals.close()
+        if shared.monitor.channel:
+            shared.monitor.channel.lifelines.close(goodbye=False)
 
 
 os.register_at_fork(after_in_child=_forget_after_fork)
