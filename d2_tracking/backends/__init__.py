@@ -26,7 +26,7 @@ TRACKERS = {
         stores_checkpoints=False,
     ),
     "wandb": Tracker("W&B", Sdk("wandb", "0.32"), "WandbBackend"),
-    "mlflow": Tracker("MLflow", Sdk("mlflow", "3", ("mlflow-skinny",)), "MLflowBackend"),
+    "mlflow": Tracker("MLflow", Sdk("mlflow", "2.17.2", ("mlflow-skinny",)), "MLflowBackend"),
 }
 WANDB_OFFLINE_MODES = ("offline", "dryrun")
 # The variables that a journal keeps for a later `sync`, which may run without them. None is a credential.
