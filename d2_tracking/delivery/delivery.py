@@ -174,6 +174,9 @@ class Delivery:
         self.transfers[lane], self.failed_uploads[lane] = transfer, transfer.name
         try:
             receipt = self._backend.upload(entry, file)
+        except Refused:
+            del self.failed_uploads[lane]
+            raise
         finally:
             del self.transfers[lane]
         del self.failed_uploads[lane]

@@ -119,10 +119,11 @@ def test_what_an_attempt_withheld_stays_withheld_from_a_sync_with_other_settings
     Appender(folder, r.Start(trackers={"wandb": {}})).close(None)
     later = Preferences(target, internals.settings_from({}))
     assert (later.of(1), later.of(2)) == (Privacy(["log"], ["*.patch"]), Privacy())
+    assert later.globs() == ("*.patch",)
 
 
 def test_settings_that_cannot_hold_are_named():
-    assert not not_applied(internals.settings_from({"WANDB_RESUME": "allow", "WANDB_CONSOLE": "off"}))
+    assert not not_applied(internals.settings_from({"WANDB_RESUME": "allow", "WANDB_MODE": "disabled"}))
     variables = {"WANDB_RESUME": "never", "WANDB_SAVE_CODE": "true", "WANDB_X_STATS_SAMPLING_INTERVAL": "3"}
     assert not_applied(internals.settings_from(variables)) == [
         "resume",

@@ -162,6 +162,7 @@ class Link:
                 setattr(shared, name, getattr(trained_with, name) or getattr(shared, name))
         return _NOT_ABOUT_US | {
             "root_dir": self._root,
+            "ignore_globs": self.preferences.globs(),
             "resume": "allow",
             "reinit": "create_new",
             "silent": True,

@@ -94,6 +94,12 @@ class Preferences:
             self._known[segment] = self._now | recorded | self._remembered().get(str(segment), Privacy())
         return self._known[segment]
 
+    def globs(self) -> tuple[str, ...]:
+        """Return every attempt's patterns for wandb-core, which applies them to images and tables."""
+        return tuple(
+            sorted({glob for each in self._folder.segments() for glob in self.of(each.number).globs})
+        )
+
     def _remembered(self) -> dict[str, Privacy]:
         with suppress(OSError, ValueError, TypeError):
             return {
@@ -110,7 +116,7 @@ _NOT_APPLIED: dict[str, tuple[object, ...]] = {
     "disable_job_creation": (),
     "fork_from": (),
     "git_remote": (),
-    "mode": ("offline", "dryrun", "run"),
+    "mode": ("offline", "dryrun", "run", "disabled"),
     "resume": ("allow", "auto"),
     "resume_from": (),
     "save_code": (False,),
