@@ -33,6 +33,7 @@ def target(tmp_path):
 
 def test_no_minute_of_training_has_more_than_six_requests_and_the_end_does_not_wait(clock, target):
     paced, asked = pace.Pace(target), [clock.now] * 2  # Opening a new run takes two.
+    paced.restart()
     paced.note_request(is_look=False)
     for _ in range(6000):
         clock.sleep(0.1)

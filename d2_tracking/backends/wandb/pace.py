@@ -8,9 +8,10 @@ from typing import Any
 
 from ..base import Busy, Target
 
-# Seconds between looks while training goes on. The first come sooner, to find a wrong set-up or a recovery.
-# With the two requests that open a new run, no minute has more than six.
+# Seconds between looks while training goes on; the last repeats. The first come sooner, to find a wrong
+# set-up. With the two requests that open a new run, no minute has more than six.
 _GAPS = (3, 6, 17)
+_GAPS_AFTER_FAILURE = (2, 2, 2, *_GAPS)  # The warning stands until a look has confirmed something.
 _DEFAULT_PAUSE = 15  # After an HTTP 429 that does not say.
 _QUIET_SECONDS = 60  # A limit that lasts longer is reported.
 
@@ -22,11 +23,12 @@ class Pace:
         self.held_until = -math.inf
         self._target = target
         self._limited_since: float | None = None
-        self.restart()
+        self._asked_at, self._looks = -math.inf, 0
+        self._gaps: tuple[int, ...] = ()
 
     def restart(self) -> None:
-        """Begin afresh for a new connection, whose first confirmation ends an outage."""
-        self._asked_at, self._looks = -math.inf, 0
+        """Begin afresh for a new connection. Every one but the first follows a failure."""
+        self._looks, self._gaps = 0, _GAPS_AFTER_FAILURE if self._gaps else _GAPS
 
     def note_request(self, is_look: bool) -> None:
         """A look is a request that could wait, unlike those that open or end a run."""
@@ -38,7 +40,7 @@ class Pace:
 
     def is_due(self, idle_seconds: float = 0) -> bool:
         """Return whether it is time for a look. In training it must also have been quiet for this long."""
-        now, gap = time.monotonic(), _GAPS[min(self._looks, len(_GAPS) - 1)]
+        now, gap = time.monotonic(), self._gaps[min(self._looks, len(self._gaps) - 1)]
         is_wanted = self._target.hurried or now - self._asked_at > max(gap, idle_seconds)
         return is_wanted and now >= self.held_until
 
