@@ -21,12 +21,12 @@ TRACKERS = {
     "clearml": Tracker("ClearML", Sdk("clearml", "1.18"), "ClearMLBackend"),
     "tensorboard": Tracker(
         "TensorBoard",
-        Sdk("tensorboard", "2.9", ("tb-nightly",)),
+        Sdk("tensorboard", "2.2.2", ("tb-nightly",)),
         "TensorBoardBackend",
         stores_checkpoints=False,
     ),
     "wandb": Tracker("W&B", Sdk("wandb", "0.32"), "WandbBackend"),
-    "mlflow": Tracker("MLflow", Sdk("mlflow", "3", ("mlflow-skinny",)), "MLflowBackend"),
+    "mlflow": Tracker("MLflow", Sdk("mlflow", "2.17.2", ("mlflow-skinny",)), "MLflowBackend"),
 }
 WANDB_OFFLINE_MODES = ("offline", "dryrun")
 # The variables that a journal keeps for a later `sync`, which may run without them. None is a credential.

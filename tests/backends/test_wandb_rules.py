@@ -33,6 +33,7 @@ def target(tmp_path):
 
 def test_no_minute_of_training_has_more_than_six_requests_and_the_end_does_not_wait(clock, target):
     paced, asked = pace.Pace(target), [clock.now] * 2  # Opening a new run takes two.
+    paced.restart()
     paced.note_request(is_look=False)
     for _ in range(6000):
         clock.sleep(0.1)
@@ -119,10 +120,11 @@ def test_what_an_attempt_withheld_stays_withheld_from_a_sync_with_other_settings
     Appender(folder, r.Start(trackers={"wandb": {}})).close(None)
     later = Preferences(target, internals.settings_from({}))
     assert (later.of(1), later.of(2)) == (Privacy(["log"], ["*.patch"]), Privacy())
+    assert later.globs() == ("*.patch",)
 
 
 def test_settings_that_cannot_hold_are_named():
-    assert not not_applied(internals.settings_from({"WANDB_RESUME": "allow", "WANDB_CONSOLE": "off"}))
+    assert not not_applied(internals.settings_from({"WANDB_RESUME": "allow", "WANDB_MODE": "disabled"}))
     variables = {"WANDB_RESUME": "never", "WANDB_SAVE_CODE": "true", "WANDB_X_STATS_SAMPLING_INTERVAL": "3"}
     assert not_applied(internals.settings_from(variables)) == [
         "resume",
