@@ -1,6 +1,5 @@
 """Checkpoints that are complete or absent. fvcore writes both them and `last_checkpoint` in place."""
 
-import errno
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +14,6 @@ from ..plumbing.messages import warn_once
 
 _ABANDONED_SECONDS = 600  # A draft that nobody has written to for so long is that of a killed process.
 _TURN_SECONDS = 60
-_NO_PLACE = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM)
 _open_drafts: set[Path] = set()
 
 
@@ -33,7 +31,8 @@ def atomic_writes(checkpointer: Checkpointer) -> Iterator["_AtomicPaths"]:
 def atomic_if_possible(checkpointer: Checkpointer, save_again: Callable[[], object]) -> Iterator[None]:
     """Make the block's save atomic. If its draft cannot be written, save in place, as without us.
 
-    A draft needs room beside the file that it replaces, and beside the drafts of other processes.
+    A draft needs room beside the file that it replaces, and beside the drafts of other processes. One of
+    those may also take it for abandoned, as after the job was suspended.
     """
     if isinstance(checkpointer.path_manager, _AtomicPaths):
         yield
@@ -43,18 +42,18 @@ def atomic_if_possible(checkpointer: Checkpointer, save_again: Callable[[], obje
             yield
         return
     except OSError as error:
-        if not (paths.unfinished and error.errno in _NO_PLACE):
+        if not paths.unfinished:
             raise
         why = error.strerror
+    deadline = time.monotonic() + _TURN_SECONDS
+    while _live_drafts(paths.unfinished.parent) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    save_again()
     warn_once(
         f"{paths.unfinished.name} cannot be written beside its place ({why}), so it is saved in place. "
         "If the job is killed during such a save, that file is left incomplete.",
         __name__,
     )
-    deadline = time.monotonic() + _TURN_SECONDS
-    while _live_drafts(paths.unfinished.parent) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    save_again()
 
 
 def discard_drafts() -> None:

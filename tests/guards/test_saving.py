@@ -52,6 +52,31 @@ def test_with_no_room_for_a_draft_the_save_is_made_in_place(in_process, monkeypa
     assert caplog.text.count("(No space left on device), so it is saved in place") == 1
 
 
+def test_a_save_survives_that_another_process_takes_its_draft_for_abandoned(in_process):
+    """As after a job was suspended in mid-save, or on a file server whose clock is behind."""
+
+    class Remover:
+        def __reduce__(self):
+            for draft in Path("out").glob(".draft*"):
+                draft.unlink()
+            return int, (7,)
+
+    saver = Checkpointer(torch.nn.Linear(3, 3), "out")
+    with track():
+        scripts.plain_loop(stop=1, each_step=lambda _: saver.save("model_best", extra=Remover()), saves=False)
+    assert torch.load("out/model_best.pth", weights_only=False)["extra"] == 7
+
+
+def test_a_save_that_fails_in_place_too_names_the_scripts_own_file(in_process, caplog):
+    def save(storage):
+        with pytest.raises(FileNotFoundError, match=r"missing/model_best\.pth"):
+            Checkpointer(torch.nn.Linear(3, 3), "missing").save("model_best")
+
+    with track():
+        scripts.plain_loop(stop=1, each_step=save, saves=False)
+    assert "in place" not in caplog.text
+
+
 def test_the_draft_of_a_killed_job_goes_at_a_later_save(in_process):
     os.mkdir("out")
     for name, age in ((".draft-killed", 3600), (".draft-in-use", 0)):
