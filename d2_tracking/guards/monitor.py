@@ -196,8 +196,8 @@ class Monitor:
                 self.end(self._launcher.recv())
         except (EOFError, OSError):
             self._launcher = None
-            if self.channel:
-                self.channel.lost = True  # The store may have died with it.
+            if self.channel and self.channel.is_at_own_launcher:
+                self.channel.lost = True  # The store has died with it.
             self.end(Outcome("stopped", "the launcher was killed", 128 + signal.SIGTERM))
 
     def _hear_ranks(self) -> None:

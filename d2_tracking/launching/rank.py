@@ -69,7 +69,7 @@ def run_spawned(
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
         main_func, args = call or notebook.unpack(parcel)
         store = plan.meeting.connect(plan.timeout) if isinstance(plan.meeting, Address) else None
-        monitor.connect(Seat(store, rank, size) if store else None)
+        monitor.connect(Seat(store, rank, size, is_at_own_launcher=plan.machine_rank == 0) if store else None)
         undo.enter_context(distributed.cpu_ddp_allowed())
         for context in plan.contexts:
             undo.enter_context(context())

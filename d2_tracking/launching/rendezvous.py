@@ -23,6 +23,7 @@ LOOPBACK = "127.0.0.1"
 STORE_ERRORS = (RuntimeError, ConnectionError)
 _JOB_PORTS = range(20000, 30000)  # Below those that Linux hands out for outgoing connections.
 _CHOICES = 4
+_ONE_FIRST_MACHINE = "Only one machine may have --machine-rank 0, which is the default."
 
 
 @dataclass(frozen=True)
@@ -81,12 +82,14 @@ def host(addresses: Sequence[Address], timeout: timedelta, may_move: bool) -> tu
     """Return the store, which serves for as long as it is referred to, and where it is."""
     for address in addresses:
         if (store := _serve(address, timeout)) is not None:
+            _check_is_own(store, address, timeout)
             return store, replace(address, port=store.port)
     if not may_move:
         raise OSError(
             errno.EADDRINUSE,
             f"Port {address.port} is already in use on this machine. End the job that holds it, or give "
-            "every machine another port with --dist-url tcp://HOST:PORT (under srun, also MASTER_PORT).",
+            "every machine another port with --dist-url tcp://HOST:PORT (under srun, also MASTER_PORT). "
+            f"{_ONE_FIRST_MACHINE}",
         )
     store = _serve(replace(address, port=0), timeout)
     logger.warning("Port %d is taken, so this job uses port %d.", address.port, store.port)
@@ -117,6 +120,15 @@ class Caller:
             return None, ""
         answer, self._answer = self._answer, None
         return answer.result()
+
+
+def _check_is_own(store: Any, address: Address, timeout: timedelta) -> None:
+    """torch serves on this machine, but connects to the address, where another machine may be serving."""
+    if address.port and not address.is_loopback:
+        mark = f"d2_tracking/{os.urandom(8).hex()}"
+        replace(address, host=LOOPBACK).connect(timeout).add(mark, 1)
+        if not store.add(mark, 0):
+            raise OSError(f"Another machine hosts a job at {address} already. {_ONE_FIRST_MACHINE}")
 
 
 def _serve(address: Address, timeout: timedelta) -> Any:

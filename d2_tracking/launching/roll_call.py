@@ -59,7 +59,7 @@ class Meeting:
         """Tell the other machines of a rank that died without a word. Return the outcome that stands."""
         with contain("tell the other machines", lambda error: None):
             if self.address.is_listening():
-                board = channel.board(self.store, "launch")
+                board = channel.board(self.store, self.session, "launch")
                 return Outcome.decode(channel.announce(board, "ending", outcome.encode()))
         return outcome
 

@@ -32,13 +32,32 @@ class Seat:
     store: Any
     rank: int
     size: int
+    is_at_own_launcher: bool = False  # Whether the process that has spawned this rank hosts the store.
 
 
-def board(store: Any, name: str) -> Any:
+def board(store: Any, attempt: str, name: str) -> Any:
     """Return the keys of one guarded block. torchrun keeps its store when it restarts the ranks."""
-    session = peek(store, SESSION)
-    attempt = json.loads(session)[0] if session else os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
     return dist.PrefixStore(f"d2_tracking/{attempt}/{name}", store)
+
+
+def attempt_at(store: Any, rank: int, size: int) -> str:
+    """Return a name that the ranks of this attempt share, and no earlier one at this store had.
+
+    Without a session of our `launch`, that is the first number which no earlier process has used. torchrun's
+    count of restarts will not do, since it differs from machine to machine.
+    """
+    if session := peek(store, SESSION):
+        return str(json.loads(session)[0])
+    claims = {f"rank/{rank}": json.dumps(process.identify(os.getpid()))}
+    if machine := os.environ.get("GROUP_RANK"):  # For a rank whose last process died before its claim.
+        claims[f"machine/{machine}"] = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    number = 0
+    while True:
+        keys = board(store, attempt := f"{size}-{number}", "claims")
+        if not keys.add("over", 0) and all(announce(keys, key, own) == own for key, own in claims.items()):
+            return attempt
+        keys.add("over", 1)
+        number += 1
 
 
 def announce(store: Any, key: str, text: str) -> str:
@@ -68,7 +87,7 @@ class RankChannel:
 
     def __init__(self, name: str, seat: Seat | None = None) -> None:
         seat = seat or Seat(distributed.default_store(), int(dist.get_rank()), int(dist.get_world_size()))
-        self.rank, self.size = seat.rank, seat.size
+        self.rank, self.size, self.is_at_own_launcher = seat.rank, seat.size, seat.is_at_own_launcher
         is_possible = isinstance(seat.store, dist.TCPStore) and self.size <= MOST_RANKS
         self.lifelines = Lifelines(self.rank, seat.store.host if is_possible else "")
         self._is_attached = not is_possible
@@ -152,7 +171,7 @@ class RankChannel:
             own = shared
             if isinstance(shared, dist.TCPStore):  # Its one connection is busy while torch waits for a key.
                 own = dist.TCPStore(shared.host, shared.port, timeout=timedelta(minutes=30))
-            self._store = board(own, name)
+            self._store = board(own, attempt_at(own, self.rank, self.size), name)
             put(self._store, f"process/{self.rank}", json.dumps(process.identify(os.getpid())))
             self._store.add("linked", 1)
 

@@ -4,11 +4,16 @@ import os
 import re
 import signal
 import socket
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # The steps of batch scripts and interactive shells are numbered from here.
 _JOB_IDS = {"SLURM": "SLURM_JOB_ID", "PBS": "PBS_JOBID", "LSF": "LSB_JOBID"}
+_ERROR_FILE = "TORCHELASTIC_ERROR_FILE"
 _ARRAY_INDICES = ("SLURM_ARRAY_TASK_ID", "PBS_ARRAY_INDEX", "PBS_ARRAYID")
 
 
@@ -80,17 +85,26 @@ def attempt() -> dict[str, str]:
         "array_job": env.get("SLURM_ARRAY_JOB_ID", ""),
         "array_index": next((env[variable] for variable in _ARRAY_INDICES if variable in env), ""),
         # The run's id is "none" by default. The folder for its logs, above attempt/rank/file, is unique.
-        "torchrun_job": Path(env.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent.parent.name,
+        "torchrun_job": Path(env.get(_ERROR_FILE, "")).parent.parent.parent.name,
+        "torchrun_worker": str(_torchrun_worker()) if env.get(_ERROR_FILE) else "",
         "restart_count": str(sum(map(int, filter(str.isdigit, counts)))) if scheduler or any(counts) else "",
     }
     return {name: text for name, text in facts.items() if text}
 
 
-def restarted_as() -> tuple[str, str] | None:
-    """If the job was started anew, return the entry of `attempt` that it shares with its last attempt."""
-    counts = {"torchrun_job": "TORCHELASTIC_RESTART_COUNT", "scheduler_job": "SLURM_RESTART_COUNT"}
-    name = next((name for name, variable in counts.items() if os.environ.get(variable, "0") != "0"), "")
-    return (name, attempt()[name]) if name in attempt() else None
+def can_be_restarted() -> bool:
+    """Return whether there may have been an earlier attempt of this job."""
+    return bool(os.environ.get(_ERROR_FILE)) or _is_requeued()
+
+
+def is_this_job(other: Mapping[str, str]) -> bool:
+    """Return whether what another process got from `attempt` describes this job, at any attempt."""
+    return _shares(other, "torchrun_job") or (_is_requeued() and _shares(other, "scheduler_job"))
+
+
+def is_this_attempt(other: Mapping[str, str]) -> bool:
+    """Tell this job's attempts apart. torchrun counts only the restarts for failures on its own machine."""
+    return _shares(other, "torchrun_worker" if _shares(other, "torchrun_job") else "restart_count")
 
 
 def requeue_signal() -> signal.Signals | None:
@@ -117,6 +131,23 @@ def is_srun_step() -> bool:
     if (step := _step()) is None:
         return os.environ.get("ENVIRONMENT") != "BATCH" and "SLURM_SUBMIT_DIR" not in os.environ
     return 0 <= step < _FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in os.environ
+
+
+def _is_requeued() -> bool:
+    return bool(_number("SLURM_RESTART_COUNT"))
+
+
+def _shares(other: Mapping[str, str], name: str) -> bool:
+    return name in other and other[name] == attempt().get(name)
+
+
+def _torchrun_worker() -> int:
+    """Return the id of the process that torchrun has started, which is this one or an ancestor."""
+    worker = psutil.Process()
+    with suppress(psutil.Error):
+        while (parent := worker.parent()) and parent.environ().get(_ERROR_FILE) == os.environ[_ERROR_FILE]:
+            worker = parent
+    return int(worker.pid)
 
 
 def _step() -> int | None:

@@ -13,15 +13,14 @@ from .place import Place
 
 def interrupted_attempt(place: Place) -> RunFolder | None:
     """If torchrun or SLURM has started this job anew, return the run that it had left unfinished."""
-    if not (shared := cluster.restarted_as()):
+    if not cluster.can_be_restarted():
         return None
     trained = filter(RunFolder.has_training, place.runs())
-    ours = list(takewhile(lambda run: shared in _environment(run).items(), trained))
+    ours = list(takewhile(lambda run: cluster.is_this_job(_environment(run)), trained))
     # A job that trains several times in one directory may now be at any of them.
     if len(ours) != 1 or ours[0].standing().status == "completed":
         return None
-    is_earlier = _environment(ours[0]).get("restart_count") != cluster.attempt()["restart_count"]
-    return ours[0] if is_earlier else None
+    return None if cluster.is_this_attempt(_environment(ours[0])) else ours[0]
 
 
 def _environment(run: RunFolder) -> dict[str, str]:

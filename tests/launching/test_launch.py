@@ -1,12 +1,16 @@
 import socket
+from datetime import timedelta
 
 import pytest
+import torch.distributed as dist
 from detectron2.engine import default_argument_parser
 
 from d2_tracking import launch
+from d2_tracking.launching import rendezvous
 from d2_tracking.launching.meeting import named_output
 from d2_tracking.launching.rendezvous import Address, addresses_of
 from d2_tracking.ranks import cluster
+from d2_tracking.ranks.channel import SESSION
 from tests.support.ranks import srun
 
 
@@ -95,3 +99,13 @@ def test_the_tools_default_port_gives_way_to_ports_of_the_job_step_and_attempt(m
 )
 def test_the_output_directory_is_found_on_a_command_line(words, named):
     assert named_output(words.split()) == named
+
+
+def test_a_second_first_machine_is_refused_and_leaves_the_real_ones_store_alone(monkeypatch):
+    """One machine cannot serve a port twice, so its own connection is led to the other store."""
+    real, own = (dist.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False) for _ in range(2))
+    real.set(SESSION, "the real one's")
+    monkeypatch.setattr(rendezvous, "_serve", lambda address, timeout: real)
+    with pytest.raises(OSError, match=r"Another machine hosts a job at gpu01:.* --machine-rank 0"):
+        launch(print, 1, 2, 0, f"tcp://gpu01:{own.port}", timeout=timedelta(seconds=1))
+    assert real.get(SESSION) == b"the real one's"

@@ -1,8 +1,12 @@
 """What a run records of where it ran. The GPUs and NVML are stand-ins."""
 
+import os
 import platform
 import socket
+import subprocess
+import sys
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 
 import pynvml
@@ -11,6 +15,7 @@ import torch
 from detectron2.utils import comm
 
 from d2_tracking import track
+from d2_tracking.ranks import cluster
 from d2_tracking.recording import environment, gpus
 from tests.support import scripts
 from tests.support.in_process import new_process
@@ -51,6 +56,37 @@ def test_a_restart_with_no_checkpoint_takes_up_the_run_that_it_left(in_process, 
             scripts.plain_loop(stop=stop, each_step=each_step, saves=False)
     assert len(scripts.runs()) == runs
     assert (scripts.runs()[-1].status, scripts.iterations(scripts.runs()[-1])) == ("completed", [19])
+
+
+@pytest.mark.parametrize(
+    ("attempts", "runs"),
+    [
+        ([("a", 10), ("a", 11)], 1),
+        ([("a", 10), ("a", 10)], 2),  # The script itself tries again.
+        ([("a", 10), ("b", 11)], 2),  # The batch script calls torchrun again.
+    ],
+)
+def test_torchrun_does_not_count_a_restart_for_another_machines_failure(
+    in_process, monkeypatch, attempts, runs
+):
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "0")
+    monkeypatch.setenv("SLURM_JOB_ID", "9")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    for agent, worker in attempts:
+        new_process()
+        monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", f"logs/{agent}/attempt_0/0/error.json")
+        monkeypatch.setattr(cluster, "_torchrun_worker", partial(int, worker))
+        with suppress(KeyError), track():
+            scripts.plain_loop(stop=60, each_step=scripts.raising(50, KeyError()), saves=False)
+    assert len(scripts.runs()) == runs
+
+
+def test_torchruns_worker_is_the_same_for_all_that_it_starts():
+    ask = "from d2_tracking.ranks import cluster; print(cluster.attempt()['torchrun_worker'])"
+    shell = ["sh", "-c", '"$0" -c "$1"; echo $$', sys.executable, ask]
+    env = os.environ | {"TORCHELASTIC_ERROR_FILE": "logs/a/attempt_0/0/error.json"}
+    found, worker = subprocess.check_output(shell, env=env).split()
+    assert found == worker
 
 
 @pytest.fixture

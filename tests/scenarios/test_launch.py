@@ -109,6 +109,27 @@ def test_two_machines_with_their_own_directories_make_one_run(start, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_killed_launcher_on_another_machine_stops_the_job_with_a_checkpoint(start, tmp_path):
+    flags = [
+        "--num-machines",
+        2,
+        "--dist-url",
+        f"tcp://127.0.0.1:{free_port()}",
+        "--track",
+        "--steps",
+        FOREVER,
+    ]
+    first, second = (start.warm(SCRIPT, *flags, "--machine-rank", n) for n in (0, 1))
+    first.wait_for_output("training is under way")
+    os.kill(second.pid, signal.SIGKILL)
+    first.wait(143)
+    second.wait(-9).wait_until_gone()
+    run = Run.open(tmp_path / "out")
+    assert (run.status, run.reason) == ("stopped", "the launcher was killed")
+    assert last_checkpoint(tmp_path / "out")["iteration"] >= 25
+
+
+@pytest.mark.slow
 def test_a_failure_on_another_machine_reaches_a_stuck_rank_0(start, tmp_path):
     flags = ["--num-machines", 2, "--dist-url", f"tcp://127.0.0.1:{free_port()}", *WRITER]
     flags += ["--trouble", "block", 0, 25, "--trouble", "raise", 1, 25]
