@@ -98,7 +98,7 @@ class Supervisor:
             self._folder, progress, goal_now(self._folder)
         ):
             logger.warning(
-                "%s has not received everything. It is all on disk; deliver it with: %s",
+                "%s has not received everything. Deliver what is on disk with: %s",
                 self._label,
                 sync_command(self._folder),
             )

@@ -1,6 +1,7 @@
 """Encoding images into the run's media folder, within the limits."""
 
 import os
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -42,6 +43,9 @@ class ImageStore:
                 self._bytes = sum(file.stat().st_size for file in self._directory.iterdir())
             if self._bytes >= limits.MEDIA_BYTES:
                 return self._drop(f"images beyond {limits.MEDIA_BYTES >> 30} GiB on disk", 1)
+            disk = shutil.disk_usage(self._directory)  # Some mounts of object stores report no size.
+            if disk.total and self._bytes > limits.MEDIA_SHARE * disk.free:
+                return self._drop(f"images beyond {limits.MEDIA_SHARE:.0%} of the disk's free room", 1)
             path = self._save(picture.image)
             overlay = None
             if picture.undrawn is not None:
