@@ -1,5 +1,6 @@
 """Encoding images into the run's media folder, within the limits."""
 
+import io
 import os
 import shutil
 from collections.abc import Callable
@@ -43,13 +44,12 @@ class ImageStore:
                 self._bytes = sum(file.stat().st_size for file in self._directory.iterdir())
             if self._bytes >= limits.MEDIA_BYTES:
                 return self._drop(f"images beyond {limits.MEDIA_BYTES >> 30} GiB on disk", 1)
+            drawn, undrawn = _encoded(picture.image), _encoded(picture.undrawn) if picture.undrawn else b""
             disk = shutil.disk_usage(self._directory)  # Some mounts of object stores report no size.
-            if disk.total and self._bytes > limits.MEDIA_SHARE * disk.free:
+            if disk.total and self._bytes + len(drawn) + len(undrawn) > limits.MEDIA_SHARE * disk.free:
                 return self._drop(f"images beyond {limits.MEDIA_SHARE:.0%} of the disk's free room", 1)
-            path = self._save(picture.image)
-            overlay = None
-            if picture.undrawn is not None:
-                overlay = Overlay(path=self._save(picture.undrawn), layers=picture.layers or {})
+            path = self._save(drawn)
+            overlay = Overlay(path=self._save(undrawn), layers=picture.layers or {}) if undrawn else None
         except OSError as error:
             return self._drop(f"images that the disk refused: {error.strerror or error}", 1)
         width, height = picture.image.size
@@ -65,13 +65,18 @@ class ImageStore:
             )
         )
 
-    def _save(self, image: PIL.Image.Image) -> str:
+    def _save(self, png: bytes) -> str:
         file = self._directory / f"{self._prefix}-{next(self._numbers):06d}.png"
         try:
-            image.save(file, compress_level=1)
+            file.write_bytes(png)
         except OSError:
             with suppress(OSError):
                 file.unlink()
             raise
-        self._bytes = (self._bytes or 0) + file.stat().st_size
+        self._bytes = (self._bytes or 0) + len(png)
         return f"media/{file.name}"
+
+
+def _encoded(image: PIL.Image.Image) -> bytes:
+    image.save(png := io.BytesIO(), "PNG", compress_level=1)
+    return png.getvalue()

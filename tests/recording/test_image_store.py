@@ -8,7 +8,7 @@ from d2_tracking import track
 from tests.support import scripts
 
 
-@pytest.mark.parametrize(("total", "kept"), [(10**6, 4), (0, 10)])
+@pytest.mark.parametrize(("total", "kept"), [(10**6, 3), (10**5, 0), (0, 10)])
 def test_images_leave_a_small_disk_to_the_checkpoints(in_process, monkeypatch, tmp_path, caplog, total, kept):
     """Each takes about 30 kB. A disk of no size is a mount that does not tell."""
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=total, free=total))
