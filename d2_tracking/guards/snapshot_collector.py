@@ -39,7 +39,7 @@ class SnapshotCollector:
             when, text = self._heard[rank]
             snapshot = Snapshot.decode(text) if text else Snapshot(rank)
             if now - when > self._silent_seconds:
-                snapshot = replace(snapshot, silence=UNKNOWN if text else UNGUARDED)
+                snapshot = replace(snapshot, silence=snapshot.silence or (UNKNOWN if text else UNGUARDED))
             elif now - when > self._silent_seconds / 2:
                 snapshot = replace(snapshot, stalled=0, still=0)  # Too old to convict it on.
             snapshots.append(snapshot)

@@ -2,12 +2,13 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 SLOW_PHASES = ("start-up", "evaluation", "checkpoint")
 STOPPED, DEAD = "stopped by SIGSTOP or a debugger", "dead"
 UNKNOWN = "stopped, dead, cut off or holding the GIL"
+LEFT = "it has finished, or is outside both `track` and training"
 UNGUARDED = f"it never has: no watchdog, or from the start {UNKNOWN}"
 
 
@@ -56,7 +57,7 @@ def compared(snapshots: Sequence[Snapshot]) -> list[Snapshot]:
     """
     answering = [snapshot for snapshot in snapshots if not snapshot.silence]
     by_group = defaultdict(list)
-    for snapshot in answering:
+    for snapshot in (each for each in snapshots if each.silence in (None, LEFT)):
         for group, count in snapshot.counts.items():
             by_group[group].append(count)
     spans = {group: (min(counts), max(counts)) for group, counts in by_group.items()}
@@ -91,8 +92,11 @@ def waiting_among(snapshots: Sequence[Snapshot]) -> set[int]:
     }
 
 
-def is_hang(snapshots: Iterable[Snapshot], seconds: float) -> bool:
+def is_hang(snapshots: Sequence[Snapshot], seconds: float) -> bool:
     """Return whether no rank can be expected to get any further."""
+    is_awaited = waiting_among(snapshots) or any(each.waiting for each in snapshots if not each.silence)
+    if not is_awaited and any(each.silence == LEFT for each in snapshots):
+        return False  # The job is ending, and some rank has more to do than the others.
     return all(
         # COCO's metrics are computed with the GIL held.
         snapshot.silence in (STOPPED, DEAD) or snapshot.phase not in ("evaluation", "checkpoint")

@@ -2,13 +2,14 @@
 
 import socket
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from ..compat import configs
+from ..compat import collectives, configs
 from ..delivery.boundary import contain
 from ..journal.records import Text
 from ..observe.loop import Loop
@@ -20,7 +21,7 @@ from .hang_report import headline, listed, report
 from .hook import GuardHook
 from .monitor import Absence, Monitor
 from .snapshot_collector import SnapshotCollector
-from .snapshots import SLOW_PHASES, Snapshot, compared, is_hang
+from .snapshots import LEFT, SLOW_PHASES, Snapshot, compared, is_hang
 from .stillness import Stillness
 
 _PAUSE_SECONDS = 10  # A longer gap between two looks: the whole process was stopped, as by Ctrl-Z.
@@ -51,12 +52,15 @@ class WatchdogHook(GuardHook):
 @contextmanager
 def watching(monitor: Monitor, seconds: float, on_hang: str, directory: str | None = None) -> Iterator[None]:
     """Watch the block, in place of any watchdog that is there already."""
-    look = _Watchdog(monitor, seconds, on_hang == "abort", directory).look if seconds else lambda: None
+    watchdog = _Watchdog(monitor, seconds, on_hang == "abort", directory)
+    look = watchdog.look if seconds else lambda: None
     monitor.watchers.append(look)
     try:
         yield
     finally:
         monitor.watchers.remove(look)
+    if seconds and not monitor.watchers:
+        watchdog.sign_off()
 
 
 class _Watchdog:
@@ -75,6 +79,13 @@ class _Watchdog:
         self._notice_after = seconds
         self._stillness = Stillness(seconds / 2)
         self._missed_since: float | None = None
+        self._publishing, self._has_left = threading.Lock(), False
+
+    def sign_off(self) -> None:
+        """Tell the ranks that go on why this one falls silent. The watched thread calls it."""
+        monitor = self._monitor
+        if monitor.channel and not (monitor.closing or monitor.departure):
+            self._publish(Snapshot(monitor.rank, "idle", silence=LEFT, counts=collectives.counts()))
 
     def look(self) -> None:
         now, channel = time.monotonic(), self._monitor.channel
@@ -85,7 +96,7 @@ class _Watchdog:
             return
         self._published = now, own.phase
         if channel:
-            channel.write(f"snapshot/{own.rank}", own.encode())
+            self._publish(own)
             if own.rank == 0:
                 self._record_for_others(own)
         if now - self._stepped < self._seconds / 3 or self._reported_at is not None:
@@ -95,11 +106,19 @@ class _Watchdog:
             self._reported_at = now - max(own.stalled, own.still)
             self._report(snapshots, own)
         elif snapshots and now - self._stepped > self._notice_after:
-            slow = [s for s in snapshots if s.phase in SLOW_PHASES and (s.silence or not s.stalled)]
+            present = [s for s in snapshots if s.silence != LEFT]
+            slow = [s.phase for s in present if s.phase in SLOW_PHASES and (s.silence or not s.stalled)]
+            slow += ["the job"] if len(present) < len(snapshots) and own.phase != "idle" else []
             if slow and own.rank == 0:
                 self._notice_after *= 2
-                what, seconds = slow[0].phase.capitalize(), now - self._stepped
-                logger.info("%s is still running after %.0f s: %s.", what, seconds, headline(snapshots))
+                what, seconds = slow[0].capitalize(), now - self._stepped
+                logger.info("%s is still running after %.0f s: %s.", what, seconds, headline(present))
+
+    def _publish(self, own: Snapshot) -> None:
+        with self._publishing:
+            if self._monitor.channel and not self._has_left:
+                self._has_left = own.silence == LEFT
+                self._monitor.channel.write(f"snapshot/{own.rank}", own.encode())
 
     def _miss(self, absence: Absence, now: float) -> None:
         """Report ranks that keep the others waiting in `launch`, where there is no channel to ask them on."""
@@ -108,7 +127,8 @@ class _Watchdog:
         self._missed_since = absence.since
         text = (
             f"Training hangs: {listed(absence.ranks)} did not call launch within {self._seconds:g} s. "
-            "Such a process has died before that, or is still starting: see its output."
+            "Such a process has died before that, or is still starting: see its output. "
+            "If you start the machines by hand, also check --machine-rank and --dist-url."
         )
         if absence.is_spokesman:
             logger.warning("%s", text)

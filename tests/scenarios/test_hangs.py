@@ -271,3 +271,31 @@ def test_a_plain_loop_is_watched_off_the_main_thread_and_idle_time_is_not(start,
     assert headline(job.output).startswith("rank 0 has spent ") and "iteration 21" in headline(job.output)
     assert " in a step at test_hangs.py:" in headline(job.output)
     assert Run.open(tmp_path / "out").status == "failed"
+
+
+@pytest.mark.slow
+def test_a_rank_that_has_finished_is_not_blamed_for_anothers_slow_end(start, tmp_path, backend):
+    def train(gate):
+        export = CallbackHook(after_train=lambda trainer: comm.is_main_process() and gate("exporting"))
+        with d2_tracking.track(hang_seconds=SECONDS, on_hang="abort"):
+            CountingTrainer(extra=[export], max_iter=10).fit()
+
+    main, other = start_ranks(start, train, 2, backend)
+    other.wait()
+    wait_for(lambda: main.poll() or main.output.count("The job is still running") == 3)
+    assert "rank 1" not in main.output.partition("is still running")[2] and HANGS not in main.output
+    main.go()
+    assert_quiet(main.wait(), other)
+
+
+@pytest.mark.slow
+def test_a_rank_that_has_finished_too_early_is_named(start, monkeypatch, backend):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
+
+    def train(gate):
+        watched(max_iter=10 if comm.get_rank() else 20).fit()
+        gate("done")
+
+    main, _ = start_ranks(start, train, 2, backend)
+    main.wait_for_output(HANGS)
+    assert headline(main.output).startswith("rank 1 does not answer (it has finished, or is outside")
