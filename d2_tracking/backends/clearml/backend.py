@@ -101,7 +101,7 @@ class ClearMLBackend(Backend):
         if task.settings.has_agent:
             agent.warn_of_wiped_output(task, record, start.output_dir)
         if not (self.target.adopted or task.settings.is_clone):
-            script.set_execution(task, record)
+            script.set_execution(task, record, start)
             # An uploader has the environment of the job that started it, and `sync` has not.
             if start.process and start.process["pid"] == os.getppid():
                 description.set_variables(task)

@@ -8,17 +8,21 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from ...journal.records import Origin
+from ...journal.records import Origin, Start
 from ...journal.redaction import REDACTED, Redactor
-from . import packages
+from . import packages, privacy
 from .api import Json
 from .settings import Settings
 from .task import Task
 
 
-def set_execution(task: Task, origin: Origin) -> None:
+def set_execution(task: Task, origin: Origin, start: Start) -> None:
     """Write each field unless the user has changed it, as `set_repo` does, since we last wrote it."""
     origin = _as_configured(origin, task.settings)
+    # The settings are the latest attempt's, and this may be an earlier one.
+    choice = start.trackers.get("clearml", {}).get("extra", {}).get(privacy.DIFF)
+    if choice == "off" or not task.settings.allows(privacy.DIFF):
+        origin = replace(origin, diff="")
     wanted = {"script": script_section(origin) | _python_fields(origin, task.settings)}
     wanted["script"] |= _given_paths(origin, task.settings)
     wanted["container"] = _container(task.settings)
@@ -37,6 +41,12 @@ def set_execution(task: Task, origin: Origin) -> None:
     if edit:
         task.call("tasks.edit", force=True, **edit)
     task.target.memory["written"] = written
+    is_the_jobs = start.process and start.process["pid"] in (os.getppid(), os.getpid())
+    if edit.get("script", {}).get("diff") and choice is None and not is_the_jobs:
+        task.notify(
+            "the job's uncommitted code was sent, as this process's clearml.conf allows. "
+            f"The journal does not say whether the job's own had sdk.{privacy.DIFF} switched off"
+        )
 
 
 def correct_requirements(task: Task) -> None:
@@ -96,7 +106,7 @@ def _as_configured(origin: Origin, settings: Settings) -> Origin:
         origin = replace(origin, root=root, repository=repository, branch=branch, commit=commit, diff="")
     if (diff := settings.recorded("CLEARML_VCS_DIFF")) is not None:
         origin = replace(origin, diff=diff)
-    return origin if settings.get("development.store_uncommitted_code_diff") else replace(origin, diff="")
+    return origin
 
 
 def _given_paths(origin: Origin, settings: Settings) -> Json:

@@ -1,7 +1,8 @@
 """What the user has configured for ClearML's SDK, and which of it cannot hold for us.
 
 clearml.conf is read where the run is delivered. Variables, and calls such as `Task.add_requirements`,
-belong to the job, so the training process records them: see `recording/clearml_settings.py`.
+belong to the job, so the training process records them: see `recording/clearml_settings.py`. It also
+records what its own clearml.conf keeps private: see `privacy.py`.
 """
 
 import os
@@ -10,6 +11,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ..base import Target
+from . import privacy
 from .api import Api
 
 # By key under `sdk`: the SDK's default, and what we do whatever the value.
@@ -54,7 +56,11 @@ class Settings:
     def sends_console(self) -> bool:
         """Whether the log is ours to send. Beside an agent or the SDK's capture it would show twice."""
         is_taken = self.has_agent or self.recorded("console_captured")
-        return not is_taken and bool(self.get("development.worker.log_stdout", True))
+        return not is_taken and self.allows(privacy.CONSOLE)
+
+    def allows(self, key: str) -> bool:
+        """Return whether neither the job's clearml.conf nor this process's has switched a setting off."""
+        return self.recorded(key) != "off" and bool(self.get(key, True))
 
     def default_output_uri(self) -> str:
         """Return "" for the file server, which `true` also stands for."""
@@ -74,12 +80,16 @@ class Settings:
         return {name: value for name, value in os.environ.items() if any(matches(name, p) for p in patterns)}
 
     def unheeded(self) -> Iterator[str]:
-        """Yield a sentence for each setting that the user has changed and that does not hold."""
+        """Yield a sentence for each setting that does not hold as this process's clearml.conf has it."""
         for key, (default, instead) in _UNHEEDED.items():
             is_the_sdks = key.startswith("development.") and (self._target.adopted or self.is_clone)
             # Whoever chooses PNG has what they want.
             if self.get(key, default) not in (default, "PNG", "png") and not is_the_sdks:
                 yield f"sdk.{key} does not hold for what d2_tracking sends: {instead}"
+        for key, what in ((privacy.DIFF, "the diff"), (privacy.CONSOLE, "the training log")):
+            is_ours = key == privacy.CONSOLE or not (self._target.adopted or self.is_clone)
+            if is_ours and self.get(key, True) and not self.allows(key):
+                yield f"{what} is not sent: the job's clearml.conf has switched off sdk.{key}"
         if self.recorded("CLEARML_SET_ITERATION_OFFSET") not in (None, "0"):
             yield "CLEARML_SET_ITERATION_OFFSET does not hold: points stay at detectron2's iterations"
         if self.get("apply_environment") and not (self.recorded("sdk_loaded") or self.has_agent):
