@@ -1,4 +1,4 @@
-"""The manual's recipes for a queue, the optimizer and getting a model back, as they are printed."""
+"""The manual's recipes for queues, the optimizer, pipelines and getting a model back, as printed."""
 
 import json
 import re
@@ -93,6 +93,54 @@ def test_the_optimizer_runs_its_trials_locally(tracker, start, repository):
         assert tracker.log(trial).count("Starting training from iteration 0") == 1
     assert f"Best: {trials['2']}" in sweep.stdout
     assert "not applied" not in sweep.output
+
+
+TRAIN_NET = """
+from detectron2.config import get_cfg
+from detectron2.engine import default_argument_parser, default_setup
+from detectron2.evaluation import DatasetEvaluator, inference_on_dataset
+from tests.support import toy
+
+args, cfg = default_argument_parser().parse_args(), get_cfg()
+cfg.SOLVER.MAX_ITER = 20
+default_setup(cfg, args)
+trainer = toy.ToyTrainer(cfg.OUTPUT_DIR, cfg=cfg, max_iter=cfg.SOLVER.MAX_ITER)
+
+class Weight(DatasetEvaluator):
+    def evaluate(self):
+        return {"bbox": {"AP": trainer.model.weight.item()}}
+
+if args.eval_only:
+    trainer.checkpointer.load(cfg.MODEL.WEIGHTS, checkpointables=[])
+    inference_on_dataset(trainer.model, [[{}]], Weight())
+else:
+    trainer.fit()
+"""
+
+
+def test_a_local_pipeline_trains_and_then_evaluates_that_model_by_its_url(tracker, start, tmp_path):
+    (repository := tmp_path / "cells").mkdir()
+    (repository / "train_net.py").write_text(TRAIN_NET)
+    own = {
+        '"cells"': repr(tracker.project),
+        "90000": "40",
+        'test", project': 'test", pool_frequency=0.005, project',
+    }
+    (repository / "steps.py").write_text(recipe("clearml-agent.md", "A pipeline", own))
+    agent.commit_all(repository)
+    run = ["-m", "d2_tracking", "run", "--to", "clearml", "--project", tracker.project, "--name", "baseline"]
+    start.warm(*run, "train_net.py", env=tracker.env, cwd=repository).wait()
+    env = tracker.env | {"HOME": tmp_path, "FVCORE_CACHE": tmp_path / "cache"}
+    job = start.script("steps.py", env=env, cwd=repository).wait()
+
+    tasks = tracker.runs(f"{tracker.project}/.pipelines/train and test")
+    assert [tracker.status(task)[0] for task in tasks] == ["completed"] * 3, job.output[-3000:]
+    _, train, test = tasks
+    assert tracker.parameters(test)["MODEL.WEIGHTS"] == tracker.output_models(train)["model_final"]["uri"]
+    weight = torch.load(repository / "output/model_final.pth", weights_only=False)["model"]["weight"].item()
+    assert tracker.scalars(test)["bbox/AP"] == [(39, pytest.approx(weight))]
+    assert tracker.scalars(train)["bbox/AP"] == [(19, 4.75), (40, 10)]
+    assert "not applied" not in job.output
 
 
 LOCAL_STEPS = """

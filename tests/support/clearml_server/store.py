@@ -102,10 +102,10 @@ def _lookup(document, path):
 def _only(document, fields):
     result = {}
     for path in fields:
-        if (value := _lookup(document, path)) is not None:
-            *parents, leaf = path.split(".")
+        *parents, leaf = path.split(".")
+        if isinstance(holder := _lookup(document, ".".join(parents)) if parents else document, dict):
             place = result
-            for parent in parents:
+            for parent in parents:  # As in MongoDB, they are returned even if the last key is missing.
                 place = place.setdefault(parent, {})
-            place[leaf] = value
+            place |= pick(holder, [leaf])
     return result

@@ -86,12 +86,14 @@ class ClearMLTracker(TrackerUnderTest):
         return series
 
     def runs(self, project=None):
-        projects = self.call("projects.get_all", only_fields=["id", "name"])["projects"]
+        projects = self.call("projects.get_all", only_fields=["id", "name"], search_hidden=True)["projects"]
         # A name under three characters is padded, since the server refuses it.
         ids = [p["id"] for p in projects if p["name"] == (project or self.project).ljust(3, "_")]
         if not ids:
             return []
-        found = self.call("tasks.get_all", project=ids, order_by=["created"], only_fields=["id"])
+        found = self.call(
+            "tasks.get_all", project=ids, order_by=["created"], only_fields=["id"], search_hidden=True
+        )
         return [task["id"] for task in found["tasks"]]
 
     def scalars(self, run):
