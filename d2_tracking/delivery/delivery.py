@@ -74,11 +74,12 @@ class Delivery:
         self._target.hurried = self.is_awaited or not running
         if running and self.progress.status != status_mark(standing):
             self._set_status()
-        if self._step(self.points):
-            return True
-        if running:
+        sent = self._step(self.points)
+        if running:  # Also after a batch: with a slow server there is always another.
             self._poll(standing.segment)
-        elif status_is_due(self.folder, standing, self.progress) and self._all_is_sent():
+        if sent or running:
+            return sent
+        if status_is_due(self.folder, standing, self.progress) and self._all_is_sent():
             self._set_status()
             return True
         return False

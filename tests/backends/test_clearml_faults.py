@@ -7,8 +7,12 @@ from collections import Counter
 import pytest
 
 from d2_tracking.backends.base import Gone, Unavailable
+from d2_tracking.delivery.delivery import Delivery
 from d2_tracking.journal import records as r
+from d2_tracking.journal.appender import Appender
+from d2_tracking.journal.folder import RunFolder
 from tests.support.trackers.clearml import IGNORE_SDK_WARNINGS
+from tests.support.waiting import wait_for
 
 pytestmark = IGNORE_SDK_WARNINGS
 POINT = r.Scalars(iteration=1, values={"lr": 1.0})
@@ -245,3 +249,19 @@ def test_an_sdk_without_a_private_name_gets_a_message_that_says_so(clearml, monk
         monkeypatch.setitem(sys.modules, "clearml.backend_api.session.defs", None)
     with pytest.raises(Unavailable, match=f"clearml {__version__} has no clearml.*{name}.*pip install"):
         clearml.open()
+
+
+def test_an_abort_is_noticed_while_points_come_faster_than_they_go(clearml, tmp_path):
+    folder = RunFolder.new(tmp_path / "tracking")
+    appender = Appender(folder, r.Start(trackers={"clearml": {"project": clearml.tracker.project}}))
+    delivery = Delivery(folder, "clearml")
+
+    def step():
+        appender.append(POINT)
+        assert delivery.step_points()
+        return delivery.progress.aborted
+
+    step()
+    clearml.tracker.abort(delivery.progress.id)
+    wait_for(step, "the Abort to be noticed", 15)
+    appender.close(None)
