@@ -4,6 +4,7 @@ import base64
 import binascii
 import os
 
+from ..backends.clearml import privacy
 from ..compat import clearml_sdk
 from ..journal.redaction import Redactor, without_credentials
 from ..plumbing.messages import warn_once
@@ -39,7 +40,7 @@ def recorded() -> dict[str, str]:
         found["CLEARML_VCS_REPO_URL"] = without_credentials(url)
     if diff := found.get("CLEARML_VCS_DIFF"):
         found["CLEARML_VCS_DIFF"] = _decoded(diff)
-    found |= clearml_sdk.choices()
+    found |= clearml_sdk.choices() | privacy.choices()
     redactor = Redactor()
     for name, value in found.items():
         # A diff is code, in which `token = read()` is no secret.

@@ -1,6 +1,7 @@
 """What a job's clearml.conf keeps private stays so, whichever clearml.conf the run is delivered with."""
 
 import os
+import sys
 
 import pytest
 
@@ -10,6 +11,8 @@ from d2_tracking.backends.clearml.privacy import CONSOLE, DIFF
 from d2_tracking.backends.clearml.task import Task
 from d2_tracking.journal import process
 from d2_tracking.journal import records as r
+from tests.support import toy
+from tests.support.checks import only_run
 from tests.support.trackers.clearml import IGNORE_SDK_WARNINGS
 
 pytestmark = IGNORE_SDK_WARNINGS
@@ -93,3 +96,21 @@ def test_each_attempt_keeps_its_choice_and_without_one_sync_says_what_it_sent(
     script.set_execution(task, ORIGIN, r.Start(trackers={"clearml": {"extra": extra}}, process=job))
     assert clearml.tracker.task(task.target.id)["script"].get("diff", "") == diff
     assert any("code was sent" in notice for notice in task.target.memory["notices"]) == has_notice
+
+
+@pytest.mark.slow
+def test_sync_with_another_clearml_conf_keeps_the_jobs_code_back(clearml_tracker, start, tmp_path):
+    tracker, train = clearml_tracker, toy.job(clearml_tracker)
+    (tmp_path / "job.conf").write_text(f"sdk.{DIFF}: false")
+    (tmp_path / "train.py").write_text("unpublished = 1")
+
+    def job(gate):
+        sys.argv = ["train.py"]
+        train(gate)
+        assert "clearml" not in sys.modules
+
+    offline = {"CLEARML_CONFIG_FILE": "job.conf", "CLEARML_OFFLINE_MODE": "1"}
+    start.function(job, tracker.env | offline).wait()
+    assert any(b"unpublished" in file.read_bytes() for file in tmp_path.rglob("*.jsonl"))
+    assert "the diff is not sent" in start.cli("sync", "out", env=tracker.env).output
+    assert b"unpublished" not in tracker.everything(only_run(tracker))
