@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import types
 
 import pytest
 
@@ -90,6 +91,50 @@ def test_scalars_flow_while_the_artifact_store_hangs(rig, monkeypatch):
     backend.set_status("completed", "")
     assert backend.trouble() is None
     assert rig.tracker.log(rig.target.id) == "one\ntwo\n"
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The outbox's, which the test sets."""
+    clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("d2_tracking.backends.mlflow.outbox.time", clock)
+    return clock
+
+
+def try_the_files_at(backend, clock, *times):
+    for clock.now in times:
+        backend.poll()
+        wait_for(backend._outbox._round.done, "the round to end")
+
+
+def test_an_outage_that_is_over_is_not_reported_for_the_file_that_met_it(rig, clock):
+    backend = rig.open()
+    rig.tracker.proxy.down()
+    backend.send(entries(r.Log(iteration=0, text="one\n")))
+    try_the_files_at(backend, clock, 0, 6, 12)
+    rig.tracker.proxy.up()
+    clock.now = 16
+    assert backend.trouble() is None
+
+    rig.tracker.proxy.freeze()
+    clock.now = 18
+    backend.poll()
+    wait_for(lambda: rig.tracker.proxy.held, "the next try")
+    assert backend.trouble() is None
+    rig.tracker.proxy.up()
+    backend.set_status("completed", "")
+    assert rig.tracker.log(rig.target.id) == "one\n"
+
+
+def test_a_file_that_keeps_failing_is_reported_until_it_arrives(rig, clock):
+    backend = rig.open()
+    rig.tracker.proxy.down()
+    backend.send(entries(r.Log(iteration=0, text="one\n")))
+    try_the_files_at(backend, clock, 0, 6, 12, 18)
+    assert backend.trouble().startswith("the upload of attempt-001/log-001.txt failed: cannot reach")
+    rig.tracker.proxy.up()
+    try_the_files_at(backend, clock, 24)
+    assert backend.trouble() is None
 
 
 def test_the_wait_for_a_backlog_of_files_reports_each_answer(rig):

@@ -36,8 +36,9 @@ class Outbox:
         self._round: Future[None] | None = None
         self._next_round = 0.0
         self._closed = False
-        self._trying: tuple[str, float] | None = None  # The file that has yet to arrive, and since when.
-        self._error = ""
+        self._trying: tuple[str, float] | None = None  # The file that is on its way, and since when.
+        self._failing_since: float | None = None  # When the first of the tries began that failed in a row.
+        self._failure: str | None = None  # Set once they have gone on for long enough to be reported.
 
     def put(self, path: str, document: Document) -> None:
         """Replaces whatever still waits to go to the same path."""
@@ -49,8 +50,6 @@ class Outbox:
     def nudge(self) -> None:
         """Start a round if one is due. What fails in it stays for the next."""
         if (self._round is None or self._round.done()) and time.monotonic() >= self._next_round:
-            if self._round and self._trying:
-                self._error = str(self._round.exception() or "")
             self._round = self._thread.submit(self._drain)
 
     def flush(self) -> None:
@@ -58,11 +57,13 @@ class Outbox:
         self._thread.submit(self._drain).result()
 
     def trouble(self) -> str | None:
-        """Name a file that has been failing or stuck for a while."""
+        """Name a file that has been failing or stuck for a while.
+
+        The pause after a failed try does not count, since the server may have come back during it.
+        """
         if (trying := self._trying) and time.monotonic() - trying[1] > _SILENT_SECONDS:
-            how = f"failed: {self._error}" if self._error else "is stuck. Check the artifact store"
-            return f"the upload of {trying[0]} {how}"
-        return None
+            return f"the upload of {trying[0]} is stuck. Check the artifact store"
+        return self._failure
 
     def close(self) -> None:
         self._closed = True
@@ -79,15 +80,27 @@ class Outbox:
     def _deliver_one(self, file: Path) -> None:
         content = file.read_bytes()
         try:
-            path, document = _parse(content)
-            self._trying = path, self._trying[1] if self._trying else time.monotonic()
-            self._deliver(path, document)
+            self._try(*_parse(content))
         except Refused as refusal:
             self._refuse(str(refusal), 1)
-        self._trying, self._error = None, ""
+        self._failing_since = self._failure = None
         with self._lock:
             if file.read_bytes() == content:
                 file.unlink()
+
+    def _try(self, path: str, document: Document) -> None:
+        self._trying = path, (began := time.monotonic())
+        try:
+            self._deliver(path, document)
+        except Refused:
+            raise
+        except Exception as error:
+            self._failing_since = began if self._failing_since is None else self._failing_since
+            if time.monotonic() - self._failing_since > _SILENT_SECONDS:
+                self._failure = f"the upload of {path} failed: {error}"
+            raise
+        finally:
+            self._trying = None
 
 
 def _parse(content: bytes) -> tuple[str, Document]:
