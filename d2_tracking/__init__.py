@@ -14,10 +14,12 @@ if _typing.TYPE_CHECKING:
     from .recording.writers import ClearMLWriter, MLflowWriter, TensorBoardWriter, WandbWriter
     from .reports.evaluator import TrackingEvaluator
     from .reports.validation_loss import ValidationLossHook
+    from .tracking.diagnosis_hook import DiagnosisHook
     from .tracking.track import track
 
 __all__ = [
     "ClearMLWriter",
+    "DiagnosisHook",
     "MLflowWriter",
     "PreemptionHook",
     "Run",
@@ -34,6 +36,7 @@ __all__ = [
 # Loaded on first use, so that `Run`, `sync` and the uploaders never import torch.
 _HOMES = {
     "ClearMLWriter": "recording.writers",
+    "DiagnosisHook": "tracking.diagnosis_hook",
     "MLflowWriter": "recording.writers",
     "PreemptionHook": "guards.preemption",
     "Run": "journal.run",

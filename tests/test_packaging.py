@@ -26,8 +26,8 @@ def test_the_wheel_is_whole_and_leaves_torch_and_detectron2_alone(start, tmp_pat
     assert not any(name in required for name in ("torch", "fvcore", "detectron2"))
 
 
-def test_the_public_names_are_those_that_were_released():
+def test_the_public_names_are_the_documented_ones():
     writers = ["ClearMLWriter", "MLflowWriter", "TensorBoardWriter", "WandbWriter"]
-    parts = ["PreemptionHook", "TrackingEvaluator", "ValidationLossHook", "WatchdogHook"]
+    parts = ["DiagnosisHook", "PreemptionHook", "TrackingEvaluator", "ValidationLossHook", "WatchdogHook"]
     assert set(d2_tracking.__all__) == {*writers, *parts, "Run", "init_clearml", "launch", "track"}
     assert all(callable(getattr(d2_tracking, name)) for name in d2_tracking.__all__)

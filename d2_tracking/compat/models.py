@@ -59,6 +59,34 @@ def was_updated(model: Module) -> bool:
     return has_gradients(model) or max(writes(model), default=0) > _WRITES_OF_AN_UNTRAINED
 
 
+def outermost(candidates: list[Module]) -> list[Module]:
+    """Return those that can be called, and are not part of another that can."""
+    whole = [model for model in candidates if type(model).forward is not Module.forward]
+    parts = {id(part) for model in whole if whole[1:] for part in model.modules() if part is not model}
+    return [model for model in whole if id(model) not in parts]
+
+
+def class_count(model: Module) -> int | None:
+    """Return how many classes of objects a model knows, if it says so."""
+    heads = [part for name, part in model.named_modules() if name.endswith("roi_heads")]
+    counts = [vars(part).get("num_classes") for part in heads or model.modules()]
+    return max((count for count in counts if isinstance(count, int)), default=None)
+
+
+def segmentation_labels(model: Module) -> tuple[int, int] | None:
+    """Return the number of classes of a model's semantic segmentation, and the label that it ignores."""
+    for head in (part for name, part in model.named_modules() if name.endswith("sem_seg_head")):
+        count = getattr(getattr(head, "predictor", None), "out_channels", None)
+        if isinstance(count, int) and isinstance(ignored := vars(head).get("ignore_value"), int):
+            return count, ignored
+    return None
+
+
+def takes_rgb(model: Module) -> bool:
+    """Return whether the model says that it does. detectron2's default is BGR."""
+    return any(vars(part).get("input_format") == "RGB" for part in model.modules())
+
+
 def held_by(things: Iterable[object], depth: int = 0) -> list[Module]:
     """Return the models among these things, and among their attributes down to this depth."""
     found = []

@@ -13,6 +13,7 @@ from ..observe.loop import Loop
 from ..recording.job import job
 from ..recording.options import Options
 from ..recording.subscribers import Order, Subscriber, on
+from .monitor import Monitor
 from .monitored import monitored
 from .preemption import Preemption
 from .signals import leave_requeue_to_the_rank
@@ -20,7 +21,7 @@ from .watchdog import watching
 
 
 @contextmanager
-def guarded(options: Options) -> Iterator[None]:
+def guarded(options: Options) -> Iterator[Monitor]:
     """Guard the block. Even with both guards off, a rank's failure reaches the other ranks and the run."""
     with ExitStack() as undo:
         monitor = undo.enter_context(monitored())
@@ -34,7 +35,7 @@ def guarded(options: Options) -> Iterator[None]:
             undo.enter_context(processes.on_loader_worker_start(leave_requeue_to_the_rank))
             undo.callback(Preemption.cancel)
             undo.enter_context(job.subscribers.including(_PreemptEveryLoop(options.grace_seconds)))
-        yield
+        yield monitor
 
 
 class _PreemptEveryLoop(Subscriber):

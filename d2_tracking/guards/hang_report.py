@@ -2,12 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby
 
+from ..ranks.naming import listed
 from .snapshots import SLOW_PHASES, Snapshot, waiting_among
 
 _MOST_GROUPS = 4
-_MOST_RANGES = 6
 _NONE_DIFFERS = (
     "All ranks have queued equally many collectives, so none can be named. They may disagree on what those "
     "are, or a GPU or the network may be stuck. NCCL_DEBUG=INFO makes NCCL say more."
@@ -17,11 +16,18 @@ _NONE_DIFFERS = (
 def headline(snapshots: Sequence[Snapshot]) -> str:
     suspicion = _suspicion(snapshots)
     groups = _grouped(snapshots, _state, suspicion)
-    is_tie = len(groups) > 1 and not groups[0][0].silence and suspicion(groups[0]) == suspicion(groups[1])
+    is_tie = _is_tie(groups, suspicion)
     shown, others = _selection(groups)
     clauses = [_clause(group, is_first=group is shown[0], is_tie=is_tie) for group in shown]
     opening = "no rank stands out: " if is_tie else ""
     return opening + "; ".join(clauses + ([f"{others} more ranks are elsewhere"] if others else []))
+
+
+def culprit(snapshots: Sequence[Snapshot]) -> int | None:
+    """Return the rank that the report begins with, if it stands out alone."""
+    suspicion = _suspicion(snapshots)
+    groups = _grouped(snapshots, _state, suspicion)
+    return groups[0][0].rank if len(groups[0]) == 1 and not _is_tie(groups, suspicion) else None
 
 
 def report(snapshots: Sequence[Snapshot]) -> str:
@@ -33,17 +39,6 @@ def report(snapshots: Sequence[Snapshot]) -> str:
     return "\n\n".join(
         [f"Training hangs: {headline(snapshots)}.", *([_NONE_DIFFERS] if are_alike else []), *stacks, *rest]
     )
-
-
-def listed(ranks: Iterable[int]) -> str:
-    """Return a text such as "ranks 0-2, 5"."""
-    numbers = sorted(ranks)
-    runs = [
-        [rank for _, rank in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    ]
-    ranges = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_RANGES]]
-    more = sum(map(len, runs[_MOST_RANGES:]))
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(ranges)}{f' and {more} more' if more else ''}"
 
 
 def _state(snapshot: Snapshot) -> object:
@@ -87,6 +82,10 @@ def _grouped(
     for snapshot in snapshots:
         groups.setdefault(key(snapshot), []).append(snapshot)
     return sorted(groups.values(), key=lambda group: (suspicion(group), group[0].rank))
+
+
+def _is_tie(groups: list[list[Snapshot]], suspicion: Suspicion) -> bool:
+    return len(groups) > 1 and not groups[0][0].silence and suspicion(groups[0]) == suspicion(groups[1])
 
 
 def _selection(groups: list[list[Snapshot]]) -> tuple[list[list[Snapshot]], int]:

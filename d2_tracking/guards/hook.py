@@ -1,4 +1,4 @@
-"""What the guards' hooks have in common."""
+"""What the hooks that need the monitor have in common."""
 
 from contextlib import ExitStack
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ..compat import processes
+from ..delivery.boundary import contain
 from ..plumbing.time_limit import call_within
 from ..recording.job import job
 from ..recording.outcome import Outcome
@@ -33,6 +34,8 @@ def _end_runs(outcome: Outcome) -> None:
     # For good. The main thread may come free when other ranks go, and would reopen the run.
     job.lock.acquire()
     if loop := job.observer.loops.training:
+        with contain("record"):
+            job.trainings.begin_before_failing(loop)
         for run in job.trainings.runs_of(loop):
             job.trainings.write(loop.storage, run.directory)
     job.end_all(outcome.exception())

@@ -21,13 +21,14 @@ from ..observe.errors import is_interactive
 from ..plumbing.messages import logger
 from ..plumbing.time_limit import call_within
 from ..ranks.channel import RankChannel, Seat
+from ..ranks.symptoms import is_symptom
 from ..recording.job import job
+from ..recording.notices import QuestionHeard
 from ..recording.outcome import Outcome
 from . import leaving
 from .departure import GRACE_SECONDS, Departure
 from .signals import Signals
 from .stacks import Position
-from .symptoms import is_symptom
 
 _TICK = 0.2
 _ECHO_SECONDS = 1.0  # A launcher forwards the Ctrl-C that the terminal has sent to this rank too.
@@ -71,6 +72,7 @@ class Monitor:
         self._interrupted_at: float | None = None
         self._unexplained: int | None = None
         self._death_seen_at: float | None = None
+        self._question = ""
         self._thread = threading.Thread(target=self._run, name="d2-monitor", daemon=True)
         self._thread.start()
 
@@ -203,7 +205,10 @@ class Monitor:
     def _hear_ranks(self) -> None:
         self.connect()
         if self.channel and (news := self.channel.news()):
-            outcome, released, closing = news
+            outcome, released, closing, question = news
+            if question != self._question:
+                self._question = question
+                job.subscribers.emit(QuestionHeard(question))
             with self._lock:
                 if outcome and not self.departure:
                     self._depart(Outcome.decode(outcome))

@@ -14,7 +14,6 @@ from ..compat import processes
 from ..observe.errors import is_interactive
 from ..observe.events import EvaluationEnded, HooksStarted, TrainingEnded
 from ..recording.job import job
-from ..recording.outcome import Outcome
 from ..recording.subscribers import Order, Subscriber, on
 from .monitor import Monitor
 
@@ -85,7 +84,7 @@ class _SharedMonitor(Subscriber):
 
     def fail(self, error: BaseException | None) -> None:
         monitor = self.monitor
-        outcome = Outcome.by_error(error, monitor.rank)
+        outcome = job.causes.outcome_of(error, monitor.rank)
         if outcome and (monitor.channel or monitor.departure or monitor.has_launcher):
             monitor.end(replace(outcome, in_training=id(error) == self._left_training)).unwinding = True
             monitor.release()
@@ -95,7 +94,8 @@ class _SharedMonitor(Subscriber):
         """Announce an error in the last step at once: `EvalHook` still evaluates, and no rank answers."""
         monitor, loop, error = self.monitor, event.loop, event.error
         is_doomed = error and monitor.channel and loop.iteration + 1 == loop.max_iteration
-        if is_doomed and not monitor.explains(error) and (outcome := Outcome.by_error(error, monitor.rank)):
+        outcome = job.causes.outcome_of(error, monitor.rank) if is_doomed else None
+        if outcome and not monitor.explains(error):
             monitor.end(outcome)
 
     @on(EvaluationEnded)

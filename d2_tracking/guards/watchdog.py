@@ -1,5 +1,6 @@
 """`WatchdogHook`: a hang is explained."""
 
+import json
 import socket
 import sys
 import threading
@@ -7,17 +8,17 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
-from ..compat import collectives, configs
+from ..compat import collectives
 from ..delivery.boundary import contain
-from ..journal.records import Text
 from ..observe.loop import Loop
 from ..plumbing.messages import logger
+from ..ranks.naming import listed
+from ..recording.findings import Finding, append_report, output_dir_of
 from ..recording.job import job
 from ..recording.options import check_options
 from ..recording.outcome import Outcome
-from .hang_report import headline, listed, report
+from .hang_report import culprit, headline, report
 from .hook import GuardHook
 from .monitor import Absence, Monitor
 from .snapshot_collector import SnapshotCollector
@@ -44,9 +45,7 @@ class WatchdogHook(GuardHook):
         self._hang_seconds, self._on_hang = hang_seconds, on_hang
 
     def _guard(self, loop: Loop, monitor: Monitor) -> None:
-        saves_to = getattr(getattr(loop.trainer, "checkpointer", None), "save_dir", None)
-        directory = configs.output_dir(configs.of(loop.trainer)) or saves_to
-        loop.during.enter_context(watching(monitor, self._hang_seconds, self._on_hang, directory))
+        loop.during.enter_context(watching(monitor, self._hang_seconds, self._on_hang, output_dir_of(loop)))
 
 
 @contextmanager
@@ -195,7 +194,7 @@ class _Watchdog:
     def _deputy(self) -> str | None:
         channel = self._monitor.channel
         assert channel
-        return (channel.read(["deputy"]) or [""])[0] or channel.announce("deputy", str(channel.rank))
+        return channel.read_one("deputy") or channel.announce("deputy", str(channel.rank))
 
     def _report(self, snapshots: list[Snapshot], own: Snapshot) -> None:
         channel = self._monitor.channel
@@ -206,9 +205,9 @@ class _Watchdog:
             self._say(text)
             self._write_file(text)
         if own.rank == 0:
-            _record(text, own)
+            _record(text, culprit(snapshots), own)
         elif channel:
-            channel.write("report", text)
+            channel.write("report", json.dumps([text, culprit(snapshots)]))
         if self._abort:
             self._monitor.end(Outcome("failed", f"Training hangs: {headline(snapshots)}.", 1, own.rank))
             if self._collector:
@@ -216,10 +215,10 @@ class _Watchdog:
 
     def _record_for_others(self, own: Snapshot) -> None:
         """Record the report that another rank has made about this one's silence, now that it is back."""
-        text = (self._monitor.channel and self._monitor.channel.read(["report"]) or [""])[0]
-        if text and text != self._recorded:
-            self._recorded = text
-            _record(text, own)
+        written = self._monitor.channel and self._monitor.channel.read_one("report")
+        if written and written != self._recorded:
+            self._recorded, (text, rank) = written, json.loads(written)
+            _record(text, rank, own)
 
     def _say(self, text: str) -> None:
         logger.warning("%s", text)
@@ -227,14 +226,10 @@ class _Watchdog:
             print(text, file=sys.stderr, flush=True)
 
     def _write_file(self, text: str) -> None:
-        directory = self._directory or job.directory or "."
         with contain("write the hang report"):
-            path = Path("." if "://" in directory else directory, "hang_report.txt")
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {text}\n\n")
+            append_report(self._directory or job.directory, "hang_report.txt", text)
 
 
-def _record(text: str, own: Snapshot) -> None:
-    for run in job.runs.open:  # With no lock, which the stuck thread may hold.
-        run.record(Text(iteration=own.iteration or 0, name="hang report", text=run.redactor.text(text)))
+def _record(text: str, rank: int | None, own: Snapshot) -> None:
+    for run in job.runs.open:
+        Finding("hang", rank, own.iteration or 0, text).record(run)

@@ -7,7 +7,10 @@ from .clock import now
 
 Status = Literal["running", "completed", "failed", "stopped"]
 Role = Literal["training", "evaluation"]
+FindingKind = Literal["hang", "non_finite", "out_of_memory", "bad_sample", "slow_rank", "slow_data"]
 Cell = str | int | float | None
+
+HANG_REPORT = "hang report"  # The name of such a `Text`. In older journals, nothing else marks it a finding.
 
 
 class ProcessId(TypedDict):
@@ -200,6 +203,8 @@ class Text(Event):
     kind = "text"
     name: str
     text: str
+    finding: FindingKind | None = None  # Set if it says what is wrong with the training,
+    rank: int | None = None  # and if that is one rank's doing.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from .display import to_html
 from .folder import E, RunFolder, find_runs
 from .progress import Progress
-from .records import Cell, Scalars, Status, Table, per_class_table
+from .records import HANG_REPORT, Cell, Scalars, Status, Table, Text, per_class_table
 
 
 class Run:
@@ -50,6 +51,23 @@ class Run:
         folder = self._folder()
         found = {name: Progress.load(folder, name).url for name in folder.trackers()} if folder else {}
         return {name: url for name, url in found.items() if url}
+
+    @property
+    def findings(self) -> list[dict[str, Any]]:
+        """The reports of hangs, failures and slowness, oldest first, without those that a resume abandoned.
+
+        Each has `kind`, `rank` (None unless it is about one), `iteration` and `text`.
+        """
+        return [
+            {
+                "kind": text.finding or "hang",
+                "rank": text.rank,
+                "iteration": text.iteration,
+                "text": text.text,
+            }
+            for text in self._events(Text)
+            if text.finding or text.name == HANG_REPORT
+        ]
 
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
         """`{name: [(iteration, value), ...]}`, without the points that a resume abandoned."""

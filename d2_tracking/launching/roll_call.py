@@ -15,10 +15,10 @@ from datetime import timedelta
 from typing import Any
 
 from ..delivery.boundary import contain
-from ..guards.hang_report import listed
 from ..guards.monitor import Absence, Monitor
 from ..ranks import channel
 from ..ranks.channel import SESSION, peek, put
+from ..ranks.naming import listed
 from ..recording.outcome import Outcome
 from . import rendezvous
 from .rendezvous import Address

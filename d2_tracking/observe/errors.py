@@ -1,6 +1,8 @@
 """Seeing exceptions that nobody passes to us."""
 
 import sys
+import traceback
+from types import FrameType
 
 
 def error_in_flight() -> BaseException | None:
@@ -11,6 +13,11 @@ def error_in_flight() -> BaseException | None:
 def fatal_error() -> BaseException | None:
     """In an exit handler, return the exception that ends the process, if one can be seen."""
     return error_in_flight() or (None if is_interactive() else getattr(sys, "last_value", None))
+
+
+def frames_of(error: BaseException | None) -> list[FrameType]:
+    """Return the frames that an error has left so far, the outermost first."""
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)]
 
 
 def is_interactive() -> bool:

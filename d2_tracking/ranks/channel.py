@@ -23,6 +23,7 @@ SESSION = "d2_tracking/session"  # Where our `launch` says which job and attempt
 
 _PATIENCE = 2.0
 _NEIGHBOURS = 16
+_NEWS = ("ending", "released", "closing", "question")
 
 
 @dataclass(frozen=True)
@@ -104,9 +105,9 @@ class RankChannel:
         return not self.lost and (self._late is None or self._late.done())
 
     def news(self) -> list[str] | None:
-        """Return the texts of "ending", "released" and "closing", if any has changed."""
+        """Return the texts of "ending", "released", "closing" and "question", if any has changed."""
         count = self._call(lambda store: store.add("news", 0))
-        if count in (None, self._news) or (texts := self.read(["ending", "released", "closing"])) is None:
+        if count in (None, self._news) or (texts := self.read(_NEWS)) is None:
             return None
         self._news = int(count or 0)
         return texts
@@ -118,7 +119,7 @@ class RankChannel:
                 if self.rank == 0:
                     self._is_attached = True
                     self.write("lifelines", self.lifelines.listen())
-                elif invitation := (self.read(["lifelines"]) or [""])[0]:
+                elif invitation := self.read_one("lifelines"):
                     self._is_attached = True
                     self.lifelines.attach(invitation)
         self.lifelines.check()
@@ -126,11 +127,20 @@ class RankChannel:
     def announce(self, key: str, text: str) -> str | None:
         return self._call(lambda store: announce(store, key, text), insist=True)
 
+    def broadcast(self, key: str, text: str) -> None:
+        """Replace a text of the news."""
+        self.write(key, text)
+        self._call(lambda store: store.add("news", 1))
+
     def write(self, key: str, text: str) -> None:
         self._call(lambda store: put(store, key, text))
 
     def read(self, keys: Iterable[str]) -> list[str] | None:
         return self._call(lambda store: [peek(store, key) for key in keys])
+
+    def read_one(self, key: str) -> str:
+        """Return an empty text if the key is missing, or the store does not answer."""
+        return (self.read([key]) or [""])[0]
 
     def neighbours(self) -> dict[int, Any]:
         """Return the process ids of the ranks that may be on this machine and have not left in good order."""

@@ -17,6 +17,7 @@ from ..observe.errors import error_in_flight, fatal_error
 from ..observe.loop import Loop
 from ..plumbing.messages import logger
 from .adoption import Adoption
+from .causes import Causes
 from .checkpoint_notes import CheckpointNotes
 from .clearml_weights import allow_weights_of
 from .clients import Client, Clients, normal_form
@@ -44,7 +45,7 @@ class Job:
         self.subscribers = Subscribers()
         self.observer = self.subscribers.observer
         self.clients, self.adoption, self.membership = Clients(), Adoption(), Membership()
-        self.runs = KnownRuns(self.clients, self.adoption)
+        self.runs, self.causes = KnownRuns(self.clients, self.adoption), Causes()
         self.trainings, self.evaluations = Trainings(self), Evaluations(self)
         self.rank_contexts: list[Callable[[], AbstractContextManager[Any]]] = []  # Spawned ranks enter these.
         self.directory: str | None = None  # The output directory that the script has named last,
@@ -99,7 +100,7 @@ class Job:
                     self.cfg = None
                     self.runs.start_afresh()
                 elif client.keeps_run_open or not self.clients.keep_runs_open:
-                    self._close_idle(Outcome.by_error(error))
+                    self._close_idle(self.causes.outcome_of(error))
             finally:
                 self.clients.remove(client)
                 self.refresh()
@@ -236,7 +237,7 @@ class Job:
             raise outcome.exception(interrupt=True)
 
     def end_training(self, run: TrackedRun, error: BaseException | None) -> None:
-        run.outcome = run.outcome or self._cause or Outcome.by_error(error)
+        run.outcome = run.outcome or self._cause or self.causes.outcome_of(error)
         self.just_trained += [] if run.outcome else [run]
         if run.state is RunState.TRAINING_IN_PIECES and not run.outcome:
             run.state = RunState.WAITING
@@ -246,7 +247,7 @@ class Job:
     def end_results(self, run: TrackedRun, error: BaseException | None = None) -> None:
         """Close a run that was opened for results. One that has trained keeps its training's status."""
         if run.state is not RunState.CLOSED and run.segment.role == "evaluation" and error is not None:
-            run.outcome = run.outcome or self._cause or Outcome.by_error(error)
+            run.outcome = run.outcome or self._cause or self.causes.outcome_of(error)
         if run.state is RunState.EVALUATING and not self.trainings.has_open(run):
             self._finish(run)
 
@@ -254,7 +255,7 @@ class Job:
         """End what is open, because its block or process ends. Trainings in the given directories go on."""
         with self.lock, contain("end the run"):
             self.trainings.end_all(error, but_for)
-            self._close_idle(self._cause or Outcome.by_error(error))
+            self._close_idle(self._cause or self.causes.outcome_of(error))
             while self._cause and self._cause.in_training and self.just_trained:
                 run = self.just_trained.pop()  # Another rank has failed at the very end of the same training.
                 self._open(run, Start(iteration=run.iteration or 0), RunState.TRAINING)

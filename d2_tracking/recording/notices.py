@@ -1,4 +1,4 @@
-"""The events that come from `Job` itself."""
+"""The events that come from `Job` itself, and from other ranks."""
 
 from dataclasses import dataclass
 
@@ -33,3 +33,10 @@ class AbortRequested(Event):
     """A user has aborted the run in a tracker. This comes on a thread of ours."""
 
     outcome: Outcome
+
+
+@dataclass(frozen=True)
+class QuestionHeard(Event):
+    """Another rank asks something, for `Questions.answer`. This comes on a thread that must not wait."""
+
+    question: str

@@ -41,6 +41,7 @@ class Options:
     grace_seconds: float = _option(
         25.0, "time to checkpoint after a signal; 0 leaves signals alone", track_only=True
     )
+    diagnosis: bool = _option(True, "explain failures and slowness", track_only=True)
     evaluation_report: bool = _option(True, "per-class tables, curves and prediction images", track_only=True)
     validation_loss: bool = _option(
         False, "compute the loss on the test set at each evaluation", track_only=True

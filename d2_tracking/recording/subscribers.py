@@ -19,6 +19,7 @@ class Order(enum.IntEnum):
     EDITS = enum.auto()  # They change a config before anyone reads it.
     TRACKING = enum.auto()  # The block says where things go.
     REPORTS = enum.auto()  # They add to an evaluation before it is recorded.
+    DIAGNOSIS = enum.auto()  # It explains an error before other ranks are told of it.
     GUARDS = enum.auto()  # They save, and name the first cause, before the run ends.
     RECORDING = enum.auto()
 

@@ -81,6 +81,12 @@ class Trainings(Subscriber):
             self._runs.setdefault(loop, {})[directory] = self.reader(loop.storage, directory).run = run
             return run
 
+    def begin_before_failing(self, loop: Loop) -> None:
+        """Give a loop its run, if it is broken off before its first write."""
+        if not self.runs_of(loop) and loop not in self._results and len(storages.entered()) == 1:
+            for directory in self._expected_directories(holds_training(loop.storage))[:1]:
+                self.begin(loop, directory)
+
     def under_way(self, directory: str | None) -> tuple[Loop | None, TrackedRun | None]:
         """Return the loop that an evaluation happens in, and its run if it trains."""
         job, entered = self._job, storages.entered()
@@ -187,13 +193,10 @@ class Trainings(Subscriber):
 
     @on(e.TrainingEnded)
     def _ended(self, event: e.TrainingEnded) -> None:
-        job, loop = self._job, event.loop
-        with job.lock:
-            is_undecided = not self.runs_of(loop) and loop not in self._results
-            if event.error and is_undecided and len(storages.entered()) == 1:  # It failed before any write.
-                for directory in self._expected_directories(holds_training(loop.storage))[:1]:
-                    self.begin(loop, directory)
-            self._end(loop, event.error)
+        with self._job.lock:
+            if event.error:
+                self.begin_before_failing(event.loop)
+            self._end(event.loop, event.error)
 
     def _expected_directories(self, is_training: bool = True) -> list[str]:
         """Return where a loop would be recorded. One that may be no training counts only if announced."""

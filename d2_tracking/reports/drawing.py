@@ -4,18 +4,14 @@ Drawn with Pillow: detectron2's `Visualizer` draws from NumPy's global generator
 would change training.
 """
 
-import colorsys
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from detectron2.data.detection_utils import read_image
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 from pycocotools import mask as masks
 
 from ..compat.evaluators import Annotation
@@ -23,13 +19,12 @@ from ..delivery.boundary import contain
 from ..journal.records import Box
 from ..plumbing.messages import warn_once
 from ..recording.image_store import Picture
+from ..recording.pens import MISTAKE, Colour, class_colour, font
 from .matching import ImageOutcome
 
 _SIDE = (480, 800)  # A panel's longer side, at least and at most.
 _HEADER, _GAP = 40, 6
 _MOST_LABELS = 50  # More would hide the image.
-_MISTAKE = (255, 40, 40)
-Colour = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -62,8 +57,8 @@ def compare(file: str, size: tuple[int, int], outcome: ImageOutcome, style: Styl
     for place, (shown, wrong) in enumerate([(outcome.truths, outcome.missed), (predictions, outcome.false)]):
         panel = Image.new("RGB", (column, height + _HEADER), (30, 30, 30))
         panel.paste(_panel(plain, size, shown, wrong, style), (0, _HEADER))
-        ImageDraw.Draw(panel).text((4, 3), panels[place][0], "white", _font(15))
-        ImageDraw.Draw(panel).text((4, 22), " ".join(panels[place][1].split()), "silver", _font(12))
+        ImageDraw.Draw(panel).text((4, 3), panels[place][0], "white", font(15))
+        ImageDraw.Draw(panel).text((4, 22), " ".join(panels[place][1].split()), "silver", font(12))
         sheet.paste(panel, (place * (column + _GAP), 0))
     layers = {"ground_truth": outcome.truths, "predictions": predictions}
     return Picture(sheet, plain, {name: _boxes(shown, scale, style) for name, shown in layers.items()})
@@ -74,22 +69,22 @@ def _panel(
 ) -> Image.Image:
     image, scale = plain.copy(), max(plain.size) / max(size)
     boxes = _boxes(shown, scale, style)
-    colours = [_colour(box["class_id"]) for box in boxes]
+    colours = [class_colour(box["class_id"]) for box in boxes]
     for each, colour in zip(shown, colours, strict=True):
         if style.masks and (mask := _mask(each, size)):
             image.paste(colour, mask=mask.resize(image.size))
     draw = ImageDraw.Draw(image)
     mistakes = set(map(id, wrong))
     for each, box, colour in zip(shown, boxes, colours, strict=True):
-        draw.rectangle(box["xyxy"], outline=_MISTAKE if id(each) in mistakes else colour, width=2)
+        draw.rectangle(box["xyxy"], outline=MISTAKE if id(each) in mistakes else colour, width=2)
         if style.keypoints:
             _draw_keypoints(draw, each, scale, colour, style)
     for each, box, colour in reversed(list(zip(shown, boxes, colours, strict=True))[:_MOST_LABELS]):
         text = " ".join(box["label"].split()) + ("" if box["score"] is None else f" {box['score']:.2f}")
-        length = draw.textlength(text, _font(11)) + 4
+        length = draw.textlength(text, font(11)) + 4
         x, y = max(0, min(box["xyxy"][0], image.width - length)), max(0, box["xyxy"][1] - 13)
-        draw.rectangle([x, y, x + length, y + 13], _MISTAKE if id(each) in mistakes else colour)
-        draw.text((x + 2, y), text, "white" if id(each) in mistakes else "black", _font(11))
+        draw.rectangle([x, y, x + length, y + 13], MISTAKE if id(each) in mistakes else colour)
+        draw.text((x + 2, y), text, "white" if id(each) in mistakes else "black", font(11))
     return image
 
 
@@ -134,20 +129,3 @@ def _draw_keypoints(draw: Any, each: Annotation, scale: float, colour: Colour, s
             draw.line([seen[one], seen[other]], colour, 2)
     for x, y in seen.values():
         draw.ellipse([x - 3, y - 3, x + 3, y + 3], "white", "black")
-
-
-def _colour(class_id: int) -> Colour:
-    """Neighbouring classes get distant hues, and none gets the red of mistakes."""
-    hue = 0.11 + 0.72 * ((0.3 + class_id * 0.382) % 1)
-    return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.65, 1))
-
-
-@cache
-def _font(size: int) -> Any:
-    """matplotlib, which detectron2 depends on, ships a font with far more letters than Pillow's."""
-    spec = find_spec("matplotlib")
-    file = Path(spec.origin or "" if spec else "").parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"
-    try:
-        return ImageFont.truetype(str(file) if file.exists() else file.name, size)
-    except OSError:
-        return ImageFont.load_default()

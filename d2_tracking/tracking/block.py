@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..clearml_task.edits import ApplyEdits
+from ..diagnosis.subscriber import diagnosed
 from ..guards.automatic import guarded
 from ..journal.folder import RunFolder
 from ..journal.records import TrackerSettings
@@ -127,7 +128,9 @@ class Block(Subscriber):
         for subscriber, is_wanted in wanted:
             if is_wanted and not options.disabled:
                 self._features.enter_context(job.subscribers.including(subscriber))
-        self._features.enter_context(guarded(options))
+        monitor = self._features.enter_context(guarded(options))
+        if options.diagnosis and not options.disabled:
+            self._features.enter_context(diagnosed(monitor))
 
     def _end(self, error: BaseException | None) -> None:
         has_missed = job.records() and not (self._has_ranks or job.runs.open or self.locate())

@@ -85,7 +85,10 @@ def test_only_observe_wraps_detectron2_and_reads_the_error_in_flight():
         for owner in re.findall(r"(?:wrapped|diverted)\(\s*([\w.]+)", text)
     }
     outside = {owner for file, owner in calls if not file.startswith(("observe/", "compat/patches"))}
-    assert outside == {"DistributedDataParallel", "signal_handling", "torch.distributed", "c10d", "optimizer"}
+    assert outside == {
+        *("DistributedDataParallel", "signal_handling", "torch.distributed", "c10d", "optimizer"),
+        *("dataloader._BaseDataLoaderIter", "dataloader._MultiProcessingDataLoaderIter"),
+    }
     assert [file for file, text in SOURCES.items() if "sys.exc_info" in text] == ["observe/errors.py"]
 
 
@@ -126,7 +129,8 @@ def test_a_job_gives_its_events_in_the_documented_order():
 
     assert [type(event).__name__ for event in hear(script)] == [
         *("ConfigChosen", "ConfigChosen", "CheckpointerMade", "StorageEntered", "TrainingStarted"),
-        *("StepStarted", "HooksStarted", "CheckpointSaving", "CheckpointSaved", "StockWriting", "StepEnded"),
+        *("StepStarted", "MetricsWriting", "HooksStarted", "CheckpointSaving", "CheckpointSaved"),
+        *("StockWriting", "StepEnded"),
         *("HooksStarted", "EvaluationStarted", "EvaluationEnded", "StockWriting", "TrainingEnded"),
     ]
     assert set(re.findall(r"\b[A-Z][a-z]+[A-Z]\w+", events.__doc__)) == {kind.__name__ for kind in KINDS}
@@ -147,7 +151,14 @@ def test_subscribers_hear_in_their_order_and_all_hear_though_one_stops_the_job()
         job.subscribers.add(hearing(order))
     with pytest.raises(SystemExit), EventStorage():
         pass
-    assert heard == [Order.EDITS, Order.TRACKING, Order.REPORTS, Order.GUARDS, Order.RECORDING]
+    assert heard == [
+        Order.EDITS,
+        Order.TRACKING,
+        Order.REPORTS,
+        Order.DIAGNOSIS,
+        Order.GUARDS,
+        Order.RECORDING,
+    ]
     assert not job.observer.loops.training
 
 

@@ -60,7 +60,7 @@ def test_a_caught_error_fails_its_own_trial_alone(train):
                 train("out", raising(error and 25, error))
         evaluate(loaded("out/model_0000019.pth"), 5, "test")
     assert statuses() == ["completed", "failed", "completed", "stopped"]
-    assert runs()[1].reason.startswith("MemoryError: too large")
+    assert runs()[1].reason.startswith("out of memory at iteration 25\n\nMemoryError: too large")
 
 
 def test_a_retry_inside_except_has_its_own_status(train):
@@ -168,7 +168,7 @@ def test_no_tensor_is_read_once_training_fails(train, monkeypatch):
 
     with pytest.raises(RuntimeError, match="CUDA error"), track():
         train("out", fail)
-    assert Run.open("out").reason.startswith("RuntimeError: CUDA error")
+    assert "\n\nRuntimeError: CUDA error" in Run.open("out").reason
     assert [points[-1] for points in aps(Run.open("out")).values()][-1] == (25, 1)
 
 

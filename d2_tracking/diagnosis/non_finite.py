@@ -1,0 +1,172 @@
+"""From all ranks' testimonies to where a NaN or an infinity began, and whether the data is to blame.
+
+The rank that raises is often innocent: rank 0 checks the average of all ranks' losses, and one rank's bad
+gradient spoils every rank's weights for the next step.
+"""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from ..ranks.naming import listed
+from .samples import joined
+from .testimony import Step, Testimony
+from .verdict import Verdict, batch_listings, flaw_lines, has_flaws
+
+_LAST_STEPS = 3
+_JUMP = 3  # Times the earlier median. Detection losses often double from one batch to the next.
+_CLIMB_STEPS, _CLIMB = 6, 1.5
+_LOWER_THE_RATE = "Lower the learning rate, warm up for longer, or clip the gradients."
+
+
+@dataclass(frozen=True)
+class _Witness:
+    """One rank at the iteration at which the trouble shows first."""
+
+    rank: int
+    step: Step | None
+    previous: Step | None
+    losses: dict[str, float]
+
+    @property
+    def is_affected(self) -> bool:
+        return not are_finite(self.losses) or bool(self.step and self.step["raised"])
+
+
+def are_finite(losses: Mapping[str, float]) -> bool:
+    return all(map(math.isfinite, losses.values()))
+
+
+def judge(own: Testimony, others: Sequence[Testimony], ranks: int) -> Verdict:
+    """`own` is that of a rank which has raised. Ranks that have not answered are missing from `others`."""
+    everyone = sorted([own, *others], key=lambda each: each["rank"])
+    onset = min(
+        [each["raised_at"] for each in everyone if each["raised_at"] is not None]
+        + [step["iteration"] for each in everyone for step in each["steps"] if not are_finite(step["losses"])]
+    )
+    raisers = [each for each in everyone if each["raised_at"] == onset]
+    witnesses = _witnesses(everyone, raisers, onset)
+    affected = [each for each in witnesses if each.is_affected]
+    affected = affected or [each for each in witnesses if each.rank == own["rank"]]
+    spoilt = next((each["spoilt"] for each in raisers if each["spoilt"]), [])
+    history = next((each["history"] for each in everyone if each["history"]), [])
+    history = [(iteration, loss) for iteration, loss in history if iteration < onset and math.isfinite(loss)]
+    rate = next((each["learning_rate"] for each in everyone if each["learning_rate"] is not None), None)
+    is_rising, course = _is_rising([loss for _, loss in history]), _course(history, rate)
+    hosts = {each["rank"]: each["host"] for each in everyone}
+
+    if spoilt and not is_rising and (suspects := [each for each in witnesses if has_flaws(each.previous)]):
+        return _spoilt_by(suspects, spoilt, course, hosts)
+    flawed = [] if spoilt else [each for each in affected if has_flaws(each.step)]
+    blamed = flawed or affected
+    first, samples = blamed[0], blamed[0].step["samples"] if blamed[0].step else []
+    if flawed:
+        cause = f"Cause: bad data.{flaw_lines(samples)}"
+    elif is_rising:
+        cause = f"Cause: divergence. The loss was rising. {_weights(spoilt)}{_LOWER_THE_RATE}"
+    elif spoilt and onset == 0:
+        cause = f"{_weights(spoilt)}No step has changed them yet: check MODEL.WEIGHTS."
+    elif spoilt:
+        cause = f"Cause: divergence, or a non-finite gradient in the step before. {_weights(spoilt)}"
+        cause += _LOWER_THE_RATE
+    else:
+        cause = "The batch shows no flaw" if samples else "The batch was not seen"
+        cause += ", and the loss did not rise. Look in the loss for a division by zero, a logarithm or root "
+        cause += "of zero, or an overflow in half precision."
+    return Verdict(
+        "non_finite",
+        None if ranks > 1 and (spoilt or len(blamed) == ranks) else first.rank,
+        onset,
+        _what(first.losses, next((each["subject"] for each in raisers if each["subject"]), "")),
+        samples,
+        [
+            cause,
+            course,
+            _where(first, blamed, hosts, ranks),
+            *(batch_listings(first.step, first.previous) if first.step else []),
+        ],
+        (first.rank, first.step["key"]) if first.step else None,
+    )
+
+
+def _witnesses(everyone: list[Testimony], raisers: list[Testimony], onset: int) -> list[_Witness]:
+    gathered = next((each["gathered"] for each in raisers if each["gathered"]), [])
+    found = {rank: _Witness(rank, None, None, losses) for rank, losses in enumerate(gathered)}
+    for each in everyone:
+        rank, steps = each["rank"], each["steps"]
+        # A step that accumulates gradients has several batches.
+        places = [place for place, step in enumerate(steps) if step["iteration"] == onset]
+        place = next(
+            (each for each in places if not are_finite(steps[each]["losses"])), max(places, default=None)
+        )
+        earlier = [step for step in steps[:place] if onset - 1 <= step["iteration"] <= onset]
+        step = None if place is None else steps[place]
+        losses = gathered[rank] if rank < len(gathered) else step["losses"] if step else {}
+        found[rank] = _Witness(rank, step, earlier[-1] if earlier else None, losses)
+    return [found[rank] for rank in sorted(found)]
+
+
+def _spoilt_by(suspects: list[_Witness], spoilt: list[str], course: str, hosts: dict[int, str]) -> Verdict:
+    first = suspects[0]
+    step = first.previous
+    assert step is not None
+    cause = "Cause: bad data, which has spoilt the weights though its losses were finite."
+    return Verdict(
+        "non_finite",
+        first.rank,
+        step["iteration"],
+        "the weights became non-finite",
+        step["samples"],
+        [
+            cause + flaw_lines(step["samples"]),
+            _weights(spoilt).strip(),
+            course,
+            _where(_Witness(first.rank, step, None, step["losses"]), suspects, hosts, len(hosts)),
+            *(batch_listings(first.step, step) if first.step else batch_listings(step, None)),
+        ],
+        (first.rank, step["key"]),
+    )
+
+
+def _what(losses: dict[str, float], subject: str) -> str:
+    terms = [name for name, value in losses.items() if not math.isfinite(value)]
+    if not terms:
+        return f"{subject or 'a value'} became NaN or infinite"
+    states = sorted({"NaN" if math.isnan(losses[name]) else "infinite" for name in terms})
+    names = terms if len(terms) <= 4 else [*terms[:3], f"{len(terms) - 3} more losses"]
+    return f"{joined(names)} became {' or '.join(states)}"
+
+
+def _is_rising(losses: list[float]) -> bool:
+    if len(losses) < 2:
+        return False
+    split = max(1, len(losses) - _LAST_STEPS)
+    usual, climb = statistics.median(losses[:split]), losses[-_CLIMB_STEPS:]
+    is_climbing = len(climb) == _CLIMB_STEPS and all(one < other for one, other in pairwise(climb))
+    return 0 < _JUMP * usual < max(losses[split:]) or (is_climbing and 0 < _CLIMB * usual < climb[-1])
+
+
+def _course(history: list[tuple[int, float]], rate: float | None) -> str:
+    sentences = [] if rate is None else [f"The learning rate was {rate:.3g}."]
+    if last := history[-8:]:
+        values = ", ".join(f"{loss:.4g}" for _, loss in last)
+        sentences.insert(0, f"The total loss from iteration {last[0][0]} on was {values}.")
+    return " ".join(sentences)
+
+
+def _weights(spoilt: list[str]) -> str:
+    which = f"{spoilt[0]}{f' and {len(spoilt) - 1} more' if spoilt[1:] else ''}" if spoilt else ""
+    return f"Weights were already non-finite: {which}. " if spoilt else ""
+
+
+def _where(first: _Witness, blamed: list[_Witness], hosts: dict[int, str], ranks: int) -> str:
+    """Say whose batches follow, with that rank's losses, and which ranks fare alike."""
+    losses = ", ".join(f"{name} {value:.4g}" for name, value in first.losses.items())
+    sentences = [f"The losses were {losses}."] if losses else []
+    if ranks > 1:
+        host = f" on {hosts[first.rank]}" if first.rank in hosts else ", which has not answered"
+        alike = f" The same goes for {listed(each.rank for each in blamed[1:])}." if blamed[1:] else ""
+        sentences.insert(0, f"What follows is from rank {first.rank}{host}.{alike}")
+    return " ".join(sentences)

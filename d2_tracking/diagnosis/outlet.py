@@ -1,0 +1,48 @@
+"""Putting findings and series into a loop's runs, from any thread."""
+
+import threading
+
+from PIL import Image
+
+from ..journal.folder import RunFolder
+from ..journal.records import Scalars
+from ..observe.loop import Loop
+from ..recording.findings import Finding
+from ..recording.image_store import Picture
+from ..recording.job import job
+from ..recording.tracked_run import TrackedRun
+
+
+class Outlet:
+    """A plain loop has no run until it first writes or fails, so findings wait for one."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._waiting: list[tuple[Finding, Image.Image | None]] = []
+        self._lock = threading.Lock()
+
+    def add_finding(self, finding: Finding, picture: Image.Image | None = None) -> None:
+        with self._lock:
+            self._waiting.append((finding, picture))
+        self._flush(job.trainings.runs_of(self._loop))
+
+    def add_scalars(self, iteration: int, values: dict[str, float]) -> None:
+        for run in job.trainings.runs_of(self._loop):
+            run.record(Scalars(iteration=iteration, values=values))
+
+    def run_opened(self, folder: RunFolder) -> None:
+        self._flush([run for run in job.runs.open if run.is_training and run.folder.path == folder.path])
+
+    def _flush(self, runs: list[TrackedRun]) -> None:
+        with self._lock:
+            while runs and self._waiting:
+                finding, picture = self._waiting.pop(0)
+                for run in runs:
+                    _record(run, finding, picture)
+
+
+def _record(run: TrackedRun, finding: Finding, picture: Image.Image | None) -> None:
+    finding.record(run)
+    if picture:
+        size = 3 * picture.width * picture.height
+        run.segment.add_image("failing batch", finding.iteration, lambda: Picture(picture), size)

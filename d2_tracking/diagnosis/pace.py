@@ -1,0 +1,206 @@
+"""From the ranks' timings to what holds a training back, if anything clearly does."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..journal.records import FindingKind
+from ..ranks.naming import listed
+from .stopwatch import Timing
+
+_FEWEST_STEPS = 20
+_TRIMMED = 0.2  # At each end. Writers and other periodic hooks make some steps long on one rank.
+_LEAST_SECONDS = 0.003  # A step. Less is within what an operating system's scheduler does.
+_DATA_SHARE = 0.25
+_RANK_SHARE = 0.15
+_RATIO, _RATIO_OF_ONE_WINDOW = 1.5, 1.3
+_STANDARD_ERRORS = 4  # Images that vary in size make ranks differ by chance.
+_TO_STAY = 0.6  # A finding stands until this share of its threshold is no longer reached.
+
+
+class Window(NamedTuple):
+    """One rank's typical step over a stretch of steps, in seconds."""
+
+    step: float
+    data: float
+    work: float  # Without the waits for data and for other ranks.
+    error: float  # The standard error of `work`.
+
+    @property
+    def own(self) -> float:
+        return self.work + self.data
+
+
+class Machine(NamedTuple):
+    host: str
+    cores: int  # That the rank may use.
+    first_core: int  # Ranks that agree in it share their cores.
+    workers: int | None
+
+
+class Report(NamedTuple):
+    """What one rank says: its last two windows."""
+
+    machine: Machine
+    earlier: Window
+    later: Window
+
+    @property
+    def both(self) -> Window:
+        step, data, work, _ = ((one + other) / 2 for one, other in zip(self.earlier, self.later, strict=True))
+        return Window(step, data, work, math.hypot(self.earlier.error, self.later.error) / 2)
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    kind: FindingKind
+    rank: int | None
+    share: float  # Of a step, which it costs.
+    text: str
+
+
+def summarise(timings: Sequence[Timing]) -> Window | None:
+    """Return None if too few steps were timed."""
+    known = [(timing, waited) for timing in timings if (waited := timing.waited()) is not None]
+    if len(known) < _FEWEST_STEPS:
+        return None
+    # Not trimmed: workers that all finish at about the same time make one step in several wait.
+    data = statistics.fmean(timing.data for timing, _ in known)
+    rest, _ = _trimmed([timing.seconds - timing.data for timing, _ in known])
+    work, error = _trimmed([timing.seconds - timing.data - waited for timing, waited in known])
+    return Window(rest + data, data, max(work, 0), error)
+
+
+def series(windows: Sequence[Window]) -> dict[str, float]:
+    """Return the longest wait for data, and the gap between the slowest rank and the fastest."""
+    values = {"diagnosis/data_wait_percent": 100 * max(each.data / each.step for each in windows)}
+    if len(windows) > 1:
+        owns, step = [each.own for each in windows], max(each.step for each in windows)
+        values["diagnosis/rank_spread_percent"] = 100 * (max(owns) - min(owns)) / step
+    return values
+
+
+def bottleneck(reports: Mapping[int, Report], ranks: int, standing: Bottleneck | None) -> Bottleneck | None:
+    """Return what costs most. That is `standing` for as long as it holds and nothing costs far more."""
+    found = filter(None, [_slow_rank(reports, 1), _slow_data(reports, ranks)])
+    worst = max(found, key=lambda each: each.share, default=None)
+    share = _share_by_now(standing, reports, worst) if standing else 0
+    return standing if share and (worst is None or worst.share * _TO_STAY <= share) else worst
+
+
+def _share_by_now(standing: Bottleneck, reports: Mapping[int, Report], worst: Bottleneck | None) -> float:
+    """Return what an earlier finding's cause costs now, or 0 if it is gone or has moved to other ranks."""
+    if standing.kind == "slow_rank":
+        return still.share if (still := _slow_rank(reports, _TO_STAY, standing.rank)) else 0
+    named = [each for rank, each in reports.items() if standing.rank in (None, rank)]
+    if standing.rank is None:
+        has_moved = worst is not None and worst.kind == "slow_data" and worst.rank is not None
+    else:
+        has_moved = any(_starves([each], 1) for rank, each in reports.items() if rank != standing.rank)
+    holds = _starves(named, _TO_STAY) and not has_moved
+    return max(each.both.data / each.both.step for each in named) if holds else 0
+
+
+def _trimmed(values: list[float]) -> tuple[float, float]:
+    """Return the trimmed mean and its standard error."""
+    cut = int(len(values) * _TRIMMED)
+    middle = sorted(values)[cut : len(values) - cut]
+    clipped = [middle[0]] * cut + middle + [middle[-1]] * cut
+    centre = statistics.fmean(clipped)
+    deviation = math.sqrt(sum((each - centre) ** 2 for each in clipped) / (len(values) - 1))
+    return statistics.fmean(middle), deviation * math.sqrt(len(values)) / len(middle)
+
+
+def _typical(windows: Sequence[Window]) -> Window:
+    return Window(*map(statistics.median, zip(*windows, strict=True)))
+
+
+def _slow_rank(
+    reports: Mapping[int, Report], strictness: float, rank: int | None = None
+) -> Bottleneck | None:
+    rank = max(reports, key=lambda each: reports[each].both.work) if rank is None else rank
+    if rank not in reports or not (others := [each for number, each in reports.items() if number != rank]):
+        return None
+    earlier, later = _typical([each.earlier for each in others]), _typical([each.later for each in others])
+    usual = _typical([each.both for each in others])
+
+    def lags(report: Report) -> bool:
+        both, least = report.both, 1 + (_RATIO_OF_ONE_WINDOW - 1) * strictness
+        floor = max(
+            _LEAST_SECONDS, _RANK_SHARE * both.step, _STANDARD_ERRORS * math.hypot(both.error, usual.error)
+        )
+        # Data counts too: if ranks meet inside the model, one that waits for data seems to work less.
+        return (
+            both.work - usual.work > floor * strictness
+            and both.own > (1 + (_RATIO - 1) * strictness) * usual.own
+            and report.earlier.own > least * earlier.own
+            and report.later.own > least * later.own
+        )
+
+    if not lags(reports[rank]):
+        return None
+    both, host = reports[rank].both, reports[rank].machine.host
+    alike = [number for number, each in reports.items() if number != rank and lags(each)]
+    hosts = sorted({reports[number].machine.host for number in alike})
+    text = (
+        f"rank {rank} on {host} holds the other ranks back: it takes {_time(both.own)} of a step of "
+        f"{_time(both.step)}, and they take {_time(usual.own)} and then wait for it. "
+        + (f"Slow as well: {listed(alike)}, on {', '.join(hosts[:4])}. " if alike else "")
+        + "Look for a GPU that is hot, throttled or shared (nvidia-smi), other load on that host, "
+        "or work that only this rank does, as in a hook."
+    )
+    return Bottleneck("slow_rank", rank, (both.work - usual.work) / both.step, text)
+
+
+def _waits(window: Window, strictness: float) -> bool:
+    return window.data > max(_LEAST_SECONDS, _DATA_SHARE * window.step) * strictness
+
+
+def _starves(reports: Sequence[Report], strictness: float) -> bool:
+    """Any rank counts: while one waits, the others' workers get ahead, so slow loaders take turns."""
+    return any(_waits(each.earlier, strictness) for each in reports) and any(
+        _waits(each.later, strictness) for each in reports
+    )
+
+
+def _slow_data(reports: Mapping[int, Report], ranks: int) -> Bottleneck | None:
+    starved = [number for number, each in reports.items() if _waits(each.both, _TO_STAY)]
+    if not starved or not _starves(list(reports.values()), 1):
+        return None
+    worst = max(starved, key=lambda number: reports[number].both.data)
+    both, machine = reports[worst].both, reports[worst].machine
+    if ranks == 1:
+        who = "Training waits"
+    elif len(starved) == 1:
+        who = f"rank {worst} on {machine.host} waits"
+    else:
+        who = f"{'All ranks' if len(starved) == ranks else listed(starved)} wait"
+    sharing = sum(each.machine[:3] == machine[:3] for each in reports.values())
+    text = (
+        f"{who} for data: {'up to ' * (len(starved) > 1)}{_time(both.data)} of a step of {_time(both.step)} "
+        f"({100 * both.data / both.step:.0f} %). {_advice(machine, sharing)}"
+    )
+    if 2 * len(starved) <= len(reports):
+        text += " Since other ranks keep up, also check that host's load, and its way to the files."
+    return Bottleneck("slow_data", worst if len(starved) == 1 else None, both.data / both.step, text)
+
+
+def _advice(machine: Machine, sharing: int) -> str:
+    cores, workers = machine.cores, machine.workers
+    there = f"{machine.host} has {cores} core{'s' * (cores > 1)} for {sharing} rank{'s' * (sharing > 1)}"
+    if workers is None:
+        return f"NUM_WORKERS is not known, since no DataLoader was seen, and {there}. Load in the background."
+    facts = f"NUM_WORKERS is {workers}, and {there}."
+    if (room := min(cores // sharing - 1, max(4, 2 * workers))) > workers:
+        return f"{facts} Raise DATALOADER.NUM_WORKERS to {room}."
+    return (
+        f"{facts} No core is left for another worker, so ask for more cores, or make the mapper cheaper, "
+        "as with smaller image files. If the cores are idle, the files are slow to read: raise "
+        "DATALOADER.NUM_WORKERS anyway, or copy them to a local disk."
+    )
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{1000 * seconds:.0f} ms"

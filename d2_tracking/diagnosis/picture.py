@@ -1,0 +1,117 @@
+"""Drawing a batch as the model has got it, with its labels, and its flaws in red."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from detectron2.structures import PolygonMasks
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw
+
+from ..compat import models
+from ..recording.pens import MISTAKE, class_colour, font
+from .batches import Batch
+from .flaws import Flaws, Inspector
+from .samples import Sample, as_array, instances_of, name_of, printable, samples_in, size_of
+
+_SIDE, _HEADER, _GAP = 400, 40, 6
+_COLUMNS, _MOST_SAMPLES = 4, 8
+_MOST_INSTANCES, _MOST_LABELS = 500, 50
+
+
+def draw_batch(batch: Batch, classes: Sequence[str], may_use_device: bool) -> Image.Image | None:
+    """Return None if the batch has no image. Of a large batch, the samples with flaws come first."""
+    inspector, painter = Inspector(batch.model, may_use_device), _Painter(batch, classes, may_use_device)
+    found = [(sample, inspector.flaws_of(sample)) for sample in samples_in(batch.inputs) if size_of(sample)]
+    found.sort(key=lambda pair: not pair[1].texts)
+    drawn = [(each, flaws, painter.paint(each, flaws)) for each, flaws in found[:_MOST_SAMPLES]]
+    if not (panels := [(each, flaws, image) for each, flaws, image in drawn if image]):
+        return None
+    width, height = _SIDE + _GAP, max(image.height for _, _, image in panels) + _HEADER + _GAP
+    rows = -(-len(panels) // _COLUMNS)
+    sheet = Image.new("RGB", (width * min(len(panels), _COLUMNS) - _GAP, height * rows - _GAP), (30, 30, 30))
+    for place, (sample, flaws, image) in enumerate(panels):
+        panel = Image.new("RGB", (_SIDE, height - _GAP), (30, 30, 30))
+        panel.paste(image, (0, _HEADER))
+        ImageDraw.Draw(panel).text((4, 3), os.path.basename(name_of(sample)), "white", font(15))
+        ImageDraw.Draw(panel).text((4, 22), "; ".join(flaws.texts), MISTAKE, font(12))
+        sheet.paste(panel, (place % _COLUMNS * width, place // _COLUMNS * height))
+    return sheet
+
+
+class _Painter:
+    def __init__(self, batch: Batch, classes: Sequence[str], may_use_device: bool) -> None:
+        self._is_rgb, self._may_use_device = models.takes_rgb(batch.model), may_use_device
+        self._classes = dict(enumerate(classes))
+
+    def paint(self, sample: Sample, flaws: Flaws) -> Image.Image | None:
+        pixels = self._array(sample["image"])
+        if pixels is None or pixels.ndim not in (2, 3) or not pixels.size:
+            return None
+        scale = _SIDE / max(pixels.shape[-2:])
+        size = max(1, round(pixels.shape[-1] * scale)), max(1, round(pixels.shape[-2] * scale))
+        image = self._image(pixels.reshape(-1, *pixels.shape[-2:]), size)
+        if (labels := self._array(sample.get("sem_seg"))) is not None and labels.ndim == 2:
+            known, places = np.unique(labels, return_inverse=True)
+            colours = np.array([class_colour(int(each)) for each in np.nan_to_num(known)], np.uint8)
+            image = Image.blend(
+                image, Image.fromarray(colours[places.reshape(labels.shape)]).resize(size), 0.4
+            )
+        self._paint_instances(image, instances_of(sample), scale, flaws)
+        return image
+
+    def _image(self, pixels: NDArray[Any], size: tuple[int, int]) -> Image.Image:
+        channels = pixels[[0, 0, 0] if len(pixels) < 3 else [0, 1, 2] if self._is_rgb else [2, 1, 0]]
+        finite = np.isfinite(channels)
+        low, high = (float(each(channels[finite])) for each in (np.min, np.max)) if finite.any() else (0, 0)
+        if not (low >= 0 and 8 < high <= 255):  # The mapper has normalised it.
+            channels = (channels.astype(np.float64) - low) * (255 / (high - low or 1))
+        image = Image.fromarray(np.where(finite, channels, 0).astype(np.uint8).transpose(1, 2, 0)).resize(
+            size
+        )
+        rows, columns = np.nonzero(~np.isfinite(pixels).all(axis=0))
+        marked = np.array(image)  # After resizing, so that a single pixel still shows.
+        marked[rows * size[1] // pixels.shape[1], columns * size[0] // pixels.shape[2]] = MISTAKE
+        return Image.fromarray(marked)
+
+    def _paint_instances(
+        self, image: Image.Image, fields: dict[str, Any], scale: float, flaws: Flaws
+    ) -> None:
+        boxes, classes = self._array(fields.get("gt_boxes")), self._array(fields.get("gt_classes"))
+        if boxes is None:
+            return
+        masks, draw = fields.get("gt_masks"), ImageDraw.Draw(image)
+        bitmaps = self._array(masks)
+        places = sorted(range(len(boxes)), key=lambda place: place not in flaws.instances)[:_MOST_INSTANCES]
+        for number, place in reversed(list(enumerate(places))):
+            label = int(np.nan_to_num(classes[place])) if classes is not None and classes.ndim == 1 else 0
+            colour = MISTAKE if place in flaws.instances else class_colour(label)
+            if isinstance(masks, PolygonMasks):
+                for polygon in (each for each in masks.polygons[place] if np.isfinite(each).all()):
+                    draw.polygon((polygon * scale).tolist(), outline=colour)
+            elif bitmaps is not None and bitmaps.ndim == 3 and number < _MOST_LABELS:
+                image.paste(
+                    colour, mask=Image.fromarray((bitmaps[place] > 0) * np.uint8(90)).resize(image.size)
+                )
+            corners = np.clip(np.nan_to_num(_corners(boxes[place])) * scale, 0, np.array(image.size) - 1)
+            draw.line([*map(tuple, corners.tolist()), tuple(corners[0].tolist())], colour, 2)
+            if number < _MOST_LABELS and classes is not None:
+                text = printable(self._classes.get(label, f"class {label}"))
+                length, (x, y) = draw.textlength(text, font(11)) + 4, corners.min(axis=0).tolist()
+                x, y = max(0, min(x, image.width - length)), max(0, y - 13)
+                draw.rectangle([x, y, x + length, y + 13], colour)
+                draw.text((x + 2, y), text, "white" if colour == MISTAKE else "black", font(11))
+
+    def _array(self, value: Any) -> NDArray[Any] | None:
+        return as_array(value, self._may_use_device)
+
+
+def _corners(box: NDArray[Any]) -> NDArray[np.float64]:
+    """Return the four corners of a box, or of a rotated one, whose angle is counter-clockwise in degrees."""
+    box = np.clip(np.nan_to_num(box.astype(np.float64)), -1e6, 1e6)
+    if len(box) == 4:
+        return np.asarray(box[[[0, 1], [2, 1], [2, 3], [0, 3]]])
+    cos, sin = np.cos(np.radians(box[4])), np.sin(np.radians(box[4]))
+    offsets = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * box[2:4] / 2
+    return np.asarray(box[:2] + offsets @ np.array([[cos, -sin], [sin, cos]]))

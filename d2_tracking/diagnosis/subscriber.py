@@ -1,0 +1,157 @@
+"""The subscribers: one that diagnoses a loop, and one that starts it for every loop in `track`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from ..observe import events as e
+from ..observe.forward import Forwards
+from ..observe.loop import Loop
+from ..observe.workers import workers_naming_samples
+from ..recording.job import job
+from ..recording.notices import QuestionHeard, RunUsed
+from ..recording.subscribers import Order, Subscriber, on
+from .batches import RecentBatches, losses_in
+from .inquiry import Inquiry
+from .outlet import Outlet
+from .pace_watch import PaceWatch
+from .peers import Peers
+from .stopwatch import Stopwatch, Timing
+
+WARM_UP_STEPS = 20
+WINDOW_STEPS = 50
+
+
+@contextmanager
+def diagnosed(peers: Peers) -> Iterator[None]:
+    """Diagnose every training in the block."""
+    with workers_naming_samples(), job.subscribers.including(_DiagnoseEveryLoop(peers)):
+        try:
+            yield
+        finally:
+            Diagnosis.cancel()
+
+
+class Diagnosis(Subscriber):
+    """Follows one loop on this rank, until that ends. A new one takes the place of the last."""
+
+    order, purpose = Order.DIAGNOSIS, "diagnose the training"
+
+    def __init__(self, loop: Loop, peers: Peers) -> None:
+        self.cancel()
+        job.causes.forget()
+        self.loop, self._peers = loop, peers
+        self._batches, self._outlet = RecentBatches(), Outlet(loop)
+        self._inquiry = Inquiry(loop, self._batches, peers, self._outlet)
+        self._pace: PaceWatch | None = None
+        self._steps = 0
+        self._timings: list[Timing] = []
+        self._unusual_until = 0  # The first step after an evaluation or a checkpoint may wait for it too.
+        self._undo = undo = loop.during.enter_context(ExitStack())
+        undo.callback(self._batches.clear)
+        undo.callback(self._stop_pace, has_failed=True)
+        self._stopwatch, self._forwards = Stopwatch(loop), Forwards(loop, job.subscribers.emit)
+        undo.callback(self._stopwatch.close)
+        undo.callback(self._forwards.close)
+        undo.enter_context(job.subscribers.including(self))
+        self._forwards.find_models()
+
+    @classmethod
+    def cancel(cls) -> None:
+        if active := job.subscribers.find(cls):
+            active._undo.close()
+
+    @classmethod
+    def follows(cls, loop: Loop) -> bool:
+        return (active := job.subscribers.find(cls)) is not None and active.loop is loop
+
+    @on(e.TrainingStarted)
+    def _started(self, event: e.TrainingStarted) -> None:
+        if event.loop is self.loop:
+            self._forwards.find_models()
+
+    @on(e.StepStarted)
+    def _step_started(self, event: e.StepStarted) -> None:
+        self._stopwatch.step_started()
+
+    @on(e.ForwardEnded)
+    def _forward_ended(self, event: e.ForwardEnded) -> None:
+        losses = losses_in(event.output)
+        self._batches.add(self.loop.iteration, event.model, event.inputs, losses, event.error)
+        self._stopwatch.forward_ended(losses)
+
+    @on(e.MetricsWriting)
+    def _metrics_writing(self, event: e.MetricsWriting) -> None:
+        self._stopwatch.trainer_waited(event.data_time)
+
+    @on(e.HooksStarted)
+    def _hooks_started(self, event: e.HooksStarted) -> None:
+        self._stopwatch.end_wait()
+        if event.loop is self.loop and isinstance(event.error, Exception):
+            self._inquiry.explain(event.error)
+
+    @on(e.EvaluationEnded)
+    def _evaluated(self, event: e.EvaluationEnded) -> None:
+        self._unusual_until = self._steps + 2
+
+    @on(e.CheckpointSaved)
+    def _saved(self, event: e.CheckpointSaved) -> None:
+        self._unusual_until = self._steps + 2
+
+    @on(e.StepEnded)
+    def _step_ended(self, event: e.StepEnded) -> None:
+        if event.loop is not self.loop:
+            return
+        timing, self._steps = self._stopwatch.step_ended(), self._steps + 1
+        if self._pace:
+            if self._steps > self._unusual_until:
+                self._timings.append(timing)
+            number, rest = divmod(self._steps - WARM_UP_STEPS, WINDOW_STEPS)
+            if not rest:
+                self._pace.add(number, self.loop.completed or 0, self._timings, self._stopwatch.workers)
+                self._timings = []
+        elif self._steps == WARM_UP_STEPS:
+            self._pace = PaceWatch(self._peers, self._outlet)
+            if self._peers.channel:
+                self._stopwatch.time_waits()
+        elif self._steps == 1 and not self._batches.kept:
+            self._forwards.find_models()  # A plain loop's checkpointer has shown its model by now.
+
+    @on(e.TrainingEnded)
+    def _ended(self, event: e.TrainingEnded) -> None:
+        if event.loop is self.loop:
+            self._stop_pace(has_failed=event.error is not None)
+            if isinstance(event.error, Exception):
+                self._inquiry.explain(event.error)
+
+    @on(QuestionHeard)
+    def _asked(self, event: QuestionHeard) -> None:
+        self._inquiry.answer(event.question)
+
+    @on(RunUsed)
+    def _run_used(self, event: RunUsed) -> None:
+        self._outlet.run_opened(event.folder)
+
+    def _stop_pace(self, has_failed: bool) -> None:
+        if pace := self._pace:
+            self._pace = None
+            pace.close(has_failed)
+
+
+class _DiagnoseEveryLoop(Subscriber):
+    order, purpose = Order.DIAGNOSIS, "diagnose the training"
+
+    def __init__(self, peers: Peers) -> None:
+        self._peers = peers
+
+    @on(e.StorageEntered)
+    def _entered(self, event: e.StorageEntered) -> None:
+        """Start early, since a plain loop takes a batch, and may train on it, before it moves its storage."""
+        self._follow(event.loop)
+
+    @on(e.TrainingStarted)
+    def _started(self, event: e.TrainingStarted) -> None:
+        self._follow(event.loop)
+
+    def _follow(self, loop: Loop) -> None:
+        if job.observer.loops.training is loop and not Diagnosis.follows(loop):
+            Diagnosis(loop, self._peers)
