@@ -1,7 +1,9 @@
 """What the functions of torch, detectron2 and fvcore on a stack say about a rank."""
 
 import inspect
+import sys
 from collections.abc import Iterable
+from types import FrameType
 
 _HOOK_METHODS = ("before_train", "before_step", "after_backward", "after_step", "after_train")
 _INFERENCE = {
@@ -65,3 +67,17 @@ def hook_method(hooks: Iterable[object], file: str, line: int, function: str) ->
         if code and code.co_filename == file and any(line == each[2] for each in code.co_lines()):
             return f"{kind.__name__}.{function}"
     return ""
+
+
+def values_in(frame: FrameType) -> list[object]:
+    """Return the values of a running frame's variables, without keeping any alive.
+
+    Before Python 3.13, a function's `f_locals` is a copy that stays with the frame. It is emptied again,
+    unless the function holds it too, as it does after calling `locals()`.
+    """
+    variables, code = frame.f_locals, frame.f_code
+    values = list(variables.values())
+    if code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict and sys.getrefcount(variables) == 3:
+        for name in code.co_varnames:
+            variables.pop(name, None)
+    return values

@@ -59,9 +59,15 @@ def was_updated(model: Module) -> bool:
     return has_gradients(model) or max(writes(model), default=0) > _WRITES_OF_AN_UNTRAINED
 
 
+def is_compiled(model: Module) -> bool:
+    """Return whether this is what `torch.compile` has put around a model."""
+    return "_orig_mod" in model._modules
+
+
 def outermost(candidates: list[Module]) -> list[Module]:
-    """Return those that can be called, and are not part of another that can."""
-    whole = [model for model in candidates if type(model).forward is not Module.forward]
+    """Return those that have weights and can be called, and are not part of another such."""
+    whole = [model for model in candidates if type(model).forward is not Module.forward or is_compiled(model)]
+    whole = [model for model in whole if next(model.parameters(), None) is not None]
     parts = {id(part) for model in whole if whole[1:] for part in model.modules() if part is not model}
     return [model for model in whole if id(model) not in parts]
 

@@ -70,9 +70,9 @@ class _Painter:
         image = Image.fromarray(np.where(finite, channels, 0).astype(np.uint8).transpose(1, 2, 0)).resize(
             size
         )
-        rows, columns = np.nonzero(~np.isfinite(pixels).all(axis=0))
+        wrong = Image.fromarray((~np.isfinite(pixels).all(axis=0)).astype(np.float32))
         marked = np.array(image)  # After resizing, so that a single pixel still shows.
-        marked[rows * size[1] // pixels.shape[1], columns * size[0] // pixels.shape[2]] = MISTAKE
+        marked[np.array(wrong.resize(size, Image.Resampling.BOX)) > 0] = MISTAKE
         return Image.fromarray(marked)
 
     def _paint_instances(

@@ -6,6 +6,7 @@ The call is wrapped on the model's class. A hook on the model itself would be co
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,14 +33,22 @@ class Forwards:
         around = models.held_by(list(loop.frame.f_globals.values())) if loop.frame else []
         found = models.outermost(models.held_by([loop.model]))
         found = found or models.outermost(models.held_by([*loop.models(), *around]))
+        if self._models.keys() == set(map(id, found)):
+            return  # New wrappers would have compiled code compile again.
         self.close()
         self._models = {id(model): model for model in found}
-        for kind in set(map(type, found)):
+        # The compiler calls objects of its own class inside a graph, where it would trace our wrapper.
+        for model in filter(models.is_compiled, found):
+            self._wrappers.enter_context(wrapped(model, "forward", partial(self._call_compiled, model)))
+        for kind in {type(model) for model in found if not models.is_compiled(model)}:
             self._wrappers.enter_context(wrapped(kind, "__call__", self._call))
 
     def close(self) -> None:
         self._models = {}
         self._wrappers.close()
+
+    def _call_compiled(self, model: Module, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(lambda _, *args, **kwargs: original(*args, **kwargs), model, *args, **kwargs)
 
     def _call(self, original: Original, model: Module, /, *args: Any, **kwargs: Any) -> Any:
         if (

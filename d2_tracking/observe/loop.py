@@ -11,7 +11,7 @@ from detectron2.utils.events import EventStorage
 from fvcore.common.checkpoint import PeriodicCheckpointer
 from torch.nn import Module
 
-from ..compat import storages
+from ..compat import frames, storages
 from ..compat.models import held_by
 from .errors import error_in_flight
 
@@ -50,7 +50,7 @@ class Loop:
         """Return the models that the trainer and its hooks hold, or else the code around the loop."""
         if self.trainer:
             return held_by([self.trainer, *storages.hooks(self.trainer)], depth=2)
-        return held_by(list(self.frame.f_locals.values()) if self.frame else [], depth=1)
+        return held_by(frames.values_in(self.frame) if self.frame else [], depth=1)
 
     @property
     def max_iteration(self) -> int | None:

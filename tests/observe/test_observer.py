@@ -186,3 +186,14 @@ def test_an_error_that_is_meant_for_the_script_reaches_it():
     refusing = listener(lambda event: {}[event.by_setup], [events.ConfigChosen], may_raise=True)
     with job.subscribers.including(refusing), pytest.raises(KeyError):
         default_setup(config(), None)
+
+
+def test_looking_for_a_loops_model_leaves_what_the_script_has_from_locals():
+    def script(rate=0.1):
+        settings = locals()
+        with EventStorage() as storage:
+            storage.iter = 0
+        return settings["rate"]
+
+    with track():
+        assert script() == 0.1
