@@ -10,7 +10,9 @@ from torch.optim import optimizer
 
 # While torch's compiler traces a function, our wrappers in it must do nothing, or they would break its graph.
 is_compiling: Callable[[], bool] = getattr(
-    getattr(torch, "compiler", None), "is_compiling", getattr(torch._utils, "is_compiling", lambda: False)
+    getattr(torch, "compiler", None),
+    "is_dynamo_compiling",
+    getattr(torch._utils, "is_compiling", lambda: False),
 )
 
 

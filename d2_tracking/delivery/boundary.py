@@ -28,11 +28,15 @@ class contain:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
+        return error is not None and self.swallows(error)
+
+    def swallows(self, error: BaseException) -> bool:
+        """Treat an error as the block would. Code that runs in every step saves two calls by this."""
         if not isinstance(error, Exception):
             return False
         if self._on_error:
             self._on_error(error)
-        elif is_first_time((self._doing, kind)):
+        elif is_first_time((self._doing, type(error).__name__)):
             message = f"Tracking could not {self._doing} ({type(error).__name__}: {error})."
             logger.warning("%s Training goes on. %s", message, _keep_traceback(message, error))
         return True

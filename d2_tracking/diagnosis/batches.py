@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from torch import Tensor
 from torch.nn import Module, Parameter
 
-from .samples import Inputs, count_of, samples_in, size_of
+from .samples import LISTS, MAPPINGS, Inputs, count_of, samples_in, size_of
 
-Losses = dict[str, torch.Tensor]
+Losses = dict[str, Tensor]
 
-_SAMPLED_OF_A_BATCH = 2  # So that a step costs the same at any batch size.
 _USUAL_SAMPLES = 2000
+_FIRST_SAMPLES, _STRIDE = 100, 47  # After the first ones, one image of every so many batches is measured.
 
 
 @dataclass(slots=True)
@@ -38,31 +38,37 @@ class RecentBatches:
         self._weight: Parameter | None = None
 
     def add(
-        self, iteration: int, model: Module, inputs: Inputs, losses: Losses, error: Exception | None
+        self, iteration: int, model: Module, inputs: Inputs, output: Any, error: Exception | None
     ) -> None:
-        if not self.kept:
+        if not (kept := self.kept):
             self._weight = next((each for each in model.parameters() if each.requires_grad), None)
-        losses = {name: value.detach() for name, value in losses.items()}
-        batch = Batch(iteration, model, inputs, losses, id(error) if error else None, self.updates())
-        dropped, self.kept = self.kept[:-1], [*self.kept[-1:], batch]
-        for old in dropped:
-            samples = samples_in(old.inputs)
-            self.before = old.iteration, [sample.get("file_name") for sample in samples]
-            for sample in samples[:_SAMPLED_OF_A_BATCH]:
-                self.usual.append((size_of(sample), count_of(sample)))
+        updates = 0 if self._weight is None else self._weight._version
+        batch = Batch(iteration, model, inputs, losses_in(output), id(error) if error else None, updates)
+        self.kept = [kept[-1], batch] if kept else [batch]
+        if len(kept) == 2:
+            iteration, samples = kept[0].iteration, samples_in(kept[0].inputs)
+            self.before = iteration, [sample.get("file_name") for sample in samples]
+            if len(self.usual) < _FIRST_SAMPLES:
+                self.usual.extend((size_of(sample), count_of(sample)) for sample in samples)
+            elif not iteration % _STRIDE:
+                self.usual.append((size_of(samples[0]), count_of(samples[0])))
 
-    def updates(self) -> int:
-        return 0 if self._weight is None else int(self._weight._version)
+    def has_updated_since(self, batch: Batch) -> bool:
+        return self._weight is not None and self._weight._version != batch.updates
 
     def clear(self) -> None:
         self.kept, self._weight = [], None
 
 
 def losses_in(output: Any) -> Losses:
-    """Return the single numbers among what a model has returned."""
-    if isinstance(output, tuple | list):  # Semi-supervised projects return the losses and more.
-        output = next((each for each in output if isinstance(each, Mapping)), None)
-    terms = output if isinstance(output, Mapping) else {"total_loss": output}
+    """Return the single numbers among what a model has returned, without the graph and its activations."""
+    terms = output if type(output) is dict else terms_in(output)
     return {
-        name: value for name, value in terms.items() if isinstance(value, torch.Tensor) and value.numel() == 1
+        name: value.data for name, value in terms.items() if isinstance(value, Tensor) and value.numel() == 1
     }
+
+
+def terms_in(output: Any) -> Mapping[str, Any]:
+    if isinstance(output, LISTS):  # Semi-supervised projects return the losses and more.
+        output = next((each for each in output if isinstance(each, MAPPINGS)), None)
+    return output if isinstance(output, MAPPINGS) else {"total_loss": output}

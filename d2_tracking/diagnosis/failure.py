@@ -83,7 +83,7 @@ class Failure:
             # A loop that computes its losses outside the model shows them in its assertion.
             step, shown = testimony["steps"][-1], losses_in(self._error.args[0] if self._error.args else None)
             step["losses"] = step["losses"] or numbers(shown, may_use_device)
-            if last.updates == self._batches.updates() and not self._in_hooks:
+            if not (self._batches.has_updated_since(last) or self._in_hooks):
                 testimony["spoilt"] = spoilt_weights(last.model)
         return testimony
 

@@ -8,29 +8,14 @@ from typing import NamedTuple
 
 from ..journal.records import FindingKind
 from ..ranks.naming import listed
-from .stopwatch import Timing
+from .windows import Window
 
-_FEWEST_STEPS = 20
-_TRIMMED = 0.2  # At each end. Writers and other periodic hooks make some steps long on one rank.
 _LEAST_SECONDS = 0.003  # A step. Less is within what an operating system's scheduler does.
 _DATA_SHARE = 0.25
 _RANK_SHARE = 0.15
 _RATIO, _RATIO_OF_ONE_WINDOW = 1.5, 1.3
 _STANDARD_ERRORS = 4  # Images that vary in size make ranks differ by chance.
 _TO_STAY = 0.6  # A finding stands until this share of its threshold is no longer reached.
-
-
-class Window(NamedTuple):
-    """One rank's typical step over a stretch of steps, in seconds."""
-
-    step: float
-    data: float
-    work: float  # Without the waits for data and for other ranks.
-    error: float  # The standard error of `work`.
-
-    @property
-    def own(self) -> float:
-        return self.work + self.data
 
 
 class Machine(NamedTuple):
@@ -61,22 +46,10 @@ class Bottleneck:
     text: str
 
 
-def summarise(timings: Sequence[Timing]) -> Window | None:
-    """Return None if too few steps were timed."""
-    known = [(timing, waited) for timing in timings if (waited := timing.waited()) is not None]
-    if len(known) < _FEWEST_STEPS:
-        return None
-    # Not trimmed: workers that all finish at about the same time make one step in several wait.
-    data = statistics.fmean(timing.data for timing, _ in known)
-    rest, _ = _trimmed([timing.seconds - timing.data for timing, _ in known])
-    work, error = _trimmed([timing.seconds - timing.data - waited for timing, waited in known])
-    return Window(rest + data, data, max(work, 0), error)
-
-
 def series(windows: Sequence[Window]) -> dict[str, float]:
     """Return the longest wait for data, and the gap between the slowest rank and the fastest."""
     values = {"diagnosis/data_wait_percent": 100 * max(each.data / each.step for each in windows)}
-    if len(windows) > 1:
+    if len(windows) > 1 and all(math.isfinite(each.error) for each in windows):
         owns, step = [each.own for each in windows], max(each.step for each in windows)
         values["diagnosis/rank_spread_percent"] = 100 * (max(owns) - min(owns)) / step
     return values
@@ -84,6 +57,12 @@ def series(windows: Sequence[Window]) -> dict[str, float]:
 
 def bottleneck(reports: Mapping[int, Report], ranks: int, standing: Bottleneck | None) -> Bottleneck | None:
     """Return what costs most. That is `standing` for as long as it holds and nothing costs far more."""
+    if (
+        standing
+        and standing.kind == "slow_rank"
+        and any(math.isinf(each.both.error) for each in reports.values())
+    ):
+        return standing
     found = filter(None, [_slow_rank(reports, 1), _slow_data(reports, ranks)])
     worst = max(found, key=lambda each: each.share, default=None)
     share = _share_by_now(standing, reports, worst) if standing else 0
@@ -101,16 +80,6 @@ def _share_by_now(standing: Bottleneck, reports: Mapping[int, Report], worst: Bo
         has_moved = any(_starves([each], 1) for rank, each in reports.items() if rank != standing.rank)
     holds = _starves(named, _TO_STAY) and not has_moved
     return max(each.both.data / each.both.step for each in named) if holds else 0
-
-
-def _trimmed(values: list[float]) -> tuple[float, float]:
-    """Return the trimmed mean and its standard error."""
-    cut = int(len(values) * _TRIMMED)
-    middle = sorted(values)[cut : len(values) - cut]
-    clipped = [middle[0]] * cut + middle + [middle[-1]] * cut
-    centre = statistics.fmean(clipped)
-    deviation = math.sqrt(sum((each - centre) ** 2 for each in clipped) / (len(values) - 1))
-    return statistics.fmean(middle), deviation * math.sqrt(len(values)) / len(middle)
 
 
 def _typical(windows: Sequence[Window]) -> Window:

@@ -13,9 +13,10 @@ from ..plumbing.messages import logger
 from ..recording.findings import Finding
 from . import pace
 from .outlet import Outlet
-from .pace import Bottleneck, Machine, Report, Window
+from .pace import Bottleneck, Machine, Report
 from .peers import Peers
 from .stopwatch import Timing
+from .windows import Window, Windows
 
 _KEPT_WINDOWS = 5  # For a rank 0 that reads late.
 _PATIENCE = 3.0  # For ranks that have not ended a window yet, or are not diagnosed.
@@ -29,6 +30,7 @@ class PaceWatch:
     def __init__(self, peers: Peers, outlet: Outlet) -> None:
         self._peers, self._outlet = peers, outlet
         self._queue: SimpleQueue[tuple[int, int, list[Timing], int | None] | None] = SimpleQueue()
+        self.windows = Windows(peers.channel is not None)
         self._own: dict[int, Window] = {}
         self._standing: Bottleneck | None = None
         self._rested_at = 0.0
@@ -49,16 +51,17 @@ class PaceWatch:
     def _run(self) -> None:
         with contain("watch the pace"):
             self._publish("")  # An earlier training's windows have the same numbers.
+        machine = _machine()
         for number, iteration, timings, workers in iter(self._queue.get, None):
             if self._is_closed or self._peers.departure:
                 continue
             with contain("watch the pace"):
-                self._take(number, iteration, timings, _machine(workers))
+                self._take(number, iteration, timings, machine._replace(workers=workers))
 
     def _take(self, number: int, iteration: int, timings: list[Timing], machine: Machine) -> None:
         window = None
         with contain("read the GPU's clock", lambda error: None):  # A broken GPU is for the script to meet.
-            window = pace.summarise(timings)
+            window = self.windows.summarise(number, timings)
         self._own = {each: kept for each, kept in self._own.items() if each > number - _KEPT_WINDOWS}
         self._own |= {number: window} if window else {}
         self._publish(json.dumps([number, machine, list(self._own.items())]))
@@ -110,6 +113,6 @@ def _decoded(content: list[Any]) -> Said:
     return Machine(*content[1]), {number: Window(*window) for number, window in content[2]}
 
 
-def _machine(workers: int | None) -> Machine:
+def _machine() -> Machine:
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    return Machine(socket.gethostname(), len(cores), min(cores), workers)
+    return Machine(socket.gethostname(), len(cores), min(cores), None)

@@ -15,12 +15,13 @@ Inputs = tuple[Any, ...]  # All that a model was called with.
 NAMELESS = "a sample without a name"
 
 _MOST_NAMES = 4
+LISTS, MAPPINGS = (list, tuple), (dict, Mapping)  # A dict is recognised much faster than a `Mapping`.
 
 
 def samples_in(inputs: Inputs) -> Sequence[Sample]:
     """Return detectron2's list of dicts. Any other kind of batch counts as one sample."""
     for each in inputs:
-        if isinstance(each, list | tuple) and each and isinstance(each[0], Mapping):
+        if isinstance(each, LISTS) and each and isinstance(each[0], MAPPINGS):
             return each
     if inputs and isinstance(inputs[0], Mapping):
         return [inputs[0]]

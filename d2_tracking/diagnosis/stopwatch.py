@@ -7,16 +7,17 @@ wait at some other place can hide a slow rank, but does not make another look sl
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ..compat import loaders, steps
 from ..compat.patches import Original
 from ..delivery.boundary import contain
+from ..observe.inside_steps import around_trainers_metrics
 from ..observe.loop import Loop
 
 Mark = Any  # A time of the host, or an event in a GPU's stream.
@@ -26,18 +27,20 @@ _MOST_WAITS = 256  # A loop may call its model for ever without ending a step.
 _QUIETLY = contain("time the step", lambda error: None)
 
 
-class Timing(NamedTuple):
-    seconds: float
-    data: float
-    waits: list[tuple[Mark, Mark]]
+Waits = list[tuple[Mark, Mark]]
+# A step's seconds, those of them that went on data, and its waits if they were timed.
+Timing = tuple[float, float, Waits | None]
 
-    def waited(self) -> float | None:
-        """Return None if the GPU has not got that far. It is never waited for."""
-        if not self.waits or isinstance(self.waits[0][0], float):
-            return sum((end - start for start, end in self.waits), 0.0)
-        if not self.waits[-1][1].query():
-            return None
-        return float(sum(start.elapsed_time(end) for start, end in self.waits)) / 1000
+
+def seconds_in(waits: Waits | None) -> float | None:
+    """Return None if they were not timed, or the GPU has not got that far. It is never waited for."""
+    if waits is None:
+        return None
+    if not waits or isinstance(waits[0][0], float):
+        return sum((end - start for start, end in waits), 0.0)
+    return (
+        float(sum(start.elapsed_time(end) for start, end in waits)) / 1000 if waits[-1][1].query() else None
+    )
 
 
 def clock_for(device: torch.device) -> Callable[[], Mark]:
@@ -62,55 +65,53 @@ class Stopwatch:
         self._loop = loop
         self._began = perf_counter()
         self._data = self._loading = 0.0
-        self._times_waits = False
+        self.times_waits = False  # In this step.
         self._mark: Callable[[], Mark] | None = None
         self._opened: Mark = None
         self._waits: deque[tuple[Mark, Mark]] = deque(maxlen=_MOST_WAITS)
         self._undo = ExitStack()
         self._loader_wrapper = self._undo.enter_context(ExitStack())
         self._loader_wrapper.enter_context(loaders.around_fetching(self._fetch))
+        self._undo.enter_context(around_trainers_metrics(self._write_metrics))
+        self._optimizer_hook = self._undo.enter_context(ExitStack())
 
     def close(self) -> None:
-        self._times_waits, self._mark, self._opened = False, None, None
+        self.times_waits, self._mark, self._opened = False, None, None
         self._undo.close()
 
     def time_waits(self) -> None:
-        """Time the waits from now on. In the first steps, a CUDA graph might capture our events."""
-        self._times_waits = True
-        self._undo.enter_context(steps.before_optimizer_steps(self.end_wait))
+        """Time the next step's waits. In a training's first steps, a CUDA graph might capture our events."""
+        self.times_waits = True
+        self._optimizer_hook.enter_context(steps.before_optimizer_steps(self.end_wait))
 
-    def step_started(self) -> None:
-        """A plain loop has taken its batch since it ended the last step."""
-        if not self._loop.trainer:
-            self._data = perf_counter() - self._began
+    def batch_taken(self) -> None:
+        """A plain loop does that between the end of one step and the start of the next."""
+        self._data = perf_counter() - self._began
 
-    def trainer_waited(self, data_time: float) -> None:
-        self._data += data_time
-        if self.workers is not None:
-            self._loader_wrapper.close()
-
-    def forward_ended(self, losses: dict[str, torch.Tensor]) -> None:
-        if (
-            self._times_waits
-            and (loss := next((v for v in losses.values() if v.requires_grad), None)) is not None
-        ):
+    def forward_ended(self, outputs: Iterable[Any]) -> None:
+        losses = (each for each in outputs if torch.is_tensor(each) and each.grad_fn and each.numel() == 1)
+        if (loss := next(losses, None)) is not None:
             with _QUIETLY:
                 self._mark = self._mark or clock_for(loss.device)
                 loss.register_hook(self._backward_started)
             self._begin_wait()
 
     def end_wait(self) -> None:
-        opened, self._opened = self._opened, None
-        if opened is not None and self._mark:
+        if (opened := self._opened) is not None and self._mark:
+            self._opened = None
             with _QUIETLY:
                 self._waits.append((opened, self._mark()))
 
     def step_ended(self) -> Timing:
-        self.end_wait()
+        waits = None
+        if self.times_waits:
+            self.end_wait()
+            waits, self.times_waits = list(self._waits), False
+            self._waits.clear()
+            self._optimizer_hook.close()
         now = perf_counter()
-        timing = Timing(now - self._began, max(self._data, self._loading), list(self._waits))
+        timing = now - self._began, self._data if self._data > self._loading else self._loading, waits
         self._began, self._data, self._loading = now, 0.0, 0.0
-        self._waits.clear()
         return timing
 
     def _begin_wait(self) -> None:
@@ -122,6 +123,13 @@ class Stopwatch:
         self.end_wait()
         with _QUIETLY:
             steps.after_own_gradients(self._begin_wait)
+
+    def _write_metrics(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(seconds := args[2] if len(args) > 2 else kwargs.get("data_time"), float):
+            self._data += seconds
+            if self._loading:
+                self._loader_wrapper.close()  # It has shown its workers, and the trainer does the timing.
+        return original(*args, **kwargs)
 
     def _fetch(self, original: Original, iterator: Any) -> Any:
         began = perf_counter()

@@ -2,23 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch.nn import Module
 
 from ..observe import events as e
-from ..observe.forward import Forwards
+from ..observe.inside_steps import Forwards
 from ..observe.loop import Loop
 from ..observe.workers import workers_naming_samples
 from ..recording.job import job
 from ..recording.notices import QuestionHeard, RunUsed
 from ..recording.subscribers import Order, Subscriber, on
-from .batches import RecentBatches, losses_in
+from .batches import RecentBatches, terms_in
 from .inquiry import Inquiry
 from .outlet import Outlet
 from .pace_watch import PaceWatch
 from .peers import Peers
+from .samples import Inputs
 from .stopwatch import Stopwatch, Timing
-
-WARM_UP_STEPS = 20
-WINDOW_STEPS = 50
+from .windows import WARM_UP_STEPS, WINDOW_STEPS
 
 
 @contextmanager
@@ -49,7 +51,7 @@ class Diagnosis(Subscriber):
         self._undo = undo = loop.during.enter_context(ExitStack())
         undo.callback(self._batches.clear)
         undo.callback(self._stop_pace, has_failed=True)
-        self._stopwatch, self._forwards = Stopwatch(loop), Forwards(loop, job.subscribers.emit)
+        self._stopwatch, self._forwards = Stopwatch(loop), Forwards(loop, self._forward_ended)
         undo.callback(self._stopwatch.close)
         undo.callback(self._forwards.close)
         undo.enter_context(job.subscribers.including(self))
@@ -71,22 +73,19 @@ class Diagnosis(Subscriber):
 
     @on(e.StepStarted)
     def _step_started(self, event: e.StepStarted) -> None:
-        self._stopwatch.step_started()
+        if not self.loop.trainer:
+            self._stopwatch.batch_taken()
 
-    @on(e.ForwardEnded)
-    def _forward_ended(self, event: e.ForwardEnded) -> None:
-        losses = losses_in(event.output)
-        self._batches.add(self.loop.iteration, event.model, event.inputs, losses, event.error)
-        self._stopwatch.forward_ended(losses)
-
-    @on(e.MetricsWriting)
-    def _metrics_writing(self, event: e.MetricsWriting) -> None:
-        self._stopwatch.trainer_waited(event.data_time)
+    def _forward_ended(self, model: Module, inputs: Inputs, output: Any, error: Exception | None) -> None:
+        self._batches.add(self.loop.step or self.loop.iteration, model, inputs, output, error)
+        if self._stopwatch.times_waits:
+            self._stopwatch.forward_ended(terms_in(output).values())
 
     @on(e.HooksStarted)
     def _hooks_started(self, event: e.HooksStarted) -> None:
-        self._stopwatch.end_wait()
-        if event.loop is self.loop and isinstance(event.error, Exception):
+        if self._stopwatch.times_waits:
+            self._stopwatch.end_wait()
+        if event.error and event.loop is self.loop and isinstance(event.error, Exception):
             self._inquiry.explain(event.error)
 
     @on(e.EvaluationEnded)
@@ -105,14 +104,14 @@ class Diagnosis(Subscriber):
         if self._pace:
             if self._steps > self._unusual_until:
                 self._timings.append(timing)
-            number, rest = divmod(self._steps - WARM_UP_STEPS, WINDOW_STEPS)
-            if not rest:
+            if self._steps % WINDOW_STEPS == WARM_UP_STEPS:
+                number = self._steps // WINDOW_STEPS
                 self._pace.add(number, self.loop.completed or 0, self._timings, self._stopwatch.workers)
                 self._timings = []
+            if (stride := self._pace.windows.stride) and not self._steps % stride:
+                self._stopwatch.time_waits()
         elif self._steps == WARM_UP_STEPS:
             self._pace = PaceWatch(self._peers, self._outlet)
-            if self._peers.channel:
-                self._stopwatch.time_waits()
         elif self._steps == 1 and not self._batches.kept:
             self._forwards.find_models()  # A plain loop's checkpointer has shown its model by now.
 

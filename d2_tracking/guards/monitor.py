@@ -30,7 +30,8 @@ from .departure import GRACE_SECONDS, Departure
 from .signals import Signals
 from .stacks import Position
 
-_TICK = 0.2
+_TICK, _LONGEST_TICK = 0.2, 1.0
+_POLLS_A_SECOND = 250  # By all ranks together, of a store that rank 0 may host.
 _ECHO_SECONDS = 1.0  # A launcher forwards the Ctrl-C that the terminal has sent to this rank too.
 _NEWS_SECONDS = 3.0  # For the cause of a broken connection to be announced.
 _LAUNCHER_SECONDS = 2.0  # For a launcher to say of its dead rank what has killed it.
@@ -51,6 +52,11 @@ class Saver(Protocol):
     def save_aside(self) -> None: ...
 
     def interrupted_in_evaluation(self) -> None: ...
+
+
+def tick_for(ranks: int) -> float:
+    """Return the seconds after which a monitor asks for news again. Signals and deaths wake it at once."""
+    return min(max(_TICK, ranks / _POLLS_A_SECOND), _LONGEST_TICK)
 
 
 class Monitor:
@@ -146,7 +152,8 @@ class Monitor:
     def _run(self) -> None:
         while not self.closing:
             lifelines = self.channel.lifelines.sockets if self.channel else []
-            wait([self.signals.pipe, *([self._launcher] if self._launcher else []), *lifelines], _TICK)
+            tick = tick_for(self.channel.size) if self.channel and not self.departure else _TICK
+            wait([self.signals.pipe, *([self._launcher] if self._launcher else []), *lifelines], tick)
             for duty in (
                 self._hear_launcher,
                 self._hear_deaths,

@@ -5,7 +5,7 @@
     StorageEntered
         TrainingStarted
             StepStarted
-                ForwardEnded, MetricsWriting (a trainer's), MediaPut
+                MediaPut
                 HooksStarted (a trainer's)
                 CheckpointSaving, CheckpointSaved
                 EvaluationStarted, EvaluationEnded
@@ -102,24 +102,6 @@ class StepStarted(Event):
     """The storage is about to move on, and is still at the iteration before."""
 
     loop: Loop
-
-
-@dataclass(frozen=True)
-class ForwardEnded(Event):
-    """The loop has called its model with gradients. This comes only while a `Forwards` follows the loop."""
-
-    loop: Loop
-    model: Module
-    inputs: tuple[Any, ...]
-    output: Any
-    error: Exception | None = None
-
-
-@dataclass(frozen=True)
-class MetricsWriting(Event):
-    """A stock trainer is about to hand in this rank's losses, and the seconds it has waited for the batch."""
-
-    data_time: float
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from detectron2.data import build
-from detectron2.engine import DefaultTrainer, SimpleTrainer, TrainerBase, defaults
+from detectron2.engine import DefaultTrainer, TrainerBase, defaults
 from detectron2.evaluation import evaluator as evaluation
 from detectron2.utils.events import EventStorage, EventWriter, JSONWriter, TensorboardXWriter
 from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
@@ -44,7 +44,6 @@ class Observer:
             (wrapped, Checkpointer, "save", self._save, (e.CheckpointSaving, e.CheckpointSaved)),
             (wrapped, PeriodicCheckpointer, "step", loops.step_checkpointer, _OF_LOOPS),
             (wrapped, TrainerBase, "before_train", loops.before_train, _OF_LOOPS),
-            (wrapped, SimpleTrainer, "_write_metrics", self._write_metrics, (e.MetricsWriting,)),
             (diverted, EventStorage, "__enter__", loops.enter, _OF_LOOPS),
             (wrapped, EventStorage, "iter", loops.set_iteration, _OF_LOOPS),
             (wrapped, EventStorage, "step", loops.step, _OF_LOOPS),
@@ -129,11 +128,6 @@ class Observer:
             result = save()
         self._emit(e.CheckpointSaved(checkpointer, file, _iteration_in(state)))
         return result
-
-    def _write_metrics(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(data_time := args[2] if args[2:] else kwargs.get("data_time"), float):
-            self._emit(e.MetricsWriting(data_time))
-        return original(*args, **kwargs)
 
     def _put(
         self,

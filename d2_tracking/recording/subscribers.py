@@ -80,13 +80,10 @@ class Subscribers:
         raised: list[BaseException] = []
         for handler, boundary in self._handlers.get(type(event), ()):
             try:
-                if boundary:
-                    with boundary:
-                        handler(event)
-                else:
-                    handler(event)
-            except BaseException as error:  # noqa: BLE001 (raised again below)
-                raised.append(error)
+                handler(event)
+            except BaseException as error:  # noqa: BLE001 (contained, or raised again below)
+                if not (boundary and boundary.swallows(error)):
+                    raised.append(error)
         if raised:
             raise raised.pop(0)
 

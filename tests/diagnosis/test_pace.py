@@ -6,26 +6,52 @@ import pytest
 
 from d2_tracking.diagnosis import pace
 from d2_tracking.diagnosis.pace import Machine, Report
-from d2_tracking.diagnosis.stopwatch import Timing
+from d2_tracking.diagnosis.windows import Windows
 
 
-def reports(work, data=None, spread=0.0, seed=0, cores=16, workers=2):
-    """Two windows of ranks that meet in each step. `work` and `data` give each rank's usual seconds."""
-    draw, data = random.Random(seed), data or [0] * len(work)
-    windows = []
-    for _ in range(2):
-        timings = [[] for _ in work]
-        for _ in range(50):
+class Job:
+    """Ranks that meet in each step."""
+
+    def __init__(self, ranks, spread=0.0, seed=0, cores=16, workers=2):
+        self.windows, self.timed = [Windows(has_peers=ranks > 1) for _ in range(ranks)], 0
+        self._machines = [Machine(f"node{rank // 4}", cores, 0, workers) for rank in range(ranks)]
+        self._draw, self._spread, self._number, self._last = random.Random(seed), spread, 0, []
+
+    def window(self, work, data=None):
+        """Takes 50 steps, given each rank's usual seconds. Returns the reports, from the second time on."""
+        data, timings = data or [0] * len(work), [[] for _ in work]
+        self._number += 1
+        for step in range(50 * self._number, 50 * self._number + 50):
             owns = [
-                each * draw.lognormvariate(0, spread) + wait for each, wait in zip(work, data, strict=True)
+                w * self._draw.lognormvariate(0, self._spread) + d for w, d in zip(work, data, strict=True)
             ]
-            for rank, own in enumerate(owns):
-                timings[rank].append(Timing(max(owns), data[rank], [(0.0, max(owns) - own)]))
-        windows.append(list(map(pace.summarise, timings)))
-    return {
-        rank: Report(Machine(f"node{rank // 4}", cores, 0, workers), *pair)
-        for rank, pair in enumerate(zip(*windows, strict=True))
-    }
+            longest = max(owns)
+            for rank, windows in enumerate(self.windows):
+                is_timed = windows.stride and not step % windows.stride
+                self.timed += bool(is_timed)
+                timings[rank].append(
+                    (longest, data[rank], [(0.0, longest - owns[rank])] if is_timed else None)
+                )
+        earlier = self._last
+        self._last = [
+            each.summarise(self._number, own) for each, own in zip(self.windows, timings, strict=True)
+        ]
+        return dict(enumerate(map(Report, self._machines, earlier, self._last)))
+
+    def findings(self, stretches):
+        """Returns each change of the finding, with the window in which it came."""
+        changes, standing = [], None
+        for windows, *seconds in stretches:
+            for _ in range(windows):
+                if (said := self.window(*seconds)) and (now := found(said, standing)) is not standing:
+                    changes.append((self._number, now and (now.kind, now.rank)))
+                    standing = now
+        return changes
+
+
+def reports(work, data=None, spread=0.0, seed=0, **machine):
+    (job := Job(len(work), spread, seed, **machine)).window(work, data)
+    return job.window(work, data)
 
 
 def found(said, standing=None):
@@ -94,3 +120,25 @@ def test_there_are_two_series_for_any_number_of_ranks():
     assert pace.series(windows) == pytest.approx(
         {"diagnosis/data_wait_percent": 25, "diagnosis/rank_spread_percent": 50}
     )
+
+
+@pytest.mark.parametrize("spread", [0, 0.3])
+def test_a_long_even_job_gets_no_finding_and_few_of_its_steps_are_timed(spread):
+    assert not (job := Job(4, spread)).findings([(200, [0.2] * 4)])
+    assert job.timed / (4 * 200 * 50) < 0.06
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_rank_that_slows_down_late_or_recovers_is_noticed_within_200_steps(seed):
+    even, slow = [0.2] * 4, [0.2, 0.2, 0.4, 0.2]
+    (began, what), (ended, nothing) = Job(4, 0.2, seed).findings([(30, even), (30, slow), (30, even)])
+    assert 30 < began <= 33 and what == ("slow_rank", 2) and 60 < ended <= 63 and nothing is None
+
+
+def test_a_slow_rank_is_not_reported_again_when_all_ranks_slow_down_alike():
+    assert Job(2).findings([(10, [0.2, 0.4]), (10, [0.4, 0.8])]) == [(2, ("slow_rank", 1))]
+
+
+def test_slowness_that_moves_to_another_rank_at_the_same_pace_is_followed():
+    changes = Job(2, 0.1).findings([(5, [0.2, 0.4]), (100, [0.4, 0.2])])
+    assert [what for _, what in changes if what] == [("slow_rank", 1), ("slow_rank", 0)]

@@ -1,6 +1,7 @@
 """From a real loop's steps to series and findings, by a clock that only the test moves."""
 
 import itertools
+import math
 import types
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from detectron2.engine import CallbackHook
 from detectron2.utils.events import EventStorage
 
 from d2_tracking import Run, track
-from d2_tracking.diagnosis import pace, pace_watch, stopwatch
+from d2_tracking.diagnosis import pace_watch, stopwatch
+from d2_tracking.diagnosis.windows import Windows
 from d2_tracking.observe.loop import Loop
 from tests.support import detector, scripts
 
@@ -35,7 +37,7 @@ def clock(monkeypatch, in_process):
     monkeypatch.setattr(
         pace_watch.PaceWatch,
         "add",
-        lambda watch, *window: take(watch, *window[:3], pace_watch._machine(window[3])),
+        lambda watch, *window: take(watch, *window[:3], pace_watch._machine()._replace(workers=window[3])),
     )
     return clock
 
@@ -141,16 +143,16 @@ def test_on_a_gpu_the_wait_is_the_streams_and_is_read_only_once_it_is_over(clock
     monkeypatch.setattr(stopwatch, "clock_for", lambda device: clock_for(torch.device("cuda", 0)))
     watch, model, timings = stopwatch.Stopwatch(Loop(EventStorage(), 0)), detector.Detector(), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    watch.time_waits()
     for batch in itertools.islice(detector.batches(), 30):
+        watch.time_waits()
         gpu.queued += 0.1
-        watch.forward_ended(losses := model(batch))
+        watch.forward_ended((losses := model(batch)).values())
         sum(losses.values()).backward()
         gpu.queued += 0.3  # Behind the all-reduce, while the host goes on at once.
         optimizer.step()
         clock.wait(0.4)
         timings.append(watch.step_ended())
     watch.close()
-    assert pace.summarise(timings) is None
+    assert Windows(has_peers=True).summarise(1, timings).error == math.inf
     gpu.reached = gpu.queued - 1
-    assert pace.summarise(timings)[:3] == pytest.approx((0.4, 0, 0.1))
+    assert Windows(has_peers=True).summarise(1, timings) == pytest.approx((0.4, 0, 0.1, 0), abs=1e-9)

@@ -129,8 +129,7 @@ def test_a_job_gives_its_events_in_the_documented_order():
 
     assert [type(event).__name__ for event in hear(script)] == [
         *("ConfigChosen", "ConfigChosen", "CheckpointerMade", "StorageEntered", "TrainingStarted"),
-        *("StepStarted", "MetricsWriting", "HooksStarted", "CheckpointSaving", "CheckpointSaved"),
-        *("StockWriting", "StepEnded"),
+        *("StepStarted", "HooksStarted", "CheckpointSaving", "CheckpointSaved", "StockWriting", "StepEnded"),
         *("HooksStarted", "EvaluationStarted", "EvaluationEnded", "StockWriting", "TrainingEnded"),
     ]
     assert set(re.findall(r"\b[A-Z][a-z]+[A-Z]\w+", events.__doc__)) == {kind.__name__ for kind in KINDS}

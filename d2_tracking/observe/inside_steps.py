@@ -1,28 +1,40 @@
-"""Seeing what a loop gives to its model, and what comes back.
+"""Seeing inside a step: how long a trainer waits for its batch, what the model is given, and what it returns.
 
-The call is wrapped on the model's class. A hook on the model itself would be copied and pickled with it.
+These go straight to one listener, since an event would cost a step more than all that is done with it. The
+model's call is wrapped on its class. A hook on the model itself would be copied and pickled with it.
 """
 
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
 import torch
+from detectron2.engine import SimpleTrainer
 from torch.nn import Module
 
 from ..compat import models, steps
-from ..compat.patches import Original, wrapped
-from .events import Event, ForwardEnded
+from ..compat.patches import Around, Original, wrapped
+from ..delivery.boundary import contain
 from .loop import Loop
+
+# It is given the model, all its arguments, and what it has returned or else raised.
+Listener = Callable[[Module, tuple[Any, ...], Any, Exception | None], None]
+
+_BOUNDARY = contain("note a batch")
+
+
+def around_trainers_metrics(around: Around) -> AbstractContextManager[None]:
+    """Wrap the call in which a stock trainer hands in this rank's losses and its `data_time`."""
+    return wrapped(SimpleTrainer, "_write_metrics", around)
 
 
 class Forwards:
-    """Emits `ForwardEnded` for one loop, until it is closed."""
+    """Tells one listener of each call with gradients in one loop, until it is closed."""
 
-    def __init__(self, loop: Loop, emit: Callable[[Event], None]) -> None:
-        self._loop, self._emit = loop, emit
+    def __init__(self, loop: Loop, listener: Listener) -> None:
+        self._loop, self._listener = loop, listener
         self._models: dict[int, Module] = {}
         self._wrappers = ExitStack()
         self._is_inside = False
@@ -59,14 +71,18 @@ class Forwards:
             or threading.get_ident() != self._loop.thread
         ):
             return original(model, *args, **kwargs)
-        inputs = (*args, *kwargs.values())
+        inputs = (*args, *kwargs.values()) if kwargs else args
         self._is_inside = True
         try:
             output = original(model, *args, **kwargs)
         except Exception as error:
-            self._emit(ForwardEnded(self._loop, model, inputs, None, error))
+            with _BOUNDARY:
+                self._listener(model, inputs, None, error)
             raise
         finally:
             self._is_inside = False
-        self._emit(ForwardEnded(self._loop, model, inputs, output))
+        try:
+            self._listener(model, inputs, output, None)
+        except Exception as error:  # noqa: BLE001 (contained)
+            _BOUNDARY.swallows(error)
         return output
