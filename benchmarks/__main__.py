@@ -20,6 +20,8 @@ SECTIONS = {
     "latency": "Latency and idle cost",
     "backlog": "`sync` to MLflow",
     "step": "Step time",
+    "diagnosis": "The cost of diagnosis",
+    "findings": "Findings of slowness",
     "loader": "The first batch",
     "long": "Long runs",
     "faults": "Faults",
