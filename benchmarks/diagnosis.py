@@ -27,7 +27,7 @@ RANKS, STEP_SECONDS, SLOW_RANK = 256, 0.1, 77
 
 
 def measure(lab: Lab) -> list[str]:
-    added = lab.job(empty_steps.time_diagnosis, lab.size(30)).hear()
+    added = lab.job(empty_steps.time_diagnosis, lab.size(20)).hear()
     main = lab.job(_be_rank_0, lab.size(10) * WINDOW_STEPS + 100)
     others = lab.job(_be_the_other_ranks, main.hear())
     others.hear()
@@ -38,16 +38,16 @@ def measure(lab: Lab) -> list[str]:
                 report.bounded(
                     f"Training thread's CPU, added to an idle step of {loop}", microseconds, "µs", 30
                 )
-                for loop, ((microseconds, _), _, _) in added.items()
+                for loop, ((_, microseconds, _), _, _) in added.items()
             ),
             report.bounded(f"Guards and diagnosis on rank 0 of {RANKS}, of a core", total - store, "%", 5),
             report.bounded("The same if rank 0 also hosts the store", total, "%", 5),
         ),
-        "Microseconds added to a step, in the fastest round and in the median one:",
+        "Microseconds added to a step, as the median of the rounds, and its quartiles:",
         report.table(
             ("Loop", "An idle step", "With a loader and a backward pass", "That, while every step is timed"),
             (
-                (loop, *(f"{least:.0f} / {usual:.0f}" for least, usual in found))
+                (loop, *(f"{usual:.0f} ({low:.0f} to {high:.0f})" for low, usual, high in found))
                 for loop, found in added.items()
             ),
         ),
@@ -92,13 +92,15 @@ def _be_the_other_ranks(line: Line, port: int) -> None:
         waited = 0 if rank == SLOW_RANK else STEP_SECONDS
         timings = [(2 * STEP_SECONDS, 0, [(0.0, waited)])] * WINDOW_STEPS
         ready.wait()
-        for tick in itertools.count():
+        began, number = time.monotonic(), 0
+        while True:
             time.sleep(period)
             channel.tend_lifelines()
             channel.news()
-            if tick % round(5 / period) == 0:  # A window takes as long as the watchdog's period.
+            if time.monotonic() - began > 5 * number:  # A window takes as long as the watchdog's period.
+                number += 1
                 channel.write(f"snapshot/{rank}", Snapshot(rank, "step").encode())
-                watch.add(round(tick * period / 5) + 1, 0, timings, 2)
+                watch.add(number, 0, timings, 2)
 
     ready = threading.Barrier(RANKS)
     for rank in range(1, RANKS):

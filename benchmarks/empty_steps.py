@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from statistics import median
+from statistics import quantiles
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -114,11 +114,11 @@ def time_diagnosis(line: Line, rounds: int) -> None:
             loop(_Parts(period))
         return 1e6 * (clock.times[1] - clock.times[0]) / (_STEPS - _FIRST_STEPS)
 
-    def added(loop: Loop, period: int, stride: int) -> tuple[float, float]:
-        """Between the fastest round of each side, and the median of the rounds, which noise adds to."""
-        taken = [[microseconds(loop, period, each) for each in (stride, None)] for _ in range(rounds)]
-        least = min(each for each, _ in taken) - min(each for _, each in taken)
-        return least, median(with_it - without for with_it, without in taken)
+    def added(loop: Loop, period: int, stride: int) -> list[float]:
+        """The quartiles of the differences between two runs in a row."""
+        count = rounds if period == 1 else 5 * rounds
+        pairs = ([microseconds(loop, period, each) for each in (stride, None)] for _ in range(count))
+        return quantiles(with_it - without for with_it, without in pairs)
 
     loops, stride = {"a trainer": _trainer, "a plain loop": _plain_loop}, windows._STRIDE
     ways = (stride, stride), (1, stride), (1, 1)

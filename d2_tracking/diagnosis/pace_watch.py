@@ -20,7 +20,7 @@ from .windows import Window, Windows
 
 _KEPT_WINDOWS = 5  # For a rank 0 that reads late.
 _PATIENCE = 3.0  # For ranks that have not ended a window yet, or are not diagnosed.
-_REST_PER_RANK = 0.01  # Between two comparisons, so that these take a small share of a core at any size.
+_REST_PER_RANK = 0.025  # Between two comparisons, so that these take a small share of a core at any size.
 _CLOSING_SECONDS = 0.5
 
 Said = tuple[Machine, dict[int, Window]]  # By one rank. The windows are numbered from the training's start.
@@ -69,7 +69,7 @@ class PaceWatch:
         if self._peers.rank or not window or self._queue.qsize() > 2 or time.monotonic() < self._rested_at:
             return
         said = {0: (machine, self._own), **self._gather(number)}
-        self._rested_at = time.monotonic() + _REST_PER_RANK * size if size > 8 else 0
+        self._rested_at = time.monotonic() + _REST_PER_RANK * size if size > 8 and number > 1 else 0
         if not self._is_closed:
             self._compare(number, iteration, said, size)
 

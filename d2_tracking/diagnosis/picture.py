@@ -34,7 +34,8 @@ def draw_batch(batch: Batch, classes: Sequence[str], may_use_device: bool) -> Im
     for place, (sample, flaws, image) in enumerate(panels):
         panel = Image.new("RGB", (_SIDE, height - _GAP), (30, 30, 30))
         panel.paste(image, (0, _HEADER))
-        ImageDraw.Draw(panel).text((4, 3), os.path.basename(name_of(sample)), "white", font(15))
+        name = os.path.basename(name_of(sample).partition("?")[0])  # A URL's query may be a secret.
+        ImageDraw.Draw(panel).text((4, 3), name, "white", font(15))
         ImageDraw.Draw(panel).text((4, 22), "; ".join(flaws.texts), MISTAKE, font(12))
         sheet.paste(panel, (place % _COLUMNS * width, place // _COLUMNS * height))
     return sheet

@@ -38,9 +38,10 @@ def seconds_in(waits: Waits | None) -> float | None:
         return None
     if not waits or isinstance(waits[0][0], float):
         return sum((end - start for start, end in waits), 0.0)
-    return (
-        float(sum(start.elapsed_time(end) for start, end in waits)) / 1000 if waits[-1][1].query() else None
-    )
+    torch.cuda.set_device(waits[0][0].device)  # For this thread, which would else take memory on GPU 0.
+    if not waits[-1][1].query():
+        return None
+    return float(sum(start.elapsed_time(end) for start, end in waits)) / 1000
 
 
 def clock_for(device: torch.device) -> Callable[[], Mark]:

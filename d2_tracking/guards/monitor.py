@@ -30,8 +30,8 @@ from .departure import GRACE_SECONDS, Departure
 from .signals import Signals
 from .stacks import Position
 
-_TICK, _LONGEST_TICK = 0.2, 1.0
-_POLLS_A_SECOND = 250  # By all ranks together, of a store that rank 0 may host.
+_TICK, _LONGEST_TICK = 0.2, 1.5
+_POLLS_A_SECOND = 160  # By all ranks together, of a store that rank 0 may host.
 _ECHO_SECONDS = 1.0  # A launcher forwards the Ctrl-C that the terminal has sent to this rank too.
 _NEWS_SECONDS = 3.0  # For the cause of a broken connection to be announced.
 _LAUNCHER_SECONDS = 2.0  # For a launcher to say of its dead rank what has killed it.

@@ -90,6 +90,10 @@ def test_labels_have_their_classes_colours_and_only_flaws_are_red():
     assert area_in(MISTAKE, drawn(clean)) == 50 * 50
 
 
+def test_the_signature_in_a_files_address_is_not_drawn():
+    assert drawn(sample("https://files.example/a.jpg?sig=1/2")).tobytes() == drawn(sample("a.jpg")).tobytes()
+
+
 def test_a_large_batch_shows_its_flawed_samples():
     samples = [sample(f"{number}.jpg") for number in range(64)]
     detector.nan_pixels(samples[-1])

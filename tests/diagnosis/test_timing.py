@@ -119,14 +119,18 @@ class Gpu:
 
     def __init__(self):
         self.queued = self.reached = 0.0  # In seconds of the device's work.
+        self.current = None
 
     def event(gpu, enable_timing):
         class Event:
+            device = torch.device("cuda", 3)
+
             def record(self, stream):
                 assert stream is gpu and enable_timing
                 self.at = gpu.queued
 
             def query(self):
+                assert gpu.current == self.device
                 return self.at <= gpu.reached
 
             def elapsed_time(self, other):
@@ -139,8 +143,9 @@ class Gpu:
 def test_on_a_gpu_the_wait_is_the_streams_and_is_read_only_once_it_is_over(clock, monkeypatch):
     gpu, clock_for = Gpu(), stopwatch.clock_for
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: gpu)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: setattr(gpu, "current", device))
     monkeypatch.setattr(torch.cuda, "Event", gpu.event)
-    monkeypatch.setattr(stopwatch, "clock_for", lambda device: clock_for(torch.device("cuda", 0)))
+    monkeypatch.setattr(stopwatch, "clock_for", lambda device: clock_for(torch.device("cuda", 3)))
     watch, model, timings = stopwatch.Stopwatch(Loop(EventStorage(), 0)), detector.Detector(), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for batch in itertools.islice(detector.batches(), 30):

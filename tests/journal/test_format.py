@@ -37,6 +37,7 @@ def test_a_format_1_journal_opens_whole(released):
     assert math.isnan(metrics["bbox/APs"][0][1]) and metrics["loss_wild"] == [(19, -math.inf)]
     assert run.per_class("cells_val") == [{"class": "café", "instances": 4, "AP": 7.0, "AP50": None}]
     assert run.urls == {"clearml": "https://clearml.example/projects/1/tasks/2"}
+    assert run.findings == []  # The resume has abandoned the hang.
 
     (folder,) = find_runs(released)
     found = [record for segment in folder.segments() for record in segment.records()]
@@ -45,6 +46,13 @@ def test_a_format_1_journal_opens_whole(released):
     old_lines = [line for path in folder.segment_paths() for line in path.read_bytes().splitlines()]
     for record, line in zip(found, old_lines, strict=True):  # Later releases only add fields, at the end.
         assert lines.encode(record).startswith(line.rpartition(b',"crc"')[0])
+
+
+def test_a_released_hang_report_is_a_finding(released):
+    for later in find_runs(released)[0].segment_paths()[1:]:
+        later.unlink()
+    hang = {"kind": "hang", "rank": None, "iteration": 54, "text": "rank 1 has waited 300 s"}
+    assert Run.open(released).findings == [hang]
 
 
 def test_a_format_1_journal_is_resumed_and_its_results_are_not_replaced(released, in_process):

@@ -61,6 +61,7 @@ def test_a_rank_alone_in_a_collective_is_named_and_the_job_aborted(
     assert [tag for tag in texts if "hang" in tag and headline(report) in texts[tag][0]]
     run = Run.open(tmp_path / "out")
     assert run.status == "failed" and headline(report) in run.reason
+    assert [(each["kind"], each["rank"], each["iteration"]) for each in run.findings] == [("hang", 0, 25)]
 
 
 @pytest.mark.slow
