@@ -71,10 +71,13 @@ def judge(own: Testimony, others: Sequence[Testimony], ranks: int) -> Verdict:
     elif spoilt:
         cause = f"Cause: divergence, or a non-finite gradient in the step before. {_weights(spoilt)}"
         cause += _LOWER_THE_RATE
+    elif samples:
+        cause = (
+            "The batch shows no flaw, and the loss did not rise. Look in the loss for a division by zero, "
+        )
+        cause += "a logarithm or root of zero, or an overflow in half precision."
     else:
-        cause = "The batch shows no flaw" if samples else "The batch was not seen"
-        cause += ", and the loss did not rise. Look in the loss for a division by zero, a logarithm or root "
-        cause += "of zero, or an overflow in half precision."
+        cause = "The loss did not rise, and the batch was not seen, so the cause is not known."
     return Verdict(
         "non_finite",
         None if ranks > 1 and (spoilt or len(blamed) == ranks) else first.rank,
