@@ -2,6 +2,7 @@
 
 import enum
 import os
+import sys
 import threading
 import time
 from dataclasses import dataclass, replace
@@ -72,6 +73,7 @@ class Uploader:
         self._goal: Goal | None = None  # Set when the end begins.
         self._ending_since = 0.0
         self._known_down = False
+        self._modules, self._imported_at = 0, 0.0
         self._stop = threading.Event()
 
     def stop(self) -> None:
@@ -180,7 +182,10 @@ class Uploader:
             return ExitCode.GONE
         if points.unsuitable:
             return ExitCode.UNSUITABLE
-        silent = now - max(points.busy_since or now, delivery.answered_at)
+        # On a busy machine or a slow disk, an SDK takes longer to import than a server may take to answer.
+        if self._modules != (modules := len(sys.modules)):
+            self._modules, self._imported_at = modules, now
+        silent = now - max(points.busy_since or now, delivery.answered_at, self._imported_at)
         if silent > max(_STUCK_SECONDS, delivery.request_seconds + _SILENT_SECONDS):
             return ExitCode.STUCK
         if silent > _SILENT_SECONDS and "points" not in delivery.progress.problems:
