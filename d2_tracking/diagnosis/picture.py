@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageDraw
 
 from ..compat import models
-from ..recording.pens import MISTAKE, class_colour, font
+from ..recording.pens import MISTAKE, class_colour, draw_label, font
 from .batches import Batch
 from .flaws import Flaws, Inspector
 from .samples import Sample, as_array, instances_of, name_of, printable, samples_in, size_of
@@ -99,10 +99,7 @@ class _Painter:
             draw.line([*map(tuple, corners.tolist()), tuple(corners[0].tolist())], colour, 2)
             if number < _MOST_LABELS and classes is not None:
                 text = printable(self._classes.get(label, f"class {label}"))
-                length, (x, y) = draw.textlength(text, font(11)) + 4, corners.min(axis=0).tolist()
-                x, y = max(0, min(x, image.width - length)), max(0, y - 13)
-                draw.rectangle([x, y, x + length, y + 13], colour)
-                draw.text((x + 2, y), text, "white" if colour == MISTAKE else "black", font(11))
+                draw_label(image, corners.min(axis=0).tolist(), text, colour)
 
     def _array(self, value: Any) -> NDArray[Any] | None:
         return as_array(value, self._may_use_device)

@@ -19,7 +19,7 @@ from ..delivery.boundary import contain
 from ..journal.records import Box
 from ..plumbing.messages import warn_once
 from ..recording.image_store import Picture
-from ..recording.pens import MISTAKE, Colour, class_colour, font
+from ..recording.pens import MISTAKE, Colour, class_colour, draw_label, font
 from .matching import ImageOutcome
 
 _SIDE = (480, 800)  # A panel's longer side, at least and at most.
@@ -81,10 +81,7 @@ def _panel(
             _draw_keypoints(draw, each, scale, colour, style)
     for each, box, colour in reversed(list(zip(shown, boxes, colours, strict=True))[:_MOST_LABELS]):
         text = " ".join(box["label"].split()) + ("" if box["score"] is None else f" {box['score']:.2f}")
-        length = draw.textlength(text, font(11)) + 4
-        x, y = max(0, min(box["xyxy"][0], image.width - length)), max(0, box["xyxy"][1] - 13)
-        draw.rectangle([x, y, x + length, y + 13], MISTAKE if id(each) in mistakes else colour)
-        draw.text((x + 2, y), text, "white" if id(each) in mistakes else "black", font(11))
+        draw_label(image, box["xyxy"], text, MISTAKE if id(each) in mistakes else colour)
     return image
 
 
