@@ -7,7 +7,7 @@ from functools import cached_property
 
 from detectron2.data.detection_utils import read_image
 
-from ..compat import frames, loaders, steps
+from ..compat import frames, loader_errors, steps
 from ..delivery.boundary import contain
 from ..observe.errors import frames_of
 from ..observe.loop import Loop
@@ -32,7 +32,10 @@ _ASYNCHRONOUS = (
 
 
 class Failure:
-    """It must be made on the training thread, before the error goes on. The rest may be asked on any."""
+    """Sorts an error into a non-finite value, a lack of memory, or a fault of the loader or the model.
+
+    It must be made on the training thread, before the error goes on. It may then be asked on any thread.
+    """
 
     def __init__(self, error: Exception, loop: Loop, batches: RecentBatches, rank: int) -> None:
         self._error, self._loop, self._batches, self._rank = error, loop, batches, rank
@@ -48,7 +51,9 @@ class Failure:
     @cached_property
     def summary(self) -> str:
         """The error in one line. For one from a loader's worker, that is the worker's own."""
-        if (relayed := loaders.relayed_error(self._frames)) and (lines := _RELAYED.findall(relayed.exc_msg)):
+        if (relayed := loader_errors.relayed_error(self._frames)) and (
+            lines := _RELAYED.findall(relayed.exc_msg)
+        ):
             name = relayed.exc_type.__name__
             return printable(next((line for line in reversed(lines) if line.startswith(name)), name))[:300]
         lines = self._message.strip().splitlines()
@@ -122,17 +127,17 @@ class Failure:
     def _is_loading(self) -> bool:
         if self._in_forward or isinstance(self._error, StopIteration):
             return False
-        if loaders.relayed_error(self._frames) or loaders.record_being_mapped(self._frames):
+        if loader_errors.relayed_error(self._frames) or loader_errors.record_being_mapped(self._frames):
             return True
-        is_fetching = loaders.is_loading(self._frames) or steps.failed_to_fetch(self._frames)
+        is_fetching = loader_errors.is_loading(self._frames) or steps.failed_to_fetch(self._frames)
         return is_fetching and not is_symptom(self._error)
 
     def _of_loader(self) -> Verdict:
-        relayed = loaders.relayed_error(self._frames)
+        relayed = loader_errors.relayed_error(self._frames)
         if relayed is None or isinstance(relayed, SampleError):
-            records = [relayed.record if relayed else loaders.record_being_mapped(self._frames)]
+            records = [relayed.record if relayed else loader_errors.record_being_mapped(self._frames)]
         else:  # The worker was started before we were.
-            records = [*_unreadable(given := loaders.records_of_failed_task(self._frames))] or [*given]
+            records = [*_unreadable(given := loader_errors.records_of_failed_task(self._frames))] or [*given]
         samples = [describe(record, []) for record in records if record]
         title = "It was working on one of these" if samples[1:] else "It was working on"
         whose = f"the {self._phase}'s data loader" if self._phase else "the data loader"

@@ -79,8 +79,11 @@ class Inquiry:
     def _look_into_it(self) -> None:
         with contain("explain the failure"):
             failure, questions = self._failure, self._questions()
-            if failure and (failure.is_non_finite or (verdict := failure.verdict())):
-                lead = partial(self._lead, failure, None if failure.is_non_finite else verdict)
+            if failure is None:
+                return
+            verdict = None if failure.is_non_finite else failure.verdict()
+            if verdict or failure.is_non_finite:
+                lead = partial(self._lead, failure, verdict)
                 self._headline = questions.lead(lead, _TOTAL_SECONDS - 1) if questions else lead()
 
     def _lead(self, failure: Failure, verdict: Verdict | None) -> str:

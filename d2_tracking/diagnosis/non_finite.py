@@ -74,8 +74,8 @@ def judge(own: Testimony, others: Sequence[Testimony], ranks: int) -> Verdict:
     elif samples:
         cause = (
             "The batch shows no flaw, and the loss did not rise. Look in the loss for a division by zero, "
+            "a logarithm or root of zero, or an overflow in half precision."
         )
-        cause += "a logarithm or root of zero, or an overflow in half precision."
     else:
         cause = "The loss did not rise, and the batch was not seen, so the cause is not known."
     return Verdict(
@@ -160,8 +160,8 @@ def _course(history: list[tuple[int, float]], rate: float | None) -> str:
 
 
 def _weights(spoilt: list[str]) -> str:
-    which = f"{spoilt[0]}{f' and {len(spoilt) - 1} more' if spoilt[1:] else ''}" if spoilt else ""
-    return f"Weights were already non-finite: {which}. " if spoilt else ""
+    more = f" and {len(spoilt) - 1} more" if spoilt[1:] else ""
+    return f"Weights were already non-finite: {spoilt[0]}{more}. " if spoilt else ""
 
 
 def _where(first: _Witness, blamed: list[_Witness], hosts: dict[int, str], ranks: int) -> str:

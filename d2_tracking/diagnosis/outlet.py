@@ -14,7 +14,7 @@ from ..recording.tracked_run import TrackedRun
 
 
 class Outlet:
-    """A plain loop has no run until it first writes or fails, so findings wait for one."""
+    """Records into one loop's runs. A plain loop has none until it writes or fails, so findings wait."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop

@@ -36,6 +36,8 @@ class Window(NamedTuple):
 
 
 class Windows:
+    """Turns one rank's timings into a `Window` each time, and decides how many steps need timing."""
+
     def __init__(self, has_peers: bool) -> None:
         self.stride = int(has_peers)  # Waits are to be timed in one of so many steps; 0 for none.
         # Odd and even windows draw on different steps, so that two in a row are independent evidence.

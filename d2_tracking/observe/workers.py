@@ -7,7 +7,7 @@ from typing import Any
 from torch._utils import ExceptionWrapper
 from torch.utils.data._utils import worker
 
-from ..compat import loaders
+from ..compat import loader_errors, loaders
 from ..delivery.boundary import contain
 from .errors import error_in_flight, frames_of
 
@@ -20,7 +20,7 @@ class SampleError(ExceptionWrapper):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         with contain("find the sample that failed"):
-            self.record = loaders.record_being_mapped(frames_of(error_in_flight()))
+            self.record = loader_errors.record_being_mapped(frames_of(error_in_flight()))
 
 
 def workers_naming_samples() -> AbstractContextManager[None]:

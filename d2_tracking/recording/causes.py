@@ -7,7 +7,10 @@ from .outcome import Outcome, shortened
 
 
 class Causes:
-    """The error itself is neither changed nor kept: its traceback holds a GPU's memory."""
+    """Remembers the headline that diagnosis has given to the latest error.
+
+    The error itself is neither changed nor kept: its traceback holds a GPU's memory.
+    """
 
     def __init__(self) -> None:
         self._named: tuple[object, str] | None = None
