@@ -5,30 +5,26 @@ Each rank asks the server itself, so a script that sets up on one rank alone mee
 
 import ast
 import os
-import re
 import time
-from difflib import get_close_matches
 from functools import cache
-from typing import Any
 
 from detectron2.engine import DefaultTrainer
 
 from ..backends.base import Unavailable
 from ..backends.clearml.api import Api
-from ..backends.clearml.parameters import SCALED, SECTION, WORLD_SIZE, Parameters, from_text, to_text
-from ..compat import config_edits, configs
+from ..backends.clearml.parameters import SCALED, SECTION, WORLD_SIZE, Parameters
+from ..compat import config_edits
 from ..compat.configs import Config
 from ..delivery.boundary import contain
 from ..journal.redaction import REDACTED, Redactor
 from ..observe.events import ConfigChosen
 from ..plumbing.messages import logger
+from ..recording import edits
 from ..recording.clients import Client
-from ..recording.config import flatten
 from ..recording.job import job
 from ..recording.subscribers import Order, Subscriber, on
 
 _PATIENCE_SECONDS = 20
-_PLACEHOLDER = re.compile(r"<[A-Za-z_][\w.]*>")  # See `configs.plain`.
 
 
 class ApplyEdits(Subscriber):
@@ -64,36 +60,17 @@ def _apply(cfg: Config, task: str) -> None:
     )
     if parameters.opts:
         _merge_opts(cfg, parameters.opts)
-    edits = {key: text for key, text in parameters.edits.items() if REDACTED not in text}
+    texts = {key: text for key, text in parameters.edits.items() if REDACTED not in text}
     leaves = dict(config_edits.leaves(cfg))
-    if SCALED & edits.keys() and WORLD_SIZE in leaves:
+    if SCALED & texts.keys() and WORLD_SIZE in leaves:
         _scale_as_recorded(cfg, leaves, parameters)
-    now, redactor, applied = dict(flatten(configs.plain(cfg))), Redactor(), []
-    for key, text in edits.items():
-        if key in now and text == to_text(now[key]):
-            continue
-        applied.append(f"{key} = {redactor.value(key, text)}")
-        try:
-            _set(leaves, key, text, now.get(key))
-        except ValueError as error:
-            raise ValueError(
-                f"ClearML task {task} has {applied[-1]} under Hyperparameters, {SECTION}, but {error}."
-            ) from None
+    applied = edits.apply(
+        cfg, texts, f"ClearML task {task} has {{}} under Hyperparameters, {SECTION}, but {{}}."
+    )
     job.adoption.edited_tasks.add(task)
     if applied and job.is_main:
         # As a warning, because the log may not be set up yet.
-        logger.warning("Edited in ClearML: %s", "; ".join(applied))
-
-
-def _set(leaves: dict[str, config_edits.Leaf], key: str, text: str, now: Any) -> None:
-    if key not in leaves:
-        close = get_close_matches(key, leaves, 1)
-        raise ValueError("the config has no such key" + (f" (the closest is {close[0]})" if close else ""))
-    if any(mark in text for mark in _PLACEHOLDER.findall(to_text(now))) and not isinstance(now, str):
-        raise ValueError("it holds objects that only the config file can make")
-    leaf = leaves[key]
-    is_interpolation = not leaf.strict and "${" in text and not text.lstrip().startswith(("[", "{"))
-    leaf.set(text if is_interpolation else from_text(text, leaf.example(), leaf.strict))
+        logger.warning("Edited in ClearML: %s", applied)
 
 
 def _scale_as_recorded(cfg: Config, leaves: dict[str, config_edits.Leaf], parameters: Parameters) -> None:

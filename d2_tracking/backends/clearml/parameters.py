@@ -4,12 +4,12 @@ A parameter's name is its dotted key, and its value is a `str` as it is, or else
 holds the value as it was recorded, and survives both cloning and editing.
 """
 
-import ast
 import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from ...plumbing.literals import from_text, to_text
 from .api import Json
 
 SECTION = "Config"
@@ -20,29 +20,6 @@ SCALED = {
     *(WORLD_SIZE, "SOLVER.IMS_PER_BATCH", "SOLVER.BASE_LR", "SOLVER.MAX_ITER", "SOLVER.WARMUP_ITERS"),
     *("SOLVER.STEPS", "SOLVER.CHECKPOINT_PERIOD", "TEST.EVAL_PERIOD"),
 }
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
-_KINDS = {bool: "True or False", int: "a whole number", float: "a number", list: "a list", dict: "a dict"}
-
-
-def to_text(value: Any) -> str:
-    return value if isinstance(value, str) else repr(value)
-
-
-def from_text(text: str, like: Any, strict: bool) -> Any:
-    """The value that replaces `like`. Unless `strict`, None fits any type, and a fraction an `int`."""
-    if isinstance(like, str):
-        return text
-    value: Any = _WORDS.get(text.strip().lower(), text)
-    with suppress(ValueError, TypeError, SyntaxError):
-        value = ast.literal_eval(text.strip())
-    kind, wanted = (list if isinstance(each, tuple) else type(each) for each in (value, like))
-    if like is None or (value is None and not strict):
-        return value
-    if kind is wanted or (kind, wanted) == (int, float):
-        return type(like)(value)
-    if (kind, wanted) == (float, int) and (value.is_integer() or not strict):
-        return int(value) if value.is_integer() else value
-    raise ValueError(f"it must be {_KINDS.get(wanted, f'of type {wanted.__name__}')}")
 
 
 def parameter(key: str, value: Any, section: str = SECTION) -> Json:
