@@ -14,12 +14,14 @@ if _typing.TYPE_CHECKING:
     from .recording.writers import ClearMLWriter, MLflowWriter, TensorBoardWriter, WandbWriter
     from .reports.evaluator import TrackingEvaluator
     from .reports.validation_loss import ValidationLossHook
+    from .stopping.hook import EarlyStoppingHook
     from .tracking.diagnosis_hook import DiagnosisHook
     from .tracking.track import track
 
 __all__ = [
     "ClearMLWriter",
     "DiagnosisHook",
+    "EarlyStoppingHook",
     "MLflowWriter",
     "PreemptionHook",
     "Run",
@@ -37,6 +39,7 @@ __all__ = [
 _HOMES = {
     "ClearMLWriter": "recording.writers",
     "DiagnosisHook": "tracking.diagnosis_hook",
+    "EarlyStoppingHook": "stopping.hook",
     "MLflowWriter": "recording.writers",
     "PreemptionHook": "guards.preemption",
     "Run": "journal.run",

@@ -28,6 +28,9 @@ def test_the_wheel_is_whole_and_leaves_torch_and_detectron2_alone(start, tmp_pat
 
 def test_the_public_names_are_the_documented_ones():
     writers = ["ClearMLWriter", "MLflowWriter", "TensorBoardWriter", "WandbWriter"]
-    parts = ["DiagnosisHook", "PreemptionHook", "TrackingEvaluator", "ValidationLossHook", "WatchdogHook"]
+    parts = [
+        f"{name}Hook" for name in ("Diagnosis", "EarlyStopping", "Preemption", "ValidationLoss", "Watchdog")
+    ]
+    parts += ["TrackingEvaluator"]
     assert set(d2_tracking.__all__) == {*writers, *parts, "Run", "init_clearml", "launch", "track"}
     assert all(callable(getattr(d2_tracking, name)) for name in d2_tracking.__all__)

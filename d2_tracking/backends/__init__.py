@@ -29,6 +29,7 @@ TRACKERS = {
     "mlflow": Tracker("MLflow", Sdk("mlflow", "2.17.2", ("mlflow-skinny",)), "MLflowBackend"),
 }
 WANDB_OFFLINE_MODES = ("offline", "dryrun")
+SWEEP_VALUES = "WANDB_SWEEP_PARAM_PATH"  # `wandb agent` names the file of a trial's values in this variable.
 # The variables that a journal keeps for a later `sync`, which may run without them. None is a credential.
 _KEPT_VARIABLES = {
     "wandb": re.compile(

@@ -15,7 +15,7 @@ from ..delivery import status
 from ..delivery.sync import sync
 from ..journal.folder import NewerFormatError, RunFolder, find_runs
 from ..journal.progress import Progress
-from ..recording.options import OPTIONS
+from ..recording.options import OPTIONS, SWITCH
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -118,11 +118,10 @@ def _parser() -> argparse.ArgumentParser:
         help="register a COCO-format data set; repeatable",
     )
     for name, option in OPTIONS.items():
-        how: dict[str, Any] = {"choices": option.metadata["choices"] or None}
-        if isinstance(option.default, bool):
+        kind = option.metadata["kind"]
+        how: dict[str, Any] = {"type": kind.parse, "metavar": kind.metavar, "choices": kind.choices}
+        if kind is SWITCH:
             how = {"action": argparse.BooleanOptionalAction}
-        elif isinstance(option.default, float):
-            how = {"type": float, "metavar": "SECONDS"}
         default = "" if option.default is None else f"; default: {option.default}"
         command.add_argument(f"--{name.replace('_', '-')}", help=option.metadata["help"] + default, **how)
     command.add_argument(

@@ -41,6 +41,11 @@ def max_iteration(cfg: Config | None) -> int | None:
     return found if isinstance(found, int) else None
 
 
+def evaluation_period(cfg: Config | None) -> int:
+    found = _first(cfg, "TEST.EVAL_PERIOD", "train.eval_period")
+    return found if isinstance(found, int) else 0
+
+
 def test_sets(cfg: Config) -> list[str]:
     """Return a yacs config's test sets. A LazyConfig has one loader, and so no list."""
     return list(_first(cfg, "DATASETS.TEST") or ())

@@ -13,15 +13,27 @@ Model: TypeAlias = Module | Callable[..., Any]  # `inference_on_dataset` takes a
 _WRITES_OF_AN_UNTRAINED = 4  # Initialising and loading write to a parameter too.
 
 
-def parameters(model: Model | None) -> list[Parameter]:
-    """Return the parameters of a model, a predictor or a model's method.
+def module_of(model: Model | None) -> Module | None:
+    """Return the module that computes for a model, a predictor or a model's method."""
+    holders = (model, getattr(model, "__self__", None), getattr(model, "model", None))
+    return next((holder for holder in holders if isinstance(holder, Module)), None)
 
-    Sharded ones are left out, since reading those is a collective.
-    """
-    for holder in (model, getattr(model, "__self__", None), getattr(model, "model", None)):
-        if isinstance(holder, Module):
-            return [each for each in holder.parameters() if type(each) is Parameter and not each.is_meta]
-    return []
+
+def unwrapped(model: Module) -> Module:
+    """Return the model inside DDP, `torch.compile`, a moving average or test-time augmentation."""
+    while len(model._modules) == 1:
+        name, inner = next(iter(model._modules.items()))
+        if name not in ("module", "_orig_mod") and not is_tta(model):
+            break
+        model = inner
+    return model
+
+
+def parameters(model: Model | None) -> list[Parameter]:
+    """Return a model's parameters, without sharded ones, since reading those is a collective."""
+    if (module := module_of(model)) is None:
+        return []
+    return [each for each in module.parameters() if type(each) is Parameter and not each.is_meta]
 
 
 def head(parameter: Parameter) -> torch.Tensor:

@@ -9,11 +9,11 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ..compat import processes
+from ..compat.atomic import discard_drafts
 from ..delivery.boundary import contain
 from ..plumbing.time_limit import call_within
 from ..recording.job import job
 from ..recording.outcome import Outcome
-from .atomic import discard_drafts
 
 
 def leave(outcome: Outcome, deadline: float, farewell: Callable[[], None]) -> NoReturn:
@@ -27,7 +27,7 @@ def leave(outcome: Outcome, deadline: float, farewell: Callable[[], None]) -> No
     for child in multiprocessing.active_children():
         with suppress(OSError):
             child.kill()
-    os._exit(outcome.code)
+    os._exit(outcome.exit_code)
 
 
 def _end_runs(outcome: Outcome) -> None:

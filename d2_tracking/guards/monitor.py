@@ -281,7 +281,7 @@ class Monitor:
         if has_lost_main and self.rank == 1 and not self.has_launcher:
             print(f"Ending the job: {outcome.reason}.", file=sys.stderr, flush=True)
         self.tell_launcher((outcome, departure.seconds))
-        self.departure, self.signals.is_stopping = departure, outcome.status == "stopped"
+        self.departure, self.signals.is_stopping = departure, outcome.stops_process
         self._known.set()
         return departure
 

@@ -14,6 +14,7 @@ from ..compat import processes
 from ..observe.errors import is_interactive
 from ..observe.events import EvaluationEnded, HooksStarted, TrainingEnded
 from ..recording.job import job
+from ..recording.outcome import Outcome
 from ..recording.subscribers import Order, Subscriber, on
 from .monitor import Monitor
 
@@ -85,6 +86,8 @@ class _SharedMonitor(Subscriber):
     def fail(self, error: BaseException | None) -> None:
         monitor = self.monitor
         outcome = job.causes.outcome_of(error, monitor.rank)
+        if outcome and outcome.is_agreed and not (monitor.has_launcher and monitor.rank == 0):
+            return  # Only the launcher has yet to hear of it, and not before rank 0 has ended the run.
         if outcome and (monitor.channel or monitor.departure or monitor.has_launcher):
             monitor.end(replace(outcome, in_training=id(error) == self._left_training)).unwinding = True
             monitor.release()
@@ -120,7 +123,10 @@ class _SharedMonitor(Subscriber):
                 departure.conclude()
 
     def _is_worth_logging(self, record: logging.LogRecord) -> bool:
-        return self.monitor.closing or not (record.exc_info and self.monitor.explains(record.exc_info[1]))
+        error = record.exc_info[1] if record.exc_info else None
+        if (outcome := Outcome.by_error(error)) and outcome.pruned_by:
+            return False
+        return self.monitor.closing or not self.monitor.explains(error)
 
     def _check_workers(self, check: Callable[[], None]) -> None:
         """Keep torch from raising, even within a save, for a loader worker that the signal has ended."""

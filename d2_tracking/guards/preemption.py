@@ -12,6 +12,7 @@ import torch
 from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 
 from ..compat import models, processes, storages
+from ..compat.atomic import atomic_if_possible
 from ..delivery.boundary import contain
 from ..observe.events import CheckpointSaved, CheckpointSaving, HooksStarted, StepEnded, TrainingEnded
 from ..observe.loop import Loop
@@ -21,7 +22,6 @@ from ..recording.job import job
 from ..recording.notices import AbortRequested
 from ..recording.options import check_options
 from ..recording.subscribers import Order, Subscriber, on
-from .atomic import atomic_if_possible
 from .batch_shell import warn_of_batch_shell
 from .hook import GuardHook
 from .monitor import Monitor
@@ -177,8 +177,8 @@ class Preemption(Subscriber):
         self._monitor.end(replace(event.outcome, code=128 + signal.SIGTERM))
 
     def _periodic(self) -> PeriodicCheckpointer | None:
-        hooks = storages.hooks(self.loop.trainer) if self.loop.trainer else [self.loop.periodic]
-        return next((each for each in (self._given, *hooks) if isinstance(each, PeriodicCheckpointer)), None)
+        found = (self._given, *self.loop.periodic_checkpointers())
+        return next((each for each in found if isinstance(each, PeriodicCheckpointer)), None)
 
     def _has_other_weights(self) -> bool:
         return self._sample is not None and self._sample.has_changed()

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from fvcore.common.checkpoint import Checkpointer
 
 from ..compat import models, sharding
+from ..compat.atomic import atomic_writes
 from ..observe.loop import Loop
 from ..plumbing.messages import logger
-from .atomic import atomic_writes
 
 
 def save_alone(loop: Loop, checkpointer: Checkpointer, name: str, iteration: int) -> None:

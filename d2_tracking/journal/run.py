@@ -41,7 +41,7 @@ class Run:
 
     @property
     def reason(self) -> str:
-        """Why the run failed or stopped; otherwise empty."""
+        """Why the run failed, stopped or completed early; otherwise empty."""
         folder = self._folder()
         return folder.standing().reason if folder else ""
 

@@ -45,6 +45,7 @@ def launch(
         OSError: if the port belongs to another job.
         torch.multiprocessing.ProcessRaisedException: with the traceback of the rank that failed first.
         SystemExit: with a rank's own exit code, or 128 + signal.
+        optuna.TrialPruned: if that has left a rank.
         KeyboardInterrupt: for a stop in a notebook.
     """
     size = num_gpus_per_machine

@@ -26,6 +26,7 @@ from ..ranks.channel import Seat
 from ..ranks.cluster import Task
 from ..recording.job import job
 from ..recording.options import Options
+from ..recording.outcome import Outcome
 from . import notebook
 from .rendezvous import Address
 from .roll_call import Meeting
@@ -62,7 +63,7 @@ def run_spawned(
     rank, size = plan.machine_rank * plan.size + local_rank, plan.machines * plan.size
     job.membership.take(rank, plan.hosts)
     # The launcher shows the traceback of the rank that failed first, and the others' are noise.
-    with contain("run", lambda error: sys.exit(1)), ExitStack() as undo:
+    with contain("run", _exit_after), ExitStack() as undo:
         monitor = undo.enter_context(monitored(fatal=True, launcher=launcher))
         undo.enter_context(monitor.signals.held(over_users=False))
         monitor.tell_launcher("ready")
@@ -82,6 +83,11 @@ def run_spawned(
     if dist.is_initialized() and dist.get_backend() == "nccl":
         with suppress(RuntimeError):
             dist.destroy_process_group()  # Or torch warns of a leak at exit.
+
+
+def _exit_after(error: Exception) -> None:
+    """Exit with no traceback. What all ranks have agreed on is no failure, and rank 0 tells the launcher."""
+    sys.exit(0 if (outcome := Outcome.by_error(error)) and outcome.is_agreed else 1)
 
 
 def run_joined(

@@ -169,7 +169,7 @@ class RankProcesses:
             with blocked():
                 for number, handler in replaced.items():
                     signal.signal(number, handler)
-                if self.outcome and self.outcome.status == "stopped":
+                if self.outcome and self.outcome.stops_process:
                     keep_exit_code()
 
 

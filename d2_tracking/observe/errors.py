@@ -5,9 +5,14 @@ import traceback
 from types import FrameType
 
 
+class EndOfLoop(SystemExit):
+    """Is no error. It leaves a loop that no `break` can reach, and ends with the block of its storage."""
+
+
 def error_in_flight() -> BaseException | None:
     """Return the exception that the calling thread is handling, in an `except` or `finally` block."""
-    return sys.exc_info()[1]
+    error = sys.exc_info()[1]
+    return error.__context__ if isinstance(error, EndOfLoop) else error
 
 
 def fatal_error() -> BaseException | None:

@@ -20,7 +20,8 @@ from .errors import error_in_flight
 class Loop:
     """A trainer's training, a plain loop, or a storage that was opened only so that a model can be called.
 
-    The observer keeps the fields current. Subscribers read them, and may add to `during`.
+    The observer keeps the fields current. Subscribers read them, and may add to `during`. One that sets
+    `ends_after` at `StepStarted` or `StepEnded` has the block left, as if the loop had run to its end.
     """
 
     storage: EventStorage
@@ -33,6 +34,7 @@ class Loop:
     step: int | None = None  # The iteration of the step that has started and not yet ended.
     steps: int = 0  # How many have ended.
     completed: int | None = None  # The iteration that the weights belong to.
+    ends_after: int | None = None  # The last iteration, if that is sooner than the script has planned.
     in_hooks: bool = False  # Whether a trainer's hooks run after a step, or have been broken off there.
     periodic: PeriodicCheckpointer | None = None  # The one that a plain loop steps.
     extra_state: dict[str, Any] = field(default_factory=dict)  # What the loop adds to its checkpoints.
@@ -51,6 +53,11 @@ class Loop:
         if self.trainer:
             return held_by([self.trainer, *storages.hooks(self.trainer)], depth=2)
         return held_by(frames.values_in(self.frame) if self.frame else [], depth=1)
+
+    def periodic_checkpointers(self) -> list[PeriodicCheckpointer]:
+        """Return those of this rank. As a rule only the main process's trainer has one."""
+        found = storages.hooks(self.trainer) if self.trainer else [self.periodic]
+        return [each for each in found if isinstance(each, PeriodicCheckpointer)]
 
     @property
     def max_iteration(self) -> int | None:

@@ -5,16 +5,16 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from detectron2.engine import TrainerBase
 from detectron2.utils.events import EventStorage
 from fvcore.common.checkpoint import PeriodicCheckpointer
 
-from ..compat import storages
+from ..compat import evaluation_hooks, storages
 from ..compat.patches import Original, calling_frame, wrapped
 from . import events as e
-from .errors import error_in_flight
+from .errors import EndOfLoop, error_in_flight
 from .loop import Loop
 
 
@@ -87,8 +87,10 @@ class Loops:
         original(periodic, iteration, **state)
         return self._end_step(loop, int(iteration))
 
-    def exit(self, original: Original, storage: EventStorage, kind: Any, error: Any, trace: Any) -> None:
+    def exit(self, original: Original, storage: EventStorage, kind: Any, error: Any, trace: Any) -> bool:
         loop = self.of(storage)
+        if has_ended_early := isinstance(error, EndOfLoop) and loop.ends_after is not None:
+            kind = error = trace = None
         loop.has_ended, loop.frame = True, calling_frame()
         with ExitStack() as at_last:
             at_last.callback(original, storage, kind, error, trace)
@@ -96,6 +98,7 @@ class Loops:
             at_last.callback(self._open.pop, storage, None)
             at_last.push(lambda _, later, __: _close(loop.during, later or error))
             self._emit(e.TrainingEnded(loop, error))
+        return has_ended_early
 
     def _own(self, storage: EventStorage) -> Loop | None:
         """Return the storage's loop and start it, unless it serves another training or another thread."""
@@ -116,10 +119,14 @@ class Loops:
             self._end_step(loop, loop.step)
         loop.step, loop.first_step = iteration, iteration if loop.first_step is None else loop.first_step
         self._emit(e.StepStarted(loop))
+        if loop.ends_after is not None:
+            _leave(loop, loop.ends_after)
 
     def _end_step(self, loop: Loop, iteration: int) -> None:
         loop.step, loop.completed, loop.steps = None, iteration, loop.steps + 1
         self._emit(e.StepEnded(loop))
+        if loop.ends_after is not None:
+            _leave(loop, loop.ends_after)
 
     def _start_trainer(self, loop: Loop, trainer: TrainerBase) -> None:
         # On the trainer itself. A hook's place in the list would decide whether the scheduler has stepped,
@@ -147,6 +154,17 @@ class Loops:
         result = original(*args, **kwargs)
         event.loop.in_hooks = False  # Not after an error, which is when it matters.
         return result
+
+
+def _leave(loop: Loop, last: int) -> NoReturn:
+    """Leave the loop. A trainer's `after_train` is called first, so that its hooks see no exception."""
+    if trainer := loop.trainer:
+        try:
+            with evaluation_hooks.as_finished(trainer, last):
+                trainer.after_train()
+        finally:  # `train()` calls it again on its way out.
+            loop.during.enter_context(wrapped(trainer, "after_train", lambda original: None))
+    raise EndOfLoop(0)
 
 
 def _close(contexts: ExitStack, error: BaseException | None) -> None:

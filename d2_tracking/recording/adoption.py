@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..backends import kept_variables
+from ..backends import SWEEP_VALUES, kept_variables
 from ..compat import clearml_sdk
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress
@@ -64,7 +64,7 @@ class Adoption:
         if run := _wandb_run():
             server = without_credentials(run.settings.base_url)
             found["wandb"]["extra"] |= {"launcher_dir": run.settings.root_dir, "launcher_server": server}
-        found = {tracker: settings for tracker, settings in found.items() if "id" in settings}
+        found = {tracker: settings for tracker, settings in found.items() if settings.get("adopted")}
         if choices := clearml_settings.recorded():
             found["clearml"] = {"extra": choices}
         return found | ({"wandb": _SWITCHED_OFF} if is_switched_off("wandb") else {}) | self.handed_over
@@ -126,6 +126,9 @@ def _wandb() -> TrackerSettings:
     if (run := _wandb_run()) is None:
         # For a later `sync`, in another environment. As `name` and so on, other trackers would inherit them.
         naming = kept_variables("wandb")
+        if os.environ.get(SWEEP_VALUES) and (trial := os.environ.get("WANDB_RUN_ID")):
+            # The sweep has made this run, in its own project.
+            return {"id": trial, "extra": naming | {"project": naming.get("WANDB_PROJECT", "")}}
         return {"extra": naming} if naming else {}
     return {
         "id": run.id,

@@ -17,6 +17,7 @@ from .clients import directory_of
 from .evaluation import Evaluation
 from .legend import Legend, Meaning
 from .names import Name, Values, contradicts, names_in
+from .notices import ResultsRecorded
 from .placement import Provenance
 from .tracked_run import TrackedRun
 from .weights import Weights
@@ -155,7 +156,8 @@ class Evaluations:
                 taken += [given] if given else []
                 # What a script has put under the plain name is another measurement, or it would be `given`.
                 occupied = stored if iteration == now and not given else {}
-                _record(pending, run, iteration, plain, given, occupied)
+                values = _record(pending, run, iteration, plain, given, occupied)
+                self._job.subscribers.emit(ResultsRecorded(run, iteration, values, evaluation, pending.mark))
             if not pending.run:
                 self._job.trainings.note_results(pending.loop, run)
                 self._job.end_results(run)
@@ -198,7 +200,7 @@ def _may_be_plain(pending: _Pending, meaning: Meaning, legend: Legend) -> bool:
 
 def _record(
     pending: _Pending, run: TrackedRun, iteration: int, plain: Name, given: Name | None, occupied: Values
-) -> None:
+) -> Values:
     """Record it under the name that the script gave it, else the plain one, else the next free number."""
     evaluation, provenance, legend = pending.evaluation, pending.provenance, run.legend
     dataset, recorded = evaluation.dataset, run.results.at(iteration)
@@ -236,3 +238,4 @@ def _record(
             logger.info("At iteration %d, %s", iteration, meaning.sentence())
     for attachment in evaluation.attachments:
         attachment.record(run, iteration, name.without(dataset))
+    return values

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from ..journal.folder import RunFolder
 from ..observe.events import Event
+from .evaluation import Evaluation
+from .names import Values
 from .outcome import Outcome
 from .tracked_run import TrackedRun
 
@@ -13,6 +15,17 @@ class RunUsed(Event):
     """A training or an evaluation goes into this run."""
 
     folder: RunFolder
+
+
+@dataclass(frozen=True)
+class ResultsRecorded(Event):
+    """An evaluation has its run, iteration and name. `values` are its series, as the run calls them."""
+
+    run: TrackedRun
+    iteration: int
+    values: Values
+    evaluation: Evaluation
+    weights: str  # The mark of those that were evaluated.
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
+from numbers import Integral, Real
 from typing import Any
 
 from ..journal.records import TrackerSettings
@@ -21,31 +22,72 @@ _TRUTH = {
 }
 
 
-def _option(default: Any, help: str, *choices: str, track_only: bool = False) -> Any:
-    return field(default=default, metadata={"help": help, "choices": choices, "track_only": track_only})
+@dataclass(frozen=True)
+class Kind:
+    """What an option takes."""
+
+    expected: str  # Completes "... must be".
+    accepts: Callable[[Any], bool]
+    parse: Callable[[str], Any] = str
+    metavar: str | None = None
+    choices: tuple[str, ...] | None = None
+
+
+def _is_amount(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf
+
+
+def _is_local_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and "://" not in str(value) and bool(str(value))
+
+
+def _one_of(*choices: str) -> Kind:
+    return Kind(f"one of {', '.join(map(repr, choices))}", choices.__contains__, choices=choices)
+
+
+SWITCH = Kind("true or false", (True, False).__contains__, lambda text: _TRUTH.get(text.lower(), text))
+_SECONDS = Kind("a number of seconds, 0 or more", _is_amount, float, "SECONDS")
+_AMOUNT = Kind("a number, 0 or more", _is_amount, float, "NUMBER")
+_COUNT = Kind("a whole number, 0 or more", lambda n: isinstance(n, Integral) and _is_amount(n), int, "N")
+_DIRECTORY = Kind("the path of a local or mounted directory", _is_local_path)
+_SERIES = Kind(
+    "a series' name, such as 'bbox/AP'", lambda n: isinstance(n, str) and bool(n), metavar="SERIES"
+)
+
+
+def _option(default: Any, kind: Kind, help: str, track_only: bool = True) -> Any:
+    return field(default=default, metadata={"kind": kind, "help": help, "track_only": track_only})
+
+
+def _shared(default: Any, kind: Kind, help: str) -> Any:
+    """Declare an option that writers take too."""
+    return _option(default, kind, help, track_only=False)
 
 
 @dataclass(frozen=True)
 class Options:
-    drain_seconds: float = _option(30.0, "the longest wait for delivery at the end")
-    journal_dir: str | None = _option(None, "where the journal goes, instead of OUTPUT_DIR/tracking")
-    every_iteration: bool = _option(
-        False, "send raw losses at every iteration, not one smoothed point a write"
+    drain_seconds: float = _shared(30.0, _SECONDS, "the longest wait for delivery at the end")
+    journal_dir: str | None = _shared(
+        None, _DIRECTORY, "where the journal goes, instead of OUTPUT_DIR/tracking"
     )
-    checkpoints: str = _option("best", "which checkpoints to upload", "best", "all", "none")
-    disabled: bool = _option(False, "record nothing")
-    hang_seconds: float = _option(
-        300.0, "report a hang after this long; 0 switches that off", track_only=True
+    every_iteration: bool = _shared(
+        False, SWITCH, "send raw losses at every iteration, not one smoothed point a write"
     )
-    on_hang: str = _option("report", "what to do about a hang", "report", "abort", track_only=True)
+    checkpoints: str = _shared("best", _one_of("best", "all", "none"), "which checkpoints to upload")
+    disabled: bool = _shared(False, SWITCH, "record nothing")
+    hang_seconds: float = _option(300.0, _SECONDS, "report a hang after this long; 0 switches that off")
+    on_hang: str = _option("report", _one_of("report", "abort"), "what to do about a hang")
     grace_seconds: float = _option(
-        25.0, "time to checkpoint after a signal; 0 leaves signals alone", track_only=True
+        25.0, _SECONDS, "time to checkpoint after a signal; 0 leaves signals alone"
     )
-    diagnosis: bool = _option(True, "explain failures and slowness", track_only=True)
-    evaluation_report: bool = _option(True, "per-class tables, curves and prediction images", track_only=True)
-    validation_loss: bool = _option(
-        False, "compute the loss on the test set at each evaluation", track_only=True
-    )
+    diagnosis: bool = _option(True, SWITCH, "explain failures and slowness")
+    evaluation_report: bool = _option(True, SWITCH, "per-class tables, curves and prediction images")
+    validation_loss: bool = _option(False, SWITCH, "compute the loss on the test set at each evaluation")
+    patience: int = _option(0, _COUNT, "stop after this many evaluations without a gain; 0 never stops")
+    min_delta: float = _option(0.0, _AMOUNT, "an improvement of this much or less is no gain")
+    monitor: str | None = _option(None, _SERIES, "the series to go by; default: the first AP, mIoU or PQ")
+    monitor_mode: str | None = _option(None, _one_of("min", "max"), "default: min for a loss, else max")
+    save_best: bool | None = _option(None, SWITCH, "keep model_best.pth; default: if --patience is given")
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> "Options":
@@ -103,27 +145,14 @@ def check_naming(project: str | None, name: str | None, tags: Iterable[str] | No
 
 
 def _parsed(name: str, text: str) -> Any:
-    default = OPTIONS[name].default
-    if isinstance(default, bool):
-        return _TRUTH.get(text.lower(), text)
     try:
-        return float(text) if isinstance(default, float) else text
+        return OPTIONS[name].metadata["kind"].parse(text)
     except ValueError:
         return text
 
 
 def _checked(name: str, value: Any, called: str) -> Any:
-    default, choices = OPTIONS[name].default, OPTIONS[name].metadata["choices"]
-    if choices:
-        valid, expected = value in choices, f"one of {', '.join(map(repr, choices))}"
-    elif isinstance(default, bool):
-        valid, expected = value in (True, False), "true or false"
-    elif isinstance(default, float):
-        valid = isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
-        expected = "a number of seconds, 0 or more"
-    else:
-        valid = isinstance(value, str | os.PathLike) and "://" not in str(value) and bool(str(value))
-        expected = "the path of a local or mounted directory"
-    if not valid:
-        raise ValueError(f"{called} must be {expected}, not {value!r}.")
+    kind = OPTIONS[name].metadata["kind"]
+    if not kind.accepts(value):
+        raise ValueError(f"{called} must be {kind.expected}, not {value!r}.")
     return os.path.realpath(os.path.expanduser(value)) if name == "journal_dir" else value

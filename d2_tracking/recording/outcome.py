@@ -1,10 +1,13 @@
 """`Outcome`: how a training, an evaluation or a whole job ends, if not well."""
 
 import json
+import os
 import signal
+import sys
 import traceback
 from dataclasses import asdict, dataclass
 
+from ..backends import SWEEP_VALUES
 from ..journal.records import Status
 from ..observe.errors import is_interactive
 from . import limits
@@ -12,6 +15,10 @@ from . import limits
 
 class Stopped(SystemExit):
     """Unwinds a rank without a traceback."""
+
+
+class TrialPruned(Exception):
+    """Stands in for Optuna's exception of that name, in a process that has not imported it."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,8 @@ class Outcome:
     rank: int = 0  # Where it began.
     raised: bool = False  # Whether `reason` holds a traceback.
     in_training: bool = False  # Whether it is an error that left that rank's training.
+    pruned_by: str = ""  # "module:class" of a `TrialPruned`. It ends a trial, and the script's sweep goes on.
+    is_agreed: bool = False  # Whether every rank raises it by itself, and so needs no telling.
 
     @classmethod
     def by_signal(cls, number: int) -> "Outcome":
@@ -38,6 +47,11 @@ class Outcome:
             return cls("stopped", "SIGINT (KeyboardInterrupt)", 128 + signal.SIGINT, rank)
         if error is None or isinstance(error, GeneratorExit):
             return None
+        if any(kind.__name__ == TrialPruned.__name__ for kind in type(error).__mro__):
+            reason = shortened(f"pruned: {error}".removesuffix(": "))
+            return cls(
+                "stopped", reason, 1, rank, pruned_by=f"{type(error).__module__}:{type(error).__name__}"
+            )
         where = f"rank {rank}: " if rank else ""
         if isinstance(error, SystemExit):
             if error.code in (None, 0):
@@ -57,9 +71,28 @@ class Outcome:
     def encode(self) -> str:
         return json.dumps(asdict(self))
 
+    @property
+    def stops_process(self) -> bool:
+        """Whether the whole process has been told to stop, as by a signal."""
+        return self.status == "stopped" and not self.pruned_by
+
+    @property
+    def exit_code(self) -> int:
+        """`wandb agent` ends a trial with SIGTERM, and yet gives up after three exit codes above 0."""
+        is_agents = self.code == 128 + signal.SIGTERM and self.stops_process and os.environ.get(SWEEP_VALUES)
+        return 0 if is_agents else self.code
+
     def exception(self, interrupt: bool = False) -> BaseException:
         """Return an exception that ends the job, and for which `by_error` gives this outcome back."""
-        error = KeyboardInterrupt(self.reason) if interrupt or is_interactive() else Stopped(self.code)
+        if self.pruned_by:
+            module, _, name = self.pruned_by.partition(":")
+            kind = getattr(sys.modules.get(module), name, TrialPruned)
+            return self.attach(kind(self.reason.partition(": ")[2]))
+        is_interrupt = interrupt or is_interactive()
+        return self.attach(KeyboardInterrupt(self.reason) if is_interrupt else Stopped(self.exit_code))
+
+    def attach(self, error: BaseException) -> BaseException:
+        """Return the error, for which `by_error` gives this outcome from now on."""
         vars(error)["outcome"] = self
         return error
 

@@ -52,7 +52,7 @@ class SegmentWriter:
         self._on_abort = on_abort
         self._announced = announced
         # The user's own W&B run can be reached only from inside this process.
-        self._in_process = {"wandb"} if "id" in start.trackers.get("wandb", ()) else set()
+        self._in_process = {"wandb"} if start.trackers.get("wandb", {}).get("adopted") else set()
         self._offline = set(filter(adoption.is_offline, start.trackers))
         self._supervisors: list[Supervisor] | None = None
         self._supervising = threading.Lock()

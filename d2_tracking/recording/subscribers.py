@@ -20,6 +20,7 @@ class Order(enum.IntEnum):
     TRACKING = enum.auto()  # The block says where things go.
     REPORTS = enum.auto()  # They add to an evaluation before it is recorded.
     DIAGNOSIS = enum.auto()  # It explains an error before other ranks are told of it.
+    STOPPING = enum.auto()  # It counts an evaluation before a signal ends the job in the same step.
     GUARDS = enum.auto()  # They save, and name the first cause, before the run ends.
     RECORDING = enum.auto()
 

@@ -48,6 +48,7 @@ class TrackedRun:
         self.folder, self.directory, self.options = folder, directory, options
         self.state = RunState.CLOSED
         self.outcome: Outcome | None = None  # Of the open segment, or else the last. None stands for success.
+        self.why_early = ""  # Why its latest training has completed sooner than planned, if it has.
         self.iteration: int | None = None  # The storage's, when it was last read.
         self.is_behind = False  # Whether the last wait for delivery was in vain.
         self.trackers: dict[str, TrackerSettings] = {}  # Those that this process has asked for.
@@ -118,7 +119,7 @@ class TrackedRun:
 
     def start_training(self, start: int, revived: list[Event]) -> None:
         """Forget an earlier training's evaluations, since this one may pass through the same iterations."""
-        self.iteration, self.legend = start, Legend(self.folder)
+        self.iteration, self.legend, self.why_early = start, Legend(self.folder), ""
         self.checkpoints.forget_scores()
         self.results.forget_evaluations()
         self.record(*revived)
@@ -199,6 +200,6 @@ class TrackedRun:
 
     def _end(self) -> End:
         if self.outcome is None:
-            return End(status="completed", iteration=self.iteration)
+            return End(status="completed", reason=self.why_early, iteration=self.iteration)
         reason = shortened(self.redactor.text(self.outcome.reason))
         return End(status=self.outcome.status, reason=reason, iteration=self.iteration)

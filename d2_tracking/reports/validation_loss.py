@@ -5,9 +5,10 @@ from numbers import Integral
 from typing import Any
 
 import torch
-from detectron2.engine import BestCheckpointer, HookBase, PeriodicWriter
+from detectron2.engine import BestCheckpointer, PeriodicWriter
 
 from ..compat import storages, validation
+from ..compat.evaluation_hooks import PeriodicEvaluation
 from ..recording.job import job
 from ..recording.names import validation_series
 from . import loss_data
@@ -17,7 +18,7 @@ _LOADER = "build_detection_test_loader(cfg, name, mapper=DatasetMapper(cfg, is_t
 _READERS = (PeriodicWriter, BestCheckpointer)
 
 
-class ValidationLossHook(HookBase):
+class ValidationLossHook(PeriodicEvaluation):
     """Puts `validation/total_loss` and its parts into the storage, whenever `EvalHook` would evaluate.
 
     Register it on every rank. Training goes exactly as it would without it.
@@ -68,13 +69,13 @@ class ValidationLossHook(HookBase):
     def after_step(self) -> None:
         done = self.trainer.iter + 1
         if self._period and done % self._period == 0 and done != self.trainer.max_iter:
-            self._validate()
+            self._do_eval()
 
     def after_train(self) -> None:
         if self.trainer.iter >= self.trainer.max_iter:  # After a failure, other ranks might not answer.
-            self._validate()
+            self._do_eval()
 
-    def _validate(self) -> None:
+    def _do_eval(self) -> None:
         validation.await_metrics(self.trainer)
         model = self.trainer.model if self._model is None else self._model
         with job.observer.evaluating():

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ..backends import SWEEP_VALUES
 from ..clearml_task.edits import ApplyEdits
 from ..diagnosis.subscriber import diagnosed
 from ..guards.automatic import guarded
@@ -25,8 +26,11 @@ from ..recording.notices import RunUsed
 from ..recording.options import Options, merge_options
 from ..recording.subscribers import Order, Subscriber, on
 from ..reports.automatic import AddReports, AddValidationLoss
+from ..stopping.automatic import stopping_early
+from ..stopping.rule import Rule
 from .following import FollowEvaluations, FollowTrainings
 from .request import Request
+from .sweep import ApplySweep
 
 _NO_WORK = (
     "no training or evaluation was seen. Tracking follows trainers, loops that move an EventStorage on, and "
@@ -57,6 +61,7 @@ class Block(Subscriber):
         self._folder: RunFolder | None = None
         self._has_ranks = False
         self._trainings = FollowTrainings()
+        self._sweep = ApplySweep(is_unchanged=bool(request.wrapper))
         self._features = ExitStack()
 
     def __call__(self) -> AbstractContextManager[Run]:
@@ -128,6 +133,10 @@ class Block(Subscriber):
         for subscriber, is_wanted in wanted:
             if is_wanted and not options.disabled:
                 self._features.enter_context(job.subscribers.including(subscriber))
+        # These two decide what is trained, and so hold also if nothing is recorded.
+        if os.environ.get(SWEEP_VALUES):
+            self._features.enter_context(job.subscribers.including(self._sweep))
+        self._features.enter_context(stopping_early(Rule(options)))
         monitor = self._features.enter_context(guarded(options))
         if options.diagnosis and not options.disabled:
             self._features.enter_context(diagnosed(monitor))

@@ -106,7 +106,7 @@ class FollowTrainings(Subscriber):
 
     @on(e.TrainingEnded)
     def _ended(self, event: e.TrainingEnded) -> None:
-        if event.error is None and not event.loop.trainer:
+        if event.error is None and (not event.loop.trainer or event.loop.ends_after is not None):
             self._write_unasked(event.loop)
         if job.trainings.runs_of(event.loop):
             self._is_set_up = False

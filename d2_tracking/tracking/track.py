@@ -25,8 +25,9 @@ def track(
     Args:
         to: one or several of "clearml", "tensorboard", "wandb" and "mlflow".
         project, name, tags: as for the writers.
-        options: those of the writers, and `hang_seconds`, `on_hang`, `grace_seconds`,
-            `evaluation_report` and `validation_loss`.
+        options: those of the writers, and `hang_seconds`, `on_hang`, `grace_seconds`, `diagnosis`,
+            `evaluation_report`, `validation_loss`, `patience`, `min_delta`, `monitor`, `monitor_mode` and
+            `save_best`.
 
     Yields:
         The `Run`; the latest, if the block trains several times.

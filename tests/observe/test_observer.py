@@ -155,6 +155,7 @@ def test_subscribers_hear_in_their_order_and_all_hear_though_one_stops_the_job()
         Order.TRACKING,
         Order.REPORTS,
         Order.DIAGNOSIS,
+        Order.STOPPING,
         Order.GUARDS,
         Order.RECORDING,
     ]

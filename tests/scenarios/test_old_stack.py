@@ -40,15 +40,19 @@ def test_the_stock_tool_trains_there_on_two_ranks(
         "tensorboard",
         "--project",
         clearml_tracker.project,
-        "--validation-loss",
+        *("--validation-loss", "--patience", 1, "--min-delta", 100),
     ]
     (tool,) = OLD.glob("lib/python3.10/site-packages/tools/train_net.py")
     theirs = [tool, "--num-gpus", 2, "--config-file", shapes / "tiny.yaml", "OUTPUT_DIR", "out"]
+    theirs += ["SOLVER.MAX_ITER", 900]
     command = [OLD / "bin/d2-tracking", "run", *ours, *tiny.coco_flags(shapes), *theirs]
     job = start.script(*command, env=clearml_tracker.env, python=OLD / "bin/python").wait()
     assert "detectron2.tracking WARNING" not in job.output + (tmp_path / "out/log.txt").read_text()
     run = Run.open(tmp_path / "out")
     assert run.status == "completed" and scripts.environment(tmp_path / "out")["torch"].startswith("1.13.1")
+    assert (
+        run.reason.startswith("stopped early at iteration 39") and (tmp_path / "out/model_best.pth").exists()
+    )
     assert [row["class"] for row in run.per_class("shapes_val")] == list(tiny.CLASSES)
     for tracker in (clearml_tracker, tensorboard_tracker):
         assert_delivered(

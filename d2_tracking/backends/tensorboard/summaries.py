@@ -43,7 +43,7 @@ def values(record: r.Record) -> Iterator[Any]:
             yield from (_curve(f"{record.name}/{curve['label']}", curve) for curve in record.curves)
         case r.Text():
             yield text(record.name, verbatim(record.text))
-        case r.End() if record.status != "completed":
+        case r.End() if record.status != "completed" or record.reason:
             yield text("run/end", verbatim(display.ending(record.status, record.reason)))
         case r.Config():
             yield text("run/config", verbatim(record.text))

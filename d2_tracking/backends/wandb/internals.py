@@ -111,6 +111,14 @@ def set_origin(run: Any, origin: Origin) -> None:
     run._interface.publish_run(run)
 
 
+def update_config(run: Any, tree: dict[str, Any]) -> None:
+    """Merge into the sections that a sweep with nested parameters has locked, which `update` passes over."""
+    locked = {key: value for key, value in tree.items() if key in run.config._locked and type(value) is dict}
+    run.config.update({key: tree[key] for key in tree if key not in locked}, allow_val_change=True)
+    if locked:
+        run.config.merge_locked(locked, user="sweep", _allow_val_change=True)
+
+
 def restore(run: Any, earlier: dict[str, Any]) -> None:
     """Resuming drops most of what the config's `_wandb` part held: axes, box labels, the command."""
     metrics = earlier.get("m", [])

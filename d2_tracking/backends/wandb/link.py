@@ -149,12 +149,14 @@ class Link:
         shared.program = shared.program_abspath = shared.program_relpath = None
         shared.fork_from = shared.resume_from = shared.code_dir = None
         shared.sync_tensorboard = shared.capture_loggers = None
-        if seen.state or target.adopted:
+        # A sweep makes its runs before their trials start.
+        if target.adopted or (seen.state and not (self.in_sweep and not any(seen.marks.values()))):
             shared.run_name = shared.run_tags = shared.run_notes = None  # They may have been edited since.
         else:
             # `target.name` is never empty, so only the journal tells whether the user chose it.
             chosen = RunFolder(target.directory).trackers().get("wandb", {}).get("name")
-            shared.run_name = chosen or target.extra.get("WANDB_NAME") or shared.run_name or target.name
+            default = None if self.in_sweep else target.name  # Trials often share their output directory.
+            shared.run_name = chosen or target.extra.get("WANDB_NAME") or shared.run_name or default
             tags = target.tags or [tag for tag in target.extra.get("WANDB_TAGS", "").split(",") if tag]
             shared.run_tags = names.tags(tags) or shared.run_tags
             trained_with = internals.settings_from(target.extra)

@@ -80,9 +80,7 @@ class Writing:
             case records.Config():
                 tree = content.nested(record.parameters)
                 # The top level of an adopted run's config is the user's, or a sweep's.
-                self._run.config.update(
-                    {"detectron2": tree} if self._target.adopted else tree, allow_val_change=True
-                )
+                internals.update_config(self._run, {"detectron2": tree} if self._target.adopted else tree)
                 self._config_changed = True
                 if not privacy.ignores(path := f"detectron2/config-{entry.segment:03}.yaml", "config.yaml"):
                     self._save(path, record.text, expected)

@@ -11,15 +11,17 @@ from urllib.parse import unquote, urlsplit
 from .artifacts import ArtifactOperations
 from .runs import ENTITY, RunOperations
 from .store import Rejected, Store
+from .sweeps import SweepOperations
 
 API_KEY = "5" * 40
 __all__ = ["API_KEY", "ENTITY", "WandbServer"]
 
 
-class WandbServer(RunOperations, ArtifactOperations):
+class WandbServer(RunOperations, ArtifactOperations, SweepOperations):
     def __init__(self):
         self.store = Store()
         self.resuming = set()
+        self.sweep = None
         self.unknown = []  # Requests that the stand-in could not answer.
         self.refuse_stream = False
         self.account_flags = {}

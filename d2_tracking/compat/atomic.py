@@ -18,9 +18,9 @@ _open_drafts: set[Path] = set()
 
 
 @contextmanager
-def atomic_writes(checkpointer: Checkpointer) -> Iterator["_AtomicPaths"]:
+def atomic_writes(checkpointer: Checkpointer) -> Iterator["AtomicPaths"]:
     paths = checkpointer.path_manager
-    checkpointer.path_manager = atomic = paths if isinstance(paths, _AtomicPaths) else _AtomicPaths(paths)
+    checkpointer.path_manager = atomic = paths if isinstance(paths, AtomicPaths) else AtomicPaths(paths)
     try:
         yield atomic
     finally:
@@ -34,7 +34,7 @@ def atomic_if_possible(checkpointer: Checkpointer, save_again: Callable[[], obje
     A draft needs room beside the file that it replaces, and beside the drafts of other processes. One of
     those may also take it for abandoned, as after the job was suspended.
     """
-    if isinstance(checkpointer.path_manager, _AtomicPaths):
+    if isinstance(checkpointer.path_manager, AtomicPaths):
         yield
         return
     try:
@@ -76,8 +76,8 @@ def _live_drafts(directory: Path) -> list[Path]:
     return live
 
 
-class _AtomicPaths:
-    """Stands in for a `PathManager`."""
+class AtomicPaths:
+    """Stands in for a `PathManager`. A local file that it opens for writing is replaced only when whole."""
 
     def __init__(self, paths: Any) -> None:
         self.unfinished: Path | None = None  # The file that is being written, or could not be.

@@ -1,0 +1,1 @@
+"""Stopping early, and keeping the best model."""

@@ -1,0 +1,128 @@
+"""The main process's side: following the monitored series, keeping the best model, and deciding to stop."""
+
+import math
+from collections.abc import Callable
+
+from ..delivery.boundary import contain
+from ..journal.records import is_headline
+from ..plumbing.messages import logger, warn_once
+from ..recording.names import Values
+from ..recording.tracked_run import TrackedRun
+from . import best_model
+from .best_model import Snapshot
+from .history import History, Score, Stop
+from .rule import Rule, fallback_series, missing_series
+
+
+class Judge:
+    """Judges one training. It holds no model, so that it can outlive the training."""
+
+    def __init__(self, rule: Rule, directory: str | None, start: int) -> None:
+        """Without a directory, nothing is read or saved."""
+        self.saves_best = rule.saves_best and directory is not None
+        self._rule, self._options, self._directory = rule, rule.options, directory
+        self._given: dict[str, None] = {}  # The series that have come while the monitored one has not.
+        self._history = history = History.resumed(directory, start) if directory and start else History()
+        monitor = self._options.monitor or history.monitor
+        if history.monitor and (history.monitor, history.mode) != (monitor, rule.mode_of(str(monitor))):
+            logger.warning("This training went by %s so far, so its count begins anew.", history.monitor)
+            self._history = History()
+        elif history.kept and not best_model.exists(str(directory)):
+            history.kept = None
+        if self._history.evaluated is None:
+            self._history.evaluated = start - 1
+        # A resume from further back takes the best model out of the run, and an equal score brings it back.
+        self._is_best_abandoned = history.kept is not None and history.kept.iteration >= start
+
+    @property
+    def series(self) -> str | None:
+        """The one that is monitored, once an evaluation has given it."""
+        return self._history.monitor
+
+    def has_judged(self, iteration: int) -> bool:
+        return any(score.iteration == iteration for score in self._history.scores[-1:])
+
+    def has_missed(self, iteration: int) -> bool:
+        """Return whether the attempt that this one resumes had not finished evaluating this iteration."""
+        return self._history.evaluated is not None and self._history.evaluated < iteration
+
+    def earlier_stop(self) -> Stop | None:
+        """Return the stop that this training would resume from, unless the patience has been raised since."""
+        stop, patience = self._history.stop, self._options.patience
+        is_raised = stop and (patience > stop.patience or (stop.patience and not patience))
+        return stop if self._rule.can_stop and not is_raised else None
+
+    def value_in(self, values: Values, may_wait: bool) -> float | None:
+        """Return the monitored value, or None if these evaluations do not give it.
+
+        Raises MissingSeries if none ever has, unless it `may_wait` for a hook that has not had its turn yet.
+        """
+        history, wanted = self._history, self._options.monitor
+        if history.monitor is None:
+            self._given |= dict.fromkeys(values)
+            found = wanted or next(filter(is_headline, values), None)
+            found = found or (None if may_wait else fallback_series(self._given))
+            if found in self._given:
+                history.monitor, history.mode = found, self._rule.mode_of(str(found))
+                better = "higher" if history.mode == "max" else "lower"
+                logger.info("Evaluations are judged by %s, where %s is better.", found, better)
+            elif not may_wait and not _is_blank(values):
+                raise missing_series(wanted, self._given)
+        return values.get(history.monitor or "", math.nan if _is_blank(values) else None)
+
+    def count(self, iteration: int, value: float | None) -> None:
+        """Take note that the weights of this iteration have been evaluated."""
+        history = self._history
+        history.evaluated, history.stop = iteration, None
+        if value is not None:
+            history.scores.append(Score(iteration, value))
+
+    def keep_if_best(
+        self, score: Score, weights: Callable[[], Snapshot | None], runs: list[TrackedRun]
+    ) -> None:
+        history = self._history
+        gain = history.gain(score.value, history.kept)
+        if self.saves_best and (gain > 0 or (gain == 0 and self._is_best_abandoned)):
+            with contain("save the best model", _complain):
+                if snapshot := weights():
+                    snapshot.save(str(self._directory), str(history.monitor), score, runs)
+                    history.kept, self._is_best_abandoned = score, False
+
+    def leave_best_to(self, owner: str) -> None:
+        if self.saves_best:
+            self.saves_best, self._history.kept = False, None
+            logger.info("The best model is left to %s.", owner)
+
+    def reason_to_stop(self, score: Score) -> str:
+        """Return why training should end after this score, or nothing. `should_stop` may raise instead."""
+        patience, min_delta, series = self._options.patience, self._options.min_delta, self.series
+        stopped = f"stopped early at iteration {score.iteration}"
+        if self._rule.should_stop and self._rule.should_stop(score.iteration, score.value):
+            return f"{stopped}: should_stop said so, with {series or 'a score of'} {score.value:.4g}"
+        last_gain, since = self._history.standing(min_delta)
+        if not 0 < patience <= since:
+            return ""
+        evaluations = f"{since} evaluation{'s' * (since > 1)}"
+        if last_gain is None:
+            return f"{stopped}: {series or 'the score'} has not been a finite number in {evaluations}"
+        by = f" by more than {min_delta:g}" if min_delta else ""
+        best = f"{last_gain.value:.4g} (iteration {last_gain.iteration})"
+        return f"{stopped}: {series} has not improved{by} on {best} in {evaluations}"
+
+    def note_stop(self, iteration: int, reason: str) -> None:
+        self._history.stop = Stop(iteration, int(self._options.patience), reason)
+        self.save()
+
+    def save(self) -> None:
+        if self._directory:
+            self._history.save(self._directory)
+
+
+def _is_blank(values: Values) -> bool:
+    """Return whether nothing was detected. `COCOEvaluator` then gives NaNs, for no masks or classes."""
+    scores = [value for name, value in values.items() if is_headline(name)]
+    return bool(scores) and all(map(math.isnan, scores))
+
+
+def _complain(error: Exception) -> None:
+    warn_once(f"{best_model.FILE} could not be saved, and is left as it was ({error}). Training goes on.")

@@ -1,0 +1,93 @@
+"""`model_best.pth` has the weights that earned the score, and reaches the run with that."""
+
+import errno
+from pathlib import Path
+
+import pytest
+import torch
+from detectron2.engine import hooks
+from torch.optim.swa_utils import AveragedModel
+
+from d2_tracking import Run, track
+from d2_tracking.journal.records import Checkpoint
+from tests.support import scored, scripts
+from tests.support.scored import PEAKING, Trainer, saved
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+
+def offered(name):
+    return [
+        (each.iteration, each.metrics["bbox/AP"]) for each in scripts.events(Checkpoint) if each.name == name
+    ]
+
+
+def test_it_is_offered_with_its_score_and_last_checkpoint_never_names_it():
+    named = set()
+    last = Path("out/last_checkpoint")
+    with track(patience=2):
+        trainer = Trainer(PEAKING, each_step=lambda at: named.add(last.exists() and last.read_text()))
+        trainer.fit()
+    assert scripts.loaded("out/model_best.pth").weight.item() == dict(trainer.evaluated)[19]
+    assert (offered("model_best")[-1], offered("model_final")) == ((19, 30), [(39, 25)])
+    assert named == {False, "model_0000009.pth", "model_0000019.pth", "model_0000029.pth"}
+
+    with track():
+        scripts.evaluate(scripts.loaded("out/model_best.pth"), 7, "test")
+    assert [run.metrics()["test/bbox/AP"] for run in scripts.runs()] == [[(19, 7)]]
+
+
+@pytest.mark.parametrize("monitor", ["bbox/AP", "ema/bbox/AP", "teacher_AP"])
+def test_it_has_the_weights_of_the_evaluation_that_gave_the_score(monitor):
+    class Averaging(Trainer):
+        def test(self, cfg, model):
+            results, own = super().test(cfg, model), model.weight.data
+            model.weight.data = torch.full_like(own, 100 + self.iter)
+            results["ema"] = scripts.evaluate(model, 60 - abs(self.iter - 9))
+            model.weight.data = own
+            torch.nn.init.constant_((teacher := AveragedModel(model)).module.weight, 200 + self.iter)
+            return results | {"teacher_AP": scripts.evaluate(teacher, 99 - abs(self.iter - 29))["bbox"]["AP"]}
+
+    with track(save_best=True, monitor=monitor):
+        (trainer := Averaging([10, 30, 20, 25])).fit()
+    expected = {"bbox/AP": dict(trainer.evaluated)[19], "ema/bbox/AP": 109, "teacher_AP": 229}[monitor]
+    assert scripts.loaded("out/model_best.pth").weight.item() == expected
+
+
+@pytest.mark.parametrize(("scores", "best"), [([10, 20, 30], (29, 30)), ([10, 20, 15], (19, 20))])
+def test_a_plain_loops_evaluation_after_training_counts_and_one_on_other_data_does_not(scores, best):
+    with track(save_best=True):
+        scored.plain_loop(scores)
+        scripts.evaluate(scripts.loaded("out/model_final.pth"), 99, "test")
+    assert (
+        (saved("model_best")["iteration"], saved("model_best")["score"]) == best == offered("model_best")[-1]
+    )
+
+
+@pytest.mark.parametrize("is_stock", [True, False])
+def test_it_is_left_to_a_script_that_keeps_its_own(is_stock, caplog):
+    def save(trainer):
+        if trainer.iter == 9:
+            trainer.checkpointer.save("model_best", iteration=9)
+
+    with track(patience=2):
+        trainer = Trainer(PEAKING)
+        stock = hooks.BestCheckpointer(10, trainer.checkpointer, "bbox/AP", mode="min")
+        trainer.register_hooks([stock if is_stock else hooks.CallbackHook(after_step=save)])
+        trainer.fit()
+    assert saved("model_best")["iteration"] == 9 and "trainer" in saved("model_best")
+    assert trainer.trained[-1] == 39 and caplog.text.count("The best model is left to") == 1
+
+
+def test_a_save_that_fails_leaves_the_earlier_file_and_the_training_whole(monkeypatch, caplog):
+    def save(content, file, real=torch.save):
+        if content.get("score") == 30:
+            file.write(b"half")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(content, file)
+
+    monkeypatch.setattr(torch, "save", save)
+    with track(patience=2):
+        Trainer([10, 30, 5, 5, 50]).fit()
+    assert saved("model_best")["score"] == 10 and not list(Path("out").glob(".draft*"))
+    assert "No space left" in caplog.text and "improved on 30" in Run.open("out").reason
