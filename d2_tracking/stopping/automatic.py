@@ -46,8 +46,8 @@ class _FollowEveryLoop(Subscriber):
     @on(TrainingEnded)
     def _ended(self, event: TrainingEnded) -> None:
         active, runs = job.subscribers.find(EarlyStopping), job.trainings.runs_of(event.loop)
-        if runs and active and active.loop is event.loop and active.judge:
-            self._judges = {} if event.error else dict.fromkeys(runs, active.judge)
+        if runs and active and active.loop is event.loop and active.scoring:
+            self._judges = {} if event.error else dict.fromkeys(runs, active.scoring.judge)
 
     @on(ResultsRecorded)
     def _recorded(self, event: ResultsRecorded) -> None:

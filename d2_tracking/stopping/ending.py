@@ -16,13 +16,12 @@ T = TypeVar("T")
 def final_checkpoints(loop: Loop) -> list[tuple[Checkpointer, str]]:
     """Return each checkpointer that would save this rank's final checkpoint, with that one's name."""
     periodic = loop.periodic_checkpointers() or _held(loop, PeriodicCheckpointer)
-    found = [(each.checkpointer, f"{each.file_prefix}_final") for each in periodic]
-    others = (
-        [each for each in _held(loop, Checkpointer) if each.save_dir] if job.is_main and not found else []
-    )
+    if periodic or not job.is_main:
+        return [(each.checkpointer, f"{each.file_prefix}_final") for each in periodic]
+    others = [each for each in _held(loop, Checkpointer) if each.save_dir]
     # One without an optimizer or the like is mostly made just to load weights.
     others.sort(key=lambda each: not each.checkpointables)
-    return found or [(each, "model_final") for each in others[:1]]
+    return [(each, "model_final") for each in others[:1]]
 
 
 def save_and_write(loop: Loop, iteration: int) -> None:

@@ -39,41 +39,41 @@ class Verdicts:
         self._seconds = _WAIT_SECONDS
         self._store: Any = None
 
-    def tell(self, occasion: str, verdict: Verdict) -> Verdict:
-        """On the main process, give the verdict. Returns the one that stands."""
+    def share(self, occasion: str, verdict: Verdict) -> Verdict:
+        """Return the verdict that stands. Only the main process's counts, and the others wait for it."""
         if self._size == 1:
             return verdict
         with contain("reach the other ranks", lambda error: None):
-            store, key = self._place(occasion)
-            if verdict != Verdict() and not self._all_have(f"{key}/asked"):
-                verdict, self._seconds = Verdict(), _SECOND_WAIT_SECONDS
-                if not job.is_failing:
-                    warn_once(
-                        "Training should stop now, but goes on, since not every rank has asked whether to. "
-                        "Evaluate on all ranks, and register EarlyStoppingHook on all."
-                    )
-            channel.put(store, key, json.dumps(asdict(verdict)))
-            if verdict != Verdict():
-                self._all_have(f"{key}/heard")  # The store may end with this process.
-            return verdict
+            key = self._key(occasion)
+            return self._tell(key, verdict) if job.is_main else self._ask(key)
         return Verdict()
 
-    def ask(self, occasion: str) -> Verdict:
-        """On another rank, wait for the verdict."""
-        with contain("reach the other ranks", lambda error: None):
-            store, key = self._place(occasion)
-            store.add(f"{key}/asked", 1)
-            if text := _poll(lambda: channel.peek(store, key), float("inf")):
-                store.add(f"{key}/heard", 1)
-                return Verdict(**json.loads(text))
-        return Verdict()
+    def _tell(self, key: str, verdict: Verdict) -> Verdict:
+        if verdict != Verdict() and not self._all_have(f"{key}/asked"):
+            verdict, self._seconds = Verdict(), _SECOND_WAIT_SECONDS
+            if not job.is_failing:
+                warn_once(
+                    "Training should stop now, but goes on, since not every rank has asked whether to. "
+                    "Evaluate on all ranks, and register EarlyStoppingHook on all."
+                )
+        channel.put(self._store, key, json.dumps(asdict(verdict)))
+        if verdict != Verdict():
+            self._all_have(f"{key}/heard")  # The store may end with this process.
+        return verdict
 
-    def _place(self, occasion: str) -> tuple[Any, str]:
+    def _ask(self, key: str) -> Verdict:
+        self._store.add(f"{key}/asked", 1)
+        if not (text := _poll(lambda: channel.peek(self._store, key), float("inf"))):
+            return Verdict()
+        self._store.add(f"{key}/heard", 1)
+        return Verdict(**json.loads(text))
+
+    def _key(self, occasion: str) -> str:
         _asked[occasion] += 1
         if self._store is None:
             store = distributed.default_store()
             self._store = channel.board(store, channel.attempt_at(store, self._rank, self._size), "stopping")
-        return self._store, f"{occasion}/{_asked[occasion]}"
+        return f"{occasion}/{_asked[occasion]}"
 
     def _all_have(self, key: str) -> bool:
         return bool(_poll(lambda: self._store.add(key, 0) == self._size - 1, self._seconds))

@@ -51,6 +51,29 @@ def test_ranks_on_several_machines_stop_together_and_do_not_resume(
     assert scored.saved("model_best", tmp_path / "out")["model"]["steps"].item() == 20
 
 
+@pytest.mark.parametrize(("scores", "steps"), [(PEAKING, 40), ([1, 2], 20)])
+def test_a_plain_loop_may_step_its_checkpointer_on_the_main_process_alone(start, scores, steps):
+    """Only that rank then knows the last iteration, and it may count iterations from 1."""
+
+    def train(gate):
+        model, taken = scripts.Net(), 0
+        checkpointer = scripts.DetectionCheckpointer(model, ".")
+        saver = scripts.PeriodicCheckpointer(checkpointer, 100, 10 * len(scores) + 1)
+        with d2_tracking.track(patience=2), scripts.EventStorage() as storage:
+            for iteration in range(10 * len(scores)):
+                comm.synchronize()
+                taken += 1
+                if taken % 10 == 0:
+                    scripts.evaluate(model, scored.score_at(scores, iteration))
+                if comm.is_main_process():
+                    saver.step(taken)
+                storage.step()
+            comm.synchronize()
+        print(f"rank {comm.get_rank()} has taken {taken} steps")
+
+    assert_steps(ranks.start_ranks(start, train), steps)
+
+
 def test_a_hook_on_the_main_process_alone_cannot_hang_the_job(start):
     def train(gate):
         verdicts._WAIT_SECONDS = verdicts._SECOND_WAIT_SECONDS = 0.1

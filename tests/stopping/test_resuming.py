@@ -74,6 +74,15 @@ def test_a_plain_loop_that_has_stopped_early_trains_on_only_with_more_patience()
         assert [(run.status, run.reason[:13]) for run in scripts.runs()] == [("completed", "stopped early")]
 
 
+def test_a_trainer_that_resumes_only_for_its_last_evaluation_keeps_that_model_if_it_is_best():
+    with pytest.raises(RuntimeError, match="broken off"), track(save_best=True):
+        Trainer([10, RuntimeError("broken off")]).fit()
+    assert saved("model_best")["score"] == 10
+    with track(save_best=True):
+        (trainer := Trainer([10, 20])).fit(resume=True)
+    assert trainer.trained == [] and saved("model_best")["score"] == 20
+
+
 def test_the_hook_needs_no_run_to_remember():
     with suppress(KeyError):
         Trainer(PEAKING, extra=[EarlyStoppingHook(2)], each_step=scripts.raising(35, KeyError())).fit()

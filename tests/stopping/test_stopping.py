@@ -170,6 +170,12 @@ def test_with_no_periodic_evaluation_that_is_said_before_the_first_step(caplog):
     assert said == [True] * 20 and saved("model_best")["iteration"] == 20
 
 
+def test_a_plain_loop_that_has_never_evaluated_is_told_so(caplog):
+    with track(patience=2):
+        scripts.plain_loop()
+    assert caplog.text.count("it had no score to go by") == 1
+
+
 def test_should_stop_hears_every_score_and_adds_to_the_blocks_options():
     heard = []
     hook = EarlyStoppingHook(should_stop=lambda *score: heard.append(score) or score[1] == 20)

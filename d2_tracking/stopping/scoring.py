@@ -1,0 +1,119 @@
+"""Gathering what the evaluations of one loop give, and putting it before the judge."""
+
+from detectron2.engine import BestCheckpointer
+
+from ..compat import configs, evaluation_hooks, storages
+from ..observe import events as e
+from ..observe.loop import Loop
+from ..plumbing.messages import logger, warn_once
+from ..recording.evaluation import Evaluation
+from ..recording.job import job
+from ..recording.notices import ResultsRecorded
+from ..recording.outcome import Outcome
+from ..recording.subscribers import Order, Subscriber, on
+from . import best_model, ending
+from .history import Score
+from .judge import Judge
+from .rule import MissingSeries, Rule
+from .step_results import StepResults
+
+_NO_SCORES = "no scores"  # The key of two warnings, of which one is enough.
+
+
+class Scoring(Subscriber):
+    """Exists on the main process only, from the moment when it is known where training starts."""
+
+    order, purpose = Order.STOPPING, "follow the scores"
+
+    def __init__(self, loop: Loop, rule: Rule, start: int) -> None:
+        self.judge = Judge(rule, _directory(loop), start)
+        self._loop, self._start = loop, start
+        self._periods = evaluation_hooks.periods(loop.trainer) if loop.trainer else []
+        self._results: StepResults | None = None  # Of the evaluations that have not been judged yet.
+        self._evaluated: int | None = None  # The iteration of the last that have.
+        self._has_results = self._has_saved = False
+        if storages.has_hook(loop.trainer, BestCheckpointer):
+            self.judge.leave_best_to("the trainer's BestCheckpointer")
+        if not self._is_evaluation_planned():
+            warn_once(
+                "No periodic evaluation is set up, so training cannot stop early or keep an earlier model, "
+                "unless the script evaluates by itself. Set TEST.EVAL_PERIOD, or train.eval_period.",
+                _NO_SCORES,
+            )
+
+    @on(e.EvaluationEnded)
+    def _evaluation_ended(self, event: e.EvaluationEnded) -> None:
+        if event.error is None and not job.is_unwinding:
+            evaluation = job.evaluations.current or Evaluation(event.start.model, event.start.dataset)
+            evaluation.take_results(event.results)
+            self._results = self._results or StepResults()
+            self._results.add(evaluation, self.judge.saves_best)
+
+    @on(ResultsRecorded)
+    def _recorded(self, event: ResultsRecorded) -> None:
+        if self._results and event.run.is_training:
+            self._results.recorded |= event.values
+
+    @on(e.CheckpointSaving)
+    def _saving(self, event: e.CheckpointSaving) -> None:
+        if event.file.name == best_model.FILE:
+            self.judge.leave_best_to("the script, which saves a file of that name")
+        if not self._has_saved:  # Or a resume from here would find an earlier training's scores.
+            self._has_saved = True
+            self.judge.save()
+
+    def score(self, iteration: int, is_last: bool = False) -> str:
+        """Count the evaluations of this iteration's weights. Returns the reason to stop if there is one."""
+        judge, loop, follows_evaluation = self.judge, self._loop, self._evaluated == iteration - 1
+        job.evaluations.settle(loop.storage)
+        results, self._results, self._evaluated = self._results or StepResults(), None, iteration
+        if judge.has_judged(iteration) or not (values := results.values(loop.storage, follows_evaluation)):
+            return ""
+        self._has_results = True
+        may_wait = not is_last and any(iteration + 1 < (self._start // p + 1) * p for p in self._periods)
+        judge.count(iteration, value := judge.value_in(values, may_wait))
+        if value is None:
+            judge.save()
+            return ""
+        score = Score(int(loop.storage.iter), value)
+        model, runs = job.trainings.model_and_loader(loop)[0], job.trainings.runs_of(loop)
+        judge.keep_if_best(score, lambda: results.weights_for(str(judge.series), value, model), runs)
+        judge.save()
+        return judge.reason_to_stop(score)
+
+    def score_last(self, iteration: int) -> None:
+        """Count the last evaluation. Nothing is left to stop or prune, or to save by an early error."""
+        try:
+            self.score(iteration, is_last=True)
+        except MissingSeries as error:
+            logger.warning("%s", error)
+        except Exception as error:
+            if not ((outcome := Outcome.by_error(error)) and outcome.pruned_by):
+                raise
+
+    def finish(self) -> None:
+        """Count what was evaluated at the planned end of training, and say so if nothing ever was."""
+        loop = self._loop
+        self.score_last(self._start - 1 if loop.completed is None else loop.completed)
+        is_whole = loop.periodic is not None and not self._start  # A plain loop, from its first step on.
+        if not self._has_results and (is_whole or any(loop.steps >= p for p in self._periods)):
+            warn_once(
+                "No evaluation in this training gave a result, so it had no score to go by.", _NO_SCORES
+            )
+
+    def _is_evaluation_planned(self) -> bool:
+        """Return False only if that is known. A plain loop without a config may evaluate at any step."""
+        loop, cfg = self._loop, job.cfg
+        if not loop.trainer and cfg is None:
+            return True
+        periods = self._periods if loop.trainer else [configs.evaluation_period(cfg)]
+        limit = loop.max_iteration or configs.max_iteration(cfg) or float("inf")
+        return any(0 < period < limit for period in periods)
+
+
+def _directory(loop: Loop) -> str | None:
+    """Return where the loop's checkpoints are, or else the rest of its output."""
+    saved_in = [checkpointer.save_dir for checkpointer, _ in ending.final_checkpoints(loop)]
+    tracked_in = [run.directory for run in job.trainings.runs_of(loop)]
+    named = [configs.output_dir(configs.of(loop.trainer)), job.clients.block and job.directory]
+    return next((str(each) for each in (*saved_in, *tracked_in, *named) if each), None)
