@@ -1,12 +1,11 @@
-"""When a trainer's hooks evaluate, and making them do so, or not, out of turn."""
+"""When a trainer's hooks evaluate, and making them do so out of turn."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from detectron2.engine import EvalHook, HookBase, TrainerBase
 
 from . import storages
-from .patches import wrapped
 
 
 class PeriodicEvaluation(HookBase):
@@ -23,24 +22,15 @@ def periods(trainer: TrainerBase) -> list[int]:
     return [hook._period for hook in _periodic(trainer)]
 
 
+def due(trainer: TrainerBase, iteration: int) -> list[EvalHook | PeriodicEvaluation]:
+    """Return the hooks that evaluate after this step, each in its method `_do_eval`."""
+    return [hook for hook in _periodic(trainer) if (iteration + 1) % hook._period == 0]
+
+
 def evaluate(trainer: TrainerBase) -> None:
     """Have those hooks evaluate that are due after the step of the trainer's iteration."""
-    for hook in _due(trainer, trainer.iter):
+    for hook in due(trainer, trainer.iter):
         hook._do_eval()
-
-
-@contextmanager
-def as_finished(trainer: TrainerBase, last: int) -> Iterator[None]:
-    """Have the trainer look as if it had been meant to end with this step, and had evaluated that already.
-
-    `after_train` hooks tell success from failure by comparing `iter` with `max_iter`.
-    """
-    with ExitStack() as undo:
-        undo.callback(setattr, trainer, "max_iter", trainer.max_iter)
-        trainer.iter = trainer.max_iter = last + 1
-        for hook in _due(trainer, last):
-            undo.enter_context(wrapped(hook, "_do_eval", lambda original, *args, **kwargs: None))
-        yield
 
 
 @contextmanager
@@ -57,7 +47,3 @@ def set_back(trainer: TrainerBase, iteration: int) -> Iterator[None]:
 def _periodic(trainer: TrainerBase) -> list[EvalHook | PeriodicEvaluation]:
     evaluating = (hook for hook in storages.hooks(trainer) if isinstance(hook, EvalHook | PeriodicEvaluation))
     return [hook for hook in evaluating if getattr(hook, "_period", 0) > 0]
-
-
-def _due(trainer: TrainerBase, iteration: int) -> list[EvalHook | PeriodicEvaluation]:
-    return [hook for hook in _periodic(trainer) if (iteration + 1) % hook._period == 0]

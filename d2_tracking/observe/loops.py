@@ -160,11 +160,23 @@ def _leave(loop: Loop, last: int) -> NoReturn:
     """Leave the loop. A trainer's `after_train` is called first, so that its hooks see no exception."""
     if trainer := loop.trainer:
         try:
-            with evaluation_hooks.as_finished(trainer, last):
-                trainer.after_train()
+            _after_last_step(trainer, last)
         finally:  # `train()` calls it again on its way out.
             loop.during.enter_context(wrapped(trainer, "after_train", lambda original: None))
     raise EndOfLoop(0)
+
+
+def _after_last_step(trainer: TrainerBase, last: int) -> None:
+    """Call `after_train` as if training had been meant to end with this step, which is evaluated already.
+
+    Hooks tell success from failure by comparing `iter` with `max_iter`.
+    """
+    with ExitStack() as undo:
+        undo.callback(setattr, trainer, "max_iter", trainer.max_iter)
+        trainer.iter = trainer.max_iter = last + 1
+        for hook in evaluation_hooks.due(trainer, last):
+            undo.enter_context(wrapped(hook, "_do_eval", lambda original, *args, **kwargs: None))
+        trainer.after_train()
 
 
 def _close(contexts: ExitStack, error: BaseException | None) -> None:

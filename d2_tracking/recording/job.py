@@ -214,6 +214,11 @@ class Job:
         self._cause, self._deadline = self._cause or outcome, deadline
 
     @property
+    def cause(self) -> Outcome | None:
+        """Why the guards are ending the tracked work, or have ended the last."""
+        return self._cause
+
+    @property
     def is_failing(self) -> bool:
         """Whether the present work is ending badly. No tensor may be read then: the device may be broken."""
         return self._cause is not None or self.is_unwinding

@@ -51,3 +51,11 @@ class Snapshot:
 
 def exists(directory: str) -> bool:
     return bool(PathManager.exists(os.path.join(directory, FILE)))
+
+
+def size(directory: str) -> int | None:
+    """Return a local file's size, which shows that someone else has written it. On NFS, its time does not."""
+    try:
+        return os.path.getsize(os.path.join(directory, FILE))
+    except OSError:
+        return None

@@ -11,7 +11,9 @@ from ..recording.tracked_run import TrackedRun
 from . import best_model
 from .best_model import Snapshot
 from .history import History, Score, Stop
-from .rule import Rule, fallback_series, missing_series
+from .rule import Rule, fallback_series, listing, missing_series
+
+SCRIPT = "the script, which saves a file of that name"
 
 
 class Judge:
@@ -24,7 +26,11 @@ class Judge:
         self._given: dict[str, None] = {}  # The series that have come while the monitored one has not.
         self._history = history = History.resumed(directory, start) if directory and start else History()
         monitor = self._options.monitor or history.monitor
-        if history.monitor and (history.monitor, history.mode) != (monitor, rule.mode_of(str(monitor))):
+        asked = monitor, rule.mode_of(str(monitor))
+        self._replaces_history = bool(history.monitor) and (history.monitor, history.mode) != asked
+        self._has_series = False  # Whether an evaluation of this attempt has given it.
+        self._best_size = best_model.size(directory) if directory else None
+        if self._replaces_history:
             logger.warning("This training went by %s so far, so its count begins anew.", history.monitor)
             self._history = History()
         elif history.kept and not best_model.exists(str(directory)):
@@ -68,6 +74,13 @@ class Judge:
                 logger.info("Evaluations are judged by %s, where %s is better.", found, better)
             elif not may_wait and not _is_blank(values):
                 raise missing_series(wanted, self._given)
+        self._has_series |= history.monitor in values
+        if not (self._has_series or may_wait or _is_blank(values)):  # As after a change of the test sets.
+            warn_once(
+                f"This training has gone by {history.monitor} so far. Evaluations without it do not count, "
+                f"unless you set monitor to another series. The last one gave: {listing(values)}.",
+                (self._directory, history.monitor),
+            )
         return values.get(history.monitor or "", math.nan if _is_blank(values) else None)
 
     def count(self, iteration: int, value: float | None) -> None:
@@ -81,12 +94,15 @@ class Judge:
         self, score: Score, weights: Callable[[], Snapshot | None], runs: list[TrackedRun]
     ) -> None:
         history = self._history
+        if self.saves_best and best_model.size(str(self._directory)) not in (None, self._best_size):
+            self.leave_best_to(SCRIPT)
         gain = history.gain(score.value, history.kept)
         if self.saves_best and (gain > 0 or (gain == 0 and self._is_best_abandoned)):
             with contain("save the best model", _complain):
                 if snapshot := weights():
                     snapshot.save(str(self._directory), str(history.monitor), score, runs)
                     history.kept, self._is_best_abandoned = score, False
+            self._best_size = best_model.size(str(self._directory))
 
     def leave_best_to(self, owner: str) -> None:
         if self.saves_best:
@@ -114,7 +130,8 @@ class Judge:
         self.save()
 
     def save(self) -> None:
-        if self._directory:
+        """Keep the history. One of another series stays until it is sure that the new name is no typo."""
+        if self._directory and (self.series or not self._replaces_history):
             self._history.save(self._directory)
 
 

@@ -50,11 +50,16 @@ def fallback_series(given: Collection[str]) -> str | None:
 
 def missing_series(monitor: str | None, given: Collection[str]) -> MissingSeries:
     """Return the error, which lists what evaluations do give."""
-    listed = sorted(given, key=lambda name: (not is_headline(name), bool(_CLASS.search(name))))
-    more = f", and {len(listed) - _MOST_LISTED} more" if len(listed) > _MOST_LISTED else ""
     problem = f"monitor is {monitor!r}, which the evaluation does not give"
     if monitor is None:
         problem = "The evaluation gives no AP, mIoU or PQ, so monitor must name the series to go by"
     elif monitor.startswith("validation/") and not any(name.startswith("validation/") for name in given):
         problem += " without validation_loss=True (--validation-loss) or a ValidationLossHook"
-    return MissingSeries(f"{problem}. It gave: {', '.join(listed[:_MOST_LISTED])}{more}.")
+    return MissingSeries(f"{problem}. It gave: {listing(given)}.")
+
+
+def listing(series: Collection[str]) -> str:
+    """Return the names for a message, those that are likeliest to be monitored first."""
+    listed = sorted(series, key=lambda name: (not is_headline(name), bool(_CLASS.search(name))))
+    more = f", and {len(listed) - _MOST_LISTED} more" if len(listed) > _MOST_LISTED else ""
+    return ", ".join(listed[:_MOST_LISTED]) + more

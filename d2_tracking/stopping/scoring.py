@@ -13,7 +13,7 @@ from ..recording.outcome import Outcome
 from ..recording.subscribers import Order, Subscriber, on
 from . import best_model, ending
 from .history import Score
-from .judge import Judge
+from .judge import SCRIPT, Judge
 from .rule import MissingSeries, Rule
 from .step_results import StepResults
 
@@ -57,7 +57,7 @@ class Scoring(Subscriber):
     @on(e.CheckpointSaving)
     def _saving(self, event: e.CheckpointSaving) -> None:
         if event.file.name == best_model.FILE:
-            self.judge.leave_best_to("the script, which saves a file of that name")
+            self.judge.leave_best_to(SCRIPT)
         if not self._has_saved:  # Or a resume from here would find an earlier training's scores.
             self._has_saved = True
             self.judge.save()

@@ -1,7 +1,6 @@
 """Following one loop on every rank, and ending it when the main process says so."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 
 from ..compat import evaluation_hooks
 from ..observe import events as e
@@ -108,16 +107,12 @@ class EarlyStopping(Subscriber):
         try:
             verdict = self._verdict_after(iteration)
         except BaseException as error:
-            if (outcome := Outcome.by_error(error)) and outcome.pruned_by:
-                outcome = replace(outcome, is_agreed=True)
-                if self._verdicts.share(occasion, Verdict("raise", outcome.encode())).action == "raise":
-                    outcome.attach(error)
-            else:
-                self._verdicts.share(occasion, Verdict())
+            if (verdict := self._verdicts.share(occasion, Verdict.to_raise(error))).outcome:
+                Outcome.decode(verdict.outcome).attach(error)
             raise
         verdict = self._verdicts.share(occasion, verdict)
-        if verdict.action == "raise":
-            raise Outcome.decode(verdict.text).exception()
+        if verdict.outcome:
+            raise verdict.exception()
         if verdict.action == "stop":
             logger.info("Training has %s.", verdict.text)
             ending.save_and_write(self.loop, iteration)

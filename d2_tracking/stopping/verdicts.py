@@ -8,7 +8,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from detectron2.utils import comm
@@ -18,6 +18,8 @@ from ..delivery.boundary import contain
 from ..plumbing.messages import warn_once
 from ..ranks import channel
 from ..recording.job import job
+from ..recording.outcome import Outcome
+from .rule import MissingSeries
 
 _WAIT_SECONDS = 120.0  # For the other ranks to ask. NCCL gives those that wait in a collective ten minutes.
 _SECOND_WAIT_SECONDS = 5.0
@@ -27,8 +29,25 @@ _asked: Counter[str] = Counter()  # The trials of a sweep come to the same itera
 
 @dataclass(frozen=True)
 class Verdict:
-    action: Literal["go on", "stop", "evaluate", "raise"] = "go on"
+    action: Literal["go on", "stop", "evaluate", "refuse", "raise"] = "go on"
     text: str = ""
+    outcome: str = ""  # That of the main process's error, encoded, so that no other rank is blamed for it.
+
+    @classmethod
+    def to_raise(cls, error: BaseException) -> "Verdict":
+        """Return one that has the other ranks raise too, since a script may catch the error and go on."""
+        if not (isinstance(error, Exception) and (outcome := Outcome.by_error(error))):
+            return cls()
+        encoded = replace(outcome, is_agreed=bool(outcome.pruned_by)).encode()
+        if isinstance(error, MissingSeries):
+            return cls("refuse", str(error), encoded)
+        return cls("raise", f"The main process could not judge the evaluation: {error!r}", encoded)
+
+    def exception(self) -> BaseException:
+        outcome = Outcome.decode(self.outcome)
+        if outcome.pruned_by:
+            return outcome.exception()
+        return outcome.attach((MissingSeries if self.action == "refuse" else RuntimeError)(self.text))
 
 
 class Verdicts:
@@ -38,6 +57,7 @@ class Verdicts:
         self._rank, self._size = comm.get_rank(), comm.get_world_size()
         self._seconds = _WAIT_SECONDS
         self._store: Any = None
+        self._earlier_cause = job.cause  # The script may have caught an error, and gone on without tracking.
 
     def share(self, occasion: str, verdict: Verdict) -> Verdict:
         """Return the verdict that stands. Only the main process's counts, and the others wait for it."""
@@ -51,7 +71,7 @@ class Verdicts:
     def _tell(self, key: str, verdict: Verdict) -> Verdict:
         if verdict != Verdict() and not self._all_have(f"{key}/asked"):
             verdict, self._seconds = Verdict(), _SECOND_WAIT_SECONDS
-            if not job.is_failing:
+            if not self._is_job_ending():
                 warn_once(
                     "Training should stop now, but goes on, since not every rank has asked whether to. "
                     "Evaluate on all ranks, and register EarlyStoppingHook on all."
@@ -63,7 +83,7 @@ class Verdicts:
 
     def _ask(self, key: str) -> Verdict:
         self._store.add(f"{key}/asked", 1)
-        if not (text := _poll(lambda: channel.peek(self._store, key), float("inf"))):
+        if not (text := self._poll(lambda: channel.peek(self._store, key), float("inf"))):
             return Verdict()
         self._store.add(f"{key}/heard", 1)
         return Verdict(**json.loads(text))
@@ -76,13 +96,15 @@ class Verdicts:
         return f"{occasion}/{_asked[occasion]}"
 
     def _all_have(self, key: str) -> bool:
-        return bool(_poll(lambda: self._store.add(key, 0) == self._size - 1, self._seconds))
+        return bool(self._poll(lambda: self._store.add(key, 0) == self._size - 1, self._seconds))
 
+    def _poll(self, look: Callable[[], Any], seconds: float) -> Any:
+        """Return what `look` finds. Give up when the time is over, or the job is ending anyway."""
+        deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE
+        while not (found := look()) and time.monotonic() < deadline and not self._is_job_ending():
+            time.sleep(pause)
+            pause = min(1.5 * pause, _LONGEST_PAUSE)
+        return found
 
-def _poll(look: Callable[[], Any], seconds: float) -> Any:
-    """Return what `look` finds. Give up when the time is over, or the job is ending anyway."""
-    deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE
-    while not (found := look()) and time.monotonic() < deadline and not job.is_failing:
-        time.sleep(pause)
-        pause = min(1.5 * pause, _LONGEST_PAUSE)
-    return found
+    def _is_job_ending(self) -> bool:
+        return job.cause not in (None, self._earlier_cause)

@@ -16,6 +16,7 @@ from ..plumbing.messages import logger, warn_once
 from ..recording import edits
 from ..recording.config import flatten
 from ..recording.job import job
+from ..recording.notices import RunUsed
 from ..recording.subscribers import Order, Subscriber, on
 
 
@@ -50,6 +51,16 @@ class ApplySweep(Subscriber):
                 "or DefaultTrainer."
             )
 
+    @on(RunUsed)
+    def _run_used(self, event: RunUsed) -> None:
+        trainings = [each.start for each in event.folder.segments() if each.start.role == "training"]
+        trials = {start.trackers.get("wandb", {}).get("id") for start in trainings}
+        if others := trials - {None, os.environ.get("WANDB_RUN_ID")}:
+            warn_once(
+                f"This trial has resumed the W&B run {min(map(str, others))}, whose scores the sweep will "
+                "take for this trial's. Give each trial its own output directory, or leave out --resume."
+            )
+
 
 def _apply(cfg: Config, values: dict[str, Any]) -> None:
     known, flags = dict(config_edits.leaves(cfg)), {word.partition("=")[0] for word in sys.argv[1:]}
@@ -60,9 +71,8 @@ def _apply(cfg: Config, values: dict[str, Any]) -> None:
     }
     applied = edits.apply(cfg, texts, "W&B's sweep has {}, but {}.")
     if applied and job.is_main:
-        logger.warning(
-            "From W&B's sweep: %s", applied
-        )  # As a warning, because the log may not be set up yet.
+        # As a warning, because the log may not be set up yet.
+        logger.warning("From W&B's sweep: %s", applied)
 
 
 def _values(file: str) -> dict[str, Any]:

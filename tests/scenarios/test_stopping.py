@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import optuna
@@ -19,10 +20,19 @@ from d2_tracking.stopping import verdicts
 from tests.scenarios.test_tools import run_tool, wrap
 from tests.support import checks, ranks, scored, scripts
 from tests.support.scored import PEAKING
+from tests.support.waiting import wait_for
 
 
 def report(trainer):
     print(f"rank {comm.get_rank()} has taken {trainer.model.module.steps.item():.0f} steps")
+
+
+def prune_at(iteration):
+    def should_stop(now, value):
+        if now == iteration:
+            raise optuna.TrialPruned(f"at {now}")
+
+    return should_stop
 
 
 def assert_steps(jobs, steps):
@@ -74,6 +84,36 @@ def test_a_plain_loop_may_step_its_checkpointer_on_the_main_process_alone(start,
     assert_steps(ranks.start_ranks(start, train), steps)
 
 
+@pytest.mark.parametrize(
+    ("options", "is_tracked", "caught", "reason"),
+    [
+        ({"monitor": "mAP"}, True, ValueError, "MissingSeries: monitor is 'mAP'"),
+        ({"should_stop": lambda *score: 1 / 0}, True, Exception, "ZeroDivisionError"),
+        ({"should_stop": prune_at(9)}, True, optuna.TrialPruned, "pruned: at 9"),
+        ({"should_stop": prune_at(9)}, False, optuna.TrialPruned, None),
+    ],
+)
+def test_a_rank_that_asks_late_raises_too_and_is_not_blamed(
+    start, tmp_path, options, is_tracked, caught, reason
+):
+    def train(gate):
+        share = verdicts.Verdicts.share
+
+        def main_first(*arguments):
+            Path("told").touch() if comm.is_main_process() else wait_for(Path("told").exists)
+            return share(*arguments)
+
+        verdicts.Verdicts.share = main_first
+        with pytest.raises(caught), d2_tracking.track() if is_tracked else nullcontext():
+            scored.on_ranks(PEAKING, EarlyStoppingHook(2, **options), output_dir="first").fit()
+        (trainer := scored.on_ranks(PEAKING, EarlyStoppingHook(2))).fit()
+        report(trainer)
+
+    for rank, job in enumerate(ranks.start_ranks(start, train)):
+        assert f"rank {rank} has taken 40 steps" in job.wait().stdout
+    assert not is_tracked or Run.open(tmp_path / "first").reason.startswith(reason)
+
+
 def test_a_hook_on_the_main_process_alone_cannot_hang_the_job(start):
     def train(gate):
         verdicts._WAIT_SECONDS = verdicts._SECOND_WAIT_SECONDS = 0.1
@@ -108,14 +148,6 @@ def test_a_signal_while_the_ranks_await_the_verdict_loses_no_score(start, tmp_pa
 
     assert_steps(ranks.start_ranks(start, train, 2, backend), 40)
     assert "on 30 (iteration 19) in 2 evaluations" in Run.open(tmp_path / "out").reason
-
-
-def prune_at(iteration):
-    def should_stop(now, value):
-        if now == iteration:
-            raise optuna.TrialPruned(f"at {now}")
-
-    return should_stop
 
 
 def trial_on_ranks(directory, how):

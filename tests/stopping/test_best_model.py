@@ -79,6 +79,16 @@ def test_it_is_left_to_a_script_that_keeps_its_own(is_stock, caplog):
     assert trainer.trained[-1] == 39 and caplog.text.count("The best model is left to") == 1
 
 
+def test_a_file_that_the_script_writes_with_torch_is_left_alone_too(caplog):
+    def save(trainer):
+        if trainer.iter == 9:
+            torch.save({"mine": True}, "out/model_best.pth")
+
+    with track(patience=2):
+        Trainer(PEAKING, extra=[hooks.CallbackHook(after_step=save)]).fit()
+    assert saved("model_best") == {"mine": True} and caplog.text.count("The best model is left to") == 1
+
+
 def test_a_save_that_fails_leaves_the_earlier_file_and_the_training_whole(monkeypatch, caplog):
     def save(content, file, real=torch.save):
         if content.get("score") == 30:

@@ -105,3 +105,23 @@ def test_the_count_begins_anew_for_another_series_or_after_damage(is_damaged, ca
         Path("out/early_stopping.json").write_text("{")
     assert attempt(PEAKING, patience=2, monitor=None if is_damaged else "bbox/AP50").trained[-1] == 79
     assert "anew" in caplog.text
+
+
+def test_a_resume_with_a_misspelt_monitor_costs_neither_the_scores_nor_the_best_model():
+    attempt(PEAKING, dies_at=25, patience=2)
+    with pytest.raises(ValueError, match="It gave: bbox/AP"):
+        attempt(PEAKING, patience=2, monitor="bbox/mAP")
+    assert attempt(PEAKING, patience=2).trained[-1] == 39
+    assert saved("model_best")["score"] == 30
+
+
+def test_a_resume_whose_evaluations_no_longer_give_the_series_says_so(caplog):
+    def train(datasets, steps):
+        new_process()
+        with track(patience=2):
+            options = ["SOLVER.MAX_ITER", steps, "DATASETS.TEST", datasets]
+            scripts.Trainer(scripts.config("out", *options)).fit(resume=True)
+        return caplog.text.count("has gone by bbox/AP so far")
+
+    assert [train(("val",), 20), train(("val",), 40), train(("val", "test"), 100)] == [0, 0, 1]
+    assert "gave: val/bbox/AP, test/bbox/AP" in caplog.text

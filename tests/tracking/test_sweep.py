@@ -16,6 +16,7 @@ from d2_tracking.recording.outcome import Outcome
 from d2_tracking.tracking.block import tracking
 from d2_tracking.tracking.request import make_request
 from tests.support import ranks, scripts
+from tests.support.in_process import new_process
 
 
 @pytest.fixture
@@ -119,3 +120,17 @@ def test_only_the_agents_signal_gives_exit_code_0(trial, monkeypatch):
     assert [each.exception().code for each in outcomes] == [0, 138, 143]
     monkeypatch.delenv("WANDB_SWEEP_PARAM_PATH")
     assert outcomes[0].exception().code == 143
+
+
+def test_a_trial_that_resumes_another_is_warned_and_one_that_is_queued_again_is_not(
+    in_process, trial, monkeypatch, caplog
+):
+    def warnings(run_id, steps):
+        new_process()
+        trial({"SOLVER.MAX_ITER": steps})
+        monkeypatch.setenv("WANDB_RUN_ID", run_id)
+        with tracking(replace(make_request("wandb", None, None, None, {}), wrapper=("-m", "d2_tracking"))):
+            scripts.Trainer(scripts.config()).fit(resume=True)
+        return caplog.text.count("has resumed the W&B run first")
+
+    assert [warnings("first", 20), warnings("first", 40), warnings("second", 40)] == [0, 0, 1]
