@@ -17,8 +17,9 @@ def projects(tmp_path):
     return shutil.copytree(ROOT / "projects", tmp_path / "projects", ignore=shutil.ignore_patterns("output"))
 
 
+@pytest.mark.timeout(1200)  # Six real trainings, on cores that three other tests share.
 def test_the_sweep_prunes_and_each_trial_is_one_run(start, projects, tmp_path):
-    job = start.warm(projects / "Sweep/sweep.py").wait()
+    job = start.warm(projects / "Sweep/sweep.py").wait(seconds=1000)
     job.wait_until_gone()
     trials = [scripts.runs(folder) for folder in sorted(tmp_path.glob("output/sweep/trial*"))]
     statuses = [run.status for (run,) in trials]

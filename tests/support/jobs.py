@@ -46,9 +46,9 @@ class Job:
     def output(self):
         return self.stdout + self.stderr
 
-    def wait(self, code=0):
+    def wait(self, code=0, seconds=240):
         """Wait for the exit, and check its code unless that is None. Returns the job."""
-        wait_for(lambda: self.poll() is not None, "the job to end", 240)
+        wait_for(lambda: self.poll() is not None, "the job to end", seconds)
         assert code in (None, self.poll()), (
             f"exit code {self.poll()}\n{self.stdout[-4000:]}\n{self.stderr[-6000:]}"
         )
