@@ -17,7 +17,7 @@ from .judge import SCRIPT, Judge
 from .rule import MissingSeries, Rule
 from .step_results import StepResults
 
-_NO_SCORES = "no scores"  # The key of two warnings, of which one is enough.
+_NO_SCORES = "no scores"  # The key of several warnings, of which one is enough.
 
 
 class Scoring(Subscriber):
@@ -67,10 +67,18 @@ class Scoring(Subscriber):
         judge, loop, follows_evaluation = self.judge, self._loop, self._evaluated == iteration - 1
         job.evaluations.settle(loop.storage)
         results, self._results, self._evaluated = self._results or StepResults(), None, iteration
-        if judge.has_judged(iteration) or not (values := results.values(loop.storage, follows_evaluation)):
+        if judge.has_judged(iteration):
+            return ""
+        may_wait = not is_last and any(iteration + 1 < (self._start // p + 1) * p for p in self._periods)
+        if not (values := results.values(loop.storage, follows_evaluation)):
+            if not (self._has_results or may_wait or is_last):
+                warn_once(
+                    f"The evaluation of iteration {iteration} gave no result, so there is no score to go by "
+                    "until one does. Check DATASETS.TEST and the evaluator.",
+                    _NO_SCORES,
+                )
             return ""
         self._has_results = True
-        may_wait = not is_last and any(iteration + 1 < (self._start // p + 1) * p for p in self._periods)
         judge.count(iteration, value := judge.value_in(values, may_wait))
         if value is None:
             judge.save()

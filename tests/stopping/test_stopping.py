@@ -170,6 +170,22 @@ def test_with_no_periodic_evaluation_that_is_said_before_the_first_step(caplog):
     assert said == [True] * 20 and saved("model_best")["iteration"] == 20
 
 
+def test_evaluations_that_give_nothing_are_named_at_the_first(caplog):
+    class WithoutTestSets(Trainer):
+        def test(self, cfg, model):
+            return {}
+
+    said = []
+    with track(patience=2):
+        WithoutTestSets([1, 2, 3], each_step=lambda _: said.append("DATASETS.TEST" in caplog.text)).fit()
+    assert said == [False] * 10 + [True] * 20 and caplog.text.count("no score to go by") == 1
+
+
+def test_a_hook_without_results_is_no_cause_for_a_warning_beside_one_that_has_them(caplog):
+    assert fit(PEAKING, extra=[hooks.EvalHook(3, lambda: None)], patience=2).trained[-1] == 39
+    assert "no score to go by" not in caplog.text
+
+
 def test_a_plain_loop_that_has_never_evaluated_is_told_so(caplog):
     with track(patience=2):
         scripts.plain_loop()
