@@ -38,6 +38,15 @@ def two_ranks(start, tracker, shapes, tmp_path):
     return run
 
 
+def own_task(*args, **options):
+    """Calls `Task.init`, which without a list of requirements would analyse every file of this repository."""
+    from clearml import Task
+
+    Path("requirements.txt").write_text("torch\n")
+    Task.force_requirements_env_freeze(requirements_file="requirements.txt")
+    return Task.init(*args, **options)
+
+
 def assert_adopted(tracker, job, output_dir):
     run = only_run(tracker)
     assert not tracker.runs("detectron2")
@@ -61,9 +70,7 @@ def test_a_task_opened_before_launch_is_adopted(tracker, two_ranks, tmp_path, pl
 def test_a_resume_refills_the_task_that_task_init_has_reset(tracker, start, tmp_path):
     def attempt(max_iter):
         def train(gate):
-            from clearml import Task
-
-            task = Task.init(project, "mine", auto_connect_frameworks=False, auto_resource_monitoring=False)
+            task = own_task(project, "mine", auto_connect_frameworks=False, auto_resource_monitoring=False)
             toy.ToyTrainer("out", ["ClearMLWriter"], max_iter=max_iter, checkpoints="none").fit(resume=True)
             task.close()
 
@@ -79,10 +86,9 @@ def test_a_task_opened_on_the_main_rank_is_adopted_and_left_open(tracker, start,
     project = tracker.project
 
     def job(gate):
-        from clearml import Task
         from torch.utils.tensorboard import SummaryWriter
 
-        task = Task.init(project_name=project, task_name="my own")
+        task = own_task(project_name=project, task_name="my own")
         toy.ToyTrainer("out", [lambda trainer: TensorboardXWriter("out"), "ClearMLWriter"]).fit()
         assert task.get_status() == "in_progress"
         with SummaryWriter("mine") as writer:
