@@ -9,6 +9,7 @@
 import functools
 import threading
 import types
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
@@ -44,6 +45,13 @@ def _reduce(all_reduce, bucket):
     _queue.append(all_reduce(bucket.buffer().clone(), async_op=True))
     (done := torch.futures.Future()).set_result(bucket.buffer())
     return done
+
+
+def finish():
+    """Let this rank's queued collectives end before it exits, as destroying the process group does."""
+    for work in _queue:
+        with suppress(RuntimeError):
+            work.wait()
 
 
 def imitate():

@@ -43,6 +43,7 @@ def start_ranks(start, function, size=2, backend="gloo", host_names=False):
             if backend == "nccl":
                 nccl.imitate()
             function(gate)
+            nccl.finish()
 
         return run
 
