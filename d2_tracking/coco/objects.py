@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 Entry = dict[str, Any]
+Warn = Callable[[str], None]
 
 
 def update(entry: Entry, **values: Any) -> bool:
@@ -35,10 +36,15 @@ def number(value: Any) -> float:
     return result
 
 
-def repair_objects(content: Entry, warn: Callable[[str], None]) -> bool:
+def repair_objects(content: Entry, warn: Warn) -> bool:
     """Repair the annotations in place, and return whether anything changed."""
     annotations = content.get("annotations", [])
     images = {image["id"]: image for image in content["images"]}
+    return complete_objects(annotations, images) | make_uniform(annotations, warn)
+
+
+def complete_objects(annotations: list[Entry], images: Mapping[Any, Entry]) -> bool:
+    """Give each annotation a box, an area and a crowd flag, in numbers. Return whether anything changed."""
     changed = False
     for place, annotation in enumerate(annotations, 1):
         image = images[annotation["image_id"]]
@@ -47,8 +53,21 @@ def repair_objects(content: Entry, warn: Callable[[str], None]) -> bool:
         except (ValueError, TypeError, KeyError) as error:
             cause = error if isinstance(error, ValueError) else f"it is malformed ({error!r})."
             raise ValueError(f"annotation {place}, on {image['file_name']!r}: {cause}") from None
+    return changed
 
-    # detectron2 and pycocotools want a mask, or keypoints, on every object or on none.
+
+def fill_blank_boxes(annotations: list[Entry], images: Mapping[Any, Entry]) -> bool:
+    """Replace a box of four zeros, which stands for "not known", with the box around the object's mask."""
+    changed = False
+    for annotation in annotations:
+        if not any(annotation["bbox"]) and (mask := annotation.get("segmentation")):
+            changed |= update(annotation, bbox=_measure(mask, images[annotation["image_id"]])[0])
+    return changed
+
+
+def make_uniform(annotations: list[Entry], warn: Warn) -> bool:
+    """Put a mask, and keypoints, on every object or on none, as detectron2 and pycocotools want."""
+    changed = False
     unmasked = [annotation for annotation in annotations if not annotation.get("segmentation")]
     if 0 < len(unmasked) < len(annotations):
         warn(f"{len(unmasked)} of its {len(annotations)} objects have no mask. Their boxes stand in.")

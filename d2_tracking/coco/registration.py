@@ -10,16 +10,26 @@ import os
 import shutil
 import tempfile
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from .file import CocoFile, align_classes
+from .classes import align_classes, keypoint_metadata
+from .file import CocoFile
+from .mask_format import accept_rle, has_rle
 
 _MODULE = "DETECTRON2_ENV_MODULE"
 _USERS_MODULE = "_D2_TRACKING_ENV_MODULE"
 _DATASETS = "_D2_TRACKING_COCO"
 _TAKEN = "the name {!r} is taken by another data set. Choose another."
 
-Entry = list[Any]  # The arguments of `register_coco_instances`.
+
+class Entry(NamedTuple):
+    """A checked data set. It reaches new processes as JSON."""
+
+    name: str
+    metadata: dict[str, Any]
+    path: str
+    images: str
+    has_rle: bool
 
 
 def checked(datasets: Sequence[Sequence[str]]) -> list[Entry]:
@@ -33,7 +43,7 @@ def checked(datasets: Sequence[Sequence[str]]) -> list[Entry]:
     files = [CocoFile(path, images) for _, path, images in datasets]
     align_classes(files)
     return [
-        [name, file.keypoint_metadata(), _readable_path(file), file.images]
+        Entry(name, keypoint_metadata(file), _readable_path(file), file.images, has_rle(file.content))
         for name, file in zip(names, files, strict=True)
     ]
 
@@ -60,14 +70,16 @@ def setup_environment() -> None:
 
     if users := os.environ.get(_USERS_MODULE):
         setup_custom_environment(users)
-    _register(json.loads(os.environ.get(_DATASETS, "[]")))
+    _register([Entry(*fields) for fields in json.loads(os.environ.get(_DATASETS, "[]"))])
 
 
 def _register(entries: list[Entry]) -> None:
     from detectron2.data.datasets import register_coco_instances
 
     for entry in entries:
-        register_coco_instances(*entry)
+        register_coco_instances(entry.name, entry.metadata, entry.path, entry.images)
+    if any(entry.has_rle for entry in entries):
+        accept_rle()
 
 
 def _readable_path(file: CocoFile) -> str:
