@@ -22,6 +22,7 @@ SECTIONS = {
     "step": "Step time",
     "diagnosis": "The cost of diagnosis",
     "findings": "Findings of slowness",
+    "evaluation": "The evaluation report",
     "loader": "The first batch",
     "long": "Long runs",
     "faults": "Faults",

@@ -16,6 +16,8 @@ SPECIFICATION = ROOT / "environment.yml"
 # Each is written when its step has succeeded, so an interrupted build is never taken for a finished one.
 CONDA_STAMP = PREFIX / "conda.stamp"
 PIP_STAMP = PREFIX / "pip.stamp"
+# For the tests. Both ask for opencv-python, which would overwrite the headless build and needs libGL.
+WITHOUT_DEPENDENCIES = ["lvis", "tidecv"]
 
 
 def conda_inputs():
@@ -26,7 +28,8 @@ def conda_inputs():
 def pip_inputs():
     """All of pyproject.toml but the tools' settings."""
     tables = (ROOT / "pyproject.toml").read_text(encoding="utf-8").split("\n[")
-    return digest("\n".join(table for table in tables if not table.lstrip("[").startswith("tool.")))
+    kept = [table for table in tables if not table.lstrip("[").startswith("tool.")]
+    return digest("\n".join(kept + WITHOUT_DEPENDENCIES))
 
 
 def digest(text):
@@ -69,8 +72,9 @@ def create_with_rattler(prefix, specification):
 
 
 def install():
-    project = f"{ROOT}[dev,mlflow,wandb]"
-    run(PREFIX / "bin" / "python", "-s", "-m", "pip", "install", "--quiet", "--editable", project)
+    pip = (PREFIX / "bin" / "python", "-s", "-m", "pip", "install", "--quiet")
+    run(*pip, "--editable", f"{ROOT}[dev,mlflow,wandb]")
+    run(*pip, "--no-deps", *WITHOUT_DEPENDENCIES)
 
 
 def main():

@@ -10,6 +10,12 @@ from .folder import E, RunFolder, find_runs
 from .progress import Progress
 from .records import HANG_REPORT, Cell, Scalars, Status, Table, Text, per_class_table
 
+REPORT_ADVICE = (
+    "With `evaluation_report` on, `track` reports on the instances of COCOEvaluator and LVISEvaluator, on "
+    "SemSegEvaluator and on COCOPanopticEvaluator. Without `track`, or beside any other evaluator of "
+    "instances or of a semantic segmentation, list a TrackingEvaluator."
+)
+
 
 class Run:
     """A run's journal. Every attribute is read when asked for, so a live run stays current.
@@ -77,6 +83,13 @@ class Run:
                 series.setdefault(name, {})[record.iteration] = value
         return {name: sorted(points.items()) for name, points in series.items()}
 
+    def table(self, name: str) -> list[dict[str, Cell]]:
+        """The table of this name at its latest iteration, a dict for each row."""
+        tables = {table.name: table for table in sorted(self._events(Table), key=lambda each: each.iteration)}
+        if table := tables.get(name):
+            return _rows(table)
+        raise KeyError(f"This run has no table {name!r}. It has: {', '.join(tables) or 'none'}.")
+
     def per_class(self, dataset: str, task: str = "bbox") -> list[dict[str, Cell]]:
         """The per-class table of the latest evaluation, a dict for each class."""
         tables = {table.name: table for table in self._events(Table)}
@@ -84,16 +97,12 @@ class Run:
         pattern = rf"{re.escape(dataset)}/.*{re.escape(task)}(?!_\d|_TTA).*/per class"
         renamed = [table for name, table in tables.items() if re.fullmatch(pattern, name)]
         if table := tables.get(per_class_table(dataset, task), renamed[0] if len(renamed) == 1 else None):
-            return [dict(zip(table.columns, row, strict=True)) for row in table.rows]
+            return _rows(table)
         suffix = per_class_table("", "").lstrip("/")
         known = [name.removesuffix(f"/{suffix}") for name in tables if name.endswith(f"/{suffix}")]
         raise KeyError(
             f"This run has no per-class table for data set {dataset!r} and task {task!r}. "
-            + (
-                f"It has: {', '.join(known)}."
-                if known
-                else "Evaluate under `track`, or with a TrackingEvaluator."
-            )
+            + (f"It has: {', '.join(known)}." if known else f"It has no evaluation report. {REPORT_ADVICE}")
         )
 
     def __repr__(self) -> str:
@@ -111,3 +120,7 @@ class Run:
     def _events(self, kind: type[E]) -> Iterator[E]:
         folder = self._folder()
         return folder.events(kind) if folder else iter(())
+
+
+def _rows(table: Table) -> list[dict[str, Cell]]:
+    return [dict(zip(table.columns, row, strict=True)) for row in table.rows]

@@ -1,5 +1,7 @@
 """Watching one evaluator for the length of one evaluation. Its results stay as they are."""
 
+import importlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -8,7 +10,7 @@ from typing import Any
 from detectron2.evaluation import COCOEvaluator, DatasetEvaluator
 
 from ..compat import evaluators
-from ..compat.patches import Original, wrapped
+from ..compat.patches import Original, diverted, wrapped
 
 
 def seeing_inputs(evaluator: DatasetEvaluator, seen: Callable[[Any], None]) -> AbstractContextManager[None]:
@@ -45,6 +47,17 @@ def seeing_matches(evaluator: DatasetEvaluator, seen: Callable[[str, Any], None]
             yield
         for task in sorted({"bbox", "segm"} & evaluators.tasks_with_results(evaluator) - done):
             seen(task, None)
+
+
+def seeing_panoptic_quality(seen: Callable[..., None]) -> AbstractContextManager[None]:
+    """Hand `seen` the result of panopticapi's `pq_compute` and then its four paths, while they exist."""
+
+    def compute(original: Original, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        seen(result, *inspect.signature(original).bind(*args, **kwargs).args)
+        return result
+
+    return diverted(importlib.import_module("panopticapi.evaluation"), "pq_compute", compute)
 
 
 def around_next_evaluate(

@@ -12,7 +12,8 @@ from . import limits
 class WorkQueue:
     """Makes calls in order on one thread. The memory that waiting calls hold is bounded."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._items: deque[tuple[str, Callable[[], None], int]] = deque()
         self._bytes = 0
         self._changed = threading.Condition()
@@ -26,14 +27,19 @@ class WorkQueue:
             self._items.append((doing, work, size))
             self._bytes += size
             if self._thread is None:
-                self._thread = _start("d2_tracking encoder", self._run)
+                self._thread = _start(f"d2_tracking {self._name}", self._run)
         if self._thread is None:
             self._run()
+
+    def wait(self, seconds: float) -> bool:
+        """Return whether all calls have been made by the end of this time."""
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._items, seconds)
 
     def finish(self, seconds: float) -> int:
         """Wait for the calls, and return how many were given up."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._items, seconds)
+            self.wait(seconds)
             left = len(self._items)
             self._items.clear()
             return left

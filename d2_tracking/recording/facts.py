@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
-from detectron2.data import DatasetFromList, MetadataCatalog
+from detectron2.data import DatasetFromList, Metadata, MetadataCatalog
 from torch.nn import Module
 from torch.utils.data import DataLoader
 
@@ -13,13 +13,24 @@ from ..journal.records import Cell, Summary, Table
 
 
 def class_names(datasets: Sequence[str]) -> list[str]:
+    """Return the names that a model's class ids index, from the first data set that is registered."""
     for name in datasets:
         if name in MetadataCatalog:
             metadata = MetadataCatalog.get(name)
-            return [
-                str(label) for label in metadata.get("thing_classes") or metadata.get("stuff_classes") or ()
-            ]
+            things, stuff = (
+                list(map(str, metadata.get(f"{kind}_classes", ()))) for kind in ("thing", "stuff")
+            )
+            return stuff if stuff and (not things or _indexes_stuff(metadata, things, stuff)) else things
     return []
+
+
+def _indexes_stuff(metadata: Metadata, things: list[str], stuff: list[str]) -> bool:
+    """Cityscapes and COCO give both lists to all their data sets, whichever task each is for."""
+    task = str(metadata.get("evaluator_type", ""))
+    if "panoptic" in task or metadata.get("panoptic_json"):
+        # A model such as Mask2Former numbers things and stuff together. Panoptic FPN has a list for each.
+        return "sem_seg" in task or set(things) <= set(stuff)
+    return "sem_seg" in task or bool(metadata.get("sem_seg_root") and not metadata.get("json_file"))
 
 
 def parameter_count(model: Module) -> Summary:

@@ -300,6 +300,7 @@ class Job:
         if run.state is RunState.CLOSED:
             console, self.console = self.console, Console()
         else:
+            self._await_reports(run)
             console = run.hand_over(ends=state is not None)
         run.trackers |= self.clients.trackers(run.directory)
         run.options = self.clients.options(run.directory) if self.clients.of(run.directory) else run.options
@@ -320,8 +321,21 @@ class Job:
             run.outcome = run.outcome or outcome
             self._close(run)
 
+    def _await_reports(self, run: TrackedRun) -> None:
+        """To the guards, this wait is an evaluation and no hang. It ends when they set a deadline."""
+        with self.observer.evaluating():
+            run.segment.await_reports(lambda: self._deadline is not None)
+
     def _close(self, run: TrackedRun) -> None:
-        began, deadline, seconds = time.monotonic(), self._deadline, run.patience
+        deadline: float | None = time.monotonic()  # It stands if Ctrl-C breaks off the wait.
+        try:
+            self._await_reports(run)
+            deadline = self._deadline
+        finally:
+            self._close_by(run, deadline)
+
+    def _close_by(self, run: TrackedRun, deadline: float | None) -> None:
+        began, seconds = time.monotonic(), run.patience
         seconds = seconds if deadline is None else min(max(0, deadline - began), seconds)
         with contain("record the checkpoints"):
             keep_final = self.clients.block is not None and run.outcome is None

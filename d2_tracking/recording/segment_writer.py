@@ -23,6 +23,8 @@ _LOG_SECONDS = 1
 _PULSE_SECONDS = 15
 _MACHINE_SECONDS = 10
 _ENCODING_SECONDS = 60  # The longest wait for images at the end. They are not on disk yet.
+_REPORT_SECONDS = 300  # Likewise for reports. Other ranks may be waiting, and NCCL gives up after 600.
+_QUIET_SECONDS = 10
 _LOG_RECORD_LENGTH = 50_000
 
 
@@ -42,7 +44,8 @@ class SegmentWriter:
     ) -> None:
         self.role = start.role
         self.iteration: int | None = None  # The latest that a scalar has.
-        self.work = WorkQueue()
+        self.work = WorkQueue("encoder")
+        self.reports = WorkQueue("reporter")  # Its own thread, since one report may take a minute.
         self._start = start
         self._appender = Appender(folder, start)
         self._images = ImageStore(self._appender, self.drop)
@@ -103,6 +106,14 @@ class SegmentWriter:
         """Return a block whose error costs one of these things, and nothing else."""
         return contain(what, lambda error: self.drop(what, 1, f" ({type(error).__name__}: {error})"))
 
+    def await_reports(self, is_hurried: Callable[[], bool]) -> None:
+        """Wait for the evaluation reports that are under way, until there is a reason to hurry."""
+        began, has_spoken = time.monotonic(), False
+        while not (self.reports.wait(0.05) or is_hurried()) and time.monotonic() < began + _REPORT_SECONDS:
+            if not has_spoken and time.monotonic() > began + _QUIET_SECONDS:
+                has_spoken = True
+                logger.info("Finishing the evaluation report, for at most %d s.", _REPORT_SECONDS)
+
     def close(self, end: End, drain_seconds: float, hurry: bool = False) -> None:
         """Write the end. Delivery gets this long, and with `hurry`, so do images that are not on disk yet."""
         self._deadline = time.monotonic() + drain_seconds
@@ -127,7 +138,10 @@ class SegmentWriter:
         self._close_file(end)
 
     def _stop_threads(self, encoding_seconds: float) -> None:
-        if unencoded := self.work.finish(encoding_seconds):
+        deadline = time.monotonic() + encoding_seconds
+        if unfinished := self.reports.finish(encoding_seconds / 2):
+            self.drop("the charts and pictures of evaluations that were unfinished at the end", unfinished)
+        if unencoded := self.work.finish(deadline - time.monotonic()):
             self.drop("images that were still waiting to be encoded at the end", unencoded)
         for ticker in self._tickers:
             ticker.stop(1)

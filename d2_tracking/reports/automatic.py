@@ -3,40 +3,47 @@
 from detectron2.data.samplers import InferenceSampler
 
 from ..compat import configs, evaluators, models, storages, validation
+from ..journal.run import REPORT_ADVICE
 from ..observe.evaluators import seeing_inputs
 from ..observe.events import EvaluationEnded, EvaluationStarted
+from ..plumbing.messages import warn_once
 from ..recording.job import job
 from ..recording.names import validation_series
 from ..recording.subscribers import Order, Subscriber, on
 from . import loss_data, losses
 from .evaluator import TrackingEvaluator
+from .kinds import reports_for
 from .report import Report
 from .validation_loss import ValidationLossHook
 
 
 class AddReports(Subscriber):
-    """Fills a report from what a COCO or LVIS evaluator gathers and matches anyway."""
+    """Fills reports from what detectron2's evaluators gather and compute anyway."""
 
     order, purpose = Order.REPORTS, "add the evaluation report"
 
     def __init__(self) -> None:
-        self._report: Report | None = None
+        self._reports: list[Report] | None = None  # None unless it is for this subscriber to report.
 
     @on(EvaluationStarted)
     def _started(self, event: EvaluationStarted) -> None:
         listed = list(evaluators.members(event.evaluator))
-        partner = next(filter(evaluators.does_matching, listed), None)
-        dataset = evaluators.dataset_name(partner)
-        if dataset and job.records() and not any(isinstance(each, TrackingEvaluator) for each in listed):
-            self._report = Report(dataset)
-            event.during.enter_context(seeing_inputs(partner, self._report.note_files))
-            event.during.enter_context(self._report.following(partner))
+        if job.records() and not any(isinstance(each, TrackingEvaluator) for each in listed):
+            self._reports = []
+            for report, evaluator in reports_for(listed):
+                self._reports.append(report)
+                event.during.enter_context(seeing_inputs(evaluator, report.note_files))
+                event.during.enter_context(report.following(evaluator))
 
     @on(EvaluationEnded)
     def _ended(self, event: EvaluationEnded) -> None:
-        report, self._report = self._report, None
-        if report and (evaluation := job.evaluations.current):
-            evaluation.attachments.append(report)
+        reports, self._reports = self._reports, None
+        if reports is None or not (evaluation := job.evaluations.current):
+            return
+        evaluation.attachments += filter(None, reports)
+        if event.results and not any(report or report.has_failed for report in reports):
+            kinds = dict.fromkeys(type(each).__name__ for each in evaluators.members(event.start.evaluator))
+            warn_once(f"The results of {' and '.join(kinds)} get no evaluation report. {REPORT_ADVICE}")
 
 
 class AddValidationLoss(Subscriber):

@@ -1,7 +1,8 @@
 """`TrackingEvaluator`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -11,22 +12,30 @@ from detectron2.utils import comm
 
 from ..compat import evaluators
 from ..compat.configs import Config
-from ..compat.evaluators import Annotation
 from ..delivery.boundary import contain
 from ..observe.evaluators import around_next_evaluate
 from ..plumbing.messages import warn_once
 from ..recording.clients import Source, examine
 from ..recording.evaluation import Evaluation
 from ..recording.job import job
-from . import scoring
+from .detection.report import DetectionReport
+from .kinds import reports_for
 from .report import Report
+from .segmentation.semantic import SemanticReport
+from .unaided import Scorer, Share
+
+_NEEDS = (
+    'It needs outputs with "instances" or "sem_seg", and their labels in the data set. '
+    "A panoptic segmentation needs a COCOPanopticEvaluator beside it."
+)
 
 
 class TrackingEvaluator(DatasetEvaluator):
-    """Records a per-class table, precision-recall curves, a confusion matrix and pictures of predictions.
+    """Records the evaluation report: a per-class table, charts of the errors and pictures of predictions.
 
-    List it on every rank, anywhere among your own evaluators. It adds nothing to their results. Beside a
-    `COCOEvaluator` or `LVISEvaluator` it uses that one's matching; otherwise it gathers and matches itself.
+    List it on every rank, anywhere among your own evaluators. It adds nothing to their results. It uses
+    what detectron2's COCO, LVIS, semantic and panoptic evaluators beside it compute. Without a COCO or LVIS
+    one, it gathers the predictions and scores them itself.
     """
 
     def __init__(self, dataset_name: str, source: Source | None = None, iteration: int | None = None) -> None:
@@ -45,55 +54,68 @@ class TrackingEvaluator(DatasetEvaluator):
         given: tuple[str | None, Config | None] = (None, None) if source is None else examine(source)
         self._directory, self._cfg = given
         self._dataset_name, self._iteration = dataset_name, None if iteration is None else int(iteration)
-        self._report = Report(dataset_name)
         self._model = self._callers_cfg = None
-        self._partner: DatasetEvaluator | None = None
+        self._scorer = Scorer(dataset_name)
         self._following = ExitStack()
-        self._predicted: list[Annotation] | None = []  # None after a fault: half a report would mislead.
-        self._truth: Any = None
+        self._share: Share | None = None  # None after a fault: half a report would mislead.
+        self._begin([])
 
     def reset(self) -> None:
-        self._following.close()  # It is left open by an inference that failed.
-        self._report, self._partner, self._predicted = Report(self._dataset_name), None, []
+        partners = []
         with contain("find the other evaluators"):
             listed, self._model, self._callers_cfg = evaluators.surroundings()
-            for other in filter(evaluators.does_matching, listed):
-                if self._partner is None and evaluators.dataset_name(other) == self._dataset_name:
-                    self._partner = other
-                    self._following = around_next_evaluate(other, self._follow_partner)
+            partners = [pair for pair in reports_for(listed) if pair[0].dataset == self._dataset_name]
+        self._begin(partners)
 
     def process(self, inputs: Any, outputs: Any) -> None:
-        self._report.note_files(inputs)
-        if self._partner is None and (predicted := self._predicted) is not None:
-            self._predicted = None
+        self._detection.note_files(inputs)
+        if self._gathers and (share := self._share):
+            self._share = None
             with contain("collect predictions for the report"):
                 for image, output in zip(inputs, outputs, strict=False):
-                    if "instances" not in output:
-                        return  # Not a detector, so there is nothing to report.
-                    predicted += scoring.detections(output["instances"], image["image_id"])
-                self._predicted = predicted
+                    share.add(image, output)
+                self._share = share
 
     def evaluate(self) -> dict[str, Any]:
-        if self._partner is None:
-            with contain("report an evaluation"):
-                # Every rank gets here whatever went wrong before, and whether or not there is a run.
-                shares = comm.gather(self._predicted)
-                if None not in shares and self._has_a_run():
-                    self._match([each for share in shares for each in share])
-                    self._hand_in({})
-        self._predicted = []
+        share, self._share = self._share, None
+        with contain("report an evaluation"):
+            # Every rank gets here whatever went wrong before, and whether or not there is a run.
+            shares = comm.gather(share) if self._gathers else []
+            if shares and all(shares) and self._has_a_run():
+                self._reports += self._scorer.reports(shares, self._detection, self._sigmas())
+                if not self._has_partners and not any(each or each.has_failed for each in self._reports):
+                    warn_once(f"TrackingEvaluator has nothing to report on {self._dataset_name}. {_NEEDS}")
+        self._count_one_done({})
         return {}
 
-    def _follow_partner(self, evaluate: Callable[[], Any]) -> Any:
-        """Stands in for the other evaluator's `evaluate()`, which may come before ours or after it."""
+    def _begin(self, partners: list[tuple[Report, DatasetEvaluator]]) -> None:
+        self._following.close()  # It is left open by an inference that failed.
+        self._reports = [report for report, _ in partners]
+        followed = {type(report): report for report in self._reports}
+        self._detection: Any = followed.get(DetectionReport, DetectionReport(self._dataset_name))
+        self._has_partners, self._gathers = bool(partners), DetectionReport not in followed
+        self._share = Share(self._dataset_name, wants_pixels=SemanticReport not in followed)
+        self._results: dict[str, Any] = {}
+        self._awaited = len(partners) + 1  # Calls of `evaluate()`: theirs and ours, in any order.
+        for report, other in partners:
+            self._following.enter_context(around_next_evaluate(other, partial(self._follow, report, other)))
+
+    def _follow(self, report: Report, other: DatasetEvaluator, evaluate: Callable[[], Any]) -> Any:
+        """Stands in for the other evaluator's `evaluate()`."""
         with ExitStack() as following:
             with contain("follow an evaluator"):
                 if self._has_a_run():
-                    following.enter_context(self._report.following(self._partner))
+                    following.enter_context(report.following(other))
             results = evaluate()
-        with contain("report an evaluation"):
-            self._hand_in(results)
+        self._count_one_done(results)
         return results
+
+    def _count_one_done(self, results: Any) -> None:
+        with contain("report an evaluation"):
+            self._awaited -= 1
+            self._results |= results or {}
+            if not self._awaited:
+                self._hand_in([report for report in self._reports if report])
 
     def _has_a_run(self) -> bool:
         is_known = self._directory or job.directory or job.clients.block
@@ -104,25 +126,22 @@ class TrackingEvaluator(DatasetEvaluator):
             )
         return bool(is_known) and job.records(self._directory or job.directory)
 
-    def _match(self, predicted: list[Annotation]) -> None:
-        self._truth = self._truth or scoring.load_truth(self._dataset_name)
+    def _sigmas(self) -> Sequence[float]:
         cfg = job.config_of(job.directory_in_use()) if self._cfg is None else self._cfg
-        sigmas = (cfg.get("TEST") or {}).get("KEYPOINT_OKS_SIGMAS", ()) if cfg is not None else ()
-        for task, evaluation in scoring.evaluations(self._dataset_name, self._truth, predicted, sigmas):
-            self._report.add(self._truth, task, evaluation)
+        return (cfg.get("TEST") or {}).get("KEYPOINT_OKS_SIGMAS", ()) if cfg is not None else ()
 
-    def _hand_in(self, results: Any) -> None:
-        """Add the report to the evaluation that `track` records, or else make it one of its own."""
+    def _hand_in(self, reports: list[Report]) -> None:
+        """Add the reports to the evaluation that `track` records, or else make them one of its own."""
         model, self._model = self._model, None
-        if not self._report:
+        if not reports:
             return
         observed = job.evaluations.current
         if observed and self._iteration is None and self._directory in (None, job.directory_in_use()):
-            observed.attachments.append(self._report)
+            observed.attachments += reports
             return
         cfg = self._callers_cfg if self._cfg is None else self._cfg
         evaluation = Evaluation(model, self._dataset_name, cfg, self._directory, self._iteration, False)
-        evaluation.take_results(results)
-        evaluation.attachments.append(self._report)
+        evaluation.take_results(self._results)
+        evaluation.attachments += reports
         job.evaluations.start(evaluation)
         job.evaluations.finish(evaluation)

@@ -14,11 +14,11 @@ from detectron2.structures import BoxMode
 from detectron2.utils.file_io import PathManager
 from pycocotools.coco import COCO
 
-from ..coco.objects import repair_objects
-from ..compat import evaluators
-from ..compat.evaluators import Annotation
-from ..plumbing.messages import warn_once
-from . import randomness
+from ...coco.objects import repair_objects
+from ...compat import cocoeval
+from ...compat.cocoeval import Annotation
+from ...plumbing.messages import warn_once
+from .. import randomness
 
 _FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
 
@@ -63,7 +63,7 @@ def evaluations(
         if task == "segm":  # So that a detection's area is its mask's, as in `COCOEvaluator`.
             results = [{key: value for key, value in each.items() if key != "bbox"} for each in results]
         with contextlib.redirect_stdout(io.StringIO()):
-            evaluation = evaluators.fastest_cocoeval()(truth, truth.loadRes(results), task)
+            evaluation = cocoeval.fastest()(truth, truth.loadRes(results), task)
             if task == "keypoints":
                 if len(sigmas):
                     evaluation.params.kpt_oks_sigmas = np.array(sigmas)

@@ -1,0 +1,1 @@
+"""Reading results back for comparison. Nothing here needs torch."""

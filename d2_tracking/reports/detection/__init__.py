@@ -1,0 +1,1 @@
+"""The report on boxes, masks and keypoints."""

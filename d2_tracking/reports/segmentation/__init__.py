@@ -1,0 +1,1 @@
+"""The reports on semantic and panoptic segmentation."""
