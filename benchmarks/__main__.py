@@ -23,6 +23,7 @@ SECTIONS = {
     "diagnosis": "The cost of diagnosis",
     "findings": "Findings of slowness",
     "evaluation": "The evaluation report",
+    "suspects": "Suspect labels",
     "loader": "The first batch",
     "long": "Long runs",
     "faults": "Faults",

@@ -4,7 +4,7 @@ import os
 import resource
 import tempfile
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +13,10 @@ import psutil
 from . import detections, machine, report
 from .lab import Lab
 
+THREAD, CPU, MEMORY, KEPT_MEGABYTES = 1.05, 1.25, 1.1, 20
+LINEAR = 12  # At ten times the images.
 _PATIENCE = 1800
-_LARGEST_GIB = 20  # The untracked evaluation of 50,000 images needs most of that.
+_GIB_FOR_TEN_TIMES = 22  # `COCOEvaluator` needs most of that.
 
 
 class Cost(NamedTuple):
@@ -23,45 +25,57 @@ class Cost(NamedTuple):
     megabytes: float
     ap: float
     kept_megabytes: float
+    report_thread: float  # The part of `thread` that is spent in the report's own calls.
+    megabytes_before: float  # The peak before the first of them.
 
 
 def measure(lab: Lab) -> list[str]:
     images = lab.size(5000)
+    # With 1,203 classes, `COCOEvaluator` itself needs over 5 GB for each 1,000 images.
     cases = {
-        "Boxes": (images, 80, False, 3),
-        "Boxes and masks": (images, 80, True, 1),
-        "Boxes, 1,203 classes": (images, 1203, False, 1),
+        "Boxes": (images, 80, False),
+        "Boxes and masks": (images, 80, True),
+        f"Boxes, 1,203 classes, {images // 5:,} images": (images // 5, 1203, False),
     }
-    if psutil.virtual_memory().total > _LARGEST_GIB << 30:
-        cases["Boxes, ten times the images"] = (10 * images, 80, False, 1)
-    rows = []
+    rows, costs = [], {}
     for name, case in cases.items():
-        ours, plain = _compare(lab, *case)
+        ours, plain = _costs(lab, *case, (True, False))
+        costs[name] = ours
+        assert ours.ap == plain.ap
+        rows += [
+            report.compared(f"{name}: thread CPU", ours.thread, "untracked", plain.thread, "s", THREAD),
+            report.compared(f"{name}: all CPU", ours.cpu, "untracked", plain.cpu, "s", CPU),
+            report.compared(
+                f"{name}: peak memory", ours.megabytes, "untracked", plain.megabytes, "MB", MEMORY
+            ),
+        ]
+    kept = 2 * costs["Boxes and masks"].kept_megabytes
+    rows.append(
+        report.bounded("Kept matches of boxes and masks, latest and best", kept, "MB", KEPT_MEGABYTES)
+    )
+    if lab.quick or psutil.virtual_memory().total > _GIB_FOR_TEN_TIMES << 30:
+        (many,), few = _costs(lab, 10 * images, 80, False, (True,)), costs["Boxes"]
+        name, peer = f"Boxes, {10 * images:,} images", f"{images:,} images"
+        elsewhere = many.cpu - many.thread, peer, few.cpu - few.thread
+        memory = many.megabytes, "before the report", many.megabytes_before
         rows += [
             report.compared(
-                f"{name}: the training thread's CPU", ours.thread, "untracked", plain.thread, "s", 1.05
+                f"{name}: the report's thread CPU", many.report_thread, peer, few.report_thread, "s", LINEAR
             ),
-            report.compared(f"{name}: all CPU", ours.cpu, "untracked", plain.cpu, "s", 1.25),
-            report.compared(f"{name}: peak memory", ours.megabytes, "untracked", plain.megabytes, "MB", 1.1),
+            report.compared(f"{name}: CPU of other threads and processes", *elsewhere, "s", LINEAR),
+            report.compared(f"{name}: peak memory", *memory, "MB", MEMORY),
         ]
-        if case[0] == images:
-            rows.append(
-                report.bounded(f"{name}: matches, latest and best", 2 * ours.kept_megabytes, "MB", 20)
-            )
     return [report.targets(*rows)]
 
 
-def _compare(lab: Lab, images: int, classes: int, masks: bool, together: bool) -> list[Cost]:
-    """Return the tracked and the untracked cost. Sharing one core, both meet the same machine's moods."""
+def _costs(lab: Lab, images: int, classes: int, masks: bool, tracked: tuple[bool, ...]) -> list[Cost]:
+    """Run the jobs at once on one core. One after the other, equal jobs differ by more than the targets."""
     data = Path(tempfile.mkdtemp(dir=lab.directory))
     detections.generate(data, images, classes)
-    costs = []
-    for turn in [(True, False)] if together else [(True,), (False,)]:
-        jobs = [lab.job(evaluate, data, masks, tracked) for tracked in turn]
-        costs += [job.hear(_PATIENCE) for job in jobs]
-        for job in jobs:
-            job.wait()
-    assert costs[0].ap == costs[1].ap
+    jobs = [lab.job(evaluate, data, masks, each) for each in tracked]
+    costs = [job.hear(_PATIENCE) for job in jobs]
+    for job in jobs:
+        job.wait()
     return costs
 
 
@@ -71,22 +85,36 @@ def evaluate(line, data: Path, masks: bool, tracked: bool) -> None:
     from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 
     from d2_tracking import track
+    from d2_tracking.compat.patches import wrapped
+    from d2_tracking.reports.detection.report import DetectionReport
 
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     register_coco_instances("val", {}, str(data / "labels.json"), str(data))
     loader, model = [[record] for record in DatasetCatalog.get("val")], detections.Detector(data, masks)
-    evaluator = COCOEvaluator("val")
+    evaluator, seconds, peaks = COCOEvaluator("val"), [], []
+
+    def timed(original, *arguments):
+        peaks.append(_peak_megabytes())
+        began = time.thread_time()
+        original(*arguments)
+        seconds.append(time.thread_time() - began)
+
     began = time.thread_time(), _all_cpu()
-    with track(to=["tensorboard"], journal_dir="out") if tracked else nullcontext() as run:
+    with ExitStack() as stack:
+        if tracked:
+            for name in ("add", "record"):
+                stack.enter_context(wrapped(DetectionReport, name, timed))
+            run = stack.enter_context(track(to=["tensorboard"], journal_dir="out"))
         results = inference_on_dataset(model, loader, evaluator)
-    thread, cpu = time.thread_time() - began[0], _all_cpu() - began[1]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / machine.MB
-    if tracked:
-        assert all(
-            run.table(f"val/{task}/{name}") for task in results for name in ("errors", "suspect labels")
-        )
+    thread, cpu, peak = time.thread_time() - began[0], _all_cpu() - began[1], _peak_megabytes()
+    for task in results if tracked else ():
+        assert run.table(f"val/{task}/errors") and run.table(f"val/{task}/suspect labels")
     kept = sum(file.stat().st_size for file in Path().rglob("*.npz")) / machine.MB
-    line.say(Cost(thread, cpu, peak, results["bbox"]["AP"], kept))
+    line.say(Cost(thread, cpu, peak, results["bbox"]["AP"], kept, sum(seconds), min(peaks, default=peak)))
+
+
+def _peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / machine.MB
 
 
 def _all_cpu() -> float:

@@ -1,6 +1,7 @@
 """A generated data set with masks and keypoints, and a model that gives prepared, imperfect answers."""
 
 import contextlib
+import dataclasses
 import io
 import json
 import random
@@ -131,6 +132,21 @@ def recorded(output_dir, kinds=(records.Table, records.PrecisionRecall, records.
     return folder.path, [
         entry.record for batch in batches for entry in batch if isinstance(entry.record, kinds)
     ]
+
+
+def report(output_dir):
+    """By name, with each image's pixels in place of its path."""
+    folder, found = recorded(output_dir)
+    result = {}
+    for record in (each for each in found if not each.name.startswith(("config/", "evaluations"))):
+        assert record.name not in result
+        result[record.name] = dataclasses.replace(record, time=0)
+        if isinstance(record, records.Image):
+            result[record.name] = (
+                Image.open(folder / record.path).tobytes(),
+                (record.overlay or {}).get("layers"),
+            )
+    return result
 
 
 def on_ranks(start, directory, count, function):

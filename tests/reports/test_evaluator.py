@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import random
 from unittest import mock
@@ -14,6 +13,7 @@ from PIL import Image
 from d2_tracking import Run, TrackingEvaluator, track
 from d2_tracking.journal import records
 from tests.reports import scenes
+from tests.reports.scenes import report
 
 TASKS = ("bbox", "segm", "keypoints")
 
@@ -31,18 +31,6 @@ def config(output_dir):
 
 def coco(output_dir=None):
     return COCOEvaluator("scenes", output_dir=output_dir and str(output_dir), kpt_oks_sigmas=scenes.SIGMAS)
-
-
-def report(output_dir):
-    """By name, with each image's pixels in place of its path."""
-    folder, found = scenes.recorded(output_dir)
-    result = {}
-    for record in (each for each in found if not each.name.startswith("config/")):
-        assert record.name not in result
-        result[record.name] = dataclasses.replace(record, time=0)
-        if isinstance(record, records.Image):
-            result[record.name] = Image.open(folder / record.path).tobytes(), record.overlay["layers"]
-    return result
 
 
 def f1_by_threshold(evaluation, category):
