@@ -9,8 +9,9 @@ from ..journal.records import Cell, Confusion, Summary, Table, per_class_table
 _DIGITS = 4
 _CUT = " ... "
 _PER_CLASS = per_class_table("", "").lstrip("/")
+_PERCENTAGES = ("AP", "AP50", "AP75", "recall", "precision", "IoU", "Dice", "PQ", "SQ", "RQ")
 _PER_CLASS_HEADINGS = {
-    **{column: f"{column} (%)" for column in ("AP", "AP50", "AP75", "recall")},
+    **{column: f"{column} (%)" for column in _PERCENTAGES},
     "best_f1": "best F1 (0-1)",
     "threshold": "score threshold (0-1)",
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from ..journal.records import Confusion, Curve, Histogram, PrecisionRecall
 from . import display
@@ -45,6 +45,11 @@ def _label(text: str, longest: int = 24) -> str:
     return display.shortened(" ".join(text.replace("\0", "").split()), longest)
 
 
+def _short(count: int) -> str:
+    """Write a count in at most four characters. A matrix of pixels has billions."""
+    return str(count) if count < 10_000 else str(EngFormatter(places=0, sep="")(count))
+
+
 def _histogram(axes: Any, record: Histogram) -> None:
     edges = [min(max(edge, record.minimum), record.maximum) for edge in [record.minimum, *record.edges]]
     if not all(map(math.isfinite, edges)):
@@ -80,9 +85,12 @@ def _curves(axes: Any, curves: list[Curve]) -> None:
 
 
 def _confusion(axes: Any, record: Confusion) -> None:
-    classes = range(len(record.labels) - 1)
-    totals = [sum(row) for row in record.counts]
-    shown = [*sorted(sorted(classes, key=lambda index: -totals[index])[:_MOST_CLASSES]), len(classes)]
+    *classes, last = shown = list(range(len(record.labels)))
+    if len(classes) > _MOST_CLASSES:
+        sizes = [(sum(record.counts[at]), sum(row[at] for row in record.counts)) for at in classes]
+        largest = sorted(classes, key=sizes.__getitem__, reverse=True)[:_MOST_CLASSES]
+        shown = [*sorted(at for at in largest if any(sizes[at])), last]
+        axes.set_title("only the most frequent classes")
     whole = display.row_shares(record)
     shares = [[whole[true][found] for found in shown] for true in shown]
     cells = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
@@ -92,13 +100,10 @@ def _confusion(axes: Any, record: Confusion) -> None:
         for x, found in enumerate(shown):
             if count := record.counts[true][found]:
                 colour = "white" if shares[y][x] > 0.55 else "black"
-                text = str(count) if count < 10_000 else f"{count // 1000}k"
-                axes.text(x, y, text, ha="center", va="center", color=colour, size=size)
+                axes.text(x, y, _short(count), ha="center", va="center", color=colour, size=size)
     labels = [_label(record.labels[index]) for index in shown]
     axes.set_xticks(
         range(len(shown)), labels, rotation=45, ha="right", rotation_mode="anchor", size=max(9, size)
     )
     axes.set_yticks(range(len(shown)), labels, size=max(9, size))
     axes.set(xlabel="predicted", ylabel="true")
-    if len(classes) > _MOST_CLASSES:
-        axes.set_title(f"the {_MOST_CLASSES} most frequent of {len(classes)} classes")

@@ -59,8 +59,8 @@ def tasks_with_results(evaluator: DatasetEvaluator) -> set[str]:
 
 
 def pixel_counts(evaluator: SemSegEvaluator) -> Any:
-    """Return pixels by true and predicted class. The last row holds those with the ignore label."""
-    return np.array(evaluator._conf_matrix).T
+    """Return pixels by true and predicted class, without those that have the ignore label."""
+    return np.array(evaluator._conf_matrix).T[:-1, :-1]
 
 
 def semantic_classes(evaluator: SemSegEvaluator) -> tuple[list[str], int]:

@@ -191,7 +191,7 @@ class PrecisionRecall(Event):
 class Confusion(Event):
     kind = "confusion"
     name: str
-    labels: list[str]  # The last is the background.
+    labels: list[str]  # In a matrix of detections, the last is the background.
     counts: list[list[int]]  # counts[true][predicted]
     threshold: float | None = None  # Detections count from this score on. Older journals lack it.
 

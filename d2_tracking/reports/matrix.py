@@ -16,22 +16,21 @@ def commonest(sizes: Any, count: int) -> list[int]:
 
 
 def confusion(
-    name: str, iteration: int, labels: Sequence[str], counts: Any, threshold: float | None = None
+    name: str, iteration: int, classes: Sequence[str], counts: Any, threshold: float | None = None
 ) -> Confusion:
-    """Let the rarest classes share a row and a column. The last label stands for no class, and stays."""
-    shown = commonest(counts.sum(axis=1)[:-1], WIDEST_MATRIX)
-    names = [labels[place] for place in shown]
-    if others := len(labels) - 1 - len(shown):
-        names.append(f"{others} other classes" if others > 1 else "1 other class")
-    places = np.full(len(labels), len(shown))
-    places[shown], places[-1] = range(len(shown)), len(names)
-    merged = np.zeros((len(names) + 1,) * 2, np.int64)
+    """Let the rarest classes share a row and a column. A further one in `counts` is the background's."""
+    shown = commonest(counts.sum(axis=1)[: len(classes)], WIDEST_MATRIX)
+    labels = [classes[place] for place in shown]
+    places = np.full(len(counts), len(shown))
+    places[shown] = range(len(shown))
+    if others := len(classes) - len(shown):
+        labels.append(f"{others} other classes" if others > 1 else "1 other class")
+    if len(counts) > len(classes):
+        places[-1] = len(labels)
+        labels.append("background")
+    merged = np.zeros((len(labels), len(labels)), np.int64)
     rows, columns = np.nonzero(counts)
     np.add.at(merged, (places[rows], places[columns]), counts[rows, columns])
     return Confusion(
-        iteration=iteration,
-        name=name,
-        labels=[*names, labels[-1]],
-        counts=merged.tolist(),
-        threshold=threshold,
+        iteration=iteration, name=name, labels=labels, counts=merged.tolist(), threshold=threshold
     )

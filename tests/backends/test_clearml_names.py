@@ -16,6 +16,8 @@ CHARTS = [
     ["bbox/AP", "bbox/AP50", "bbox/APs", "bbox/APr"],
     ["bbox/AP-cat", "bbox/AP-a/b", "bbox/AP-hair loss", "bbox/AP-x/AP-y"],
     ["segm/AP"],
+    ["my-val/bbox/errors/dAP/class", "my-val/bbox/errors/dAP/missed"],
+    ["my-val/bbox/errors/count/class", "my-val/bbox/errors/count/missed"],
     ["my-val/bbox/AP", "my-val/bbox/AP75"],
     ["my-val/bbox/AP-cat"],
     ["box_proposals/AR@100", "box_proposals/ARs@1000"],

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 import weakref
+from logging import INFO
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from d2_tracking import Run, TrackingEvaluator, track
 from d2_tracking.analysis import matches
 from d2_tracking.journal.folder import find_runs
 from d2_tracking.recording import segment_writer
-from d2_tracking.reports.detection import report
+from d2_tracking.reports.detection import finishing, report
 from tests.reports import scenes
 from tests.support import scripts
 
@@ -29,7 +30,7 @@ def coco():
 
 def hold_reports(wait):
     """Returns a stand-in for the slow part of a report, which first calls `wait`."""
-    real = report.error_kinds
+    real = finishing.error_kinds
     return lambda matching: (wait(), real(matching))[1]
 
 
@@ -37,7 +38,7 @@ def test_training_goes_on_while_the_report_is_finished_without_the_evaluators_da
     in_process, scenes_set, monkeypatch
 ):
     may_go_on, evaluations = threading.Event(), weakref.WeakSet()
-    monkeypatch.setattr(report, "error_kinds", hold_reports(may_go_on.wait))
+    monkeypatch.setattr(finishing, "error_kinds", hold_reports(may_go_on.wait))
 
     class Watched(COCOEvaluator):
         def _derive_coco_results(self, evaluation, *args, **kwargs):
@@ -67,7 +68,7 @@ def test_a_long_report_is_no_hang_to_the_ranks_that_wait_for_it(start, tmp_path)
         scenes.register(data)
         setup_logger()
         segment_writer._QUIET_SECONDS = 0.5
-        report.error_kinds = hold_reports(lambda: time.sleep(3))  # Twice, for boxes and for masks.
+        finishing.error_kinds = hold_reports(lambda: time.sleep(3))  # Twice, for boxes and for masks.
         with track(journal_dir=str(tmp_path / "out"), hang_seconds=1, on_hang="abort"):
             scripts.plain_loop(
                 str(tmp_path), each_step=lambda now: now.iter == 39 and scenes.evaluate(coco())
@@ -87,7 +88,7 @@ def test_a_signal_ends_the_wait_for_a_report_and_the_loss_is_counted(start, tmp_
 
     def job(gate):
         scenes.register(data)
-        report.error_kinds = hold_reports(lambda: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(1000)))
+        finishing.error_kinds = hold_reports(lambda: (os.kill(os.getpid(), signal.SIGTERM), time.sleep(1000)))
         with track(journal_dir=str(tmp_path / "out"), grace_seconds=6):
             scenes.evaluate(coco())
 
@@ -97,18 +98,18 @@ def test_a_signal_ends_the_wait_for_a_report_and_the_loss_is_counted(start, tmp_
 
 
 @pytest.mark.faults("report an evaluation")
-@pytest.mark.parametrize("part", ["Matching", "error_kinds"])
+@pytest.mark.parametrize("part", [(report, "Matching"), (finishing, "error_kinds")])
 def test_a_fault_in_a_report_is_one_warning_and_leaves_the_results(
     in_process, scenes_set, monkeypatch, caplog, part
 ):
-    monkeypatch.setattr(report, part, lambda *arguments: 1 / 0)
+    monkeypatch.setattr(*part, lambda *arguments: 1 / 0)
     untracked = scenes.evaluate(coco())["segm"]["AP"]
     caplog.clear()
     with track(journal_dir="out") as run:
         for _ in range(2):
             assert scenes.evaluate(coco())["segm"]["AP"] == untracked
     assert run.metrics()["segm/AP"] == [(0, untracked)]
-    (warning,) = [each.getMessage() for each in caplog.records if each.name == "detectron2.tracking"]
+    (warning,) = [text for name, level, text in caplog.record_tuples if "tracking" in name and level > INFO]
     assert "could not report an evaluation (ZeroDivisionError" in warning
 
 

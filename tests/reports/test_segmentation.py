@@ -75,9 +75,8 @@ def test_the_semantic_report_equals_the_evaluators_values(in_process):
     assert math.isnan(results["sem_seg"]["IoU-never seen"])
     assert unseen == dict.fromkeys(rows[0]) | {"class": "never seen", "pixels": 0}
     matrix = scenes.report("out")["streets/sem_seg/confusion matrix"]
-    assert matrix.labels == [*streets.NAMES, "no label"]
-    values = [*range(5), streets.IGNORED]
-    assert matrix.counts == [[((truth == t) & (found == p)).sum() for p in values] for t in values]
+    assert matrix.labels == streets.NAMES
+    assert matrix.counts == [[((truth == t) & (found == p)).sum() for p in range(5)] for t in range(5)]
 
 
 @pytest.mark.parametrize("task", ["sem_seg", "panoptic_seg"])

@@ -76,6 +76,6 @@ def _scalar_chart(name: str) -> str:
         return f"{prefix} losses".lstrip()
     if name in _TIMES:
         return "seconds per iteration"
-    if prefix.rpartition("/")[2] in _FAMILIES:
+    if prefix.rpartition("/")[2] in _FAMILIES or prefix.endswith(("/errors/dAP", "/errors/count")):
         return prefix
     return name

@@ -55,7 +55,7 @@ def confusion(name: str, iteration: int, matching: Matching, names: Sequence[str
     counts = np.zeros((background + 1, background + 1), np.int64)
     np.add.at(counts, (np.append(objects.label, background)[target], detections.label[matching.shown]), 1)
     np.add.at(counts, (objects.label[left], background), 1)
-    return matrix.confusion(name, iteration, [*names, "background"], counts, matching.threshold)
+    return matrix.confusion(name, iteration, names, counts, matching.threshold)
 
 
 def errors(name: str, iteration: int, kinds: Sequence[ErrorKind]) -> Table:

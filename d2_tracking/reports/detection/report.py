@@ -1,6 +1,5 @@
 """The report on what a `COCOEvaluator` or an `LVISEvaluator` has matched."""
 
-from collections.abc import Collection
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -8,23 +7,17 @@ from typing import Any
 from detectron2.data import MetadataCatalog
 from detectron2.evaluation import COCOEvaluator, DatasetEvaluator, LVISEvaluator
 
-from ...analysis import matches
 from ...compat import cocoeval, evaluators
 from ...delivery.boundary import contain
-from ...journal.folder import RunFolder
-from ...journal.records import Scalars, per_class_table
+from ...journal.records import per_class_table
 from ...observe.evaluators import seeing_matches
 from ...recording.names import Name
-from ...recording.segment_writer import SegmentWriter
 from ...recording.tracked_run import TrackedRun
-from ..report import PICTURE_BYTES, Report
+from ..report import Report
 from . import charts
-from .errors import error_kinds
 from .files import ImageFiles
-from .gallery import Gallery
-from .keeping import to_keep
+from .finishing import Finishing
 from .matching import Matching
-from .suspects import suspects
 
 
 class DetectionReport(Report):
@@ -60,62 +53,29 @@ class DetectionReport(Report):
         if (config := run.description.config) and not any(m.detections for m in self._matchings.values()):
             for task in config.tasks:
                 self.add(self._truth, task, None)
-        for task, matching in self._matchings.items():
-            title = per_class_table(self.dataset, name.series(task))
-            run.record(charts.per_class(title, iteration, matching, self._names(matching)))
-        recorded = set(run.results.at(iteration))
-        self.finish_later(run, partial(self._finish, run.folder, iteration, name, recorded))
-
-    def _finish(
-        self, folder: RunFolder, iteration: int, name: Name, recorded: Collection[str], segment: SegmentWriter
-    ) -> None:
-        """Record all that training need not wait for. `recorded` are the series that the iteration has."""
         tasks, self._matchings = self._matchings, {}
-        # Boxes come first, but models such as Mask2Former fill them with zeros.
-        ranked = sorted(tasks.values(), key=lambda matching: matching.task == "keypoints")
-        lead = next((matching for matching in ranked if (matching.outcome == 1).any()), ranked[0])
-        files = ImageFiles(self.dataset, self._truth.imgs, self._seen)
+        categories = next(iter(tasks.values())).categories
+        names, limbs = self._names(categories), self._limbs(categories)
         for task, matching in tasks.items():
-            stem, names, doubted = f"{self.dataset}/{name.series(task)}", self._names(matching), []
-            segment.append(charts.curves(f"{stem}/precision-recall", iteration, matching, names))
-            if matching.positives.any():
-                kept = to_keep(
-                    matching, self.dataset, name.series(task), iteration, segment.number or 0, names
-                )
-                with segment.dropping("matches that the disk refused"):
-                    matches.keep(folder, kept)
-            if matching.is_rotated:
-                continue
-            if task != "keypoints":
-                kinds, doubted = error_kinds(matching), suspects(matching)
-                segment.append(charts.errors(f"{stem}/errors", iteration, kinds))
-                series = charts.error_series(f"{stem}/errors", kinds)
-                if series.keys().isdisjoint(recorded):
-                    segment.append(Scalars(iteration=iteration, values=series))
-                title = f"{stem}/suspect labels"
-                segment.append(charts.suspect_labels(title, iteration, matching, names, doubted, files))
-            if matching is lead:
-                segment.append(charts.confusion(f"{stem}/confusion matrix", iteration, lead, names))
-                for kind, number, draw in Gallery(lead, tasks, names, self._limbs(lead), files).pictures(
-                    doubted
-                ):
-                    segment.add_image(
-                        f"{self.dataset}/{kind}{name.suffix}/{number}", iteration, draw, PICTURE_BYTES
-                    )
+            title = per_class_table(self.dataset, name.series(task))
+            run.record(charts.per_class(title, iteration, matching, names))
+        files, recorded = ImageFiles(self.dataset, self._truth.imgs, self._seen), run.results.at(iteration)
+        rest = Finishing(run.folder, self.dataset, iteration, name, recorded, tasks, names, limbs, files)
+        self.finish_later(run, rest.record)
 
-    def _names(self, matching: Matching) -> list[str]:
+    def _names(self, ids: list[Any]) -> list[str]:
         """Return the class names that the evaluator's own `AP-` results have."""
         categories = dict(sorted(self._truth.cats.items()))
         names = MetadataCatalog.get(self.dataset).get("thing_classes") or ()
         if len(names) != len(categories):
             names = [category.get("name", key) for key, category in categories.items()]
         by_id = dict(zip(categories, names, strict=True))
-        return [str(by_id[key]) for key in matching.categories]
+        return [str(by_id[key]) for key in ids]
 
-    def _limbs(self, matching: Matching) -> list[list[tuple[int, int]]]:
+    def _limbs(self, ids: list[Any]) -> list[list[tuple[int, int]]]:
         metadata = MetadataCatalog.get(self.dataset)
         places = {name: place for place, name in enumerate(metadata.get("keypoint_names") or ())}
         rules = metadata.get("keypoint_connection_rules") or ()
         common = [(places[one], places[other]) for one, other, *_ in rules if {one, other} <= set(places)]
-        skeletons = (self._truth.cats[key].get("skeleton") or () for key in matching.categories)
+        skeletons = (self._truth.cats[key].get("skeleton") or () for key in ids)
         return [[(one - 1, other - 1) for one, other in skeleton] or common for skeleton in skeletons]

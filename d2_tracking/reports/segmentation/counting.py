@@ -45,5 +45,5 @@ class PixelCounter:
             predicted := {file: each for counter in counters for file, each in counter._predicted.items()}
         ):
             return None
-        first, counts = counters[0], sum(counter._counts for counter in counters)
-        return Pixels(first._names, first._ignore_label, counts, first._files, predicted)
+        first, counts = counters[0], np.sum([counter._counts for counter in counters], axis=0)
+        return Pixels(first._names, first._ignore_label, counts[:-1, :-1], first._files, predicted)

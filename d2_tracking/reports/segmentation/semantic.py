@@ -39,7 +39,7 @@ class Pixels:
 
     names: Sequence[str]
     ignore_label: int
-    counts: Any  # By true and predicted class. The last row holds the pixels with the ignore label.
+    counts: Any  # By true and predicted class.
     truth_files: Mapping[str, str]  # By the image's file, like the next.
     predicted: Mapping[str, Regions]
     read_labels: Callable[..., Any] = read_labels
@@ -74,10 +74,10 @@ class SemanticReport(Report):
     def _record(self, run: TrackedRun, iteration: int, name: Name) -> None:
         pixels, task, self.pixels = self.pixels, name.series("sem_seg"), None
         assert pixels
-        stem, labels = f"{self.dataset}/{task}", [*pixels.names, "no label"]
+        stem = f"{self.dataset}/{task}"
         run.record(
             _per_class(per_class_table(self.dataset, task), iteration, pixels),
-            matrix.confusion(f"{stem}/confusion matrix", iteration, labels, pixels.counts),
+            matrix.confusion(f"{stem}/confusion matrix", iteration, pixels.names, pixels.counts),
         )
         self.finish_later(run, partial(self._draw, stem, iteration, pixels))
 
@@ -90,7 +90,7 @@ class SemanticReport(Report):
         sizes = [int(np.prod(pixels.predicted[file][0][1]["size"])) for file in files]
         samples = [Sample(files[at], partial(pixels.maps, files[at])) for at in pictures.searchable(sizes)]
         counts = [pictures.count_pixels(sample, classes) for sample in samples]
-        if len(samples) == len(files) and sum(right for _, right in counts) != pixels.counts[:-1].trace():
+        if len(samples) == len(files) and sum(right for _, right in counts) != pixels.counts.trace():
             warn_once(
                 f"The report on {self.dataset} has no pictures: its evaluator does not keep its predictions, "
                 "or reads the labels in a way of its own."
@@ -100,7 +100,7 @@ class SemanticReport(Report):
 
 
 def _per_class(name: str, iteration: int, pixels: Pixels) -> Table:
-    counts = pixels.counts[:-1, :-1]
+    counts = pixels.counts
     sums = (each.tolist() for each in (counts.diagonal(), counts.sum(axis=1), counts.sum(axis=0)))
     rows: list[list[Cell]] = []
     for label, right, true, predicted in zip(pixels.names, *sums, strict=True):
