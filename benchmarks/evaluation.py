@@ -31,7 +31,7 @@ class Cost(NamedTuple):
 
 def measure(lab: Lab) -> list[str]:
     images = lab.size(5000)
-    # With 1,203 classes, `COCOEvaluator` itself needs over 5 GB for each 1,000 images.
+    # With 1,203 classes, `COCOEvaluator` itself needs about 4 GB for each 1,000 images.
     cases = {
         "Boxes": (images, 80, False),
         "Boxes and masks": (images, 80, True),

@@ -101,6 +101,8 @@ class Diagnosis(Subscriber):
         if event.loop is not self.loop:
             return
         timing, self._steps = self._stopwatch.step_ended(), self._steps + 1
+        if self._steps == self._unusual_until and self._is_reporting():
+            self._unusual_until += 1
         if self._pace:
             if self._steps > self._unusual_until:
                 self._timings.append(timing)
@@ -129,6 +131,10 @@ class Diagnosis(Subscriber):
     @on(RunUsed)
     def _run_used(self, event: RunUsed) -> None:
         self._outlet.run_opened(event.folder)
+
+    def _is_reporting(self) -> bool:
+        """Return whether an evaluation report shares the interpreter, which makes rank 0 seem slow."""
+        return not all(run.segment.reports.wait(0) for run in job.trainings.runs_of(self.loop))
 
     def _stop_pace(self, has_failed: bool) -> None:
         if pace := self._pace:

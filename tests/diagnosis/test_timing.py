@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import threading
 import types
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from d2_tracking import Run, track
 from d2_tracking.diagnosis import pace_watch, stopwatch
 from d2_tracking.diagnosis.windows import Windows
 from d2_tracking.observe.loop import Loop
+from d2_tracking.recording.job import job
 from tests.support import detector, scripts
 
 
@@ -94,6 +96,25 @@ def test_a_pause_and_the_wait_that_follows_it_are_no_finding(clock, pause):
         detector.trainer(data, 130, extra=[CallbackHook(after_step=after_step)])
     run = Run.open("out")
     assert not run.findings and run.metrics()["diagnosis/data_wait_percent"] == [(69, 0), (119, 0)]
+
+
+def test_steps_that_an_evaluation_report_slows_down_are_no_finding(clock):
+    is_finished = threading.Event()
+
+    def after_step(trainer):
+        reports = job.runs.open[0].segment.reports
+        if trainer.iter == 10:
+            scripts.evaluate(scripts.Net(), 1)
+            reports.submit("report", is_finished.wait)
+        if trainer.iter == 175:
+            is_finished.set()
+            reports.wait(60)
+
+    with track():
+        data = loader(clock, lambda iteration: 5 if 10 < iteration <= 175 else 0)
+        detector.trainer(data, 230, extra=[CallbackHook(after_step=after_step)])
+    run = Run.open("out")
+    assert not run.findings and run.metrics()["diagnosis/data_wait_percent"] == [(219, 0)]
 
 
 def test_a_trainer_with_its_own_step_is_timed_by_its_loader(clock):
