@@ -8,7 +8,8 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from ..compat.patches import Original, diverted
+from ..compat.patches import Original
+from ..observe.mappers import around_making_instances
 from .objects import Entry
 
 
@@ -23,10 +24,8 @@ def has_rle(content: Entry) -> bool:
 @cache
 def accept_rle() -> ExitStack:
     """Make bitmasks wherever polygons cannot be made. The cache keeps this up for the life of the process."""
-    from detectron2.data import detection_utils
-
     patch = ExitStack()
-    patch.enter_context(diverted(detection_utils, "annotations_to_instances", _to_instances))
+    patch.enter_context(around_making_instances(_to_instances))
     return patch
 
 
