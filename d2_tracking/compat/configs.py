@@ -3,10 +3,11 @@
 import dataclasses
 import math
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import partial
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import torch
@@ -87,7 +88,7 @@ def plain(value: Any) -> Any:
     elif hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(k): _target(item) if k == "_target_" else plain(item) for k, item in value.items()}
     if isinstance(value, list | tuple | set | range):
         return [plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
@@ -97,3 +98,14 @@ def plain(value: Any) -> Any:
     if isinstance(value, str | os.PathLike | Enum | torch.dtype | torch.device):
         return str(value)
     return f"<{type(value).__qualname__}>"
+
+
+def _target(value: Any) -> Any:
+    """Name a target as `LazyConfig.save` does, by the outermost package that has it, but import nothing."""
+    if callable(value) and hasattr(value, "__qualname__"):
+        modules, (outer, *inner) = str(value.__module__).split("."), value.__qualname__.split(".")
+        for package in (".".join(modules[:count]) for count in range(1, len(modules))):
+            with suppress(KeyError, AttributeError):
+                if reduce(getattr, inner, sys.modules[package].__dict__[outer]) is value:
+                    return f"{package}.{value.__qualname__}"
+    return plain(value)
