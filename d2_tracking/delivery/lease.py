@@ -1,4 +1,4 @@
-"""One deliverer at a time for each run and tracker, on file systems that have no locks."""
+"""One process at a time for a piece of work, such as a delivery, on file systems that have no locks."""
 
 import json
 import os
@@ -14,14 +14,14 @@ STALE_SECONDS = 60
 _SECOND_LOOK_SECONDS = 1  # A holder renews four times in it.
 
 
-class Lease:
+class DirectoryLease:
     """The highest-numbered file is the lease, and its modification time is its holder's pulse.
 
     Taking over creates the next number exclusively, so two takers cannot both succeed.
     """
 
-    def __init__(self, folder: RunFolder, tracker: str) -> None:
-        self._directory = progress_path(folder, tracker).parent
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
         self._mine: Path | None = None
 
     def acquire(self) -> bool:
@@ -68,6 +68,13 @@ class Lease:
         return sorted(
             self._directory / name for name in os.listdir(self._directory) if name.endswith(".lease")
         )
+
+
+class Lease(DirectoryLease):
+    """The right to deliver one run to one tracker."""
+
+    def __init__(self, folder: RunFolder, tracker: str) -> None:
+        super().__init__(progress_path(folder, tracker).parent)
 
 
 def _in_force(path: Path) -> bool:

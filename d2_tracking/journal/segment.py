@@ -11,6 +11,8 @@ from . import lines, process
 from .records import End, Entry, Record, Scalars, Start, Status
 
 SILENCE_SECONDS = 300  # A process on another machine is taken for dead after this long without a pulse.
+IMPORT_NOTE = "imported.json"  # In the folder of a run that has imported segments.
+JOB_LOG, JOB_METRICS = "log.txt", "metrics.json"  # What detectron2 appends to in an output directory.
 _TAIL_BYTES = 1 << 16  # Holds any `End`.
 _ENDINGS: tuple[Status, ...] = ("completed", "failed", "stopped")
 _MOST_LOST = 10**10
@@ -105,13 +107,30 @@ class Segment:
         """How the segment ended, also if its process could not say so. None while it runs."""
         if self._end:
             return self._end
+        if self.is_imported() and self._pulse():
+            return self.written_end() or self._end_of_import()
         # In this order, so that a process that writes its end and exits just now is not taken for killed.
         cause = self._cause_of_death()
         return self.written_end() or (End(status="failed", reason=cause) if cause else None)
 
+    def is_imported(self) -> bool:
+        """Return whether `d2-tracking import` made it from the files of an untracked job."""
+        return self.start.process is None and self.path.with_name(IMPORT_NOTE).exists()
+
     def mark_dead(self) -> None:
         """Leave what this machine knows for readers on others."""
         write_pulse(self.path, 0)
+
+    def _end_of_import(self) -> End | None:
+        """The job outlives the import, so it counts as running while its own files change."""
+        heard = self._pulse()
+        for name in (JOB_LOG, JOB_METRICS):
+            with suppress(OSError):
+                heard = max(heard, Path(self.start.output_dir, name).stat().st_mtime)
+        if self._silence(heard) <= SILENCE_SECONDS:
+            return None
+        reason = "the job was still running when it was last imported. Import it again to learn how it ended"
+        return End(time=heard, status="stopped", reason=reason)
 
     def _cause_of_death(self) -> str | None:
         owner = self.start.process

@@ -1,0 +1,107 @@
+"""Which checkpoints an attempt has left, and at which iterations. None is ever loaded."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from ...journal.records import is_headline
+from .attempts import Attempt, LoggedSave, Values, numbered_iteration
+from .growing_file import to_text
+from .history import History
+from .job_files import JobFiles
+
+_MOST_METRICS = 100
+
+
+@dataclass(frozen=True)
+class SavedFile:
+    path: Path
+    name: str  # As in a run's notes of its saves.
+    iteration: int
+    time: float
+
+    @property
+    def is_final(self) -> bool:
+        return self.path.stem.endswith("_final")
+
+    def is_offered(self, policy: str) -> bool:
+        return policy == "all" or (policy == "best" and (self.is_final or "best" in self.path.stem))
+
+    def metrics(self, history: History) -> Values:
+        """Return its results, but for those of single classes. The final ones are stamped one step later."""
+        scores = history.scores_at(self.iteration) | (
+            history.scores_at(self.iteration + 1) if self.is_final else {}
+        )
+        kept = [(n, v) for n, v in scores.items() if "-" not in n.rpartition("/")[2] and math.isfinite(v)]
+        return dict(kept[:_MOST_METRICS])
+
+
+def iteration_of(attempt: Attempt, save: LoggedSave) -> int:
+    if (numbered := numbered_iteration(save.path.name)) is not None:
+        return numbered
+    if save.path.stem.endswith("_final"):
+        return (
+            attempt.max_iteration - 1
+            if attempt.max_iteration
+            else attempt.prints[-1][0]
+            if attempt.prints
+            else 0
+        )
+    return attempt.iteration_at(save.position)
+
+
+def logged_file(files: JobFiles, attempt: Attempt, save: LoggedSave) -> SavedFile | None:
+    """Return the file of a save, unless it is gone or unfinished, or a later save has replaced it."""
+    relative = _relative(attempt, save.path)
+    following = files.attempts[files.attempts.index(attempt) :]
+    saves = (
+        s for each in reversed(following) for s in reversed(each.saves) if _relative(each, s.path) == relative
+    )
+    path = files.directory / relative
+    if not path.is_file() or next(saves) is not save or not (save.is_finished or _is_tagged(path)):
+        return None
+    name = path.name if path.parent == files.directory else f"{path.parent.name}%{path.name}"
+    return SavedFile(path, name, iteration_of(attempt, save), files.time_of(save.position.stamp))
+
+
+def unlogged_files(
+    files: JobFiles, attempt: Attempt, history: History, is_complete: bool
+) -> Iterator[SavedFile]:
+    """Yield the last training's checkpoints by their names, for a log that tells of no saves."""
+    if files.later_training(attempt) or any(each.saves for each in files.attempts):
+        return
+    for path in sorted(files.directory.glob("*.pth")):
+        iteration = numbered_iteration(path.name)
+        if path.stem.endswith("_final") and is_complete:
+            iteration = attempt.max_iteration - 1 if attempt.max_iteration else attempt.iteration
+        elif iteration is None and "best" in path.stem:
+            iteration = _best_iteration(history)
+        if iteration is not None and iteration <= attempt.iteration and path.is_file():
+            yield SavedFile(path, path.name, iteration, files.ended(attempt))
+
+
+def _relative(attempt: Attempt, path: PurePosixPath) -> PurePosixPath:
+    """Return a logged path within the output directory, which may have moved since."""
+    own = attempt.setup.directory
+    return path.relative_to(own) if own and path.is_relative_to(own) else PurePosixPath(path.name)
+
+
+def _is_tagged(path: Path) -> bool:
+    """A checkpoint is written in place, and `last_checkpoint` only after that."""
+    tag = path.with_name("last_checkpoint")
+    with suppress(OSError):
+        return (
+            to_text(tag.read_bytes()).strip() == path.name and tag.stat().st_mtime >= path.stat().st_mtime - 1
+        )
+    return False
+
+
+def _best_iteration(history: History) -> int | None:
+    scores = {at: history.scores_at(at) for attempt in history.trainings for at in attempt.scores}
+    headline = next((name for values in scores.values() for name in values if is_headline(name)), "")
+    points = {
+        at: values[headline] for at, values in scores.items() if math.isfinite(values.get(headline, math.nan))
+    }
+    return max(points, key=points.__getitem__, default=None)
