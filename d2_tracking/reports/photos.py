@@ -3,6 +3,7 @@
 from typing import IO, Any
 
 import numpy as np
+import numpy.ma  # `np.percentile` would import it late; see `Image.init` below.
 import tifffile
 from detectron2.utils.file_io import PathManager
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -11,6 +12,10 @@ from ..delivery.boundary import contain
 from ..plumbing.messages import warn_once
 
 _CLIPPED_PERCENT = 0.5  # At each end, so that a few hot pixels do not blacken the rest.
+
+# Pillow imports most formats at first use. A loader worker that is forked while the report's thread does so
+# would wait for that import for ever.
+Image.init()
 
 
 def read_photo(file: str, size: tuple[int, int]) -> Image.Image:

@@ -71,3 +71,20 @@ def test_what_cannot_be_read_is_grey_with_one_warning(in_process, caplog):
     for name in ("text.png", "absent.png"):
         assert read_photo(name, (4, 3)).getcolors() == [(12, (128, 128, 128))]
     assert caplog.text.count("drawn on grey") == 1
+
+
+def test_reading_imports_nothing_for_which_a_loader_worker_forked_meanwhile_could_wait(start, tmp_path):
+    exif = Image.Exif()
+    exif[274] = 6
+    Image.fromarray(BYTES).save(tmp_path / "turned.jpg", exif=exif)
+    Image.fromarray(BYTES).save(tmp_path / "rare.webp")
+    FILES["13 bands.tif"](tmp_path / "bands.tif")
+    script = """
+import sys
+from d2_tracking.reports.photos import read_photo
+before = set(sys.modules)
+for file in sys.argv[1:]:
+    read_photo(file, (6, 4))
+print("imported", sorted(set(sys.modules) - before))
+"""
+    assert "imported []" in start.script("-c", script, "turned.jpg", "rare.webp", "bands.tif").wait().output
