@@ -13,7 +13,7 @@ from PIL import Image
 from d2_tracking import Run, TrackingEvaluator, track
 from d2_tracking.journal import records
 from d2_tracking.recording import facts
-from d2_tracking.recording.pens import MISTAKE
+from d2_tracking.recording.pens import MISTAKE, class_colour
 from d2_tracking.reports.segmentation import pictures
 from tests.reports import scenes, streets
 from tests.support import panoptic_standin, tiny
@@ -215,3 +215,27 @@ def test_a_real_semantic_model_learns_and_gets_a_report_at_each_evaluation(in_pr
     found = scenes.recorded("out", (records.Image, records.Checkpoint))[1]
     assert [each.iteration for each in found if each.name == "streets/sem_seg/predictions/1"] == [19, 40]
     assert next(each.classes for each in found if each.name == "model_final") == streets.NAMES
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ([(51, 102, 255), (0, 0, 1)], [(51, 102, 255), (0, 0, 1)]),
+        ([(0.2, 0.4, 1.0), (1, 0, 0)], [(51, 102, 255), (255, 0, 0)]),
+        (np.array([(51.0, 102, 255, 128), (9, 9, 9, 0)]), [(51, 102, 255), (9, 9, 9)]),
+        (["#3366ff", "navy"], [(51, 102, 255), (0, 0, 128)]),
+        ({1: (9, 9, 9), 0: (51, 102, 255)}, [(51, 102, 255), (9, 9, 9)]),
+        ([(300, 0, 0), (9, 9, 9)], [class_colour(0), (9, 9, 9)]),
+        (["no colour", 7], [class_colour(0), class_colour(1)]),
+        (None, [class_colour(0), class_colour(1)]),
+    ],
+)
+def test_colours_may_be_written_in_any_usual_way_or_be_missing(in_process, given, expected):
+    metadata = vars(MetadataCatalog.get("streets"))
+    metadata["stuff_colors"], metadata["thing_colors"] = given, None
+    with track(journal_dir="out"):
+        evaluate(*both())
+    for task in ("sem_seg", "panoptic_seg"):
+        truth = panels("out", f"streets/{task}/predictions/1")[1]
+        sky, road, car = (tuple(truth[at]) for at in [(2, 2), (-2, -2), (30, 10)])
+        assert [sky, road, car] == [*expected, class_colour(2)]

@@ -18,12 +18,12 @@ from ...compat.cocoeval import Annotation
 from ...journal.records import Cell, Table, per_class_table
 from ...observe.evaluators import seeing_panoptic_quality
 from ...recording.names import Name
-from ...recording.pens import Colour, class_colour
 from ...recording.segment_writer import SegmentWriter
 from ...recording.tracked_run import TrackedRun
 from .. import randomness
 from ..report import Report
 from . import pictures
+from .colours import colour_at, palette
 from .pictures import Classes, Maps, Sample
 
 
@@ -42,9 +42,8 @@ class PanopticReport(Report):
     @contextmanager
     def following(self, evaluator: DatasetEvaluator) -> Iterator[None]:
         with ExitStack() as stack:
-            with suppress(
-                ImportError
-            ):  # The evaluator will say so, unless it is a subclass that does without.
+            # The evaluator will say that panopticapi is missing, unless it is a subclass that does without.
+            with suppress(ImportError):
                 stack.enter_context(seeing_panoptic_quality(self._add))
             yield
 
@@ -71,7 +70,7 @@ class PanopticReport(Report):
             ]
             self._rows.append([name, bool(category["isthing"]), *values])
 
-        self._classes = Classes(names, [self._colour(*each) for each in enumerate(categories.values())])
+        self._classes = Classes(names, palette(list(map(self._given_colour, categories.values()))))
         places = {key: place for place, key in enumerate(categories)}
         images, files = {each["id"]: each for each in truth.get("images", ())}, self._files()
         entries = [images.get(true["image_id"], {}) for true, _ in pairs]
@@ -91,15 +90,14 @@ class PanopticReport(Report):
             records = DatasetCatalog.get(self.dataset) if self.dataset in DatasetCatalog else []
         return {record.get("image_id"): record.get("file_name") for record in records}
 
-    def _colour(self, place: int, category: Annotation) -> Colour:
+    def _given_colour(self, category: Annotation) -> Any:
         metadata = MetadataCatalog.get(self.dataset)
         # Stuff comes first: where its list has the things too, their ids do not fit the things' own list.
         for kind in ("stuff", "thing"):
             at = metadata.get(f"{kind}_dataset_id_to_contiguous_id", {}).get(category["id"])
-            if at is not None and at < len(colours := metadata.get(f"{kind}_colors", ())):
-                return tuple(map(int, colours[at][:3]))
-        given = category.get("color")  # Some tools write text there.
-        return tuple(map(int, given[:3])) if isinstance(given, list) else class_colour(place)
+            if (colour := colour_at(metadata.get(f"{kind}_colors"), at)) is not None:
+                return colour
+        return category.get("color")
 
     def _record(self, run: TrackedRun, iteration: int, name: Name) -> None:
         task, columns = name.series("panoptic_seg"), ["class", "thing", "PQ", "SQ", "RQ"]

@@ -17,12 +17,12 @@ from ...compat import evaluators
 from ...journal.records import Cell, Table, per_class_table
 from ...plumbing.messages import warn_once
 from ...recording.names import Name
-from ...recording.pens import class_colour
 from ...recording.segment_writer import SegmentWriter
 from ...recording.tracked_run import TrackedRun
 from .. import matrix
 from ..report import Report
 from . import pictures
+from .colours import colour_at, palette
 from .pictures import Classes, Maps, Sample
 
 Regions = Sequence[tuple[int, Any]]  # An image's predicted classes, each with its mask as RLE.
@@ -83,9 +83,7 @@ class SemanticReport(Report):
 
     def _draw(self, stem: str, iteration: int, pixels: Pixels, segment: SegmentWriter) -> None:
         colours = MetadataCatalog.get(self.dataset).get("stuff_colors")
-        if colours is None or len(colours) != len(pixels.names):
-            colours = map(class_colour, range(len(pixels.names)))
-        classes = Classes(pixels.names, [tuple(map(int, colour[:3])) for colour in colours])
+        classes = Classes(pixels.names, palette([colour_at(colours, at) for at in range(len(pixels.names))]))
         files = [file for file in pixels.truth_files if file in pixels.predicted]
         sizes = [int(np.prod(pixels.predicted[file][0][1]["size"])) for file in files]
         samples = [Sample(files[at], partial(pixels.maps, files[at])) for at in pictures.searchable(sizes)]
