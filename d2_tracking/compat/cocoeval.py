@@ -11,6 +11,8 @@ from pycocotools.cocoeval import Params
 
 Annotation = dict[str, Any]
 
+_ANY_CATEGORY = -1  # pycocotools' id for the only category of an evaluation with `useCats=0`.
+
 
 @dataclass(frozen=True)
 class FinishedEvaluation:
@@ -71,12 +73,18 @@ def fastest() -> Any:
 
 def _read_coco(evaluation: Any) -> FinishedEvaluation:
     params = evaluation.params
+    categories = np.asarray(params.catIds).tolist()
+    objects, detections = (each.dataset["annotations"] for each in (evaluation.cocoGt, evaluation.cocoDt))
+    if not params.useCats:
+        joined = list(evaluation._paramsEval.catIds)  # `accumulate` overwrites those in `params`.
+        objects, detections = (_as_one_category(each, joined) for each in (objects, detections))
+        categories = [_ANY_CATEGORY]
     return FinishedEvaluation(
         params.iouType,
         np.asarray(params.imgIds).tolist(),
-        np.asarray(params.catIds).tolist(),
-        evaluation.cocoGt.dataset["annotations"],
-        evaluation.cocoDt.dataset["annotations"],
+        categories,
+        objects,
+        detections,
         evaluation.ious,
         params.iouThrs,
         params.recThrs,
@@ -84,6 +92,14 @@ def _read_coco(evaluation: Any) -> FinishedEvaluation:
         params.areaRng[0],
         params.maxDets[-1],
     )
+
+
+def _as_one_category(entries: list[Annotation], categories: list[Any]) -> list[Annotation]:
+    """Return copies, in the order in which pycocotools joins the categories to compute their overlaps."""
+    places = {key: place for place, key in enumerate(categories)}
+    evaluated = [each for each in entries if each["category_id"] in places]
+    evaluated.sort(key=lambda each: places[each["category_id"]])
+    return [each | {"category_id": _ANY_CATEGORY} for each in evaluated]
 
 
 def _read_lvis(evaluation: Any) -> FinishedEvaluation:

@@ -19,6 +19,8 @@ SETTINGS = {
     "few detections": {"maxDets": [1, 2, 3]},
     "some sizes": {"areaRng": [[20, 80]], "areaRngLbl": ["all"]},
     "some images and classes": {"imgIds": [2, 3, 5, 7, 11], "catIds": [2, 7]},
+    "classes ignored": {"useCats": 0},
+    "some classes as one": {"useCats": 0, "catIds": [7, 2], "maxDets": [1, 2, 3]},
 }
 
 

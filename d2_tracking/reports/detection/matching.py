@@ -31,7 +31,7 @@ class Ranking:
 
     def best_f1(self) -> tuple[float, float | None]:
         """Return the best F1, and the highest score threshold that gives it if anything was found."""
-        if not len(thresholds := self.scores[self.hits]):
+        if not len(thresholds := self.scores[self.hits & ~np.isnan(self.scores)]):
             return 0.0, None
         true, false = self.counts(thresholds)
         f1 = 2 * true / (true + false + self.positives)

@@ -64,18 +64,18 @@ class DetectionReport(Report):
         self.finish_later(run, rest.record)
 
     def _names(self, ids: list[Any]) -> list[str]:
-        """Return the class names that the evaluator's own `AP-` results have."""
+        """Return the class names that the evaluator's own `AP-` results have, unless it ignores classes."""
         categories = dict(sorted(self._truth.cats.items()))
         names = MetadataCatalog.get(self.dataset).get("thing_classes") or ()
         if len(names) != len(categories):
             names = [category.get("name", key) for key, category in categories.items()]
         by_id = dict(zip(categories, names, strict=True))
-        return [str(by_id[key]) for key in ids]
+        return [str(by_id.get(key, "all classes")) for key in ids]
 
     def _limbs(self, ids: list[Any]) -> list[list[tuple[int, int]]]:
         metadata = MetadataCatalog.get(self.dataset)
         places = {name: place for place, name in enumerate(metadata.get("keypoint_names") or ())}
         rules = metadata.get("keypoint_connection_rules") or ()
         common = [(places[one], places[other]) for one, other, *_ in rules if {one, other} <= set(places)]
-        skeletons = (self._truth.cats[key].get("skeleton") or () for key in ids)
+        skeletons = (self._truth.cats.get(key, {}).get("skeleton") or () for key in ids)
         return [[(one - 1, other - 1) for one, other in skeleton] or common for skeleton in skeletons]

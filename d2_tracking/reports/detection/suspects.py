@@ -60,7 +60,7 @@ def _of_another_class(matching: Matching) -> Iterator[Suspect]:
     pairs = matching.overlaps[(matching.overlaps.iou >= IOU) & ~objects.ignored[matching.overlaps.object]]
     is_same = detections.label[pairs.detection] == objects.label[pairs.object]
     support = np.zeros(len(objects))
-    np.maximum.at(support, pairs.object[is_same], detections.score[pairs.detection[is_same]])
+    np.fmax.at(support, pairs.object[is_same], detections.score[pairs.detection[is_same]])
     # A detection that also lies on an object of its own class is no evidence against this one.
     is_free = matching.outcome == 0
     is_free[pairs.detection[is_same]] = False
