@@ -5,6 +5,8 @@ import subprocess
 import pytest
 
 from d2_tracking import Run
+from d2_tracking.journal.records import Table
+from tests.reports import scenes, streets
 from tests.support import scripts, tiny
 from tests.support.checks import assert_delivered, only_run
 from tests.support.jobs import ROOT, stock_metrics
@@ -59,3 +61,37 @@ def test_the_stock_tool_trains_there_on_two_ranks(
             tracker, only_run(tracker), stock_metrics(tmp_path / "out"), ["lr", "fast_rcnn/cls_accuracy"]
         )
         assert_delivered(tracker, only_run(tracker), run.metrics(), ["bbox/AP", "validation/total_loss"])
+
+
+REPORTS = """
+import sys
+from pathlib import Path
+import numpy as np
+from detectron2.evaluation import COCOEvaluator, SemSegEvaluator
+from d2_tracking import track
+from tests.reports import scenes, streets
+
+vars(np).update(int=int, float=float)  # The 0.6 release's semantic evaluator uses them.
+scenes.register(Path("scenes"))
+streets.register(Path("streets"))
+with track(journal_dir=sys.argv[1]):
+    scenes.evaluate(COCOEvaluator("scenes", output_dir="results", kpt_oks_sigmas=scenes.SIGMAS))
+    scenes.evaluate(SemSegEvaluator("streets"), streets.model, "streets")
+"""
+
+
+def test_the_reports_there_equal_those_here(start, tmp_path):
+    scenes.generate(tmp_path / "scenes")
+    streets.generate(tmp_path / "streets")
+    start.script("-c", REPORTS, "old", python=OLD / "bin/python").wait()
+    start.script("-c", REPORTS, "new").wait()
+    old, new = (scenes.report(tmp_path / name) for name in ("old", "new"))
+    assert {"scenes/segm/errors", "scenes/keypoints/per class", "streets/sem_seg/worst images/4"} < set(old)
+    assert set(old) == set(new)
+    for name, record in new.items():
+        if isinstance(record, tuple):  # A picture, whose letters differ with Pillow's version.
+            assert old[name][1] == record[1]
+        elif isinstance(record, Table):
+            assert old[name].rows == [pytest.approx(row) for row in record.rows]
+        else:
+            assert old[name] == record
