@@ -17,6 +17,7 @@ from ..report import Report
 from . import charts
 from .files import ImageFiles
 from .finishing import Finishing
+from .limbs import limbs_of
 from .matching import Matching
 
 
@@ -55,7 +56,8 @@ class DetectionReport(Report):
                 self.add(self._truth, task, None)
         tasks, self._matchings = self._matchings, {}
         categories = next(iter(tasks.values())).categories
-        names, limbs = self._names(categories), self._limbs(categories)
+        names, metadata = self._names(categories), MetadataCatalog.get(self.dataset)
+        limbs = [limbs_of(self._truth.cats.get(key, {}), metadata) for key in categories]
         for task, matching in tasks.items():
             title = per_class_table(self.dataset, name.series(task))
             run.record(charts.per_class(title, iteration, matching, names))
@@ -71,11 +73,3 @@ class DetectionReport(Report):
             names = [category.get("name", key) for key, category in categories.items()]
         by_id = dict(zip(categories, names, strict=True))
         return [str(by_id.get(key, "all classes")) for key in ids]
-
-    def _limbs(self, ids: list[Any]) -> list[list[tuple[int, int]]]:
-        metadata = MetadataCatalog.get(self.dataset)
-        places = {name: place for place, name in enumerate(metadata.get("keypoint_names") or ())}
-        rules = metadata.get("keypoint_connection_rules") or ()
-        common = [(places[one], places[other]) for one, other, *_ in rules if {one, other} <= set(places)]
-        skeletons = (self._truth.cats.get(key, {}).get("skeleton") or () for key in ids)
-        return [[(one - 1, other - 1) for one, other in skeleton] or common for skeleton in skeletons]
