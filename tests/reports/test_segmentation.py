@@ -239,3 +239,21 @@ def test_colours_may_be_written_in_any_usual_way_or_be_missing(in_process, given
         truth = panels("out", f"streets/{task}/predictions/1")[1]
         sky, road, car = (tuple(truth[at]) for at in [(2, 2), (-2, -2), (30, 10)])
         assert [sky, road, car] == [*expected, class_colour(2)]
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(7, None), (8, 0)])
+def test_a_class_predicted_only_on_unlabelled_pixels_has_no_pq_as_in_the_mean(in_process, rows, expected):
+    def model(inputs):
+        (output,) = streets.model(inputs)
+        segments, listed = output["panoptic_seg"]
+        segments[-rows:, :2] = 5  # The last four rows have no label there.
+        listed.append({"id": 5, "category_id": 4, "isthing": False})
+        return [output]
+
+    with track(journal_dir="out") as run:
+        results = scenes.evaluate(COCOPanopticEvaluator("streets"), model, "streets")
+    scores = [row["PQ"] for row in run.per_class("streets", "panoptic_seg")]
+    assert scores[-1] == expected
+    assert np.mean([each for each in scores if each is not None]) == pytest.approx(
+        results["panoptic_seg"]["PQ"]
+    )

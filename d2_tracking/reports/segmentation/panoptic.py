@@ -3,7 +3,7 @@
 import io
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -60,13 +60,12 @@ class PanopticReport(Report):
             each["image_id"]: each for each in json.loads(Path(predicted_file).read_bytes())["annotations"]
         }
         pairs = [(each, predicted[each["image_id"]]) for each in truth["annotations"]]
-        segments = (each for pair in pairs for side in pair for each in side["segments_info"])
-        present = {each["category_id"] for each in segments if not each.get("iscrowd")}
+        scored = _scored_categories(pairs, truth_root, predicted_root)
         categories = {each["id"]: each for each in truth["categories"]}
         names = [str(each.get("name", key)) for key, each in categories.items()]
         for name, (key, category) in zip(names, categories.items(), strict=True):
             values = [
-                100 * float(scores[key][part]) if key in present else None for part in ("pq", "sq", "rq")
+                100 * float(scores[key][part]) if key in scored else None for part in ("pq", "sq", "rq")
             ]
             self._rows.append([name, bool(category["isthing"]), *values])
 
@@ -109,6 +108,29 @@ class PanopticReport(Report):
         samples, self._samples = self._samples, []
         counts = [pictures.count_pixels(sample, self._classes) for sample in samples]
         pictures.add_pictures(segment, stem, iteration, samples, counts, self._classes)
+
+
+def _scored_categories(
+    pairs: Sequence[tuple[Annotation, Annotation]], truth_root: str, predicted_root: str
+) -> set[Any]:
+    """Return those in panopticapi's mean. It gives the others 0, as it does to one that is never found.
+
+    A category with no label is in it once a prediction of it lies at most half on the void and its crowd.
+    """
+    labelled = (each for true, _ in pairs for each in true["segments_info"] if not each.get("iscrowd"))
+    scored = {each["category_id"] for each in labelled}
+    for true, found in pairs:
+        if doubtful := [each for each in found["segments_info"] if each["category_id"] not in scored]:
+            true_ids = _segment_ids(Path(truth_root, true["file_name"]))
+            found_ids = _segment_ids(Path(predicted_root, found["file_name"]))
+            crowds = {
+                each["category_id"]: each["id"] for each in true["segments_info"] if each.get("iscrowd")
+            }
+            for each in doubtful:
+                beneath = true_ids[found_ids == each["id"]]
+                if np.isin(beneath, [0, crowds.get(each["category_id"], 0)]).mean() <= 0.5:
+                    scored.add(each["category_id"])
+    return scored
 
 
 def _maps(

@@ -91,7 +91,7 @@ class SemanticReport(Report):
         if len(samples) == len(files) and sum(right for _, right in counts) != pixels.counts.trace():
             warn_once(
                 f"The report on {self.dataset} has no pictures: its evaluator does not keep its predictions, "
-                "or reads the labels in a way of its own."
+                "reads the labels in a way of its own, or is given an image twice."
             )
         else:
             pictures.add_pictures(segment, stem, iteration, samples, counts, classes)
