@@ -1,6 +1,7 @@
 """A live job's config, and the records that describe it."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from ..analysis.redacted_config import RedactedConfig, differences_in_testing, flatten
 from ..compat import configs
@@ -12,7 +13,12 @@ __all__ = ["ConfigSnapshot", "differences_in_testing", "flatten"]
 
 class ConfigSnapshot(RedactedConfig):
     def __init__(self, cfg: configs.Config, redactor: Redactor) -> None:
-        super().__init__(configs.plain(cfg), redactor)
+        tree = configs.plain(cfg)
+        # A LazyConfig's script hands the built model to the optimizer so. That is no setting.
+        with suppress(KeyError, TypeError):
+            if tree["optimizer"]["params"]["model"][:1] == "<":
+                del tree["optimizer"]["params"]["model"]
+        super().__init__(tree, redactor)
         self._has_defaults = configs.is_yacs(cfg)
 
     def records(self, iteration: int) -> Iterator[Record]:

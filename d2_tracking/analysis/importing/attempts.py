@@ -34,6 +34,7 @@ class Setup:
     source: Message | None = None  # The config file that the user gave.
     config: Message | None = None  # The whole config. A LazyConfig is not logged.
     directory: str | None = None  # The output directory, as the job called it.
+    could_not_save: bool = False  # Whether its config was more than YAML can hold.
 
     def argument(self, name: str) -> Any:
         with suppress(SyntaxError, ValueError, AttributeError):

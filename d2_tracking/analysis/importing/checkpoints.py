@@ -42,13 +42,7 @@ def iteration_of(attempt: Attempt, save: LoggedSave) -> int:
     if (numbered := numbered_iteration(save.path.name)) is not None:
         return numbered
     if save.path.stem.endswith("_final"):
-        return (
-            attempt.max_iteration - 1
-            if attempt.max_iteration
-            else attempt.prints[-1][0]
-            if attempt.prints
-            else 0
-        )
+        return attempt.max_iteration - 1 if attempt.max_iteration else attempt.iteration
     return attempt.iteration_at(save.position)
 
 

@@ -13,6 +13,7 @@ from ...delivery.sync import sync
 from ...journal.folder import RunFolder
 from ...journal.segment import JOB_LOG, JOB_METRICS
 from ...plumbing.messages import logger
+from ...plumbing.text import printable
 from .importer import Importer, Request
 
 _POLL_SECONDS = 0.5
@@ -155,11 +156,10 @@ class _DirectoryImport:
             {file.parent for name in (JOB_LOG, JOB_METRICS) for file in self._path.glob(f"*/{name}")}
         )
         hint = f", such as {Path(self._name, inner[0].name)}" if inner else ""
-        return f"{self._name} has no {JOB_LOG} or {JOB_METRICS} to import. Give a job's OUTPUT_DIR{hint}."
+        return f"{self._name} has no {JOB_LOG} or {JOB_METRICS}. Give a job's OUTPUT_DIR{hint}."
 
     def _say(self, text: str) -> None:
-        # A reason quotes the log, whose control characters must not act on the terminal.
-        self._console.print("".join(c if c.isprintable() else "?" for c in f"{self._name}: {text}"))
+        self._console.print(printable(f"{self._name}: {text}"))
 
 
 @contextmanager

@@ -66,17 +66,20 @@ class Importer:
         return sum(writer.added for writer in writers if writer.folder.id == run.id)
 
     def update(self, settle_seconds: float = 0) -> None:
-        """Import what is new. The last attempt ends only once the files have rested for this long."""
+        """Import what is new. An attempt ends only once it has written nothing for this long."""
         if self.files.were_replaced():
             self._close_writers()
             self._forget()
         files = self.files
         files.read()
         self._read_at = self._read_at or time.monotonic()
-        is_fresh = time.monotonic() - (files.grew_at or self._read_at) < settle_seconds
+        rest = time.monotonic() - (files.grew_at or self._read_at)
         self.is_over = bool(files.attempts)
         for attempt in files.attempts:
-            end = None if is_fresh and not files.is_silent(attempt) else ending(attempt, files)
+            is_settled = rest + max(0, files.logged_since(attempt)) >= settle_seconds or files.is_silent(
+                attempt
+            )
+            end = ending(attempt, files) if is_settled else None
             self.is_over &= end is not None
             if attempt not in self._transcripts and _is_ready(attempt, end):
                 self._begin(attempt)
@@ -142,6 +145,8 @@ class Importer:
         else:
             assert self._lock
             history.folder.check_format()
+            if attempt.trains and attempt.name and attempt.config is None:
+                self._note(f"no file has the config of the training of {attempt.name.partition(' #')[0]}.")
             start = Start(
                 time=self.files.began(attempt),
                 role="training" if attempt.trains else "evaluation",

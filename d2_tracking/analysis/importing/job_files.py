@@ -6,6 +6,8 @@ from bisect import bisect_left
 from collections.abc import Callable
 from pathlib import Path
 
+from ...journal import process
+from ...journal.records import ProcessId
 from ...journal.redaction import Redactor
 from ...journal.segment import JOB_LOG, JOB_METRICS, SILENCE_SECONDS
 from .attempts import Attempt, Message, Row, Setup
@@ -14,6 +16,7 @@ from .dates import WIDEST_ZONE, Calendar, Stamp, following
 from .log import LogReader
 from .metrics import MetricsReader
 from .pairing import Pairing
+from .processes import appending_to
 
 _EVENT_FILE = re.compile(r"events\.out\.tfevents\.(\d{10})\..*")
 _LONGEST_SILENCE = 3600
@@ -35,6 +38,8 @@ class JobFiles:
         self._calendar: Calendar | None = None
         self._size: int | None = None
         self._written = 0.0
+        self._processes: dict[Attempt, list[ProcessId]] = {}  # Those that were seen to run it.
+        self._exited: set[Attempt] = set()
 
     @property
     def attempts(self) -> list[Attempt]:
@@ -42,7 +47,11 @@ class JobFiles:
 
     def read(self) -> None:
         """Read what is new. Raise `ValueError` if `metrics.json` is not what detectron2 writes."""
-        lines = self.metrics.read()  # First, so that the log has all that was logged before these rows.
+        # In this order: a process that has exited has written all, and a row follows its lines in the log.
+        self._exited = {
+            a for a, seen in self._processes.items() if seen and not any(map(process.is_alive, seen))
+        }
+        lines = self.metrics.read()
         self.log.read()
         if self.metrics.has_damage and not self.metrics.has_rows:
             raise ValueError(
@@ -59,6 +68,11 @@ class JobFiles:
         size = self.log.file.offset + self.metrics.file.offset
         self.grew_at = self.grew_at if self._size in (None, size) else time.monotonic()
         self._size, self._written = size, self._last_written()
+        for attempt in self.attempts[-1:]:
+            if attempt not in self._processes and self._quiet_seconds() < _LONGEST_SILENCE:
+                self._processes[attempt] = appending_to(
+                    (self.log if attempt.name else self.metrics).file.path
+                )
 
     def were_replaced(self) -> bool:
         return self.log.file.was_replaced() or self.metrics.file.was_replaced()
@@ -69,13 +83,16 @@ class JobFiles:
     def is_silent(self, attempt: Attempt) -> bool:
         """Return whether an attempt will write no more, as far as that can be told from outside."""
         is_last = attempt is self.attempts[-1]
-        if not is_last and (not attempt.trains or self.later_training(attempt)):
+        if attempt in self._exited or (not is_last and (not attempt.trains or self.later_training(attempt))):
             return True
         limit = min(max(SILENCE_SECONDS, 3 * attempt.longest_pause), _LONGEST_SILENCE)
-        quiet = time.time() - self._written if self.grew_at is None else time.monotonic() - self.grew_at
-        if not is_last and attempt.name:  # Evaluations have been logged since.
-            quiet += (self.log.last or 0) - attempt.last
-        return quiet > limit
+        if attempt.is_evaluating or self._processes.get(attempt):  # Scoring a large data set logs nothing.
+            limit = _LONGEST_SILENCE
+        return self._quiet_seconds() + self.logged_since(attempt) > limit
+
+    def logged_since(self, attempt: Attempt) -> int:
+        """Return for how many seconds the log goes on after an attempt's last line."""
+        return (self.log.last or 0) - attempt.last if attempt.name else 0
 
     def errors(self, attempt: Attempt) -> list[tuple[str, Message]]:
         """Return the exceptions that have left a training, after the rank of each."""
@@ -130,7 +147,8 @@ class JobFiles:
     def _find_configs(self) -> None:
         """Give its config to each attempt that has begun its work, since `config.yaml` is whole by then."""
         setups = [attempt.setup for attempt in self.attempts]
-        last = next((each for each in reversed(setups) if each.directory), setups[-1] if setups else Setup())
+        savers = [each for each in setups if each.directory and not each.could_not_save]
+        last = (savers or setups or [Setup()])[-1]
         for attempt in self.attempts:
             if attempt not in self._configured and (attempt.trains or attempt.has_evaluated):
                 self._configured.add(attempt)
@@ -138,6 +156,9 @@ class JobFiles:
                 limit = attempt.parameter("SOLVER.MAX_ITER", "train.max_iter")
                 if attempt.trains and attempt.max_iteration is None and isinstance(limit, int):
                     attempt.max_iteration = limit
+
+    def _quiet_seconds(self) -> float:
+        return time.time() - self._written if self.grew_at is None else time.monotonic() - self.grew_at
 
     def _last_written(self) -> float:
         """Return when the job last wrote. A copy is newer than its last line, and that does not count."""

@@ -12,7 +12,7 @@ from .dates import Stamp, following, parse_stamp
 from .growing_file import GrowingFile, to_text
 
 _HEADER = re.compile(r"\[(\d\d/\d\d \d\d:\d\d:\d\d)\] (\S+) [A-Z]+: ?(.*)")
-_NOT_TEXT = re.compile(r"\x1b\[[0-9;]*m|\x00")  # Colours, and the holes that a crashed machine leaves.
+_NOT_TEXT = re.compile(r"\x1b\[[0-9;]*m|^\x00+")  # Colours, and the holes that a crashed machine leaves.
 _PROCESS = re.compile(r"Rank of current process: \d+\. World size: (\d+)")
 _STARTING = re.compile(r"Starting training from iteration (\d+)")
 _PRINT = re.compile(r"\s*(?:eta: (?:\d+ days?, )?[\d:]+\s+)?iter: (\d+)(?:/\d+)?\s(.*)")
@@ -161,6 +161,8 @@ class LogReader:
             self._kept = setup.source = Message(stamp, text)
         elif text == "Running with full config:":
             self._kept = setup.config = Message(stamp, text)
+        elif text.startswith("Unable to serialize the config"):
+            setup.could_not_save = True
         elif text.startswith("Full config saved to "):
             setup.directory = str(PurePosixPath(text.removeprefix("Full config saved to ")).parent)
         elif found := _SCALING.fullmatch(text):
@@ -187,7 +189,8 @@ class LogReader:
             attempt.has_evaluated = attempt.is_evaluating = True
             attempt.inferences += 1
             self._dataset, self._per_class, self._is_counted = None, {}, False
-            self._mark(header)
+            if not attempt.trains:
+                self._mark(header)
         elif text.startswith("Evaluating predictions with "):
             attempt.is_evaluating = True
         elif text.startswith(("Total inference time", "Evaluation results for ", "No predictions from")):

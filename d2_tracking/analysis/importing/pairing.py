@@ -47,9 +47,9 @@ class Pairing:
     def _survey(self, rows: Sequence[Row]) -> None:
         self._has_prints = any(attempt.prints for attempt in self.attempts)
         self._later = self._trainings_after(self._current)
-        firsts = {(each.prints[0].iteration, each.prints[0].loss) for each in self._later if each.prints}
-        seen = firsts.intersection((row.iteration, row.loss) for row in rows)
-        self._confirmed |= {a for a in self._later if a.prints and (a.prints[0][0], a.prints[0][2]) in seen}
+        firsts = {a: (a.prints[0].iteration, a.prints[0].loss) for a in self._later if a.prints}
+        seen = set(firsts.values()).intersection((row.iteration, row.loss) for row in rows)
+        self._confirmed |= {attempt for attempt, first in firsts.items() if first in seen}
         steps = Counter(b - a for a, b in pairwise(row.iteration for row in rows if row.loss) if b > a)
         self._period = steps.most_common(1)[0][0] if steps.total() > 1 else self._period
 

@@ -26,7 +26,7 @@ def tracked_run(attempt: Attempt, files: JobFiles, runs: list[RunFolder]) -> Run
     # A job that has just started, or was killed at once, has no lines in its journal.
     began, ended = files.began(attempt), files.ended(attempt)
     for run, segment in trainings:
-        is_live = segment.end() is None and not files.later_training(attempt)
+        is_live = segment.end() is None and attempt is files.attempts[-1]
         if segment.start.iteration == attempt.start and (is_live or began <= segment.start.time < ended + 1):
             return run
     return None

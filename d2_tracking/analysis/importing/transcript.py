@@ -156,7 +156,6 @@ class Transcript:
             noted = {save.name: save.fingerprint for save in folder.saves()} if noted is None else noted
             content = fingerprint(file.path)
             if noted.get(file.name) != content:
-                folder.create()
                 writer.note_saved(Save(file.name, file.time, file.iteration, fingerprint=content))
             if file.is_offered(self._policy):
                 yield Checkpoint(

@@ -47,6 +47,7 @@ class AttemptWriter:
         self.dropped: Counter[str] = Counter()
         self.end: End | None = None
         self._held: set[int] = set()
+        self._saves: list[Save] = []
         self._attempt, self._start, self._check = attempt, start, check
         self._iteration = start.iteration
         self._appender: Appender | None = None
@@ -74,14 +75,17 @@ class AttemptWriter:
         is_news = end and (self.end is None or self.end.status != end.status) and not self._is_overtaken()
         if is_news or not self._segments:
             self._appender = self._appender or self._open(end.time if end else 0, end)
+        while self._saves:
+            with clock.standing_at(self._saves[0].time):
+                self.folder.note_saved(self._saves.pop(0))
         if self._appender and (end or self._is_addendum):
             self.close(End(time=self._time, status="completed") if self._is_addendum else end)
         elif self.end is None:
             write_pulse(self._segments[-1].path, clock.now())
 
     def note_saved(self, save: Save) -> None:
-        with clock.standing_at(save.time):
-            self.folder.note_saved(save)
+        """Have `add` note a save once its records are in. A segment cannot start before a noted save."""
+        self._saves.append(save)
 
     def close(self, end: End | None = None) -> None:
         """Without an end, the job goes on and a later import continues."""
