@@ -26,6 +26,7 @@ SECTIONS = {
     "suspects": "Suspect labels",
     "loader": "The first batch",
     "long": "Long runs",
+    "reading": "`show` and `compare`",
     "faults": "Faults",
 }
 

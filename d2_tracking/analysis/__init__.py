@@ -1,1 +1,1 @@
-"""Reading results back for comparison. Nothing here needs torch."""
+"""Showing, comparing and importing runs. Nothing here needs torch."""

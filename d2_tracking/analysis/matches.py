@@ -1,5 +1,7 @@
 """Each image's matches, which a run keeps for its latest and its best evaluation of each task."""
 
+# zipfile would import the first of these on the thread of a report, while a loader may be forking.
+import encodings.cp437  # noqa: F401
 import hashlib
 import json
 import zipfile

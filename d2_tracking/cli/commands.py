@@ -1,16 +1,17 @@
 """Choosing a command, and turning its errors into a line and an exit code."""
 
 import argparse
+import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
-from . import run, status, sync
+from . import compare, importing, run, show, status, sync
 from .common import complain
 
 # Each module adds its parser, whose `handle` takes the parsed arguments and returns the exit code.
-_COMMANDS = (run, status, sync)
+_COMMANDS = (run, show, compare, importing, status, sync)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,6 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = parser.parse_args(arguments)
     if args.command == "run":  # What the script raises is its own.
         return run.handle(args, flags=arguments[1 : -len(args.script)])
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack letters of a class's name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code: int = args.handle(args)
         sys.stdout.flush()

@@ -5,13 +5,12 @@ import argparse
 from ..backends import TRACKERS, check_installed
 from ..delivery import status
 from ..delivery.sync import sync
-from ..journal.folder import find_runs
-from .common import DIRECTORY_HELP, Commands, plain_console, readable
+from .common import DIRECTORY_HELP, Commands, chosen_runs, plain_console
 
 
 def add_to(commands: Commands) -> None:
     command = commands.add_parser("sync", help="deliver what is pending", allow_abbrev=False)
-    command.add_argument("directory", metavar="DIR", help=DIRECTORY_HELP)
+    command.add_argument("directories", nargs="+", metavar="DIR", help=DIRECTORY_HELP)
     command.add_argument("--run", metavar="ID", help="this run alone")
     command.add_argument(
         "--to", action="append", default=[], choices=TRACKERS, help="this tracker alone, adding it if need be"
@@ -21,10 +20,10 @@ def add_to(commands: Commands) -> None:
 
 
 def handle(args: argparse.Namespace) -> int:
-    found = find_runs(args.directory, args.run)
+    folders, is_whole = chosen_runs(args.directories, args.run)
     for tracker in args.to:
         check_installed(tracker)
-    if not (folders := readable(found)):
+    if not folders:
         return 2
     console = plain_console()
     try:
@@ -34,4 +33,4 @@ def handle(args: argparse.Namespace) -> int:
         raise
     for folder in folders:
         status.print_losses(folder, status.survey(folder)[1], console)
-    return 0 if is_complete and len(folders) == len(found) else 1
+    return 0 if is_complete and is_whole else 1

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..journal.records import Entry, Scalars, Start, Summary, is_headline
+from ..journal.series import best_and_last
 
 
 def with_summary(entries: Sequence[Entry], known: dict[str, dict[str, float]]) -> list[Entry]:
@@ -27,13 +28,7 @@ def with_summary(entries: Sequence[Entry], known: dict[str, dict[str, float]]) -
                     touched.add(name)
     values: dict[str, float] = {}
     for name in sorted(touched):
-        if history := sorted((int(at), value) for at, value in known[name].items()):
-            best_at, best = max(history, key=lambda point: point[1])
-            values |= {
-                f"{name}_best": best,
-                f"{name}_best_iteration": best_at,
-                f"{name}_last": history[-1][1],
-            }
+        values |= best_and_last(name, sorted((int(at), value) for at, value in known[name].items()))
     if not values:
         return list(entries)
     return [*entries, replace(entries[-1], record=Summary(time=entries[-1].record.time, values=values))]

@@ -1,5 +1,7 @@
 """`d2-tracking status`: what each run holds, and what its trackers lack."""
 
+import re
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -8,10 +10,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ..journal.finding import labels_of, name_of
 from ..journal.folder import RunFolder, is_abandoned
 from ..journal.progress import Progress
 from ..journal.records import Dropped, Scalars
 from ..journal.segment import Damaged
+from ..plumbing.text import printable
 from .pending import count_pending
 
 
@@ -56,14 +60,31 @@ def print_losses(folder: RunFolder, missing: Counter[str], console: Console) -> 
 
 def print_status(folders: Sequence[RunFolder], console: Console) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for column in ("run", "status", "iteration", "dropped", "tracker", "pending", "refused"):
+    names = [printable(name_of(folder)) for folder in folders]
+    has_names = len({folder.output_dir() for folder in folders}) > 1 or len(set(names)) > 1
+    for column in (
+        "run",
+        *["name"] * has_names,
+        "status",
+        "iteration",
+        "dropped",
+        "tracker",
+        "pending",
+        "refused",
+    ):
         table.add_column(column, no_wrap=True)
     surveys = [survey(folder) for folder in folders]
     # Reasons and URLs go under the table, where they stay whole and can be copied.
     notes: dict[str, list[str]] = {}
-    for folder, (last, missing) in zip(folders, surveys, strict=True):
+    for folder, title, (last, missing) in zip(folders, names, surveys, strict=True):
         run = describe(folder)
-        head = [folder.id, run["status"], "" if last is None else str(last), str(missing.total())]
+        head = [
+            folder.id,
+            *[title] * has_names,
+            run["status"],
+            "" if last is None else str(last),
+            str(missing.total()),
+        ]
         lines = run["reason"].strip().splitlines()
         notes[folder.id] = [f"{run['status']}: {lines[0]}"] if lines else []
         for name, tracker in run["trackers"].items():
@@ -75,9 +96,23 @@ def print_status(folders: Sequence[RunFolder], console: Console) -> None:
             notes[folder.id] += [f"{name}: {remark}" for remark in remarks if remark]
         if not run["trackers"]:
             table.add_row(*head)
-    console.width = max(console.width, 120)  # A cut-off id could not be copied.
+    console.width = max(console.width, 120 + max(map(len, names)))  # A cut-off id could not be copied.
     console.print(table, soft_wrap=False)
     for folder, (_, missing) in zip(folders, surveys, strict=True):
         for note in notes[folder.id]:
-            console.print(f"{folder.id}: {note}")
+            console.print(printable(f"{folder.id}: {note}"))
         print_losses(folder, missing, console)
+    if command := tensorboard_command(folders):
+        console.print(f"\nTo see these runs in TensorBoard:\n{command}")
+
+
+def tensorboard_command(folders: Sequence[RunFolder]) -> str | None:
+    """Return the command that shows several runs under their names, and not the stock writer's copies."""
+    logs = {folder: folder.path / "tensorboard" for folder in folders}
+    # Commas part the runs, and a colon parts a name from its path.
+    shown = [folder for folder, path in logs.items() if path.is_dir() and "," not in str(path)]
+    if len(shown) < 2:
+        return None
+    names = (re.sub(r"^/|[,:]", "_", printable(label)) for label in labels_of(shown))
+    spec = ",".join(f"{name}:{logs[folder]}" for name, folder in zip(names, shown, strict=True))
+    return f"tensorboard {shlex.quote(f'--logdir_spec={spec}')}"

@@ -73,3 +73,9 @@ class Progress:
 
 def progress_path(folder: RunFolder, tracker: str) -> Path:
     return folder.path / "delivery" / tracker / "progress.json"
+
+
+def urls_of(folder: RunFolder) -> dict[str, str]:
+    """Return the run's address in each tracker that has been reached."""
+    found = {name: Progress.load(folder, name).url for name in folder.trackers()}
+    return {name: url for name, url in found.items() if url}

@@ -1,14 +1,18 @@
 """Reading a run back."""
 
-import os
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..plumbing.messages import warn_once
+from .checkpoints import existing_checkpoints
 from .display import to_html
-from .folder import E, RunFolder, find_runs
-from .progress import Progress
-from .records import HANG_REPORT, Cell, Scalars, Status, Table, Text, per_class_table
+from .finding import Directory, name_of, runs_below
+from .folder import E, NewerFormatError, RunFolder, find_runs, oldest_first
+from .overview import Overview, findings_in, rows_of
+from .progress import urls_of
+from .records import Cell, Scalars, Status, Summary, Table, Text, per_class_table
+from .series import as_series, best_and_last
 
 REPORT_ADVICE = (
     "With `evaluation_report` on, `track` reports on the instances of COCOEvaluator and LVISEvaluator, on "
@@ -20,17 +24,34 @@ REPORT_ADVICE = (
 class Run:
     """A run's journal. Every attribute is read when asked for, so a live run stays current.
 
-    Get one from `Run.open` or `track`. That of `track` is empty, with None for `id` and `status`,
-    until something has been recorded, and on every rank but the main one.
+    Get one from `Run.open`, `Run.find` or `track`. That of `track` is empty, with None for `id`, `name` and
+    `status`, until something has been recorded, and on every rank but the main one.
     """
 
     def __init__(self, locate: Callable[[], RunFolder | None]) -> None:
         self._locate = locate
 
     @classmethod
-    def open(cls, directory: str | os.PathLike[str], id: str | None = None) -> "Run":
+    def open(cls, directory: Directory, id: str | None = None) -> "Run":
         """The latest run of an output directory or a journal directory, or the one called `id`."""
-        folder = find_runs(directory, id)[-1]
+        return cls._at(find_runs(directory, id)[-1])
+
+    @classmethod
+    def find(cls, *directories: Directory) -> list["Run"]:
+        """Return every run in or below these directories, once each and oldest first.
+
+        A run in a newer format than this version reads is left out, with a warning.
+        """
+        runs = []
+        for folder in oldest_first([folder for each in directories for folder in runs_below(each)]):
+            try:
+                runs.append(cls._at(folder))
+            except NewerFormatError as error:
+                warn_once(str(error))
+        return runs
+
+    @classmethod
+    def _at(cls, folder: RunFolder) -> "Run":
         folder.check_format()
         return cls(lambda: folder)
 
@@ -38,6 +59,51 @@ class Run:
     def id(self) -> str | None:
         folder = self._folder()
         return folder.id if folder else None
+
+    @property
+    def name(self) -> str | None:
+        """The name that the run was given, or else that of its output directory."""
+        folder = self._folder()
+        return name_of(folder) if folder else None
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The latest training's config by dotted key, such as "SOLVER.BASE_LR", with secrets hidden."""
+        folder = self._folder()
+        return Overview(folder, is_brief=True).config if folder else {}
+
+    @property
+    def summary(self) -> dict[str, float]:
+        """The last value of each series under its name, and what the trackers' summaries hold.
+
+        That is the parameter counts and, for a series such as "bbox/AP", also "bbox/AP_best",
+        "bbox/AP_best_iteration" and "bbox/AP_last".
+        """
+        if (folder := self._folder()) is None:
+            return {}
+        latest: dict[str, tuple[int, float]] = {}
+        for record in folder.events(Scalars):
+            for name, value in record.values.items():
+                if name not in latest or record.iteration >= latest[name][0]:
+                    latest[name] = record.iteration, value
+        values, overview = (
+            {name: value for name, (_, value) in latest.items()},
+            Overview(folder, is_brief=True),
+        )
+        for summary in overview.records(Summary):
+            values |= summary.values
+        for name in overview.headlines:
+            values |= best_and_last(name, overview.series[name])
+        return values
+
+    @property
+    def checkpoints(self) -> list[dict[str, Any]]:
+        """The checkpoints that the run saved and that are still on disk, the earliest first.
+
+        Each has `name` (such as "model_final"), `path`, `iteration` and `metrics`.
+        """
+        folder = self._folder()
+        return existing_checkpoints(Overview(folder)) if folder else []
 
     @property
     def status(self) -> Status | None:
@@ -55,8 +121,7 @@ class Run:
     def urls(self) -> dict[str, str]:
         """By tracker, for those that have been reached. TensorBoard's is the folder for `--logdir`."""
         folder = self._folder()
-        found = {name: Progress.load(folder, name).url for name in folder.trackers()} if folder else {}
-        return {name: url for name, url in found.items() if url}
+        return urls_of(folder) if folder else {}
 
     @property
     def findings(self) -> list[dict[str, Any]]:
@@ -64,30 +129,17 @@ class Run:
 
         Each has `kind`, `rank` (None unless it is about one), `iteration` and `text`.
         """
-        return [
-            {
-                "kind": text.finding or "hang",
-                "rank": text.rank,
-                "iteration": text.iteration,
-                "text": text.text,
-            }
-            for text in self._events(Text)
-            if text.finding or text.name == HANG_REPORT
-        ]
+        return findings_in(self._events(Text))
 
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
         """`{name: [(iteration, value), ...]}`, without the points that a resume abandoned."""
-        series: dict[str, dict[int, float]] = {}
-        for record in self._events(Scalars):
-            for name, value in record.values.items():
-                series.setdefault(name, {})[record.iteration] = value
-        return {name: sorted(points.items()) for name, points in series.items()}
+        return as_series(self._events(Scalars))
 
     def table(self, name: str) -> list[dict[str, Cell]]:
         """The table of this name at its latest iteration, a dict for each row."""
         tables = {table.name: table for table in sorted(self._events(Table), key=lambda each: each.iteration)}
         if table := tables.get(name):
-            return _rows(table)
+            return rows_of(table)
         raise KeyError(f"This run has no table {name!r}. It has: {', '.join(tables) or 'none'}.")
 
     def per_class(self, dataset: str, task: str = "bbox") -> list[dict[str, Cell]]:
@@ -97,7 +149,7 @@ class Run:
         pattern = rf"{re.escape(dataset)}/.*{re.escape(task)}(?!_\d|_TTA).*/per class"
         renamed = [table for name, table in tables.items() if re.fullmatch(pattern, name)]
         if table := tables.get(per_class_table(dataset, task), renamed[0] if len(renamed) == 1 else None):
-            return _rows(table)
+            return rows_of(table)
         suffix = per_class_table("", "").lstrip("/")
         known = [name.removesuffix(f"/{suffix}") for name in tables if name.endswith(f"/{suffix}")]
         raise KeyError(
@@ -109,9 +161,8 @@ class Run:
         return f"Run(id={self.id!r}, status={self.status!r})"
 
     def _repr_html_(self) -> str | None:
-        if self.id is None:
-            return None
-        return to_html(self.id, str(self.status), self.reason, self.urls, self.metrics())
+        folder = self._folder()
+        return to_html(Overview(folder)) if folder else None
 
     def _folder(self) -> RunFolder | None:
         folder = self._locate()
@@ -122,5 +173,6 @@ class Run:
         return folder.events(kind) if folder else iter(())
 
 
-def _rows(table: Table) -> list[dict[str, Cell]]:
-    return [dict(zip(table.columns, row, strict=True)) for row in table.rows]
+def folder_of(run: Run) -> RunFolder | None:
+    """Return where a run's files are, or None while it is empty."""
+    return run._folder()

@@ -2,10 +2,13 @@ from xml.etree import ElementTree
 
 import pytest
 
-from d2_tracking import Run
+from d2_tracking import Run, track
 from d2_tracking.journal.appender import Appender
-from d2_tracking.journal.folder import RunFolder
+from d2_tracking.journal.folder import RunFolder, Save
 from d2_tracking.journal.records import End, Scalars, Start
+from tests.support import scored
+from tests.support.in_process import new_process
+from tests.support.written import Written
 
 
 @pytest.fixture
@@ -57,7 +60,58 @@ def test_reading_and_syncing_need_no_torch(failed, start, tmp_path_factory):
     env = {"PYTHONPATH": absent}
     start.cli("sync", failed, env=env)
     assert '"pending": 0' in start.cli("status", failed, "--json", env=env).stdout
-    code = f"import d2_tracking as d; print(d.Run.open('{failed}').status); d.ClearMLWriter"
+    assert "failed" in start.cli("show", failed, env=env).stdout
+    assert "bbox/AP" in start.cli("compare", failed, failed, env=env).stdout
+    code = f"import d2_tracking as d; print(d.Run.open('{failed}').status); d.compare; d.ClearMLWriter"
     job = start.script("-c", code, env=env).wait(1)
     assert job.stdout == "failed\n"
     assert "conda install -c conda-forge detectron2" in job.stderr
+
+
+def test_the_notebook_view_has_room_for_the_validation_loss(tmp_path):
+    terms = {f"loss_{number}": 1.0 for number in range(30)}
+    Written(tmp_path).add(
+        Scalars(iteration=9, values=terms | {"total_loss": 30, "validation/total_loss": 31})
+    )
+    text = "".join(ElementTree.fromstring(Run.open(tmp_path)._repr_html_()).itertext())
+    assert " total_loss: 30" in text and "validation/total_loss: 31" in text and "22 more" in text
+
+
+def test_name_config_and_summary(in_process):
+    with track() as run:
+        assert (run.name, run.config, run.summary, run.checkpoints) == (None, {}, {}, [])
+        scored.Trainer([10, 30, 20], "SOLVER.BASE_LR", 0.125).train()
+    assert (run.name, run.config["SOLVER.BASE_LR"]) == ("out", 0.125)
+    expected = {"bbox/AP": 20, "bbox/AP_last": 20, "bbox/AP_best": 30, "bbox/AP_best_iteration": 19}
+    assert run.summary.items() >= (expected | {"total_loss": run.metrics()["total_loss"][-1][1]}).items()
+    assert run.summary["parameters"] > 0
+
+
+@pytest.mark.parametrize("policy", ["none", "all"])
+def test_checkpoints_are_those_that_still_exist_with_their_own_results(in_process, policy):
+    with track(checkpoints=policy) as first:
+        scored.Trainer([10, 30, 20, 25]).train()
+    (in_process / "out/model_0000029.pth").unlink()
+    assert [(each["name"], each["iteration"], each["metrics"]["bbox/AP"]) for each in first.checkpoints] == [
+        ("model_0000009", 9, 10),
+        ("model_0000019", 19, 30),
+        ("model_0000039", 39, 25),
+        ("model_final", 39, 25),
+    ]
+    new_process()
+    with track():  # It overwrites the first and the final checkpoint.
+        scored.Trainer([5], "SOLVER.BASE_LR", 0.5).train()
+    moved = (in_process / "out").rename("moved").resolve()
+    paths = [each["path"] for each in Run.find(moved)[0].checkpoints]
+    assert paths == [str(moved / "model_0000019.pth"), str(moved / "model_0000039.pth")]
+
+
+def test_a_checkpoint_in_a_subfolder_is_found_and_an_abandoned_one_has_no_results(tmp_path):
+    run = Written(tmp_path).put("bbox/AP", {19: 5.0})
+    (tmp_path / "weights").mkdir()
+    (tmp_path / "weights/best.pth").touch()
+    run.folder.note_saved(Save("weights%best.pth", iteration=19))
+    (found,) = Run.open(tmp_path).checkpoints
+    assert (found["path"], found["metrics"]) == (str(tmp_path / "weights/best.pth"), {"bbox/AP": 5})
+    run.end("stopped").begin(iteration=10, rewind=10).put("bbox/AP", {19: 7.0})
+    assert Run.open(tmp_path).checkpoints[0]["metrics"] == {}

@@ -1,0 +1,111 @@
+"""`show` of a long run, `compare` of many runs, and the interval at COCO's size."""
+
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from d2_tracking.journal import lines
+from d2_tracking.journal.records import Log, Scalars, Table
+from tests.support import simulated
+from tests.support.written import Written
+
+from . import detections, machine, report, workload
+from .evaluation import evaluate
+from .lab import Lab
+
+_EVALUATION_PERIOD, _CLASSES, _CONFIG_KEYS = 5000, 80, 300
+# A forked process starts with its parent's peak, so the command reports its own.
+_COMMAND = (
+    "import sys; from d2_tracking.cli import main; code = main(); "
+    "print(open('/proc/self/status').read().partition('VmHWM:')[2].split()[0]); sys.exit(code)"
+)
+
+
+class Timing(NamedTuple):
+    first_line: float
+    seconds: float
+    megabytes: float
+
+
+def measure(lab: Lab) -> list[str]:
+    with tempfile.TemporaryDirectory(dir=lab.directory) as name:
+        directory, iterations, runs = Path(name), lab.size(900_000), lab.size(200)
+        _write(directory / "long", _body(iterations))
+        body = _body(90_000)
+        for number in range(runs):
+            _write(directory / "many" / str(number), body)
+        shown, listed = _timed("show", directory / "long"), _timed("compare", directory / "many")
+    images = lab.size(5000)
+    resampled = _timed("compare", *[_evaluated(lab, images)] * 2, times=1)
+    show, table = f"`show`, {iterations:,} iterations of 30 series", f"{runs} runs of 90,000 iterations"
+    trials = lab.size(1000)
+    return [
+        report.targets(
+            report.bounded(show, shown.seconds, "s", 1),
+            report.bounded("Its peak memory", shown.megabytes, "MB", 100),
+            report.bounded(f"`compare`, the table of {table}", listed.first_line, "s", 2),
+            report.bounded(
+                f"`compare`, 1,000 resamples of two runs, {images:,} images", resampled.seconds, "s", 30
+            ),
+        ),
+        f"With the differences from the baseline, but no matches to resample, the {runs} runs take "
+        f"{report.number(listed.seconds, 's')} and {report.number(listed.megabytes, 'MB')}.",
+        report.table(
+            ("Test images", f"Intervals that cover the true difference, of {trials:,}"),
+            ((str(size), f"{100 * simulated.coverage(size, trials):.1f} %") for size in (10, 20, 50, 200)),
+        ),
+    ]
+
+
+def _body(iterations: int) -> bytes:
+    """Return the lines of a training with a log, and with an evaluation of 80 classes now and then."""
+    records, names = [], workload.names(30)
+    for at in range(workload.PERIOD - 1, iterations, workload.PERIOD):
+        records.append(Scalars(iteration=at, values={name: random.random() for name in names}))
+        records.append(Log(iteration=at, text="x" * 200))
+        if (at + 1) % _EVALUATION_PERIOD == 0:
+            rows = [[f"class {label}", *(random.random() for _ in range(7))] for label in range(_CLASSES)]
+            scores = {"bbox/AP": random.random()} | {f"bbox/AP-{row[0]}": row[1] for row in rows}
+            records.append(Scalars(iteration=at, values=scores))
+            records.append(
+                Table(iteration=at, name="val/bbox/per class", columns=["class", "AP", *"abcdef"], rows=rows)
+            )
+    return b"".join(map(lines.encode, records))
+
+
+def _write(directory: Path, body: bytes) -> None:
+    config = {f"MODEL.KEY_{number}": number for number in range(_CONFIG_KEYS)}
+    run = Written(directory, config=config | {"SOLVER.BASE_LR": random.random()})
+    with run.path.open("ab") as file:
+        file.write(body)
+    run.end()
+
+
+def _evaluated(lab: Lab, images: int) -> Path:
+    """Return a journal with an evaluation of boxes, 100 in each image. Both sides of a pair are resampled."""
+    data = Path(tempfile.mkdtemp(dir=lab.directory))
+    detections.generate(data, images, _CLASSES)
+    job = lab.job(evaluate, data, False, True)
+    job.hear(600)
+    job.wait()
+    return job.directory / "out"
+
+
+def _timed(*arguments: object, times: int = 5) -> Timing:
+    """Run the whole command on one core, and return the medians."""
+    timings, core = [], str(min(os.sched_getaffinity(0)))
+    for _ in range(times):
+        began = time.monotonic()
+        command = ["taskset", "-c", core, sys.executable, "-c", _COMMAND, *map(str, arguments)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            process.stdout.readline()
+            first_line, rest = time.monotonic() - began, process.stdout.read()
+        assert process.returncode == 0 and (times > 1 or "95 % intervals" in rest), rest
+        timings.append((first_line, time.monotonic() - began, int(rest.split()[-1]) * 1024 / machine.MB))
+    return Timing(*map(median, zip(*timings, strict=True)))

@@ -1,0 +1,80 @@
+"""The runs that are compared, and the config keys in which they differ."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ...journal.finding import Directory, directory_of, labels_of, name_of, own_runs, runs_meant_by
+from ...journal.folder import RunFolder
+from ...journal.overview import Overview
+from ...journal.run import Run, folder_of
+from ...journal.series import Point, best
+
+At = Literal["last", "best"]
+
+_OWN_TO_EACH_RUN = re.compile(r"(.*\.)?output_dir", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Contender:
+    label: str  # Its name, with whatever else tells it from the others.
+    at: At
+    overview: Overview  # A brief one.
+
+    def point(self, series: str) -> Point:
+        """Return the point of a headline series by which the run is judged."""
+        points = self.overview.series[series]
+        return (best(points) if self.at == "best" else None) or points[-1]
+
+    def facts(self) -> dict[str, Any]:
+        run, folder = self.overview, self.overview.folder
+        points = {name: self.point(name) for name in run.headlines}
+        loss = {run.loss: run.series[run.loss][-1][1]} if run.loss else {}
+        return {
+            "id": folder.id,
+            "name": name_of(folder),
+            "label": self.label,
+            "directory": str(directory_of(folder)),
+            "status": folder.standing().status,
+            "iteration": run.iteration,
+            "metrics": loss | {name: value for name, (_, value) in points.items()},
+            "evaluated_at": {name: iteration for name, (iteration, _) in points.items()},
+        }
+
+
+def contenders(runs: Sequence[Run | Directory], at: At) -> list[Contender]:
+    folders: list[RunFolder] = []
+    for run in runs:
+        meant = _meant_by(run, is_alone=len(runs) == 1)
+        # A parent may hold a run that was named before it, to make that the baseline.
+        named = {folder.path for folder in folders} if len(meant) > 1 else set()
+        folders += [folder for folder in meant if folder.path not in named]
+    for folder in folders:
+        folder.check_format()
+    labels = labels_of(folders)
+    return [
+        Contender(label, at, Overview(each, is_brief=True))
+        for label, each in zip(labels, folders, strict=True)
+    ]
+
+
+def differing_keys(runs: Sequence[Contender]) -> dict[str, list[Any]]:
+    """Return each key's value in each run. A run that has no config at all makes no key differ."""
+    configs = [run.overview.config for run in runs]
+    known = [config for config in configs if config]
+    return {
+        key: [config.get(key) for config in configs]
+        for key in sorted({key for config in known for key in config})
+        if not _OWN_TO_EACH_RUN.fullmatch(key) and any(each.get(key) != known[0].get(key) for each in known)
+    }
+
+
+def _meant_by(run: Run | Directory, is_alone: bool) -> list[RunFolder]:
+    """An output directory stands for its latest run, unless there is nothing else to compare that with."""
+    if isinstance(run, Run):
+        if folder := folder_of(run):
+            return [folder]
+        raise ValueError("A run that has recorded nothing cannot be compared.")
+    own = own_runs(run)
+    return own[-1:] if len({each.output_dir() for each in own}) == 1 and not is_alone else runs_meant_by(run)

@@ -1,0 +1,1 @@
+"""`d2-tracking show`: one run on one screen."""

@@ -1,0 +1,70 @@
+"""What `show` says of a run. `show --json` prints it as it is."""
+
+import time
+from typing import Any
+
+from ...journal.checkpoints import existing_checkpoints
+from ...journal.finding import directory_of, name_of
+from ...journal.overview import Overview, findings_in
+from ...journal.progress import urls_of
+from ...journal.records import Scalars, Text
+from ...journal.series import best
+from ..evaluations import Evaluation, evaluations_of
+
+_WEAKEST = 5
+_PACE_SECONDS = 3600  # The time left follows the pace of about so long.
+
+
+def facts_of(run: Overview) -> dict[str, Any]:
+    folder, standing = run.folder, run.folder.standing()
+    losses = [name for name in (run.loss, *run.validation_losses) if name]
+    scores = [name for each in run.headlines for name in (each, f"{each}50") if name in run.series]
+    points = run.records(Scalars, run.trainings[-1]) if run.trainings and standing.status == "running" else []
+    return {
+        "id": folder.id,
+        "name": name_of(folder),
+        "directory": str(directory_of(folder)),
+        "status": standing.status,
+        "reason": standing.reason,
+        "iteration": run.iteration,
+        "max_iteration": run.max_iteration,
+        "seconds_left": _seconds_left(points, run.max_iteration),
+        "seconds_since_last_point": max(0, time.time() - points[-1].time) if points else None,
+        "metrics": {name: _best_and_last(run, name, name in losses) for name in losses + scores},
+        "evaluations": [_evaluation(each) for each in evaluations_of(run)],
+        "findings": findings_in(run.records(Text)),
+        "checkpoints": existing_checkpoints(run),
+        "urls": urls_of(folder),
+    }
+
+
+def _seconds_left(points: list[Scalars], max_iteration: int | None) -> float | None:
+    """Go by the clock, and not by the step time, so that evaluations and saves count."""
+    if not points or not max_iteration:
+        return None
+    last = max(points, key=lambda point: point.iteration)
+    earlier = [point for point in points if point.iteration < last.iteration]
+    first = next((point for point in earlier if last.time - point.time < _PACE_SECONDS), None)
+    if (first := first or (earlier[-1] if earlier else None)) is None or last.time <= first.time:
+        return None
+    pace = (last.time - first.time) / (last.iteration - first.iteration)
+    return pace * max(0, max_iteration - 1 - last.iteration)
+
+
+def _best_and_last(run: Overview, name: str, is_loss: bool) -> dict[str, Any]:
+    points = run.series[name]
+    # Only a sample of the training loss is read, and its lowest value is luck anyway.
+    top = (None if name == run.loss else best(points, is_loss)) or (None, None)
+    return {"last": points[-1][1], "last_iteration": points[-1][0], "best": top[1], "best_iteration": top[0]}
+
+
+def _evaluation(evaluation: Evaluation) -> dict[str, Any]:
+    iteration = evaluation.run.series[evaluation.series][-1][0]
+    weakest = sorted(evaluation.per_class(iteration).items(), key=lambda pair: pair[1])[:_WEAKEST]
+    return {
+        "dataset": evaluation.dataset,
+        "task": evaluation.task,
+        "iteration": iteration,
+        "weakest_classes": [{"class": name, evaluation.class_metric: value} for name, value in weakest],
+        "errors": evaluation.errors(iteration),
+    }

@@ -1,0 +1,75 @@
+"""Finding a run's checkpoints on disk, with their results."""
+
+import glob
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from .finding import directory_of
+from .fingerprint import fingerprint
+from .folder import Save
+from .overview import Overview
+from .records import Checkpoint
+
+
+def existing_checkpoints(run: Overview) -> list[dict[str, Any]]:
+    """Return the saves whose files are still there, and have not been replaced by another run's."""
+    found, records, directory = [], run.records(Checkpoint), directory_of(run.folder)
+    for save in sorted(run.folder.saves(), key=lambda save: (save.iteration, save.time)):
+        name = Path(save.name.rpartition("%")[2]).stem
+        offers = [each for each in records if (each.name, each.iteration) == (name, save.iteration)]
+        offers = [each for each in offers if save.fingerprint in ("", each.fingerprint)][-1:]
+        known = save.fingerprint or (offers[0].fingerprint if offers else "")
+        places = _places(save, directory, [run.folder.path / each.path for each in offers])
+        if path := next((place for place in places if _holds(place, known)), None):
+            metrics = (offers[0].metrics if offers else {}) or _results(run, save, name)
+            found.append(
+                {"name": path.stem, "path": str(path), "iteration": save.iteration, "metrics": metrics}
+            )
+    return found
+
+
+def _places(save: Save, directory: Path, offered: list[Path]) -> Iterator[Path]:
+    """Yield where the file may be. A save outside the output directory is noted as FOLDER%NAME."""
+    yield directory / save.name
+    yield from (Path(os.path.normpath(path)) for path in offered)
+    folder, is_outside, name = save.name.rpartition("%")
+    if is_outside:
+        yield from (directory / folder / name, directory.parent / folder / name)
+        yield from directory.glob(f"*/{glob.escape(folder)}/{glob.escape(name)}")
+
+
+def _holds(path: Path, known: str) -> bool:
+    with suppress(OSError):
+        stat = path.stat()
+        return not known or known == _fingerprint(path, stat.st_size, stat.st_ctime_ns)
+    return False
+
+
+@lru_cache(maxsize=1024)
+def _fingerprint(path: Path, size: int, changed: int) -> str:
+    """Read a file again only once it has changed, since `show --watch` asks again and again."""
+    return fingerprint(path)
+
+
+def _results(run: Overview, save: Save, name: str) -> dict[str, float]:
+    """Return the evaluations at a checkpoint's iteration, unless a resume has trained that one anew."""
+    starts = (segment.start for segment in run.trainings if segment.start.time > save.time)
+    if any(start.rewind is not None and start.rewind <= save.iteration for start in starts):
+        return {}
+    # The final evaluation is stamped one iteration later.
+    is_final = name.endswith("_final") or save.iteration + 1 == run.max_iteration
+    iterations = (save.iteration, save.iteration + is_final)
+    tasks = {series.rpartition("/")[0] for series in run.headlines}
+    return {
+        series: value
+        for series, points in run.series.items()
+        # A hyphen marks a per-class result.
+        if series.rpartition("/")[0] in tasks and "-" not in series.rpartition("/")[2]
+        for iteration, value in points
+        if iteration in iterations and math.isfinite(value)
+    }

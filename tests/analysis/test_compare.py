@@ -1,0 +1,217 @@
+import csv
+import io
+import json
+import math
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.evaluation import COCOEvaluator
+from detectron2.utils.events import EventStorage
+
+from d2_tracking import Run, compare, track
+from tests.reports import scenes
+from tests.support.in_process import new_process
+from tests.support.written import Written
+
+ODD = '=1+1,"<b>[red]$x$\x1b[2J'
+
+
+@pytest.fixture
+def evaluate(in_process, tmp_path):
+    """Records evaluations of 30 images. Each model misses the classes, or the images, that it is given."""
+
+    def run(name, misses, dataset="scenes", images=30):
+        scenes.register(data := scenes.generate(tmp_path / f"data of {name}", images))
+        if dataset != "scenes":
+            scenes.register(data, dataset)
+        with track(journal_dir=name, name=name), EventStorage() as storage:
+            for storage.iter, missed in misses.items():
+
+                def answer(record, missed=missed):
+                    found = [(*each["bbox"][:3], each["category_id"], 0.9) for each in record["annotations"]]
+                    return [
+                        each for each in found if not {scenes.NAMES[each[3]], record["image_id"]} & missed
+                    ]
+
+                scenes.evaluate(COCOEvaluator(dataset, ("bbox",)), scenes.Model(answer=answer))
+        new_process()
+        for each in {"scenes", dataset}:
+            DatasetCatalog.remove(each)
+            MetadataCatalog.remove(each)
+        return name
+
+    return run
+
+
+def only_difference(*runs, **options):
+    (difference,) = compare(*runs, **options).to_dict()["differences"]
+    return difference
+
+
+def test_a_difference_is_the_runs_ap_minus_the_baselines_and_names_the_class_that_moved(evaluate):
+    weak, strong = evaluate("weak", {9: {scenes.NAMES[1]}}), evaluate("strong", {9: {3}})
+    found = only_difference(weak, Run.open(strong))
+    scores = [Run.open(each).summary["bbox/AP"] for each in (weak, strong)]
+    assert (found["run"], found["dataset"], found["task"]) == (Run.open(strong).id, "scenes", "bbox")
+    assert found["AP"] == scores[1] - scores[0]
+    assert 0 < found["low"] < found["AP"] < found["high"]
+    moved = found["per_class"][0]
+    assert moved["class"] == scenes.NAMES[1] and 80 < moved["low"] <= moved["AP"] <= moved["high"]
+    assert "strong is better than weak" in found["verdict"] and "another seed" in found["verdict"]
+    assert found == only_difference(weak, strong)  # It is seeded.
+    back = only_difference(strong, weak)
+    assert (back["low"], back["high"]) == pytest.approx((-found["high"], -found["low"]))
+    assert "weak is worse than strong" in back["verdict"]
+
+
+def test_a_difference_within_chance_is_no_verdict(evaluate):
+    one, other = evaluate("one", {9: {3, 4}}), evaluate("other", {9: {5}})
+    assert "These 30 test images cannot tell other from one" in only_difference(one, other)["verdict"]
+    same = only_difference(one, one)
+    assert (same["AP"], same["low"], same["high"]) == (0, 0, 0)
+
+
+def test_at_best_takes_each_runs_best_evaluation(evaluate):
+    runs = evaluate("steady", {9: {3}}), evaluate("peaked", {9: set(), 19: set(range(15))})
+    assert only_difference(*runs)["high"] < 0 <= only_difference(*runs, at="best")["low"]
+    result = compare(*runs, at="best")
+    assert result.to_dict()["runs"][1]["evaluated_at"] == {"bbox/AP": 9}
+    assert "flatters" in str(result)
+
+
+def test_the_same_labels_under_another_name_are_paired(evaluate):
+    found = only_difference(evaluate("one", {9: {3}}), evaluate("other", {9: set()}, dataset="renamed"))
+    assert found["dataset"] == "scenes" and found["high"] > 0
+
+
+@pytest.mark.parametrize(
+    "harm, why",
+    [
+        (lambda file: shutil.rmtree(file.parent), "other kept no matches"),
+        (lambda file: file.write_bytes(file.read_bytes()[:500]), "other kept no matches"),
+        (lambda file: file.write_bytes(bytes(400) + file.read_bytes()[400:]), "cannot be read"),
+    ],
+)
+def test_without_matches_there_is_a_difference_but_no_interval(evaluate, in_process, harm, why):
+    runs = evaluate("one", {9: {scenes.NAMES[0]}}), evaluate("other", {9: set()})
+    harm(next((in_process / "other").rglob("*.npz")))
+    found = only_difference(*runs)
+    assert found["AP"] > 0 and found["low"] is found["high"] is None and why in found["verdict"]
+    assert found["per_class"][0] == {
+        "class": scenes.NAMES[0],
+        "AP": pytest.approx(100),
+        "low": None,
+        "high": None,
+    }
+
+
+def test_other_images_and_too_few_get_no_interval(evaluate):
+    one, other = evaluate("one", {9: set()}), evaluate("other", {9: set()}, images=5)
+    assert "on different images" in only_difference(one, other)["verdict"]
+    assert "at least 10 test images" in only_difference(other, other)["verdict"]
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    for rate, score in ((0.02, 30.0), (0.01, 32.5), (0.04, math.nan)):
+        run = Written(tmp_path / f"lr{rate}", config={"SOLVER.BASE_LR": rate, "SOLVER.STEPS": [5, 9]})
+        run.put("total_loss", {19: 2.0, 39: 1.5}).put("bbox/AP", {19: 10.0, 40: score})
+        run.put("bbox/AP-cat", {40: 2 * score}).end()
+    return tmp_path
+
+
+def test_the_table_has_only_the_keys_that_differ(sweep, cli):
+    result = json.loads(cli("compare", sweep, "--json").out, parse_constant=pytest.fail)
+    assert result == compare(sweep).to_dict()
+    assert result["config"] == {"SOLVER.BASE_LR": [0.02, 0.01, 0.04]}
+    assert [run["metrics"]["bbox/AP"] for run in result["runs"]] == [30, 32.5, None]
+    assert [each["AP"] for each in result["differences"]] == [2.5, None]
+    assert result["differences"][0]["per_class"] == [{"class": "cat", "AP": 5, "low": None, "high": None}]
+    lines = cli("compare", sweep).out.splitlines()
+    assert lines[0].split() == ["run", "status", "iteration", "total_loss", "bbox/AP", "SOLVER.BASE_LR"]
+    assert lines[3].split() == ["lr0.01", "completed", "39", "1.5", "32.5", "0.01"]
+    assert "lr0.01 minus lr0.02, val/bbox AP: +2.50" in lines
+    rows = list(csv.DictReader(io.StringIO(cli("compare", sweep, "--csv").out)))
+    assert [(row["SOLVER.BASE_LR"], row["bbox/AP difference"]) for row in rows[:2]] == [
+        ("0.02", ""),
+        ("0.01", "2.5"),
+    ]
+
+
+def test_a_directory_stands_for_its_latest_run_and_a_parent_for_all(sweep):
+    def labels(*runs):
+        return [run["label"] for run in compare(*runs).to_dict()["runs"]]
+
+    assert labels(sweep / "lr0.04", sweep) == ["lr0.04", "lr0.02", "lr0.01"]
+    Written(sweep / "lr0.02", "again").end()
+    assert labels(sweep / "lr0.01", sweep / "lr0.02") == ["lr0.01", "again"]
+    assert labels(sweep / "lr0.02") == ["lr0.02", "again"]
+    assert labels(*(Written(sweep / each / "output").directory for each in "ab")) == ["a/output", "b/output"]
+
+
+def test_runs_that_cannot_be_compared_are_named(sweep):
+    Written(sweep / "elsewhere", test_sets=["test"]).put("bbox/AP", {9: 50.0})
+    Written(sweep / "young", config={"SOLVER.BASE_LR": 0.02, "SOLVER.STEPS": [5, 9]})
+    result = compare(sweep / "lr0.02", sweep / "elsewhere", sweep / "young").to_dict()
+    assert result["differences"] == [] and result["config"] == {}
+    assert result["notes"] == [
+        "Not evaluated on any data set and task that lr0.02 was: elsewhere, young.",
+        "Recorded without a config: elsewhere.",
+    ]
+    assert "young, has no evaluation" in str(compare(sweep / "young", sweep))
+
+
+def test_several_test_sets_and_segmentation_are_compared_each_with_its_like(tmp_path):
+    for name, gain in (("one", 0), ("other", 1)):
+        run = Written(tmp_path / name, test_sets=["day", "night/val"])
+        run.put("day/bbox/AP", {9: 10.0 + gain}).put("night/val/sem_seg/mIoU", {9: 10.0 - 2 * gain})
+    found = [
+        (d["dataset"], d["task"], d["metric"], d["AP"]) for d in compare(tmp_path).to_dict()["differences"]
+    ]
+    assert found == [("day", "bbox", "AP", 1), ("night/val", "sem_seg", "mIoU", -2)]
+
+
+@pytest.mark.parametrize("keys", [3, 12])
+def test_a_wide_table_loses_nothing_at_80_columns(tmp_path, cli, keys):
+    for run in range(4):
+        Written(
+            tmp_path / f"run{run}",
+            config={f"MODEL.A_LONG_KEY_{key}": f"value-{run}-{key}" * 2 for key in range(keys)},
+        )
+    out = cli("compare", tmp_path).out
+    assert max(map(len, out.splitlines())) <= 80
+    assert all(f"value-{run}-{key}" * 2 in out for run in range(4) for key in range(keys))
+
+
+def test_names_stay_text_and_the_page_needs_nothing_else(tmp_path, cli):
+    for number, name in enumerate([ODD, "plain"]):
+        run = Written(tmp_path / str(number), name, config={"@KEY": f"-{name}", "N": -number})
+        run.put("total_loss", {9: 2.0, 19: 1.0}).put("bbox/AP", {19: 5.0}).put(
+            "bbox/AP-<i>", {19: 1.0 + number}
+        )
+    spelled = ODD.replace("\x1b", "\\x1b")
+    out = cli("compare", tmp_path).out
+    assert spelled in out and "\x1b" not in out
+    headings, first, second = csv.reader(io.StringIO(cli("compare", tmp_path, "--csv").out))
+    assert first[0] == f"'{spelled}"
+    assert [second[headings.index(key)] for key in ("'@KEY", "N")] == ["'-plain", "-1"]
+
+    cli("compare", tmp_path, "--html", file := tmp_path / "new" / "page.html")
+    page = ElementTree.fromstring(file.read_text(encoding="utf-8").replace("\x1b", ""))
+    assert ODD.replace("\x1b", "") in [cell.text for cell in page.iter("td")]
+    assert "Moved most: <i> +1.00" in "".join(page.itertext())
+    assert [len(list(figure.iter("polyline"))) for figure in page.iter("figure")] == [2, 2]
+    assert not [each for each in page.iter() if each.tag == "script" or {"src", "href"} & set(each.attrib)]
+    assert compare(tmp_path)._repr_html_() in file.read_text(encoding="utf-8")
+
+
+def test_wrong_arguments_are_named(sweep, cli):
+    with pytest.raises(ValueError, match='"last" or "best"'):
+        compare(sweep, at="first")
+    with pytest.raises(TypeError, match=r"compare\(\*runs\)"):
+        compare(Run.find(sweep))
+    with pytest.raises(ValueError, match="recorded nothing"):
+        compare(sweep, Run(lambda: None))
+    assert "nowhere does not exist" in cli("compare", sweep, sweep / "nowhere", code=2).err
