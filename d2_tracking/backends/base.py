@@ -92,9 +92,9 @@ class Backend(ABC):
 
     @abstractmethod
     def upload(self, entry: Entry, file: Path) -> Receipt | None:
-        """Deliver an `Image` or a `Checkpoint`. Make no copy of a checkpoint: `file` is the user's own.
+        """Deliver an `Image`, an `Artifact` or a `Checkpoint`. Copy no checkpoint: `file` is the user's own.
 
-        Images and checkpoints have a thread each, beside the other calls, so that a slow or broken file
+        Images have one thread and the rest another, beside the other calls, so that a slow or broken file
         store holds nothing else back. It may follow the final `set_status`, which is then repeated.
         """
 

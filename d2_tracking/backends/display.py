@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import replace
 
-from ..journal.records import Cell, Confusion, Summary, Table, per_class_table
+from ..journal.records import Cell, Confusion, Summary, Table, is_own_table, per_class_table
 
 _DIGITS = 4
 _CUT = " ... "
@@ -39,7 +39,9 @@ def summary(record: Summary) -> dict[str, float]:
 
 
 def table(record: Table) -> Table:
-    """Return the table with rounded numbers, and with units in the headings where they are known."""
+    """Return one of our tables with rounded numbers and units in its headings, and a user's as it is."""
+    if not is_own_table(record.name):
+        return record
     known = _PER_CLASS_HEADINGS if record.name.endswith(f"/{_PER_CLASS}") else {}
     headings = [known.get(column, column) for column in record.columns]
     return replace(record, columns=headings, rows=[[_cell(cell) for cell in row] for row in record.rows])

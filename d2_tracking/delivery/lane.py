@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 
 from ..backends.base import Receipt, Refused
 from ..journal.folder import RunFolder, is_abandoned
-from ..journal.records import Checkpoint, Dropped, Entry, File, Image, Scalars
+from ..journal.records import Artifact, Checkpoint, Dropped, Entry, File, Image, Scalars
 from ..journal.segment import Damaged, Segment
 
 # What each lane delivers. Images and checkpoints often go to different stores, so each has its own.
-_FILE_KINDS: dict[str, type[File]] = {"files": Image, "checkpoints": Checkpoint}
+# A user's files may be as large as checkpoints, and go to the same stores.
+_FILE_KINDS: dict[str, tuple[type[File], ...]] = {"files": (Image,), "checkpoints": (Checkpoint, Artifact)}
 LANES = ("points", *_FILE_KINDS)
 _MOST_UNCONFIRMED = 200  # Batches. Bounds what an SDK that buffers can hold during an outage.
 _MOST_BYTES = 1 << 20
@@ -20,14 +21,14 @@ def unsent(
     lane: str, segment: Segment, offset: int, horizons: dict[int, float]
 ) -> Iterator[tuple[int, list[Entry]]]:
     """Like `Segment.read`, with only what this lane should deliver."""
-    kind = _FILE_KINDS.get(lane)
-    for end, entries in segment.read(offset, (kind.kind,) if kind else ()):
+    kinds = _FILE_KINDS.get(lane, ())
+    for end, entries in segment.read(offset, tuple(kind.kind for kind in kinds)):
         yield (
             end,
             [
                 entry
                 for entry in entries
-                if (isinstance(entry.record, kind) if kind else not isinstance(entry.record, File))
+                if (isinstance(entry.record, kinds) if kinds else not isinstance(entry.record, File))
                 and not isinstance(entry.record, Damaged | Dropped)
                 and not is_abandoned(entry, horizons)
             ],

@@ -1,5 +1,6 @@
 """What a journal's lines can say. Changing a field here changes the format."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypedDict, cast
 
@@ -11,6 +12,11 @@ FindingKind = Literal["hang", "non_finite", "out_of_memory", "bad_sample", "slow
 Cell = str | int | float | None
 
 HANG_REPORT = "hang report"  # The name of such a `Text`. In older journals, nothing else marks it a finding.
+_OWN_TABLE = re.compile(
+    r"evaluations|config/changes from defaults|training data/instances per class"
+    r"|.*/.*(bbox|segm|keypoints|sem_seg|panoptic_seg).*"
+    r"/(per class|errors|suspect labels|precision-recall|confusion matrix)"
+)
 
 
 class ProcessId(TypedDict):
@@ -67,6 +73,7 @@ class Curve(TypedDict):
 @dataclass(frozen=True, kw_only=True)
 class Record:
     kind: ClassVar[str]
+    since_format: ClassVar[int] = 1  # The first journal format that has this kind.
     time: float = field(default_factory=now)
 
 
@@ -236,6 +243,16 @@ class Checkpoint(File):
     metrics: dict[str, float] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Artifact(File):
+    """The run's own copy of a file that was given to `put_file`. `path` ends with the original's name."""
+
+    kind = "artifact"
+    since_format = 2
+    size: int
+    sha256: str
+
+
 @dataclass(frozen=True)
 class Entry:
     """A record and its place. Within a segment, `offset` (where its line ends) only grows."""
@@ -248,6 +265,11 @@ class Entry:
 def per_class_table(dataset: str, task: str) -> str:
     """The name of the `Table` that `Run.per_class` reads."""
     return f"{dataset}/{task}/per class"
+
+
+def is_own_table(name: str) -> bool:
+    """Whether the library gives this name to one of its tables or charts. No user's table gets it."""
+    return _OWN_TABLE.fullmatch(name) is not None
 
 
 def is_headline(series: str) -> bool:

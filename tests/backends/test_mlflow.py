@@ -111,7 +111,7 @@ def test_reports_become_tables_pictures_and_files(rig):
         r.Origin(command=["train.py", "a b"], python="python", script="/x/train.py", commit="abc", diff="+1"),
         r.Table(
             iteration=9,
-            name="val/per class",
+            name="val/bbox/per class",
             columns=["class", "AP"],
             rows=[[labels[0], math.nan], ["=1+1", 2.50004]],
         ),
@@ -138,8 +138,8 @@ def test_reports_become_tables_pictures_and_files(rig):
     tables = {
         item["path"]: json.loads(files[item["path"]]) for item in json.loads(tags["mlflow.loggedArtifacts"])
     }
-    assert tables["tables/val/per class/0000009.json"]["data"] == [[labels[0], None], ["=1+1", 2.5]]
-    assert tables["tables/val/per class/0000009.json"]["columns"] == ["class", "AP (%)"]
+    assert tables["tables/val/bbox/per class/0000009.json"]["data"] == [[labels[0], None], ["=1+1", 2.5]]
+    assert tables["tables/val/bbox/per class/0000009.json"]["columns"] == ["class", "AP (%)"]
     assert tables["tables/val/confusion/0000009.json"]["data"][1] == [labels[0], "background", 1]
     assert [text for path, text in files.items() if path.startswith("reports/")] == [b"rank 1 <waits>"]
     assert (tags["mlflow.source.name"], tags["mlflow.source.git.commit"]) == ("/x/train.py", "abc")

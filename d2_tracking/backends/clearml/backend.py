@@ -5,7 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...journal.folder import RunFolder
-from ...journal.records import Checkpoint, Config, End, Entry, Image, Log, Origin, Scalars, Start, Status
+from ...journal.records import (
+    Artifact,
+    Checkpoint,
+    Config,
+    End,
+    Entry,
+    Image,
+    Log,
+    Origin,
+    Scalars,
+    Start,
+    Status,
+)
 from ..base import Backend, Target
 from . import agent, description, script
 from .api import Api
@@ -62,6 +74,8 @@ class ClearMLBackend(Backend):
             self._files.add_image(entry.record, file)
         elif isinstance(entry.record, Checkpoint):
             self._files.add_model(entry.record, file)
+        elif isinstance(entry.record, Artifact):
+            self._files.add_artifact(entry.record, file)
 
     def set_status(self, status: Status, reason: str) -> None:
         self._status.set(status, reason)

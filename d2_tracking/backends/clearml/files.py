@@ -1,10 +1,11 @@
-"""Images and checkpoints: the file to storage, then its address to the task."""
+"""Images, checkpoints and artifacts: the file to storage, then its address to the task."""
 
+import mimetypes
 import re
 from datetime import datetime, timezone
 from pathlib import Path
 
-from ...journal.records import Checkpoint, Image
+from ...journal.records import Artifact, Checkpoint, Image
 from .. import display
 from ..base import DEFAULT_PROJECT
 from . import events, names
@@ -13,6 +14,7 @@ from .storage import Storage
 from .task import Task
 
 _MODEL_TAG = "d2_tracking"  # Tells our models from those that the user's own `Task` has registered.
+_ITERATION = "d2_tracking iteration"  # Likewise for artifacts, in their metadata.
 
 
 class Files:
@@ -56,6 +58,31 @@ class Files:
             model = self._task.call("models.create", name=name, **fields)["id"]
         self._list_as_output(state, names.task_name(checkpoint.name), model)
 
+    def add_artifact(self, artifact: Artifact, file: Path) -> None:
+        folder = f"{self._task_folder()}/artifacts/{names.file_name(artifact.name)}/{artifact.iteration:08d}"
+        key = f"{folder}/{re.sub(r'[^A-Za-z0-9_.-]', '_', file.name)}"
+        item = {
+            "key": artifact.name,
+            "type": "custom",  # As the SDK calls any file.
+            "mode": "output",
+            "uri": self._storage.upload(file, self._destination(self._task.state("output")), key),
+            "content_size": artifact.size,
+            "hash": artifact.sha256,
+            "timestamp": int(artifact.time),
+            "type_data": {
+                "preview": f"{file.name} - {artifact.size:,} bytes\n",
+                "content_type": mimetypes.guess_type(key)[0] or "application/octet-stream",
+            },
+            "display_data": [[_ITERATION, str(artifact.iteration)]],
+        }
+        state = self._task.state("execution.artifacts")  # The upload may have taken long.
+        held = {each["key"]: each for each in state.get("execution", {}).get("artifacts", [])}
+        changed = _keyed(item, held.get(artifact.name))
+        if state["status"] == "in_progress":
+            self._task.call("tasks.add_or_update_artifacts", force=True, artifacts=list(changed.values()))
+        else:  # An ended task refuses that call.
+            self._task.call("tasks.edit", force=True, execution={"artifacts": [*(held | changed).values()]})
+
     def _list_as_output(self, state: Json, name: str, model: str) -> None:
         if state["status"] == "in_progress":
             self._task.call("tasks.add_or_update_model", name=name, model=model, type="output")
@@ -83,6 +110,25 @@ class Files:
             projects = self._task.api.call("projects.get_all", **query)["projects"]
         of_project = projects[0].get(field) if projects else None
         return str(of_project or self._task.settings.default_output_uri() or self._storage.file_server())
+
+
+def _keyed(new: Json, held: Json | None) -> dict[str, Json]:
+    """Return the artifacts to store. A task has one for each key, so only the latest gets the plain name."""
+
+    def iteration(item: Json) -> int | None:
+        found = (int(pair[1]) for pair in item.get("display_data") or () if pair[0] == _ITERATION)
+        return next(found, None)
+
+    def dated(item: Json) -> Json:
+        return item | {"key": f"{item['key']} (iteration {iteration(item)})"}
+
+    if held is None or (earlier := iteration(held)) == iteration(new):
+        items = [new]
+    elif earlier is not None and earlier < (iteration(new) or 0):
+        items = [dated(held), new]
+    else:
+        items = [dated(new)]
+    return {item["key"]: item for item in items}
 
 
 def _model_fields(checkpoint: Checkpoint) -> Json:

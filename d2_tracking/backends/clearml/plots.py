@@ -70,8 +70,7 @@ def _table(record: Table) -> Json:
 def _cell(cell: Cell) -> Any:
     if isinstance(cell, str):
         return _text(cell)
-    shown = _number(cell) if isinstance(cell, float) else cell
-    return "" if shown is None else shown
+    return "" if cell is None or not math.isfinite(cell) else cell
 
 
 def _curve(curve: Curve) -> Json:

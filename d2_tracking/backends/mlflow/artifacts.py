@@ -3,6 +3,7 @@
 import json
 import math
 import posixpath
+import re
 import tempfile
 from io import BytesIO
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import PIL.Image
 from mlflow import MlflowClient
 
-from ...journal.records import Checkpoint, Table, Text
+from ...journal.records import Artifact, Checkpoint, Table, Text
 from .. import display
 from ..base import Refused
 from . import names
@@ -63,12 +64,7 @@ class Artifacts:
     def checkpoint(self, record: Checkpoint, file: Path) -> None:
         folder = f"checkpoints/{names.path(record.name)}"
         name = names.path(file.name)
-        if name == file.name:
-            self._upload(file, folder)
-        else:
-            with tempfile.TemporaryDirectory() as scratch:  # Not every output directory can hold a link.
-                (link := Path(scratch, name)).symlink_to(file.absolute())
-                self._upload(link, folder)
+        self._upload_as(name, file, folder)
         if record.config:
             self._put(f"{folder}/config.yaml", record.config.encode(errors="replace"))
         facts = {
@@ -81,6 +77,19 @@ class Artifacts:
         }
         text = json.dumps(facts, indent=2, ensure_ascii=False)
         self._put(f"{folder}/metadata.json", text.encode(errors="replace"))
+
+    def file(self, record: Artifact, file: Path) -> None:
+        # The UI chooses its viewer by the suffix, so a name that has to be rewritten keeps that.
+        is_plain = re.fullmatch(r"\.[A-Za-z0-9]{1,20}", file.suffix)
+        name = names.path(file.stem) + file.suffix if is_plain else names.path(file.name)
+        self._upload_as(name, file, f"files/{names.path(record.name)}/{record.iteration:07d}")
+
+    def _upload_as(self, name: str, file: Path, folder: str) -> None:
+        if name == file.name:
+            return self._upload(file, folder)
+        with tempfile.TemporaryDirectory() as scratch:  # Not every output directory can hold a link.
+            (link := Path(scratch, name)).symlink_to(file.absolute())
+            self._upload(link, folder)
 
     def _put(self, path: str, content: bytes) -> None:
         folder, name = posixpath.split(path)

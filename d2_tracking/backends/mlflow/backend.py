@@ -6,7 +6,7 @@ from pathlib import Path
 from mlflow.entities import RunTag
 
 from ...journal.folder import RunFolder
-from ...journal.records import Checkpoint, Config, Entry, Image, Origin, Status
+from ...journal.records import Artifact, Checkpoint, Config, Entry, Image, Origin, Status
 from .. import display
 from ..base import Backend, Target
 from . import batches, location, names, preferences, runs
@@ -60,6 +60,8 @@ class MLflowBackend(Backend):
             self._artifacts.image(image_path(entry.record), file.read_bytes())
         elif isinstance(entry.record, Checkpoint):
             self._artifacts.checkpoint(entry.record, file)
+        elif isinstance(entry.record, Artifact):
+            self._artifacts.file(entry.record, file)
 
     def set_status(self, status: Status, reason: str) -> None:
         assert self._outbox

@@ -1,3 +1,4 @@
+import re
 import threading
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from ...journal import records as r
 from ..base import Backend, Refused, Target
+from ..shared_names import SharedNames
 from . import hparams, summaries
 from .event_file import EventFile, series_of
 
@@ -25,6 +27,7 @@ class TensorBoardBackend(Backend):
         super().__init__(target)
         self._lock = threading.Lock()
         self._iteration = 0  # For records that have none of their own.
+        self._names = SharedNames(target.memory, own=("run/config", "run/origin", "run/end"))
 
     def open(self) -> None:
         directory = self.target.directory / "tensorboard"
@@ -37,7 +40,7 @@ class TensorBoardBackend(Backend):
         events = []
         with self._lock:
             for entry in entries:
-                record = entry.record
+                record = self._names.apart(entry.record)
                 if isinstance(record, r.Start):
                     self._begin(entry.segment, record)
                 elif isinstance(record, r.Log):
@@ -48,17 +51,24 @@ class TensorBoardBackend(Backend):
                     self._iteration = max(self._iteration, record.iteration)
                 step = record.iteration if isinstance(record, r.Event) else self._iteration
                 events += [_event(record, step, value) for value in summaries.values(record)]
+                if isinstance(record, r.Table) and (cut := len(record.rows) - summaries.rows_shown(record)):
+                    self.target.refuse("rows of a table that is too large for TensorBoard to show", cut)
                 if isinstance(record, r.Confusion):
                     events += [_event(record, step, value) for value in self._picture(record)]
             self._file.add(events)
 
     def upload(self, entry: r.Entry, file: Path) -> None:
-        record = entry.record
+        with self._lock:
+            record = self._names.apart(entry.record)
         if isinstance(record, r.Image):
             value = summaries.image(record.name, file.read_bytes(), record.width, record.height)
-            event = _event(record, record.iteration, value)
-            with self._lock:
-                self._file.add([event])
+        elif isinstance(record, r.Artifact):  # TensorBoard stores no files, so it says where this one is.
+            note = f"{file.name}, {record.size:,} bytes, is kept at\n{file}"
+            value = summaries.text(f"{record.name} (file)", summaries.verbatim(note))
+        else:
+            return
+        with self._lock:
+            self._file.add([_event(record, record.iteration, value)])
 
     def set_status(self, status: r.Status, reason: str) -> None:
         """TensorBoard has no status. `Run.status` has it."""
@@ -111,7 +121,7 @@ class TensorBoardBackend(Backend):
 
 
 def _outlasts_a_resume(event: Any) -> bool:
-    return series_of(event) == hparams.SERIES or series_of(event)[0].startswith(_LOG)
+    return series_of(event) == hparams.SERIES or bool(re.fullmatch(rf"{_LOG}( \d+)?", series_of(event)[0]))
 
 
 def _holds(log: Any, entry: r.Entry) -> bool:

@@ -20,6 +20,7 @@ Value = SummaryProto.Value
 _THRESHOLDS = 101
 _WIDEST_MATRIX = 25
 _MOST_CONFUSIONS = 100
+_MOST_CELLS = 20_000  # TensorBoard renders about 10,000 a second, and fewer in a larger table.
 
 
 def values(record: r.Record) -> Iterator[Any]:
@@ -35,8 +36,9 @@ def values(record: r.Record) -> Iterator[Any]:
                 tag=record.name, histo={**histogram, "bucket_limit": record.edges, "bucket": record.counts}
             )
         case r.Table():
-            shown = display.table(record)
-            yield text(record.name, _table(shown.columns, shown.rows))
+            shown, most = display.table(record), rows_shown(record)
+            note = f"The first {most} of {len(shown.rows)} rows:\n\n" if most < len(shown.rows) else ""
+            yield text(record.name, note + _table(shown.columns, shown.rows[:most]))
         case r.Confusion():
             yield text(record.name, f"{_cell(display.confusion_title(record))}\n\n{_confusion(record)}")
         case r.PrecisionRecall():
@@ -54,6 +56,10 @@ def values(record: r.Record) -> Iterator[Any]:
             yield text(
                 "run/origin", verbatim("\n".join(f"{key}: {fact}" for key, fact in facts.items() if fact))
             )
+
+
+def rows_shown(table: r.Table) -> int:
+    return min(len(table.rows), _MOST_CELLS // max(1, len(table.columns)))
 
 
 def image(tag: str, png: bytes, width: int, height: int) -> Any:

@@ -5,15 +5,18 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from PIL import UnidentifiedImageError
 
 from ...journal.folder import RunFolder
-from ...journal.records import Checkpoint, End, Entry, Log, Status
+from ...journal.records import Artifact, Checkpoint, End, Entry, Log, Status
 from .. import display
 from ..base import Backend, Receipt, Refused, Target, Unavailable
 from ..sdks import is_wrong_call
+from ..shared_names import SharedNames
 from . import content, names
 from .endings import ENDINGS, state_for
 from .ledger import FILES, MODELS, POINTS, Expected, Lane, Ledger, Seen
@@ -43,6 +46,7 @@ class WandbBackend(Backend):
         self._lock = threading.RLock()  # Rows of all lanes get their marks in the order they are written.
         self._closed = False
         self._pace = Pace(target)
+        self._names = SharedNames(target.memory)
 
     def open(self) -> None:
         if self._session:
@@ -67,7 +71,7 @@ class WandbBackend(Backend):
 
     def send(self, entries: Sequence[Entry]) -> Receipt | None:
         with self._turn(POINTS) as session:
-            writing = self._writing
+            writing, entries = self._writing, [self._named(entry) for entry in entries]
             expected = session.call(lambda: writing.points(entries))
         logs = [entry for entry in entries if isinstance(entry.record, Log | End) and expected.log_lines]
         return self._receipt(POINTS, session, expected, logs[-1] if logs else None)
@@ -75,10 +79,10 @@ class WandbBackend(Backend):
     def upload(self, entry: Entry, file: Path) -> Receipt | None:
         if (session := self._session) and session.finishing:
             session.wait(session.finishing, 60)  # Earlier uploads are still under way.
-        if isinstance(entry.record, Checkpoint):
-            return self._upload_model(entry, entry.record, file)
+        if isinstance(entry.record, Checkpoint | Artifact):
+            return self._upload_artifact(entry, entry.record, file)
         with self._turn(FILES) as session:
-            writing = self._writing
+            writing, entry = self._writing, self._named(entry)
             try:
                 expected = session.call(lambda: writing.image(entry, file))
             except (UnidentifiedImageError, TypeError) as error:
@@ -125,16 +129,21 @@ class WandbBackend(Backend):
         self._closed = True
         self._drop()
 
-    def _upload_model(self, entry: Entry, record: Checkpoint, file: Path) -> Receipt | None:
+    def _named(self, entry: Entry) -> Entry:
+        return replace(entry, record=self._names.apart(entry.record))
+
+    def _upload_artifact(self, entry: Entry, record: Checkpoint | Artifact, file: Path) -> Receipt | None:
         offline = self._link.offline
         with self._turn(MODELS) as session:
             if self._ledger.has(MODELS, entry):
                 return self._receipt(MODELS, session, self._writing.mark_upload(entry))
-        if offline:
-            file = lasting_path(file, record.fingerprint, self.target.directory / "wandb" / "checkpoints")
-        artifact = session.call(
-            lambda: content.model(record, file, session.run.id, self.target.name), math.inf
-        )
+        if isinstance(record, Artifact):
+            make = partial(content.artifact, record, file, session.run.id)
+        else:
+            if offline:
+                file = lasting_path(file, record.fingerprint, self.target.directory / "wandb" / "checkpoints")
+            make = partial(content.model, record, file, session.run.id, self.target.name)
+        artifact = session.call(make, math.inf)
         with self._turn(MODELS) as session:
             aliases = ["latest", f"iteration-{record.iteration}"]
             session.call(lambda: session.run.log_artifact(artifact, aliases=aliases))

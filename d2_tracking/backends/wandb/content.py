@@ -20,7 +20,7 @@ _MATRIX_STYLE = (
 )
 
 
-def values(record: records.Record) -> dict[str, Any]:
+def values(record: records.Record, run_id: str = "") -> dict[str, Any]:
     """What the record adds to the history."""
     match record:
         case records.Scalars():
@@ -30,7 +30,7 @@ def values(record: records.Record) -> dict[str, Any]:
         case records.Table():
             shown = display.table(record)
             table = wandb.Table(columns=shown.columns, data=shown.rows, allow_mixed_types=True)
-            return {names.media(record.name): table}
+            return {names.table(record.name, run_id): table}
         case records.PrecisionRecall():
             return {names.media(record.name): _precision_recall(record)}
         case records.Confusion():
@@ -72,6 +72,14 @@ def model(record: records.Checkpoint, file: Path, run_id: str, run_name: str) ->
         with artifact.new_file("config.yaml", encoding="utf-8") as config:
             config.write(record.config)
     return artifact
+
+
+def artifact(record: records.Artifact, file: Path, run_id: str) -> Any:
+    """Each iteration is a version. Its name differs from any model's, since a name has only one type."""
+    name = names.artifact(run_id, f"file-{record.name}")
+    result = wandb.Artifact(name, "file", record.name, {"name": record.name, "iteration": record.iteration})
+    result.add_file(str(file), name=file.name, skip_cache=True, policy="immutable")
+    return result
 
 
 def nested(parameters: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ...journal.records import Entry
 Lane = Literal["p", "f", "m"]
 POINTS: Lane = "p"
 FILES: Lane = "f"  # Images.
-MODELS: Lane = "m"
+MODELS: Lane = "m"  # And the user's files.
 Marks = dict[str, int]  # Offsets, by lane and segment.
 
 

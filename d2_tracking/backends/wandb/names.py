@@ -12,6 +12,7 @@ ENVIRONMENT = "run_environment"  # In the config.
 
 _ESCAPE = "series/"
 _MOST_FILE_BYTES = 150  # A media key becomes part of a file's name.
+_LONGEST_ARTIFACT = 128
 
 
 def series(name: str) -> str:
@@ -22,11 +23,22 @@ def series(name: str) -> str:
 
 
 def media(name: str) -> str:
+    """The SDK makes a path of the key, so one that would lead elsewhere is rewritten."""
     key = series(name)
-    if len(key.encode()) <= _MOST_FILE_BYTES and key.isprintable():
+    is_path = not {"", ".", ".."} & set(key.split("/"))
+    if len(key.encode()) <= _MOST_FILE_BYTES and key.isprintable() and is_path:
         return key
     tail = key.encode()[-_MOST_FILE_BYTES + 20 :].decode(errors="ignore")
+    tail = tail if is_path else tail.replace("/", "_")
     return f"{_ESCAPE}{_digest(name)} {''.join(filter(str.isprintable, tail))}"
+
+
+def table(name: str, run: str) -> str:
+    """The SDK also logs a table as an artifact, whose name has the run's id, the key and a checksum."""
+    key, room = media(name), _LONGEST_ARTIFACT - len(f"run-{run}--123456")
+    if len(re.sub(r"[^A-Za-z0-9_.-]", "", key)) <= room:
+        return key
+    return media(f"{_digest(name)} {key[-room + 20 :]}")
 
 
 def mark(key: str) -> str:
@@ -39,7 +51,7 @@ def run_id(key: str) -> str:
 
 
 def artifact(run: str, name: str) -> str:
-    return _legal(f"{run}-{name}", 128)
+    return _legal(f"{run}-{name}", _LONGEST_ARTIFACT)
 
 
 def project(name: str) -> str:

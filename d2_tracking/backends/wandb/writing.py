@@ -93,7 +93,7 @@ class Writing:
                 self._log(entry, record.text, expected)
             case records.End() if has_log and display.reason_details(record.reason):
                 self._log(entry, display.ending(record.status, record.reason), expected)
-            case records.Event() if values := content.values(record):
+            case records.Event() if values := content.values(record, self._run.id):
                 if isinstance(record, records.Scalars):
                     return self._on_axis(values, record.iteration)
                 self._config_changed |= isinstance(record, records.PrecisionRecall | records.Confusion)
