@@ -32,5 +32,7 @@ def test_the_public_names_are_the_documented_ones():
         f"{name}Hook" for name in ("Diagnosis", "EarlyStopping", "Preemption", "ValidationLoss", "Watchdog")
     ]
     parts += ["TrackingEvaluator"]
-    assert set(d2_tracking.__all__) == {*writers, *parts, "Run", "init_clearml", "launch", "track"}
+    functions = ["compare", "init_clearml", "launch", "track"]
+    functions += ["put_figure", "put_file", "put_table", "put_text"]
+    assert set(d2_tracking.__all__) == {*writers, *parts, *functions, "Run"}
     assert all(callable(getattr(d2_tracking, name)) for name in d2_tracking.__all__)

@@ -98,6 +98,8 @@ class Evaluations:
                     self._waiting.append(pending)
                 else:
                     self._record_all([pending], {})
+            elif not pending.run and self._job.inbox.is_waiting:  # Its evaluator may only put pictures.
+                self._job.end_results(self._open(pending, pending.provenance.iteration or 0))
 
     def settle(self, storage: EventStorage | None) -> None:
         """Record those that wait in a storage. It must still be at their iteration."""

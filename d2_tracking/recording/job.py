@@ -23,6 +23,7 @@ from .clearml_weights import allow_weights_of
 from .clients import Client, Clients, normal_form
 from .console import Console
 from .evaluations import Evaluations
+from .inbox import Inbox
 from .known_runs import KnownRuns
 from .membership import Membership
 from .notices import AbortHeard, AbortRequested, RunClosing, RunUsed
@@ -46,7 +47,7 @@ class Job:
         self.observer = self.subscribers.observer
         self.clients, self.adoption, self.membership = Clients(), Adoption(), Membership()
         self.runs, self.causes = KnownRuns(self.clients, self.adoption), Causes()
-        self.trainings, self.evaluations = Trainings(self), Evaluations(self)
+        self.trainings, self.evaluations, self.inbox = Trainings(self), Evaluations(self), Inbox(self)
         self.rank_contexts: list[Callable[[], AbstractContextManager[Any]]] = []  # Spawned ranks enter these.
         self.directory: str | None = None  # The output directory that the script has named last,
         self.cfg: Config | None = None  # its config,
@@ -84,7 +85,7 @@ class Job:
             self.clients.add(client)
             if client.writer and not self.clients.block and self.records(client.directory):
                 self._has_unused_writer = not self.runs.any
-                self._watch_exit()
+                self.watch_exit()
             for run in affected:
                 run.options = self.clients.options(run.directory) if not run.is_training else run.options
                 if client.trackers.keys() - run.trackers.keys() and run.state is not RunState.WAITING:
@@ -99,7 +100,9 @@ class Job:
                     self.end_all(error, {writer.directory for writer in self.clients.waiting_writers()})
                     self.cfg = None
                     self.runs.start_afresh()
+                    self.inbox.start_afresh()
                 elif client.keeps_run_open or not self.clients.keep_runs_open:
+                    self.inbox.client_leaves(client)
                     self._close_idle(self.causes.outcome_of(error))
             finally:
                 self.clients.remove(client)
@@ -113,6 +116,7 @@ class Job:
             if cfg is not None or directory != self.directory or not self.clients.block:
                 self.cfg, self.cfg_run = cfg, None
             self.directory, self.just_trained = directory, []
+            self.inbox.await_next_run()
             if not self.clients.keep_runs_open:
                 self._close_idle(None)
 
@@ -192,8 +196,21 @@ class Job:
             if is_empty and of.family == directory:
                 with suppress(OSError):
                     run.folder.note_untracked_training()
+        elif run.state is RunState.ADDING:
+            run.state = RunState.EVALUATING
         self.subscribers.emit(RunUsed(run.folder))
+        self.inbox.turn_to(run, iteration)
         return run
+
+    def reopen(self, run: TrackedRun, iteration: int) -> None:
+        """Open a run whose work has ended, for what the script adds to it. Its status stays."""
+        failure = None if run.has_trained else run.outcome
+        self._open(run, Start(role="evaluation", iteration=iteration), RunState.ADDING)
+        run.outcome = failure
+
+    def end_adding(self) -> None:
+        for run in [run for run in self.runs.open if run.state is RunState.ADDING]:
+            self._close(run)
 
     def offer_checkpoints(self, run: TrackedRun, at_last: bool = False) -> None:
         """Record the checkpoints that wait in a closed run. With `at_last`, they wait for no more results."""
@@ -260,6 +277,7 @@ class Job:
         """End what is open, because its block or process ends. Trainings in the given directories go on."""
         with self.lock, contain("end the run"):
             self.trainings.end_all(error, but_for)
+            self.inbox.work_ends(self._cause or self.causes.outcome_of(error), but_for)
             self._close_idle(self._cause or self.causes.outcome_of(error))
             while self._cause and self._cause.in_training and self.just_trained:
                 run = self.just_trained.pop()  # Another rank has failed at the very end of the same training.
@@ -274,19 +292,21 @@ class Job:
         self.lock, self._is_worker = threading.RLock(), self._is_worker or bool(storages.entered())
         self.runs.forget()
         self.trainings.forget()
-        self.just_trained = []
+        self.just_trained, self.inbox = [], Inbox(self)
         for client in [client for client in self.clients if client.directory]:
             self.clients.remove(client)
 
     def _start_block(self) -> None:
         """Forget the past, but for the directory that a waiting writer or `init_clearml` has named."""
         self.runs.start_afresh()
+        self.inbox.start_afresh()
         self.just_trained, self._has_unused_writer = [], False
         if not self.clients.waiting_writers() and not self.runs.open:
             self.directory = self.cfg = None
             self.expect_work()
 
     def _offer_remaining_checkpoints(self) -> None:
+        self.end_adding()
         for run in list(self.runs.trained.values()):
             self.offer_checkpoints(run, at_last=True)
 
@@ -308,7 +328,7 @@ class Job:
         if state:
             run.state, run.outcome = state, None
         self.refresh()
-        self._watch_exit()
+        self.watch_exit()
 
     def _finish(self, run: TrackedRun) -> None:
         if self.clients.keep_runs_open:
@@ -317,6 +337,7 @@ class Job:
             self._close(run)
 
     def _close_idle(self, outcome: Outcome | None) -> None:
+        self.end_adding()  # No later error is such a run's.
         for run in [run for run in self.runs.open if run.is_idle]:
             run.outcome = run.outcome or outcome
             self._close(run)
@@ -359,7 +380,8 @@ class Job:
             else:
                 self._abort = outcome
 
-    def _watch_exit(self) -> None:
+    def watch_exit(self) -> None:
+        """Have `end_all` called when the process ends."""
         self._old_error = fatal_error()
         # Anew each time: handlers run last to first, and detectron2's closes the log that we still write to.
         atexit.unregister(self._at_exit)

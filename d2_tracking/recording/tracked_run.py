@@ -41,6 +41,7 @@ class RunState(enum.Enum):
     TRAINING_IN_PIECES = enum.auto()  # The loop opens a new storage for each epoch or step.
     EVALUATING = enum.auto()  # It is open only to take results.
     WAITING = enum.auto()  # It is between two pieces, or `init_clearml` keeps it open.
+    ADDING = enum.auto()  # Its work has ended, and the script has put a table, text, figure or file since.
 
 
 class TrackedRun:
@@ -68,7 +69,7 @@ class TrackedRun:
 
     @property
     def is_idle(self) -> bool:
-        return self.state in (RunState.PREPARED, RunState.WAITING)
+        return self.state in (RunState.PREPARED, RunState.WAITING, RunState.ADDING)
 
     @property
     def has_trained(self) -> bool:

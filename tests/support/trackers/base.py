@@ -4,7 +4,14 @@ A tracker joins them with a module here that has a function-scoped fixture `<nam
 yields a `TrackerUnderTest`. `run` below is the tracker's own id, as `d2-tracking status` gives it.
 """
 
+import html
+import re
 from abc import ABC, abstractmethod
+
+
+def rendered(markup):
+    """The text that a browser shows."""
+    return html.unescape(re.sub(r"<[^>]*>", "", str(markup)))
 
 
 class TrackerUnderTest(ABC):
@@ -47,6 +54,18 @@ class TrackerUnderTest(ABC):
     @abstractmethod
     def everything(self, run):
         """All that the tracker stores about the run, files included, as bytes to search for secrets."""
+
+    @abstractmethod
+    def tables(self, run):
+        """{the tracker's name for a table: [(iteration, [headings, *rows] as people see them), ...]}"""
+
+    @abstractmethod
+    def shown_text(self, run):
+        """All texts as people see them, joined. What a tracker would take for markup is missing."""
+
+    def artifacts(self, run):
+        """{(name, iteration): (file name, bytes)} of what `put_file` was given."""
+        return {}
 
     def models(self, run):
         """{checkpoint name: bytes of the newest upload}"""

@@ -18,7 +18,7 @@ from PIL import Image
 from tests.support.clearml_server import ACCESS_KEY, SECRET_KEY, ClearMLServer
 from tests.support.clearml_server.driver import Driver
 from tests.support.proxy import FaultyProxy
-from tests.support.trackers.base import TrackerUnderTest
+from tests.support.trackers.base import TrackerUnderTest, rendered
 
 IGNORE_SDK_WARNINGS = pytest.mark.filterwarnings("ignore::DeprecationWarning:(clearml|pyparsing)")
 _EVENT_TYPES = ("training_stats_scalar", "training_debug_image", "plot")
@@ -112,6 +112,28 @@ class ClearMLTracker(TrackerUnderTest):
             name = f"{plot['metric']}/{plot['variant']}"
             series.setdefault(name, []).append((plot["iter"], json.loads(plot["plot_str"])))
         return series
+
+    def tables(self, run):
+        def cells(table):
+            rows = [table["header"]["values"], *zip(*table["cells"]["values"], strict=True)]
+            return [[rendered(cell) for cell in row] for row in rows]
+
+        return {
+            name: [(at, cells(figure["data"][0])) for at, figure in figures]
+            for name, figures in self.plots(run).items()
+            if figures[0][1]["data"][0]["type"] == "table"
+        }
+
+    def shown_text(self, run):
+        return self.log(run)
+
+    def artifacts(self, run):
+        found = {}
+        for item in self.task(run)["execution"]["artifacts"]:
+            at = int(dict(item["display_data"])["d2_tracking iteration"])
+            file_name = item["type_data"]["preview"].rpartition(" - ")[0]
+            found[item["key"].removesuffix(f" (iteration {at})"), at] = file_name, self.download(item["uri"])
+        return found
 
     def summary(self, run):
         tasks = self.call("events.get_task_single_value_metrics", tasks=[run])["tasks"]

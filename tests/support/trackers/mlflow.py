@@ -126,6 +126,25 @@ class MLflowUnderTest(TrackerUnderTest):
             found.setdefault(key.replace("~", "/"), []).append((int(step), PIL.Image.open(BytesIO(content))))
         return {key: sorted(images, key=lambda image: image[0]) for key, images in found.items()}
 
+    def tables(self, run):
+        found = {}
+        for path, content in self.files(run, "tables/.*").items():
+            name, _, file = path.removeprefix("tables/").rpartition("/")
+            table = json.loads(content)
+            rows = [["" if cell is None else str(cell) for cell in row] for row in table["data"]]
+            found.setdefault(name, []).append((int(Path(file).stem), [table["columns"], *rows]))
+        return found
+
+    def shown_text(self, run):
+        return b"\n".join(self.files(run, r"reports/.*\.txt").values()).decode()
+
+    def artifacts(self, run):
+        found = {}
+        for path, content in self.files(run, "files/.*").items():
+            name, at, file_name = path.removeprefix("files/").rsplit("/", 2)
+            found[name, int(at)] = file_name, content
+        return found
+
     def parameters(self, run):
         return self.client.get_run(run).data.params
 

@@ -1,5 +1,6 @@
 import io
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ from PIL import Image
 
 from d2_tracking import Run
 
-from .base import TrackerUnderTest
+from .base import TrackerUnderTest, rendered
 
 
 class TensorBoardUnderTest(TrackerUnderTest):
@@ -38,6 +39,30 @@ class TensorBoardUnderTest(TrackerUnderTest):
         events = self.events(run)
         return {
             tag: [e.tensor_proto.string_val[0].decode() for e in events.Tensors(tag)]
+            for tag in events.PluginTagToContent("text")
+        }
+
+    def tables(self, run):
+        def cells(page):
+            rows = [re.findall(r"<t[hd]>(.*?)</t[hd]>", row, re.DOTALL) for row in page.split("<tr>")[1:]]
+            return [[rendered(cell).replace("–", "") for cell in row] for row in rows]
+
+        pages = self._pages(run)
+        return {
+            tag: [(at, cells(page)) for at, page in each]
+            for tag, each in pages.items()
+            if "<table>" in each[0][1]
+        }
+
+    def shown_text(self, run):
+        return "\n".join(rendered(page) for each in self._pages(run).values() for _, page in each)
+
+    def _pages(self, run):
+        from tensorboard.plugin_util import markdown_to_safe_html
+
+        events = self.events(run)
+        return {
+            tag: [(e.step, markdown_to_safe_html(e.tensor_proto.string_val[0])) for e in events.Tensors(tag)]
             for tag in events.PluginTagToContent("text")
         }
 

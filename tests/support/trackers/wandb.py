@@ -1,6 +1,7 @@
 """W&B under test: the real SDK against the stand-in, read back with `wandb.Api`."""
 
 import io
+import json
 import pickle
 from collections import defaultdict
 
@@ -11,7 +12,7 @@ from tests.support.proxy import FaultyProxy
 from tests.support.wandb_server import API_KEY, WandbServer
 from tests.support.wandb_server.reader import Reader, private_home
 
-from .base import TrackerUnderTest
+from .base import TrackerUnderTest, rendered
 
 _STATUSES = {"finished": "completed", "preempted": "stopped", "killed": "stopped"}
 
@@ -71,6 +72,35 @@ class WandbUnderTest(TrackerUnderTest):
             if isinstance(first := points[0][1], dict)
             and first["_type"] == "image-file"
             and "boxes" not in first
+        }
+
+    def tables(self, run):
+        def cells(content):
+            table = json.loads(content)
+            return [table["columns"], *(["" if c is None else str(c) for c in row] for row in table["data"])]
+
+        return {
+            key: [(at, cells(content)) for at, content in points]
+            for key, points in self._media(run, "table-file").items()
+        }
+
+    def shown_text(self, run):
+        pages = (page for points in self._media(run, "html-file").values() for _, page in points)
+        return "\n".join(rendered(page.decode()) for page in pages)
+
+    def artifacts(self, run):
+        return {
+            (each["metadata"]["name"], each["metadata"]["iteration"]): next(iter(each["files"].items()))
+            for each in self.read("artifacts", run)
+            if each["type"] == "file"
+        }
+
+    def _media(self, run, type):
+        series, files = self.series(run), self.read("files", run)
+        return {
+            key: [(at, files[value["path"]]) for at, value in points]
+            for key, points in series.items()
+            if isinstance(points[0][1], dict) and points[0][1]["_type"] == type
         }
 
     def parameters(self, run):
