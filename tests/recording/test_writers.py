@@ -216,7 +216,7 @@ def test_a_lazy_config_a_journal_dir_and_raw_points(start, shapes, tensorboard_t
     assert tensorboard_tracker.parameters(run.id)["optimizer.lr"] == "0.005"
     config = yaml.safe_load(tensorboard_tracker.config_text(run.id))
     assert (config["optimizer"]["_target_"], config["train"]["home"]) == (
-        "torch.optim.sgd.SGD",
+        "torch.optim.SGD",
         "${oc.env:HOME}",
     )
 
