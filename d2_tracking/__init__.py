@@ -6,11 +6,13 @@ import typing as _typing
 from .clearml_task import local_jobs as _local_jobs
 
 if _typing.TYPE_CHECKING:
+    from .analysis.comparing.comparison import compare
     from .clearml_task.init import init_clearml
     from .guards.preemption import PreemptionHook
     from .guards.watchdog import WatchdogHook
     from .journal.run import Run
     from .launching.launch import launch
+    from .recording.additions import put_figure, put_file, put_table, put_text
     from .recording.writers import ClearMLWriter, MLflowWriter, TensorBoardWriter, WandbWriter
     from .reports.evaluator import TrackingEvaluator
     from .reports.validation_loss import ValidationLossHook
@@ -30,8 +32,13 @@ __all__ = [
     "ValidationLossHook",
     "WandbWriter",
     "WatchdogHook",
+    "compare",
     "init_clearml",
     "launch",
+    "put_figure",
+    "put_file",
+    "put_table",
+    "put_text",
     "track",
 ]
 
@@ -48,8 +55,13 @@ _HOMES = {
     "ValidationLossHook": "reports.validation_loss",
     "WandbWriter": "recording.writers",
     "WatchdogHook": "guards.watchdog",
+    "compare": "analysis.comparing.comparison",
     "init_clearml": "clearml_task.init",
     "launch": "launching.launch",
+    "put_figure": "recording.additions",
+    "put_file": "recording.additions",
+    "put_table": "recording.additions",
+    "put_text": "recording.additions",
     "track": "tracking.track",
 }
 
@@ -62,7 +74,7 @@ def __getattr__(name: str) -> _typing.Any:
     from .compat.installation import needing_detectron2
 
     with needing_detectron2(f"d2_tracking.{name}"):
-        if name != "Run":
+        if name not in ("Run", "compare"):
             # `d2-tracking run` imports most of us at this moment, so none of us may be half imported.
             _importlib.import_module("detectron2")
         return getattr(_importlib.import_module(f".{_HOMES[name]}", __name__), name)
