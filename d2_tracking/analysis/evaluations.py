@@ -33,8 +33,8 @@ class Evaluation:
         rows = self.run.table(per_class_table(str(self.dataset), self.task), iteration)
         prefix = f"{self.series.removesuffix(self.metric)}{self.class_metric}-"
         found = {str(row.get("class")): row.get(self.class_metric) for row in rows} or {
-            name.removeprefix(prefix): dict(points).get(iteration)
-            for name, points in self.run.series.items()
+            name.removeprefix(prefix): value
+            for name, value in self.run.values_at(iteration).items()
             if name.startswith(prefix)
         }
         return {

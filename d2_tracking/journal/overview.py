@@ -43,7 +43,8 @@ _VALIDATION = b'"validation/'
 class Overview:
     """Holds a run's evaluations and latest values in full, and a sample of its other scalars.
 
-    A brief one has no sample, validation losses, texts or checkpoints. It is for listing many runs.
+    A brief one is for listing many runs. Its series are the headlines and the latest losses, and it has no
+    texts or checkpoints.
     """
 
     def __init__(self, folder: RunFolder, is_brief: bool = False) -> None:
@@ -74,7 +75,9 @@ class Overview:
                     self._entries.append(Entry(segment.number, offset, record))
         kept = (entry for entry in self._entries if not is_abandoned(entry, self._horizons))
         self._entries = sorted(kept, key=lambda entry: (entry.segment, entry.offset))
-        self.series = as_series(self.records(Scalars))
+        scalars = self.records(Scalars)
+        names = set().union(*(record.values for record in scalars))
+        self.series = as_series(scalars, set(filter(_is_listed, names)) if self._is_brief else None)
 
     def records(self, kind: type[R], segment: Segment | None = None) -> list[R]:
         """Return the records of one kind that were read and that no resume has abandoned."""
@@ -112,12 +115,18 @@ class Overview:
     @property
     def iteration(self) -> int | None:
         """The latest iteration of training. A final evaluation sits one later, and does not count."""
-        names = [self.loss] if self.loss else self.series
-        return max((self.series[name][-1][0] for name in names), default=None)
+        if loss := self.loss:
+            return self.series[loss][-1][0]
+        return max((record.iteration for record in self.records(Scalars)), default=None)
 
     @property
     def max_iteration(self) -> int | None:
         return next((each.start.max_iteration for each in reversed(self.trainings)), None)
+
+    def values_at(self, iteration: int) -> dict[str, float]:
+        """Return the scalars at the iteration of an evaluation."""
+        records = (record for record in self.records(Scalars) if record.iteration == iteration)
+        return {name: value for record in records for name, value in record.values.items()}
 
     def has_table(self, name: str) -> bool:
         return name in self._tables
@@ -161,6 +170,10 @@ class Overview:
                     passed.append((offset, line))
         yield from passed
         self._offsets[segment.number] = offset
+
+
+def _is_listed(series: str) -> bool:
+    return is_headline(series) or "loss" in series
 
 
 def findings_in(texts: Iterable[Text]) -> list[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """Scalars as series of points, and the points by which a series is judged."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from .records import Scalars
 
@@ -9,12 +9,12 @@ Point = tuple[int, float]  # An iteration and its value.
 Points = list[Point]
 
 
-def as_series(records: Iterable[Scalars]) -> dict[str, Points]:
-    """Return each name's points in the order of their iterations."""
+def as_series(records: Iterable[Scalars], names: Set[str] | None = None) -> dict[str, Points]:
+    """Return the points of these names, or of all, in the order of their iterations."""
     series: dict[str, dict[int, float]] = {}
     for record in records:
-        for name, value in record.values.items():
-            series.setdefault(name, {})[record.iteration] = value
+        for name in record.values if names is None else filter(names.__contains__, record.values):
+            series.setdefault(name, {})[record.iteration] = record.values[name]
     return {name: sorted(points.items()) for name, points in series.items()}
 
 

@@ -3,6 +3,7 @@ import io
 import json
 import math
 import shutil
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -105,6 +106,16 @@ def test_without_matches_there_is_a_difference_but_no_interval(evaluate, in_proc
         "low": None,
         "high": None,
     }
+
+
+def test_a_checkpoints_evaluation_gives_the_final_one_its_matches(evaluate):
+    runs = evaluate("one", {9: {3}}), evaluate("other", {9: set(), 10: set()})
+    (final,) = Path("other").rglob("0000010.npz")
+    final.unlink()
+    assert only_difference(*runs)["high"] > 0
+    worse = evaluate("worse", {9: set(), 10: {5}})
+    next(Path(worse).rglob("0000010.npz")).unlink()
+    assert "matches of iteration 9, but not of 10" in only_difference(runs[0], worse)["verdict"]
 
 
 def test_other_images_and_too_few_get_no_interval(evaluate):

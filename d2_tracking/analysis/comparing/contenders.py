@@ -10,6 +10,7 @@ from ...journal.folder import RunFolder
 from ...journal.overview import Overview
 from ...journal.run import Run, folder_of
 from ...journal.series import Point, best
+from ..redacted_config import is_same_value
 
 At = Literal["last", "best"]
 
@@ -66,7 +67,8 @@ def differing_keys(runs: Sequence[Contender]) -> dict[str, list[Any]]:
     return {
         key: [config.get(key) for config in configs]
         for key in sorted({key for config in known for key in config})
-        if not _OWN_TO_EACH_RUN.fullmatch(key) and any(each.get(key) != known[0].get(key) for each in known)
+        if not _OWN_TO_EACH_RUN.fullmatch(key)
+        if not all(is_same_value(key, each.get(key), known[0].get(key)) for each in known)
     }
 
 

@@ -19,6 +19,7 @@ from .contenders import Contender
 # It is given a title, and yields the function that is told how many more resamples are done.
 ProgressBar = Callable[[str], AbstractContextManager[Callable[[int], None]]]
 _FEWEST_IMAGES = 10
+_SAME_AP = 0.01  # On a GPU, two evaluations of the same weights differ in the last digits.
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,9 @@ def _kept(run: Contender, evaluation: Evaluation) -> Matches:
             f"{run.label} kept no matches. The evaluation report keeps them, and an imported run has none. "
             "Evaluate its checkpoint under `d2-tracking run` to add them"
         )
-    if kept.iteration != iteration:
+    # detectron2 stamps the final evaluation one iteration after the checkpoint that gives the same result.
+    is_repeated = abs(kept.iteration - iteration) == 1 and abs(kept.AP - value) < _SAME_AP
+    if kept.iteration != iteration and not is_repeated:
         raise _NoInterval(f"{run.label} has matches of iteration {kept.iteration}, but not of {iteration}")
     return kept
 
