@@ -24,7 +24,7 @@ def test_a_torn_last_line_waits(capsys):
     out = live().start().write(19)
     out.append("metrics.json", '{"iteration": 39, "total_loss": 1.')
     assert list(losses(*out.imported())) == [19]
-    assert "the last line of metrics.json is unfinished, and waits" in capsys.readouterr().out
+    assert "the last line of metrics.json has no newline yet, and waits" in capsys.readouterr().out
     out.append("metrics.json", "25}\n")
     assert out.imported()[0].metrics()["total_loss"][-1] == (39, 1.25) and not out.records("dropped")
 
@@ -42,7 +42,7 @@ def test_damaged_lines_are_counted_once_and_cost_nothing_else(capsys):
     assert (losses(run), run.metrics()["lr"]) == ({19: 1, 59: 2}, [(29, 0.5)])
     assert [start.iteration for start in out.records("start")] == [0, 40]
     assert sum(each.counts["damaged lines in metrics.json"] for each in out.records("dropped")) == 4
-    assert "4 damaged lines in metrics.json" in capsys.readouterr().out
+    assert "4 damaged lines in metrics.json, from line 2 on" in capsys.readouterr().out
 
 
 def test_files_that_windows_has_saved_give_the_same_run():
@@ -58,6 +58,13 @@ def test_files_that_windows_has_saved_give_the_same_run():
         clean.config,
         repr(clean.metrics()),
     )
+
+
+def test_lines_that_end_in_carriage_returns_alone_are_named(capsys):
+    out = Output().start().finish()
+    Path("out/log.txt").write_bytes(Path("out/log.txt").read_bytes().replace(b"\n", b"\r"))
+    out.imported()
+    assert "log.txt is left out: its lines end in carriage returns" in capsys.readouterr().out
 
 
 def test_files_in_another_encoding_are_named(capsys):

@@ -83,17 +83,13 @@ class _DirectoryImport:
     def finish(self) -> bool:
         """Deliver the rest and report. Return whether every tracker has everything."""
         importer = self._importer
+        self._tell_of_unread_lines()
         if not (importer.runs or importer.tracked):
             raise FileNotFoundError(self._why_nothing())
         if importer.tracked:
             self._say(
                 "the rest is tracked already." if importer.runs else "tracked already; nothing to import."
             )
-        for file in (importer.files.log.file, importer.files.metrics.file):
-            if file.tail.strip() and importer.runs:
-                self._say(f"the last line of {file.path.name} is unfinished, and waits.")
-        if damaged := sum(attempt.damaged_rows for attempt in importer.files.attempts):
-            self._say(f"{damaged} damaged {'line' if damaged == 1 else 'lines'} in {JOB_METRICS}.")
         while not all(each.finished for each in self._supervisors) and not self._running():
             self._check_uploaders()
             time.sleep(0.05)
@@ -104,6 +100,20 @@ class _DirectoryImport:
     def close(self) -> None:
         self._end_uploaders()
         self._importer.close()
+
+    def _tell_of_unread_lines(self) -> None:
+        files = self._importer.files
+        for file in (files.log.file, files.metrics.file):
+            if b"\r" in file.tail.strip() and not file.offset:
+                self._say(
+                    f"{file.path.name} is left out: its lines end in carriage returns, not in newlines."
+                )
+            elif file.tail.strip():
+                self._say(f"the last line of {file.path.name} has no newline yet, and waits.")
+        if count := sum(attempt.damaged_rows for attempt in files.attempts):
+            lines = "line" if count == 1 else "lines"
+            first = files.metrics.first_damaged or files.metrics.file.line_number + 1
+            self._say(f"{count} damaged {lines} in {JOB_METRICS}, from line {first} on: not JSON of numbers.")
 
     def _running(self) -> list[RunFolder]:
         return [run for run in self._importer.runs if run.standing().status == "running"]

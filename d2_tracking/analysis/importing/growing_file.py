@@ -14,6 +14,7 @@ class GrowingFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.offset = 0  # Where the next line begins.
+        self.line_number = 0  # Of the last line that was read.
         self.modified = 0.0
         self.tail = b""  # A last line that has no newline yet.
         self._beginning = b""
@@ -31,6 +32,7 @@ class GrowingFile:
                     break
                 self._beginning = self._beginning or line
                 self.offset += len(line)
+                self.line_number += 1
                 yield self.offset - len(line), line
         self.modified = self.path.stat().st_mtime
 

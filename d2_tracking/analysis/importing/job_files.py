@@ -53,7 +53,7 @@ class JobFiles:
         }
         lines = self.metrics.read()
         self.log.read()
-        if self.metrics.has_damage and not self.metrics.has_rows:
+        if self.metrics.first_damaged and not self.metrics.has_rows:
             raise ValueError(
                 f"{self.metrics.file.path} is not as detectron2 writes it: "
                 'on each line one JSON object with an "iteration", in UTF-8.'

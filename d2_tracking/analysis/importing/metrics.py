@@ -26,13 +26,18 @@ class Line(NamedTuple):
 class MetricsReader:
     def __init__(self, path: Path) -> None:
         self.file = GrowingFile(path)
-        self.has_rows = self.has_damage = False
+        self.has_rows = False
+        self.first_damaged = 0  # A line's number.
         self._latest: dict[str, int] = {}  # Each series' iteration, since iterations last went back.
         self._elapsed = 0.0
 
     def read(self) -> list[Line]:
         """Return the new lines."""
-        found = [self._line(offset, data) for offset, data in self.file.new_lines() if to_text(data).strip()]
+        found = []
+        for offset, data in self.file.new_lines():
+            if to_text(data).strip():
+                found.append(self._line(offset, data))
+                self.first_damaged = self.first_damaged or found[-1].is_damaged * self.file.line_number
         if _parse(self.file.tail):  # No whole object is the beginning of another.
             found.append(self._line(self.file.offset, self.file.tail))
             self.file.take_tail()
@@ -50,7 +55,6 @@ class MetricsReader:
         # A resumed job appends its first row to whatever a killed one has left of its last.
         skipped = 0 if (parsed := _parse(data)) else max(0, data.rfind(b'{"'))
         if not (parsed := parsed or _parse(data[skipped:])):
-            self.has_damage = True
             return Line(None, is_damaged=True)
         iteration, values, is_whole = parsed
         self.has_rows = True
