@@ -18,6 +18,7 @@ from .samples import Sample, as_array, instances_of, name_of, printable, samples
 _SIDE, _HEADER, _GAP = 400, 40, 6
 _COLUMNS, _MOST_SAMPLES = 4, 8
 _MOST_INSTANCES, _MOST_LABELS = 500, 50
+_FARTHEST = 10_000  # In pixels. On a polygon that reaches far beyond, Pillow stalls every thread or crashes.
 
 
 def draw_batch(batch: Batch, classes: Sequence[str], may_use_device: bool) -> Image.Image | None:
@@ -90,7 +91,8 @@ class _Painter:
             colour = MISTAKE if place in flaws.instances else class_colour(label)
             if isinstance(masks, PolygonMasks):
                 for polygon in (each for each in masks.polygons[place] if np.isfinite(each).all()):
-                    draw.polygon((polygon * scale).tolist(), outline=colour)
+                    near = polygon.clip(-_FARTHEST / scale, _FARTHEST / scale)
+                    draw.polygon((near * scale).tolist(), outline=colour)
             elif bitmaps is not None and bitmaps.ndim == 3 and number < _MOST_LABELS:
                 image.paste(
                     colour, mask=Image.fromarray((bitmaps[place] > 0) * np.uint8(90)).resize(image.size)

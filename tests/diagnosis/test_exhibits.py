@@ -121,6 +121,19 @@ def test_every_kind_of_label_and_image_shows_and_is_no_flaw(change):
     assert not Inspector(Detector(), True).flaws_of(changed).texts
 
 
+@pytest.mark.parametrize("far", [3e8, 1e30, 1e308])
+def test_a_huge_polygon_is_drawn_as_far_as_the_picture_goes(start, far):
+    def outlined(reach):
+        changed = sample("a")
+        changed["instances"].gt_masks = PolygonMasks([[[1, 2, reach, 2, reach, reach, -reach, reach]]] * 2)
+        return drawn(changed).tobytes()
+
+    def job(gate):  # Pillow can crash on such a polygon, so this has a process of its own.
+        assert outlined(far) == outlined(1e4) != drawn(sample("a")).tobytes()
+
+    start.function(job).wait(seconds=30)
+
+
 def test_a_segmentation_label_out_of_range_is_a_flaw_unless_it_is_the_ignored_one():
     model, head = torch.nn.Module(), torch.nn.Module()
     model.sem_seg_head, head.predictor, head.ignore_value = head, torch.nn.Conv2d(1, 4, 1), 255
