@@ -151,3 +151,10 @@ def test_watch_redraws_a_terminal_and_ctrl_c_leaves_the_last_screen(run):
     wait_for(lambda: shows(b"") and b"420 of 1,000" in seen.partition(b"\x1b[?1049l")[2])
     os.close(ours)
     assert job.returncode == 130 and b"Traceback" not in seen
+
+
+def test_watch_waits_for_a_job_that_has_not_begun(tmp_path, start):
+    job = start.script("-m", "d2_tracking", "show", tmp_path / "queued", "--watch")
+    job.wait_for_output("Waiting for a run in")
+    Written(tmp_path / "queued").put("total_loss", {19: 1.0}).end()
+    assert "queued  completed" in job.wait().stdout
