@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..journal.overview import Overview
 from ..journal.records import Cell, per_class_table
+from .redacted_config import datasets_in
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Evaluation:
 
 def evaluations_of(run: Overview) -> list[Evaluation]:
     """Return one for each headline series. The series of a run's only test set do not name it."""
-    known = run.folder.test_sets() or _configured_test_sets(run)
+    known = run.folder.test_sets() or datasets_in(run.config, "test")
     only = known[0] if len(known) == 1 else None
     found = []
     for series in run.headlines:
@@ -61,9 +62,3 @@ def evaluations_of(run: Overview) -> list[Evaluation]:
         dataset = next(named, stem.partition("/")[0] if is_other else only)
         found.append(Evaluation(run, series, dataset, stem.removeprefix(f"{dataset}/")))
     return found
-
-
-def _configured_test_sets(run: Overview) -> list[str]:
-    config = run.config
-    names = config.get("DATASETS.TEST", config.get("dataloader.test.dataset.names")) or []
-    return [str(name) for name in (names if isinstance(names, list) else [names])]

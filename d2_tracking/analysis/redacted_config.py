@@ -53,9 +53,13 @@ class RedactedConfig:
 
     def datasets(self, split: str) -> list[str]:
         """Return the names of the "train" or "test" data sets."""
-        lazy = self.parameters.get(f"dataloader.{split}.dataset.names")
-        names = self.parameters.get(f"DATASETS.{split.upper()}", lazy) or []
-        return [str(name) for name in (names if isinstance(names, list) else [names])]
+        return datasets_in(self.parameters, split)
+
+
+def datasets_in(parameters: Mapping[str, Any], split: str) -> list[str]:
+    lazy = parameters.get(f"dataloader.{split}.dataset.names")
+    names = parameters.get(f"DATASETS.{split.upper()}", lazy) or []
+    return [str(name) for name in (names if isinstance(names, list) else [names])]
 
 
 def differences_in_testing(own: Mapping[str, Any], other: Mapping[str, Any], is_tta: bool) -> str:

@@ -13,7 +13,7 @@ from ..backends.base import Receipt, Refused, Target
 from ..journal.fingerprint import fingerprint
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress, progress_path
-from ..journal.records import Checkpoint, Entry, File
+from ..journal.records import Checkpoint, Entry, File, Image
 from ..journal.redaction import Redactor
 from .headline import with_summary
 from .lane import LANES, Lane
@@ -169,7 +169,7 @@ class Delivery:
         if not file.is_file():
             raise Refused(f"{record.kind} file removed before its upload")
         self.progress.settled = False
-        transfer = Transfer(file, file.name if is_checkpoint else f"the image {record.name!r}")
+        transfer = Transfer(file, f"the image {record.name!r}" if isinstance(record, Image) else file.name)
         if isinstance(record, Checkpoint) and fingerprint(file) != record.fingerprint:
             raise Refused("checkpoint replaced by a later save before its upload")
         self.transfers[lane], self.failed_uploads[lane] = transfer, transfer.name

@@ -1,4 +1,4 @@
-"""Finding a run's checkpoints on disk, with their results."""
+"""Which checkpoints matter, and finding a run's own on disk with their results."""
 
 import glob
 import math
@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from .finding import directory_of
@@ -14,6 +14,22 @@ from .fingerprint import fingerprint
 from .folder import Save
 from .overview import Overview
 from .records import Checkpoint
+
+MOST_METRICS = 100  # Of one checkpoint's record.
+
+
+def is_final(file: PurePath) -> bool:
+    return file.stem.endswith("_final")
+
+
+def is_offered(file: Path, policy: str) -> bool:
+    """Return whether the option `checkpoints` asks for this file to be uploaded."""
+    return policy == "all" or (policy == "best" and ("best" in file.stem or is_final(file)))
+
+
+def overall(results: dict[str, float]) -> dict[str, float]:
+    """Return the finite results without those of single classes, which a hyphen marks."""
+    return {n: v for n, v in results.items() if "-" not in n.rpartition("/")[2] and math.isfinite(v)}
 
 
 def existing_checkpoints(run: Overview) -> list[dict[str, Any]]:
@@ -26,7 +42,7 @@ def existing_checkpoints(run: Overview) -> list[dict[str, Any]]:
         known = save.fingerprint or (offers[0].fingerprint if offers else "")
         places = _places(save, directory, [run.folder.path / each.path for each in offers])
         if path := next((place for place in places if _holds(place, known)), None):
-            metrics = (offers[0].metrics if offers else {}) or _results(run, save, name)
+            metrics = (offers[0].metrics if offers else {}) or _results(run, save, path)
             found.append(
                 {"name": path.stem, "path": str(path), "iteration": save.iteration, "metrics": metrics}
             )
@@ -56,20 +72,13 @@ def _fingerprint(path: Path, size: int, changed: int) -> str:
     return fingerprint(path)
 
 
-def _results(run: Overview, save: Save, name: str) -> dict[str, float]:
+def _results(run: Overview, save: Save, path: Path) -> dict[str, float]:
     """Return the evaluations at a checkpoint's iteration, unless a resume has trained that one anew."""
     starts = (segment.start for segment in run.trainings if segment.start.time > save.time)
     if any(start.rewind is not None and start.rewind <= save.iteration for start in starts):
         return {}
     # The final evaluation is stamped one iteration later.
-    is_final = name.endswith("_final") or save.iteration + 1 == run.max_iteration
-    iterations = (save.iteration, save.iteration + is_final)
+    is_last = is_final(path) or save.iteration + 1 == run.max_iteration
+    values = run.values_at(save.iteration) | (run.values_at(save.iteration + 1) if is_last else {})
     tasks = {series.rpartition("/")[0] for series in run.headlines}
-    return {
-        series: value
-        for series, points in run.series.items()
-        # A hyphen marks a per-class result.
-        if series.rpartition("/")[0] in tasks and "-" not in series.rpartition("/")[2]
-        for iteration, value in points
-        if iteration in iterations and math.isfinite(value)
-    }
+    return overall({name: value for name, value in values.items() if name.rpartition("/")[0] in tasks})

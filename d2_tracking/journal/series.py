@@ -5,6 +5,8 @@ from collections.abc import Iterable, Set
 
 from .records import Scalars
 
+THROUGHPUT = "throughput/images_per_second"
+
 Point = tuple[int, float]  # An iteration and its value.
 Points = list[Point]
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..journal.checkpoints import MOST_METRICS, is_final, overall
 from ..journal.folder import Save
 from ..journal.records import Checkpoint, is_headline
 from .description import Description
 from .names import Values
 
-_MOST_METRICS = 100
 _MOST_ITERATIONS = 50
 
 
@@ -39,9 +39,7 @@ class Checkpoints:
         self._scores.clear()
 
     def evaluated(self, iteration: int, values: Values, weights: str = "", is_plain: bool = False) -> None:
-        # A hyphen marks a per-class result.
-        values = {name: value for name, value in values.items() if "-" not in name.rpartition("/")[2]}
-        values = {name: value for name, value in values.items() if math.isfinite(value)}
+        values = overall(values)
         values.pop("eta_seconds", None)
         if values:
             self._scores.setdefault(iteration, []).append(_Scores(values, weights, is_plain))
@@ -60,7 +58,7 @@ class Checkpoints:
             tested = {name.rpartition("/")[0].rpartition("/")[0] for name in filter(is_headline, metrics)}
             count = max(len(tested), sum(each.is_plain for each in scores))
             expected = len(config.datasets("test")) if config else 1
-            if _is_final(file) and (keep_final or now < math.inf):
+            if is_final(file) and (keep_final or now < math.inf):
                 is_ready = (
                     count >= expected if keep_final else save.iteration < now and count >= max(1, expected)
                 )
@@ -75,12 +73,12 @@ class Checkpoints:
                     fingerprint=save.fingerprint,
                     config=config.text if config else "",
                     classes=description.classes,
-                    metrics=dict(list(metrics.items())[:_MOST_METRICS]),
+                    metrics=dict(list(metrics.items())[:MOST_METRICS]),
                 )
 
     def _scores_of(self, file: Path, save: Save) -> list[_Scores]:
         # The final evaluation is stamped one iteration later.
-        later = self._scores.get(save.iteration + 1, []) if _is_final(file) else []
+        later = self._scores.get(save.iteration + 1, []) if is_final(file) else []
         return self._scores.get(save.iteration, []) + later
 
 
@@ -94,11 +92,3 @@ def _metrics(save: Save, scores: list[_Scores]) -> Values:
         for n in each.values
     }
     return {name: value for each in scores for name, value in each.values.items() if name not in left_out}
-
-
-def is_offered(file: Path, policy: str) -> bool:
-    return policy == "all" or (policy == "best" and ("best" in file.stem or _is_final(file)))
-
-
-def _is_final(file: Path) -> bool:
-    return file.stem.endswith("_final")

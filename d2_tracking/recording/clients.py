@@ -12,9 +12,9 @@ from detectron2.utils.events import EventWriter
 
 from ..compat import configs, storages
 from ..compat.configs import Config
+from ..journal.place import Place
 from ..journal.records import TrackerSettings
 from .options import Options, merge_options
-from .place import Place
 
 Source: TypeAlias = TrainerBase | Config | str | os.PathLike[str]
 

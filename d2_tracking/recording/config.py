@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from contextlib import suppress
 
-from ..analysis.redacted_config import RedactedConfig, differences_in_testing, flatten
+from ..analysis.redacted_config import RedactedConfig, flatten
 from ..compat import configs
 from ..journal.records import Cell, Config, Record, Table
 from ..journal.redaction import Redactor
 
-__all__ = ["ConfigSnapshot", "differences_in_testing", "flatten"]
+__all__ = ["ConfigSnapshot", "flatten"]
 
 
 class ConfigSnapshot(RedactedConfig):

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from difflib import get_close_matches
 from typing import Any
 
+from ..analysis.redacted_config import flatten
 from ..compat import config_edits, configs
 from ..compat.configs import Config
 from ..journal.redaction import Redactor
 from ..plumbing.literals import from_text, to_text
-from .config import flatten
 
 _PLACEHOLDER = re.compile(r"<[A-Za-z_][\w.]*>")  # See `configs.plain`.
 

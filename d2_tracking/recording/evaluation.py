@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
+from ..analysis.redacted_config import flatten
 from ..compat.configs import Config
 from ..compat.models import Model
-from .config import flatten
 from .names import Name, Values, validation_series
 
 if TYPE_CHECKING:

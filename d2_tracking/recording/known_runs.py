@@ -10,10 +10,10 @@ from ..compat import configs
 from ..compat.configs import Config
 from ..compat.models import Model
 from ..journal.folder import RunFolder, Save
+from ..journal.place import Place
 from ..observe.events import CheckpointLoaded
 from .adoption import Adoption
 from .clients import Clients
-from .place import Place
 from .placement import Placement, Provenance
 from .results import AccountedFor, Results
 from .resuming import interrupted_attempt

@@ -13,8 +13,8 @@ from ..compat import models
 from ..compat.models import Model
 from ..journal.fingerprint import fingerprint
 from ..journal.folder import DEFAULT_JOURNAL, RunFolder, Save
+from ..journal.place import Place
 from ..observe.events import CheckpointLoaded
-from .place import Place
 from .weights import Weights
 
 

@@ -5,10 +5,10 @@ from itertools import takewhile
 from pathlib import Path
 
 from ..journal.folder import DEFAULT_JOURNAL, RunFolder, Save, horizons_of, is_abandoned
+from ..journal.place import Place
 from ..journal.records import Checkpoint, Event, Origin
 from ..plumbing.messages import logger, warn_once
 from ..ranks import cluster
-from .place import Place
 
 
 def interrupted_attempt(place: Place) -> RunFolder | None:

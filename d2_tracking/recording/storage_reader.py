@@ -10,12 +10,12 @@ from detectron2.utils.events import EventStorage
 
 from ..compat import storages
 from ..journal.records import Scalars, is_headline
+from ..journal.series import THROUGHPUT
 from . import limits, media
 from .image_store import Picture
 from .scalars import ScalarReader
 from .tracked_run import TrackedRun
 
-THROUGHPUT = "throughput/images_per_second"
 _OF_TRAINING = re.compile(r"lr|.*loss.*", re.IGNORECASE)
 _OF_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(loss)?(?![a-z])", re.IGNORECASE)
 # detectron2's models put these whenever they compute a loss.

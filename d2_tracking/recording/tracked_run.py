@@ -8,17 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..analysis.redacted_config import differences_in_testing
 from ..compat.configs import Config
 from ..delivery.boundary import contain
 from ..journal import process, records
+from ..journal.checkpoints import is_offered
 from ..journal.fingerprint import fingerprint
 from ..journal.folder import RunFolder, Save
 from ..journal.records import End, Event, Record, Scalars, Start, TrackerSettings
 from ..journal.redaction import Redactor
 from ..plumbing.messages import warn_once
 from .adoption import Adoption, warn_of_risks
-from .checkpoints import Checkpoints, is_offered
-from .config import ConfigSnapshot, differences_in_testing
+from .checkpoints import Checkpoints
+from .config import ConfigSnapshot
 from .console import Console
 from .description import Description
 from .legend import Legend

@@ -15,9 +15,10 @@ from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 from detectron2.utils.events import EventStorage, JSONWriter
 
 from d2_tracking import Run, TensorBoardWriter, TrackingEvaluator, track
+from d2_tracking.analysis.redacted_config import differences_in_testing
 from d2_tracking.journal import records
 from d2_tracking.journal.redaction import Redactor
-from d2_tracking.recording.config import ConfigSnapshot, differences_in_testing
+from d2_tracking.recording.config import ConfigSnapshot
 from d2_tracking.recording.names import Name, names_in
 from tests.reports import scenes
 from tests.support.in_process import new_process

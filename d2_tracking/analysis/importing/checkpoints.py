@@ -6,13 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from ...journal.checkpoints import MOST_METRICS, is_final, overall
 from ...journal.records import is_headline
 from .attempts import Attempt, LoggedSave, Values, numbered_iteration
 from .growing_file import to_text
 from .history import History
 from .job_files import JobFiles
-
-_MOST_METRICS = 100
 
 
 @dataclass(frozen=True)
@@ -22,26 +21,18 @@ class SavedFile:
     iteration: int
     time: float
 
-    @property
-    def is_final(self) -> bool:
-        return self.path.stem.endswith("_final")
-
-    def is_offered(self, policy: str) -> bool:
-        return policy == "all" or (policy == "best" and (self.is_final or "best" in self.path.stem))
-
     def metrics(self, history: History) -> Values:
         """Return its results, but for those of single classes. The final ones are stamped one step later."""
         scores = history.scores_at(self.iteration) | (
-            history.scores_at(self.iteration + 1) if self.is_final else {}
+            history.scores_at(self.iteration + 1) if is_final(self.path) else {}
         )
-        kept = [(n, v) for n, v in scores.items() if "-" not in n.rpartition("/")[2] and math.isfinite(v)]
-        return dict(kept[:_MOST_METRICS])
+        return dict(list(overall(scores).items())[:MOST_METRICS])
 
 
 def iteration_of(attempt: Attempt, save: LoggedSave) -> int:
     if (numbered := numbered_iteration(save.path.name)) is not None:
         return numbered
-    if save.path.stem.endswith("_final"):
+    if is_final(save.path):
         return attempt.max_iteration - 1 if attempt.max_iteration else attempt.iteration
     return attempt.iteration_at(save.position)
 
@@ -68,7 +59,7 @@ def unlogged_files(
         return
     for path in sorted(files.directory.glob("*.pth")):
         iteration = numbered_iteration(path.name)
-        if path.stem.endswith("_final") and is_complete:
+        if is_final(path) and is_complete:
             iteration = attempt.max_iteration - 1 if attempt.max_iteration else attempt.iteration
         elif iteration is None and "best" in path.stem:
             iteration = _best_iteration(history)

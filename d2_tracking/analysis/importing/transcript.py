@@ -6,10 +6,12 @@ import re
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+from ...journal.checkpoints import is_offered
 from ...journal.fingerprint import fingerprint
 from ...journal.folder import Save
 from ...journal.records import Checkpoint, Config, Dropped, End, Log, Origin, Record, Scalars
 from ...journal.segment import JOB_METRICS
+from ...journal.series import THROUGHPUT
 from . import checkpoints
 from .attempts import Attempt, LoggedResult, Position, Setup
 from .checkpoints import SavedFile
@@ -20,7 +22,6 @@ from .log import header_of, printed_values
 from .writing import AttemptWriter
 
 DAMAGED = f"damaged lines in {JOB_METRICS}"
-_THROUGHPUT = "throughput/images_per_second"
 _LOG_RECORD_LENGTH = 50_000
 _VERSIONS = {"Python": "python", "PyTorch": "torch", "detectron2": "detectron2"}
 
@@ -113,7 +114,7 @@ class Transcript:
         batch = attempt.scaled_batch or (attempt.config and attempt.config.images_per_step)
         for row, values in self._files.metrics.values(rows):
             if batch and values.get("time", 0) > 0:
-                values.setdefault(_THROUGHPUT, batch / values["time"])
+                values.setdefault(THROUGHPUT, batch / values["time"])
             if values:
                 yield Scalars(
                     time=self._files.time_of_row(attempt, row), iteration=row.iteration, values=values
@@ -157,7 +158,7 @@ class Transcript:
             content = fingerprint(file.path)
             if noted.get(file.name) != content:
                 writer.note_saved(Save(file.name, file.time, file.iteration, fingerprint=content))
-            if file.is_offered(self._policy):
+            if is_offered(file.path, self._policy):
                 yield Checkpoint(
                     time=file.time,
                     iteration=file.iteration,

@@ -55,7 +55,7 @@ def source_tags(origin: Origin, existing: Mapping[str, str]) -> list[RunTag]:
     """They describe how the run began: neither a user's own nor the first attempt's are replaced."""
     tags = {
         "mlflow.source.name": origin.script,
-        "mlflow.source.type": "LOCAL" if origin.script else "NOTEBOOK",
+        "mlflow.source.type": "LOCAL" if origin.script else "NOTEBOOK" if origin.python else "UNKNOWN",
         "mlflow.source.git.repoURL": origin.repository,
         "mlflow.source.git.branch": origin.branch,
         "mlflow.source.git.commit": origin.commit,
@@ -69,7 +69,7 @@ def environment_tags(origin: Origin) -> dict[str, str]:
 
 
 def command_line(origin: Origin) -> str:
-    return shlex.join(filter(None, [origin.python, *origin.wrapper])) + " " + shlex.join(origin.command)
+    return shlex.join([*filter(None, [origin.python, *origin.wrapper]), *origin.command])
 
 
 def split(items: list[Any], most: int) -> Iterator[list[Any]]:
