@@ -1,11 +1,9 @@
 """Moving labels along with an image that is turned or resized."""
 
-from typing import Any
-
 from PIL import Image
 
 from .headers import Header, Size
-from .objects import Entry
+from .objects import Entry, compressed
 
 # Each EXIF orientation is these flips of the stored pixels, and from 5 on an exchange of x and y after them.
 _FLIPS_X, _FLIPS_Y = (2, 3, 7, 8), (3, 4, 6, 7)
@@ -48,9 +46,3 @@ def move_rle(mask: Entry, size: Size, orientation: int = 1) -> Entry:
     picture = Image.fromarray(pixels.T if orientation >= 5 else pixels)
     encoded = masks.encode(np.asfortranarray(picture.resize(size, Image.Resampling.NEAREST)))
     return {"size": [size[1], size[0]], "counts": encoded["counts"].decode()}
-
-
-def compressed(mask: Entry) -> Any:
-    from pycocotools import mask as masks
-
-    return masks.frPyObjects(mask, *mask["size"]) if isinstance(mask["counts"], list) else mask

@@ -85,6 +85,20 @@ def make_uniform(annotations: list[Entry], warn: Warn) -> bool:
     return changed
 
 
+def as_rle(mask: Any, height: int, width: int) -> Any:
+    """Return polygons or an RLE mask in the compressed form that pycocotools computes with."""
+    from pycocotools import mask as masks  # It imports NumPy, and the script may yet set OMP_NUM_THREADS.
+
+    return masks.merge(masks.frPyObjects(mask, height, width)) if isinstance(mask, list) else compressed(mask)
+
+
+def compressed(mask: Entry) -> Any:
+    """Return an RLE mask with its counts as text, also if they are given as a list."""
+    from pycocotools import mask as masks
+
+    return masks.frPyObjects(mask, *mask["size"]) if isinstance(mask["counts"], list) else mask
+
+
 def _repair(annotation: Entry, image: Entry) -> bool:
     changed = False
     if mask := annotation.get("segmentation"):
@@ -131,8 +145,5 @@ def _polygons(mask: list[Any]) -> list[list[float]]:
 def _measure(mask: Any, image: Entry) -> tuple[list[float], float]:
     from pycocotools import mask as masks
 
-    if isinstance(mask, list):
-        mask = masks.merge(masks.frPyObjects(mask, image["height"], image["width"]))
-    elif isinstance(mask["counts"], list):
-        mask = masks.frPyObjects(mask, *mask["size"])
+    mask = as_rle(mask, image["height"], image["width"])
     return masks.toBbox(mask).tolist(), float(masks.area(mask))

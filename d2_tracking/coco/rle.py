@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .headers import Size
-from .moving import compressed, move_rle
-from .objects import Entry, Warn, number, update
+from .moving import move_rle
+from .objects import Entry, Warn, compressed, number, update
 from .sizes import Picture, have_one_shape
 
 _LEAST_IOU = 0.7  # Between an object's box and that of its mask, for a reading of the mask to be believed.

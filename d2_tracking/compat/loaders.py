@@ -12,9 +12,16 @@ from .patches import Around, wrapped
 
 def innermost_dataset(loader: Any) -> Any:
     """Return the records under the loader's layers of batching, sampling and mapping."""
-    while (inner := getattr(loader, "dataset", getattr(loader, "_dataset", None))) is not None:
+    while (inner := _layer_below(loader)) is not None:
         loader = inner
     return loader
+
+
+def mapped(loader: Any) -> tuple[Any, Callable[[Any], Any]] | None:
+    """Return a loader's records and their mapper, or None if it has no `MapDataset`."""
+    while loader is not None and not hasattr(loader, "_map_func"):
+        loader = _layer_below(loader)
+    return None if loader is None else (loader._dataset, getattr(loader._map_func, "_obj", loader._map_func))
 
 
 def around_fetching(around: Around) -> AbstractContextManager[None]:
@@ -40,3 +47,7 @@ def starting_workers_with(start: Callable[..., None]) -> AbstractContextManager[
             loader.worker_init_fn = own
 
     return wrapped(dataloader._MultiProcessingDataLoaderIter, "__init__", construct)
+
+
+def _layer_below(loader: Any) -> Any:
+    return getattr(loader, "dataset", getattr(loader, "_dataset", None))

@@ -107,12 +107,21 @@ def takes_rgb(model: Module) -> bool:
 
 def held_by(things: Iterable[object], depth: int = 0) -> list[Module]:
     """Return the models among these things, and among their attributes down to this depth."""
+    return search(things, lambda thing: issubclass(type(thing), Module), depth)
+
+
+def search(things: Iterable[object], is_wanted: Callable[[object], bool], depth: int) -> list[Any]:
+    """Return those that are wanted among these things, and among their attributes down to this depth.
+
+    Models, classes and Python modules are not looked into. The search goes by type, and past `__getattr__`,
+    so that no lazy object wakes. `is_wanted` must do the same.
+    """
     found = []
     for thing in things:
-        # By type, and past `__getattr__`, so that no lazy object wakes.
-        if issubclass(type(thing), Module):
+        if is_wanted(thing):
             found.append(thing)
-        elif depth and not issubclass(type(thing), type | ModuleType):
+        elif depth and not issubclass(type(thing), type | ModuleType | Module):
             with suppress(AttributeError):
-                found += held_by(list(object.__getattribute__(thing, "__dict__").values()), depth - 1)
-    return list({id(model): model for model in found}.values())
+                attributes = list(object.__getattribute__(thing, "__dict__").values())
+                found += search(attributes, is_wanted, depth - 1)
+    return list({id(each): each for each in found}.values())

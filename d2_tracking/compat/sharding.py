@@ -3,9 +3,8 @@
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from . import distributed, frames
+from .models import search
 from .patches import Original, wrapped
 
 # By name, since they come from several libraries, which need not be installed.
@@ -35,18 +35,9 @@ def sharded_model(models: Iterable[Module]) -> str | None:
     return None
 
 
-def sharded_optimizers(holders: Iterable[object], depth: int = 3) -> list[Optimizer]:
+def sharded_optimizers(holders: Iterable[object]) -> list[Optimizer]:
     """Return those among these things and their attributes, as in a trainer's inner trainer."""
-    found = []
-    for thing in holders:
-        if _class_names(thing) & _SHARDED_OPTIMIZERS:
-            found.append(thing)
-        elif depth and not issubclass(type(thing), type | ModuleType | Module):
-            with suppress(AttributeError):
-                found += sharded_optimizers(
-                    list(object.__getattribute__(thing, "__dict__").values()), depth - 1
-                )
-    return list({id(each): each for each in found}.values())
+    return search(holders, lambda thing: bool(_class_names(thing) & _SHARDED_OPTIMIZERS), depth=3)
 
 
 @contextmanager

@@ -1,9 +1,8 @@
-"""What a forward pass in training mode touches, and the inside of the loaders that feed it."""
+"""What a forward pass in training mode touches."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
 
 import torch
 from detectron2.engine import TrainerBase
@@ -65,10 +64,3 @@ def await_metrics(trainer: TrainerBase | None) -> None:
     executor = getattr(getattr(trainer, "_trainer", trainer), "concurrent_executor", None)
     if executor is not None and not executor._shutdown:
         executor.submit(int).result()
-
-
-def mapped(loader: Any) -> tuple[Any, Callable[[Any], Any]] | None:
-    """Return a loader's records and their mapper."""
-    while loader is not None and not hasattr(loader, "_map_func"):
-        loader = getattr(loader, "dataset", getattr(loader, "_dataset", None))
-    return None if loader is None else (loader._dataset, getattr(loader._map_func, "_obj", loader._map_func))

@@ -1,7 +1,6 @@
 """The thread that sums up a rank's steps, and on rank 0 compares all ranks and reports."""
 
 import json
-import os
 import socket
 import threading
 import time
@@ -10,6 +9,7 @@ from typing import Any
 
 from ..delivery.boundary import contain
 from ..plumbing.messages import logger
+from ..ranks.cluster import usable_cores
 from ..recording.findings import Finding
 from . import pace
 from .outlet import Outlet
@@ -114,5 +114,5 @@ def _decoded(content: list[Any]) -> Said:
 
 
 def _machine() -> Machine:
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    cores = usable_cores()
     return Machine(socket.gethostname(), len(cores), min(cores), None)

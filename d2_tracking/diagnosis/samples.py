@@ -9,6 +9,8 @@ import torch
 from detectron2.structures import Instances
 from numpy.typing import NDArray
 
+from ..recording.media import is_on_host
+
 Sample = Mapping[str, Any]
 Inputs = tuple[Any, ...]  # All that a model was called with.
 
@@ -53,10 +55,6 @@ def instances_of(sample: Sample) -> dict[str, Any]:
 
 def count_of(sample: Sample) -> int | None:
     return next(map(len, instances_of(sample).values()), None)
-
-
-def is_on_host(value: Any) -> bool:
-    return not torch.is_tensor(value) or value.device.type == "cpu"
 
 
 def as_array(value: Any, may_use_device: bool) -> NDArray[Any] | None:

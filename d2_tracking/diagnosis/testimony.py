@@ -9,9 +9,10 @@ from torch.nn import Module
 
 from ..compat import models
 from ..observe.loop import Loop
+from ..recording.media import is_on_host
 from .batches import Batch, RecentBatches
 from .flaws import Inspector
-from .samples import Inputs, count_of, is_on_host, name_of, printable, samples_in, size_of
+from .samples import Inputs, count_of, name_of, printable, samples_in, size_of
 
 _HISTORY = 50
 

@@ -18,6 +18,7 @@ import torch
 from ..compat import processes
 from ..guards.departure import FAILURE_SECONDS, GRACE_SECONDS
 from ..guards.signals import Signals, blocked, is_users, keep_exit_code, on_main_thread, stop_signals
+from ..ranks.cluster import usable_cores
 from ..recording.outcome import Outcome, signal_name
 from . import notebook
 from .rank import Plan, run_spawned
@@ -189,7 +190,7 @@ def _threads_shared_among(ranks: int) -> Iterator[None]:
     if os.environ.keys() & {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} or torch.cuda.is_available():
         yield
         return
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(usable_cores())
     os.environ["OMP_NUM_THREADS"] = str(max(1, min(torch.get_num_threads(), cores) // ranks))
     try:
         yield

@@ -119,6 +119,11 @@ def batch_process() -> int | None:
     return _number("SLURM_TASK_PID") if is_batch else None
 
 
+def usable_cores() -> set[int]:
+    """Return the numbers of the cores that this process may run on, which a scheduler may have limited."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def first_host(nodes: str) -> str:
     """Return the first host of a SLURM list such as "gpu[07-09,12],cpu1"."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]

@@ -8,7 +8,7 @@ from detectron2.data import DatasetMapper, MapDataset, build_detection_test_load
 from detectron2.engine import TrainerBase
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ..compat import validation
+from ..compat import loaders
 from ..compat.configs import Config
 from . import mapper_state, randomness
 
@@ -25,7 +25,7 @@ def test_loaders(trainer: TrainerBase | None, cfg: Config | None) -> dict[str, A
 
 def with_targets(loader: DataLoader, trainer: TrainerBase | None, cfg: Config | None) -> Any:
     """Return a loader of the same images and shards, with training's targets and the test's augmentations."""
-    found = validation.mapped(loader)
+    found = loaders.mapped(loader)
     if found is None or not _is_indexed(loader):
         raise ValueError("the test loader is not one of detectron2's; give ValidationLossHook a data_loader")
     records, test_mapper = found
@@ -40,14 +40,14 @@ def repeatable(loader: DataLoader) -> Any:
     """Return a loader that treats an image alike on every rank, at every validation, leaving no trace."""
     if type(loader) is not DataLoader or not _is_indexed(loader):
         return loader
-    if type(loader.dataset) is MapDataset and (found := validation.mapped(loader)):
+    if type(loader.dataset) is MapDataset and (found := loaders.mapped(loader)):
         mapper = mapper_state.duplicate(found[1])
         return _like(loader, _Seeded(MapDataset(found[0], mapper)))
     return _like(loader, _Seeded(loader.dataset))
 
 
 def _training_mapper(trainer: TrainerBase | None, cfg: Config | None) -> Any:
-    if found := validation.mapped(getattr(trainer, "data_loader", None)):
+    if found := loaders.mapped(getattr(trainer, "data_loader", None)):
         return found[1]
     if isinstance(cfg, CfgNode):
         return DatasetMapper(cfg, is_train=True)
@@ -79,7 +79,7 @@ class _Seeded(Dataset):
 
     def __getitem__(self, index: int) -> Any:
         if self._generators is None:
-            found = validation.mapped(self._dataset)
+            found = loaders.mapped(self._dataset)
             self._generators = mapper_state.generators_of(found[1] if found else self._dataset)
         with randomness.preserved(self._generators):
             randomness.seed(int(index), self._generators)

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 from pycocotools import mask as masks
 
+from ...coco.objects import as_rle
 from ...journal.records import Box
 from ...recording.image_store import Picture
 from ...recording.pens import MISTAKE, Colour, class_colour, draw_label
@@ -83,11 +84,8 @@ def _box(figure: Figure, image: Image.Image, size: tuple[int, int]) -> Box:
 
 
 def _mask(mask: Any, size: tuple[int, int]) -> Image.Image:
-    if isinstance(mask, list):
-        mask = masks.merge(masks.frPyObjects(mask, size[1], size[0]))
-    elif isinstance(mask["counts"], list):
-        mask = masks.frPyObjects(mask, *mask["size"])
-    return Image.fromarray(np.ascontiguousarray(masks.decode(mask)) * np.uint8(120))
+    pixels = masks.decode(as_rle(mask, size[1], size[0]))
+    return Image.fromarray(np.ascontiguousarray(pixels) * np.uint8(120))
 
 
 def _draw_keypoints(draw: Any, figure: Figure, scale: float, size: tuple[int, int]) -> None:
