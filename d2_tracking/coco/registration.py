@@ -22,8 +22,8 @@ _DATASETS = "_D2_TRACKING_COCO"
 _TAKEN = "the name {!r} is taken by another data set. Choose another."
 
 
-class Entry(NamedTuple):
-    """A checked data set. It reaches new processes as JSON."""
+class CheckedDataset(NamedTuple):
+    """A data set that is ready to be registered. It reaches new processes as JSON."""
 
     name: str
     metadata: dict[str, Any]
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
     has_rle: bool
 
 
-def checked(datasets: Sequence[Sequence[str]]) -> list[Entry]:
+def checked(datasets: Sequence[Sequence[str]]) -> list[CheckedDataset]:
     """Check data sets, each a name, a JSON file and an image folder, without importing detectron2."""
     names = [name for name, _, _ in datasets]
     for name, path, _ in datasets:
@@ -43,12 +43,14 @@ def checked(datasets: Sequence[Sequence[str]]) -> list[Entry]:
     files = [CocoFile(path, images) for _, path, images in datasets]
     align_classes(files)
     return [
-        Entry(name, keypoint_metadata(file), _readable_path(file), file.images, has_rle(file.content))
+        CheckedDataset(
+            name, keypoint_metadata(file), _readable_path(file), file.images, has_rle(file.content)
+        )
         for name, file in zip(names, files, strict=True)
     ]
 
 
-def register_everywhere(entries: list[Entry]) -> None:
+def register_everywhere(entries: list[CheckedDataset]) -> None:
     """Raises ValueError before registering any."""
     if not entries:
         return
@@ -70,10 +72,10 @@ def setup_environment() -> None:
 
     if users := os.environ.get(_USERS_MODULE):
         setup_custom_environment(users)
-    _register([Entry(*fields) for fields in json.loads(os.environ.get(_DATASETS, "[]"))])
+    _register([CheckedDataset(*fields) for fields in json.loads(os.environ.get(_DATASETS, "[]"))])
 
 
-def _register(entries: list[Entry]) -> None:
+def _register(entries: list[CheckedDataset]) -> None:
     from detectron2.data.datasets import register_coco_instances
 
     for entry in entries:

@@ -7,12 +7,12 @@ from typing import Any
 from .headers import Size
 from .moving import move_rle
 from .objects import Entry, Warn, compressed, number, update
-from .sizes import Picture, have_one_shape
+from .sizes import SizedImage, have_one_shape
 
 _LEAST_IOU = 0.7  # Between an object's box and that of its mask, for a reading of the mask to be believed.
 
 
-def repair_rle(annotations: list[Entry], pictures: Mapping[Any, Picture], warn: Warn) -> bool:
+def repair_rle(annotations: list[Entry], pictures: Mapping[Any, SizedImage], warn: Warn) -> bool:
     """Make each RLE mask fit its image, or else remove it: a model without masks still trains on the box."""
     changed = False
     fitted: list[str] = []

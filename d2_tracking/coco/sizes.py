@@ -43,7 +43,7 @@ _CURES = {
 
 
 @dataclass
-class Picture:
+class SizedImage:
     """An entry of "images", with the size that it states and the header of its file."""
 
     entry: Entry
@@ -84,10 +84,10 @@ class Sizes:
 
     def __init__(self, images: list[Entry], headers: list[Header], warn: Warn) -> None:
         self._warn = warn
-        self.pictures: dict[Any, Picture] = {}
+        self.pictures: dict[Any, SizedImage] = {}
         for image, header in zip(images, headers, strict=True):
             stated = stated_size(image)
-            self.pictures[image["id"]] = Picture(image, stated or header.upright, header, stated is None)
+            self.pictures[image["id"]] = SizedImage(image, stated or header.upright, header, stated is None)
 
     def canvases(self) -> dict[Any, Entry]:
         """Return the images, each large enough for labels that were drawn on either of its sizes."""
@@ -114,7 +114,7 @@ class Sizes:
             changed |= update(picture.entry, width=width, height=height)
         return changed
 
-    def _settle(self, group: list[Picture]) -> bool:
+    def _settle(self, group: list[SizedImage]) -> bool:
         """Return whether the labels had to be moved."""
         first = group[0]
         difference = first.difference
@@ -141,7 +141,7 @@ class Sizes:
             raise ValueError(f"{fact} {_CURES[difference]}")
         return True
 
-    def _settle_unseen_turns(self, agreeing: list[Picture], were_others_turned: bool | None) -> None:
+    def _settle_unseen_turns(self, agreeing: list[SizedImage], were_others_turned: bool | None) -> None:
         """A half turn, a mirroring or a square's turn leaves the size alone. The other images must tell."""
         unseen, are_others_upright = [], were_others_turned is False
         for picture in agreeing:
@@ -160,7 +160,7 @@ class Sizes:
             )
 
     @staticmethod
-    def _turn(pictures: list[Picture]) -> None:
+    def _turn(pictures: list[SizedImage]) -> None:
         for picture in pictures:
             for annotation in picture.objects:
                 if picture.header.orientation in MIRRORING and annotation.get("keypoints"):

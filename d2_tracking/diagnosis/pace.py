@@ -25,7 +25,7 @@ class Machine(NamedTuple):
     workers: int | None
 
 
-class Report(NamedTuple):
+class RankPace(NamedTuple):
     """What one rank says: its last two windows."""
 
     machine: Machine
@@ -55,7 +55,7 @@ def series(windows: Sequence[Window]) -> dict[str, float]:
     return values
 
 
-def bottleneck(reports: Mapping[int, Report], ranks: int, standing: Bottleneck | None) -> Bottleneck | None:
+def bottleneck(reports: Mapping[int, RankPace], ranks: int, standing: Bottleneck | None) -> Bottleneck | None:
     """Return what costs most. That is `standing` for as long as it holds and nothing costs far more."""
     if (
         standing
@@ -69,7 +69,7 @@ def bottleneck(reports: Mapping[int, Report], ranks: int, standing: Bottleneck |
     return standing if share and (worst is None or worst.share * _TO_STAY <= share) else worst
 
 
-def _share_by_now(standing: Bottleneck, reports: Mapping[int, Report], worst: Bottleneck | None) -> float:
+def _share_by_now(standing: Bottleneck, reports: Mapping[int, RankPace], worst: Bottleneck | None) -> float:
     """Return what an earlier finding's cause costs now, or 0 if it is gone or has moved to other ranks."""
     if standing.kind == "slow_rank":
         return still.share if (still := _slow_rank(reports, _TO_STAY, standing.rank)) else 0
@@ -87,7 +87,7 @@ def _typical(windows: Sequence[Window]) -> Window:
 
 
 def _slow_rank(
-    reports: Mapping[int, Report], strictness: float, rank: int | None = None
+    reports: Mapping[int, RankPace], strictness: float, rank: int | None = None
 ) -> Bottleneck | None:
     rank = max(reports, key=lambda each: reports[each].both.work) if rank is None else rank
     if rank not in reports or not (others := [each for number, each in reports.items() if number != rank]):
@@ -95,7 +95,7 @@ def _slow_rank(
     earlier, later = _typical([each.earlier for each in others]), _typical([each.later for each in others])
     usual = _typical([each.both for each in others])
 
-    def lags(report: Report) -> bool:
+    def lags(report: RankPace) -> bool:
         both, least = report.both, 1 + (_RATIO_OF_ONE_WINDOW - 1) * strictness
         floor = max(
             _LEAST_SECONDS, _RANK_SHARE * both.step, _STANDARD_ERRORS * math.hypot(both.error, usual.error)
@@ -127,14 +127,14 @@ def _waits(window: Window, strictness: float) -> bool:
     return window.data > max(_LEAST_SECONDS, _DATA_SHARE * window.step) * strictness
 
 
-def _starves(reports: Sequence[Report], strictness: float) -> bool:
+def _starves(reports: Sequence[RankPace], strictness: float) -> bool:
     """Any rank counts: while one waits, the others' workers get ahead, so slow loaders take turns."""
     return any(_waits(each.earlier, strictness) for each in reports) and any(
         _waits(each.later, strictness) for each in reports
     )
 
 
-def _slow_data(reports: Mapping[int, Report], ranks: int) -> Bottleneck | None:
+def _slow_data(reports: Mapping[int, RankPace], ranks: int) -> Bottleneck | None:
     starved = [number for number, each in reports.items() if _waits(each.both, _TO_STAY)]
     if not starved or not _starves(list(reports.values()), 1):
         return None

@@ -13,7 +13,7 @@ from ..ranks.cluster import usable_cores
 from ..recording.findings import Finding
 from . import pace
 from .outlet import Outlet
-from .pace import Bottleneck, Machine, Report
+from .pace import Bottleneck, Machine, RankPace
 from .peers import Peers
 from .stopwatch import Timing
 from .windows import Window, Windows
@@ -77,7 +77,7 @@ class PaceWatch:
         latest = [windows[number] for _, windows in said.values() if number in windows]
         self._outlet.add_scalars(iteration, pace.series(latest))
         reports = {
-            rank: Report(machine, windows[number - 1], windows[number])
+            rank: RankPace(machine, windows[number - 1], windows[number])
             for rank, (machine, windows) in said.items()
             if {number - 1, number} <= windows.keys()
         }

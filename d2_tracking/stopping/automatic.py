@@ -9,7 +9,7 @@ from ..recording.notices import ResultsRecorded
 from ..recording.subscribers import Order, Subscriber, on
 from ..recording.tracked_run import TrackedRun
 from ..recording.weights import Weights
-from .best_model import Snapshot
+from .best_model import WeightsCopy
 from .history import Score
 from .judge import Judge
 from .rule import Rule
@@ -55,5 +55,5 @@ class _FollowEveryLoop(Subscriber):
         if not judge or event.run.is_training or Weights(model).mark != event.weights:
             return
         if (value := judge.value_in(event.values, may_wait=True)) is not None:
-            judge.keep_if_best(Score(event.iteration, value), lambda: Snapshot.of(model), [event.run])
+            judge.keep_if_best(Score(event.iteration, value), lambda: WeightsCopy.of(model), [event.run])
             judge.save()

@@ -18,7 +18,7 @@ from .history import Score
 FILE = "model_best.pth"
 
 
-class Snapshot:
+class WeightsCopy:
     """A model's present weights, copied to the host."""
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -29,7 +29,7 @@ class Snapshot:
                 self.state[key] = value.detach().to("cpu", copy=True)
 
     @classmethod
-    def of(cls, model: Model | None) -> "Snapshot | None":
+    def of(cls, model: Model | None) -> "WeightsCopy | None":
         if (module := models.module_of(model)) is None:
             return None
         if kind := sharding.sharded_model([module]):

@@ -9,7 +9,7 @@ from ..plumbing.messages import logger, warn_once
 from ..recording.names import Values
 from ..recording.tracked_run import TrackedRun
 from . import best_model
-from .best_model import Snapshot
+from .best_model import WeightsCopy
 from .history import History, Score, Stop
 from .rule import Rule, fallback_series, listing, missing_series
 
@@ -91,7 +91,7 @@ class Judge:
             history.scores.append(Score(iteration, value))
 
     def keep_if_best(
-        self, score: Score, weights: Callable[[], Snapshot | None], runs: list[TrackedRun]
+        self, score: Score, weights: Callable[[], WeightsCopy | None], runs: list[TrackedRun]
     ) -> None:
         history = self._history
         if self.saves_best and best_model.size(str(self._directory)) not in (None, self._best_size):
@@ -99,8 +99,8 @@ class Judge:
         gain = history.gain(score.value, history.kept)
         if self.saves_best and (gain > 0 or (gain == 0 and self._is_best_abandoned)):
             with contain("save the best model", _complain):
-                if snapshot := weights():
-                    snapshot.save(str(self._directory), str(history.monitor), score, runs)
+                if copy := weights():
+                    copy.save(str(self._directory), str(history.monitor), score, runs)
                     history.kept, self._is_best_abandoned = score, False
             self._best_size = best_model.size(str(self._directory))
 

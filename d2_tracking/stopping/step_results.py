@@ -7,7 +7,7 @@ from ..compat.models import Model
 from ..recording.evaluation import Evaluation
 from ..recording.names import Name, Values
 from ..recording.weights import Weights
-from .best_model import Snapshot
+from .best_model import WeightsCopy
 from .rule import is_loss
 
 _OF_WRITERS = ("eta_seconds",)
@@ -16,7 +16,7 @@ _OF_WRITERS = ("eta_seconds",)
 class StepResults:
     def __init__(self) -> None:
         self.recorded: Values = {}  # By the names that they have in the run, if there is one.
-        self._evaluations: dict[Evaluation, Snapshot | None] = {}
+        self._evaluations: dict[Evaluation, WeightsCopy | None] = {}
 
     def add(self, evaluation: Evaluation, with_weights: bool) -> None:
         """Take an evaluation that is just ending. A moving average is swapped out again right after it."""
@@ -24,7 +24,7 @@ class StepResults:
         if with_weights:
             mark = Weights(evaluation.model).mark
             known = (each for each in self._evaluations.values() if each and mark and each.mark == mark)
-            self._evaluations[evaluation] = next(known, None) or Snapshot.of(evaluation.model)
+            self._evaluations[evaluation] = next(known, None) or WeightsCopy.of(evaluation.model)
 
     def values(self, storage: EventStorage, follows_evaluation: bool) -> Values:
         """Return the series of this step's evaluations, without those that every step puts."""
@@ -35,15 +35,15 @@ class StepResults:
         }
         return (self.recorded or self._unrecorded()) | stored
 
-    def weights_for(self, series: str, value: float, trained: Model | None) -> Snapshot | None:
+    def weights_for(self, series: str, value: float, trained: Model | None) -> WeightsCopy | None:
         """Return the weights that have earned a score, which the script may have renamed or derived."""
         last_part = series.rpartition("/")[2]
-        for evaluation, snapshot in self._evaluations.items():
+        for evaluation, copy in self._evaluations.items():
             given = (*evaluation.results.items(), *evaluation.losses.items())
             if any(each == value and last_part.endswith(name.rpartition("/")[2]) for name, each in given):
-                return snapshot or Snapshot.of(trained)
+                return copy or WeightsCopy.of(trained)
         first = None if is_loss(series) else next(iter(self._evaluations.values()), None)
-        return first or Snapshot.of(trained)
+        return first or WeightsCopy.of(trained)
 
     def _unrecorded(self) -> Values:
         """Name results as `DefaultTrainer.test` would, for want of a run. The first of each name stands."""

@@ -10,10 +10,10 @@ from ..recording.job import job
 from ..recording.outcome import Outcome
 from ..recording.subscribers import Order, Subscriber, on
 from . import ending
+from .decisions import Decision, DecisionChannel
 from .rule import Rule
 from .scoring import Scoring
 from .step_results import is_occasional
-from .verdicts import Verdict, Verdicts
 
 
 class EarlyStopping(Subscriber):
@@ -23,11 +23,11 @@ class EarlyStopping(Subscriber):
 
     def __init__(self, loop: Loop, rule: Rule) -> None:
         self.cancel()
-        self.loop, self._rule, self._verdicts = loop, rule, Verdicts()
+        self.loop, self._rule, self._channel = loop, rule, DecisionChannel()
         self.scoring: Scoring | None = None  # On the main process, from the first step on.
         self._has_begun = False
         self._periods: list[int] = []
-        self._is_verdict_due = False  # Whether this rank has evaluated since the last one.
+        self._is_decision_due = False  # Whether this rank has evaluated since the last one.
         self._undo = loop.during.enter_context(ExitStack())
         self._undo.enter_context(job.subscribers.including(self))
 
@@ -40,7 +40,7 @@ class EarlyStopping(Subscriber):
     def _step_started(self, event: e.StepStarted) -> None:
         if event.loop is self.loop and not self._has_begun:
             self._begin()
-        elif event.loop is self.loop and self._is_verdict_due and self.loop.completed is not None:
+        elif event.loop is self.loop and self._is_decision_due and self.loop.completed is not None:
             self._conclude(self.loop.completed)  # A plain loop has evaluated after its checkpointer's step.
 
     @on(e.StepEnded, may_raise=True)
@@ -53,7 +53,7 @@ class EarlyStopping(Subscriber):
 
     @on(e.EvaluationEnded)
     def _evaluation_ended(self, event: e.EvaluationEnded) -> None:
-        self._is_verdict_due |= event.error is None and not job.is_unwinding
+        self._is_decision_due |= event.error is None and not job.is_unwinding
 
     @on(e.HooksStarted)
     def _hooks_started(self, event: e.HooksStarted) -> None:
@@ -75,64 +75,64 @@ class EarlyStopping(Subscriber):
         """Find out where training starts, and do not let it go on from an early stop."""
         loop, first = self.loop, self.loop.first_step or 0
         start = loop.start if first <= loop.start + 1 else first
-        self._is_verdict_due = False  # An evaluation so far was of the initial weights.
+        self._is_decision_due = False  # An evaluation so far was of the initial weights.
         self._periods = evaluation_hooks.periods(loop.trainer) if loop.trainer else []
         self._start_scoring(start)
         if not start:
             return
-        verdict = self._verdicts.share(f"start {start}", self._verdict_on_resuming(start))
-        if verdict.action == "stop":
-            logger.warning("This run %s. It does not train on, unless you raise the patience.", verdict.text)
-            ending.leave(loop, start - 1, verdict.text)
-        elif verdict.action == "evaluate" and loop.trainer:
+        decision = self._channel.share(f"start {start}", self._decision_on_resuming(start))
+        if decision.action == "stop":
+            logger.warning("This run %s. It does not train on, unless you raise the patience.", decision.text)
+            ending.leave(loop, start - 1, decision.text)
+        elif decision.action == "evaluate" and loop.trainer:
             logger.info("The evaluation of iteration %d did not end, and is made up for.", start - 1)
             with evaluation_hooks.set_back(loop.trainer, start - 1):
                 evaluation_hooks.evaluate(loop.trainer)
                 self._conclude(start - 1)
 
-    def _verdict_on_resuming(self, start: int) -> Verdict:
+    def _decision_on_resuming(self, start: int) -> Decision:
         judge = self.scoring.judge if self.scoring else None
         if judge and (stop := judge.earlier_stop()):
-            return Verdict("stop", stop.reason)
+            return Decision("stop", stop.reason)
         return (
-            Verdict("evaluate")
+            Decision("evaluate")
             if judge and self._is_due(start) and judge.has_missed(start - 1)
-            else Verdict()
+            else Decision()
         )
 
     def _conclude(self, iteration: int) -> None:
         """Judge the evaluations of this iteration's weights. Whatever happens, the other ranks are told."""
         # Ranks agree on the storage's iteration, also where only one of them steps a checkpointer.
-        occasion, self._is_verdict_due = f"after {self.loop.storage.iter}", False
+        occasion, self._is_decision_due = f"after {self.loop.storage.iter}", False
         try:
-            verdict = self._verdict_after(iteration)
+            decision = self._decision_after(iteration)
         except BaseException as error:
-            if (verdict := self._verdicts.share(occasion, Verdict.to_raise(error))).outcome:
-                Outcome.decode(verdict.outcome).attach(error)
+            if (decision := self._channel.share(occasion, Decision.to_raise(error))).outcome:
+                Outcome.decode(decision.outcome).attach(error)
             raise
-        verdict = self._verdicts.share(occasion, verdict)
-        if verdict.outcome:
-            raise verdict.exception()
-        if verdict.action == "stop":
-            logger.info("Training has %s.", verdict.text)
+        decision = self._channel.share(occasion, decision)
+        if decision.outcome:
+            raise decision.exception()
+        if decision.action == "stop":
+            logger.info("Training has %s.", decision.text)
             ending.save_and_write(self.loop, iteration)
             if self.scoring:
-                self.scoring.judge.note_stop(iteration, verdict.text)
-            ending.leave(self.loop, iteration, verdict.text)
+                self.scoring.judge.note_stop(iteration, decision.text)
+            ending.leave(self.loop, iteration, decision.text)
 
-    def _verdict_after(self, iteration: int) -> Verdict:
+    def _decision_after(self, iteration: int) -> Decision:
         if self.scoring and iteration + 1 == self.loop.max_iteration:
             self.scoring.score_last(iteration)
         elif self.scoring and (reason := self.scoring.score(iteration)):
-            return Verdict("stop", reason)
-        return Verdict()
+            return Decision("stop", reason)
+        return Decision()
 
     def _is_due(self, done: int) -> bool:
         return any(done % period == 0 for period in self._periods)
 
     def _has_evaluated(self, done: int) -> bool:
         """Return whether the step had an evaluation. Where all ranks take part in one, all can tell."""
-        if self._is_verdict_due or (self._is_due(done) and done != self.loop.max_iteration):
+        if self._is_decision_due or (self._is_due(done) and done != self.loop.max_iteration):
             return True
         monitor = self._rule.options.monitor  # A hook of the user's may put it.
         return monitor is not None and self.loop.steps > 1 and is_occasional(self.loop.storage, monitor)

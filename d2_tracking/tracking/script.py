@@ -32,7 +32,7 @@ def prepare(
     return partial(_run, script, request, registration.checked(datasets))
 
 
-def _run(script: str, request: Request, datasets: list[registration.Entry]) -> None:
+def _run(script: str, request: Request, datasets: list[registration.CheckedDataset]) -> None:
     """Begin tracking only when the script imports detectron2.
 
     Its first lines may choose which one, or set variables that are read only on import, such as

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from d2_tracking.diagnosis import pace
-from d2_tracking.diagnosis.pace import Machine, Report
+from d2_tracking.diagnosis.pace import Machine, RankPace
 from d2_tracking.diagnosis.windows import Windows
 
 
@@ -36,7 +36,7 @@ class Job:
         self._last = [
             each.summarise(self._number, own) for each, own in zip(self.windows, timings, strict=True)
         ]
-        return dict(enumerate(map(Report, self._machines, earlier, self._last)))
+        return dict(enumerate(map(RankPace, self._machines, earlier, self._last)))
 
     def findings(self, stretches):
         """Returns each change of the finding, with the window in which it came."""

@@ -16,7 +16,7 @@ from detectron2.utils import comm
 
 import d2_tracking
 from d2_tracking import EarlyStoppingHook, Run
-from d2_tracking.stopping import verdicts
+from d2_tracking.stopping import decisions
 from tests.scenarios.test_tools import run_tool, wrap
 from tests.support import checks, ranks, scored, scripts
 from tests.support.scored import PEAKING
@@ -97,13 +97,13 @@ def test_a_rank_that_asks_late_raises_too_and_is_not_blamed(
     start, tmp_path, options, is_tracked, caught, reason
 ):
     def train(gate):
-        share = verdicts.Verdicts.share
+        share = decisions.DecisionChannel.share
 
         def main_first(*arguments):
             Path("told").touch() if comm.is_main_process() else wait_for(Path("told").exists)
             return share(*arguments)
 
-        verdicts.Verdicts.share = main_first
+        decisions.DecisionChannel.share = main_first
         with pytest.raises(caught), d2_tracking.track() if is_tracked else nullcontext():
             scored.on_ranks(PEAKING, EarlyStoppingHook(2, **options), output_dir="first").fit()
         (trainer := scored.on_ranks(PEAKING, EarlyStoppingHook(2))).fit()
@@ -116,7 +116,7 @@ def test_a_rank_that_asks_late_raises_too_and_is_not_blamed(
 
 def test_a_hook_on_the_main_process_alone_cannot_hang_the_job(start):
     def train(gate):
-        verdicts._WAIT_SECONDS = verdicts._SECOND_WAIT_SECONDS = 0.1
+        decisions._WAIT_SECONDS = decisions._SECOND_WAIT_SECONDS = 0.1
         trainer = scored.on_ranks(PEAKING, EarlyStoppingHook(2) if comm.is_main_process() else None)
         trainer.fit()
         report(trainer)
@@ -127,7 +127,7 @@ def test_a_hook_on_the_main_process_alone_cannot_hang_the_job(start):
 
 
 @pytest.mark.slow
-def test_a_signal_while_the_ranks_await_the_verdict_loses_no_score(start, tmp_path, backend):
+def test_a_signal_while_the_ranks_await_the_decision_loses_no_score(start, tmp_path, backend):
     def train(gate):
         def should_stop(iteration, value):
             if iteration == 29:

@@ -1,7 +1,7 @@
 """Taking the main process's decision to the other ranks, through the process group's store.
 
 A collective would pair with the next step's wherever one rank evaluates alone, and hang or crash the job.
-Here a rank that asks waits for the verdict, and the main process acts on one only if all have asked.
+Here a rank that asks waits for the decision, and the main process acts on one only if all have asked.
 """
 
 import json
@@ -28,13 +28,13 @@ _asked: Counter[str] = Counter()  # The trials of a sweep come to the same itera
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Decision:
     action: Literal["go on", "stop", "evaluate", "refuse", "raise"] = "go on"
     text: str = ""
     outcome: str = ""  # That of the main process's error, encoded, so that no other rank is blamed for it.
 
     @classmethod
-    def to_raise(cls, error: BaseException) -> "Verdict":
+    def to_raise(cls, error: BaseException) -> "Decision":
         """Return one that has the other ranks raise too, since a script may catch the error and go on."""
         if not (isinstance(error, Exception) and (outcome := Outcome.by_error(error))):
             return cls()
@@ -50,8 +50,8 @@ class Verdict:
         return outcome.attach((MissingSeries if self.action == "refuse" else RuntimeError)(self.text))
 
 
-class Verdicts:
-    """If the store fails, every verdict is to go on: the next collective will say what is wrong."""
+class DecisionChannel:
+    """If the store fails, every decision is to go on: the next collective will say what is wrong."""
 
     def __init__(self) -> None:
         self._rank, self._size = comm.get_rank(), comm.get_world_size()
@@ -59,34 +59,34 @@ class Verdicts:
         self._store: Any = None
         self._earlier_cause = job.cause  # The script may have caught an error, and gone on without tracking.
 
-    def share(self, occasion: str, verdict: Verdict) -> Verdict:
-        """Return the verdict that stands. Only the main process's counts, and the others wait for it."""
+    def share(self, occasion: str, decision: Decision) -> Decision:
+        """Return the decision that stands. Only the main process's counts, and the others wait for it."""
         if self._size == 1:
-            return verdict
+            return decision
         with contain("reach the other ranks", lambda error: None):
             key = self._key(occasion)
-            return self._tell(key, verdict) if job.is_main else self._ask(key)
-        return Verdict()
+            return self._tell(key, decision) if job.is_main else self._ask(key)
+        return Decision()
 
-    def _tell(self, key: str, verdict: Verdict) -> Verdict:
-        if verdict != Verdict() and not self._all_have(f"{key}/asked"):
-            verdict, self._seconds = Verdict(), _SECOND_WAIT_SECONDS
+    def _tell(self, key: str, decision: Decision) -> Decision:
+        if decision != Decision() and not self._all_have(f"{key}/asked"):
+            decision, self._seconds = Decision(), _SECOND_WAIT_SECONDS
             if not self._is_job_ending():
                 warn_once(
                     "Training should stop now, but goes on, since not every rank has asked whether to. "
                     "Evaluate on all ranks, and register EarlyStoppingHook on all."
                 )
-        channel.put(self._store, key, json.dumps(asdict(verdict)))
-        if verdict != Verdict():
+        channel.put(self._store, key, json.dumps(asdict(decision)))
+        if decision != Decision():
             self._all_have(f"{key}/heard")  # The store may end with this process.
-        return verdict
+        return decision
 
-    def _ask(self, key: str) -> Verdict:
+    def _ask(self, key: str) -> Decision:
         self._store.add(f"{key}/asked", 1)
         if not (text := self._poll(lambda: channel.peek(self._store, key), float("inf"))):
-            return Verdict()
+            return Decision()
         self._store.add(f"{key}/heard", 1)
-        return Verdict(**json.loads(text))
+        return Decision(**json.loads(text))
 
     def _key(self, occasion: str) -> str:
         _asked[occasion] += 1
