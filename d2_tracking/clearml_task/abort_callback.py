@@ -11,7 +11,7 @@ from ..plumbing.time_limit import call_within
 
 
 class AbortCallback:
-    """Runs on a thread of its own, as with the SDK, while training stops."""
+    """Calls the user's function on a thread of its own, as the SDK does, while training stops."""
 
     def __init__(self, function: Callable[[], Any], seconds: float) -> None:
         if not callable(function):

@@ -26,7 +26,10 @@ _ATTACH_SECONDS = 20
 
 
 class NativeTask(Subscriber):
-    """Lives from `init_clearml` to `task.close()` or the exit, and keeps the job's run open meanwhile."""
+    """Opens the SDK's `Task`, and replaces those of its methods that would end the task or the process.
+
+    It lives from `init_clearml` to `task.close()` or the exit, and keeps the job's run open meanwhile.
+    """
 
     order, purpose = Order.TRACKING, "flush the ClearML task"
 
@@ -162,9 +165,8 @@ class NativeTask(Subscriber):
         if self._on_abort:
             self._on_abort.wait()
         if self._offline and self._sdk_close:
-            self._wait_for(
-                self._sdk_close, max(self._drain_seconds, _ATTACH_SECONDS)
-            )  # It packs the session.
+            # Closing an offline task packs its session.
+            self._wait_for(self._sdk_close, max(self._drain_seconds, _ATTACH_SECONDS))
         else:
             self._flush(self._drain_seconds / 2)
 

@@ -42,6 +42,8 @@ def _needs_telling() -> bool:
 
 
 class _Listener(Subscriber):
+    """Waits on a thread for the main rank's word to exit, until training starts."""
+
     order, purpose = Order.TRACKING, "listen to the main rank"
 
     def __init__(self) -> None:

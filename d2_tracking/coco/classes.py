@@ -8,7 +8,10 @@ from .file import CocoFile
 
 
 def align_classes(files: Sequence[CocoFile]) -> None:
-    """Tools number the classes of each export by themselves, but a model knows a class only by its place."""
+    """Give files with the same classes one numbering, and warn of files that no one model can fit.
+
+    Tools number the classes of each export by themselves, but a model knows a class only by its place.
+    """
     for file in files:
         names = set(file.classes)
         fullest = max((f for f in files if names <= set(f.classes)), key=lambda f: len(f.classes))
@@ -27,7 +30,7 @@ def align_classes(files: Sequence[CocoFile]) -> None:
 
 
 def keypoint_metadata(file: CocoFile) -> dict[str, Any]:
-    """Without it, detectron2 refuses to train on keypoints."""
+    """Return the keypoints' names and mirror pairs, without which detectron2 refuses to train on them."""
     names = next((list(map(str, c["keypoints"])) for c in file.categories if c.get("keypoints")), None)
     if names is None:
         return {}

@@ -18,7 +18,10 @@ _OTHER_FORMATS = {"shapes": "LabelMe's", "_via_img_metadata": "VIA's", "items": 
 
 
 class CocoFile:
-    """Raises ValueError, with the file's name and the cause, for what cannot be repaired."""
+    """A COCO file that has been read, checked and repaired in memory.
+
+    Making one raises ValueError, with the file's name and the cause, for what cannot be repaired.
+    """
 
     def __init__(self, path: str, images: str) -> None:
         self.path = os.path.expanduser(path)

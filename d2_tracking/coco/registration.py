@@ -51,7 +51,7 @@ def checked(datasets: Sequence[Sequence[str]]) -> list[CheckedDataset]:
 
 
 def register_everywhere(entries: list[CheckedDataset]) -> None:
-    """Raises ValueError before registering any."""
+    """Register the data sets here and in every process started from here. A taken name raises ValueError."""
     if not entries:
         return
     from detectron2.data import DatasetCatalog

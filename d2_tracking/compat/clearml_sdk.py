@@ -37,7 +37,10 @@ _CHOICES = (
 
 
 class _Nothing(dict[str, bool]):
-    """For `auto_connect_frameworks`. False still scans the repository, and a dict's missing keys are on."""
+    """A value for `auto_connect_frameworks` that switches every framework off.
+
+    With False the SDK would still scan the repository, and it takes a plain dict's missing keys for on.
+    """
 
     def get(self, key: str, default: Any = None) -> Any:
         return False
@@ -121,7 +124,7 @@ def give_silent_logger() -> None:
 
 @contextmanager
 def side_effects_undone() -> Iterator[None]:
-    """For the main thread, around `init` on another."""
+    """Put back what the SDK changes in the process, on any thread, while the block imports or calls it."""
     method, leave, excepthook = multiprocessing.get_start_method(allow_none=True), sys.exit, sys.excepthook
     stream = random.getstate()
     try:
@@ -143,7 +146,10 @@ def attach(id: str) -> Any:
 
 
 def init(**arguments: Any) -> Any:
-    """Call it off the main thread, where the SDK cannot install signal handlers."""
+    """Call `Task.init` without its automatic capture, and return the task.
+
+    Call this off the main thread, where the SDK cannot install signal handlers.
+    """
     from clearml import Task
     from clearml.backend_interface.task.development.stop_signal import TaskStopSignal
 

@@ -12,6 +12,8 @@ from .configs import plain
 
 
 class Leaf:
+    """One value of a config, which can be read and replaced."""
+
     def __init__(self, node: Any, key: Any) -> None:
         self._node, self._key = node, key
         self.strict = isinstance(node, CfgNode)  # yacs keeps each key's type.

@@ -23,10 +23,12 @@ def is_config(value: object) -> bool:
 
 
 def among(things: Iterable[Any]) -> list[Config]:
+    """Return the yacs configs and LazyConfigs among these things, each once."""
     return [*{id(each): each for each in things if issubclass(type(each), CfgNode | DictConfig)}.values()]
 
 
 def of(trainer: object) -> Config | None:
+    """Return a trainer's config, or None if it has none."""
     cfg = getattr(trainer, "cfg", None)
     return cfg if is_config(cfg) else None
 

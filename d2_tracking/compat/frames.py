@@ -42,6 +42,7 @@ def is_inference(module: str, function: str) -> bool:
 
 
 def phase(module: str, function: str) -> str | None:
+    """Return "checkpoint", "evaluation" or "data", if a call of this function belongs to one."""
     if (module, function) in (("fvcore.common.checkpoint", "save"), ("torch.serialization", "save")):
         return "checkpoint"
     # `do_test` is what detectron2's tools, and their many copies, call it.
@@ -53,6 +54,7 @@ def phase(module: str, function: str) -> str | None:
 
 
 def collective(module: str, function: str) -> str | None:
+    """Return the name of the collective that this function waits in, "backward", or None."""
     if module == "torch.distributed.distributed_c10d" and function.startswith(_COLLECTIVES):
         return function
     if module.startswith(("torch.distributed", "torch.nn.parallel")) and function in _DDP_COLLECTIVES:

@@ -37,6 +37,7 @@ def parameters(model: Model | None) -> list[Parameter]:
 
 
 def head(parameter: Parameter) -> torch.Tensor:
+    """Return a parameter's first few values, on its own device."""
     return parameter.detach().reshape(-1)[:8]
 
 
@@ -46,7 +47,10 @@ def is_part_of(part: Model | None, whole: Model | None) -> bool:
 
 
 def is_tta(model: Model | None) -> bool:
-    """detectron2 and its projects share no base class for test-time augmentation, only this naming."""
+    """Return whether the model does test-time augmentation.
+
+    detectron2 and its projects share no base class for that, so this goes by the names of the classes.
+    """
     return any("TTA" in kind.__name__ for kind in type(getattr(model, "module", model)).__mro__)
 
 

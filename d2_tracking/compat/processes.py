@@ -16,7 +16,10 @@ from .patches import wrapped
 
 
 def start_resource_tracker() -> bool:
-    """Start it with this thread's signal mask, and return whether there was none."""
+    """Start `multiprocessing`'s resource tracker, and return whether there was none.
+
+    It inherits this thread's signal mask.
+    """
     tracker: Any = resource_tracker._resource_tracker
     missing = tracker._fd is None
     resource_tracker.ensure_running()
@@ -24,7 +27,7 @@ def start_resource_tracker() -> bool:
 
 
 def stop_resource_tracker() -> None:
-    """Stop it. Unlike its own `_stop`, this gives up if some process still holds its pipe."""
+    """Stop the resource tracker. Unlike its own `_stop`, this gives up if a process still holds its pipe."""
     tracker: Any = resource_tracker._resource_tracker
     pipe, pid, tracker._fd, tracker._pid = tracker._fd, tracker._pid, None, None
     with suppress(OSError, TypeError):
@@ -36,7 +39,10 @@ def stop_resource_tracker() -> None:
 
 @contextmanager
 def start_method_kept() -> Iterator[None]:
-    """Spawning a process fixes this one's start method, after which `set_start_method` raises."""
+    """Put the start method back after the block.
+
+    Spawning a process fixes it, after which the script's own `set_start_method` would raise.
+    """
     method = multiprocessing.get_start_method(allow_none=True)
     try:
         yield

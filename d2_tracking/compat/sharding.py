@@ -36,13 +36,13 @@ def sharded_model(models: Iterable[Module]) -> str | None:
 
 
 def sharded_optimizers(holders: Iterable[object]) -> list[Optimizer]:
-    """Return those among these things and their attributes, as in a trainer's inner trainer."""
+    """Return the sharded optimizers among these things and their attributes, as in an inner trainer."""
     return search(holders, lambda thing: bool(_class_names(thing) & _SHARDED_OPTIMIZERS), depth=3)
 
 
 @contextmanager
 def without_state(optimizers: Iterable[Optimizer]) -> Iterator[None]:
-    """Have them give their settings alone. They load that as an optimizer that has taken no step."""
+    """Have the optimizers' `state_dict` give only their settings, which load as if no step had been taken."""
 
     def settings(optimizer: Optimizer, original: Original, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return {**Optimizer.state_dict(optimizer), "state": {}}

@@ -20,7 +20,10 @@ def is_noisy(module: torch.nn.Module) -> bool:
 
 
 class ModelState:
-    """All but the parameters. RetinaNet, for one, keeps a moving loss normaliser in a plain attribute."""
+    """A copy of a model's buffers and attributes, which a forward pass in training mode may change.
+
+    RetinaNet, for one, keeps a moving loss normaliser in a plain attribute. Parameters are not copied.
+    """
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._tables = [(t, dict(t)) for module in model.modules() for t in (vars(module), module._buffers)]
@@ -41,7 +44,10 @@ class ModelState:
 
 @contextmanager
 def scratch_storage(iteration: int) -> Iterator[None]:
-    """Takes what the model puts. Entering it would look like a new training to those who watch storages."""
+    """Send what the model puts inside the block to a storage that is thrown away.
+
+    The storage is not entered, since that would look like a new training to those who watch storages.
+    """
     events._CURRENT_STORAGE_STACK.append(events.EventStorage(iteration))
     try:
         yield
@@ -60,7 +66,10 @@ def alone() -> AbstractContextManager[None]:
 
 
 def await_metrics(trainer: TrainerBase | None) -> None:
-    """main can write metrics on a thread, which uses the current storage and a collective."""
+    """Wait until the trainer has written its metrics.
+
+    detectron2's main branch can do that on a thread, which uses the current storage and a collective.
+    """
     executor = getattr(getattr(trainer, "_trainer", trainer), "concurrent_executor", None)
     if executor is not None and not executor._shutdown:
         executor.submit(int).result()

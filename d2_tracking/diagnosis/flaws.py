@@ -15,6 +15,8 @@ _MOST_OF_A_KIND = 3
 
 @dataclass
 class Flaws:
+    """The faults that were found in one sample, as sentences for the report."""
+
     texts: list[str] = field(default_factory=list)
     instances: set[int] = field(default_factory=set)  # The places of those that have one.
 
@@ -29,7 +31,7 @@ class Flaws:
 
 
 class Inspector:
-    """Knows which labels a model can take."""
+    """Finds non-finite values, empty boxes and labels that the model cannot take in a sample."""
 
     def __init__(self, model: Module, may_use_device: bool) -> None:
         self._classes, self._segmentation = models.class_count(model), models.segmentation_labels(model)

@@ -42,7 +42,10 @@ _TOTAL_SECONDS = 12.0
 
 
 class Inquiry:
-    """Serves one training. All its work is on threads, so that no disk or device can hold the error back."""
+    """Explains the failure of one training, and answers other ranks that are explaining theirs.
+
+    All its work is on threads, so that no disk or device can hold the error back.
+    """
 
     def __init__(self, loop: Loop, batches: RecentBatches, peers: Peers, outlet: Outlet) -> None:
         self._loop, self._batches, self._peers, self._outlet = loop, batches, peers, outlet

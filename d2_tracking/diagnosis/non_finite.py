@@ -40,7 +40,10 @@ def are_finite(losses: Mapping[str, float]) -> bool:
 
 
 def judge(own: Testimony, others: Sequence[Testimony], ranks: int) -> Verdict:
-    """`own` is that of a rank which has raised. Ranks that have not answered are missing from `others`."""
+    """Return on which rank and at which iteration a value first became non-finite, and the likely cause.
+
+    `own` is the testimony of a rank that has raised. Ranks that have not answered are missing from `others`.
+    """
     everyone = sorted([own, *others], key=lambda each: each["rank"])
     onset = min(
         [each["raised_at"] for each in everyone if each["raised_at"] is not None]

@@ -26,7 +26,7 @@ class Machine(NamedTuple):
 
 
 class RankPace(NamedTuple):
-    """What one rank says: its last two windows."""
+    """One rank's machine and its last two windows."""
 
     machine: Machine
     earlier: Window

@@ -27,6 +27,8 @@ Said = tuple[Machine, dict[int, Window]]  # By one rank. The windows are numbere
 
 
 class PaceWatch:
+    """Takes one training's timings from the training thread, and does all the work on a thread of its own."""
+
     def __init__(self, peers: Peers, outlet: Outlet) -> None:
         self._peers, self._outlet = peers, outlet
         self._queue: SimpleQueue[tuple[int, int, list[Timing], int | None] | None] = SimpleQueue()

@@ -33,7 +33,7 @@ Timing = tuple[float, float, Waits | None]
 
 
 def seconds_in(waits: Waits | None) -> float | None:
-    """Return None if they were not timed, or the GPU has not got that far. It is never waited for."""
+    """Return the total of the waits. It is None if they were not timed, or the GPU has not got that far."""
     if waits is None:
         return None
     if not waits or isinstance(waits[0][0], float):
@@ -45,7 +45,10 @@ def seconds_in(waits: Waits | None) -> float | None:
 
 
 def clock_for(device: torch.device) -> Callable[[], Mark]:
-    """Under NCCL the host runs ahead, and only the device's stream waits for other ranks."""
+    """Return a function that marks the present moment on the device.
+
+    Under NCCL the host runs ahead, and only the device's stream waits for other ranks.
+    """
     if device.type != "cuda":
         return perf_counter
     stream = torch.cuda.current_stream(device)
@@ -59,7 +62,7 @@ def clock_for(device: torch.device) -> Callable[[], Mark]:
 
 
 class Stopwatch:
-    """Is told of one loop's events, on its thread."""
+    """Times the steps of one loop. Its methods are called on that loop's thread."""
 
     def __init__(self, loop: Loop) -> None:
         self.workers: int | None = None  # Of the loader, if it is one of torch's.
@@ -86,7 +89,7 @@ class Stopwatch:
         self._optimizer_hook.enter_context(steps.before_optimizer_steps(self.end_wait))
 
     def batch_taken(self) -> None:
-        """A plain loop does that between the end of one step and the start of the next."""
+        """Count the time since the last step as a wait for data, since a plain loop takes its batch then."""
         self._data = perf_counter() - self._began
 
     def forward_ended(self, outputs: Iterable[Any]) -> None:

@@ -18,6 +18,8 @@ _MOMENT = 2.0  # For a main thread that is not stuck to come out by itself.
 
 
 class Departure:
+    """Holds why the job ends, and the deadlines by which this rank must save, deliver and exit."""
+
     def __init__(self, outcome: Outcome, grace_seconds: float) -> None:
         self.outcome = outcome
         self.seconds = grace_seconds if outcome.status == "stopped" else FAILURE_SECONDS
@@ -53,6 +55,7 @@ class Departure:
         self.conclude()
 
     def is_overdue(self, awaits_step: bool, saving: bool) -> bool:
+        """Return whether the main thread has had its time, so that the monitor must end the process."""
         now = time.monotonic()
         if self.unwinding or self.saving or saving:
             self._waited = now

@@ -17,6 +17,7 @@ from ..recording.outcome import Outcome
 
 
 def leave(outcome: Outcome, deadline: float, farewell: Callable[[], None]) -> NoReturn:
+    """End the runs by the monotonic `deadline`, call `farewell`, and exit without unwinding any thread."""
     job.conclude(outcome, deadline)
     # The main thread may be stuck with any lock in its hands, so every part gets a limit.
     call_within(max(deadline - time.monotonic(), 0) + 2, lambda: _end_runs(outcome))

@@ -60,6 +60,12 @@ def tick_for(ranks: int) -> float:
 
 
 class Monitor:
+    """Listens on a thread for signals, the launcher and the other ranks, and ends this rank in time.
+
+    `departure` is None until the job is known to end. `name` tells this monitor's keys in the process group's
+    store from those of earlier ones. Code gets the process's monitor from `monitored`.
+    """
+
     def __init__(self, name: str, launcher: Connection | None) -> None:
         self.departure: Departure | None = None
         self.grace_seconds = GRACE_SECONDS

@@ -20,9 +20,10 @@ from .monitor import Monitor
 
 
 class monitored:
-    """An error that leaves the outermost block, or a `fatal` one, ends the job on every rank.
+    """A block that has the process's monitor, which the outermost such block starts and stops.
 
-    An error that only follows from the job's end leaves it as `Stopped`, which has no traceback.
+    An error that leaves the outermost block, or a `fatal` one, ends the job on every rank. An error that only
+    follows from the job's end leaves it as `Stopped`, which has no traceback.
     """
 
     def __init__(self, fatal: bool = False, launcher: Connection | None = None) -> None:

@@ -13,7 +13,7 @@ from .snapshots import DEAD, STOPPED, UNGUARDED, UNKNOWN, Snapshot
 
 
 class SnapshotCollector:
-    """Lasts as long as one stall."""
+    """Reads the ranks' snapshots during one stall. A rank whose snapshot stops changing counts as silent."""
 
     def __init__(self, channel: RankChannel, silent_seconds: float) -> None:
         self._channel = channel

@@ -14,6 +14,8 @@ UNGUARDED = f"it never has: no watchdog, or from the start {UNKNOWN}"
 
 @dataclass(frozen=True)
 class Snapshot:
+    """What one rank is doing at one moment, as its watchdog publishes it."""
+
     rank: int
     phase: str = "start-up"  # Or "data", "step", "evaluation", "checkpoint"; "idle" outside training.
     waiting: str | None = None  # The collective that its stack shows, or "backward".

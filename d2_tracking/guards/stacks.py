@@ -20,6 +20,8 @@ Call = tuple[str, str, int, str]  # Module, file, line and function.
 
 @dataclass(frozen=True)
 class Position:
+    """Where a thread is at one moment: its calls, and what they show it to be doing."""
+
     phase: str | None  # "data", "evaluation" or "checkpoint", if the stack tells.
     waiting: str | None  # The collective that it is in, or "backward".
     in_inference: bool  # So the weights are those of a finished step.

@@ -13,7 +13,10 @@ _READING_SECONDS = 20
 
 
 class Stillness:
-    """The flight recorder is slow to read, so that waits for `patience` seconds without a change."""
+    """Adds to a snapshot how long the rank has stood still, and which collective it waits for.
+
+    torch's flight recorder is slow to read, so it is read only after `patience` seconds without a change.
+    """
 
     def __init__(self, patience: float) -> None:
         self._patience = patience

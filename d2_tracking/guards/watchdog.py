@@ -63,7 +63,10 @@ def watching(monitor: Monitor, seconds: float, on_hang: str, directory: str | No
 
 
 class _Watchdog:
-    """Runs on the monitor thread. All it gets from training is a count of steps."""
+    """Publishes this rank's snapshots, and reports when no rank gets any further.
+
+    It runs on the monitor thread. All it gets from training is a count of steps.
+    """
 
     def __init__(self, monitor: Monitor, seconds: float, abort: bool, directory: str | None) -> None:
         self._monitor, self._seconds, self._abort, self._directory = monitor, seconds, abort, directory

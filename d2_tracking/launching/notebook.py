@@ -28,6 +28,7 @@ def is_main_unimportable() -> bool:
 
 
 def needs_parcel(main_func: Callable[..., Any]) -> bool:
+    """Return whether the ranks cannot import the function, so that it must be sent to them by value."""
     return is_main_unimportable() or "<" in getattr(main_func, "__qualname__", "")
 
 
@@ -61,7 +62,10 @@ def unpack(parcel: bytes) -> tuple[Callable[..., Any], Sequence[Any]]:
 
 
 class _Setting:
-    """Takes effect where it is made, and again in each loader worker that unpickles it."""
+    """Gives a process the metadata that cells have registered, and has it pickle their code by value.
+
+    That takes effect where the object is made, and again in each loader worker that unpickles it.
+    """
 
     def __init__(self, metadata: bytes) -> None:
         self._metadata = metadata

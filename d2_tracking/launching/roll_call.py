@@ -49,6 +49,8 @@ class Member:
 
 @dataclass(frozen=True)
 class Meeting:
+    """What a member knows once all have met: their store, their session and their hosts."""
+
     store: Any  # On the first member, it serves for as long as it is referred to.
     address: Address
     session: str
@@ -65,7 +67,10 @@ class Meeting:
 
 
 class RollCall:
-    """`is_borrowed` says that torchrun's agent hosts the store. Otherwise the first member does."""
+    """One member's part in the roll call: the first member counts the others, and those answer.
+
+    `is_borrowed` says that torchrun's agent hosts the store. Otherwise the first member does.
+    """
 
     def __init__(self, me: Member, timeout: timedelta, monitor: Monitor, is_borrowed: bool = False) -> None:
         self._me, self._timeout, self._monitor, self._is_borrowed = me, timeout, monitor, is_borrowed

@@ -6,7 +6,10 @@ from types import FrameType
 
 
 class EndOfLoop(SystemExit):
-    """Is no error. It leaves a loop that no `break` can reach, and ends with the block of its storage."""
+    """Ends a training loop early, where no `break` can reach it.
+
+    It is no error: the `with EventStorage(...)` block around the loop swallows it.
+    """
 
 
 def error_in_flight() -> BaseException | None:

@@ -81,7 +81,7 @@ def peek(store: Any, key: str) -> str:
 
 
 class RankChannel:
-    """Its methods return None when the store does not answer.
+    """Reads and writes texts that all ranks share. Its methods return None if the store does not answer.
 
     A call to a store whose host is stopped blocks for half an hour, so calls run on a thread of their own.
     """

@@ -10,7 +10,7 @@ from .channel import RankChannel
 
 
 class Questions:
-    """Requests and answers are JSON. All waiting ends early once `is_over` says so."""
+    """Sends requests to other ranks and answers theirs, in JSON. All waiting ends once `is_over` says so."""
 
     def __init__(self, channel: RankChannel, is_over: Callable[[], bool]) -> None:
         self._channel, self._is_over = channel, is_over

@@ -40,7 +40,11 @@ class Scorer:
     def reports(
         self, shares: Sequence[Share], empty: DetectionReport, sigmas: Sequence[float]
     ) -> Iterator[Report]:
-        """`empty` has been shown this rank's inputs, and is filled. `sigmas` are those of the keypoints."""
+        """Yield the semantic report, and the detection report if any rank has detected.
+
+        The latter is `empty`, which has been shown this rank's inputs and is filled here. `sigmas` are those
+        of the keypoints.
+        """
         semantic = SemanticReport(self._dataset)
         semantic.pixels = PixelCounter.total([share.pixels for share in shares if share.pixels])
         yield semantic

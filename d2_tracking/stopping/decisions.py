@@ -29,6 +29,8 @@ _asked: Counter[str] = Counter()  # The trials of a sweep come to the same itera
 
 @dataclass(frozen=True)
 class Decision:
+    """What the main process tells every rank to do, after an evaluation or on resuming."""
+
     action: Literal["go on", "stop", "evaluate", "refuse", "raise"] = "go on"
     text: str = ""
     outcome: str = ""  # That of the main process's error, encoded, so that no other rank is blamed for it.
@@ -51,7 +53,10 @@ class Decision:
 
 
 class DecisionChannel:
-    """If the store fails, every decision is to go on: the next collective will say what is wrong."""
+    """Shares the main process's decisions with the other ranks.
+
+    If the store fails, every decision is to go on: the next collective will say what is wrong.
+    """
 
     def __init__(self) -> None:
         self._rank, self._size = comm.get_rank(), comm.get_world_size()

@@ -21,7 +21,10 @@ _NO_SCORES = "no scores"  # The key of several warnings, of which one is enough.
 
 
 class Scoring(Subscriber):
-    """Exists on the main process only, from the moment when it is known where training starts."""
+    """Turns each step's evaluations into one score for the judge.
+
+    It exists on the main process only, from the moment when it is known where training starts.
+    """
 
     order, purpose = Order.STOPPING, "follow the scores"
 

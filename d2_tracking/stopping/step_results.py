@@ -14,6 +14,8 @@ _OF_WRITERS = ("eta_seconds",)
 
 
 class StepResults:
+    """Holds one step's evaluations until they are judged, with their weights if the best model is kept."""
+
     def __init__(self) -> None:
         self.recorded: Values = {}  # By the names that they have in the run, if there is one.
         self._evaluations: dict[Evaluation, WeightsCopy | None] = {}

@@ -17,7 +17,10 @@ from .step_results import is_occasional
 
 
 class EarlyStopping(Subscriber):
-    """A new one takes the place of the last. In a step without an evaluation, it only looks for one."""
+    """Has each evaluation of one loop judged, and ends the loop on every rank if the judge says so.
+
+    A new one takes the place of the last. In a step without an evaluation, it only looks for one.
+    """
 
     order, purpose = Order.STOPPING, "follow the scores"
 

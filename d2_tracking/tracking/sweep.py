@@ -21,10 +21,11 @@ from ..recording.subscribers import Order, Subscriber, on
 
 
 class ApplySweep(Subscriber):
-    """`is_unchanged` says that the script runs under `d2-tracking run`.
+    """Writes a W&B sweep's values into each config that the script sets up.
 
-    A script that imports wandb may read `wandb.config`. It keeps the keys that its config lacks, and if it
-    has entered `track` itself, all.
+    `is_unchanged` says that the script runs under `d2-tracking run`. A script that imports wandb may read
+    `wandb.config` itself. So the keys that its config lacks are left to it, and all keys if it has also
+    entered `track` itself.
     """
 
     order, purpose = Order.EDITS, "apply the sweep's values"

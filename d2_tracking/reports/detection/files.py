@@ -10,7 +10,10 @@ from ...compat.cocoeval import Annotation
 
 
 class ImageFiles:
-    """`entries` are the COCO file's images, and `seen` the paths that this rank has read, both by id."""
+    """Gives the path and the size of an image by its id.
+
+    `entries` are the COCO file's images, and `seen` the paths that this rank has read, both by id.
+    """
 
     def __init__(self, dataset: str, entries: Mapping[Any, Annotation], seen: Mapping[Any, str]) -> None:
         self._entries, self._seen = entries, seen

@@ -26,6 +26,8 @@ _ABSENT_CLASSES = (
 
 @dataclass(frozen=True)
 class Finishing:
+    """Holds all that the charts, error kinds and pictures need, so that another thread can record them."""
+
     folder: RunFolder
     dataset: str
     iteration: int

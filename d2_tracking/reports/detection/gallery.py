@@ -18,7 +18,10 @@ from .suspects import Suspect
 
 @dataclass(frozen=True)
 class Gallery:
-    """`lead` says what is right and wrong. The other tasks add their masks and keypoints."""
+    """Chooses the images of a report, and the objects and detections to draw on them.
+
+    The `lead` task says what is right and wrong. The other tasks add their masks and keypoints.
+    """
 
     lead: Matching
     tasks: Mapping[str, Matching]

@@ -49,9 +49,8 @@ class Matching:
         self.images, self.categories = evaluation.images, evaluation.categories
         self.thresholds = [float(each) for each in evaluation.thresholds]
         self.recall_points = [float(each) for each in evaluation.recall_points]
-        self.precision = 100 * evaluation.precision.mean(
-            axis=1
-        )  # The evaluator's AP, by threshold and class.
+        # The evaluator's AP, by threshold and class.
+        self.precision = 100 * evaluation.precision.mean(axis=1)
         self.objects = objects = objects_of(evaluation)
         self.detections = detections_of(evaluation)
         self.positives = np.bincount(objects.label[~objects.ignored], minlength=len(self.categories))
