@@ -8,10 +8,10 @@ from ..compat import configs
 from ..journal.records import Cell, Config, Record, Table
 from ..journal.redaction import Redactor
 
-__all__ = ["ConfigSnapshot", "flatten"]
-
 
 class ConfigSnapshot(RedactedConfig):
+    """A yacs config or a LazyConfig as it was at one moment, with its secrets removed."""
+
     def __init__(self, cfg: configs.Config, redactor: Redactor) -> None:
         tree = configs.plain(cfg)
         # A LazyConfig's script hands the built model to the optimizer so. That is no setting.

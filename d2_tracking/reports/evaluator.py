@@ -42,7 +42,8 @@ class TrackingEvaluator(DatasetEvaluator):
         """
         Args:
             dataset_name: a registered data set.
-            source: a trainer, a config or an output directory. By default the open run's.
+            source: a trainer, a config or an output directory. By default the report goes to the run of
+                the training, or of the weights.
             iteration: where the report goes. By default training's iteration, or else the checkpoint's.
         """
         if not isinstance(dataset_name, str):

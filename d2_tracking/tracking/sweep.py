@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from ..analysis.redacted_config import flatten
 from ..backends import SWEEP_VALUES
 from ..compat import config_edits
 from ..compat.configs import Config
@@ -14,7 +15,6 @@ from ..observe.events import ConfigChosen, TrainingStarted
 from ..plumbing.literals import to_text
 from ..plumbing.messages import logger, warn_once
 from ..recording import edits
-from ..recording.config import flatten
 from ..recording.job import job
 from ..recording.notices import RunUsed
 from ..recording.subscribers import Order, Subscriber, on
