@@ -1,3 +1,5 @@
+"""Lets `python -m d2_tracking` stand for the `d2-tracking` command."""
+
 import sys
 
 from .cli import main

@@ -4,11 +4,10 @@ import math
 import re
 from dataclasses import replace
 
-from ..journal.records import Cell, Confusion, Summary, Table, is_own_table, per_class_table
+from ..journal.records import PER_CLASS, Cell, Confusion, Summary, Table, is_own_table
 
 _DIGITS = 4
 _CUT = " ... "
-_PER_CLASS = per_class_table("", "").lstrip("/")
 _PERCENTAGES = ("AP", "AP50", "AP75", "recall", "precision", "IoU", "Dice", "PQ", "SQ", "RQ")
 _PER_CLASS_HEADINGS = {
     **{column: f"{column} (%)" for column in _PERCENTAGES},
@@ -42,7 +41,7 @@ def table(record: Table) -> Table:
     """Return one of our tables with rounded numbers and units in its headings, and a user's as it is."""
     if not is_own_table(record.name):
         return record
-    known = _PER_CLASS_HEADINGS if record.name.endswith(f"/{_PER_CLASS}") else {}
+    known = _PER_CLASS_HEADINGS if record.name.endswith(PER_CLASS) else {}
     headings = [known.get(column, column) for column in record.columns]
     return replace(record, columns=headings, rows=[[_cell(cell) for cell in row] for row in record.rows])
 

@@ -29,6 +29,8 @@ _RUN_MODULE = (
 
 
 class UploaderProcess:
+    """An uploader in a new process, which outlives the signals that end a job."""
+
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
         environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
@@ -58,9 +60,8 @@ class UploaderProcess:
             self._seen_stopped = psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
         if was_stopped and self._seen_stopped:
             return True
-        if (
-            pulse := self._lease.pulse()
-        ) != self._pulse:  # Its value would mislead after a step of the clock.
+        # Only a change counts, since the pulse's value would mislead after a step of the clock.
+        if (pulse := self._lease.pulse()) != self._pulse:
             self._pulse, self._alive_at = pulse, time.monotonic()
         return time.monotonic() - self._alive_at > 2 * STALE_SECONDS
 

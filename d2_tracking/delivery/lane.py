@@ -43,6 +43,8 @@ class _Sent:
 
 
 class Lane:
+    """Sends one kind of a run's records in batches, and remembers which are not yet confirmed."""
+
     def __init__(
         self,
         name: str,
@@ -91,9 +93,8 @@ class Lane:
             if end > begin:
                 receipts = self._hand_over(batch) if batch else []
                 if not receipts and self._unconfirmed and self._unconfirmed[-1].segment == key:
-                    receipts = (
-                        self._unconfirmed.pop().receipts
-                    )  # Passed-over lines take no place in the queue.
+                    # Passed-over lines take no place in the queue.
+                    receipts = self._unconfirmed.pop().receipts
                 self._unconfirmed.append(_Sent(key, end, receipts))
                 self.sent[key] = end
                 return True

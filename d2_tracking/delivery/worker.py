@@ -14,6 +14,8 @@ _HURRIED_TICK = 0.02
 
 
 class Worker:
+    """Delivers one lane on a thread, and pauses longer the longer that keeps failing."""
+
     def __init__(self, delivery: Delivery, lane: Lane) -> None:
         self.lane = lane
         self.gone = False

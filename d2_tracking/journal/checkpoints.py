@@ -27,6 +27,11 @@ def is_offered(file: Path, policy: str) -> bool:
     return policy == "all" or (policy == "best" and ("best" in file.stem or is_final(file)))
 
 
+def save_name(file: Path, is_in_output_dir: bool) -> str:
+    """Return the name under which a run notes a save. One in another folder is noted as FOLDER%NAME."""
+    return file.name if is_in_output_dir else f"{file.parent.name}%{file.name}"
+
+
 def overall(results: dict[str, float]) -> dict[str, float]:
     """Return the finite results without those of single classes, which a hyphen marks."""
     return {n: v for n, v in results.items() if "-" not in n.rpartition("/")[2] and math.isfinite(v)}
@@ -50,7 +55,7 @@ def existing_checkpoints(run: Overview) -> list[dict[str, Any]]:
 
 
 def _places(save: Save, directory: Path, offered: list[Path]) -> Iterator[Path]:
-    """Yield where the file may be. A save outside the output directory is noted as FOLDER%NAME."""
+    """Yield where the file may be, as far as its `save_name` and its records tell."""
     yield directory / save.name
     yield from (Path(os.path.normpath(path)) for path in offered)
     folder, is_outside, name = save.name.rpartition("%")
@@ -74,7 +79,7 @@ def _fingerprint(path: Path, size: int, changed: int) -> str:
 
 def _results(run: Overview, save: Save, path: Path) -> dict[str, float]:
     """Return the evaluations at a checkpoint's iteration, unless a resume has trained that one anew."""
-    starts = (segment.start for segment in run.trainings if segment.start.time > save.time)
+    starts = (segment.start for segment in run.folder.trainings() if segment.start.time > save.time)
     if any(start.rewind is not None and start.rewind <= save.iteration for start in starts):
         return {}
     # The final evaluation is stamped one iteration later.

@@ -53,6 +53,8 @@ class Save:
 
 
 class RunFolder:
+    """One run's folder in a journal. It holds a segment for each time that the run was opened."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.id = path.name
@@ -100,13 +102,20 @@ class RunFolder:
                 self._segments[path.name] = segment
         return [self._segments[path.name] for path in paths if path.name in self._segments]
 
+    def trainings(self) -> list[Segment]:
+        """Return the segments that trained, and did not only evaluate."""
+        return [segment for segment in self.segments() if segment.start.role == "training"]
+
     def has_training(self) -> bool:
-        return any(segment.start.role == "training" for segment in self.segments())
+        return bool(self.trainings())
+
+    def config_sources(self) -> list[Segment]:
+        """Return where to look for the run's config: its trainings, the latest first, and then the rest."""
+        return [*reversed(self.trainings()), *self.segments()]
 
     def standing(self) -> Standing:
         """The latest training decides. Evaluations count only in a run that has nothing else."""
-        segments = self.segments()
-        last = ([segment for segment in segments if segment.start.role == "training"] or segments)[-1]
+        last = (self.trainings() or self.segments())[-1]
         end = last.end() or End(status="running")
         return Standing(last.number, end.status, end.reason)
 
@@ -220,7 +229,7 @@ def _readable(paths: list[Path]) -> list[RunFolder]:
     return folders
 
 
-def find_runs(directory: str | os.PathLike[str], id: str | None = None) -> list[RunFolder]:
+def find_runs(directory: str | os.PathLike[str]) -> list[RunFolder]:
     """The runs of an output directory, a journal directory or a run's folder, oldest first."""
     path = Path(directory).expanduser().resolve()
     if not path.is_dir():
@@ -233,11 +242,7 @@ def find_runs(directory: str | os.PathLike[str], id: str | None = None) -> list[
         raise FileNotFoundError(
             f"{directory} holds no d2_tracking run. Give a tracked job's OUTPUT_DIR, or its journal_dir."
         )
-    if id is None:
-        return found
-    if chosen := [folder for folder in found if folder.id == id]:
-        return chosen
-    raise FileNotFoundError(f"{directory} holds no run {id!r}. It has: {', '.join(f.id for f in found)}.")
+    return found
 
 
 def oldest_first(folders: list[RunFolder]) -> list[RunFolder]:

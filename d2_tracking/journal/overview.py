@@ -85,13 +85,9 @@ class Overview:
         return [entry.record for entry in entries if isinstance(entry.record, kind)]
 
     @property
-    def trainings(self) -> list[Segment]:
-        return [segment for segment in self.folder.segments() if segment.start.role == "training"]
-
-    @property
     def config(self) -> dict[str, Any]:
         """The config of the latest training, or in a run without one, of the first evaluation."""
-        for segment in [*reversed(self.trainings), *self.folder.segments()]:
+        for segment in self.folder.config_sources():
             for record in self.records(Config, segment):
                 return record.parameters
         return {}
@@ -121,7 +117,7 @@ class Overview:
 
     @property
     def max_iteration(self) -> int | None:
-        return next((each.start.max_iteration for each in reversed(self.trainings)), None)
+        return next((each.start.max_iteration for each in reversed(self.folder.trainings())), None)
 
     def values_at(self, iteration: int) -> dict[str, float]:
         """Return the scalars at the iteration of an evaluation."""

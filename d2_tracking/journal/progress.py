@@ -12,6 +12,8 @@ from .folder import RunFolder
 
 @dataclass
 class Progress:
+    """What one tracker has confirmed of a run. Its uploader saves this beside the run."""
+
     key: str  # See `Target`.
     id: str | None = None
     url: str | None = None

@@ -12,6 +12,8 @@ FindingKind = Literal["hang", "non_finite", "out_of_memory", "bad_sample", "slow
 Cell = str | int | float | None
 
 HANG_REPORT = "hang report"  # The name of such a `Text`. In older journals, nothing else marks it a finding.
+PER_CLASS = "/per class"  # Ends the name of a table that has a row for each class.
+LOG_LENGTH = 50_000  # The log is cut into `Log` records of about this many characters at most.
 _OWN_TABLE = re.compile(
     r"evaluations|config/changes from defaults|training data/instances per class"
     r"|.*/.*(bbox|segm|keypoints|sem_seg|panoptic_seg).*"
@@ -264,7 +266,7 @@ class Entry:
 
 def per_class_table(dataset: str, task: str) -> str:
     """The name of the `Table` that `Run.per_class` reads."""
-    return f"{dataset}/{task}/per class"
+    return f"{dataset}/{task}{PER_CLASS}"
 
 
 def is_own_table(name: str) -> bool:

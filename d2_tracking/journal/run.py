@@ -7,11 +7,11 @@ from typing import Any
 from ..plumbing.messages import warn_once
 from .checkpoints import existing_checkpoints
 from .display import to_html
-from .finding import Directory, name_of, runs_below
+from .finding import Directory, name_of, runs_below, with_id
 from .folder import E, NewerFormatError, RunFolder, find_runs, oldest_first
 from .overview import Overview, findings_in, rows_of
 from .progress import urls_of
-from .records import Cell, Scalars, Status, Summary, Table, Text, per_class_table
+from .records import PER_CLASS, Cell, Scalars, Status, Summary, Table, Text, per_class_table
 from .series import as_series, best_and_last
 
 REPORT_ADVICE = (
@@ -34,7 +34,7 @@ class Run:
     @classmethod
     def open(cls, directory: Directory, id: str | None = None) -> "Run":
         """The latest run of an output directory or a journal directory, or the one called `id`."""
-        return cls._at(find_runs(directory, id)[-1])
+        return cls._at(with_id(find_runs(directory), id, [directory])[-1])
 
     @classmethod
     def find(cls, *directories: Directory) -> list["Run"]:
@@ -86,10 +86,8 @@ class Run:
             for name, value in record.values.items():
                 if name not in latest or record.iteration >= latest[name][0]:
                     latest[name] = record.iteration, value
-        values, overview = (
-            {name: value for name, (_, value) in latest.items()},
-            Overview(folder, is_brief=True),
-        )
+        values = {name: value for name, (_, value) in latest.items()}
+        overview = Overview(folder, is_brief=True)
         for summary in overview.records(Summary):
             values |= summary.values
         for name in overview.headlines:
@@ -146,12 +144,11 @@ class Run:
         """The per-class table of the latest evaluation, a dict for each class."""
         tables = {table.name: table for table in self._events(Table)}
         # A script that evaluates one model may have given its results a name of its own.
-        pattern = rf"{re.escape(dataset)}/.*{re.escape(task)}(?!_\d|_TTA).*/per class"
+        pattern = rf"{re.escape(dataset)}/.*{re.escape(task)}(?!_\d|_TTA).*{PER_CLASS}"
         renamed = [table for name, table in tables.items() if re.fullmatch(pattern, name)]
         if table := tables.get(per_class_table(dataset, task), renamed[0] if len(renamed) == 1 else None):
             return rows_of(table)
-        suffix = per_class_table("", "").lstrip("/")
-        known = [name.removesuffix(f"/{suffix}") for name in tables if name.endswith(f"/{suffix}")]
+        known = [name.removesuffix(PER_CLASS) for name in tables if name.endswith(PER_CLASS)]
         raise KeyError(
             f"This run has no per-class table for data set {dataset!r} and task {task!r}. "
             + (f"It has: {', '.join(known)}." if known else f"It has no evaluation report. {REPORT_ADVICE}")

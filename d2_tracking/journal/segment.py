@@ -24,15 +24,16 @@ class Damaged(Record):
 
 
 class Segment:
+    """Reads one file of a run, and tells how the process that wrote it has ended."""
+
     def __init__(self, path: Path, start: Start) -> None:
         self.path = path
         self.number = int(path.stem)
         self.start = start
         self._end: End | None = None
         self._searched = -1
-        self._heard: tuple[float, float | None] | None = (
-            None  # The last pulse, and when it was seen to change.
-        )
+        # The last pulse, and when it was seen to change.
+        self._heard: tuple[float, float | None] | None = None
 
     @classmethod
     def open(cls, path: Path) -> "Segment | None":

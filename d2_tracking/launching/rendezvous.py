@@ -28,6 +28,8 @@ _ONE_FIRST_MACHINE = "Only one machine may have --machine-rank 0, which is the d
 
 @dataclass(frozen=True)
 class Address:
+    """The host and port of the store at which the ranks meet."""
+
     host: str
     port: int  # 0 for any that is free.
 

@@ -19,6 +19,8 @@ _CHUNK = 1 << 20
 
 @dataclass
 class AddedFile(Addition):
+    """A copy of the file that `put_file` was given, which waits on disk for its run."""
+
     kind, noun = Artifact.kind, "file"
     draft: Path
     file_name: str

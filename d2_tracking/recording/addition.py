@@ -57,6 +57,8 @@ class Holdings:
 
 
 class Addition(ABC):
+    """Something that the script has put, held until it is clear which run takes it."""
+
     kind: ClassVar[str]  # That of its record.
     noun: ClassVar[str]  # What users call it.
 

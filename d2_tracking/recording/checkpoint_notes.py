@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class CheckpointNotes(Subscriber):
+    """Tells the job's runs of each checkpoint that is loaded or saved."""
+
     order, purpose = Order.RECORDING, "record a checkpoint"
 
     def __init__(self, job: "Job") -> None:

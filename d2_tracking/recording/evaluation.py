@@ -21,6 +21,8 @@ class Attachment(Protocol):
 
 @dataclass(eq=False)
 class Evaluation:
+    """Collects an evaluation's results, and what features add to them, until it is recorded."""
+
     model: Model | None
     dataset: str | None
     cfg: Config | None = None

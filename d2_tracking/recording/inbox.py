@@ -17,13 +17,11 @@ from .addition import Addition, Holdings, LeftOut
 from .clients import Client
 from .outcome import Outcome
 from .placement import Provenance
-from .segment_writer import SegmentWriter
+from .segment_writer import ENCODING_SECONDS, SegmentWriter
 from .tracked_run import RunState, TrackedRun
 
 if TYPE_CHECKING:
     from .job import Job
-
-_ENCODING_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -180,7 +178,7 @@ class Inbox:
     def _rest(self, run: TrackedRun) -> None:
         """Leave a reopened run open for more, except at a prompt, where no block or exit would close it."""
         if run.state is RunState.ADDING:
-            run.segment.work.wait(_ENCODING_SECONDS)
+            run.segment.work.wait(ENCODING_SECONDS)
             if hasattr(sys, "ps1") and not self._job.clients.block:
                 self._job.end_adding()
 

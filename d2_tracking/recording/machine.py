@@ -12,6 +12,8 @@ _GB = 1e9
 
 
 class Machine:
+    """Samples the machine's load as series under `machine/`."""
+
     def __init__(self, directory: Path, gpus: Sequence[str]) -> None:
         self._directory = directory
         self._gpus = GpuReadings(gpus)

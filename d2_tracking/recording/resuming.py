@@ -25,8 +25,7 @@ def interrupted_attempt(place: Place) -> RunFolder | None:
 
 def _environment(run: RunFolder) -> dict[str, str]:
     """Return that of the latest training which lived to record one."""
-    trainings = (segment for segment in reversed(run.segments()) if segment.start.role == "training")
-    records = (record for segment in trainings for record in segment.records(Origin.kind))
+    records = (record for segment in reversed(run.trainings()) for record in segment.records(Origin.kind))
     return next((record.environment for record in records if isinstance(record, Origin)), {})
 
 
@@ -43,7 +42,7 @@ def rewind_for(run: RunFolder, save: Save | None, start: int) -> tuple[int | Non
     _warn_of_original(run)
     # A finished training stamps its final evaluation with the iteration at which a longer one resumes.
     # That evaluation is of the very weights that are resumed, so it stays.
-    ends = (segment.written_end() for segment in run.segments() if segment.start.role == "training")
+    ends = (segment.written_end() for segment in run.trainings())
     rewind = start + any(end and end.status == "completed" and end.iteration == start for end in ends)
     return _revived(run, save, start, rewind) if save else (rewind, [])
 

@@ -85,6 +85,8 @@ def _has_neighbours(before: int | None, puts: list[tuple[float, int]]) -> bool:
 
 
 class SeriesLimit:
+    """Admits a run's series up to the limits on their number and names, and counts the rest as dropped."""
+
     def __init__(self, drop: Callable[[str, int], None]) -> None:
         self._drop = drop
         self._known: set[str] = set()

@@ -9,7 +9,7 @@ from ..delivery.boundary import contain
 from ..delivery.supervisor import Supervisor, sync_command
 from ..journal.appender import Appender
 from ..journal.folder import RunFolder
-from ..journal.records import End, Log, Record, Scalars, Start
+from ..journal.records import LOG_LENGTH, End, Log, Record, Scalars, Start
 from ..journal.redaction import Redactor
 from ..plumbing.messages import logger
 from . import adoption
@@ -22,10 +22,9 @@ _TICK = 0.25
 _LOG_SECONDS = 1
 _PULSE_SECONDS = 15
 _MACHINE_SECONDS = 10
-_ENCODING_SECONDS = 60  # The longest wait for images at the end. They are not on disk yet.
+ENCODING_SECONDS = 60  # The longest wait for images at the end. They are not on disk yet.
 _REPORT_SECONDS = 300  # Likewise for reports. Other ranks may be waiting, and NCCL gives up after 600.
 _QUIET_SECONDS = 10
-_LOG_RECORD_LENGTH = 50_000
 
 
 class SegmentWriter:
@@ -117,7 +116,7 @@ class SegmentWriter:
     def close(self, end: End, drain_seconds: float, hurry: bool = False) -> None:
         """Write the end. Delivery gets this long, and with `hurry`, so do images that are not on disk yet."""
         self._deadline = time.monotonic() + drain_seconds
-        self._stop_threads(drain_seconds / 2 if hurry else _ENCODING_SECONDS)
+        self._stop_threads(drain_seconds / 2 if hurry else ENCODING_SECONDS)
         self._close_file(end)
 
     def await_delivery(self) -> bool:
@@ -133,7 +132,7 @@ class SegmentWriter:
 
     def hand_over(self, end: End | None) -> None:
         """Close without waiting, for a new segment of the same run whose uploaders deliver the rest."""
-        self._stop_threads(_ENCODING_SECONDS)
+        self._stop_threads(ENCODING_SECONDS)
         self._end_uploaders(report=False)  # They would take the end of this segment for the run's.
         self._close_file(end)
 
@@ -222,8 +221,8 @@ class SegmentWriter:
             text = self._redactor.text(text)
         iteration = self._start.iteration if self.iteration is None else self.iteration
         while text:
-            cut = len(text) if len(text) <= _LOG_RECORD_LENGTH else text.rfind("\n", 1, _LOG_RECORD_LENGTH)
-            cut = cut if cut > 0 else _LOG_RECORD_LENGTH
+            cut = len(text) if len(text) <= LOG_LENGTH else text.rfind("\n", 1, LOG_LENGTH)
+            cut = cut if cut > 0 else LOG_LENGTH
             self.append(Log(iteration=iteration, text=text[:cut]))
             text = text[cut:].removeprefix("\n")
         if overflow := self.console.overflow:

@@ -12,7 +12,7 @@ from ..analysis.redacted_config import differences_in_testing
 from ..compat.configs import Config
 from ..delivery.boundary import contain
 from ..journal import process, records
-from ..journal.checkpoints import is_offered
+from ..journal.checkpoints import is_offered, save_name
 from ..journal.fingerprint import fingerprint
 from ..journal.folder import RunFolder, Save
 from ..journal.records import End, Event, Record, Scalars, Start, TrackerSettings
@@ -47,6 +47,8 @@ class RunState(enum.Enum):
 
 
 class TrackedRun:
+    """Holds a run's open segment, its state and its outcome, for `Job`, which decides on them."""
+
     def __init__(self, folder: RunFolder, directory: str, options: Options, results: Results) -> None:
         self.folder, self.directory, self.options = folder, directory, options
         self.state = RunState.CLOSED
@@ -159,8 +161,7 @@ class TrackedRun:
 
     def note_saved(self, file: Path, iteration: int, weights: str, others: list[str]) -> None:
         """Remember a checkpoint, so that a later job finds this run by it, and offer it if that is asked."""
-        is_inside = os.path.realpath(file.parent) == self.directory
-        name = file.name if is_inside else f"{file.parent.name}%{file.name}"
+        name = save_name(file, os.path.realpath(file.parent) == self.directory)
         content = fingerprint(file) if file.is_file() else ""
         save = Save(name, iteration=iteration, weights=weights, others=others, fingerprint=content)
         if is_offered(file, self.options.checkpoints) and content:
@@ -188,8 +189,7 @@ class TrackedRun:
         """Return the config of the latest training, or in a run without one, of the first evaluation."""
         if self._is_described:
             return self.description.config.parameters if self.description.config else {}
-        segments = self.folder.segments()
-        for segment in [*reversed([each for each in segments if each.start.role == "training"]), *segments]:
+        for segment in self.folder.config_sources():
             for record in segment.records(records.Config.kind):
                 if isinstance(record, records.Config):
                     return record.parameters

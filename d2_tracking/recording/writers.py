@@ -18,6 +18,8 @@ from .options import Options, check_naming, check_options
 
 
 class TrackerWriter(EventWriter):
+    """An `EventWriter` that records into the journal, from which a subclass's tracker is supplied."""
+
     _tracker: ClassVar[str]
 
     def __init__(

@@ -31,6 +31,8 @@ class Stop(NamedTuple):
 
 @dataclass
 class History:
+    """The monitored series' scores, and what has been decided by them, across resumes."""
+
     monitor: str | None = None
     mode: str = "max"
     scores: list[Score] = field(default_factory=list)

@@ -18,6 +18,8 @@ class MissingSeries(ValueError):
 
 @dataclass(frozen=True)
 class Rule:
+    """Says by which series, and in which direction, a training is stopped and its best model kept."""
+
     options: Options
     should_stop: Callable[[int, float], object] | None = None
 

@@ -54,8 +54,7 @@ class ApplySweep(Subscriber):
 
     @on(RunUsed)
     def _run_used(self, event: RunUsed) -> None:
-        trainings = [each.start for each in event.folder.segments() if each.start.role == "training"]
-        trials = {start.trackers.get("wandb", {}).get("id") for start in trainings}
+        trials = {each.start.trackers.get("wandb", {}).get("id") for each in event.folder.trainings()}
         if others := trials - {None, os.environ.get("WANDB_RUN_ID")}:
             warn_once(
                 f"This trial has resumed the W&B run {min(map(str, others))}, whose scores the sweep will "

@@ -126,7 +126,7 @@ def official(directory, results_file, task):
 
 def recorded(output_dir, kinds=(records.Table, records.PrecisionRecall, records.Confusion, records.Image)):
     """The latest run's folder, and its records of these kinds."""
-    folder = find_runs(output_dir, None)[-1]
+    folder = find_runs(output_dir)[-1]
     names = tuple(kind.kind for kind in kinds)
     batches = (entries for segment in folder.segments() for _, entries in segment.read(0, names))
     return folder.path, [

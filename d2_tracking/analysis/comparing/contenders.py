@@ -19,6 +19,8 @@ _OWN_TO_EACH_RUN = re.compile(r"(.*\.)?output_dir", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Contender:
+    """One run in a comparison, with the evaluation by which it is judged."""
+
     label: str  # Its name, with whatever else tells it from the others.
     at: At
     overview: Overview  # A brief one.

@@ -46,6 +46,8 @@ class _NoInterval(Exception):
 
 
 class Baseline:
+    """Works out how other runs differ from the first one, whose resamples it computes only once."""
+
     def __init__(self, run: Contender, bar: ProgressBar) -> None:
         self._run, self._bar = run, bar
         self._evaluations = evaluations_of(run.overview)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from ...journal.checkpoints import MOST_METRICS, is_final, overall
+from ...journal.checkpoints import MOST_METRICS, is_final, overall, save_name
 from ...journal.records import is_headline
 from .attempts import Attempt, LoggedSave, Values, numbered_iteration
 from .growing_file import to_text
@@ -47,7 +47,7 @@ def logged_file(files: JobFiles, attempt: Attempt, save: LoggedSave) -> SavedFil
     path = files.directory / relative
     if not path.is_file() or next(saves) is not save or not (save.is_finished or _is_tagged(path)):
         return None
-    name = path.name if path.parent == files.directory else f"{path.parent.name}%{path.name}"
+    name = save_name(path, path.parent == files.directory)
     return SavedFile(path, name, iteration_of(attempt, save), files.time_of(save.position.stamp))
 
 

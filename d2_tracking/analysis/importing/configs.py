@@ -57,6 +57,8 @@ def parse(text: str) -> Tree:
 
 
 class Configs:
+    """Reads a process's config from `config.yaml`, or from the log if a later one has overwritten that."""
+
     def __init__(self, directory: Path, redactor: Redactor, note: Callable[[str], None]) -> None:
         self._file, self._redactor, self._note = directory / CONFIG_FILE, redactor, note
 

@@ -76,9 +76,8 @@ class Importer:
         rest = time.monotonic() - (files.grew_at or self._read_at)
         self.is_over = bool(files.attempts)
         for attempt in files.attempts:
-            is_settled = rest + max(0, files.logged_since(attempt)) >= settle_seconds or files.is_silent(
-                attempt
-            )
+            has_rested = rest + max(0, files.logged_since(attempt)) >= settle_seconds
+            is_settled = has_rested or files.is_silent(attempt)
             end = ending(attempt, files) if is_settled else None
             self.is_over &= end is not None
             if attempt not in self._transcripts and _is_ready(attempt, end):
@@ -135,10 +134,8 @@ class Importer:
             self._of_strangers.setdefault(PurePosixPath(attempt.loaded).parent, run)
         history = self._histories.setdefault(run.id, History(run))
         rewind = history.add_training(attempt) if attempt.trains else None
-        if (
-            rewind is None and attempt.start and run.has_training()
-        ):  # The files have lost its earlier attempts.
-            rewind = attempt.start
+        if rewind is None and attempt.start and run.has_training():
+            rewind = attempt.start  # The files have lost its earlier attempts.
         weights_at, writer = partial(self._weights_at, attempt), None
         if is_tracked:
             self.tracked += 1
@@ -200,10 +197,8 @@ class Importer:
             run = runs[0]
         # A run that has trained since must not be rewound to this attempt.
         is_latest = not attempt.trains or not any(
-            each.start.role == "training"
-            and not each.is_imported()
-            and each.start.time > self.files.ended(attempt) + 1
-            for each in run.segments()
+            not each.is_imported() and each.start.time > self.files.ended(attempt) + 1
+            for each in run.trainings()
         )
         return run if is_latest and run.segments() else None
 

@@ -24,6 +24,8 @@ class Line(NamedTuple):
 
 
 class MetricsReader:
+    """Reads the new lines of `metrics.json`, and keeps where each row is instead of its values."""
+
     def __init__(self, path: Path) -> None:
         self.file = GrowingFile(path)
         self.has_rows = False

@@ -15,6 +15,8 @@ from .metrics import Line
 
 
 class Pairing:
+    """Merges the log's attempts with the rows of `metrics.json`, as both files grow."""
+
     def __init__(self) -> None:
         self.attempts: list[Attempt] = []  # Those of the log, and those that only have rows, in order.
         self._logged = 0

@@ -9,7 +9,7 @@ from itertools import islice
 from ...journal.checkpoints import is_offered
 from ...journal.fingerprint import fingerprint
 from ...journal.folder import Save
-from ...journal.records import Checkpoint, Config, Dropped, End, Log, Origin, Record, Scalars
+from ...journal.records import LOG_LENGTH, Checkpoint, Config, Dropped, End, Log, Origin, Record, Scalars
 from ...journal.segment import JOB_METRICS
 from ...journal.series import THROUGHPUT
 from . import checkpoints
@@ -22,7 +22,6 @@ from .log import header_of, printed_values
 from .writing import AttemptWriter
 
 DAMAGED = f"damaged lines in {JOB_METRICS}"
-_LOG_RECORD_LENGTH = 50_000
 _VERSIONS = {"Python": "python", "PyTorch": "torch", "detectron2": "detectron2"}
 
 
@@ -82,7 +81,7 @@ class Transcript:
         for line in files.log.lines(attempt, self._log_offset):
             header = header_of(line)
             stamp = following(header.stamp, self._stamp) if header else self._stamp
-            if lines and (stamp != self._stamp or length + len(line) > _LOG_RECORD_LENGTH):
+            if lines and (stamp != self._stamp or length + len(line) > LOG_LENGTH):
                 yield self._log_record(lines)
                 lines, length = [], 0
             self._stamp = stamp
@@ -102,9 +101,7 @@ class Transcript:
     def _log_record(self, lines: list[str]) -> Log:
         """It keeps the number of lines, by which a later import knows where to go on."""
         hidden = self._files.redactor.text("\n".join(lines)).split("\n")
-        cut = [
-            line if len(line) <= _LOG_RECORD_LENGTH else f"{line[:_LOG_RECORD_LENGTH]} ..." for line in hidden
-        ]
+        cut = [line if len(line) <= LOG_LENGTH else f"{line[:LOG_LENGTH]} ..." for line in hidden]
         text = "\n".join(cut + [""] * (len(lines) - len(cut)))
         return Log(time=self._files.time_of(self._stamp), iteration=self._printed, text=text)
 

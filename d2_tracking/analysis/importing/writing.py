@@ -137,8 +137,8 @@ class AttemptWriter:
     def _is_overtaken(self) -> bool:
         """Return whether the run has a later training than this attempt."""
         own = {segment.number for segment in self._segments}
-        later = (each for each in self.folder.segments() if own and each.number > min(own))
-        return self._attempt.trains and any(s.start.role == "training" and s.number not in own for s in later)
+        later = (each for each in self.folder.trainings() if own and each.number > min(own))
+        return self._attempt.trains and any(each.number not in own for each in later)
 
     def _note_segment(self, start: Start) -> None:
         self._is_addendum = start.role != self._start.role

@@ -19,7 +19,8 @@ def facts_of(run: Overview) -> dict[str, Any]:
     folder, standing = run.folder, run.folder.standing()
     losses = [name for name in (run.loss, *run.validation_losses) if name]
     scores = [name for each in run.headlines for name in (each, f"{each}50") if name in run.series]
-    points = run.records(Scalars, run.trainings[-1]) if run.trainings and standing.status == "running" else []
+    trainings = folder.trainings()
+    points = run.records(Scalars, trainings[-1]) if trainings and standing.status == "running" else []
     return {
         "id": folder.id,
         "name": name_of(folder),

@@ -46,6 +46,8 @@ class _NoRetries(logging.Logger):
 
 
 class Api:
+    """Logs in to ClearML's API server, and sends it requests."""
+
     def __init__(self) -> None:
         self.session: Any = None
         self.config: Any = None

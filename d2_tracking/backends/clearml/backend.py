@@ -34,6 +34,8 @@ _REMEMBERED = (
 
 
 class ClearMLBackend(Backend):
+    """Delivers one run to one ClearML task."""
+
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._task = Task(Api(), target)

@@ -12,6 +12,8 @@ _PART = 30  # With this, the boxes and masks of LVIS's 1,203 classes leave room 
 
 
 class Charts:
+    """Gives each series its chart, and splits a chart that has too many."""
+
     def __init__(self, task: Task) -> None:
         self._task = task
         self._sizes: dict[str, int] = {}

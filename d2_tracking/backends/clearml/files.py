@@ -18,6 +18,8 @@ _ITERATION = "d2_tracking iteration"  # Likewise for artifacts, in their metadat
 
 
 class Files:
+    """Uploads a task's images, models and artifacts, and registers them with it."""
+
     def __init__(self, task: Task) -> None:
         self._task = task
         self._storage = Storage(task.api)

@@ -29,6 +29,8 @@ _UNHEEDED = {
 
 
 class Settings:
+    """Answers from this process's clearml.conf, and from what the job has recorded of its own."""
+
     def __init__(self, api: Api, target: Target) -> None:
         self._api, self._target = api, target
 

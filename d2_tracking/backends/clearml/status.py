@@ -14,6 +14,8 @@ _USUAL_POLL_SECONDS = 2
 
 
 class TaskStatus:
+    """Sets a task's status, keeps the task alive, and notices when a user aborts it."""
+
     def __init__(self, task: Task) -> None:
         self._task, self._settings = task, task.settings
         self._pinged = self._polled = -float("inf")

@@ -17,6 +17,8 @@ _CHUNK = 1 << 20
 
 
 class Storage:
+    """Uploads and downloads files, and gives ClearML's token to its own file servers alone."""
+
     def __init__(self, api: Api) -> None:
         self._api = api
 

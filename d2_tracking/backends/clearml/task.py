@@ -20,6 +20,8 @@ _CONSOLE_PAGE = 5000
 
 
 class Task:
+    """Makes the requests about one task. It is not the SDK's class of that name."""
+
     def __init__(self, api: Api, target: Target) -> None:
         self.api = api
         self.target = target

@@ -25,6 +25,8 @@ _THUMBNAIL = (512, 512)
 
 
 class Artifacts:
+    """Uploads one run's texts, tables, pictures, checkpoints and files."""
+
     def __init__(self, client: MlflowClient, uri: str, run_id: str, scratch: Path) -> None:
         """The SDK uploads only files. They are made in `scratch`, which the next uploader clears."""
         self._scratch = scratch

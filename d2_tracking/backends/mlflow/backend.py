@@ -20,6 +20,8 @@ _REASON_TAG = "d2_tracking.reason"
 
 
 class MLflowBackend(Backend):
+    """Delivers one run to one MLflow run, on a server or in a local store."""
+
     batch_points = 5000  # Several full requests, so that the remainder's costs little.
 
     def __init__(self, target: Target) -> None:

@@ -25,6 +25,8 @@ _SILENT_SECONDS = 15
 
 
 class Outbox:
+    """Keeps documents in a folder, and delivers them on a thread of its own."""
+
     def __init__(
         self, folder: Path, deliver: Callable[[str, Document], None], refuse: Callable[[str, int], None]
     ) -> None:

@@ -1,3 +1,5 @@
+"""Routes each record to its place in TensorBoard."""
+
 import re
 import threading
 from collections.abc import Iterator, Sequence
@@ -20,6 +22,8 @@ _LONGEST_LOG_ENTRY = 1 << 17
 
 
 class TensorBoardBackend(Backend):
+    """Writes one run into an event file in the run's own folder."""
+
     batch_points = 5000
     _file: EventFile
 

@@ -30,6 +30,8 @@ def series_of(event: Any) -> Series:
 
 
 class EventFile:
+    """Appends events to a directory's one file, and rewrites that to replace or remove some."""
+
     def __init__(self, directory: Path, fresh: bool) -> None:
         self.last: dict[Series, Any] = {}  # Each series' latest event.
         self._directory = directory

@@ -31,6 +31,8 @@ _FINISH_SECONDS = 5
 
 
 class WandbBackend(Backend):
+    """Delivers one run to one W&B run, and confirms each batch by reading it back."""
+
     _link: Link
     _read_back: ReadBack
     _writing: Writing

@@ -52,6 +52,8 @@ class Expected:
 
 
 class Ledger:
+    """Tells the entries and log lines that W&B has from those that must be sent again."""
+
     def __init__(self, memory: dict[str, Any], folder: RunFolder) -> None:
         self._memory = memory
         self._folder = folder

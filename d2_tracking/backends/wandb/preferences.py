@@ -21,6 +21,8 @@ from . import internals
 
 @dataclass(frozen=True)
 class Privacy:
+    """What one set of W&B's settings keeps from the server."""
+
     withheld: list[str] = field(default_factory=list)  # Of "code", "git", "log", "metadata" and "statistics".
     globs: list[str] = field(default_factory=list)  # Of files that are not to be uploaded.
     host: str = ""  # To show in place of the machines' names.

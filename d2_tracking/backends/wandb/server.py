@@ -30,6 +30,8 @@ _TYPES = {"fileNames": "[String]", "spec": "JSONString!"}
 
 
 class Server:
+    """Asks W&B's server how far one run has come, and can end that run."""
+
     def __init__(self, settings: Any, pace: Pace, project: str, run: str, mark: str) -> None:
         self._settings = settings
         self._pace = pace

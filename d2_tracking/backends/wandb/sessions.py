@@ -29,6 +29,8 @@ _pings: "WeakKeyDictionary[Any, tuple[Future[Any], float]]" = WeakKeyDictionary(
 
 
 class Session:
+    """Calls the SDK on other threads, and gives up on a call when wandb-core or the server fails."""
+
     when_dead: str
     run: Any = None
     shared: SharedHistory | None = None

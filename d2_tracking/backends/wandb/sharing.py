@@ -16,6 +16,8 @@ _Row = dict[str, Any]
 
 
 class SharedHistory:
+    """Stands in for a run's `log`, and fits our rows in between the script's."""
+
     def __init__(self, run: Any) -> None:
         # What the run's wandb-core was given, by mark. It keeps that through an outage, unlike ours.
         self.handed: dict[str, Marks] = {}

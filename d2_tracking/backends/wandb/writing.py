@@ -23,6 +23,8 @@ _BAD_DATA = (ValueError, TypeError)
 
 
 class Writing:
+    """Turns entries into calls of the SDK, for the length of one connection."""
+
     def __init__(self, target: Target, ledger: Ledger, session: Session, link: Link) -> None:
         self._target = target
         self._ledger = ledger

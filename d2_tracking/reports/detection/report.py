@@ -22,6 +22,8 @@ from .matching import Matching
 
 
 class DetectionReport(Report):
+    """Takes the matches of one evaluation of boxes, masks or keypoints, and reports on them."""
+
     follows = (COCOEvaluator, LVISEvaluator)
 
     def __init__(self, dataset: str) -> None:

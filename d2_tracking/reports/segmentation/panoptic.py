@@ -28,6 +28,8 @@ from .pictures import Classes, Maps, Sample
 
 
 class PanopticReport(Report):
+    """Takes each class's PQ and a few images from one panoptic evaluation, and reports on them."""
+
     follows = (COCOPanopticEvaluator,)
 
     def __init__(self, dataset: str) -> None:

@@ -53,6 +53,8 @@ class Pixels:
 
 
 class SemanticReport(Report):
+    """Takes the pixel counts of one semantic evaluation, and reports on them."""
+
     follows = (SemSegEvaluator,)
     pixels: Pixels | None = None
 
