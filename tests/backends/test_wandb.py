@@ -52,7 +52,10 @@ def everything(folder):
         r.Summary(values={"parameters": 7, "share": 1 / 3}),
         r.Histogram(iteration=9, name="w", edges=list(range(1, 601)), counts=[1] * 600, **histogram),
         r.Table(
-            iteration=9, name="t/per class", columns=["class", "AP"], rows=[[ODD, 1.50004], ["=1+1", None]]
+            iteration=9,
+            name="val/bbox/per class",
+            columns=["class", "AP"],
+            rows=[[ODD, 1.50004], ["=1+1", None]],
         ),
         r.PrecisionRecall(iteration=9, name="pr", curves=[curve]),
         r.Confusion(
@@ -120,10 +123,10 @@ def test_each_record_arrives_in_its_native_form_and_only_once(start, wandb_track
         return json.loads(files[value(key)["path"]])["data"]
 
     assert (sum(value("w")["values"]), value("w")["bins"][0], value("w")["bins"][-1]) == (600, 0, 600)
-    assert rows_of("t/per class") == [[ODD, 1.5], ["=1+1", None]]
+    assert rows_of("val/bbox/per class") == [[ODD, 1.5], ["=1+1", None]]
     assert rows_of("pr_table") == [[ODD, 1, 0.25, 0.5], [ODD, 0.5, 0.75, 0]]
     assert ["background", ODD, 2] in rows_of("mix_table")
-    assert json.loads(files[value("t/per class")["path"]])["columns"] == ["class", "AP (%)"]
+    assert json.loads(files[value("val/bbox/per class")["path"]])["columns"] == ["class", "AP (%)"]
     shaded = files[value("mix (shares)")["path"]].decode()
     assert "mix (score ≥ 0.25)" in shaded and ODD not in shaded
     assert re.findall(r"156,([\d.]+)\)[^>]*>(\d+)", shaded) == [("0.75", "3"), ("0.25", "1"), ("1.0", "2")]
