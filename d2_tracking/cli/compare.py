@@ -2,9 +2,11 @@
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 
+from ..journal.finding import runs_meant_by
 from ..journal.folder import NewerFormatError
 from .common import Commands, complain, plain_console
 
@@ -15,7 +17,7 @@ def add_to(commands: Commands) -> None:
         "directories",
         nargs="+",
         metavar="DIR",
-        help="a job's OUTPUT_DIR for its latest run, or a parent for all",
+        help="a job's OUTPUT_DIR for its latest run, or a parent for all below",
     )
     command.add_argument(
         "--at", choices=("last", "best"), default="last", help="which evaluation; default: last"
@@ -31,8 +33,11 @@ def handle(args: argparse.Namespace) -> int:
     from ..analysis.comparing import page, sheet, terminal  # The other commands start without NumPy.
     from ..analysis.comparing.comparison import compare
 
+    directories = list(filter(_has_runs, args.directories)) if args.directories[1:] else args.directories
+    if not directories:
+        return 2
     try:
-        comparison = compare(*args.directories, at=args.at)
+        comparison = compare(*directories, at=args.at)
     except NewerFormatError as error:
         return complain(error)
     if args.json:
@@ -45,4 +50,15 @@ def handle(args: argparse.Namespace) -> int:
         plain_console().print(f"Wrote {args.html}.")
     else:
         terminal.show(comparison, plain_console())
-    return 0
+    return 0 if directories == args.directories else 1
+
+
+def _has_runs(directory: str) -> bool:
+    """Complain of a path that has no run, since a shell's pattern matches those too. A missing one raises."""
+    try:
+        return bool(runs_meant_by(directory))
+    except FileNotFoundError as error:
+        if not os.path.exists(directory):
+            raise
+        complain(error)
+        return False

@@ -24,7 +24,7 @@ _RETRIES = 1  # Of an upload that stalls.
 
 def sync(folders: Sequence[RunFolder], to: Sequence[str], new_run: bool, console: Console) -> bool:
     """True if nothing that the journals held when it began is still pending."""
-    complete = True
+    complete, had_everything = True, False
     for folder in folders:
         trackers = []
         if not (to or folder.trackers()):
@@ -35,12 +35,15 @@ def sync(folders: Sequence[RunFolder], to: Sequence[str], new_run: bool, console
                     trackers.append(tracker)
                 else:
                     _report(folder, tracker, ExitCode.DELIVERED, console)
+                    had_everything |= tracker != "tensorboard"  # That one has no other place.
             except (ValueError, ImportError, OSError) as error:
                 console.print(f"{folder.id} {tracker}: not delivered. {error}")
                 complete = False
         for tracker, outcome in _deliver(folder, trackers, console).items():
             _report(folder, tracker, outcome, console)
             complete &= outcome == ExitCode.DELIVERED
+    if to and had_everything:
+        console.print("A run stays where it was first sent. For another server or project, add --new-run.")
     return complete
 
 

@@ -16,7 +16,7 @@ from ..plumbing.files import replace_file
 from ..plumbing.messages import is_first_time, logger
 from . import clock
 from .records import End, Entry, Event, Status, TrackerSettings, naming_of
-from .segment import Segment
+from .segment import JOB_METRICS, Segment
 
 E = TypeVar("E", bound=Event)
 
@@ -238,6 +238,10 @@ def find_runs(directory: str | os.PathLike[str]) -> list[RunFolder]:
     if _RUN_ID.fullmatch(path.name) and RunFolder(path).segments():
         found.append(RunFolder(path))
     found = oldest_first(found + runs_pointed_to(path))
+    if not found and (path / JOB_METRICS).exists():
+        raise FileNotFoundError(
+            f"{directory} holds no d2_tracking run. `d2-tracking import` makes one of its job's files."
+        )
     if not found:
         raise FileNotFoundError(
             f"{directory} holds no d2_tracking run. Give a tracked job's OUTPUT_DIR, or its journal_dir."

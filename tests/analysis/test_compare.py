@@ -162,6 +162,39 @@ def test_a_directory_stands_for_its_latest_run_and_a_parent_for_all(sweep):
     assert labels(*(Written(sweep / each / "output").directory for each in "ab")) == ["a/output", "b/output"]
 
 
+def test_a_parents_own_run_hides_none_below_it(sweep, cli):
+    Written(sweep, "old").end()
+    Written(sweep, "own").end()
+
+    def labels(*runs, code=0):
+        return [run["label"] for run in json.loads(cli("compare", *runs, "--json", code=code).out)["runs"]]
+
+    assert labels(sweep) == ["lr0.02", "lr0.01", "lr0.04", "old", "own"]
+    assert labels(sweep / "lr0.01", sweep) == ["lr0.01", "own", "lr0.02", "lr0.04"]
+    (sweep / "config.yaml").touch()
+    (sweep / "inference").mkdir()
+    pattern = sorted(set(sweep.glob("*")) - {sweep / "tracking"})
+    assert labels(*pattern, code=1) == ["lr0.01", "lr0.02", "lr0.04"]
+
+
+def test_an_untracked_job_is_named_with_its_cure(sweep, cli):
+    for job in ("stock", "lr0.02"):
+        (sweep / job).mkdir(exist_ok=True)
+        (sweep / job / "metrics.json").touch()
+    (note,) = compare(sweep).to_dict()["notes"]
+    assert note == f"Left out until `d2-tracking import` makes their runs: {sweep / 'stock'}."
+    for command in ("show", "compare"):
+        assert "`d2-tracking import`" in cli(command, sweep / "stock", code=2).err
+
+
+def test_no_progress_bar_is_left_in_a_notebook(evaluate, monkeypatch, capsys):
+    runs = evaluate("one", {9: set()}), evaluate("two", {9: {3}})
+    monkeypatch.setenv("FORCE_COLOR", "1")  # As the kernel does.
+    capsys.readouterr()
+    assert "95 % intervals" in compare(*runs)._repr_html_()
+    assert capsys.readouterr().err == ""
+
+
 def test_runs_that_cannot_be_compared_are_named(sweep):
     Written(sweep / "elsewhere", test_sets=["test"]).put("bbox/AP", {9: 50.0})
     Written(sweep / "young", config={"SOLVER.BASE_LR": 0.02, "SOLVER.STEPS": [5, 9]})

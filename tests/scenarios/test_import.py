@@ -69,6 +69,7 @@ def test_a_job_is_followed_live_through_an_interruption(start, shapes, tracker, 
 def test_a_follower_sees_its_job_killed_and_sync_adds_a_tracker(
     start, shapes, tensorboard_tracker, mlflow_tracker, tmp_path
 ):
+    tensorboard_tracker.project = mlflow_tracker.project  # Other tests use the same MLflow server.
     job = start.function(untracked(shapes, 25))
     job.reach(25)
     follower = follow(start, tensorboard_tracker)
@@ -77,6 +78,8 @@ def test_a_follower_sees_its_job_killed_and_sync_adds_a_tracker(
     assert "failed (log.txt ends at iteration 19 of 60" in follower.wait().stdout
 
     start.cli("sync", "out", "--to", "mlflow", env=mlflow_tracker.env)
-    run = only_run(mlflow_tracker, tensorboard_tracker.project)
+    elsewhere = mlflow_tracker.env | {"MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/other.db"}
+    assert "add --new-run" in start.cli("sync", "out", "--to", "mlflow", env=elsewhere).stdout
+    run = only_run(mlflow_tracker)
     assert_delivered(mlflow_tracker, run, stock_metrics(tmp_path / "out"), ["total_loss", "bbox/AP"])
     assert mlflow_tracker.status(run)[0] == start.status("out")[0]["status"] == "failed"

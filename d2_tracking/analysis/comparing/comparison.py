@@ -1,6 +1,7 @@
 """`compare`, and what it returns."""
 
 import io
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,15 +14,15 @@ from ...journal.run import Run
 from ...plumbing.text import printable
 from .. import output
 from . import bootstrap, page, terminal, verdicts
-from .contenders import At, Contender, contenders, differing_keys
+from .contenders import At, Contender, contenders, differing_keys, untracked_jobs
 from .differences import Baseline, Change, Difference
 
 
 def compare(*runs: Run | Directory, at: At = "last") -> "Comparison":
     """Compare runs with the first of them, at each one's "last" or "best" evaluation.
 
-    An output directory stands for its latest run. A parent of several, or a directory that is given alone,
-    stands for all of its runs. The result displays in a notebook, prints, and has `to_dict()`.
+    A directory stands for its latest run, or if it is given alone for all of its own, and for every run
+    below it. The result displays in a notebook, prints, and has `to_dict()`.
     """
     if at not in ("last", "best"):
         raise ValueError(f'`at` must be "last" or "best", not {at!r}.')
@@ -29,14 +30,15 @@ def compare(*runs: Run | Directory, at: At = "last") -> "Comparison":
         raise ValueError("Give the runs or directories to compare.")
     if any(isinstance(run, list | tuple) for run in runs):
         raise TypeError("Give each run as an argument of its own, as in compare(*runs).")
-    return Comparison(contenders(runs, at), at)
+    found = contenders(runs, at)
+    return Comparison(found, at, untracked_jobs(runs, found))
 
 
 class Comparison:
     """The table of runs is there at once. The intervals take time, and are computed when first needed."""
 
-    def __init__(self, runs: Sequence[Contender], at: At) -> None:
-        self.contenders, self.at = runs, at
+    def __init__(self, runs: Sequence[Contender], at: At, untracked: Sequence[str]) -> None:
+        self.contenders, self.at, self._untracked = runs, at, untracked
         self.runs = [run.facts() for run in runs]
         self.config = differing_keys(runs)
         self.baseline = runs[0].label
@@ -66,6 +68,10 @@ class Comparison:
             )
         if unknown := [run.label for run in self.contenders if not run.overview.config]:
             said.append(f"Recorded without a config: {', '.join(unknown)}.")
+        if self._untracked:
+            said.append(
+                f"Left out until `d2-tracking import` makes their runs: {', '.join(self._untracked)}."
+            )
         return said + verdicts.caveats(self.differences, self.at)
 
     def to_dict(self) -> dict[str, Any]:
@@ -104,8 +110,10 @@ def _progress_bar(title: str) -> Iterator[Callable[[int], None]]:
     """Show a bar where a person looks on, and leave nothing behind."""
     console = Console(stderr=True, force_jupyter=False)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    # rich takes a notebook's kernel for a terminal, since that sets FORCE_COLOR, but nothing is erased there.
+    is_seen = console.is_terminal and sys.stderr.isatty()
     with Progress(
-        *columns, TimeRemainingColumn(), console=console, transient=True, disable=not console.is_terminal
+        *columns, TimeRemainingColumn(), console=console, transient=True, disable=not is_seen
     ) as bars:
         task = bars.add_task(printable(title), total=bootstrap.RESAMPLES)
         yield lambda count: bars.advance(task, count)

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
-from ...journal.finding import Directory, directory_of, labels_of, name_of, own_runs, runs_meant_by
-from ...journal.folder import RunFolder
+from ...journal.finding import Directory, directory_of, labels_of, name_of, own_runs, runs_below
+from ...journal.folder import RunFolder, find_runs
 from ...journal.overview import Overview
 from ...journal.run import Run, folder_of
+from ...journal.segment import JOB_METRICS
 from ...journal.series import Point, best
 from ..redacted_config import is_same_value
 
@@ -62,6 +64,14 @@ def contenders(runs: Sequence[Run | Directory], at: At) -> list[Contender]:
     ]
 
 
+def untracked_jobs(given: Sequence[Run | Directory], found: Sequence[Contender]) -> list[str]:
+    """Return those subdirectories of the given directories that hold a job's metrics and no run."""
+    known = {directory_of(run.overview.folder) for run in found}
+    parents = (Path(each).expanduser() for each in given if not isinstance(each, Run))
+    jobs = {file.parent for parent in parents for file in parent.glob(f"[!.]*/{JOB_METRICS}")}
+    return sorted(str(job) for job in jobs if job.resolve() not in known and not own_runs(job))
+
+
 def differing_keys(runs: Sequence[Contender]) -> dict[str, list[Any]]:
     """Return each key's value in each run. A run that has no config at all makes no key differ."""
     configs = [run.overview.config for run in runs]
@@ -75,10 +85,16 @@ def differing_keys(runs: Sequence[Contender]) -> dict[str, list[Any]]:
 
 
 def _meant_by(run: Run | Directory, is_alone: bool) -> list[RunFolder]:
-    """An output directory stands for its latest run, unless there is nothing else to compare that with."""
+    """Return a directory's latest run and all runs below it. One that is given alone keeps its older ones."""
     if isinstance(run, Run):
         if folder := folder_of(run):
             return [folder]
         raise ValueError("A run that has recorded nothing cannot be compared.")
-    own = own_runs(run)
-    return own[-1:] if len({each.output_dir() for each in own}) == 1 and not is_alone else runs_meant_by(run)
+    own, everything = own_runs(run), runs_below(run) or find_runs(run)  # The last says why there is none.
+    is_one_jobs = (
+        len({each.output_dir() for each in own}) == 1
+    )  # A `journal_dir` may hold several jobs' runs.
+    if is_alone or not is_one_jobs:
+        return everything
+    ids = {each.id for each in own}
+    return [own[-1], *(each for each in everything if each.id not in ids)]
