@@ -134,6 +134,15 @@ def test_a_lazy_config_has_the_parameters_that_tracking_records(shapes):
     assert saved.parameters == ConfigSnapshot(cfg, Redactor()).parameters
 
 
+def test_a_saved_dataclass_gives_its_fields_and_any_other_object_its_class():
+    text = """
+        shape: !!python/object:detectron2.layers.shape_spec.ShapeSpec {channels: 3}
+        layer: !!python/object:torch.nn.ReLU {training: true, _modules: {}}
+        loop: &loop !!python/object:my.Node {next: *loop}
+    """
+    assert parse(text) == {"shape": {"channels": 3}, "layer": "<ReLU>", "loop": "<Node>"}
+
+
 def test_a_lazy_trainings_config_outlasts_the_evaluation_that_overwrote_it():
     out = Output()
     for overrides, saved in [

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, cast
 
 import yaml
 
@@ -35,6 +35,10 @@ def _python_object(loader: _Loader, tag: str, node: yaml.Node) -> Any:
     elif name == "functools.partial" and isinstance(node, yaml.MappingNode):
         function, arguments, keywords, *_ = loader.construct_mapping(node, deep=True)["state"]
         return {"partial": function, **({"args": arguments} if arguments else {}), **keywords}
+    elif kind == "object" and not any(str(key.value).startswith("_") for key, _ in node.value):
+        # Most likely a dataclass, as `ShapeSpec` is on detectron2's main branch.
+        with suppress(yaml.YAMLError):  # It holds itself.
+            return loader.construct_mapping(cast(yaml.MappingNode, node), deep=True)
     return f"<{name.rpartition('.')[2]}>"
 
 
