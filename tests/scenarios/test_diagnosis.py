@@ -216,6 +216,10 @@ FAULTS = {
 def test_each_failure_on_bccd_is_named_under_each_stock_tool(start, tmp_path, tool, fault):
     data, lazy = Path(os.environ["BCCD_DIR"]).resolve(), "lazy" in tool
     opts = {
+        # On a CPU, torchvision's `roi_align` may crash if the box is drawn as a proposal.
+        "box": ["model.roi_heads.proposal_append_gt=False"]
+        if lazy
+        else ["MODEL.ROI_HEADS.PROPOSAL_APPEND_GT", False],
         "truncated": ["dataloader.train.num_workers=1"] if lazy else ["DATALOADER.NUM_WORKERS", 1],
         "divergence": ["optimizer.lr=10000.0"] if lazy else ["SOLVER.BASE_LR", 10000.0],
     }.get(fault, [])
