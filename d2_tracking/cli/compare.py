@@ -33,6 +33,7 @@ def handle(args: argparse.Namespace) -> int:
     from ..analysis.comparing import page, sheet, terminal  # The other commands start without NumPy.
     from ..analysis.comparing.comparison import compare
 
+    # A single path is no pattern, and need not be searched twice.
     directories = list(filter(_has_runs, args.directories)) if args.directories[1:] else args.directories
     if not directories:
         return 2

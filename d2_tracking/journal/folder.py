@@ -238,14 +238,13 @@ def find_runs(directory: str | os.PathLike[str]) -> list[RunFolder]:
     if _RUN_ID.fullmatch(path.name) and RunFolder(path).segments():
         found.append(RunFolder(path))
     found = oldest_first(found + runs_pointed_to(path))
-    if not found and (path / JOB_METRICS).exists():
-        raise FileNotFoundError(
-            f"{directory} holds no d2_tracking run. `d2-tracking import` makes one of its job's files."
-        )
     if not found:
-        raise FileNotFoundError(
-            f"{directory} holds no d2_tracking run. Give a tracked job's OUTPUT_DIR, or its journal_dir."
+        cure = (
+            "`d2-tracking import` makes one of its job's files"
+            if (path / JOB_METRICS).exists()
+            else "Give a tracked job's OUTPUT_DIR, or its journal_dir"
         )
+        raise FileNotFoundError(f"{directory} holds no d2_tracking run. {cure}.")
     return found
 
 

@@ -18,7 +18,7 @@ from .options import Options, check_naming, check_options
 
 
 class TrackerWriter(EventWriter):
-    """An `EventWriter` that records into the journal, from which a subclass's tracker is supplied."""
+    """An `EventWriter` that records into the journal. Each subclass names the tracker that gets the run."""
 
     _tracker: ClassVar[str]
 

@@ -175,6 +175,7 @@ def test_a_parents_own_run_hides_none_below_it(sweep, cli):
     (sweep / "inference").mkdir()
     pattern = sorted(set(sweep.glob("*")) - {sweep / "tracking"})
     assert labels(*pattern, code=1) == ["lr0.01", "lr0.02", "lr0.04"]
+    assert labels(*sorted(sweep.glob("*")), code=1) == ["lr0.01", "lr0.02", "lr0.04", "own"]
 
 
 def test_an_untracked_job_is_named_with_its_cure(sweep, cli):

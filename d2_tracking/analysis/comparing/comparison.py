@@ -21,8 +21,8 @@ from .differences import Baseline, Change, Difference
 def compare(*runs: Run | Directory, at: At = "last") -> "Comparison":
     """Compare runs with the first of them, at each one's "last" or "best" evaluation.
 
-    A directory stands for its latest run, or if it is given alone for all of its own, and for every run
-    below it. The result displays in a notebook, prints, and has `to_dict()`.
+    A directory stands for its latest run and for every run below it. Given alone, it stands for its earlier
+    runs too. The result displays in a notebook, prints, and has `to_dict()`.
     """
     if at not in ("last", "best"):
         raise ValueError(f'`at` must be "last" or "best", not {at!r}.')

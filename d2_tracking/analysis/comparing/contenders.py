@@ -90,11 +90,11 @@ def _meant_by(run: Run | Directory, is_alone: bool) -> list[RunFolder]:
         if folder := folder_of(run):
             return [folder]
         raise ValueError("A run that has recorded nothing cannot be compared.")
-    own, everything = own_runs(run), runs_below(run) or find_runs(run)  # The last says why there is none.
-    is_one_jobs = (
-        len({each.output_dir() for each in own}) == 1
-    )  # A `journal_dir` may hold several jobs' runs.
-    if is_alone or not is_one_jobs:
+    everything = runs_below(run) or find_runs(run)  # The latter raises, and says why there is none.
+    if is_alone:
+        return everything
+    own = own_runs(run)
+    if len({each.output_dir() for each in own}) != 1:  # It is a mere parent, or several jobs' `journal_dir`.
         return everything
     ids = {each.id for each in own}
     return [own[-1], *(each for each in everything if each.id not in ids)]
