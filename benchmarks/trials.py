@@ -22,7 +22,7 @@ from .victims import Plan
 from .writers import SERVED
 
 BOUND = 20  # Seconds that a job is given after the fault.
-_OUR_EXIT = 40  # Covers the default `drain_seconds`.
+_OUR_EXIT = 40  # Covers the wait for a delivery that stands still.
 _SIGNALS = {"SIGHUP": signal.SIGHUP, "SIGTERM": signal.SIGTERM}
 ON_TWO_RANKS = ("port", "orphans", "collective", *_SIGNALS)
 

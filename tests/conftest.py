@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from d2_tracking.delivery.boundary import fault_log
+from d2_tracking.journal.redaction import redactor
 from d2_tracking.plumbing import messages
 from tests.support import jobs, tiny
 from tests.support.isolation import isolate
@@ -53,6 +54,7 @@ def no_contained_faults(request, monkeypatch, tmp_path_factory):
     """
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     monkeypatch.setattr(messages, "_said", set())
+    redactor.__init__()  # It would go on hiding an earlier test's secrets.
     log = fault_log()
     yield
     text = log.read_text() if log.exists() else ""

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from ..journal.redaction import Redactor
+from ..journal.redaction import redactor
 
 # The keys that decide how a model is tested, in yacs configs and LazyConfigs, and the exceptions among them.
 _OF_TESTING = re.compile(
@@ -25,7 +25,8 @@ _INNER_MODULES = re.compile(r"(\b_target_['\"]?: ['\"]\w+\.)(?:[a-z_]\w*\.)+")
 class RedactedConfig:
     """A config of JSON's types, with its secrets hidden. `parameters` has its leaves by dotted key."""
 
-    def __init__(self, tree: Mapping[str, Any], redactor: Redactor) -> None:
+    def __init__(self, tree: Mapping[str, Any]) -> None:
+        redactor.read_process()
         redactor.value("", tree)  # A first pass learns the secrets, which may also stand under other keys.
         self._tree = redactor.value("", tree)
         self.parameters = dict(flatten(self._tree))

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from importlib import import_module
 
+from ..journal.redaction import redact
 from .base import Backend
 from .sdks import Sdk
 
@@ -52,7 +53,8 @@ def check_installed(name: str) -> None:
 
 def kept_variables(name: str) -> dict[str, str]:
     """Return those of this process's settings for a tracker that belong to the run."""
-    return {key: value for key, value in os.environ.items() if value and _KEPT_VARIABLES[name].fullmatch(key)}
+    kept = filter(_KEPT_VARIABLES[name].fullmatch, os.environ)
+    return {key: redact(os.environ[key]) for key in kept if os.environ[key]}
 
 
 def is_told_to_stay_offline(name: str) -> bool:

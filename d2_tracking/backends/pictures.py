@@ -18,6 +18,8 @@ _MOST_CURVES = 200
 _MOST_CLASSES = 20
 # Without the first two, a class called `$x$` would be typeset as a formula.
 _STYLE = {"text.parse_math": False, "text.usetex": False, "font.size": 13, "axes.titlesize": 13}
+if "text.parse_math" not in matplotlib.rcParams:
+    raise ImportError(f"matplotlib {matplotlib.__version__} is too old for these pictures")
 
 
 def draw(record: Histogram | PrecisionRecall | Confusion) -> bytes:

@@ -5,26 +5,20 @@ Each rank asks the server itself, so a script that sets up on one rank alone mee
 
 import ast
 import os
-import time
-from functools import cache
 
 from detectron2.engine import DefaultTrainer
 
-from ..backends.base import Unavailable
-from ..backends.clearml.api import Api
 from ..backends.clearml.parameters import SCALED, SECTION, WORLD_SIZE, Parameters
 from ..compat import config_edits
 from ..compat.configs import Config
 from ..delivery.boundary import contain
-from ..journal.redaction import REDACTED, Redactor
+from ..journal.redaction import REDACTED, redact
 from ..observe.events import ConfigChosen
 from ..plumbing.messages import logger
-from ..recording import edits
+from ..recording import edits, trials
 from ..recording.clients import Client
 from ..recording.job import job
 from ..recording.subscribers import Order, Subscriber, on
-
-_PATIENCE_SECONDS = 20
 
 
 class ApplyEdits(Subscriber):
@@ -54,7 +48,7 @@ def apply_at_setup(cfg: Config) -> None:
 
 
 def _apply(cfg: Config, task: str) -> None:
-    parameters = _fetch(task)
+    parameters = trials.clearml_clone(task).parameters
     os.environ.update(
         {name: text for name, text in parameters.edited_variables.items() if REDACTED not in text}
     )
@@ -86,23 +80,8 @@ def _merge_opts(cfg: Config, text: str) -> None:
     def complain(error: Exception) -> None:
         raise ValueError(
             "Args/opts of this ClearML task must be a list such as ['SOLVER.BASE_LR', '0.01'], or "
-            f"['train.max_iter=90'] for a LazyConfig ({Redactor().text(str(error))})."
+            f"['train.max_iter=90'] for a LazyConfig ({redact(str(error))})."
         ) from None
 
     with contain("apply Args/opts", complain):
         config_edits.merge_opts(cfg, [str(word) for word in ast.literal_eval(text)])
-
-
-@cache
-def _fetch(task: str) -> Parameters:
-    api, deadline = Api(), time.monotonic() + _PATIENCE_SECONDS
-    while True:
-        try:
-            api.connect()
-            found = api.call("tasks.get_all", id=[task], only_fields=["hyperparams"])["tasks"]
-            return Parameters(found[0].get("hyperparams", {}) if found else {})
-        except Unavailable as error:
-            if time.monotonic() > deadline:
-                # Hours of training with other values than those asked for would be worse.
-                raise ConnectionError(f"Cannot read the edits of ClearML task {task}: {error}.") from None
-            time.sleep(1)

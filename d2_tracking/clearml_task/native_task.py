@@ -10,7 +10,7 @@ from typing import Any
 
 from ..compat import clearml_sdk
 from ..delivery.boundary import contain
-from ..observe.errors import error_in_flight
+from ..observe.errors import error_in_flight, identity_of
 from ..plumbing.messages import logger
 from ..plumbing.time_limit import CallThread
 from ..recording.clients import Client
@@ -42,7 +42,7 @@ class NativeTask(Subscriber):
         self._offline = self._closed = self._stuck = False
         self._calls = CallThread("ClearML")  # Now, since Python 3.12 starts no thread while it exits.
         self._exits = ExitWatch()
-        self._earlier_error = error_in_flight()
+        self._earlier_error = identity_of(error_in_flight())
         job.subscribers.add(self)
         # For what is reported after the run has ended. A forked process runs only the second.
         atexit.register(self._at_exit)
@@ -61,7 +61,8 @@ class NativeTask(Subscriber):
             return
         self._closed, seconds = True, self._drain_seconds
         self._exits.close()
-        job.release(self._client, None if error_in_flight() is self._earlier_error else error_in_flight())
+        is_earlier = identity_of(error_in_flight()) == self._earlier_error
+        job.release(self._client, None if is_earlier else error_in_flight())
         job.subscribers.remove(self)
         if self._on_abort:
             self._on_abort.wait()
@@ -74,7 +75,7 @@ class NativeTask(Subscriber):
 
     @property
     def _drain_seconds(self) -> float:
-        return job.clients.options(self._client.directory).drain_seconds
+        return job.clients.options(self._client.directory).first_wait
 
     @on(RunClosing)
     def _run_closing(self, event: RunClosing) -> None:

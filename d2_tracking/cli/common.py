@@ -1,7 +1,6 @@
 """What the commands share."""
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -9,10 +8,9 @@ from typing import TypeAlias
 from rich.console import Console
 
 from ..backends import TRACKERS
-from ..journal.finding import directory_of, runs_below, runs_meant_by, with_id
+from ..journal.finding import runs_meant_by, with_id
 from ..journal.folder import NewerFormatError, RunFolder, oldest_first
 from ..journal.progress import Progress
-from ..plumbing.text import printable
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 DIRECTORY_HELP = "a job's OUTPUT_DIR, its journal_dir, or a parent of several"
@@ -40,23 +38,9 @@ def chosen_runs(directories: Sequence[str], id: str | None = None) -> tuple[list
             is_whole = False
     if not found:
         return [], False
-    if id is None:
-        _mention_others(directories, found)
     found = with_id(oldest_first(found), id, directories)
     usable = _readable(found)
     return usable, is_whole and len(usable) == len(found)
-
-
-def _mention_others(directories: Sequence[str], found: list[RunFolder]) -> None:
-    """A directory that has runs stands for those alone, so those below it could go unnoticed."""
-    ids = {folder.id for folder in found}
-    below = [folder for each in directories if os.path.isdir(each) for folder in runs_below(each)]
-    if others := [folder for folder in oldest_first(below) if folder.id not in ids]:
-        example = printable(str(directory_of(others[0])))
-        print(
-            f"d2-tracking: {len(others)} more in subdirectories, such as {example}. Name them to add them.",
-            file=sys.stderr,
-        )
 
 
 def _readable(folders: list[RunFolder]) -> list[RunFolder]:

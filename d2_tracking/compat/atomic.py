@@ -11,8 +11,9 @@ from fvcore.common.checkpoint import Checkpointer
 
 from ..plumbing.files import DRAFT_PREFIX, replacing
 from ..plumbing.messages import warn_once
+from . import clearml_sdk
 
-_ABANDONED_SECONDS = 600  # A draft that nobody has written to for so long is that of a killed process.
+_ABANDONED_SECONDS = 10  # A draft that nobody has written to for so long is that of a killed process.
 _TURN_SECONDS = 60
 _open_drafts: set[Path] = set()
 
@@ -67,7 +68,7 @@ def _live_drafts(directory: Path) -> list[Path]:
     """Return the drafts that other processes are writing, and remove those that were abandoned."""
     live = []
     with suppress(OSError):
-        for draft in directory.glob(f"{DRAFT_PREFIX}*"):
+        for draft in set(directory.glob(f"{DRAFT_PREFIX}*")) - _open_drafts:
             with suppress(OSError):
                 if time.time() - draft.stat().st_mtime > _ABANDONED_SECONDS:
                     draft.unlink()
@@ -108,6 +109,8 @@ class AtomicPaths:
             finally:
                 _open_drafts.discard(draft)
         self.unfinished = None
+        if mode == "wb":
+            clearml_sdk.report_saved(path)
 
 
 class _Draft:
@@ -118,6 +121,8 @@ class _Draft:
         self._file = file
 
     def __getattr__(self, name: str) -> Any:
+        if name == "name":  # ClearML's SDK would register the draft as a model.
+            raise AttributeError(name)
         return getattr(self._file, name)
 
     def write(self, data: Any) -> int:

@@ -92,7 +92,8 @@ def open_task() -> Any | None:
 
 
 def captures_stdout() -> bool:
-    return type(sys.stdout).__module__.startswith("clearml.")
+    """Return whether `Task.init` sends what is printed, also while the script has redirected `sys.stdout`."""
+    return any(type(stream).__module__.startswith("clearml.") for stream in (sys.stdout, sys.__stdout__))
 
 
 @contextmanager
@@ -108,6 +109,13 @@ def tensorboard_capture_paused() -> Iterator[None]:
     finally:
         if task is not None:
             patch._current_task = task
+
+
+def report_saved(checkpoint: Path) -> None:
+    """Show a checkpoint to the SDK's capture of `torch.save`, if `Task.init` has switched that on."""
+    binding = sys.modules.get("clearml.binding.frameworks.pytorch_bind")
+    if binding and open_task() and _has(f"{binding.__name__}:PatchPyTorchModelIO._save"):
+        binding.PatchPyTorchModelIO._save(lambda content, file: None, None, str(checkpoint))
 
 
 def give_silent_logger() -> None:

@@ -3,7 +3,8 @@
 import math
 import os
 import pickle
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from torch.distributed import distributed_c10d
 from . import distributed
 
 _BUFFER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_RETHROW = "TORCH_NCCL_RETHROW_CUDA_ERRORS"
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,23 @@ def switch_recorder_on() -> None:
     if os.environ.keys().isdisjoint(_BUFFER_SIZES) and torch.__version__ >= (2, 5):
         is_for_nccl_only = not hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
         os.environ[_BUFFER_SIZES[is_for_nccl_only]] = "2000"  # What newer versions keep for NCCL unasked.
+
+
+@contextmanager
+def cuda_errors_left_to_python() -> Iterator[None]:
+    """Keep the watchdogs of NCCL groups made in the block from aborting the process for a CUDA error.
+
+    A watchdog meets such an error within 100 ms, before anyone could report it. The training thread meets it
+    too, at its next call to the device.
+    """
+    if _RETHROW in os.environ:
+        yield
+        return
+    os.environ[_RETHROW] = "0"
+    try:
+        yield
+    finally:
+        os.environ.pop(_RETHROW, None)
 
 
 def unfinished() -> list[Unfinished] | None:

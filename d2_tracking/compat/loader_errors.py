@@ -1,6 +1,7 @@
 """Reading from an error's frames whether a data loader has raised it, and on which sample."""
 
 import inspect
+import time
 from collections.abc import Mapping
 from itertools import dropwhile, islice
 from types import FrameType
@@ -9,6 +10,7 @@ from typing import Any
 from detectron2.data import MapDataset, ToIterableDataset, samplers
 
 _SEEDED_SAMPLERS = ("TrainingSampler", "RandomSubsetTrainingSampler", "RepeatFactorTrainingSampler")
+_DYING_SECONDS = 2
 
 
 def is_loading(frames: list[FrameType]) -> bool:
@@ -20,6 +22,19 @@ def relayed_error(frames: list[FrameType]) -> Any:
     """Return the `ExceptionWrapper` in which an error has come from a worker, or None."""
     is_relayed = is_loading(frames) and frames[-1].f_code.co_name == "reraise"
     return frames[-1].f_locals.get("self") if is_relayed else None
+
+
+def worker_signal(frames: list[FrameType]) -> int | None:
+    """Return the signal that has killed a worker of the loader that an error's frames lead through.
+
+    A dying worker's connections break before torch learns of its death, so this waits a moment for that.
+    """
+    iterator = next((each.f_locals["self"] for each in frames if each.f_code.co_name == "_next_data"), None)
+    workers = getattr(iterator, "_workers", ())
+    deadline = time.monotonic() + _DYING_SECONDS
+    while workers and all(each.is_alive() for each in workers) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return next((-each.exitcode for each in workers if (each.exitcode or 0) < 0), None)
 
 
 def record_being_mapped(frames: list[FrameType]) -> dict[str, str] | None:

@@ -1,35 +1,81 @@
 """Wrapping a function, method or property setter, and putting it back."""
 
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, SupportsIndex
+from weakref import WeakKeyDictionary
 
 Original = Callable[..., Any]
 Around = Callable[..., Any]  # Called as around(original, *args, **kwargs).
 
 
+# For each wrapper that was switched off while another lay on top of it: the attribute that it had replaced.
+_replaced: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+class _Switch(list[Around]):
+    """Holds a wrapper's `around` while that is in force. A pickled copy is empty.
+
+    cloudpickle and dill pickle a script's classes by value, and with them any wrapper on their methods.
+    """
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return list, ()
+
+
 @contextmanager
 def wrapped(owner: Any, name: str, around: Around) -> Iterator[None]:
-    """Send calls of a class's, module's or object's attribute through `around`."""
+    """Send calls of a class's or module's attribute through `around`. For one object, use `wrapped_for`."""
     own = vars(owner).get(name)
     original: Any = own.fset if isinstance(own, property) else getattr(owner, name)
-    is_active = True
+    switch = _Switch([around])
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs) if is_active else original(*args, **kwargs)
+        for call in switch:
+            return call(original, *args, **kwargs)
+        return original(*args, **kwargs)
 
     placed = own.setter(wrapper) if isinstance(own, property) else wrapper
     setattr(owner, name, placed)
     try:
         yield
     finally:
-        is_active = False
-        if vars(owner).get(name) is placed:  # Otherwise someone has wrapped ours, which now only passes on.
-            delattr(owner, name) if own is None else setattr(owner, name, own)
+        switch.clear()
+        if vars(owner).get(name) is placed:
+            _restore(owner, name, own)
+        else:  # Someone has wrapped ours, which now only passes calls on.
+            _replaced[wrapper] = own
+
+
+def wrapped_for(instance: Any, name: str, around: Around) -> AbstractContextManager[None]:
+    """Send one object's calls of a method through `around`, which is given the bound method.
+
+    The wrapper goes on the class that defines the method, so the object pickles and copies as before.
+    """
+    method = inspect.getattr_static(instance, name)
+    if name in vars(instance) or not isinstance(method, types.FunctionType):
+        return wrapped(instance, name, around)  # It is no ordinary method, so a class's wrapper is not met.
+
+    def call(original: Original, caller: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if caller is instance:
+            return around(types.MethodType(original, caller), *args, **kwargs)
+        return original(caller, *args, **kwargs)
+
+    return wrapped(next(kind for kind in type(instance).__mro__ if name in vars(kind)), name, call)
+
+
+def _restore(owner: Any, name: str, attribute: Any) -> None:
+    while isinstance(attribute, types.FunctionType) and attribute in _replaced:
+        attribute = _replaced[attribute]
+    if attribute is None:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, attribute)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from . import distributed, frames
 from .models import search
-from .patches import Original, wrapped
+from .patches import Original, wrapped, wrapped_for
 
 # By name, since they come from several libraries, which need not be installed.
 _SHARDED_MODULES = {"FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}
@@ -49,7 +49,7 @@ def without_state(optimizers: Iterable[Optimizer]) -> Iterator[None]:
 
     with ExitStack() as undo:
         for optimizer in optimizers:
-            undo.enter_context(wrapped(optimizer, "state_dict", partial(settings, optimizer)))
+            undo.enter_context(wrapped_for(optimizer, "state_dict", partial(settings, optimizer)))
         yield
 
 

@@ -14,6 +14,12 @@ is_compiling: Callable[[], bool] = getattr(
     "is_dynamo_compiling",
     getattr(torch._utils, "is_compiling", lambda: False),
 )
+_is_exporting: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+
+
+def is_tracing() -> bool:
+    """Return whether `torch.jit.trace` or `torch.export` records this call, and would record ours with it."""
+    return bool(torch.jit.is_tracing() or _is_exporting())
 
 
 def after_own_gradients(call: Callable[[], None]) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 
-from ..journal.redaction import Redactor
+from ..journal.redaction import redact
+from ..plumbing.files import state_directory
 from ..plumbing.messages import is_first_time, logger
 
 _MOST_BYTES = 1 << 20
@@ -44,8 +45,7 @@ class contain:
 
 def fault_log() -> Path:
     """Return the file of tracebacks. It is the user's, not a run's, since most processes have no run."""
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return Path(state, "d2-tracking", "faults.log")
+    return state_directory() / "faults.log"
 
 
 def _keep_traceback(message: str, error: Exception) -> str:
@@ -56,7 +56,7 @@ def _keep_traceback(message: str, error: Exception) -> str:
         path.parent.mkdir(parents=True, exist_ok=True)
         mode = "w" if path.exists() and path.stat().st_size > _MOST_BYTES else "a"
         with path.open(mode, encoding="utf-8", errors="backslashreplace") as file:
-            file.write(Redactor().text(entry))
+            file.write(redact(entry))
     except OSError:
         return f"\n{trace}"
     return f"For a bug report, the traceback is in {path}."

@@ -10,18 +10,19 @@ from pathlib import Path
 from .. import backends
 from ..backends import display
 from ..backends.base import Receipt, Refused, Target
+from ..journal.checkpoints import set_aside_path
 from ..journal.fingerprint import fingerprint
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress, progress_path
 from ..journal.records import Checkpoint, Entry, File, Image
-from ..journal.redaction import Redactor
+from ..journal.redaction import redact
 from .headline import with_summary
 from .lane import LANES, Lane
 from .pending import bytes_short, status_is_due, status_mark
 from .transfer import Transfer
 
 _POLL_SECONDS = 2
-_FILES_HEAD_START = 3  # Seconds. After them the final status no longer waits for uploads.
+_FILES_HEAD_START = 3  # Seconds. After them the final status waits for no upload that may be cut short.
 _MOST_REASONS = 50
 
 
@@ -35,13 +36,14 @@ class Delivery:
         self.opened = False
         self.answered_at = 0.0  # See `Target.answered`.
         self.is_awaited = False  # Whether a process waits for this delivery to end.
+        self.has_no_limit = False  # Whether that wait lasts for as long as delivery moves.
         self.transfers: dict[str, Transfer] = {}  # By lane, while they are under way.
         self.failed_uploads: dict[str, str] = {}  # By lane, the file whose upload has just failed.
-        self.redactor = Redactor()
         self._lock = threading.RLock()
         self._retired = False
         self._has_set_status = False  # Since `open`. W&B takes a run for running again at each connection.
         self._polled = 0.0
+        self._has_moved = False
         self._files_waited_since: float | None = None
         self._target = self._make_target(in_process)
         self._backend = backends.load(tracker)(self._target)
@@ -97,12 +99,21 @@ class Delivery:
             self.opened = False
 
     def set_problem(self, lane: str, problem: str | None) -> None:
-        problem = problem and display.shortened(self.redactor.text(problem), 1000)
+        problem = problem and display.shortened(redact(problem), 1000)
         with self._lock:
             if self.progress.problems.get(lane) != problem:
                 self.progress.problems.pop(lane, None)
                 self.progress.problems |= {lane: problem} if problem else {}
                 self.save()
+
+    def publish_movement(self) -> None:
+        """If anything has been delivered since the last call, tell those who wait for this delivery."""
+        transfers = [each for each in list(self.transfers.values()) if each.is_moving()]
+        if transfers or self._has_moved:
+            self._has_moved = False
+            self.progress.moves += 1
+            self.progress.uploading = " and ".join(each.describe() for each in transfers)
+            self.save()
 
     def save(self) -> None:
         with self._lock, suppress(OSError):  # On a full disk, delivery goes on from memory.
@@ -122,6 +133,7 @@ class Delivery:
     def _step(self, lane: Lane) -> bool:
         sent = lane.send()
         if lane.confirm():
+            self._has_moved = True
             self.save()
         return sent
 
@@ -130,9 +142,15 @@ class Delivery:
             return False
         if self._files_are_sent():
             return True
-        self._files_waited_since = self._files_waited_since or time.monotonic()
+        if self._files_waited_since is None or self._is_completing():
+            self._files_waited_since = time.monotonic()
         changed = not self._has_set_status or self.progress.status != status_mark(self.folder.standing())
         return changed and time.monotonic() - self._files_waited_since > _FILES_HEAD_START
+
+    def _is_completing(self) -> bool:
+        """Return whether "completed" would come before a model that is on its way and will be waited for."""
+        is_moving = any(transfer.is_moving() for transfer in list(self.transfers.values()))
+        return self.has_no_limit and is_moving and self.folder.standing().status == "completed"
 
     def _files_are_sent(self) -> bool:
         return not any(bytes_short(lane.sent, self.points.sent) for lane in self.files)
@@ -166,6 +184,9 @@ class Delivery:
         if is_checkpoint and not backends.TRACKERS[self.tracker].stores_checkpoints:
             return None
         file = self.folder.path / record.path
+        moved = set_aside_path(file, self.folder.id)
+        if isinstance(record, Checkpoint) and moved.is_file() and fingerprint(moved) == record.fingerprint:
+            file = moved
         if not file.is_file():
             raise Refused(f"{record.kind} file removed before its upload")
         self.progress.settled = False
@@ -186,14 +207,14 @@ class Delivery:
         return receipt
 
     def _refuse(self, why: str, count: int) -> None:
-        why = display.shortened(self.redactor.text(why), 200)
+        why = display.shortened(redact(why), 200)
         with self._lock:
             refused = self.progress.refused
             why = why if why in refused or len(refused) < _MOST_REASONS else "other reasons"
             refused[why] = refused.get(why, 0) + count
 
     def _answered(self) -> None:
-        self.answered_at = time.monotonic()
+        self.answered_at, self._has_moved = time.monotonic(), True
 
     def _make_target(self, in_process: bool) -> Target:
         settings = self.folder.trackers().get(self.tracker, {})

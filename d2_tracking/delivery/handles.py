@@ -28,6 +28,18 @@ _RUN_MODULE = (
 )
 
 
+def notebook_credentials() -> dict[str, str]:
+    """In a Databricks notebook, return MLflow's credentials as variables. A child has no `dbutils`."""
+    if "DATABRICKS_RUNTIME_VERSION" in os.environ:
+        # Without them, the uploader says that it cannot log in.
+        with contain("read the notebook's credentials", lambda error: None):
+            import mlflow
+            from mlflow.utils.databricks_utils import get_databricks_env_vars
+
+            return dict(get_databricks_env_vars(mlflow.get_tracking_uri()))
+    return {}
+
+
 class UploaderProcess:
     """An uploader in a new process, which outlives the signals that end a job."""
 
@@ -35,6 +47,7 @@ class UploaderProcess:
         self.assignment = assignment
         environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        environment |= notebook_credentials() if assignment.tracker == "mlflow" else {}
         # The child inherits the mask, which protects it until it has handlers.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, OUTLIVED_SIGNALS)
         try:

@@ -1,5 +1,8 @@
 """What a tracker has yet to receive."""
 
+import math
+import time
+
 from ..backends import TRACKERS
 from ..journal.folder import RunFolder, Standing
 from ..journal.progress import Progress
@@ -7,6 +10,23 @@ from ..journal.records import Checkpoint
 from .lane import LANES, unsent
 
 Goal = dict[str, int]  # An offset for each segment.
+# Unless the user sets a limit, delivery is awaited until it has stood still for so long.
+DRAIN_SECONDS = 30.0
+
+
+class Movement:
+    """Tells whether a delivery is getting anywhere, from the `Progress` that its uploader saves."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._moves, self._moved_at = progress.moves, -math.inf
+
+    def note(self, progress: Progress) -> None:
+        if progress.moves != self._moves:
+            self._moves, self._moved_at = progress.moves, time.monotonic()
+
+    @property
+    def is_recent(self) -> bool:
+        return time.monotonic() - self._moved_at < DRAIN_SECONDS
 
 
 def goal_now(folder: RunFolder) -> Goal:

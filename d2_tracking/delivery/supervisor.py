@@ -11,7 +11,7 @@ from ..journal.folder import RunFolder
 from ..journal.progress import Progress, progress_path
 from ..plumbing.messages import logger, warn_once
 from .handles import UploaderProcess, UploaderThread
-from .pending import goal_now, has_reached
+from .pending import Movement, goal_now, has_reached
 from .uploader import UPLOAD_ENDED, Assignment, ExitCode
 
 
@@ -27,7 +27,7 @@ class Supervisor:
         folder: RunFolder,
         tracker: str,
         segment: int,
-        drain_seconds: float,
+        drain_seconds: float | None,
         in_process: bool,
         on_abort: Callable[[str], None],
         announced: set[str],
@@ -47,6 +47,8 @@ class Supervisor:
         self._start_at = 0.0
         self._troubled = False
         self._aborted = False
+        self._movement = Movement(Progress.load(folder, tracker))
+        self._uploading = ""
         self._stamp = self._progress_stamp()  # What an earlier attempt left there is no news.
 
     @property
@@ -56,6 +58,14 @@ class Supervisor:
     @property
     def has_delivered(self) -> bool:
         return self._outcome == ExitCode.DELIVERED
+
+    @property
+    def is_moving(self) -> bool:
+        return not self.finished and self._movement.is_recent
+
+    def log_progress(self) -> None:
+        if self.is_moving:
+            logger.info("%s: still sending %s.", self._label, self._uploading or "the run's records")
 
     def check(self) -> None:
         if self.finished:
@@ -116,6 +126,8 @@ class Supervisor:
             return
         self._stamp = stamp
         progress = Progress.load(self._folder, self._tracker)
+        self._movement.note(progress)
+        self._uploading = progress.uploading
         problem = progress.main_problem()
         if progress.url and progress.url not in self._announced:
             self._announced.add(progress.url)

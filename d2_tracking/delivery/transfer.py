@@ -27,6 +27,14 @@ class Transfer:
         self._moved_at = self._looked_at = time.monotonic()
         self._places: list[int] = []
 
+    def is_moving(self) -> bool:
+        return self.silence() <= _LOOK_SECONDS
+
+    def describe(self) -> str:
+        """Return the file's name and size, and how much of it has been read, if that shows."""
+        read = self._places[0] if len(self._places) == 1 else 0
+        return f"{self.name}, {100 * read // self._before.st_size} %" if read else self.name
+
     def silence(self) -> float:
         """Return for how long nothing has read on in the file, less what is normal for its size."""
         now = time.monotonic()

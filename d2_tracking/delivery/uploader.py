@@ -13,12 +13,12 @@ from ..journal import process
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress
 from ..journal.records import ProcessId
-from ..journal.redaction import Redactor
+from ..journal.redaction import redact
 from ..plumbing.time_limit import call_within
 from .boundary import contain
 from .delivery import Delivery
 from .lease import Lease
-from .pending import Goal, bytes_short, goal_now, has_reached, status_mark
+from .pending import DRAIN_SECONDS, Goal, Movement, bytes_short, goal_now, has_reached, status_mark
 from .worker import Worker, pause
 
 _SILENT_SECONDS = 15  # A call that takes longer is reported.
@@ -26,6 +26,7 @@ _STUCK_SECONDS = 180  # One that takes this long ends the uploader, to be replac
 _MOST_DOUBLINGS = 3  # Of the time that an upload gets, once for each that has stalled.
 _LAST_CHANCE_SECONDS = 2  # At the end, for a tracker that is known not to answer.
 _CLOSE_SECONDS = 3
+_PUBLISH_SECONDS = 1
 
 
 class ExitCode(enum.IntEnum):
@@ -52,7 +53,7 @@ class Assignment:
     tracker: str
     parent: ProcessId
     segment: int | None = None  # Follow the run until this one ends. None: deliver what is there now.
-    drain_seconds: float = 0
+    drain_seconds: float | None = 0  # After that segment's end. None: for as long as delivery moves.
     restarted: bool = False
     stalls: int = 0  # How many earlier uploaders have ended with `UPLOAD_STALLED`.
 
@@ -72,6 +73,8 @@ class Uploader:
         self._workers: list[Worker] = []
         self._goal: Goal | None = None  # Set when the end begins.
         self._ending_since = 0.0
+        self._movement = Movement(Progress.load(self._folder, assignment.tracker))
+        self._published_at = 0.0
         self._known_down = False
         self._modules, self._imported_at = 0, 0.0
         self._stop = threading.Event()
@@ -110,11 +113,8 @@ class Uploader:
             return ExitCode.DELIVERED
         if self._assignment.segment is None and orphaned:
             return ExitCode.GAVE_UP
-        if (
-            self._assignment.segment
-            and self._goal is not None
-            and now - self._ending_since > self._assignment.drain_seconds
-        ):
+        self._movement.note(progress)
+        if self._assignment.segment and self._goal is not None and self._is_out_of_time(now):
             return ExitCode.GAVE_UP
         if self._delivery:
             return self._check_workers(self._delivery, now)
@@ -125,6 +125,12 @@ class Uploader:
         if self._goal is not None and progress.problems and now - self._ending_since > _LAST_CHANCE_SECONDS:
             return ExitCode.GAVE_UP  # Whoever holds the lease is failing too.
         return None
+
+    def _is_out_of_time(self, now: float) -> bool:
+        waited, limit = now - self._ending_since, self._assignment.drain_seconds
+        if limit is None:
+            return waited > DRAIN_SECONDS and not self._movement.is_recent
+        return waited > limit
 
     def _settings_applied(self, progress: Progress) -> bool:
         return self._folder.trackers().get(self._assignment.tracker, {}).get("id") in (
@@ -157,6 +163,7 @@ class Uploader:
     def _start_workers(self) -> None:
         in_process = self._assignment.parent["pid"] == os.getpid()
         self._delivery = delivery = Delivery(self._folder, self._assignment.tracker, in_process)
+        delivery.has_no_limit = self._assignment.drain_seconds is None
         delivery.progress.gone = False
         if not self._assignment.restarted:
             delivery.progress.problems.clear()  # Another job's trouble may be long over.
@@ -198,6 +205,9 @@ class Uploader:
         stalled = self._stalled_lanes(delivery)
         if self._goal is None:
             return ExitCode.UPLOAD_STALLED if stalled else None
+        if now - self._published_at > _PUBLISH_SECONDS:
+            self._published_at = now
+            delivery.publish_movement()
         return self._check_the_end(delivery, self._goal, stalled, now)
 
     def _stalled_lanes(self, delivery: Delivery) -> set[str]:
@@ -257,5 +267,5 @@ class Uploader:
 def report_problem(folder: RunFolder, tracker: str, problem: str) -> None:
     """Leave word of why there is no delivery. Nobody reads an uploader's output."""
     progress = Progress.load(folder, tracker)
-    progress.problems = {"points": Redactor().text(problem)}
+    progress.problems = {"points": redact(problem)}
     progress.save(folder, tracker)

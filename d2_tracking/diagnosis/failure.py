@@ -1,6 +1,7 @@
 """`Failure`: an error that leaves a training, and what this rank can tell of it without asking others."""
 
 import re
+import signal
 import statistics
 from collections.abc import Iterable
 from functools import cached_property
@@ -9,7 +10,7 @@ from detectron2.data.detection_utils import read_image
 
 from ..compat import frames, loader_errors, steps
 from ..delivery.boundary import contain
-from ..observe.errors import frames_of
+from ..observe.errors import chain_of, frames_of
 from ..observe.loop import Loop
 from ..observe.workers import SampleError
 from ..ranks.symptoms import is_symptom
@@ -24,6 +25,18 @@ _OUT_OF_MEMORY = re.compile(
 )
 # After one of these, every call to the device may raise or block.
 _OF_THE_DEVICE = re.compile(r"(CUDA|HIP) error|CUDA_ERROR|CU(DNN|BLAS)_STATUS|device-side assert", re.I)
+# The signals by which a lack of memory kills a worker, each with what to say and the cure.
+_DEATHS: dict[int, tuple[str, str]] = {
+    signal.SIGKILL: (
+        "a data loader worker was killed, probably for lack of the host's memory,",
+        "Lower DATALOADER.NUM_WORKERS, or ask for more memory. The kernel's log (dmesg) or the scheduler's "
+        "says whether it was that.",
+    ),
+    signal.SIGBUS: (
+        "a data loader worker died, probably for lack of shared memory,",
+        "Enlarge /dev/shm, as with Docker's --shm-size, or lower DATALOADER.NUM_WORKERS.",
+    ),
+}
 _RELAYED = re.compile(r"^(?:[\w.]+\.)?(\w+(?:: .*)?)$", re.M)
 _ASYNCHRONOUS = (
     "A GPU reports errors late, so the traceback may show the wrong line. "
@@ -40,7 +53,7 @@ class Failure:
     def __init__(self, error: Exception, loop: Loop, batches: RecentBatches, rank: int) -> None:
         self._error, self._loop, self._batches, self._rank = error, loop, batches, rank
         self._frames = frames_of(error)
-        self._last = last = batches.kept[-1] if batches.kept else None
+        self._last = last = next(reversed(batches.near(loop.iteration)), None)
         self._in_forward = last is not None and last.error == id(error)
         self._in_hooks = loop.in_hooks
         # A plain loop takes its batch before it moves the storage on.
@@ -68,8 +81,10 @@ class Failure:
         if self._is_loading or self._is_out_of_memory or is_symptom(self._error) or not self.may_use_device:
             return False
         testimony = self.testimony
+        # A forward pass may fail on the weights that the step before has spoilt.
+        first = (self._last.iteration if self._last else 0) - self._in_forward
         is_seen = any(
-            not are_finite(step["losses"]) for step in testimony["steps"][-2 if self._in_forward else -1 :]
+            not are_finite(step["losses"]) for step in testimony["steps"] if step["iteration"] >= first
         )
         return (
             isinstance(self._error, FloatingPointError)
@@ -94,6 +109,9 @@ class Failure:
 
     def verdict(self) -> Verdict | None:
         """Explain any error but a non-finite one. None if it has nothing to do with data or memory."""
+        if is_symptom(self._error) and (number := self._worker_signal() or 0) in _DEATHS:
+            what, cure = _DEATHS[number]
+            return Verdict("out_of_memory", self._rank, self._iteration, what, [], [cure])
         if self._is_loading:
             return self._of_loader()
         if self._is_out_of_memory:
@@ -151,6 +169,12 @@ class Failure:
             error=self.summary,
         )
 
+    def _worker_signal(self) -> int | None:
+        """Return the signal that has killed a loader's worker. torch may raise for that at any line."""
+        said = " ".join(map(str, chain_of(self._error)))
+        named = (number for number in _DEATHS if f"is killed by signal: {signal.strsignal(number)}" in said)
+        return next(named, None) or loader_errors.worker_signal(self._frames)
+
     def _of_memory(self) -> Verdict:
         what = "out of memory" + (f" in the {self._phase}" if self._phase else " in a hook" * self._in_hooks)
         if self._is_elsewhere or not self._is_in_step:
@@ -169,20 +193,30 @@ class Failure:
         )
 
     def _of_model(self) -> Verdict:
-        *earlier, step = self.testimony["steps"]
-        cause = "The batch shows no flaw, so the fault may be the model's."
+        batches = self.testimony["steps"]
+        # A GPU reports late, so its error may come from any of the step's batches.
+        suspects = [each for each in batches if each["iteration"] == batches[-1]["iteration"]]
+        suspects = suspects[-1:] if self.may_use_device else suspects
+        step = next(filter(has_flaws, suspects), suspects[-1])
+        if has_flaws(step):
+            cause = f"Cause: bad data.{flaw_lines(step['samples'])}"
+        elif suspects[1:]:
+            cause = f"It is not known which of the step's {len(suspects)} batches has caused it."
+        else:
+            cause = "The batch shows no flaw, so the fault may be the model's."
+        is_known, place = has_flaws(step) or not suspects[1:], batches.index(step)
         return Verdict(
             "bad_sample",
             self._rank,
             step["iteration"],
             "the model failed",
-            step["samples"],
+            step["samples"] if is_known else [],
             [
-                f"Cause: bad data.{flaw_lines(step['samples'])}" if has_flaws(step) else cause,
+                cause,
                 "" if self.may_use_device else _ASYNCHRONOUS,
-                *batch_listings(step, earlier[-1] if earlier else None),
+                *batch_listings(step, batches[place - 1] if place else None),
             ],
-            (self._rank, step["key"]),
+            (self._rank, step["key"]) if is_known else None,
             self.summary,
         )
 

@@ -1,7 +1,8 @@
 """Looking into a failure together with the other ranks, and getting one report to rank 0.
 
-The first rank to raise leads. It asks all for their testimony if a value is non-finite, has the rank that it
-blames save and draw the batch, and hands the report to rank 0. Others that raise wait for the headline.
+The first rank to raise leads. It asks all for their testimony if a value is non-finite, and hands the report
+to rank 0. Only then does the blamed rank save and draw the batch, since the process may be killed meanwhile.
+Others that raise wait for the headline.
 """
 
 import base64
@@ -17,13 +18,13 @@ from PIL import Image
 
 from ..compat import configs
 from ..delivery.boundary import contain
-from ..journal.redaction import Redactor
 from ..observe.loop import Loop
-from ..plumbing.messages import logger
+from ..plumbing.messages import logger, warn_once
 from ..plumbing.time_limit import call_within
 from ..ranks.questions import Questions
 from ..recording import facts
 from ..recording.config import ConfigSnapshot
+from ..recording.console import AS_FINDING
 from ..recording.findings import Finding, append_report, output_dir_of, report_path
 from ..recording.job import job
 from . import non_finite
@@ -36,7 +37,7 @@ from .saving import save_batch
 from .testimony import testify
 from .verdict import Verdict
 
-_ANSWER_SECONDS = 3.0  # For each of the three rounds of questions.
+_ANSWER_SECONDS = 3.0  # For each of the four rounds of questions.
 _OWN_SECONDS = 2.0  # For the disk, within one of those.
 _TOTAL_SECONDS = 12.0
 
@@ -95,20 +96,21 @@ class Inquiry:
             others = self._ask([each for each in range(size) if each != rank], {"for": "testimony"})
             verdict = non_finite.judge(failure.testimony, list(filter(None, others.values())), size)
         self._headline = headline = verdict.headline(size)
-        exhibit: dict[str, str] = {}
-        if verdict.exhibit:
-            owner, key = verdict.exhibit
-            exhibit = self._ask([owner], {"for": "exhibit", "key": key}).get(owner) or {}
         error = f"The error{f' on rank {rank}' * (size > 1)} was {failure.summary}" * (not verdict.error)
-        text = "\n\n".join(filter(None, [headline, *verdict.paragraphs, exhibit.get("note"), error]))
+        text = "\n\n".join(filter(None, [headline, *verdict.paragraphs, error]))
         finding = Finding(verdict.kind, verdict.rank, verdict.iteration, text)
-        request = {"for": "report", "finding": asdict(finding), "picture": exhibit.get("picture")}
-        if standing := self._ask([0], request).get(0):
-            return str(standing)
-        if rank:  # detectron2 logs other ranks to their files alone.
+        standing = self._ask([0], {"for": "report", "finding": asdict(finding)}).get(0)
+        if rank and not standing:  # detectron2 logs other ranks to their files alone.
             print(text, file=sys.stderr, flush=True)
-            self._write_down(text, None)
-        return headline
+            self._write_down(text, AS_FINDING)
+        if verdict.exhibit and standing in (None, headline):
+            self._show_batch(*verdict.exhibit, verdict.iteration, has_main=bool(standing))
+        return str(standing or headline)
+
+    def _show_batch(self, owner: int, key: int, iteration: int, has_main: bool) -> None:
+        if exhibit := self._ask([owner], {"for": "exhibit", "key": key}).get(owner):
+            receiver = 0 if has_main else self._peers.rank
+            self._ask([receiver], {"for": "picture", "iteration": iteration, **exhibit})
 
     def _ask(self, ranks: list[int], request: dict[str, Any]) -> dict[int, Any]:
         if ranks == [self._peers.rank]:
@@ -127,7 +129,9 @@ class Inquiry:
             if request["for"] == "exhibit":
                 batch = next((each for each in self._batches.kept if id(each) == request["key"]), None)
                 return self._exhibit(batch, bool(failure and failure.may_use_device)) if batch else None
-            return self._report(Finding(**request["finding"]), request["picture"])
+            if request["for"] == "picture":
+                return self._add_picture(request["iteration"], request["note"], request.get("picture"))
+            return self._report(Finding(**request["finding"]))
         return None
 
     def _exhibit(self, batch: Batch, may_use_device: bool) -> dict[str, str]:
@@ -136,7 +140,7 @@ class Inquiry:
 
         def save() -> str:
             path = report_path(self._directory(), f"failing_batch_rank{self._peers.rank}.pkl")
-            save_batch(batch.inputs, path, may_use_device)
+            save_batch(batch.inputs or (), path, may_use_device)
             return f"The batch of iteration {batch.iteration} is saved{where} as {path}"
 
         found, saving = {}, call_within(0, save)
@@ -149,20 +153,26 @@ class Inquiry:
             found["note"] = saving.result(_OWN_SECONDS)
         return found
 
-    def _report(self, finding: Finding, picture: str | None) -> str:
+    def _report(self, finding: Finding) -> str:
         """On rank 0, make a finding known unless another has come first. Return the headline that stands."""
         with self._lock:
             if self._reported:
                 return self._reported
             self._reported = finding.text.partition("\n")[0]
-        png = base64.b64decode(picture) if picture else None
-        self._outlet.add_finding(finding, Image.open(io.BytesIO(png)).copy() if png else None)
-        call_within(_OWN_SECONDS, lambda: self._write_down(finding.text, png))
+        self._outlet.add_finding(finding)
+        call_within(_OWN_SECONDS, lambda: self._write_down(finding.text, AS_FINDING))
         return self._reported
 
-    def _write_down(self, text: str, png: bytes | None) -> None:
-        logger.error("%s", text)
-        with contain("write", lambda error: logger.warning("The failure report was not written: %s", error)):
+    def _add_picture(self, iteration: int, note: str, picture: str | None) -> bool:
+        """Follow the report with where the batch is saved, and with its picture, which is in base64."""
+        png = base64.b64decode(picture or "")
+        if png:
+            self._outlet.add_picture(iteration, Image.open(io.BytesIO(png)).copy())
+        return call_within(_OWN_SECONDS, lambda: self._write_down(note, png=png)).done()
+
+    def _write_down(self, text: str, extra: dict[str, bool] | None = None, png: bytes = b"") -> None:
+        logger.error("%s", text, extra=extra)
+        with contain("write", lambda error: warn_once(f"The failure report was not written: {error}")):
             append_report(self._directory(), "failure_report.txt", text)
             if png:
                 report_path(self._directory(), "failing_batch.png").write_bytes(png)
@@ -173,4 +183,4 @@ class Inquiry:
 
     def _classes(self) -> list[str]:
         cfg = configs.of(self._loop.trainer) or job.cfg
-        return [] if cfg is None else facts.class_names(ConfigSnapshot(cfg, Redactor()).datasets("train"))
+        return [] if cfg is None else facts.class_names(ConfigSnapshot(cfg).datasets("train"))

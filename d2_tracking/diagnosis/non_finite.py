@@ -8,7 +8,7 @@ import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 
 from ..ranks.naming import listed
 from .samples import joined
@@ -45,14 +45,13 @@ def judge(own: Testimony, others: Sequence[Testimony], ranks: int) -> Verdict:
     `own` is the testimony of a rank that has raised. Ranks that have not answered are missing from `others`.
     """
     everyone = sorted([own, *others], key=lambda each: each["rank"])
-    onset = min(
-        [each["raised_at"] for each in everyone if each["raised_at"] is not None]
-        + [step["iteration"] for each in everyone for step in each["steps"] if not are_finite(step["losses"])]
-    )
+    raised_at = min(each["raised_at"] for each in everyone if each["raised_at"] is not None)
+    before = (step for each in everyone for step in each["steps"] if step["iteration"] == raised_at - 1)
+    onset = raised_at - any(not are_finite(step["losses"]) for step in before)
     raisers = [each for each in everyone if each["raised_at"] == onset]
     witnesses = _witnesses(everyone, raisers, onset)
     affected = [each for each in witnesses if each.is_affected]
-    affected = affected or [each for each in witnesses if each.rank == own["rank"]]
+    affected = affected or [each for each in witnesses if ranks == 1 or has_flaws(each.step)]
     spoilt = next((each["spoilt"] for each in raisers if each["spoilt"]), [])
     history = next((each["history"] for each in everyone if each["history"]), [])
     history = [(iteration, loss) for iteration, loss in history if iteration < onset and math.isfinite(loss)]
@@ -62,38 +61,47 @@ def judge(own: Testimony, others: Sequence[Testimony], ranks: int) -> Verdict:
 
     if spoilt and not is_rising and (suspects := [each for each in witnesses if has_flaws(each.previous)]):
         return _spoilt_by(suspects, spoilt, course, hosts)
+
     flawed = [] if spoilt else [each for each in affected if has_flaws(each.step)]
     blamed = flawed or affected
-    first, samples = blamed[0], blamed[0].step["samples"] if blamed[0].step else []
-    if flawed:
-        cause = f"Cause: bad data.{flaw_lines(samples)}"
-    elif is_rising:
+    subject = next((each["subject"] for each in raisers if each["subject"]), "")
+    what = _what(blamed[0].losses if blamed else {}, subject)
+
+    def of_no_batch(what: str, cause: str) -> Verdict:
+        return Verdict("non_finite", 0 if ranks == 1 else None, onset, what, [], [cause, course])
+
+    if is_rising and not flawed:
         cause = f"Cause: divergence. The loss was rising. {_weights(spoilt)}{_LOWER_THE_RATE}"
-    elif spoilt and onset == 0:
+        return of_no_batch(f"training diverged: {what}", cause)
+    if spoilt and onset == 0:
         cause = f"{_weights(spoilt)}No step has changed them yet: check MODEL.WEIGHTS."
-    elif spoilt:
+        return of_no_batch(f"the initial weights are not finite: {what}", cause)
+    if spoilt:
         cause = f"Cause: divergence, or a non-finite gradient in the step before. {_weights(spoilt)}"
-        cause += _LOWER_THE_RATE
-    elif samples:
-        cause = (
-            "The batch shows no flaw, and the loss did not rise. Look in the loss for a division by zero, "
-            "a logarithm or root of zero, or an overflow in half precision."
+        return of_no_batch(
+            f"training diverged, or a gradient was not finite: {what}", cause + _LOWER_THE_RATE
         )
-    else:
-        cause = "The loss did not rise, and the batch was not seen, so the cause is not known."
+    if not blamed:
+        return of_no_batch(
+            what, "The loss did not rise, and no rank's losses or batches show where it began."
+        )
+
+    first, step = blamed[0], blamed[0].step
+    is_on_all_ranks = len(blamed) == ranks > 1
     return Verdict(
         "non_finite",
-        None if ranks > 1 and (spoilt or len(blamed) == ranks) else first.rank,
+        None if is_on_all_ranks else first.rank,
         onset,
-        _what(first.losses, next((each["subject"] for each in raisers if each["subject"]), "")),
-        samples,
+        what,
+        step["samples"] if step and (flawed or not is_on_all_ranks) else [],
         [
-            cause,
+            _cause_in(step),
             course,
             _where(first, blamed, hosts, ranks),
-            *(batch_listings(first.step, first.previous) if first.step else []),
+            *(batch_listings(step, first.previous) if step else []),
         ],
-        (first.rank, first.step["key"]) if first.step else None,
+        (first.rank, step["key"]) if step and step["key"] else None,
+        is_on_all_ranks=is_on_all_ranks,
     )
 
 
@@ -101,17 +109,29 @@ def _witnesses(everyone: list[Testimony], raisers: list[Testimony], onset: int) 
     gathered = next((each["gathered"] for each in raisers if each["gathered"]), [])
     found = {rank: _Witness(rank, None, None, losses) for rank, losses in enumerate(gathered)}
     for each in everyone:
-        rank, steps = each["rank"], each["steps"]
-        # A step that accumulates gradients has several batches.
-        places = [place for place, step in enumerate(steps) if step["iteration"] == onset]
-        place = next(
-            (each for each in places if not are_finite(steps[each]["losses"])), max(places, default=None)
-        )
-        earlier = [step for step in steps[:place] if onset - 1 <= step["iteration"] <= onset]
-        step = None if place is None else steps[place]
+        rank = each["rank"]
+        step = _suspect([step for step in each["steps"] if step["iteration"] == onset])
+        earlier = [step for step in each["steps"] if step["iteration"] == onset - 1]
         losses = gathered[rank] if rank < len(gathered) else step["losses"] if step else {}
         found[rank] = _Witness(rank, step, earlier[-1] if earlier else None, losses)
     return [found[rank] for rank in sorted(found)]
+
+
+def _suspect(batches: list[Step]) -> Step | None:
+    """Return a step's only batch or, if it has several, the first that has evidence against it."""
+    failed = (each for each in batches if each["raised"] or not are_finite(each["losses"]))
+    return next(chain(failed, filter(has_flaws, batches), [] if batches[1:] else batches), None)
+
+
+def _cause_in(step: Step | None) -> str:
+    if step is None or not step["key"]:
+        return "The loss did not rise, and the batch could not be checked, so the cause is not known."
+    if has_flaws(step):
+        return f"Cause: bad data.{flaw_lines(step['samples'])}"
+    return (
+        "The batch shows no flaw, and the loss did not rise. Look in the loss for a division by zero, "
+        "a logarithm or root of zero, or an overflow in half precision."
+    )
 
 
 def _spoilt_by(suspects: list[_Witness], spoilt: list[str], course: str, hosts: dict[int, str]) -> Verdict:

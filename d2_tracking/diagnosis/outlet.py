@@ -1,6 +1,7 @@
 """Putting findings and series into a loop's runs, from any thread."""
 
 import threading
+from collections.abc import Callable
 
 from PIL import Image
 
@@ -18,13 +19,17 @@ class Outlet:
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._waiting: list[tuple[Finding, Image.Image | None]] = []
+        self._waiting: list[Callable[[TrackedRun], None]] = []
         self._lock = threading.Lock()
 
-    def add_finding(self, finding: Finding, picture: Image.Image | None = None) -> None:
-        with self._lock:
-            self._waiting.append((finding, picture))
-        self._flush(job.trainings.runs_of(self._loop))
+    def add_finding(self, finding: Finding) -> None:
+        self._add(finding.record)
+
+    def add_picture(self, iteration: int, picture: Image.Image) -> None:
+        size = 3 * picture.width * picture.height
+        self._add(
+            lambda run: run.segment.add_image("failing batch", iteration, lambda: Picture(picture), size)
+        )
 
     def add_scalars(self, iteration: int, values: dict[str, float]) -> None:
         for run in job.trainings.runs_of(self._loop):
@@ -33,16 +38,14 @@ class Outlet:
     def run_opened(self, folder: RunFolder) -> None:
         self._flush([run for run in job.runs.open if run.is_training and run.folder.path == folder.path])
 
+    def _add(self, record: Callable[[TrackedRun], None]) -> None:
+        with self._lock:
+            self._waiting.append(record)
+        self._flush(job.trainings.runs_of(self._loop))
+
     def _flush(self, runs: list[TrackedRun]) -> None:
         with self._lock:
             while runs and self._waiting:
-                finding, picture = self._waiting.pop(0)
+                record = self._waiting.pop(0)
                 for run in runs:
-                    _record(run, finding, picture)
-
-
-def _record(run: TrackedRun, finding: Finding, picture: Image.Image | None) -> None:
-    finding.record(run)
-    if picture:
-        size = 3 * picture.width * picture.height
-        run.segment.add_image("failing batch", finding.iteration, lambda: Picture(picture), size)
+                    record(run)

@@ -10,6 +10,7 @@ from typing import Any
 from ..delivery.boundary import contain
 from ..plumbing.messages import logger
 from ..ranks.cluster import usable_cores
+from ..recording.console import AS_FINDING
 from ..recording.findings import Finding
 from . import pace
 from .outlet import Outlet
@@ -87,7 +88,7 @@ class PaceWatch:
             return
         self._standing = found
         if found:
-            logger.warning("%s", found.text)
+            logger.warning("%s", found.text, extra=AS_FINDING)
             self._outlet.add_finding(Finding(found.kind, found.rank, iteration, found.text))
         else:
             logger.info("Nothing holds training back any more, as of iteration %d.", iteration)

@@ -24,7 +24,8 @@ _FARTHEST = 10_000  # In pixels. On a polygon that reaches far beyond, Pillow st
 def draw_batch(batch: Batch, classes: Sequence[str], may_use_device: bool) -> Image.Image | None:
     """Return None if the batch has no image. Of a large batch, the samples with flaws come first."""
     inspector, painter = Inspector(batch.model, may_use_device), _Painter(batch, classes, may_use_device)
-    found = [(sample, inspector.flaws_of(sample)) for sample in samples_in(batch.inputs) if size_of(sample)]
+    samples = filter(size_of, samples_in(batch.inputs or ()))
+    found = [(sample, inspector.flaws_of(sample)) for sample in samples]
     found.sort(key=lambda pair: not pair[1].texts)
     drawn = [(each, flaws, painter.paint(each, flaws)) for each, flaws in found[:_MOST_SAMPLES]]
     if not (panels := [(each, flaws, image) for each, flaws, image in drawn if image]):
@@ -35,7 +36,7 @@ def draw_batch(batch: Batch, classes: Sequence[str], may_use_device: bool) -> Im
     for place, (sample, flaws, image) in enumerate(panels):
         panel = Image.new("RGB", (_SIDE, height - _GAP), (30, 30, 30))
         panel.paste(image, (0, _HEADER))
-        name = os.path.basename(name_of(sample).partition("?")[0])  # A URL's query may be a secret.
+        name = os.path.basename(name_of(sample).partition("?")[0])  # Without a URL's query.
         ImageDraw.Draw(panel).text((4, 3), name, "white", font(15))
         ImageDraw.Draw(panel).text((4, 22), "; ".join(flaws.texts), MISTAKE, font(12))
         sheet.paste(panel, (place % _COLUMNS * width, place // _COLUMNS * height))

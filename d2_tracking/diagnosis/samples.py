@@ -9,6 +9,7 @@ import torch
 from detectron2.structures import Instances
 from numpy.typing import NDArray
 
+from ..journal.redaction import redact
 from ..recording.media import is_on_host
 
 Sample = Mapping[str, Any]
@@ -85,5 +86,5 @@ def joined(words: Sequence[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """Spell out line breaks, terminal codes and undecodable bytes, all of which a file's name may hold."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    """Hide a file name's secrets, and spell out its line breaks, terminal codes and undecodable bytes."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in redact(text))

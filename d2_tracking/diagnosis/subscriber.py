@@ -87,6 +87,7 @@ class Diagnosis(Subscriber):
             self._stopwatch.end_wait()
         if event.error and event.loop is self.loop and isinstance(event.error, Exception):
             self._inquiry.explain(event.error)
+        self._batches.free_device_memory()
 
     @on(e.EvaluationEnded)
     def _evaluated(self, event: e.EvaluationEnded) -> None:
@@ -100,6 +101,7 @@ class Diagnosis(Subscriber):
     def _step_ended(self, event: e.StepEnded) -> None:
         if event.loop is not self.loop:
             return
+        self._batches.free_device_memory()
         timing, self._steps = self._stopwatch.step_ended(), self._steps + 1
         if self._steps == self._unusual_until and self._is_reporting():
             self._unusual_until += 1

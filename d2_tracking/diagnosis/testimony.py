@@ -29,7 +29,7 @@ class Step(TypedDict):
     samples: list[SampleFacts]
     losses: dict[str, float]  # Empty if they are on a device that may not be waited for.
     raised: bool  # Whether the model has.
-    key: int  # By which its rank finds the batch again; 0 if it has let go of it.
+    key: int  # By which its rank finds the batch again; 0 if only its files' names are left.
 
 
 class Testimony(TypedDict):
@@ -46,15 +46,10 @@ class Testimony(TypedDict):
 
 
 def testify(rank: int, loop: Loop, batches: RecentBatches, may_use_device: bool) -> Testimony:
-    steps = [_step(batch, may_use_device) for batch in batches.kept]
-    if batches.before:
-        iteration, files = batches.before
-        samples = [describe({"file_name": file}, []) for file in files if file]
-        steps.insert(0, Step(iteration=iteration, samples=samples, losses={}, raised=False, key=0))
     return Testimony(
         rank=rank,
         host=socket.gethostname(),
-        steps=steps,
+        steps=[_step(batch, may_use_device) for batch in batches.near(loop.iteration)],
         history=_history(loop),
         learning_rate=_learning_rate(loop),
         raised_at=None,
@@ -89,12 +84,17 @@ def spoilt_weights(model: Module) -> list[str]:
 
 
 def _step(batch: Batch, may_use_device: bool) -> Step:
+    inputs = batch.inputs
+    if inputs is None:
+        samples = [describe({"file_name": file}, []) for file in batch.files if file]
+    else:
+        samples = describe_all(inputs, batch.model, may_use_device)
     return Step(
         iteration=batch.iteration,
-        samples=describe_all(batch.inputs, batch.model, may_use_device),
+        samples=samples,
         losses=numbers(batch.losses, may_use_device),
         raised=batch.error is not None,
-        key=id(batch),
+        key=0 if inputs is None else id(batch),
     )
 
 

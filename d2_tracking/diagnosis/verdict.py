@@ -13,16 +13,18 @@ _MOST_SAMPLES = 64
 @dataclass(frozen=True)
 class Verdict:
     kind: FindingKind
-    rank: int | None  # None for all ranks.
+    rank: int | None  # None unless the evidence is against one rank.
     iteration: int
     what: str  # Such as "loss_mask became NaN".
     samples: Sequence[SampleFacts]
     paragraphs: list[str]
     exhibit: tuple[int, int] | None = None  # The rank and the key of the batch that is to be saved and drawn.
     error: str = ""  # In one line, where `what` does not tell it.
+    is_on_all_ranks: bool = False
 
     def headline(self, ranks: int) -> str:
-        where = "" if ranks == 1 else "all ranks: " if self.rank is None else f"rank {self.rank}: "
+        where = "" if ranks == 1 or self.rank is None else f"rank {self.rank}: "
+        where = "all ranks: " if self.is_on_all_ranks else where
         samples = sorted(self.samples, key=lambda each: not each["flaws"])
         names = [each["name"] for each in samples if each["name"] != NAMELESS]
         on = f", on {in_brief(names)}" if names else ""

@@ -44,6 +44,8 @@ class Departure:
         if rank == 0 and outcome.status == "stopped":
             plan = f"saving a checkpoint and stopping within {self.seconds:g} s" if will_save else "stopping"
             logger.warning("%s: %s.%s", outcome.reason, plan, f" {HANGUP_ADVICE}" if hung_up else "")
+        elif rank == 0 and outcome.rank != 0 and outcome.raised:  # That rank or its launcher shows the error.
+            logger.error("Ending the job, since rank %d has raised an error.", outcome.rank)
         elif rank == 0 and outcome.rank != 0:
             logger.error("Ending the job. %s", outcome.reason)
 

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 
 from detectron2.engine import TrainerBase
 
-from ..compat import processes
+from ..compat import collectives, processes
 from ..observe.errors import is_interactive
 from ..observe.events import EvaluationEnded, HooksStarted, TrainingEnded
 from ..recording.job import job
@@ -74,11 +74,14 @@ class _SharedMonitor(Subscriber):
         self._left_training: int | None = None  # The id of the error that did.
         self._worker_check = ExitStack()
         self._worker_check.enter_context(processes.around_loader_worker_check(self._check_workers))
+        self._variables = ExitStack()
+        self._variables.enter_context(collectives.cuda_errors_left_to_python())
         logging.getLogger(TrainerBase.__module__).addFilter(self._is_worth_logging)
         job.subscribers.add(self)
 
     def close(self) -> None:
         job.subscribers.remove(self)
+        self._variables.close()
         logging.getLogger(TrainerBase.__module__).removeFilter(self._is_worth_logging)
         if is_interactive() or not self.monitor.departure:  # Else the signal may yet reach a worker.
             self._worker_check.close()

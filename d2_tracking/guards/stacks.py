@@ -8,6 +8,7 @@ from itertools import dropwhile, islice, takewhile
 from types import FrameType
 
 from ..compat import frames, storages
+from ..journal.redaction import redact
 from ..recording.job import job
 
 _LIBRARIES = {"torch", "torchvision", "detectron2", "fvcore", "iopath", "numpy", "PIL", "cv2"}
@@ -89,7 +90,7 @@ class Position:
         for _, file, line, function in reversed(calls):
             lines.append(f'  File "{file}", line {line}, in {function}')
             if source := linecache.getline(file, line).strip():
-                lines.append(f"    {source[:160]}")
+                lines.append(f"    {redact(source)[:160]}")
         return "\n".join(lines)
 
     def _hook(self) -> str:

@@ -14,6 +14,7 @@ from ..delivery.boundary import contain
 from ..observe.loop import Loop
 from ..plumbing.messages import logger
 from ..ranks.naming import listed
+from ..recording.console import AS_FINDING
 from ..recording.findings import Finding, append_report, output_dir_of
 from ..recording.job import job
 from ..recording.options import check_options
@@ -205,7 +206,7 @@ class _Watchdog:
             snapshots = [replace(snapshot, host="") for snapshot in snapshots]
         text = report(snapshots)
         if own.rank <= 1 or (channel and channel.answers):  # With no store, every rank gets here.
-            self._say(text)
+            self._say(text, AS_FINDING)
             self._write_file(text)
         if own.rank == 0:
             _record(text, culprit(snapshots), own)
@@ -223,8 +224,8 @@ class _Watchdog:
             self._recorded, (text, rank) = written, json.loads(written)
             _record(text, rank, own)
 
-    def _say(self, text: str) -> None:
-        logger.warning("%s", text)
+    def _say(self, text: str, extra: dict[str, bool] | None = None) -> None:
+        logger.warning("%s", text, extra=extra)
         if self._monitor.rank != 0:  # detectron2 logs other ranks to their files alone.
             print(text, file=sys.stderr, flush=True)
 

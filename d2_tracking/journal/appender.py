@@ -11,6 +11,7 @@ from pathlib import Path
 from . import clock, lines
 from .folder import RunFolder
 from .records import Dropped, End, Record, Scalars, Start
+from .redaction import redactor
 from .segment import write_end_as_pulse, write_pulse
 
 BACKLOG_BYTES = 64 << 20
@@ -19,7 +20,7 @@ BACKLOG_BYTES = 64 << 20
 class Appender:
     """Never raises `OSError`: what the disk will not take waits in bounded memory for the next call.
 
-    Safe to share between threads.
+    It hides the secrets in each record, and is safe to share between threads.
     """
 
     def __init__(self, folder: RunFolder, start: Start, backlog_bytes: int = BACKLOG_BYTES) -> None:
@@ -43,7 +44,7 @@ class Appender:
         self.append(start)
 
     def append(self, *records: Record) -> None:
-        encoded = [(record, lines.encode(record)) for record in records]
+        encoded = [(record, lines.encode(redactor.record(record))) for record in records]
         with self._lock:
             for record, line in encoded:
                 # Half of the room is kept for scalars.
@@ -91,7 +92,7 @@ class Appender:
 
     def _report_dropped(self) -> None:
         if self._unreported and not self._ended:
-            self._backlog += lines.encode(Dropped(counts=dict(self._unreported)))
+            self._backlog += lines.encode(redactor.record(Dropped(counts=dict(self._unreported))))
             self._unreported.clear()
 
     def _write(self) -> None:

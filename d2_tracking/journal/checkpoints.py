@@ -3,7 +3,7 @@
 import glob
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path, PurePath
@@ -11,7 +11,7 @@ from typing import Any
 
 from .finding import directory_of
 from .fingerprint import fingerprint
-from .folder import Save
+from .folder import RunFolder, Save
 from .overview import Overview
 from .records import Checkpoint
 
@@ -25,6 +25,33 @@ def is_final(file: PurePath) -> bool:
 def is_offered(file: Path, policy: str) -> bool:
     """Return whether the option `checkpoints` asks for this file to be uploaded."""
     return policy == "all" or (policy == "best" and ("best" in file.stem or is_final(file)))
+
+
+def set_aside_path(file: Path, run_id: str) -> Path:
+    """Return where a run's best model goes when another run saves its own under the same name."""
+    return file.with_stem(f"{file.stem}-{run_id}")
+
+
+def best_unnamed(scores: Mapping[Path, float]) -> Path | None:
+    """Return the checkpoint with the highest score, unless `is_offered` gives the trackers a best one anyway.
+
+    `scores` has 0 for a file without one. A tie goes to the final checkpoint, and else to the first.
+    """
+    if any("best" in file.stem for file in scores):
+        return None
+    best = max(filter(scores.get, scores), key=lambda file: (scores[file], is_final(file)), default=None)
+    return None if best is None or is_final(best) else best
+
+
+def best_to_offer(folder: RunFolder) -> dict[str, Any] | None:
+    """Return the `best_unnamed` of a run's `existing_checkpoints` by its headline, if it has no record."""
+    run = Overview(folder)
+    headline = next(iter(run.headlines), "")
+    existing = {Path(each["path"]): each for each in existing_checkpoints(run)}
+    best = best_unnamed({file: each["metrics"].get(headline, 0) for file, each in existing.items()})
+    if best is None or fingerprint(best) in {each.fingerprint for each in run.records(Checkpoint)}:
+        return None
+    return existing[best]
 
 
 def save_name(file: Path, is_in_output_dir: bool) -> str:
@@ -46,6 +73,7 @@ def existing_checkpoints(run: Overview) -> list[dict[str, Any]]:
         offers = [each for each in offers if save.fingerprint in ("", each.fingerprint)][-1:]
         known = save.fingerprint or (offers[0].fingerprint if offers else "")
         places = _places(save, directory, [run.folder.path / each.path for each in offers])
+        places = (each for place in places for each in (place, set_aside_path(place, run.folder.id)))
         if path := next((place for place in places if _holds(place, known)), None):
             metrics = (offers[0].metrics if offers else {}) or _results(run, save, path)
             found.append(

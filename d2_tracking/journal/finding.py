@@ -44,8 +44,8 @@ def runs_below(directory: Directory) -> list[RunFolder]:
 
 
 def runs_meant_by(directory: Directory) -> list[RunFolder]:
-    """Return a directory's own runs or, if it has none, those below it. Having neither is an error."""
-    return own_runs(directory) or runs_below(directory) or find_runs(directory)
+    """Return every run in or below a directory. Having none is an error, which says why."""
+    return runs_below(directory) or find_runs(directory)
 
 
 def with_id(

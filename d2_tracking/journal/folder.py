@@ -16,6 +16,7 @@ from ..plumbing.files import replace_file
 from ..plumbing.messages import is_first_time, logger
 from . import clock
 from .records import End, Entry, Event, Status, TrackerSettings, naming_of
+from .redaction import redact
 from .segment import JOB_METRICS, Segment
 
 E = TypeVar("E", bound=Event)
@@ -134,7 +135,18 @@ class RunFolder:
         return found
 
     def output_dir(self) -> str:
-        return next((segment.start.output_dir for segment in self.segments() if segment.start.output_dir), "")
+        """Return the directory in which the run was last opened."""
+        return next(filter(None, (segment.start.output_dir for segment in reversed(self.segments()))), "")
+
+    def is_copy_in(self, directory: Path) -> bool:
+        """Return whether the run has come into a directory by copying one that still has it."""
+        original = Path(self.output_dir())
+        if self.path in pointers(original):
+            is_in_both = self.path in pointers(directory)
+        else:
+            twin = original / DEFAULT_JOURNAL / self.id
+            is_in_both = os.path.isdir(twin) and not _is_same(twin, self.path)
+        return is_in_both and not _is_same(original, directory)
 
     def horizons(self) -> dict[int, float]:
         return horizons_of(self.segments())
@@ -185,6 +197,13 @@ class RunFolder:
         return []
 
 
+def _is_same(one: Path, other: Path) -> bool:
+    """Return whether two paths lead to one directory, as through a link or a second mount."""
+    with suppress(OSError):
+        return one.samefile(other)
+    return False
+
+
 def _newest_in(journal: Path) -> int:
     """Return the time in the id of a journal's latest run, in microseconds, or 0."""
     with suppress(OSError, ValueError):
@@ -212,7 +231,7 @@ def runs_in(journal: Path, output_dir: str | None = None) -> list[RunFolder]:
     """Oldest first. Several output directories may share a journal directory; `output_dir` picks one's."""
     names = sorted(os.listdir(journal)) if journal.is_dir() else []
     folders = _readable([journal / name for name in names if _RUN_ID.fullmatch(name)])
-    return [folder for folder in folders if output_dir in (None, folder.output_dir())]
+    return [folder for folder in folders if output_dir is None or redact(output_dir) == folder.output_dir()]
 
 
 def _readable(paths: list[Path]) -> list[RunFolder]:
@@ -249,13 +268,20 @@ def find_runs(directory: str | os.PathLike[str]) -> list[RunFolder]:
 
 
 def oldest_first(folders: list[RunFolder]) -> list[RunFolder]:
-    return sorted({folder.id: folder for folder in folders}.values(), key=lambda folder: folder.id)
+    """Return each run once. Of a run and its copy in another directory, that is the original."""
+    found: dict[str, RunFolder] = {}
+    for folder in folders:
+        earlier = found.get(folder.id)
+        if earlier is None or earlier.is_copy_in(earlier.path.parent.parent):
+            found[folder.id] = folder
+    return sorted(found.values(), key=lambda folder: folder.id)
 
 
-def point_to(run: RunFolder, output_dir: Path) -> None:
+def point_to(run: RunFolder, output_dir: Path, instead_of: Path | None = None) -> None:
     """Leads from an output directory to a run in a journal elsewhere, also after the former has moved."""
     output_dir.mkdir(parents=True, exist_ok=True)
-    replace_file(output_dir / POINTER, "".join(f"{path}\n" for path in [*pointers(output_dir), run.path]))
+    others = [path for path in pointers(output_dir) if path != instead_of]
+    replace_file(output_dir / POINTER, "".join(f"{path}\n" for path in [*others, run.path]))
 
 
 def runs_pointed_to(output_dir: Path) -> list[RunFolder]:

@@ -24,7 +24,7 @@ from .records import (
     is_headline,
 )
 from .segment import Segment
-from .series import Points, as_series
+from .series import Points, as_series, headlines_of
 
 R = TypeVar("R", bound=Record)
 
@@ -94,7 +94,8 @@ class Overview:
 
     @property
     def headlines(self) -> list[str]:
-        return list(filter(is_headline, self.series))
+        """The series by which the run's evaluations are judged. The first is the run's headline."""
+        return headlines_of(self.series)
 
     @property
     def loss(self) -> str | None:

@@ -1,14 +1,16 @@
 """An output directory and its runs."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..plumbing.messages import warn_once
+from ..plumbing.messages import logger, warn_once
 from . import folder as journal
 from .folder import DEFAULT_JOURNAL, POINTER, NewerFormatError, RunFolder
+from .progress import Progress
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,22 @@ class Place:
         if self.journal_dir and "://" not in self.directory:
             with suppress(OSError):
                 journal.point_to(run, Path(self.directory))
+        return run
+
+    def branch(self, copied: RunFolder) -> RunFolder:
+        """Make a run that was copied into this directory a new one, which no tracker has yet."""
+        run, directory = RunFolder.new(copied.path.parent), Path(self.directory)
+        if copied.path in journal.pointers(directory):  # Only the pointer was copied.
+            shutil.copytree(copied.path, run.path)
+            journal.point_to(run, directory, instead_of=copied.path)
+        else:
+            copied.path.rename(run.path)
+        trackers = run.trackers()
+        for delivered in ("delivery", *trackers):
+            shutil.rmtree(run.path / delivered, ignore_errors=True)
+        for tracker, settings in trackers.items():  # A tracker's run that the user gave stays the original's.
+            Progress(key=run.id, given_id=settings.get("id")).save(run, tracker)
+        logger.info("%s is a copy, so its run goes on as a new one with the same history.", directory)
         return run
 
     def last_checkpoint(self) -> Path | None:

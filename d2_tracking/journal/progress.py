@@ -30,6 +30,8 @@ class Progress:
     problems: dict[str, str] = field(default_factory=dict)  # By lane, while they last.
     gone: bool = False  # Whether the problem is that the tracker's run was deleted or locked.
     aborted: int | None = None  # The segment during which a user aborted the run.
+    moves: int = 0  # Once the job waits for delivery, this grows for as long as that makes progress.
+    uploading: str = ""  # What is on its way then, for the log.
     headline: dict[str, dict[str, float]] = field(default_factory=dict)  # {series: {iteration: value}}
     memory: dict[str, Any] = field(default_factory=dict)
 

@@ -10,9 +10,10 @@ class _Telling(enum.IntEnum):
     """How surely a name stands for a secret."""
 
     NOT = 0
-    PERHAPS = 1  # TOKEN_PROD and TOKENS.staging, but also TOKEN_MIXER.
-    LIKELY = 2  # REPO_TOKEN, but also INIT_TOKEN and MAX_TOKEN.
-    SURELY = 3  # PGPASSWORD, API_KEYS and GITHUB_TOKEN_RO.
+    HARDLY = 1  # The `key` of `wandb.login`, but also that of `sorted`, and CHECKPOINT_KEY.
+    PERHAPS = 2  # TOKEN_PROD and TOKENS.staging, but also TOKEN_MIXER.
+    LIKELY = 3  # REPO_TOKEN, but also INIT_TOKEN and MAX_TOKEN.
+    SURELY = 4  # PGPASSWORD, API_KEYS and GITHUB_TOKEN_RO.
 
 
 # Parts names that are written as one word, as in PGPASSWORD, and leaves "secretary" and "tokenizer" whole.
@@ -39,6 +40,7 @@ _OF_A_KIND = {"backend", "method", "mode", "name", "provider", "scheme", "target
 _NUMBER = re.compile(r"[-+]?(\d+|\d*\.\d+(e[-+]?\d+)?|\de[-+]?\d{1,2})")
 _FILE = re.compile(r"[\w./~-]+\.(json|ya?ml|toml|ini|cfg|conf|txt|env|pem|crt|p12|pth|pkl|py)")
 _FOLDERS = re.compile(r"(~|\.\.?|/[a-z_]+)(/[a-z0-9_.-]+)+/?")
+_GENERATED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z0-9]{16})[\w+/=-]{20,}")
 _WORDS = re.compile(r"([A-Z]?[a-z]{2,14}([_. ]|(?=[A-Z])|$))+|[A-Z]{2,11}|[<\[].*[>\]]")
 
 
@@ -47,11 +49,18 @@ def names_a_secret(name: str) -> bool:
     return _telling(name) > _Telling.NOT
 
 
+def surely_names_a_secret(name: str) -> bool:
+    """Return whether the name leaves no doubt, as "password" does and "token" does not."""
+    return _telling(name) == _Telling.SURELY
+
+
 def is_secret(name: str, value: str) -> bool:
     """Return whether to hide a value where it stands under this name, which may be a dotted path."""
     telling = _telling(name)
     if not telling or _is_path(value):
         return False
+    if telling == _Telling.HARDLY:
+        return bool(_GENERATED.fullmatch(value))
     if _NUMBER.fullmatch(value):  # A password may be all digits.
         return telling == _Telling.SURELY and value.isdigit() and len(value) >= 6
     return telling > _Telling.PERHAPS or not _WORDS.fullmatch(value)
@@ -70,7 +79,7 @@ def _telling(name: str) -> _Telling:
     words = _words(name)
     if not words or words[-1] in _OF_A_PLACE:
         return _Telling.NOT
-    found = _Telling.NOT
+    found = _Telling.HARDLY if words[-1] in ("key", "key+") else _Telling.NOT
     for place, word in enumerate(words):
         before, after = words[place - 1] if place else "", words[place + 1 :]
         is_qualified = before.endswith(_PURPOSES) or before in _SERVICES or not _SERVICES.isdisjoint(after)

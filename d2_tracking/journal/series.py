@@ -1,9 +1,9 @@
 """Scalars as series of points, and the points by which a series is judged."""
 
 import math
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
 
-from .records import Scalars
+from .records import Scalars, is_headline
 
 THROUGHPUT = "throughput/images_per_second"
 
@@ -27,6 +27,22 @@ def finite(points: Points) -> Points:
 def best(points: Points, is_loss: bool = False) -> Point | None:
     """Return the earliest point with the highest finite value, or for a loss the lowest."""
     return max(finite(points), key=lambda point: -point[1] if is_loss else point[1], default=None)
+
+
+def is_stuck(values: Iterable[float]) -> bool:
+    """Return whether a score has only ever been 0 or NaN, as the box AP of a model that predicts no boxes."""
+    return not any(value and math.isfinite(value) for value in values)
+
+
+def headlines_of(series: Mapping[str, Points]) -> list[str]:
+    """Return the names of the AP, mIoU and PQ series in their order, but with those that are stuck last."""
+    names = filter(is_headline, series)
+    return sorted(names, key=lambda name: is_stuck(value for _, value in series[name]))
+
+
+def headline_in(results: Mapping[str, float]) -> str | None:
+    """Return the name of one evaluation's headline, if it has one."""
+    return next(iter(headlines_of({name: [(0, value)] for name, value in results.items()})), None)
 
 
 def best_and_last(name: str, points: Points) -> dict[str, float]:

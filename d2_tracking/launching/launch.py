@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..compat import distributed
+from ..delivery.handles import notebook_credentials
 from ..plumbing.messages import logger
 from ..ranks import cluster
 from ..recording.job import job
@@ -81,6 +82,7 @@ def launch(
             worker_start_method or _chosen_start_method(),
             job.adoption.for_ranks(),
             job.rank_contexts,
+            notebook_credentials(),
         )
         processes = RankProcesses(plan, lambda outcome: meeting.announce(outcome) if meeting else outcome)
         processes.run(None if by_value else (main_func, args), parcel)

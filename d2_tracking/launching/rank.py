@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -47,6 +47,7 @@ class Plan:
     worker_start_method: str | None
     handed_over: dict[str, TrackerSettings]
     contexts: list[Context]
+    variables: dict[str, str]  # For the ranks' environment.
 
 
 def run_spawned(
@@ -54,6 +55,7 @@ def run_spawned(
 ) -> None:
     """Be a spawned rank, whose stop signals start out blocked. With no `call`, the launcher sends it."""
     notebook.redirect(output)
+    os.environ.update(plan.variables)
     job.adoption.handed_over.update(plan.handed_over)
     _choose_start_method(plan.worker_start_method)
     try:
@@ -80,9 +82,7 @@ def run_spawned(
             distributed.create_local_group([list(range(n, n + plan.size)) for n in range(0, size, plan.size)])
             comm.synchronize()
         main_func(*args)
-    if dist.is_initialized() and dist.get_backend() == "nccl":
-        with suppress(RuntimeError):
-            dist.destroy_process_group()  # Or torch warns of a leak at exit.
+    # As in detectron2, the group is not destroyed: under NCCL that blocks for ever if one rank skips it.
 
 
 def _exit_after(error: Exception) -> None:

@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 
 
@@ -21,6 +22,20 @@ def error_in_flight() -> BaseException | None:
 def fatal_error() -> BaseException | None:
     """In an exit handler, return the exception that ends the process, if one can be seen."""
     return error_in_flight() or (None if is_interactive() else getattr(sys, "last_value", None))
+
+
+def identity_of(error: BaseException | None) -> object:
+    """Return a value by which an error is known again. Keeping the error would keep a step's activations."""
+    return id(error), type(error), str(error)  # Built-in exceptions take no weak reference.
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    """Yield an error, and then those that have led to it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
 
 
 def frames_of(error: BaseException | None) -> list[FrameType]:

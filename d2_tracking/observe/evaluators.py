@@ -10,7 +10,7 @@ from typing import Any
 from detectron2.evaluation import COCOEvaluator, DatasetEvaluator
 
 from ..compat import evaluators
-from ..compat.patches import Original, diverted, wrapped
+from ..compat.patches import Original, diverted, wrapped, wrapped_for
 
 
 def seeing_inputs(evaluator: DatasetEvaluator, seen: Callable[[Any], None]) -> AbstractContextManager[None]:
@@ -20,7 +20,7 @@ def seeing_inputs(evaluator: DatasetEvaluator, seen: Callable[[Any], None]) -> A
         seen(inputs)
         return original(inputs, *args, **kwargs)
 
-    return wrapped(evaluator, "process", process)
+    return wrapped_for(evaluator, "process", process)
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def seeing_matches(evaluator: DatasetEvaluator, seen: Callable[[str, Any], None]
         return result
 
     if isinstance(evaluator, COCOEvaluator):
-        with wrapped(evaluator, "_derive_coco_results", derive):
+        with wrapped_for(evaluator, "_derive_coco_results", derive):
             yield
     else:
         with wrapped(sys.modules["lvis"].LVISEval, "run", run):
@@ -69,5 +69,5 @@ def around_next_evaluate(
         undo.close()
         return around(lambda: original(*args, **kwargs))
 
-    (undo := ExitStack()).enter_context(wrapped(evaluator, "evaluate", evaluate))
+    (undo := ExitStack()).enter_context(wrapped_for(evaluator, "evaluate", evaluate))
     return undo

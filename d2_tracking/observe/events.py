@@ -68,12 +68,16 @@ class CheckpointerMade(Event):
 
 @dataclass(frozen=True)
 class CheckpointLoaded(Event):
-    """`initial` says that a training starts from these weights without taking the rest of the state."""
+    """`initial` says that a training starts from these weights without taking the rest of the state.
+
+    `resumes` says that it takes the rest too, from a file in the checkpointer's own directory.
+    """
 
     model: Module
     file: Path
     iteration: int | None
     initial: bool
+    resumes: bool
 
 
 @dataclass(frozen=True)

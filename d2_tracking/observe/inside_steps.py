@@ -31,7 +31,7 @@ def around_trainers_metrics(around: Around) -> AbstractContextManager[None]:
 
 
 class Forwards:
-    """Tells one listener of each call with gradients in one loop, until it is closed."""
+    """Tells one listener of each call of the model that is part of a training step, until it is closed."""
 
     def __init__(self, loop: Loop, listener: Listener) -> None:
         self._loop, self._listener = loop, listener
@@ -50,6 +50,7 @@ class Forwards:
         self.close()
         self._models = {id(model): model for model in found}
         # The compiler calls objects of its own class inside a graph, where it would trace our wrapper.
+        # torch leaves their `forward` out of pickles and copies.
         for model in filter(models.is_compiled, found):
             self._wrappers.enter_context(wrapped(model, "forward", partial(self._call_compiled, model)))
         for kind in {type(model) for model in found if not models.is_compiled(model)}:
@@ -68,6 +69,8 @@ class Forwards:
             or self._is_inside
             or id(model) not in self._models
             or not torch.is_grad_enabled()
+            or self._loop.in_hooks
+            or steps.is_tracing()
             or threading.get_ident() != self._loop.thread
         ):
             return original(model, *args, **kwargs)

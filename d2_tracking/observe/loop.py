@@ -48,6 +48,16 @@ class Loop:
     def iteration(self) -> int:
         return int((self.trainer or self.storage).iter)
 
+    def release(self) -> None:
+        """Let go of the script's objects once the loop has ended.
+
+        Features refer to their loop in cycles, which would keep a dropped model on its GPU until a full
+        garbage collection.
+        """
+        self.storage = EventStorage(self.iteration)
+        self.trainer = self.model = self.periodic = self.frame = self.earlier_error = None
+        self.extra_state = {}
+
     def models(self) -> list[Module]:
         """Return the models that the trainer and its hooks hold, or else the code around the loop."""
         if self.trainer:

@@ -12,7 +12,7 @@ from detectron2.utils.events import EventStorage
 from fvcore.common.checkpoint import PeriodicCheckpointer
 
 from ..compat import evaluation_hooks, storages
-from ..compat.patches import Original, calling_frame, wrapped
+from ..compat.patches import Original, calling_frame, wrapped_for
 from . import events as e
 from .errors import EndOfLoop, error_in_flight
 from .loop import Loop
@@ -94,7 +94,7 @@ class Loops:
         loop.has_ended, loop.frame = True, calling_frame()
         with ExitStack() as at_last:
             at_last.callback(original, storage, kind, error, trace)
-            at_last.callback(setattr, loop, "frame", None)
+            at_last.callback(loop.release)
             at_last.callback(self._open.pop, storage, None)
             at_last.push(lambda _, later, __: _close(loop.during, later or error))
             self._emit(e.TrainingEnded(loop, error))
@@ -129,10 +129,10 @@ class Loops:
             _leave(loop, loop.ends_after)
 
     def _start_trainer(self, loop: Loop, trainer: TrainerBase) -> None:
-        # On the trainer itself. A hook's place in the list would decide whether the scheduler has stepped,
+        # Not as a hook. Its place in the list would decide whether the scheduler has stepped,
         # and when the final evaluation raises, later hooks get no `after_train`.
-        loop.during.enter_context(wrapped(trainer, "after_step", partial(self._after_step, loop)))
-        loop.during.enter_context(wrapped(trainer, "after_train", partial(self._after_train, loop)))
+        loop.during.enter_context(wrapped_for(trainer, "after_step", partial(self._after_step, loop)))
+        loop.during.enter_context(wrapped_for(trainer, "after_train", partial(self._after_train, loop)))
         self.last_trainer = weakref.ref(trainer)
         loop.trainer, loop.model, loop.has_started = trainer, getattr(trainer, "model", None), True
         self._emit(e.TrainingStarted(loop))
@@ -162,7 +162,7 @@ def _leave(loop: Loop, last: int) -> NoReturn:
         try:
             _after_last_step(trainer, last)
         finally:  # `train()` calls it again on its way out.
-            loop.during.enter_context(wrapped(trainer, "after_train", lambda original: None))
+            loop.during.enter_context(wrapped_for(trainer, "after_train", lambda original: None))
     raise EndOfLoop(0)
 
 
@@ -175,7 +175,7 @@ def _after_last_step(trainer: TrainerBase, last: int) -> None:
         undo.callback(setattr, trainer, "max_iter", trainer.max_iter)
         trainer.iter = trainer.max_iter = last + 1
         for hook in evaluation_hooks.due(trainer, last):
-            undo.enter_context(wrapped(hook, "_do_eval", lambda original, *args, **kwargs: None))
+            undo.enter_context(wrapped_for(hook, "_do_eval", lambda original, *args, **kwargs: None))
         trainer.after_train()
 
 

@@ -113,7 +113,9 @@ class Observer:
             restored = args[0] if args else kw.get("checkpointables")
             initial = bool(checkpointer.checkpointables) and restored == []
             file = Path(os.path.abspath(path))
-            self._emit(e.CheckpointLoaded(checkpointer.model, file, _iteration_in(rest), initial))
+            is_own = file.parent == Path(os.path.abspath(checkpointer.save_dir or ""))
+            resumes = is_own and bool(checkpointer.checkpointables) and not initial
+            self._emit(e.CheckpointLoaded(checkpointer.model, file, _iteration_in(rest), initial, resumes))
         return rest
 
     def _save(self, original: Original, checkpointer: Checkpointer, name: str, **state: Any) -> Any:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..journal.records import Artifact
-from ..plumbing.files import DRAFT_PREFIX
+from ..journal.redaction import redact
+from ..plumbing.files import DRAFT_PREFIX, PRIVATE, PUBLIC, is_public
 from . import limits
 from .addition import Addition, Holdings, LeftOut
 from .tracked_run import TrackedRun
@@ -38,6 +39,7 @@ class AddedFile(Addition):
             try:
                 os.link(self.draft, file)
             except OSError:  # The draft is on another disk, or this one has no links.
+                file.touch(stat.S_IMODE(self.draft.stat().st_mode))
                 shutil.copyfile(self.draft, file)
         except OSError as error:
             shutil.rmtree(file.parent, ignore_errors=True)
@@ -60,12 +62,8 @@ def copy_of(source: str, folder: Path) -> AddedFile:
     left = size or _CHUNK  # The files in /proc claim to be empty.
     try:
         _check_room(folder, size)
-        # Others may look into a temporary directory, so the copy is no more open to them than the original.
-        mode = os.stat(source).st_mode & 0o666 | 0o600
-        with (
-            open(source, "rb") as original,
-            open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as copy,
-        ):
+        draft.touch(PUBLIC if is_public(Path(source)) else PRIVATE, exist_ok=False)
+        with open(source, "rb") as original, open(draft, "wb") as copy:
             while chunk := original.read(min(_CHUNK, left - copied)):
                 digest.update(chunk)
                 copied += copy.write(chunk)
@@ -76,7 +74,8 @@ def copy_of(source: str, folder: Path) -> AddedFile:
             raise _refused(error) from None
         raise
     # The journal is UTF-8, and trackers take a backslash for a folder's end.
-    letters = (each if each.isprintable() and each != "\\" else "_" for each in os.path.basename(source))
+    name = redact(os.path.basename(source))
+    letters = (each if each.isprintable() and each != "\\" else "_" for each in name)
     return AddedFile(draft, "".join(letters), copied, digest.hexdigest())
 
 

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 
 from ..journal.records import Cell
+from ..journal.redaction import redactor
+from ..journal.secret_names import surely_names_a_secret
 from . import limits
 from .addition import AddedTable, LeftOut
 from .media import copy_of, is_on_host
@@ -23,7 +25,7 @@ _ADVICE = "save it, and use put_file"
 class Rows:
     """What `put_table` was given. Making one checks every type, and reads no tensor.
 
-    A table with too many rows or cells is not looked into, so that it is refused at once.
+    A table that is past a limit is not looked into further, so that it is refused at once.
     """
 
     def __init__(self, rows: Any) -> None:
@@ -40,6 +42,7 @@ class Rows:
             self._rows = [[row.get(key) for key in labels] for row in rows]
         self._columns = _distinct(map(_heading, labels)) if self._fits else []
         self._is_on_host = True
+        self._least_bytes = 0  # What its JSON would take at least.
         for row in self._rows:
             for column, value in zip(self._columns, row, strict=True):
                 self._check(value, column)
@@ -49,19 +52,25 @@ class Rows:
         if not self._fits:
             what = f"tables of more than {limits.TABLE_ROWS} rows or {limits.TABLE_CELLS} cells"
             raise LeftOut(what, _ADVICE)
+        if self._least_bytes > limits.TABLE_BYTES:
+            raise _too_large()
         if is_failing and not self._is_on_host:
             raise LeftOut("tables that were still on the GPU when the job was ending")
-        rows = [[_cell(value) for value in row] for row in self._rows]
+        redactor.read_process()
+        rows = [list(map(_cell, self._columns, row)) for row in self._rows]
         size = len(json.dumps([self._columns, rows], ensure_ascii=False).encode(errors="replace"))
         if size > limits.TABLE_BYTES:
             raise _too_large()
         return AddedTable(self._columns, rows, size)
 
     def _check(self, value: Any, column: str) -> None:
-        if value is None or isinstance(value, str | int | float):
+        self._least_bytes += _length(value)
+        if value is None or isinstance(value, str | int | float) or self._least_bytes > limits.TABLE_BYTES:
             return
         if isinstance(value, torch.Tensor):
             self._is_on_host &= is_on_host(value)
+        elif isinstance(value, np.ndarray) and value.dtype == object:
+            self._check(list(value.flat), column)
         elif isinstance(value, Mapping | list | tuple | set | frozenset):
             for item in value.values() if isinstance(value, Mapping) else value:
                 self._check(item, column)
@@ -90,8 +99,15 @@ def _of_frame(frame: Any) -> tuple[list[Any], list[list[Any]]]:
     return [*labels, *frame.columns], [list(row) for row in zip(*columns, strict=True)]
 
 
+def _length(value: Any) -> int:
+    """Return how many characters or items a value has, without reading them."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return math.prod(value.shape)
+    return len(value) if isinstance(value, str | bytes | Mapping | list | tuple | set | frozenset) else 0
+
+
 def _heading(label: Any) -> str:
-    return "/".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label)
+    return redactor.text("/".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label))
 
 
 def _distinct(headings: Iterable[str]) -> list[str]:
@@ -102,8 +118,12 @@ def _distinct(headings: Iterable[str]) -> list[str]:
     return list(found)
 
 
-def _cell(value: Any) -> Cell:
+def _cell(column: str, value: Any) -> Cell:
     plain = _plain(value)
+    if surely_names_a_secret(column):
+        plain = redactor.value(column, plain)
+    elif isinstance(plain, list | dict):
+        plain = redactor.value("", plain)  # Before JSON escapes its texts.
     return json.dumps(plain, ensure_ascii=False) if isinstance(plain, list | dict) else plain
 
 
@@ -121,8 +141,6 @@ def _plain(value: Any) -> Any:
         number = float(value)
         return number if math.isfinite(number) else None if math.isnan(number) else str(number)
     if isinstance(value, torch.Tensor | np.ndarray | np.bool_):
-        if math.prod(value.shape) > limits.TABLE_BYTES:
-            raise _too_large()
         array = copy_of(value)
         return _plain(array.item() if array.size == 1 else array.tolist())
     if isinstance(value, Mapping):

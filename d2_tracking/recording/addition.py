@@ -86,10 +86,7 @@ class AddedTable(Addition):
     size: int
 
     def record(self, run: TrackedRun, name: str, iteration: int, holdings: Holdings) -> None:
-        run.redactor.read_environment()
-        hide = run.redactor.known
-        rows = [[hide(cell) if isinstance(cell, str) else cell for cell in row] for row in self.rows]
-        run.record(Table(iteration=iteration, name=name, columns=self.columns, rows=rows))
+        run.record(Table(iteration=iteration, name=name, columns=self.columns, rows=self.rows))
 
     def memory(self) -> int:
         return self.size
@@ -104,8 +101,7 @@ class AddedText(Addition):
     text: str
 
     def record(self, run: TrackedRun, name: str, iteration: int, holdings: Holdings) -> None:
-        run.redactor.read_environment()
-        run.record(Text(iteration=iteration, name=name, text=run.redactor.known(self.text)))
+        run.record(Text(iteration=iteration, name=name, text=self.text))
 
     def memory(self) -> int:
         return len(self.text)

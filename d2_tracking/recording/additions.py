@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from ..delivery.boundary import contain
+from ..journal.redaction import redact
 from ..plumbing.messages import warn_once
 from . import limits
 from .added_figures import check_figure, picture_of
@@ -109,4 +110,4 @@ def _put(things: str, name: str, iteration: int | None, take: Callable[[Path], A
             unreadable = f"{things} that cannot be read", f"{type(error).__name__}: {error}"
             content = LeftOut(*((error.what, error.detail) if isinstance(error, LeftOut) else unreadable))
         with job.lock:
-            job.inbox.take(Put(name.encode(errors="replace").decode(), iteration, content))
+            job.inbox.take(Put(redact(name).encode(errors="replace").decode(), iteration, content))

@@ -28,8 +28,6 @@ class Adoption:
 
     def discover(self, tracker: str) -> TrackerSettings:
         found = _PROBES.get(tracker, TrackerSettings)()
-        if found.get("id") in self.edited_tasks:
-            found["extra"] = found.get("extra", {}) | {"edits_applied": "1"}
         given = self.handed_over.get(tracker)
         if tracker == "clearml":
             return _with_clearml_settings(found, given or {})

@@ -1,8 +1,8 @@
 """Putting what is known of an error's cause ahead of the error, in the reason that a run is given."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
+from ..observe.errors import chain_of, identity_of
 from .outcome import Outcome, shortened
 
 
@@ -16,7 +16,7 @@ class Causes:
         self._named: tuple[object, str] | None = None
 
     def name(self, error: BaseException, headline: str) -> None:
-        self._named = _identity(error), headline
+        self._named = identity_of(error), headline
 
     def forget(self) -> None:
         self._named = None
@@ -26,19 +26,7 @@ class Causes:
         outcome, named = Outcome.by_error(error, rank), self._named
         if not (outcome and named and outcome.status == "failed") or outcome.reason.startswith(named[1]):
             return outcome
-        if not any(_identity(each) == named[0] for each in _chain(error)):
+        if not any(identity_of(each) == named[0] for each in chain_of(error)):
             return outcome
         reason = outcome.reason.removeprefix(f"rank {rank}: ")
         return replace(outcome, reason=shortened(f"{named[1]}\n\n{reason}"))
-
-
-def _identity(error: BaseException) -> object:
-    return id(error), type(error), str(error)  # Built-in exceptions take no weak reference.
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__

@@ -6,7 +6,8 @@ from fvcore.common.checkpoint import Checkpointer
 from torch.nn import Module
 
 from ..compat import models
-from ..observe.events import CheckpointLoaded, CheckpointSaved
+from ..compat.atomic import atomic_if_possible
+from ..observe.events import CheckpointLoaded, CheckpointSaved, CheckpointSaving
 from .subscribers import Order, Subscriber, on
 from .tracked_run import RunState
 from .weights import Weights
@@ -30,6 +31,11 @@ class CheckpointNotes(Subscriber):
             with job.lock:
                 job.trainings.parts["model"], job.just_trained = event.model, []
                 job.runs.note_load(event, job.directory_in_use())
+
+    @on(CheckpointSaving)
+    def _saving(self, event: CheckpointSaving) -> None:
+        """Keep a save from rewriting a file that an uploader may be reading."""
+        event.during.enter_context(atomic_if_possible(event.checkpointer, event.again))
 
     @on(CheckpointSaved)
     def _saved(self, event: CheckpointSaved) -> None:

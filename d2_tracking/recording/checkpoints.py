@@ -66,20 +66,27 @@ class Checkpoints:
                 is_ready = count > 0 or save.iteration < now
             if is_ready:
                 del self._waiting[file]
-                yield Checkpoint(
-                    iteration=save.iteration,
-                    name=file.stem,
-                    path=os.path.relpath(file.resolve(), folder),
-                    fingerprint=save.fingerprint,
-                    config=config.text if config else "",
-                    classes=description.classes,
-                    metrics=dict(list(metrics.items())[:MOST_METRICS]),
-                )
+                yield checkpoint_record(folder, file, save, description, metrics)
 
     def _scores_of(self, file: Path, save: Save) -> list[_Scores]:
         # The final evaluation is stamped one iteration later.
         later = self._scores.get(save.iteration + 1, []) if is_final(file) else []
         return self._scores.get(save.iteration, []) + later
+
+
+def checkpoint_record(
+    folder: Path, file: Path, save: Save, description: Description, metrics: Values
+) -> Checkpoint:
+    """Return the record that offers a file to the trackers of the run in this folder."""
+    return Checkpoint(
+        iteration=save.iteration,
+        name=file.stem,
+        path=os.path.relpath(file.resolve(), folder),
+        fingerprint=save.fingerprint,
+        config=description.config.text if description.config else "",
+        classes=description.classes,
+        metrics=dict(list(metrics.items())[:MOST_METRICS]),
+    )
 
 
 def _metrics(save: Save, scores: list[_Scores]) -> Values:

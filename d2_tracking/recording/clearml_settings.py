@@ -4,9 +4,10 @@ import base64
 import binascii
 import os
 
-from ..backends.clearml import privacy
+from ..backends.clearml import agent, privacy
 from ..compat import clearml_sdk
-from ..journal.redaction import Redactor, without_credentials
+from ..journal.redaction import redactor, without_credentials
+from ..plumbing.files import state_directory
 from ..plumbing.messages import warn_once
 
 _VARIABLES = (
@@ -33,6 +34,14 @@ def is_set(name: str) -> bool:
     return (variable(name) or "").lower() not in ("", "0", "false", "no", "off")
 
 
+def journal_under_agent(directory: str) -> str | None:
+    """Return a lasting place for the journal, if this job's agent is going to delete the output directory."""
+    task = os.environ.get("CLEARML_TASK_ID")
+    if task and not is_set("SIMULATE_REMOTE_TASK") and agent.is_wiped(directory, os.getcwd()):
+        return os.path.realpath(state_directory() / "agent" / task)
+    return None
+
+
 def recorded() -> dict[str, str]:
     """Return them for `TrackerSettings.extra`. One that holds a secret is empty, with a warning."""
     found = {f"CLEARML_{name}": value for name in _VARIABLES if (value := variable(name)) is not None}
@@ -41,7 +50,6 @@ def recorded() -> dict[str, str]:
     if diff := found.get("CLEARML_VCS_DIFF"):
         found["CLEARML_VCS_DIFF"] = _decoded(diff)
     found |= clearml_sdk.choices() | privacy.choices()
-    redactor = Redactor()
     for name, value in found.items():
         # A diff is code, in which `token = read()` is no secret.
         if redactor.finds_secret_in(value) or (name != "CLEARML_VCS_DIFF" and redactor.text(value) != value):

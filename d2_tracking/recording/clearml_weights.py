@@ -65,6 +65,7 @@ def _fetch(url: str) -> str:
         return url.removeprefix("file://")
     folder = Path(get_cache_dir(), "clearml", hashlib.sha256(url.encode()).hexdigest()[:16])
     file = folder / os.path.basename(unquote(url))
+    folder.mkdir(0o700, parents=True, exist_ok=True)  # The model is for those who have the credentials.
     with file_lock(str(file)):  # Every rank comes here at once.
         if not url.startswith("http"):
             return storage.download_by_driver(url)

@@ -14,6 +14,7 @@ from ..compat import configs, storages
 from ..compat.configs import Config
 from ..journal.place import Place
 from ..journal.records import TrackerSettings
+from .clearml_settings import journal_under_agent
 from .options import Options, merge_options
 
 Source: TypeAlias = TrainerBase | Config | str | os.PathLike[str]
@@ -34,6 +35,10 @@ class Client:
     is_spent: bool = False  # Whether the training that a writer was made for has ended.
     is_closed: bool = False
     pid: int = field(default_factory=os.getpid)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the weak references, which would keep a trainer with our writer from being pickled."""
+        return vars(self) | {"writer": None, "trainer": None}
 
     def serves(self, trainer: TrainerBase) -> bool:
         """Return whether this is one of the trainer's writers."""
@@ -95,7 +100,7 @@ class Clients:
         return Options.resolve(reduce(merge_options, (client.options for client in self.of(directory)), {}))
 
     def place(self, directory: str) -> Place:
-        return Place(directory, self.options(directory).journal_dir)
+        return Place(directory, self.options(directory).journal_dir or journal_under_agent(directory))
 
     def trackers(self, directory: str) -> dict[str, TrackerSettings]:
         found: dict[str, TrackerSettings] = {}

@@ -6,19 +6,18 @@ from contextlib import suppress
 from ..analysis.redacted_config import RedactedConfig, flatten
 from ..compat import configs
 from ..journal.records import Cell, Config, Record, Table
-from ..journal.redaction import Redactor
 
 
 class ConfigSnapshot(RedactedConfig):
     """A yacs config or a LazyConfig as it was at one moment, with its secrets removed."""
 
-    def __init__(self, cfg: configs.Config, redactor: Redactor) -> None:
+    def __init__(self, cfg: configs.Config) -> None:
         tree = configs.plain(cfg)
         # A LazyConfig's script hands the built model to the optimizer so. That is no setting.
         with suppress(KeyError, TypeError):
             if tree["optimizer"]["params"]["model"][:1] == "<":
                 del tree["optimizer"]["params"]["model"]
-        super().__init__(tree, redactor)
+        super().__init__(tree)
         self._has_defaults = configs.is_yacs(cfg)
 
     def records(self, iteration: int) -> Iterator[Record]:

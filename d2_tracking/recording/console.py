@@ -12,6 +12,9 @@ from . import limits
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _ALWAYS = ("detectron2", "fvcore")
 _SEEN_BY = "_d2_tracking_consoles"
+_IS_FINDING = "_d2_tracking_is_finding"
+# The `extra` of a line that is recorded as a finding. In the run's log too, a tracker would show it twice.
+AS_FINDING = {_IS_FINDING: True}
 _DATE_FORMAT = "%m/%d %H:%M:%S"  # As detectron2's `setup_logger` gives its handlers.
 _LIBRARY = re.compile(rf"{re.escape(sysconfig.get_path('stdlib'))}/|.*/(site|dist)-packages/")
 
@@ -38,7 +41,9 @@ class Console(logging.Handler):
 
     def follow(self, logger: logging.Logger) -> None:
         self._loggers.add(logger)
-        logger.addHandler(self)
+        if self not in logger.handlers:
+            # First, since detectron2's coloured formatter renames the records that it formats.
+            logger.handlers = [self, *logger.handlers]
 
     def detach(self) -> None:
         if discovery := self._discovery:
@@ -53,7 +58,8 @@ class Console(logging.Handler):
         if id(self) in seen:
             return
         seen.append(id(self))
-        if record.name.partition(".")[0] in _ALWAYS or _is_of_the_project(record):
+        is_wanted = record.name.partition(".")[0] in _ALWAYS or _is_of_the_project(record)
+        if is_wanted and not hasattr(record, _IS_FINDING):
             self._keep(record)
         # Any handler, ours too, keeps Python from showing the warnings of a logger that was never set up.
         if (

@@ -7,7 +7,6 @@ from torch.nn import Module
 from torch.utils.data import DataLoader
 
 from ..compat.configs import Config
-from ..journal.redaction import Redactor
 from . import environment, facts, gpus, origin
 from .config import ConfigSnapshot
 from .segment_writer import SegmentWriter
@@ -16,12 +15,11 @@ from .segment_writer import SegmentWriter
 class Description:
     """Must be made before anything is recorded, since it teaches the redactor the job's secrets."""
 
-    def __init__(self, cfg: Config | None, wrapper: Sequence[str], redactor: Redactor) -> None:
-        self.config = config = None if cfg is None else ConfigSnapshot(cfg, redactor)
+    def __init__(self, cfg: Config | None, wrapper: Sequence[str]) -> None:
+        self.config = config = None if cfg is None else ConfigSnapshot(cfg)
         self.classes = facts.class_names(config.datasets("train") + config.datasets("test")) if config else []
-        self.origin = origin.command_line(wrapper, redactor)
+        self.origin = origin.command_line(wrapper)
         self.gpus: list[str] = []
-        self._redactor = redactor
 
     def locate(self, hosts: Sequence[str]) -> None:
         """Add where the job runs."""
@@ -31,7 +29,7 @@ class Description:
     def record(self, segment: SegmentWriter, iteration: int) -> None:
         if config := self.config:
             segment.append_later("record the config", lambda: config.records(iteration))
-        segment.append_later("record the code", lambda: [origin.with_code(self.origin, self._redactor)])
+        segment.append_later("record the code", lambda: [origin.with_code(self.origin)])
 
     def record_sizes(
         self, segment: SegmentWriter, iteration: int, model: Module | None, loader: DataLoader | None

@@ -8,7 +8,7 @@ from typing import Any
 from ..analysis.redacted_config import flatten
 from ..compat import config_edits, configs
 from ..compat.configs import Config
-from ..journal.redaction import Redactor
+from ..journal.redaction import redactor
 from ..plumbing.literals import from_text, to_text
 
 _PLACEHOLDER = re.compile(r"<[A-Za-z_][\w.]*>")  # See `configs.plain`.
@@ -20,7 +20,7 @@ def apply(cfg: Config, texts: Mapping[str, str], complaint: str) -> str:
     Raises ValueError with `complaint`, whose two fields take the edit and what is wrong with it.
     """
     leaves, now = dict(config_edits.leaves(cfg)), dict(flatten(configs.plain(cfg)))
-    redactor, applied = Redactor(), []
+    applied = []
     for key, text in texts.items():
         if key in now and text == to_text(now[key]):
             continue

@@ -11,6 +11,7 @@ from detectron2.utils.events import EventStorage
 from ..compat import configs, models, storages
 from ..compat.configs import Config
 from ..delivery.boundary import contain
+from ..journal.redaction import redact
 from ..observe.loop import Loop
 from ..plumbing.messages import logger
 from .clients import directory_of
@@ -214,6 +215,7 @@ def _record(
         provenance.description if pending.is_frozen else "second" if provenance.is_other else provenance.part
     )
     weights = f"{provenance.part} of {provenance.description}" if provenance.part else provenance.description
+    kind, weights = redact(kind), redact(weights)  # A checkpoint may have come from a signed URL.
     for name in (given or plain).and_numbered():
         names = [name.series(task) for task in evaluation.tasks]
         meaning = Meaning(names, dataset, weights, command, differences, kind, name == plain)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..compat import configs
 from ..journal.records import HANG_REPORT, FindingKind, Text
+from ..journal.redaction import redact
 from ..observe.loop import Loop
 from .tracked_run import TrackedRun
 
@@ -21,8 +22,10 @@ class Finding:
 
     def record(self, run: TrackedRun) -> None:
         """Put it into a run, from any thread. No lock is taken, since a stuck thread may hold it."""
-        name, text = _NAMES.get(self.kind, "failure report"), run.redactor.text(self.text)
-        run.record(Text(iteration=self.iteration, name=name, text=text, finding=self.kind, rank=self.rank))
+        name = _NAMES.get(self.kind, "failure report")
+        run.record(
+            Text(iteration=self.iteration, name=name, text=self.text, finding=self.kind, rank=self.rank)
+        )
 
 
 def output_dir_of(loop: Loop) -> str | None:
@@ -40,4 +43,4 @@ def report_path(directory: str | None, name: str) -> Path:
 
 def append_report(directory: str | None, name: str, text: str) -> None:
     with report_path(directory, name).open("a", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {text}\n\n")
+        file.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {redact(text)}\n\n")

@@ -42,11 +42,11 @@ class GpuReadings:
             return
         import pynvml as nvml
 
-        self._error = nvml.NVMLError
+        self._errors = nvml.NVMLError, AttributeError
         self._quantities: dict[str, Callable[[Any], float]] = {
             "utilization_percent": lambda gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
             "memory_used_gb": lambda gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).used / 1e9,
-            "temperature_celsius": lambda gpu: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
+            "temperature_celsius": lambda gpu: _temperature(nvml, gpu),
             "power_watts": lambda gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
         }
         count = 0
@@ -64,9 +64,16 @@ class GpuReadings:
         values = {}
         for index, gpu in self._gpus.items():
             for name, read in self._quantities.items():
-                with suppress(self._error):  # Not every GPU has every sensor.
+                with suppress(*self._errors):  # Not every GPU has every sensor, nor every binding.
                     values[f"gpu{index}/{name}"] = read(gpu)
         return values
+
+
+def _temperature(nvml: Any, gpu: Any) -> float:
+    """Older drivers and bindings lack the first function, and CUDA 14 drops the second."""
+    with suppress(AttributeError, nvml.NVMLError):
+        return float(nvml.nvmlDeviceGetTemperatureV(gpu, nvml.NVML_TEMPERATURE_GPU))
+    return float(nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU))
 
 
 def _is_named(identity: str, index: int, uuid: str | bytes) -> bool:

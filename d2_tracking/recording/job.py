@@ -13,7 +13,7 @@ from ..compat import configs, storages
 from ..compat.configs import Config
 from ..delivery.boundary import contain
 from ..journal.records import Role, Start
-from ..observe.errors import error_in_flight, fatal_error
+from ..observe.errors import error_in_flight, fatal_error, identity_of
 from ..observe.loop import Loop
 from ..plumbing.messages import logger
 from .adoption import Adoption
@@ -21,10 +21,12 @@ from .causes import Causes
 from .checkpoint_notes import CheckpointNotes
 from .clearml_weights import allow_weights_of
 from .clients import Client, Clients, normal_form
+from .config import ConfigSnapshot
 from .console import Console
 from .evaluations import Evaluations
 from .inbox import Inbox
 from .known_runs import KnownRuns
+from .late_uploads import LateUploads
 from .membership import Membership
 from .notices import AbortHeard, AbortRequested, RunClosing, RunUsed
 from .outcome import Outcome
@@ -33,6 +35,7 @@ from .resuming import interrupted_attempt, rewind_for
 from .subscribers import Subscribers
 from .tracked_run import RunState, TrackedRun
 from .trainings import Trainings
+from .trials import TrialChecks
 
 
 class Job:
@@ -56,11 +59,12 @@ class Job:
         self.is_waiting = False  # Whether a run has ended, and its delivery is awaited.
         self.lock = threading.RLock()
         self.console = Console()  # Keeps the log for the next run while none is open.
-        self._checkpoint_notes = CheckpointNotes(self)
+        self._checkpoint_notes, self._trial_checks = CheckpointNotes(self), TrialChecks(self)
+        self._late_uploads = LateUploads()
         self._cause: Outcome | None = None
         self._deadline: float | None = None
         self._abort: Outcome | None = None
-        self._old_error: BaseException | None = None
+        self._old_error = identity_of(None)
         self._exit_pid: int | None = None
         self._is_worker = self._has_unused_writer = False
 
@@ -113,6 +117,9 @@ class Job:
         with self.lock:
             self.clients.place(directory)
             allow_weights_of(cfg)
+            if cfg is not None and not self.is_main:
+                with contain("read the config"):
+                    ConfigSnapshot(cfg)  # Teaches the redactor secrets that this rank's errors may quote.
             if cfg is not None or directory != self.directory or not self.clients.block:
                 self.cfg, self.cfg_run = cfg, None
             self.directory, self.just_trained = directory, []
@@ -132,7 +139,7 @@ class Job:
         """Watch training, and keep the log, for as long as anyone may record."""
         is_open = bool(self.runs.open)
         is_needed = is_open or any(not self.clients.options(each.directory).disabled for each in self.clients)
-        for subscriber in (self.trainings, self._checkpoint_notes):
+        for subscriber in (self.trainings, self._checkpoint_notes, self._trial_checks):
             (self.subscribers.add if is_needed else self.subscribers.remove)(subscriber)
         if is_needed and not is_open and self.is_main:
             self.console.attach()
@@ -215,7 +222,7 @@ class Job:
     def offer_checkpoints(self, run: TrackedRun, at_last: bool = False) -> None:
         """Record the checkpoints that wait in a closed run. With `at_last`, they wait for no more results."""
         is_due = run.checkpoints and run.state is RunState.CLOSED and run.folder.path.exists()
-        if records := list(run.checkpoints.take(run.folder.path, keep_final=not at_last)) if is_due else []:
+        if records := run.due_checkpoints(keep_final=not at_last) if is_due else []:
             self._open(run, Start(role="evaluation", iteration=records[0].iteration), RunState.EVALUATING)
             run.record(*records)
             self._finish(run)
@@ -292,7 +299,7 @@ class Job:
         self.lock, self._is_worker = threading.RLock(), self._is_worker or bool(storages.entered())
         self.runs.forget()
         self.trainings.forget()
-        self.just_trained, self.inbox = [], Inbox(self)
+        self.just_trained, self.inbox, self._late_uploads = [], Inbox(self), LateUploads()
         for client in [client for client in self.clients if client.directory]:
             self.clients.remove(client)
 
@@ -360,12 +367,17 @@ class Job:
         seconds = seconds if deadline is None else min(max(0, deadline - began), seconds)
         with contain("record the checkpoints"):
             keep_final = self.clients.block is not None and run.outcome is None
-            run.record(*run.checkpoints.take(run.folder.path, keep_final=keep_final))
+            run.record(*run.due_checkpoints(keep_final=keep_final))
         self.subscribers.emit(RunClosing(run, seconds))
         try:
             segment = run.close(max(0, seconds - (time.monotonic() - began)), hurry=deadline is not None)
             self._abort, self.is_waiting = None, True
-            run.is_behind = not segment.await_delivery()
+            segment.await_delivery()
+            is_stopped = self._cause is not None and self._cause.stops_process
+            if run.options.drain_seconds is None and not is_stopped:
+                run.is_behind = not self._late_uploads.see_through(segment, may_wait=deadline is None)
+            else:
+                run.is_behind = not segment.end_delivery()
         finally:
             self.is_waiting = False
             self.refresh()
@@ -382,7 +394,7 @@ class Job:
 
     def watch_exit(self) -> None:
         """Have `end_all` called when the process ends."""
-        self._old_error = fatal_error()
+        self._old_error = identity_of(fatal_error())
         # Anew each time: handlers run last to first, and detectron2's closes the log that we still write to.
         atexit.unregister(self._at_exit)
         atexit.register(self._at_exit)
@@ -392,7 +404,9 @@ class Job:
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=100)
 
     def _at_exit(self) -> None:
-        self.end_all(None if fatal_error() is self._old_error else fatal_error())
+        self.end_all(None if identity_of(fatal_error()) == self._old_error else fatal_error())
+        if self._deadline is None:
+            self._late_uploads.finish()
         if self._has_unused_writer and self.is_main and not self.runs.any and self._exit_pid == os.getpid():
             self._has_unused_writer = False
             logger.warning(

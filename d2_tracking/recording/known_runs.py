@@ -9,6 +9,7 @@ from torch.nn import Module
 from ..compat import configs
 from ..compat.configs import Config
 from ..compat.models import Model
+from ..delivery.boundary import contain
 from ..journal.folder import RunFolder, Save
 from ..journal.place import Place
 from ..observe.events import CheckpointLoaded
@@ -67,8 +68,14 @@ class KnownRuns:
         return Provenance("unknown", None, directory, self._clients.place(directory).latest_run())
 
     def at(self, folder: RunFolder | None, directory: str) -> TrackedRun:
-        """Return the run in this folder, or with None, a new one."""
-        folder = folder or self._clients.place(directory).new_run()
+        """Return the run in this folder, or with None, a new one. A copied run becomes one of its own."""
+        place = self._clients.place(directory)
+        if folder and folder.is_copy_in(Path(directory)):
+            copied, folder = folder, None
+            with contain("make a copied run a new one"):
+                folder = place.branch(copied)
+                self.placement.moved(copied, folder)
+        folder = folder or place.new_run()
         if str(folder.path) not in self._runs:
             options, results = self._clients.options(directory), Results(folder, self._accounted_for)
             self._runs[str(folder.path)] = TrackedRun(folder, directory, options, results)

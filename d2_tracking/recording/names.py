@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from ..journal.records import is_headline
+from ..journal.series import headline_in
 
 Values = dict[str, float]
 
@@ -59,7 +59,7 @@ def names_in(stored: Mapping[str, float], results: Values) -> list[Name]:
     """Return each name under which `stored` may hold an evaluator's results, in the order of the series."""
     if not results:
         return []
-    lead = next(filter(is_headline, results), next(iter(results)))
+    lead = headline_in(results) or next(iter(results))
     task, slash, rest = lead.partition("/")
     found = []
     for series, value in stored.items():

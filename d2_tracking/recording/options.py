@@ -8,7 +8,9 @@ from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
+from ..delivery.pending import DRAIN_SECONDS
 from ..journal.records import TrackerSettings
+from ..journal.redaction import redact
 
 _TRUTH = {
     "1": True,
@@ -66,7 +68,9 @@ def _shared(default: Any, kind: Kind, help: str) -> Any:
 
 @dataclass(frozen=True)
 class Options:
-    drain_seconds: float = _shared(30.0, _SECONDS, "the longest wait for delivery at the end")
+    drain_seconds: float | None = _shared(
+        None, _SECONDS, "the longest wait for delivery at the end; default: for as long as it moves"
+    )
     journal_dir: str | None = _shared(
         None, _DIRECTORY, "where the journal goes, instead of OUTPUT_DIR/tracking"
     )
@@ -88,6 +92,11 @@ class Options:
     monitor: str | None = _option(None, _SERIES, "the series to go by; default: the first AP, mIoU or PQ")
     monitor_mode: str | None = _option(None, _one_of("min", "max"), "default: min for a loss, else max")
     save_best: bool | None = _option(None, SWITCH, "keep model_best.pth; default: if --patience is given")
+
+    @property
+    def first_wait(self) -> float:
+        """The seconds for which delivery is awaited at a run's end, whether or not it moves."""
+        return DRAIN_SECONDS if self.drain_seconds is None else self.drain_seconds
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> "Options":
@@ -136,11 +145,11 @@ def check_naming(project: str | None, name: str | None, tags: Iterable[str] | No
         raise TypeError(f"tags must be a list of non-empty strings, not {tags!r}.")
     naming = TrackerSettings()
     if project:
-        naming["project"] = project
+        naming["project"] = redact(project)
     if name:
-        naming["name"] = name
+        naming["name"] = redact(name)
     if tags is not None:
-        naming["tags"] = [str(tag) for tag in listed]
+        naming["tags"] = [redact(str(tag)) for tag in listed]
     return naming
 
 

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 
 from ..backends import SWEEP_VALUES
 from ..journal.records import Status
+from ..journal.redaction import redact
 from ..observe.errors import is_interactive
 from . import limits
 
@@ -60,7 +61,7 @@ class Outcome:
             if cause := cls.by_error(error.__context__, rank):  # torch's spawn turns errors into exit codes.
                 return cls(cause.status, cause.reason, code, rank)
             return cls("failed", f"{where}exited with {error.code!r}", code, rank)
-        summary = f"{type(error).__name__}: {error}".splitlines()[0][:500]
+        summary = redact(f"{type(error).__name__}: {error}").splitlines()[0][:500]
         reason = f"{where}{summary}\n\n{''.join(traceback.format_exception(error))}"
         return cls("failed", shortened(reason), 1, rank, raised=True)
 
@@ -106,6 +107,7 @@ def signal_name(number: int) -> str:
 
 def shortened(reason: str) -> str:
     """Cut a long reason in its middle, since a traceback's last lines matter most."""
+    reason = redact(reason)
     if len(reason) <= limits.REASON_LENGTH:
         return reason
     return f"{reason[:1000]}\n...\n{reason[1005 - limits.REASON_LENGTH :]}"

@@ -114,6 +114,12 @@ class Placement:
         known = known or next(twins, None)
         return saver or (known.provenance if known else Provenance("unknown", family=mark))
 
+    def moved(self, before: RunFolder, after: RunFolder) -> None:
+        """Take note that the weights known to be of one run are now another's."""
+        for known in filter(None, [*self._known, *self._loads, self._latest]):
+            if known.provenance.folder and known.provenance.folder.path == before.path:
+                known.provenance = replace(known.provenance, folder=after)
+
     def is_untouched(self, model: Module, failed: bool) -> bool:
         """Return whether a model is as it was when it was loaded, or when an earlier training left it."""
         known = self._identify(model)

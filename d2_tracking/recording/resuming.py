@@ -1,13 +1,11 @@
 """What a resume or a restart abandons of the run that it continues."""
 
-from contextlib import suppress
 from itertools import takewhile
-from pathlib import Path
 
-from ..journal.folder import DEFAULT_JOURNAL, RunFolder, Save, horizons_of, is_abandoned
+from ..journal.folder import RunFolder, Save, horizons_of, is_abandoned
 from ..journal.place import Place
 from ..journal.records import Checkpoint, Event, Origin
-from ..plumbing.messages import logger, warn_once
+from ..plumbing.messages import logger
 from ..ranks import cluster
 
 
@@ -39,7 +37,6 @@ def rewind_for(run: RunFolder, save: Save | None, start: int) -> tuple[int | Non
     if not run.segments():
         logger.info("Training resumes at iteration %d, but finds no run to continue. It begins one.", start)
         return None, []
-    _warn_of_original(run)
     # A finished training stamps its final evaluation with the iteration at which a longer one resumes.
     # That evaluation is of the very weights that are resumed, so it stays.
     ends = (segment.written_end() for segment in run.trainings())
@@ -71,15 +68,3 @@ def _revived(run: RunFolder, save: Save, start: int, rewind: int) -> tuple[int, 
         and branch <= entry.record.iteration < rewind
         and not is_abandoned(entry, horizons)
     ]
-
-
-def _warn_of_original(run: RunFolder) -> None:
-    """Warn if the output directory is a copy, which carries the ids of the trackers' runs along."""
-    with suppress(OSError):
-        original = Path(run.segments()[-1].start.output_dir, DEFAULT_JOURNAL, run.id)
-        if original.is_dir() and not original.samefile(run.path):
-            warn_once(
-                f"This job continues the run of {original.parents[1]}, from which its output directory was "
-                "copied. If both go on, their curves mix. "
-                f"For a separate run, copy it without {DEFAULT_JOURNAL}/."
-            )

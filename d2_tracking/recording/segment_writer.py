@@ -10,7 +10,7 @@ from ..delivery.supervisor import Supervisor, sync_command
 from ..journal.appender import Appender
 from ..journal.folder import RunFolder
 from ..journal.records import LOG_LENGTH, End, Log, Record, Scalars, Start
-from ..journal.redaction import Redactor
+from ..journal.redaction import redact
 from ..plumbing.messages import logger
 from . import adoption
 from .background import Ticker, WorkQueue
@@ -24,7 +24,7 @@ _PULSE_SECONDS = 15
 _MACHINE_SECONDS = 10
 ENCODING_SECONDS = 60  # The longest wait for images at the end. They are not on disk yet.
 _REPORT_SECONDS = 300  # Likewise for reports. Other ranks may be waiting, and NCCL gives up after 600.
-_QUIET_SECONDS = 10
+_QUIET_SECONDS = 10  # A wait is explained in the log after so long.
 
 
 class SegmentWriter:
@@ -34,9 +34,8 @@ class SegmentWriter:
         self,
         folder: RunFolder,
         start: Start,
-        drain_seconds: float,
+        drain_seconds: float | None,
         console: Console,
-        redactor: Redactor,
         on_abort: Callable[[str], None],
         announced: set[str],
         gpus: list[str],
@@ -49,7 +48,6 @@ class SegmentWriter:
         self._appender = Appender(folder, start)
         self._images = ImageStore(self._appender, self.drop)
         self.console = console
-        self._redactor = redactor
         self._drain_seconds = drain_seconds
         self._on_abort = on_abort
         self._announced = announced
@@ -81,10 +79,16 @@ class SegmentWriter:
     def append(self, *records: Record) -> None:
         self._appender.append(*records)
 
+    def admits_image(self, size: int) -> bool:
+        """Return whether an image of so many bytes can wait to be encoded. If not, count it as dropped."""
+        if not (has_room := self.work.has_room(size)):
+            self.drop("images that came faster than they can be encoded", 1)
+        return has_room
+
     def add_image(self, name: str, iteration: int, draw: Callable[[], Picture], size: int) -> None:
         """Have `draw` called later, on another thread. `size` is the memory that it holds until then."""
-        if not self.work.has_room(size):
-            return self.drop("images that came faster than they can be encoded", 1)
+        if not self.admits_image(size):
+            return
         now = time.time()
 
         def encode() -> None:
@@ -119,22 +123,39 @@ class SegmentWriter:
         self._stop_threads(drain_seconds / 2 if hurry else ENCODING_SECONDS)
         self._close_file(end)
 
-    def await_delivery(self) -> bool:
-        """Return whether every tracker has all of it."""
-        try:
-            while not self._supervise() and time.monotonic() < self._deadline:
-                time.sleep(0.02)
-            self._end_uploaders(report=True)
-            self._announce_offline()
-            return all(supervisor.has_delivered for supervisor in self._supervisors or ())
-        finally:
-            self.console.detach()
+    def await_delivery(self) -> None:
+        """Wait until every uploader has finished, or the time that `close` was given is up."""
+        self.console.detach()
+        self._wait_while(lambda: time.monotonic() < self._deadline)
+
+    @property
+    def is_moving(self) -> bool:
+        """Whether some tracker has yet to receive something, and its delivery is making progress."""
+        return any(each.is_moving for each in self._supervisors or ())
+
+    def finish_delivery(self) -> None:
+        self._wait_while(lambda: self.is_moving)
+
+    def end_delivery(self) -> bool:
+        """End the uploaders, and return whether every tracker has all of the run."""
+        self._end_uploaders(report=True)
+        self._announce_offline()
+        return all(supervisor.has_delivered for supervisor in self._supervisors or ())
 
     def hand_over(self, end: End | None) -> None:
         """Close without waiting, for a new segment of the same run whose uploaders deliver the rest."""
         self._stop_threads(ENCODING_SECONDS)
         self._end_uploaders(report=False)  # They would take the end of this segment for the run's.
         self._close_file(end)
+
+    def _wait_while(self, is_worth_it: Callable[[], bool]) -> None:
+        spoken_at = time.monotonic()
+        while not self._supervise() and is_worth_it():
+            time.sleep(0.02)
+            if time.monotonic() - spoken_at > _QUIET_SECONDS:
+                spoken_at = time.monotonic()
+                for supervisor in self._supervisors or ():
+                    supervisor.log_progress()
 
     def _stop_threads(self, encoding_seconds: float) -> None:
         deadline = time.monotonic() + encoding_seconds
@@ -217,8 +238,7 @@ class SegmentWriter:
 
     def _record_log(self) -> None:
         if text := self.console.take():
-            self._redactor.read_environment()  # Scripts set variables at any time.
-            text = self._redactor.text(text)
+            text = redact(text)
         iteration = self._start.iteration if self.iteration is None else self.iteration
         while text:
             cut = len(text) if len(text) <= LOG_LENGTH else text.rfind("\n", 1, LOG_LENGTH)

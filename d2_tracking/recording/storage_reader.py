@@ -104,7 +104,7 @@ class StorageReader:
                     segment.drop(f"images of more than {limits.IMAGE_PIXELS} pixels", 1)
                 elif is_failing and not media.is_on_host(image):
                     segment.drop("images that were still on the GPU when the job was ending", 1)
-                else:
+                elif segment.admits_image(math.prod(shape)):
                     copy = media.copy_of(image)
                     segment.add_image(name, iteration, partial(_picture, copy), copy.nbytes)
         for histogram in self._histograms.read(storages.histograms(storage)):

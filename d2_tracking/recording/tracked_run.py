@@ -1,6 +1,7 @@
 """This process's part in one run."""
 
 import enum
+import math
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,14 +13,13 @@ from ..analysis.redacted_config import differences_in_testing
 from ..compat.configs import Config
 from ..delivery.boundary import contain
 from ..journal import process, records
-from ..journal.checkpoints import is_offered, save_name
+from ..journal.checkpoints import best_to_offer, is_final, is_offered, save_name
 from ..journal.fingerprint import fingerprint
 from ..journal.folder import RunFolder, Save
-from ..journal.records import End, Event, Record, Scalars, Start, TrackerSettings
-from ..journal.redaction import Redactor
+from ..journal.records import Checkpoint, End, Event, Record, Scalars, Start, TrackerSettings
 from ..plumbing.messages import warn_once
 from .adoption import Adoption, warn_of_risks
-from .checkpoints import Checkpoints
+from .checkpoints import Checkpoints, checkpoint_record
 from .config import ConfigSnapshot
 from .console import Console
 from .description import Description
@@ -57,14 +57,14 @@ class TrackedRun:
         self.iteration: int | None = None  # The storage's, when it was last read.
         self.is_behind = False  # Whether the last wait for delivery was in vain.
         self.trackers: dict[str, TrackerSettings] = {}  # Those that this process has asked for.
-        self.redactor = Redactor()
-        self.description = Description(None, (), self.redactor)
+        self.description = Description(None, ())
         self.results = results
         self.legend = Legend(folder)
         self.checkpoints = Checkpoints()
         self.series = SeriesLimit(lambda what, count: self.segment.drop(what, count))
         self._segment: SegmentWriter | None = None
         self._is_described = False  # Whether the open segment records `description`.
+        self._has_saved = False  # Whether this process has saved one of its checkpoints.
         self._announced: set[str] = set()
 
     @property
@@ -88,9 +88,7 @@ class TrackedRun:
     def patience(self) -> float:
         """How long its end may wait for delivery. A tracker that is down must not slow each evaluation."""
         is_short = self.is_behind and self.segment.role == "evaluation"
-        return (
-            min(self.options.drain_seconds, _SECONDS_WHEN_BEHIND) if is_short else self.options.drain_seconds
-        )
+        return min(self.options.first_wait, _SECONDS_WHEN_BEHIND) if is_short else self.options.first_wait
 
     def check_options(self, given: Mapping[str, Any]) -> None:
         """Raise ValueError for options that come too late."""
@@ -106,7 +104,7 @@ class TrackedRun:
     def describe(self, cfg: Config | None, wrapper: tuple[str, ...], hosts: list[str]) -> None:
         """Read the config, the command and the environment. This must come before `open`."""
         with contain("read the config"):
-            self.description = Description(cfg, wrapper, self.redactor)
+            self.description = Description(cfg, wrapper)
         with contain("describe the environment"):
             self.description.locate(hosts)
 
@@ -117,7 +115,7 @@ class TrackedRun:
         warn_of_risks(trackers)
         drain = self.options.drain_seconds
         self._segment = SegmentWriter(
-            self.folder, start, drain, console, self.redactor, abort, self._announced, self.description.gpus
+            self.folder, start, drain, console, abort, self._announced, self.description.gpus
         )
         self.results.begin_segment(self._segment.number)
         self._is_described = False
@@ -138,7 +136,7 @@ class TrackedRun:
 
     def hand_over(self, ends: bool) -> Console:
         """Close the segment for one that follows at once, and return the console for that one."""
-        self.record(*self.checkpoints.take(self.folder.path) if ends else ())
+        self.record(*self.due_checkpoints() if ends else ())
         segment = self.segment
         segment.hand_over(self._end() if ends else None)
         return segment.console
@@ -161,6 +159,7 @@ class TrackedRun:
 
     def note_saved(self, file: Path, iteration: int, weights: str, others: list[str]) -> None:
         """Remember a checkpoint, so that a later job finds this run by it, and offer it if that is asked."""
+        self._has_saved = True
         name = save_name(file, os.path.realpath(file.parent) == self.directory)
         content = fingerprint(file) if file.is_file() else ""
         save = Save(name, iteration=iteration, weights=weights, others=others, fingerprint=content)
@@ -170,6 +169,19 @@ class TrackedRun:
             warn_once("Checkpoints are not uploaded, since they are not saved to a local directory.")
         with suppress(OSError):
             self.folder.note_saved(save)
+
+    def due_checkpoints(self, now: float = math.inf, keep_final: bool = False) -> list[Checkpoint]:
+        """Return what `Checkpoints.take` gives. When the work ends, the best-scoring checkpoint leads them.
+
+        It comes first so that the final model stays the one that a tracker has received last.
+        """
+        due = list(self.checkpoints.take(self.folder.path, now, keep_final))
+        is_ending = now == math.inf or any(is_final(Path(each.path)) for each in due)
+        # A job that only evaluates does not know whether the training allowed uploads.
+        if is_ending and self._has_saved and self.options.checkpoints == "best":
+            with contain("find the best checkpoint"):
+                due = self._best_checkpoint() + due
+        return due
 
     def is_only_test_set(self, dataset: str) -> bool:
         """Return whether its results go without a prefix. The run decides, not a later job's config."""
@@ -181,9 +193,14 @@ class TrackedRun:
         """Say how a config differs from the run's in how it tests the model."""
         if cfg is None:
             return ""
-        return differences_in_testing(
-            self._parameters(), ConfigSnapshot(cfg, self.redactor).parameters, is_tta
-        )
+        return differences_in_testing(self._parameters(), ConfigSnapshot(cfg).parameters, is_tta)
+
+    def _best_checkpoint(self) -> list[Checkpoint]:
+        if (best := best_to_offer(self.folder)) is None:
+            return []
+        file = Path(best["path"])
+        save = Save(file.name, iteration=best["iteration"], fingerprint=fingerprint(file))
+        return [checkpoint_record(self.folder.path, file, save, self.description, best["metrics"])]
 
     def _parameters(self) -> dict[str, Any]:
         """Return the config of the latest training, or in a run without one, of the first evaluation."""
@@ -204,5 +221,5 @@ class TrackedRun:
     def _end(self) -> End:
         if self.outcome is None:
             return End(status="completed", reason=self.why_early, iteration=self.iteration)
-        reason = shortened(self.redactor.text(self.outcome.reason))
+        reason = shortened(self.outcome.reason)
         return End(status=self.outcome.status, reason=reason, iteration=self.iteration)

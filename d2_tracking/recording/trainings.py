@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 from detectron2.utils.events import EventStorage, JSONWriter, TensorboardXWriter
 from torch.nn import Module
@@ -35,6 +35,7 @@ class Trainings(Subscriber):
         self.is_announced = False  # Whether a `JSONWriter` has been made since the last training.
         self._job = job
         self._readers: WeakKeyDictionary[EventStorage, dict[str, StorageReader]] = WeakKeyDictionary()
+        self._cleared: WeakSet[EventStorage] = WeakSet()  # Those whose images another writer clears.
         self._models: WeakKeyDictionary[Loop, TrainedModels] = WeakKeyDictionary()
         self._runs: dict[Loop, dict[str, TrackedRun]] = {}  # Those that end with a loop, by directory.
         # The loops that have evaluated outside training, with the run of their last results.
@@ -122,11 +123,7 @@ class Trainings(Subscriber):
                 if loop in self._runs and run.is_training:
                     run.iteration = int(storage.iter)
                 if run.checkpoints:
-                    run.record(*run.checkpoints.take(run.folder.path, now=storage.iter))
-
-    def discard_recorded(self, storage: EventStorage) -> None:
-        for reader in self._readers.get(storage, {}).values():
-            reader.discard_recorded(storage)
+                    run.record(*run.due_checkpoints(now=storage.iter))
 
     def end_all(self, error: BaseException | None, but_for: Collection[str | None]) -> None:
         """End the trainings that are under way, but for those in the given directories."""
@@ -156,6 +153,7 @@ class Trainings(Subscriber):
     @on(e.StepStarted)
     def _step_started(self, event: e.StepStarted) -> None:
         self._job.evaluations.settle(event.loop.storage)
+        self._discard_recorded_media(event.loop)
         self._job.interrupt_if_aborted()
 
     @on(e.HooksStarted)
@@ -174,6 +172,7 @@ class Trainings(Subscriber):
     @on(e.MediaClearing)
     def _clearing(self, event: e.MediaClearing) -> None:
         job, storage = self._job, event.storage
+        self._cleared.add(storage)
         with job.lock:
             for directory in dict.fromkeys([*self._readers.get(storage, ()), *self._expected_directories()]):
                 reader = self.reader(storage, directory)
@@ -198,6 +197,15 @@ class Trainings(Subscriber):
             if event.error:
                 self.begin_before_failing(event.loop)
             self._end(event.loop, event.error)
+
+    def _discard_recorded_media(self, loop: Loop) -> None:
+        """Drop recorded images and histograms from a storage, unless a stock writer will clear them."""
+        storage = loop.storage
+        if storage in self._cleared or not (storages.images(storage) or storages.histograms(storage)):
+            return
+        if not any(isinstance(each, TensorboardXWriter) for each in storages.writers(loop.trainer)):
+            for reader in self._readers.get(storage, {}).values():
+                reader.discard_recorded(storage)
 
     def _expected_directories(self, is_training: bool = True) -> list[str]:
         """Return where a loop would be recorded. One that may be no training counts only if announced."""

@@ -65,7 +65,7 @@ class TrackerWriter(EventWriter):
             job.interrupt_if_aborted()
 
     def close(self) -> None:
-        """End the run once training has left its storage, waiting at most `drain_seconds` for delivery."""
+        """End the run once training has left its storage, and wait for its delivery."""
         self._client.is_closed = True
         if not storages.entered():  # Otherwise later hooks may still put results, or raise.
             with contain("end the run"):

@@ -61,6 +61,10 @@ class TrackingEvaluator(DatasetEvaluator):
         self._share: Share | None = None  # None after a fault: half a report would mislead.
         self._begin([])
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy follows no other evaluator until it is reset."""
+        return vars(self) | {"_following": ExitStack()}
+
     def reset(self) -> None:
         partners = []
         with contain("find the other evaluators"):

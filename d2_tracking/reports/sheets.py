@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw
 
+from ..journal.redaction import redact
 from ..recording.pens import font
 
 DARK = (30, 30, 30)
@@ -29,7 +30,7 @@ def panel_size(size: tuple[int, int]) -> tuple[int, int]:
 
 
 def one_line(text: str) -> str:
-    return " ".join(text.split())
+    return " ".join(redact(text).split())
 
 
 def sheet(panels: Sequence[Panel]) -> Image.Image:

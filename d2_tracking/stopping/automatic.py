@@ -9,7 +9,6 @@ from ..recording.notices import ResultsRecorded
 from ..recording.subscribers import Order, Subscriber, on
 from ..recording.tracked_run import TrackedRun
 from ..recording.weights import Weights
-from .best_model import WeightsCopy
 from .history import Score
 from .judge import Judge
 from .rule import Rule
@@ -55,5 +54,6 @@ class _FollowEveryLoop(Subscriber):
         if not judge or event.run.is_training or Weights(model).mark != event.weights:
             return
         if (value := judge.value_in(event.values, may_wait=True)) is not None:
-            judge.keep_if_best(Score(event.iteration, value), lambda: WeightsCopy.of(model), [event.run])
+            score = Score(event.iteration, value)
+            judge.keep_if_best(score, event.iteration, lambda: judge.copy_of(model), [event.run])
             judge.save()

@@ -31,7 +31,7 @@ _asked: Counter[str] = Counter()  # The trials of a sweep come to the same itera
 class Decision:
     """What the main process tells every rank to do, after an evaluation or on resuming."""
 
-    action: Literal["go on", "stop", "evaluate", "refuse", "raise"] = "go on"
+    action: Literal["go on", "stop", "stay stopped", "evaluate", "refuse", "raise"] = "go on"
     text: str = ""
     outcome: str = ""  # That of the main process's error, encoded, so that no other rank is blamed for it.
 

@@ -39,6 +39,7 @@ class History:
     evaluated: int | None = None  # No evaluation up to this iteration was missed. None if that is not known.
     stop: Stop | None = None
     kept: Score | None = None  # That of `model_best.pth`.
+    is_stop_saved: bool = True  # False from the decision to stop until the final checkpoint is on disk.
 
     @classmethod
     def resumed(cls, directory: str, start: int) -> "History":
@@ -53,10 +54,13 @@ class History:
                 with PathManager.open(file, "rb") as stream:
                     found = json.load(stream)
                 scores = [Score(int(at), float(value)) for at, value in found["scores"] if at < start]
-                stop = Stop(*found["stop"]) if found["stop"] and found["stop"][0] == start - 1 else None
+                stop, is_saved = found["stop"] and Stop(*found["stop"]), found.get("is_stop_saved", True)
+                # A resume from before a saved stop tries again. An unsaved stop is still to be reached.
+                if not stop or stop.iteration < start - 1 or (stop.iteration >= start and is_saved):
+                    stop, is_saved = None, True
                 kept = Score(*found["kept"]) if found["kept"] else None
                 evaluated = min(found["evaluated"], start - 1)
-                return cls(found["monitor"], found["mode"], scores, evaluated, stop, kept)
+                return cls(found["monitor"], found["mode"], scores, evaluated, stop, kept, is_saved)
         return cls()
 
     def save(self, directory: str) -> None:

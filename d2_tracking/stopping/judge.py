@@ -1,10 +1,15 @@
 """The main process's side: following the monitored series, keeping the best model, and deciding to stop."""
 
 import math
+import weakref
 from collections.abc import Callable
 
+from torch.nn import Module
+
+from ..compat.models import Model
 from ..delivery.boundary import contain
 from ..journal.records import is_headline
+from ..journal.series import headline_in, is_stuck
 from ..plumbing.messages import logger, warn_once
 from ..recording.names import Values
 from ..recording.tracked_run import TrackedRun
@@ -19,8 +24,9 @@ SCRIPT = "the script, which saves a file of that name"
 class Judge:
     """Judges one training. It holds no model, so that it can outlive the training."""
 
-    def __init__(self, rule: Rule, directory: str | None, start: int) -> None:
-        """Without a directory, nothing is read or saved."""
+    def __init__(self, rule: Rule, directory: str | None, start: int, checkpointed: Module | None) -> None:
+        """Without a directory, nothing is read or saved. `checkpointed` is the checkpoints' model."""
+        self._checkpointed = weakref.ref(checkpointed) if checkpointed is not None else lambda: None
         self.saves_best = rule.saves_best and directory is not None
         self._rule, self._options, self._directory = rule, rule.options, directory
         self._given: dict[str, None] = {}  # The series that have come while the monitored one has not.
@@ -45,6 +51,9 @@ class Judge:
         """The one that is monitored, once an evaluation has given it."""
         return self._history.monitor
 
+    def copy_of(self, model: Model | None) -> WeightsCopy | None:
+        return WeightsCopy.of(model, self._checkpointed())
+
     def has_judged(self, iteration: int) -> bool:
         return any(score.iteration == iteration for score in self._history.scores[-1:])
 
@@ -64,9 +73,11 @@ class Judge:
         Raises MissingSeries if none ever has, unless it `may_wait` for a hook that has not had its turn yet.
         """
         history, wanted = self._history, self._options.monitor
+        if not wanted and is_headline(history.monitor or "") and self._has_livelier_headline(values):
+            history.monitor = None
         if history.monitor is None:
             self._given |= dict.fromkeys(values)
-            found = wanted or next(filter(is_headline, values), None)
+            found = wanted or headline_in(values)
             found = found or (None if may_wait else fallback_series(self._given))
             if found in self._given:
                 history.monitor, history.mode = found, self._rule.mode_of(str(found))
@@ -83,15 +94,22 @@ class Judge:
             )
         return values.get(history.monitor or "", math.nan if _is_blank(values) else None)
 
+    def _has_livelier_headline(self, values: Values) -> bool:
+        """Return whether the monitored score is stuck at 0 or NaN, while another headline has a value."""
+        own = [*(score.value for score in self._history.scores), values.get(str(self.series), 0)]
+        return is_stuck(own) and not is_stuck(values[name] for name in filter(is_headline, values))
+
     def count(self, iteration: int, value: float | None) -> None:
         """Take note that the weights of this iteration have been evaluated."""
         history = self._history
-        history.evaluated, history.stop = iteration, None
+        history.evaluated = iteration
+        if history.is_stop_saved or (history.stop and history.stop.iteration < iteration):
+            history.stop, history.is_stop_saved = None, True
         if value is not None:
             history.scores.append(Score(iteration, value))
 
     def keep_if_best(
-        self, score: Score, weights: Callable[[], WeightsCopy | None], runs: list[TrackedRun]
+        self, score: Score, step: int, weights: Callable[[], WeightsCopy | None], runs: list[TrackedRun]
     ) -> None:
         history = self._history
         if self.saves_best and best_model.size(str(self._directory)) not in (None, self._best_size):
@@ -100,7 +118,9 @@ class Judge:
         if self.saves_best and (gain > 0 or (gain == 0 and self._is_best_abandoned)):
             with contain("save the best model", _complain):
                 if copy := weights():
-                    copy.save(str(self._directory), str(history.monitor), score, runs)
+                    if history.kept is None:
+                        best_model.make_way(str(self._directory), runs)
+                    copy.save(str(self._directory), str(history.monitor), score, step, runs)
                     history.kept, self._is_best_abandoned = score, False
             self._best_size = best_model.size(str(self._directory))
 
@@ -113,6 +133,9 @@ class Judge:
         """Return why training should end after this score, or nothing. `should_stop` may raise instead."""
         patience, min_delta, series = self._options.patience, self._options.min_delta, self.series
         stopped = f"stopped early at iteration {score.iteration}"
+        # A job that was killed while it saved a stop may have trained up to that again.
+        if (earlier := self.earlier_stop()) and earlier.iteration <= score.iteration:
+            return earlier.reason
         if self._rule.should_stop and self._rule.should_stop(score.iteration, score.value):
             return f"{stopped}: should_stop said so, with {series or 'a score of'} {score.value:.4g}"
         last_gain, since = self._history.standing(min_delta)
@@ -125,8 +148,17 @@ class Judge:
         best = f"{last_gain.value:.4g} (iteration {last_gain.iteration})"
         return f"{stopped}: {series} has not improved{by} on {best} in {evaluations}"
 
+    @property
+    def is_stop_saved(self) -> bool:
+        return self._history.is_stop_saved
+
     def note_stop(self, iteration: int, reason: str) -> None:
+        """Take note of a decision to stop, whose final checkpoint is yet to be saved."""
         self._history.stop = Stop(iteration, int(self._options.patience), reason)
+        self._history.is_stop_saved = False
+
+    def note_stop_saved(self) -> None:
+        self._history.is_stop_saved = True
         self.save()
 
     def save(self) -> None:

@@ -1,6 +1,7 @@
 """Gathering what the evaluations of one loop give, and putting it before the judge."""
 
 from detectron2.engine import BestCheckpointer
+from torch.nn import Module
 
 from ..compat import configs, evaluation_hooks, storages
 from ..observe import events as e
@@ -29,7 +30,7 @@ class Scoring(Subscriber):
     order, purpose = Order.STOPPING, "follow the scores"
 
     def __init__(self, loop: Loop, rule: Rule, start: int) -> None:
-        self.judge = Judge(rule, _directory(loop), start)
+        self.judge = Judge(rule, _directory(loop), start, _checkpointed(loop))
         self._loop, self._start = loop, start
         self._periods = evaluation_hooks.periods(loop.trainer) if loop.trainer else []
         self._results: StepResults | None = None  # Of the evaluations that have not been judged yet.
@@ -49,7 +50,7 @@ class Scoring(Subscriber):
         if event.error is None and not job.is_unwinding:
             evaluation = job.evaluations.current or Evaluation(event.start.model, event.start.dataset)
             evaluation.take_results(event.results)
-            self._results = self._results or StepResults()
+            self._results = self._results or StepResults(self.judge.copy_of)
             self._results.add(evaluation, self.judge.saves_best)
 
     @on(ResultsRecorded)
@@ -69,7 +70,7 @@ class Scoring(Subscriber):
         """Count the evaluations of this iteration's weights. Returns the reason to stop if there is one."""
         judge, loop, follows_evaluation = self.judge, self._loop, self._evaluated == iteration - 1
         job.evaluations.settle(loop.storage)
-        results, self._results, self._evaluated = self._results or StepResults(), None, iteration
+        results, self._results, self._evaluated = self._results or StepResults(judge.copy_of), None, iteration
         if judge.has_judged(iteration):
             return ""
         may_wait = not is_last and any(iteration + 1 < (self._start // p + 1) * p for p in self._periods)
@@ -88,9 +89,15 @@ class Scoring(Subscriber):
             return ""
         score = Score(int(loop.storage.iter), value)
         model, runs = job.trainings.model_and_loader(loop)[0], job.trainings.runs_of(loop)
-        judge.keep_if_best(score, lambda: results.weights_for(str(judge.series), value, model), runs)
-        judge.save()
-        return judge.reason_to_stop(score)
+        judge.keep_if_best(
+            score, iteration, lambda: results.weights_for(str(judge.series), value, model), runs
+        )
+        try:
+            if (reason := judge.reason_to_stop(score)) and not is_last:
+                judge.note_stop(iteration, reason)
+        finally:
+            judge.save()  # The score and its decision together, so that no kill can part them.
+        return reason
 
     def score_last(self, iteration: int) -> None:
         """Count the last evaluation. Nothing is left to stop or prune, or to save by an early error."""
@@ -120,6 +127,10 @@ class Scoring(Subscriber):
         periods = self._periods if loop.trainer else [configs.evaluation_period(cfg)]
         limit = loop.max_iteration or configs.max_iteration(cfg) or float("inf")
         return any(0 < period < limit for period in periods)
+
+
+def _checkpointed(loop: Loop) -> Module | None:
+    return next((checkpointer.model for checkpointer, _ in ending.final_checkpoints(loop)), None)
 
 
 def _directory(loop: Loop) -> str | None:

@@ -1,5 +1,7 @@
 """What the evaluations of one step have given, and with which weights."""
 
+from collections.abc import Callable
+
 from detectron2.utils.events import EventStorage
 
 from ..compat import storages
@@ -16,7 +18,8 @@ _OF_WRITERS = ("eta_seconds",)
 class StepResults:
     """Holds one step's evaluations until they are judged, with their weights if the best model is kept."""
 
-    def __init__(self) -> None:
+    def __init__(self, copy_of: Callable[[Model | None], WeightsCopy | None]) -> None:
+        self._copy_of = copy_of
         self.recorded: Values = {}  # By the names that they have in the run, if there is one.
         self._evaluations: dict[Evaluation, WeightsCopy | None] = {}
 
@@ -26,7 +29,7 @@ class StepResults:
         if with_weights:
             mark = Weights(evaluation.model).mark
             known = (each for each in self._evaluations.values() if each and mark and each.mark == mark)
-            self._evaluations[evaluation] = next(known, None) or WeightsCopy.of(evaluation.model)
+            self._evaluations[evaluation] = next(known, None) or self._copy_of(evaluation.model)
 
     def values(self, storage: EventStorage, follows_evaluation: bool) -> Values:
         """Return the series of this step's evaluations, without those that every step puts."""
@@ -43,9 +46,9 @@ class StepResults:
         for evaluation, copy in self._evaluations.items():
             given = (*evaluation.results.items(), *evaluation.losses.items())
             if any(each == value and last_part.endswith(name.rpartition("/")[2]) for name, each in given):
-                return copy or WeightsCopy.of(trained)
+                return copy or self._copy_of(trained)
         first = None if is_loss(series) else next(iter(self._evaluations.values()), None)
-        return first or WeightsCopy.of(trained)
+        return first or self._copy_of(trained)
 
     def _unrecorded(self) -> Values:
         """Name results as `DefaultTrainer.test` would, for want of a run. The first of each name stands."""

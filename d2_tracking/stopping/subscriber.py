@@ -84,9 +84,11 @@ class EarlyStopping(Subscriber):
         if not start:
             return
         decision = self._channel.share(f"start {start}", self._decision_on_resuming(start))
-        if decision.action == "stop":
+        if decision.action == "stay stopped":
             logger.warning("This run %s. It does not train on, unless you raise the patience.", decision.text)
             ending.leave(loop, start - 1, decision.text)
+        elif decision.action == "stop":
+            self._stop(start - 1, decision.text)
         elif decision.action == "evaluate" and loop.trainer:
             logger.info("The evaluation of iteration %d did not end, and is made up for.", start - 1)
             with evaluation_hooks.set_back(loop.trainer, start - 1):
@@ -95,8 +97,8 @@ class EarlyStopping(Subscriber):
 
     def _decision_on_resuming(self, start: int) -> Decision:
         judge = self.scoring.judge if self.scoring else None
-        if judge and (stop := judge.earlier_stop()):
-            return Decision("stop", stop.reason)
+        if judge and (stop := judge.earlier_stop()) and stop.iteration < start:
+            return Decision("stay stopped" if judge.is_stop_saved else "stop", stop.reason)
         return (
             Decision("evaluate")
             if judge and self._is_due(start) and judge.has_missed(start - 1)
@@ -117,11 +119,14 @@ class EarlyStopping(Subscriber):
         if decision.outcome:
             raise decision.exception()
         if decision.action == "stop":
-            logger.info("Training has %s.", decision.text)
-            ending.save_and_write(self.loop, iteration)
-            if self.scoring:
-                self.scoring.judge.note_stop(iteration, decision.text)
-            ending.leave(self.loop, iteration, decision.text)
+            self._stop(iteration, decision.text)
+
+    def _stop(self, iteration: int, reason: str) -> None:
+        logger.info("Training has %s.", reason)
+        ending.save_and_write(self.loop, iteration)
+        if self.scoring:
+            self.scoring.judge.note_stop_saved()
+        ending.leave(self.loop, iteration, reason)
 
     def _decision_after(self, iteration: int) -> Decision:
         if self.scoring and iteration + 1 == self.loop.max_iteration:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from detectron2.utils.events import JSONWriter, TensorboardXWriter
+from detectron2.utils.events import JSONWriter
 from torch import is_grad_enabled
 
 from ..compat import configs, storages
@@ -31,7 +31,6 @@ class FollowTrainings(Subscriber):
         self._json_writer: Callable[[], JSONWriter | None] = lambda: None  # The latest outside a trainer.
         self._with_writer: weakref.WeakSet[Loop] = weakref.WeakSet()
         self._with_gradients: weakref.WeakSet[Loop] = weakref.WeakSet()
-        self._cleared: weakref.WeakSet[object] = weakref.WeakSet()  # The storages that a writer clears.
 
     @on(e.ConfigChosen, may_raise=True)
     def _config_chosen(self, event: e.ConfigChosen) -> None:
@@ -67,23 +66,10 @@ class FollowTrainings(Subscriber):
         job.use(directory := directory or self._directory_for(stock[0] if stock else None), cfg)
         job.trainings.begin(event.loop, directory)
 
-    @on(e.StepStarted)
-    def _step_started(self, event: e.StepStarted) -> None:
-        """Bound the buffers of images and histograms, now that every writer has had its turn."""
-        storage = event.loop.storage
-        if storage in self._cleared or not (storages.images(storage) or storages.histograms(storage)):
-            return
-        if not any(isinstance(each, TensorboardXWriter) for each in storages.writers(event.loop.trainer)):
-            job.trainings.discard_recorded(storage)
-
     @on(e.MediaPut)
     def _media_put(self, event: e.MediaPut) -> None:
         if not job.is_main:  # Models put images on every rank, but only the main one has writers.
             event.buffer.clear()
-
-    @on(e.MediaClearing)
-    def _media_clearing(self, event: e.MediaClearing) -> None:
-        self._cleared.add(event.storage)
 
     @on(e.StockWriting)
     def _stock_writing(self, event: e.StockWriting) -> None:

@@ -8,7 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from detectron2.utils.file_io import PathHandler, PathManager
 
-from d2_tracking.backends.base import Unavailable
+from d2_tracking.backends.base import Refused, Unavailable
+from d2_tracking.backends.clearml import storage
+from d2_tracking.journal import records as r
 from d2_tracking.recording.clearml_weights import allow_weights_of
 from tests.support.trackers.clearml import IGNORE_SDK_WARNINGS
 
@@ -115,3 +117,22 @@ def test_a_handler_of_the_script_keeps_its_bucket(monkeypatch):
     monkeypatch.setattr(PathManager, "_path_handlers", {"s3://": Mine()})
     allow_weights_of({"MODEL": {"WEIGHTS": (url := f"s3://cells/{'a' * 32}/models/model_final.pth")}})
     assert PathManager.get_local_path(url) == "mine"
+
+
+def test_a_file_that_is_rewritten_in_place_during_its_upload_never_reaches_the_server(
+    clearml, tmp_path, monkeypatch
+):
+    (file := tmp_path / "model_best.pth").write_bytes(b"a" * 100_000)
+    read = storage._UnchangedFile.read
+
+    def read_and_save(content, size):
+        if content.tell():
+            file.write_bytes(b"b" * 100_001)
+        return read(content, size)
+
+    monkeypatch.setattr(storage._UnchangedFile, "read", read_and_save)
+    backend = clearml.open()
+    checkpoint = r.Checkpoint(iteration=1, name="model_best", path=file.name, fingerprint="")
+    with pytest.raises(Refused, match="rewritten"):
+        backend.upload(r.Entry(1, 1, checkpoint), file)
+    assert not clearml.tracker.models(backend.target.id)

@@ -1,12 +1,22 @@
 """The MLflow backend when its server, store or credentials fail."""
 
+import json
+import os
 import shlex
 import shutil
+import sys
 import types
+from pathlib import Path
 
 import pytest
+from mlflow.exceptions import RestException
+from mlflow.utils import databricks_utils
 
-from d2_tracking.backends.base import Gone, Unavailable
+from d2_tracking.backends.base import Gone, Refused, Unavailable
+from d2_tracking.backends.mlflow.errors import translated
+from d2_tracking.delivery import handles
+from d2_tracking.delivery.uploader import Assignment
+from d2_tracking.journal import process
 from d2_tracking.journal import records as r
 from tests.support.trackers.mlflow import MLflowUnderTest, entries
 from tests.support.waiting import wait_for
@@ -209,3 +219,61 @@ def test_databricks_needs_a_path_which_a_later_sync_can_give(rig, mlflow_server,
     rig.open()
     assert rig.tracker.runs(path) == [rig.target.id]
     assert rig.target.url.startswith(f"{mlflow_server.url}/ml/experiments/")
+
+
+def test_without_matplotlib_charts_arrive_as_tables_and_hold_nothing_back(rig, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.delitem(sys.modules, "d2_tracking.backends.pictures", raising=False)
+    curve = r.Curve(label="cat", positives=4, thresholds=[0.5], tp=[2], fp=[6])
+    spread = {"minimum": 0, "maximum": 1, "sum": 1, "sum_squares": 1, "edges": [1], "counts": [3]}
+    backend = rig.open()
+    backend.send(
+        entries(
+            r.Confusion(iteration=1, name="matrix", labels=["cat", "none"], counts=[[1, 2], [0, 0]]),
+            r.PrecisionRecall(iteration=1, name="curves", curves=[curve]),
+            r.Histogram(iteration=1, name="weights", **spread),
+            r.Table(iteration=1, name="behind", columns=["a"], rows=[[1]]),
+        )
+    )
+    backend.set_status("completed", "")
+
+    def rows(name):
+        file = rig.tracker.client.download_artifacts(rig.target.id, f"tables/{name}/0000001.json")
+        return json.loads(Path(file).read_bytes())["data"]
+
+    assert rows("matrix") == [["cat", "none", 2], ["cat", "cat", 1]]
+    assert (rows("curves"), rows("weights"), rows("behind")) == ([["cat", 0.5, 0.25, 0.5]], [[1, 3]], [[1]])
+
+
+@pytest.mark.parametrize(
+    ("message", "kind"),
+    [("Quota exceeded: metric steps per run", Refused), ("deadlock detected", Unavailable)],
+)
+def test_a_full_quota_is_refused_for_good_and_a_databases_error_is_tried_again(message, kind):
+    with pytest.raises(kind), translated("databricks", refusable=True):
+        raise RestException({"error_code": "BAD_REQUEST", "message": message})
+
+
+def test_parameters_beyond_a_quota_are_counted_and_the_configs_file_still_arrives(rig, monkeypatch):
+    def full(*arguments, **options):
+        raise RestException(
+            {"error_code": "BAD_REQUEST", "message": "The limit of 1600 parameters is reached"}
+        )
+
+    backend, refused = rig.open(), []
+    monkeypatch.setattr(backend._client, "log_batch", full)
+    monkeypatch.setattr(rig.target, "refuse", lambda why, count: refused.append(count))
+    backend.send(entries(r.Config(text="A: 1", parameters={"A": 1, "B": 2})))
+    backend.set_status("completed", "")
+    assert refused == [2] and rig.tracker.config_text(rig.target.id) == "A: 1"
+
+
+def test_an_uploader_gets_the_credentials_that_only_a_databricks_notebook_has(monkeypatch, tmp_path):
+    """The notebook's `dbutils` cannot be installed, so MLflow's reading of it is replaced."""
+    started = []
+    monkeypatch.setattr(databricks_utils, "get_databricks_env_vars", lambda uri: {"DATABRICKS_TOKEN": "dapi"})
+    monkeypatch.setattr(handles, "spawn", lambda command, env, **options: started.append(env))
+    monkeypatch.setenv("DATABRICKS_RUNTIME_VERSION", "15.4")
+    for tracker in ("mlflow", "clearml"):
+        handles.UploaderProcess(Assignment(str(tmp_path), tracker, process.identify(os.getpid())))
+    assert [env.get("DATABRICKS_TOKEN") for env in (*started, os.environ)] == ["dapi", None, None]

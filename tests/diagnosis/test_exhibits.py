@@ -74,7 +74,7 @@ def test_the_saved_batch_is_what_the_model_got_and_stays_out_of_the_journal(in_p
 def test_a_batch_that_cannot_be_pickled_is_still_reported_and_leaves_no_half_file(in_process):
     with pytest.raises(KeyError), track():
         detector.trainer(detector.batches({3: detector.raising(KeyError())}))
-    assert "The batch could not be saved: " in Run.open("out").findings[0]["text"]
+    assert "The batch could not be saved: " in Path("out/failure_report.txt").read_text()
     assert not list(Path("out").glob("*.pkl*")) and Path("out/failing_batch.png").exists()
 
 

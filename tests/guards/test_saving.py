@@ -148,3 +148,24 @@ def test_a_sharded_model_is_not_saved(start, tmp_path):
     jobs = [job.wait(143) for job in start_ranks(start, train)]
     assert "Nothing is saved, since the model is sharded over the ranks (FSDPModule)" in jobs[0].output
     assert not list(tmp_path.glob("out/*.pth")) and Run.open(tmp_path / "out").status == "stopped"
+
+
+def test_a_killed_saves_draft_is_removed_before_the_next_save_and_a_live_one_stays(in_process):
+    Path("out").mkdir()
+    (dead := Path("out/.draft-dead")).write_bytes(b"half")
+    os.utime(dead, (time.time() - 11,) * 2)
+    (live := Path("out/.draft-live")).write_bytes(b"half")
+    os.utime(live, (time.time() + 3600,) * 2)
+    scripts.plain_loop(writers=[TensorBoardWriter("out")])
+    assert list(Path("out").glob(".draft*")) == [live]
+
+
+def test_under_a_writer_alone_a_save_leaves_the_file_that_an_upload_has_open(in_process):
+    saver = Checkpointer(torch.nn.Linear(3, 3), "out")
+    writer = TensorBoardWriter("out")
+    Path("out").mkdir(exist_ok=True)
+    saver.save("model_best", iteration=1)
+    with open("out/model_best.pth", "rb") as uploading:
+        saver.save("model_best", iteration=2)
+        assert torch.load(uploading)["iteration"] == 1
+    writer.close()

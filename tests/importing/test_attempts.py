@@ -191,6 +191,14 @@ def test_a_checkpoint_belongs_to_the_run_that_saved_it_last_and_a_torn_one_to_no
     assert [[each["name"] for each in run.checkpoints] for run in out.imported()] == [[], ["model_final"], []]
 
 
+def test_with_no_best_model_the_best_scoring_checkpoint_is_offered_once():
+    out = Output().start().save("model_0000019").evaluate(50).write(19, **{"bbox/AP": 50})
+    out.save("model_0000039").evaluate(40).write(39, **{"bbox/AP": 40}).finish(30)
+    out.imported()
+    out.imported()
+    assert [each.name for each in out.records("checkpoint")] == ["model_0000019", "model_final"]
+
+
 def test_without_a_log_checkpoints_are_known_by_their_names():
     out = Output(files=WITHOUT_LOG).start().write(19, **{"bbox/AP": 50}).save("model_best").write(39).finish()
     out.imported()

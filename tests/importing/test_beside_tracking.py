@@ -16,7 +16,6 @@ from detectron2.utils.events import CommonMetricPrinter
 from d2_tracking import Run, track
 from d2_tracking.analysis.importing.configs import parse
 from d2_tracking.cli import main
-from d2_tracking.journal.redaction import Redactor
 from d2_tracking.recording.config import ConfigSnapshot
 from tests.importing.output import Output
 from tests.support import scripts
@@ -130,8 +129,8 @@ def test_a_lazy_config_has_the_parameters_that_tracking_records(shapes):
     )
     LazyConfig.save(cfg, "config.yaml")
     cfg.optimizer.params.model = scripts.Net()
-    saved = ConfigSnapshot(parse(Path("config.yaml").read_text()), Redactor())
-    assert saved.parameters == ConfigSnapshot(cfg, Redactor()).parameters
+    saved = ConfigSnapshot(parse(Path("config.yaml").read_text()))
+    assert saved.parameters == ConfigSnapshot(cfg).parameters
 
 
 def test_a_saved_dataclass_gives_its_fields_and_any_other_object_its_class():

@@ -45,8 +45,7 @@ def test_status_takes_parents_and_several_directories(runs, tmp_path, capsys):
 
     everything = [each.folder.id for each in runs]
     assert ids(".") == ids("other/fold", "other", "sweep") == (everything, "")
-    own, note = ids("other")
-    assert own == everything[2:3] and f"1 more in subdirectories, such as {tmp_path}/other/fold" in note
+    assert ids("other") == (everything[2:], "")  # It has a run of its own, and one below it.
     found, complaint = ids("sweep", "nowhere", code=1)
     assert found == everything[:2] and "nowhere does not exist" in complaint
 

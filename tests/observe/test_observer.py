@@ -82,7 +82,7 @@ def test_only_observe_wraps_detectron2_and_reads_the_error_in_flight():
     calls = {
         (file, owner)
         for file, text in SOURCES.items()
-        for owner in re.findall(r"\b(?:wrapped|diverted)\(\s*([\w.]+)", text)
+        for owner in re.findall(r"\b(?:wrapped|wrapped_for|diverted)\(\s*([\w.]+)", text)
     }
     outside = {owner for file, owner in calls if not file.startswith(("observe/", "compat/patches"))}
     assert outside == {

@@ -266,3 +266,14 @@ def test_files_leave_the_disk_to_checkpoints(run, monkeypatch):
         "files beyond 10% of the disk's free room": 1,
         "files beyond 0 GiB on disk": 1,
     }
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [np.zeros((800, 1000), bool), torch.zeros(800, 1000), [[0] * 1000] * 800, {"a": "x" * 800_000}],
+    ids=["array", "tensor", "lists", "text"],
+)
+def test_a_table_of_many_large_cells_is_refused_before_any_is_converted(run, monkeypatch, caplog, cell):
+    monkeypatch.setattr("d2_tracking.recording.added_tables._plain", lambda value: 1 / 0)
+    put_table("masks", [{"mask": cell}] * 50)
+    assert "leaves out tables of more than 2 MiB" in caplog.text

@@ -9,7 +9,6 @@ from importlib.machinery import ModuleSpec
 import pytest
 
 from d2_tracking.backends.clearml.script import script_section
-from d2_tracking.journal.redaction import Redactor
 from d2_tracking.recording import launchers, origin
 from tests.support.clearml_server.agent import commit_all
 
@@ -33,7 +32,7 @@ def record(monkeypatch, tmp_path):
         monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
         ancestors = [types.SimpleNamespace(cmdline=parent.split) for parent in parents]
         monkeypatch.setattr(launchers.psutil.Process, "parents", lambda process: ancestors)
-        return replace(origin.command_line(wrapper, Redactor()), root=str(tmp_path))
+        return replace(origin.command_line(wrapper), root=str(tmp_path))
 
     return record
 
@@ -101,5 +100,27 @@ def test_the_diff_can_be_applied_whatever_git_is_set_to_and_covers_submodules(re
         git("config", f"diff.{name}", value)
     for file in files:
         file.write_text("a\nchanged\nc\n")
-    git("apply", "--reverse", input=origin.with_code(found, Redactor()).diff)
+    git("apply", "--reverse", input=origin.with_code(found).diff)
     assert [file.read_text() for file in files] == ["a\nb\nc\n"] * 2
+
+
+@pytest.mark.parametrize(
+    ("content", "why"),
+    [(b"\x00\x01\x02", "it would not apply"), ("caf\xe9\n".encode("latin-1"), "it is not UTF-8")],
+    ids=["binary", "latin-1"],
+)
+def test_a_diff_that_would_not_apply_is_left_out_with_a_message(record, tmp_path, caplog, content, why):
+    found, data = record("train.py"), tmp_path / "labels"
+    data.write_text("a\n")
+    commit_all(tmp_path)
+    data.write_bytes(content)
+    assert origin.with_code(found).diff == "" and f"The git diff is not recorded: {why}" in caplog.text
+
+
+def test_a_diff_of_windows_lines_without_a_last_newline_is_kept_as_it_is(record, tmp_path):
+    found, data = record("train.py"), tmp_path / "labels"
+    data.write_bytes(b"a\r\nb ")
+    commit_all(tmp_path)
+    data.write_bytes(b"a\r\nc ")
+    subprocess.run(["git", "apply", "--reverse"], input=origin.with_code(found).diff.encode(), check=True)
+    assert data.read_bytes() == b"a\r\nb "

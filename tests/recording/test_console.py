@@ -59,3 +59,18 @@ def test_a_warning_of_a_logger_without_handlers_is_still_shown_once(console, mon
     monkeypatch.setattr(logging.root, "handlers", [])
     logging.getLogger("my_plain").warning("look")
     assert messages(console) == ["look"] and capsys.readouterr().err == "look\n"
+
+
+def test_detectron2s_coloured_formatter_neither_hides_a_line_nor_has_it_shown_twice(monkeypatch, capsys):
+    """It renames the records that it formats, and was set up before the console."""
+    for logger in (logging.root, logging.getLogger("detectron2")):
+        monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", logger.propagate)
+    monkeypatch.setattr(logger, "level", logger.level)
+    setup_logger.__wrapped__(color=True)
+    (console := Console()).attach()
+    from_a_library("detectron2.engine.hooks", logging.INFO, "training")
+    logging.getLogger("detectron2.tracking").warning("look")
+    console.detach()
+    shown = capsys.readouterr()
+    assert messages(console) == ["training", "look"] and (shown.out + shown.err).count("look") == 1

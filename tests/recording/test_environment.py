@@ -144,3 +144,9 @@ def test_a_reading_that_fails_costs_only_itself_and_only_while_it_does(machine):
     assert whole.keys() - reader.sample().keys() == {"gpu3/power_watts"} and len(whole) == 8
     machine.broken.clear()
     assert reader.sample() == whole
+
+
+def test_the_temperature_is_read_without_the_function_that_cuda_14_drops(machine, monkeypatch):
+    monkeypatch.delattr(pynvml, "nvmlDeviceGetTemperature")
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTemperatureV", lambda gpu, sensor: 71, raising=False)
+    assert readings().sample()["gpu3/temperature_celsius"] == 71

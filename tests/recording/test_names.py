@@ -17,7 +17,6 @@ from detectron2.utils.events import EventStorage, JSONWriter
 from d2_tracking import Run, TensorBoardWriter, TrackingEvaluator, track
 from d2_tracking.analysis.redacted_config import differences_in_testing
 from d2_tracking.journal import records
-from d2_tracking.journal.redaction import Redactor
 from d2_tracking.recording.config import ConfigSnapshot
 from d2_tracking.recording.names import Name, names_in
 from tests.reports import scenes
@@ -135,14 +134,12 @@ def test_another_trials_config_is_not_held_against_a_model():
 )
 def test_only_keys_that_bear_on_testing_are_differences(shapes, key, value, counts):
     cfg = config() if key[0].isupper() else LazyConfig.load(str(shapes / "tiny_lazy.py"))
-    before = ConfigSnapshot(cfg, Redactor()).parameters
+    before = ConfigSnapshot(cfg).parameters
     if key[0].isupper():
         cfg.merge_from_list([key, value])
     else:
         LazyConfig.apply_overrides(cfg, [f"{key}={value}"])
-    assert (
-        key in differences_in_testing(before, ConfigSnapshot(cfg, Redactor()).parameters, False)
-    ) == counts
+    assert (key in differences_in_testing(before, ConfigSnapshot(cfg).parameters, False)) == counts
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,7 @@ def test_evaluations_wait_only_briefly_for_a_tracker_that_is_behind(monkeypatch)
     waits, delivers = [], iter([False, False, True, True])
     close = SegmentWriter.close
     monkeypatch.setattr(SegmentWriter, "close", lambda *call: (waits.append(round(call[2])), close(*call)))
-    monkeypatch.setattr(SegmentWriter, "await_delivery", lambda segment: next(delivers))
+    monkeypatch.setattr(SegmentWriter, "end_delivery", lambda segment: next(delivers))
     with track(drain_seconds=100):
         model = plain_loop(saves=False)
         for value in range(3):

@@ -2,7 +2,9 @@
 
 import functools
 import os
+import re
 import shlex
+import shutil
 import sys
 
 import pytest
@@ -13,6 +15,7 @@ from detectron2.utils.events import EventStorage
 from omegaconf import OmegaConf
 
 import d2_tracking
+from d2_tracking import Run
 from d2_tracking.backends.clearml.script import script_section
 from d2_tracking.journal.folder import find_runs
 from d2_tracking.journal.records import Config, Origin
@@ -151,14 +154,29 @@ def test_a_bad_edit_is_an_error_that_names_it(clone, start):
 
 
 @pytest.mark.slow
-def test_a_writer_alone_says_what_was_not_applied_and_a_clone_of_the_clone_keeps_it(clone, clearml, start):
+@pytest.mark.parametrize(
+    "edit",
+    [{"SOLVER.GAMMA": "0.25"}, {"Args/opts": "['SEED', '7']"}, {"Environment/MY_SITE": "south"}],
+    ids=str,
+)
+def test_a_writer_alone_refuses_edits_before_the_first_step(clone, clearml, start, tmp_path, edit):
+    job = start.function(toy.job(clearml.tracker), clone(yacs, edit)).wait(1)
+    assert re.search(r"would not use: \S*(GAMMA|opts|MY_SITE)\. .*d2-tracking run --to clearml", job.output)
+    assert Run.open(tmp_path / "out").status == "failed" and not Run.open(tmp_path / "out").metrics()
+
+
+@pytest.mark.slow
+def test_a_clone_trains_with_edits_that_the_script_has_too_and_its_clone_keeps_them(clone, clearml, start):
+    def train(gate):
+        (cfg := yacs()).SOLVER.GAMMA = 0.25
+        toy.ToyTrainer("out", ["ClearMLWriter"], cfg=cfg).fit()
+
     tracker, env = clearml.tracker, clone(yacs, {"SOLVER.GAMMA": "0.25"})
     task = env["CLEARML_TASK_ID"]
     file = tracker.task(task)["configuration"]["config.yaml"] | {"value": "SEED: 3"}
     tracker.call("tasks.edit_configuration", task=task, configuration=[file], force=True)
-    parameters, whole = warnings(start.function(toy.job(tracker), env).wait())
-    assert "not applied: SOLVER.GAMMA. A writer comes too late" in parameters
-    assert "edits to config.yaml were not applied" in whole
+    (warning,) = warnings(start.function(train, env).wait())
+    assert "edits to config.yaml were not applied" in warning
     assert tracker.parameters(task)["SOLVER.MAX_ITER"] == "40"
 
     def job(gate):
@@ -169,13 +187,13 @@ def test_a_writer_alone_says_what_was_not_applied_and_a_clone_of_the_clone_keeps
 
 
 @pytest.mark.slow
-def test_an_edit_that_the_script_overwrites_is_named(clone, start):
+def test_an_edit_that_the_script_overwrites_fails_the_clone(clone, start):
     def job(gate):
         d2_tracking.init_clearml(cfg := yacs())
         toy.ToyTrainer("out", ["ClearMLWriter"], cfg=cfg).fit()
 
-    job = start.function(job, clone(yacs, {"SOLVER.MAX_ITER": "60", "SEED": "4"})).wait()
-    assert "not applied: SOLVER.MAX_ITER. The script sets them afterwards" in job.output
+    job = start.function(job, clone(yacs, {"SOLVER.MAX_ITER": "60", "SEED": "4"})).wait(1)
+    assert "would not use: SOLVER.MAX_ITER. The script sets them afterwards" in job.output
 
 
 @pytest.mark.parametrize(
@@ -232,6 +250,32 @@ def test_a_clone_that_resumes_hears_only_that_the_agent_will_delete_its_output(
     clone = tracker.clone(only_run(tracker), {"SOLVER.GAMMA": "0.25", "Environment/MY_SITE": "south"})
     job = start.function(attempt(60, "south"), as_agent(tracker, clone)).wait()
     assert "not applied" not in job.output
-    assert f"the agent deletes {tmp_path}/code/out, with its checkpoints" in job.output
+    assert f"the agent deletes {tmp_path}/code/out before its next task" in job.output
     assert [tracker.parameters(clone)[f"SOLVER.{key}"] for key in ("GAMMA", "MAX_ITER")] == ["0.25", "60"]
     assert [at for at, _ in tracker.scalars(clone)["losses/total_loss"]] == [19, 39, 59]
+
+
+@pytest.mark.slow
+def test_a_run_outlives_the_folder_that_the_agent_deletes(clone, clearml, start, tmp_path):
+    (checkout := tmp_path / "venvs-builds/task_repository/cells").mkdir(parents=True)
+    env = clone(yacs, {})
+
+    def job(gate):
+        os.chdir(checkout)
+        toy.ToyTrainer("out", ["ClearMLWriter"], drain_seconds=0).fit()
+
+    command = re.search(r"d2-tracking (sync .*)", start.function(job, env).wait().output)[1]
+    shutil.rmtree(tmp_path / "venvs-builds")
+    start.cli(*command.split(), env=clearml.tracker.env)
+    assert [at for at, _ in clearml.tracker.scalars(env["CLEARML_TASK_ID"])["losses/total_loss"]] == [19, 39]
+
+
+@pytest.mark.slow
+def test_an_optimizers_trial_does_not_resume_the_base_tasks_checkpoint(clearml_tracker, start, tmp_path):
+    tracker = clearml_tracker
+    start.function(toy.job(tracker), tracker.env).wait()
+    trial = tracker.clone(only_run(tracker))
+    tracker.call("tasks.edit", task=trial, tags=["optimization"])
+    job = start.function(toy.job(tracker, resume=True), as_agent(tracker, trial)).wait(1)
+    assert "Give each trial its own output directory" in job.output
+    assert Run.open(tmp_path / "out").status == "completed" and not tracker.scalars(trial)

@@ -3,14 +3,17 @@
 import shutil
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import torch
+from detectron2.engine import default_setup
 from detectron2.utils.events import TensorboardXWriter
 
+import d2_tracking
 from d2_tracking import Run
-from tests.support import toy
+from tests.support import detector, scripts, toy
 from tests.support.checks import assert_delivered, only_run, wait_for_point
 
 pytestmark = pytest.mark.slow
@@ -123,3 +126,23 @@ def test_with_only_a_writer_abort_interrupts_training_and_the_task_stays_stopped
     assert "KeyboardInterrupt: Abort in ClearML" in job.stderr
     assert tracker.status(run) == ("stopped", "Abort in ClearML")
     assert_delivered(tracker, run, Run.open(tmp_path / "out").metrics())
+
+
+def test_beside_task_init_models_have_their_names_and_project_and_lines_appear_once(tracker, start):
+    project = tracker.project
+
+    def train(gate):
+        task = own_task(project, "mine")
+        with d2_tracking.track("clearml"):
+            default_setup(cfg := scripts.config(), None)
+            scripts.Trainer(cfg).fit()
+            with suppress(FloatingPointError):
+                detector.trainer(detector.batches({3: detector.nan_box}), directory="second")
+        task.close()
+
+    start.function(train, tracker.env).wait()
+    models, log = tracker.output_models(run := only_run(tracker)), tracker.log(run)
+    assert sorted(models) == ["model_0000019", "model_0000039", "model_final"]
+    assert f"/{project}/{run}/models/model_final.pth" in models["model_final"]["uri"]
+    for line in ("Task.init reseeds", "Saving checkpoint to out/model_final.pth", "Cause: bad data"):
+        assert log.count(line) == 1, line

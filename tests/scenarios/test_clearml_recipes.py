@@ -91,6 +91,7 @@ def test_the_optimizer_runs_its_trials_locally(tracker, start, repository):
         assert tracker.status(trial)[0] == "completed"
         assert tracker.scalars(trial)["bbox/AP"][-1][1] >= 9.75 + gamma
         assert tracker.log(trial).count("Starting training from iteration 0") == 1
+        assert Run.open(repository / f"output/trial-{gamma}").config["SOLVER.GAMMA"] == gamma
     assert f"Best: {trials['2']}" in sweep.stdout
     assert "not applied" not in sweep.output
 

@@ -54,10 +54,11 @@ def test_the_rank_with_the_bad_box_is_named_though_it_is_on_another_machine(star
     headline = "rank 2: loss_box became NaN at iteration 7, on r2_7b.jpg and r2_7a.jpg\n\n"
     assert run.reason.startswith(headline + ("FloatingPointError" if loop == "trainer" else "AssertionError"))
     assert (finding["kind"], finding["rank"], finding["iteration"]) == ("non_finite", 2, 7)
-    for part in (headline, "r2_7b.jpg: instance 1 has a non-finite box", "r2_6a.jpg", "is saved on node2 as"):
+    for part in (headline, "r2_7b.jpg: instance 1 has a non-finite box", "r2_6a.jpg"):
         assert part in finding["text"]
     for name in ("log.txt", "failure_report.txt"):
-        assert (tmp_path / "node0/out" / name).read_text().count(finding["text"]) == 1
+        written = (tmp_path / "node0/out" / name).read_text()
+        assert written.count(finding["text"]) == written.count("is saved on node2 as") == 1
     (saved,) = tmp_path.glob("node*/out/*.pkl")
     assert saved == tmp_path / "node2/out/failing_batch_rank2.pkl"
     assert pickle.loads(saved.read_bytes())[1]["file_name"] == "/data/r2_7b.jpg"
@@ -83,6 +84,7 @@ def test_another_ranks_error_is_explained_by_the_hook_while_rank_0_waits_for_it(
     run = on_machines(start, train, 2, backend)
     assert [(each["kind"], each["rank"]) for each in run.findings] == [(kind, 1)]
     assert run.status == "failed" and run.reason.startswith(f"rank 1: {what} at iteration 7")
+    assert (start.directory / "node0/out/log.txt").read_text().count(f"{what} at iteration 7") == 1
 
 
 @pytest.mark.slow

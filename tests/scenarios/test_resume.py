@@ -93,16 +93,18 @@ def test_a_moved_output_directory_finds_its_run_in_a_journal_elsewhere(start, te
 
 
 @pytest.mark.slow
-def test_two_copies_of_an_output_directory_both_deliver_their_points(start, wandb_tracker, tmp_path):
-    tracker = wandb_tracker
+def test_a_resumed_copy_gets_a_run_of_its_own_with_the_history(start, remote_tracker, tmp_path):
+    tracker = remote_tracker
     start.function(toy.job(tracker, max_iter=20), tracker.env).wait()
     shutil.copytree(tmp_path / "out", tmp_path / "copy")
-    start.function(toy.job(tracker, resume=True, offset=100, max_iter=80), tracker.env).wait()
-    job = start.function(toy.job(tracker, resume=True, offset=200, output_dir="copy"), tracker.env).wait()
+    start.function(toy.job(tracker, resume=True, offset=100), tracker.env).wait()
+    start.function(toy.job(tracker, resume=True, offset=200, output_dir="copy"), tracker.env).wait()
 
-    assert "was copied" in job.output
-    found = tracker.scalars(only_run(tracker))["total_loss"]
-    assert [int(loss) // 100 for at, loss in found if at == 39] == [1, 2]
+    assert len(tracker.runs()) == 2
+    for directory, offset in (("out", 100), ("copy", 200)):
+        (run,) = start.status(directory)
+        losses = find(tracker.scalars(run["trackers"][tracker.name]["id"]), "total_loss")
+        assert [(at, int(loss) // 100 * 100) for at, loss in losses] == [(19, 0), (39, offset)]
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """`model_best.pth` has the weights that earned the score, and reaches the run with that."""
 
+import copy
 import errno
 from pathlib import Path
 
@@ -8,9 +9,12 @@ import torch
 from detectron2.engine import hooks
 from torch.optim.swa_utils import AveragedModel
 
-from d2_tracking import Run, track
+from d2_tracking import Run, TensorBoardWriter, track
+from d2_tracking.journal.folder import find_runs
+from d2_tracking.journal.overview import Overview
 from d2_tracking.journal.records import Checkpoint
 from tests.support import scored, scripts
+from tests.support.in_process import new_process
 from tests.support.scored import PEAKING, Trainer, saved
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -101,3 +105,107 @@ def test_a_save_that_fails_leaves_the_earlier_file_and_the_training_whole(monkey
         Trainer([10, 30, 5, 5, 50]).fit()
     assert saved("model_best")["score"] == 10 and not list(Path("out").glob(".draft*"))
     assert "No space left" in caplog.text and "improved on 30" in Run.open("out").reason
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, **members):
+        super().__init__()
+        for name, member in members.items():
+            self.add_module(name, member)
+
+    def forward(self, batch):
+        return next(self.children())(batch)
+
+
+@pytest.mark.parametrize("evaluated", ["a wrapper", "a wrapped copy", "a member"])
+def test_it_loads_where_the_final_model_does(evaluated):
+    class Wrapping(Trainer):
+        def build_model(self, cfg):
+            model = scripts.Net()
+            return Wrapper(student=model, teacher=scripts.Net()) if evaluated == "a member" else model
+
+        def test(self, cfg, model):
+            ways = {
+                "a wrapper": lambda: Wrapper(tiled=model),
+                "a wrapped copy": lambda: Wrapper(tiled=copy.deepcopy(model)),
+                "a member": lambda: model.teacher,
+            }
+            return scripts.evaluate(ways[evaluated](), scored.score_at(self.scores, self.iter), cfg=cfg)
+
+    with track(save_best=True):
+        Wrapping([10, 30, 20]).fit()
+    best, same = saved("model_best")["model"], saved("model_0000019")["model"]
+    assert best.keys() == saved("model_final")["model"].keys()
+    assert all(torch.equal(best[key], same[key]) for key in same)
+
+
+@pytest.mark.parametrize("is_tracked", [True, False])
+def test_an_earlier_trainings_best_model_is_kept_under_another_name(is_tracked):
+    with track(save_best=True, disabled=not is_tracked):
+        Trainer([60, 50]).fit()
+    with track(save_best=True):
+        Trainer([1, 2, 3]).fit()
+    (kept,) = Path("out").glob("model_best-*.pth")
+    assert (saved(kept.stem)["score"], saved("model_best")["score"]) == (60, 3)
+    if is_tracked:
+        assert [each["name"] for each in scripts.runs()[0].checkpoints] == [kept.stem]
+
+
+def test_a_score_that_is_stuck_at_0_is_passed_over_once_another_has_a_value(caplog):
+    class Masks(Trainer):
+        def test(self, cfg, model):
+            return {"bbox": {"AP": 0.0}, "segm": {"AP": scored.score_at(self.scores, self.iter)}}
+
+    with track(patience=3) as run:
+        (trainer := Masks([0, 0, 10, 30, 20, 20, 20, 90])).fit()
+    assert (trainer.trained[-1], saved("model_best")["iteration"]) == (69, 39)
+    assert saved("model_best")["monitor"] == "segm/AP" and "segm/AP has not improved on 30" in run.reason
+    assert Overview(find_runs("out")[-1]).headlines == ["segm/AP", "bbox/AP"]
+
+
+def all_offered():
+    return [(each.name, each.metrics["bbox/AP"]) for each in scripts.events(Checkpoint)]
+
+
+def with_writer(scores, *opts, resume=False, **options):
+    trainer = Trainer(scores, *opts, **options)
+    trainer.register_hooks([hooks.PeriodicWriter([TensorBoardWriter(trainer)])])
+    trainer.fit(resume)
+
+
+@pytest.mark.parametrize(
+    ("scores", "opts", "expected"),
+    [
+        ([10, 30, 20, 25], [], [("model_0000019", 30), ("model_final", 25)]),
+        ([10, 30, 20, 30], [], [("model_final", 30)]),
+        ([0, 0, 0, 0], [], [("model_final", 0)]),
+        ([90, 30, 20, 25], ["SOLVER.CHECKPOINT_PERIOD", 20], [("model_0000019", 30), ("model_final", 25)]),
+    ],
+    ids=["peak", "tie", "nothing learnt", "peak without a checkpoint"],
+)
+def test_with_no_hook_the_best_checkpoint_that_exists_goes_before_the_final_one(scores, opts, expected):
+    with_writer(scores, *opts)
+    assert all_offered() == expected
+
+
+def test_the_best_checkpoint_is_offered_once_across_a_failure_and_a_resume():
+    with pytest.raises(KeyError):
+        with_writer([10, 30, 20, 25], each_step=scripts.raising(35, KeyError()))
+    assert all_offered() == [("model_0000019", 30)]
+    new_process()
+    with_writer([10, 30, 20, 25], resume=True)
+    assert all_offered() == [("model_0000019", 30), ("model_final", 25)]
+
+
+def test_a_best_checkpoint_that_was_deleted_gives_way_to_the_next():
+    with_writer([10, 30, 26, 25], each_step=lambda at: at == 35 and Path("out/model_0000019.pth").unlink())
+    assert all_offered() == [("model_0000029", 26), ("model_final", 25)]
+
+
+def test_a_later_evaluation_uploads_nothing_that_the_training_kept_back():
+    with track(checkpoints="none"):
+        Trainer([10, 30, 20]).fit()
+    new_process()
+    with track():
+        scripts.evaluate(scripts.loaded("out/model_final.pth"), 7, "test")
+    assert all_offered() == []

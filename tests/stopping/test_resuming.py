@@ -125,3 +125,22 @@ def test_a_resume_whose_evaluations_no_longer_give_the_series_says_so(caplog):
 
     assert [train(("val",), 20), train(("val",), 40), train(("val", "test"), 100)] == [0, 0, 1]
     assert "gave: val/bbox/AP, test/bbox/AP" in caplog.text
+
+
+@pytest.mark.parametrize(("checkpoint_period", "trained"), [(10, []), (15, list(range(30, 40)))])
+def test_a_stop_stands_although_the_job_died_while_saving_it(checkpoint_period, trained):
+    def dying(name, **state):
+        if name == "model_final":
+            raise KeyError
+        save(name, **state)
+
+    opts = ["SOLVER.CHECKPOINT_PERIOD", checkpoint_period]
+    with track(patience=2), suppress(KeyError):
+        trainer = Trainer(PEAKING, *opts)
+        save, trainer.checkpointer.save = trainer.checkpointer.save, dying
+        trainer.fit()
+    luckier = [10, 30, 20, 99, 28, 40, 50, 60]
+    assert attempt(luckier, *opts, patience=2).trained == trained
+    assert saved("model_final")["iteration"] == 39
+    assert Run.open("out").reason.startswith("stopped early at iteration 39")
+    assert attempt(luckier, *opts, patience=2).trained == []

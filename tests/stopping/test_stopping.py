@@ -101,7 +101,7 @@ def test_a_plain_loop_may_evaluate_after_its_checkpoint():
         ([NAN, 5, NAN, math.inf, 50], {"patience": 2}, 39, 19),
         ([NAN, NAN, 50], {"patience": 2}, 19, None),
         ([10, 5, 4], {"patience": 2}, 29, 9),
-        ([10, 5, 4, 3, 20], {"save_best": True}, 49, 50),
+        ([10, 5, 4, 3, 20], {"save_best": True}, 49, 49),
         (PEAKING, {"patience": 2, "save_best": False, "monitor": "bbox/AP50"}, 39, None),
     ],
 )
@@ -167,7 +167,7 @@ def test_with_no_periodic_evaluation_that_is_said_before_the_first_step(caplog):
     with track(patience=2):
         each_step = lambda iteration: said.append("TEST.EVAL_PERIOD" in caplog.text)  # noqa: E731
         Trainer([1, 2], "TEST.EVAL_PERIOD", 0, each_step=each_step).fit()
-    assert said == [True] * 20 and saved("model_best")["iteration"] == 20
+    assert said == [True] * 20 and saved("model_best")["iteration"] == 19
 
 
 def test_evaluations_that_give_nothing_are_named_at_the_first(caplog):

@@ -14,6 +14,7 @@ from tests.reports import scenes
 
 class _NoUploader:
     finished = has_delivered = True
+    is_moving = False
 
     def __init__(self, *arguments):
         pass

@@ -3,15 +3,16 @@
 import signal
 import sys
 import types
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import yaml
-from detectron2.engine import default_setup
+from detectron2.engine import PeriodicWriter, default_setup
 from detectron2.utils import comm
 from omegaconf import OmegaConf
 
-from d2_tracking import track
+from d2_tracking import WandbWriter, track
 from d2_tracking.recording.outcome import Outcome
 from d2_tracking.tracking.block import tracking
 from d2_tracking.tracking.request import make_request
@@ -93,11 +94,20 @@ def test_a_script_that_reads_the_sweep_itself_keeps_working(
     assert rate == cfg.SOLVER.BASE_LR
 
 
-def test_values_that_reach_no_config_are_not_passed_over_in_silence(in_process, trial, caplog):
+def test_values_that_reach_no_config_fail_the_trial_before_its_first_step(in_process, trial):
     trial({"SOLVER.BASE_LR": 0.5})
-    with unchanged_script():
-        scripts.plain_loop()
-    assert "The sweep's values were not applied" in caplog.text
+    with pytest.raises(ValueError, match="would not use: SOLVER.BASE_LR"), unchanged_script():
+        scripts.plain_loop(each_step=scripts.raising(0, KeyError("it has trained")))
+
+
+@pytest.mark.parametrize(("rate", "is_refused"), [(0.5, True), (0.001, False)])
+def test_a_writer_alone_trains_only_with_the_sweeps_values(in_process, trial, rate, is_refused):
+    trial({"SOLVER.BASE_LR": rate})
+    trainer = scripts.Trainer(scripts.config())
+    trainer.register_hooks([PeriodicWriter([WandbWriter(trainer)])])
+    with pytest.raises(ValueError, match="d2-tracking run --to wandb") if is_refused else nullcontext():
+        trainer.fit()
+    assert trainer.iter == (0 if is_refused else 40)
 
 
 def test_every_rank_gets_them(start, trial, tmp_path):
@@ -122,15 +132,17 @@ def test_only_the_agents_signal_gives_exit_code_0(trial, monkeypatch):
     assert outcomes[0].exception().code == 143
 
 
-def test_a_trial_that_resumes_another_is_warned_and_one_that_is_queued_again_is_not(
-    in_process, trial, monkeypatch, caplog
-):
-    def warnings(run_id, steps):
+def test_a_trial_resumes_its_own_checkpoint_and_no_other(in_process, trial, monkeypatch):
+    def attempt(run_id, steps):
         new_process()
         trial({"SOLVER.MAX_ITER": steps})
         monkeypatch.setenv("WANDB_RUN_ID", run_id)
         with tracking(replace(make_request("wandb", None, None, None, {}), wrapper=("-m", "d2_tracking"))):
             scripts.Trainer(scripts.config()).fit(resume=True)
-        return caplog.text.count("has resumed the W&B run first")
 
-    assert [warnings("first", 20), warnings("first", 40), warnings("second", 40)] == [0, 0, 1]
+    attempt("first", 20)
+    attempt("first", 40)
+    with pytest.raises(ValueError, match="its own output directory, or leave out --resume"):
+        attempt("second", 60)
+    (run,) = scripts.runs()
+    assert (run.status, scripts.iterations(run)) == ("completed", [19, 39])

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ...journal.finding import Directory, directory_of, labels_of, name_of, own_runs, runs_below
-from ...journal.folder import RunFolder, find_runs
+from ...journal.finding import Directory, directory_of, labels_of, name_of, own_runs, runs_meant_by
+from ...journal.folder import RunFolder
 from ...journal.overview import Overview
 from ...journal.run import Run, folder_of
 from ...journal.segment import JOB_METRICS
@@ -90,7 +90,7 @@ def _meant_by(run: Run | Directory, is_alone: bool) -> list[RunFolder]:
         if folder := folder_of(run):
             return [folder]
         raise ValueError("A run that has recorded nothing cannot be compared.")
-    everything = runs_below(run) or find_runs(run)  # The latter raises, and says why there is none.
+    everything = runs_meant_by(run)
     if is_alone:
         return everything
     own = own_runs(run)

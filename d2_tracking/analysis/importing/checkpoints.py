@@ -1,13 +1,13 @@
 """Which checkpoints an attempt has left, and at which iterations. None is ever loaded."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from ...journal.checkpoints import MOST_METRICS, is_final, overall, save_name
-from ...journal.records import is_headline
+from ...journal.checkpoints import MOST_METRICS, best_unnamed, is_final, overall, save_name
+from ...journal.records import Scalars
+from ...journal.series import Points, as_series, best, headlines_of
 from .attempts import Attempt, LoggedSave, Values, numbered_iteration
 from .growing_file import to_text
 from .history import History
@@ -83,10 +83,20 @@ def _is_tagged(path: Path) -> bool:
     return False
 
 
+def best_file(files: Sequence[SavedFile], history: History) -> SavedFile | None:
+    """Return the best-scoring of these files, unless it is offered for its name anyway."""
+    headline, _ = _headline(history)
+    by_path = {file.path: file for file in files if file.path.is_file()}
+    chosen = best_unnamed({path: file.metrics(history).get(headline, 0) for path, file in by_path.items()})
+    return by_path[chosen] if chosen else None
+
+
 def _best_iteration(history: History) -> int | None:
-    scores = {at: history.scores_at(at) for attempt in history.trainings for at in attempt.scores}
-    headline = next((name for values in scores.values() for name in values if is_headline(name)), "")
-    points = {
-        at: values[headline] for at, values in scores.items() if math.isfinite(values.get(headline, math.nan))
-    }
-    return max(points, key=points.__getitem__, default=None)
+    point = best(_headline(history)[1])
+    return point[0] if point else None
+
+
+def _headline(history: History) -> tuple[str, Points]:
+    iterations = (at for attempt in history.trainings for at in attempt.scores)
+    series = as_series(Scalars(iteration=at, values=history.scores_at(at)) for at in iterations)
+    return next(((name, series[name]) for name in headlines_of(series)), ("", []))

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import yaml
 
-from ...journal.redaction import Redactor
+from ...journal.redaction import redactor
 from ..redacted_config import RedactedConfig
 from .attempts import Setup
 from .growing_file import to_text
@@ -63,19 +63,19 @@ def parse(text: str) -> Tree:
 class Configs:
     """Reads a process's config from `config.yaml`, or from the log if a later one has overwritten that."""
 
-    def __init__(self, directory: Path, redactor: Redactor, note: Callable[[str], None]) -> None:
-        self._file, self._redactor, self._note = directory / CONFIG_FILE, redactor, note
+    def __init__(self, directory: Path, note: Callable[[str], None]) -> None:
+        self._file, self._note = directory / CONFIG_FILE, note
 
     def of(self, setup: Setup, last: Setup) -> RedactedConfig | None:
         """Return the config of the process with this set-up. `last` is that of the one that saved its own."""
-        self._redactor.arguments([str(each) for each in setup.argument("opts") or ()])  # Learns its secrets.
+        redactor.arguments([str(each) for each in setup.argument("opts") or ()])  # Learns its secrets.
         tree = self._saved() if setup is last else None
         if tree is None and setup.config:
             with suppress(ValueError):
                 tree = parse("\n".join(setup.config.lines))
         if tree is None and setup is not last and _have_one_source(setup, last) and (saved := self._saved()):
             tree = _with_other_overrides(saved, _overrides(last), _overrides(setup))
-        return None if tree is None else RedactedConfig(tree, self._redactor)
+        return None if tree is None else RedactedConfig(tree)
 
     def _saved(self) -> Tree | None:
         try:

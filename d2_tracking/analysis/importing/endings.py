@@ -3,6 +3,7 @@
 import re
 
 from ...journal.records import End, Status
+from ...journal.redaction import redact
 from ...journal.segment import JOB_LOG
 from .attempts import Attempt, Message
 from .job_files import JobFiles
@@ -20,17 +21,15 @@ def ending(attempt: Attempt, files: JobFiles) -> End | None:
     iteration = attempt.iteration if attempt.trains else None
     if status == "completed" and attempt.has_hooks:
         iteration = max(attempt.iteration, attempt.max_iteration or 0)  # As in the trainer's storage.
-    return End(
-        time=files.ended(attempt), status=status, reason=files.redactor.text(reason), iteration=iteration
-    )
+    return End(time=files.ended(attempt), status=status, reason=reason, iteration=iteration)
 
 
 def _outcome(attempt: Attempt, files: JobFiles) -> tuple[Status, str] | None:
     if errors := files.errors(attempt):
         rank, error = min(errors, key=lambda each: (bool(_EFFECT.search(_summary(each[1]))), each[1].stamp))
-        traceback = files.redactor.text("\n".join(error.lines))[-_MOST_TRACEBACK:]
+        traceback = redact("\n".join(error.lines))[-_MOST_TRACEBACK:]
         where = "" if rank == "0" else f"rank {rank}: "
-        return "failed", f"{where}{files.redactor.text(_summary(error))[:500]}\n\n{traceback}"
+        return "failed", f"{where}{redact(_summary(error))[:500]}\n\n{traceback}"
     is_silent = files.is_silent(attempt)
     if attempt.has_trained_to_the_end or not attempt.trains or _has_final_checkpoint(attempt, files):
         if not is_silent:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from ...journal import process
 from ...journal.records import ProcessId
-from ...journal.redaction import Redactor
 from ...journal.segment import JOB_LOG, JOB_METRICS, SILENCE_SECONDS
 from .attempts import Attempt, Message, Row, Setup
 from .configs import Configs
@@ -27,13 +26,12 @@ class JobFiles:
 
     def __init__(self, directory: Path, note: Callable[[str], None]) -> None:
         self.directory, self.note = directory, note
-        self.redactor = Redactor()
         self.log = LogReader(directory / JOB_LOG)
         self.metrics = MetricsReader(directory / JOB_METRICS)
         self.grew_at: float | None = None  # When a reading after the first last found more. It is monotonic.
         self._ranks: dict[str, LogReader] = {}
         self._pairing = Pairing()
-        self._configs = Configs(directory, self.redactor, note)
+        self._configs = Configs(directory, note)
         self._configured: set[Attempt] = set()
         self._calendar: Calendar | None = None
         self._size: int | None = None

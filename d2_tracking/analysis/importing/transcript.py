@@ -10,6 +10,7 @@ from ...journal.checkpoints import is_offered
 from ...journal.fingerprint import fingerprint
 from ...journal.folder import Save
 from ...journal.records import LOG_LENGTH, Checkpoint, Config, Dropped, End, Log, Origin, Record, Scalars
+from ...journal.redaction import redact
 from ...journal.segment import JOB_METRICS
 from ...journal.series import THROUGHPUT
 from . import checkpoints
@@ -48,6 +49,7 @@ class Transcript:
             attempt.start or weights_at(attempt.loaded) * (not attempt.trains),
         )
         self._lines_held = writer.log_lines if writer else 0
+        self._found: list[SavedFile] = []
         self._is_described = self._has_searched = False
 
     def update(self, end: End | None) -> None:
@@ -100,7 +102,7 @@ class Transcript:
 
     def _log_record(self, lines: list[str]) -> Log:
         """It keeps the number of lines, by which a later import knows where to go on."""
-        hidden = self._files.redactor.text("\n".join(lines)).split("\n")
+        hidden = redact("\n".join(lines)).split("\n")
         cut = [line if len(line) <= LOG_LENGTH else f"{line[:LOG_LENGTH]} ..." for line in hidden]
         text = "\n".join(cut + [""] * (len(lines) - len(cut)))
         return Log(time=self._files.time_of(self._stamp), iteration=self._printed, text=text)
@@ -149,23 +151,25 @@ class Transcript:
 
     def _checkpoints(self, writer: AttemptWriter, end: End | None) -> Iterator[Checkpoint]:
         attempt, folder = self._attempt, writer.folder
-        noted: dict[str, str] | None = None
-        for file in self._saved_files(end):
-            noted = {save.name: save.fingerprint for save in folder.saves()} if noted is None else noted
-            content = fingerprint(file.path)
-            if noted.get(file.name) != content:
+        new = list(self._saved_files(end))
+        self._found += new
+        noted = {save.name: save.fingerprint for save in folder.saves()} if new else {}
+        for file in new:
+            if noted.get(file.name) != (content := fingerprint(file.path)):
                 writer.note_saved(Save(file.name, file.time, file.iteration, fingerprint=content))
-            if is_offered(file.path, self._policy):
-                yield Checkpoint(
-                    time=file.time,
-                    iteration=file.iteration,
-                    name=file.path.stem,
-                    path=os.path.relpath(file.path.resolve(), folder.path),
-                    fingerprint=content,
-                    config=attempt.config.text if attempt.config else "",
-                    classes=next(filter(None, (list(per_class(each)) for each in attempt.results)), []),
-                    metrics=file.metrics(self.history),
-                )
+        best = checkpoints.best_file(self._found, self.history) if end and self._policy == "best" else None
+        offered = [file for file in new if is_offered(file.path, self._policy)]
+        for file in filter(None, [best, *offered]):
+            yield Checkpoint(
+                time=file.time,
+                iteration=file.iteration,
+                name=file.path.stem,
+                path=os.path.relpath(file.path.resolve(), folder.path),
+                fingerprint=fingerprint(file.path),
+                config=attempt.config.text if attempt.config else "",
+                classes=next(filter(None, (list(per_class(each)) for each in attempt.results)), []),
+                metrics=file.metrics(self.history),
+            )
 
     def _saved_files(self, end: End | None) -> Iterator[SavedFile]:
         """Yield each file once its results are known, since it is often saved before its evaluation."""

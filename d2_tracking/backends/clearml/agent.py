@@ -25,13 +25,16 @@ def wait_until_it_knows_of_the_abort(task: Task, since: float) -> None:
         time.sleep(0.5)
 
 
+def is_wiped(directory: str, cwd: str) -> bool:
+    """Return whether an agent that runs a job in `cwd` deletes this directory before its next task."""
+    # It checks a repository out below the first of these names, and saves a lone script in the second.
+    is_beside_script = Path(cwd).name == "code" and Path(directory).is_relative_to(cwd)
+    return "task_repository" in Path(directory).parts or is_beside_script
+
+
 def warn_of_wiped_output(task: Task, origin: Origin, output_dir: str) -> None:
-    # The agent checks a repository out under the first of these names, and saves a lone script in the second.
-    folder = Path(origin.root or origin.cwd)
-    if (folder.parent.name == "task_repository" or folder.name == "code") and Path(output_dir).is_relative_to(
-        folder
-    ):
+    if is_wiped(output_dir, origin.cwd):
         task.notify(
-            f"the agent deletes {output_dir}, with its checkpoints and journal, before its next task. "
-            "To keep them, give the output directory as an absolute path elsewhere"
+            f"the agent deletes {output_dir} before its next task. The run is kept elsewhere. To keep the "
+            "checkpoints that are not uploaded, give the output directory as an absolute path"
         )

@@ -17,7 +17,9 @@ from ...journal.records import (
     Scalars,
     Start,
     Status,
+    Text,
 )
+from ...journal.series import as_series, finite
 from ..base import Backend, Target
 from . import agent, description, script
 from .api import Api
@@ -29,7 +31,7 @@ from .task import Task
 
 _REMEMBERED = (
     *("training_segment", "max_iteration", "progress", "highest_iteration"),
-    *("environment", "split_charts", "written"),
+    *("environment", "split_charts", "written", "folder"),
 )
 
 
@@ -59,7 +61,9 @@ class ClearMLBackend(Backend):
         records = [entry.record for entry in entries]
         if not self._task.settings.sends_console:
             records = [record for record in records if not isinstance(record, Log)]
-        events, left_out = to_events(records, self._charts)
+        if self._task.settings.is_console_captured:  # It has shown each finding already.
+            records = [record for record in records if not (isinstance(record, Text) and record.finding)]
+        events, left_out = to_events([*records, *self._later_points(entries)], self._charts)
         for entry in entries:
             self._follow_progress(entry)
         self._task.add_events(events)
@@ -86,6 +90,26 @@ class ClearMLBackend(Backend):
 
     def poll(self) -> bool:
         return self._status.poll()
+
+    def _later_points(self, entries: Sequence[Entry]) -> list[Scalars]:
+        """Return the last points of the series to which an evaluation of an older checkpoint adds.
+
+        They go again, since ClearML takes the point that has arrived last for a series' last value.
+        """
+        folder = RunFolder(self.target.directory)
+        evaluations = {each.number for each in folder.segments() if each.start.role == "evaluation"}
+        evaluated = {
+            name: entry.record.iteration
+            for entry in entries
+            if isinstance(entry.record, Scalars) and entry.segment in evaluations
+            for name in entry.record.values
+        }
+        if not evaluated:
+            return []
+        series = as_series(folder.events(Scalars), evaluated.keys())
+        last = {name: point for name, points in series.items() for point in finite(points)[-1:]}
+        later = ((name, at, value) for name, (at, value) in last.items() if at > evaluated[name])
+        return [Scalars(iteration=at, values={name: value}) for name, at, value in later]
 
     def _follow_progress(self, entry: Entry) -> None:
         record, memory = entry.record, self.target.memory

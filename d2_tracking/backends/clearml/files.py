@@ -23,7 +23,6 @@ class Files:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._storage = Storage(task.api)
-        self._folder: str | None = None
 
     def add_image(self, image: Image, file: Path) -> None:
         # The server keys an image by its file too, so only the same name replaces an earlier attempt.
@@ -96,21 +95,28 @@ class Files:
         self._task.call("tasks.edit", force=True, models=models | {"output": [*others, item]})
 
     def _task_folder(self) -> str:
-        if self._folder is None:
-            # From the journal, not the server, so that renaming the task in the UI moves nothing.
-            target = self._task.target
-            self._folder = f"{names.file_name(target.project or DEFAULT_PROJECT)}/{target.id}"
-        return self._folder
+        memory = self._task.target.memory
+        if memory["folder"] is None:
+            # Remembered, so that moving the task in the UI moves no file.
+            memory["folder"] = f"{names.file_name(self._project_name())}/{self._task.target.id}"
+        return str(memory["folder"])
+
+    def _project_name(self) -> str:
+        """Return the task's project. Only the server knows that of a task which we did not make."""
+        if not (self._task.target.adopted or self._task.settings.is_clone):
+            return self._task.target.project or DEFAULT_PROJECT
+        return self._of_project(self._task.state(), "name") or DEFAULT_PROJECT
+
+    def _of_project(self, state: Json, field: str) -> str:
+        query = {"id": [state.get("project")], "only_fields": ["id", field], "search_hidden": True}
+        found = self._task.api.call("projects.get_all", **query)["projects"] if state.get("project") else []
+        return str(found[0].get(field) or "") if found else ""
 
     def _destination(self, state: Json) -> str:
         """Return where models go, by the SDK's order of precedence."""
         if own := state.get("output", {}).get("destination"):
             return str(own)
-        field, projects = "default_output_destination", []
-        if project := state.get("project"):
-            query = {"id": [project], "only_fields": ["id", field], "search_hidden": True}
-            projects = self._task.api.call("projects.get_all", **query)["projects"]
-        of_project = projects[0].get(field) if projects else None
+        of_project = self._of_project(state, "default_output_destination")
         return str(of_project or self._task.settings.default_output_uri() or self._storage.file_server())
 
 

@@ -58,7 +58,7 @@ class Parameters:
         return sorted(
             key
             for key, text in self.edits.items()
-            if not (rescaled and key in SCALED) and not (key in config and _means(text, config[key]))
+            if not (rescaled and key in SCALED) and not (key in config and means(text, config[key]))
         )
 
 
@@ -67,7 +67,8 @@ def _edited(section: Mapping[str, Json]) -> dict[str, str]:
     return {item["name"]: text for item, text in texts if item.get("description") != as_recorded(text)}
 
 
-def _means(text: str, value: Any) -> bool:
+def means(text: str, value: Any) -> bool:
+    """Return whether a parameter's text stands for this value of a config."""
     with suppress(ValueError):
         return text == to_text(value) or _listed(from_text(text, value, strict=False)) == _listed(value)
     return False

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...journal.records import Origin, Start
-from ...journal.redaction import REDACTED, Redactor
+from ...journal.redaction import REDACTED, redactor
 from . import packages, privacy
 from .api import Json
 from .settings import Settings
@@ -97,7 +97,7 @@ def _as_configured(origin: Origin, settings: Settings) -> Origin:
     """Apply what the user has said about the code, with the meaning that it has for the SDK."""
     if settings.recorded("standalone") and origin.root:
         text = Path(origin.script).read_text("utf-8", "replace") if os.path.isfile(origin.script) else ""
-        text = "" if Redactor().finds_secret_in(text) else text
+        text = "" if redactor.finds_secret_in(text) else text
         origin = replace(origin, root="", repository="", branch="", commit="", diff=text)
     elif repository := settings.recorded("CLEARML_VCS_REPO_URL"):
         given_root = settings.recorded("CLEARML_VCS_ROOT")

@@ -57,8 +57,11 @@ class Settings:
     @property
     def sends_console(self) -> bool:
         """Whether the log is ours to send. Beside an agent or the SDK's capture it would show twice."""
-        is_taken = self.has_agent or self.recorded("console_captured")
-        return not is_taken and self.allows(privacy.CONSOLE)
+        return not self.is_console_captured and self.allows(privacy.CONSOLE)
+
+    @property
+    def is_console_captured(self) -> bool:
+        return bool(self.has_agent or self.recorded("console_captured"))
 
     def allows(self, key: str) -> bool:
         """Return whether neither the job's clearml.conf nor this process's has switched a setting off."""

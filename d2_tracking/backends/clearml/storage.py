@@ -1,7 +1,9 @@
 """Moving files to and from ClearML's file server, and the stores that the SDK has drivers for."""
 
+import io
 import logging
 import mimetypes
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,24 @@ from .api import TIMEOUT, Api, root_cause
 _CURE = "Check the file server, and files_server in clearml.conf or CLEARML_FILES_HOST"
 _ANOTHER_SERVER = "List other ClearML file servers under sdk.storage.http.legacy_fileservers in clearml.conf"
 _CHUNK = 1 << 20
+
+
+class _UnchangedFile(io.FileIO):
+    """A file whose reads raise once it has been written to, so that no mix of two saves is sent."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._opened = self._version()
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = super().read(size)
+        if self._version() != self._opened:
+            raise Refused("checkpoint rewritten during its upload")
+        return data
+
+    def _version(self) -> tuple[int, int]:
+        status = os.fstat(self.fileno())
+        return status.st_size, status.st_mtime_ns
 
 
 class Storage:
@@ -85,7 +105,7 @@ class Storage:
         url = server or destination  # ClearML's file server takes uploads at its root only.
         path = f"{destination}/{key}"[len(url) :]
         headers = self._api.session.add_auth_headers({}) if server else {}
-        with self._http() as http, file.open("rb") as content:
+        with self._http() as http, _UnchangedFile(file) as content:
             body = MultipartEncoder({path: (path, content, mimetypes.guess_type(key)[0])})
             try:
                 reply = http.post(

@@ -12,11 +12,12 @@ from typing import Any
 import PIL.Image
 from mlflow import MlflowClient
 
-from ...journal.records import Artifact, Checkpoint, Table, Text
+from ...journal.records import Artifact, Checkpoint, Confusion, Histogram, PrecisionRecall, Table, Text
 from .. import display
 from ..base import Refused
 from . import names
 from .batches import LONGEST_TAG
+from .documents import as_table
 from .errors import translated
 from .outbox import Document
 
@@ -43,10 +44,10 @@ class Artifacts:
             rows = [[_plain(cell) for cell in row] for row in shown.rows]
             self._put(path, json.dumps({"columns": shown.columns, "data": rows}).encode())
             self._list_table(path)
+        elif png := _picture(document):
+            self.image(path, png)
         else:
-            from ..pictures import draw
-
-            self.image(path, draw(document))
+            self.document(*as_table(document))
 
     def image(self, stem: str, png: bytes) -> None:
         small = BytesIO()
@@ -117,6 +118,15 @@ class Artifacts:
                 if len(json.dumps(listed)) > LONGEST_TAG - 1000:
                     listed.remove(item)
             self._client.set_tag(self._run_id, _TABLES_TAG, json.dumps(listed), synchronous=True)
+
+
+def _picture(chart: Confusion | Histogram | PrecisionRecall) -> bytes | None:
+    """Return a chart as a PNG, or None without matplotlib, which mlflow-skinny does not bring."""
+    try:
+        from ..pictures import draw
+    except ImportError:
+        return None
+    return draw(chart)
 
 
 def _is_ours(path: str) -> bool:

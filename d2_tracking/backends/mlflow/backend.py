@@ -8,7 +8,7 @@ from mlflow.entities import RunTag
 from ...journal.folder import RunFolder
 from ...journal.records import Artifact, Checkpoint, Config, Entry, Image, Origin, Status
 from .. import display
-from ..base import Backend, Target
+from ..base import Backend, Refused, Target
 from . import batches, location, names, preferences, runs
 from .artifacts import Artifacts
 from .documents import documents, image_path
@@ -48,9 +48,7 @@ class MLflowBackend(Backend):
                 self._client.log_batch(self._id, metrics=metrics, synchronous=True)
             for entry in entries:
                 if isinstance(entry.record, Config):
-                    existing = self._client.get_run(self._id).data.params
-                    for some in batches.split(batches.parameters(entry.record, entry.segment, existing), 100):
-                        self._client.log_batch(self._id, params=some, synchronous=True)
+                    self._log_parameters(entry.record, entry.segment)
                 elif isinstance(entry.record, Origin):
                     self._describe(entry.record)
         for path, document in documents(entries, self.target, self._scratch):
@@ -94,6 +92,16 @@ class MLflowBackend(Backend):
         if self._outbox:
             self._outbox.close()
             self._outbox = None
+
+    def _log_parameters(self, config: Config, segment: int) -> None:
+        """Those that are refused, as beyond a quota, are counted. They are still in the config's file."""
+        existing = self._client.get_run(self._id).data.params
+        for some in batches.split(batches.parameters(config, segment, existing), 100):
+            try:
+                with translated(self._uri, refusable=True):
+                    self._client.log_batch(self._id, params=some, synchronous=True)
+            except Refused as refusal:
+                self.target.refuse(str(refusal), len(some))
 
     def _describe(self, origin: Origin) -> None:
         existing, environment = self._client.get_run(self._id).data.tags, batches.environment_tags(origin)

@@ -5,6 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 from ...journal.records import (
+    Cell,
     Config,
     Confusion,
     End,
@@ -53,7 +54,7 @@ def documents(entries: Sequence[Entry], target: Target, scratch: Path) -> Iterat
         elif isinstance(record, Histogram | PrecisionRecall | Confusion):
             yield image_path(record), record
             if isinstance(record, Confusion):
-                yield _table(_cells(record))
+                yield as_table(record)
     logs = (entry for entry in entries if _log_text(entry) is not None)
     for segment, group in groupby(logs, lambda entry: entry.segment):
         yield from _log_parts(segment, list(group), target, scratch)
@@ -79,15 +80,27 @@ def _table(table: Table) -> tuple[str, Document]:
     return f"tables/{names.path(table.name)}/{table.iteration:07d}.json", table
 
 
-def _cells(matrix: Confusion) -> Table:
-    """The picture has room for a few classes; this has them all."""
-    cells = [(n, true, found) for true, row in enumerate(matrix.counts) for found, n in enumerate(row) if n]
-    return Table(
-        iteration=matrix.iteration,
-        name=matrix.name,
-        columns=["true", "predicted", "count"],
-        rows=[[matrix.labels[true], matrix.labels[found], n] for n, true, found in sorted(cells)[::-1]],
-    )
+def as_table(chart: Confusion | Histogram | PrecisionRecall) -> tuple[str, Document]:
+    """Return a chart's numbers, with their path. The picture of a matrix has room for only a few classes."""
+    rows: list[list[Cell]]
+    if isinstance(chart, Confusion):
+        cells = [
+            (n, true, found) for true, row in enumerate(chart.counts) for found, n in enumerate(row) if n
+        ]
+        columns = ["true", "predicted", "count"]
+        rows = [[chart.labels[true], chart.labels[found], n] for n, true, found in sorted(cells)[::-1]]
+    elif isinstance(chart, Histogram):
+        columns = ["up to", "count"]
+        rows = [[edge, count] for edge, count in zip(chart.edges, chart.counts, strict=True)]
+    else:
+        columns = ["class", "threshold", "precision", "recall"]
+        rows = [
+            [curve["label"], threshold, tp / (tp + fp), tp / curve["positives"]]
+            for curve in chart.curves
+            for threshold, tp, fp in zip(curve["thresholds"], curve["tp"], curve["fp"], strict=True)
+            if tp + fp and curve["positives"]
+        ]
+    return _table(Table(iteration=chart.iteration, name=chart.name, columns=columns, rows=rows))
 
 
 def _log_parts(

@@ -6,11 +6,13 @@ from contextlib import contextmanager
 
 from mlflow.exceptions import MlflowException
 
+from ...journal.redaction import redact
 from ..base import Gone, Refused, Unavailable
 from ..display import shortened
 from .location import public
 
 _DELETED = re.compile(r"run \S+ must be in (the )?'active'|Run (with id=)?\S+ not found")
+_QUOTA = re.compile(r"quota|\blimit\b|maximum number", re.IGNORECASE)
 _NO_ANSWER = re.compile(r"Connection refused|Connection aborted|Failed to resolve|timed out|No route to host")
 
 
@@ -21,7 +23,7 @@ def translated(uri: str, refusable: bool = False, store: str = "") -> Iterator[N
         yield
     except (MlflowException, OSError) as error:  # Artifact uploads raise requests' own, which are OSErrors.
         # Messages quote the URL, password included.
-        text = re.sub(r"://[^/\s]*@", "://", " ".join(str(error).split()))
+        text = redact(re.sub(r"://[^/\s]*@", "://", " ".join(str(error).split())))
         status, where = _status(error), store + public(uri)
         if _DELETED.search(text):
             raise Gone(f"the run was deleted from {public(uri)}") from None
@@ -30,7 +32,9 @@ def translated(uri: str, refusable: bool = False, store: str = "") -> Iterator[N
                 f"{where} rejected the credentials (HTTP {status}: {text[-150:]}). Check "
                 "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
             ) from None
-        is_invalid = getattr(error, "error_code", "") == "INVALID_PARAMETER_VALUE"
+        code = getattr(error, "error_code", "")
+        # Databricks gives a run's full quota this code, and MLflow's own server its database's errors.
+        is_invalid = code == "INVALID_PARAMETER_VALUE" or (code == "BAD_REQUEST" and _QUOTA.search(text))
         if refusable and (is_invalid or status == 413):
             raise Refused("too large for the server (HTTP 413)" if status == 413 else text) from None
         if cause := _NO_ANSWER.search(text):

@@ -3,7 +3,6 @@
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -98,11 +97,11 @@ class TensorBoardBackend(Backend):
     def _picture(self, record: r.Confusion) -> Iterator[Any]:
         """TensorBoard's tables have no colours."""
         try:
-            if find_spec("matplotlib") is None:  # detectron2 brings it, but `sync` runs without.
-                raise Refused("picture of a confusion matrix, which needs matplotlib")
             from ..pictures import draw
 
             png = draw(record)
+        except ImportError:  # detectron2 brings it, but `sync` runs without.
+            self.target.refuse("picture of a confusion matrix, which needs matplotlib", 1)
         except Refused as refusal:
             self.target.refuse(str(refusal), 1)
         else:

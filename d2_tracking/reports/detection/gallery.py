@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...journal.redaction import redact
 from ...recording.image_store import Picture
 from ..report import PICTURES, spread
 from .drawing import Figure, Side, compare
@@ -62,7 +63,9 @@ class Gallery:
     def _drawing(self, image: int, title: str, truth: list[Figure], right: Side) -> Callable[[], Picture]:
         key = self.lead.images[image]
         path = self.files.path(key)
-        return partial(compare, path, self.files.size(key), Side(title, PurePath(path).name, truth), right)
+        return partial(
+            compare, path, self.files.size(key), Side(title, PurePath(redact(path)).name, truth), right
+        )
 
     def _figures(self, side: str, image: int, is_shown: Any, is_marked: Callable[[int], Any]) -> list[Figure]:
         shapes = getattr(self.lead, side)

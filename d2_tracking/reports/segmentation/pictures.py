@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
+from ...journal.redaction import redact
 from ...recording.image_store import Picture
 from ...recording.pens import MISTAKE, Colour, font
 from ...recording.segment_writer import SegmentWriter
@@ -98,7 +99,7 @@ def _draw(sample: Sample, classes: Classes, wrong: float) -> Picture:
     errors[(maps.truth != maps.predicted)[grid]] = MISTAKE
     errors[maps.truth[grid] == count] = _NO_CLASS
     panels = [
-        Panel("Image", PurePath(sample.file).name, photo),
+        Panel("Image", PurePath(redact(sample.file)).name, photo),
         Panel("Ground truth", "black: no label", painted(maps.truth, maps.true_segments)),
         Panel("Prediction", "", painted(maps.predicted, maps.predicted_segments)),
         Panel(f"Errors: {wrong:.1%} of the labelled pixels", key, Image.fromarray(errors)),
