@@ -6,7 +6,7 @@ RUN := PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONNOUSERSITE=1
 # More workers than the two cores that this is sized for, since many tests wait for a server or a signal.
 PYTEST := $(RUN) $(BIN)/python -m pytest --dist loadgroup
 
-.PHONY: env old-env demo test test-slow lint bench
+.PHONY: env old-env demo test test-slow test-gpu lint bench
 
 env:
 	@python3 tools/make_env.py
@@ -18,10 +18,13 @@ demo: env
 	$(RUN) $(BIN)/python projects/Quickstart/train.py
 
 test: env
-	$(PYTEST) -n 3 -m "not slow"
+	$(PYTEST) -n 3 -m "not slow and not gpu"
 
 test-slow: env old-env
 	$(PYTEST) -n 4 -m slow
+
+test-gpu: env
+	$(PYTEST) -n 3 -m gpu tests/gpu
 
 lint: env
 	$(BIN)/ruff check
