@@ -29,8 +29,7 @@ def worker_signal(frames: list[FrameType]) -> int | None:
 
     A dying worker's connections break before torch learns of its death, so this waits a moment for that.
     """
-    iterator = next((each.f_locals["self"] for each in frames if each.f_code.co_name == "_next_data"), None)
-    workers = getattr(iterator, "_workers", ())
+    workers = getattr(_loader_iterator(frames), "_workers", ())
     deadline = time.monotonic() + _DYING_SECONDS
     while workers and all(each.is_alive() for each in workers) and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -56,7 +55,7 @@ def records_of_failed_task(frames: list[FrameType]) -> list[dict[str, str]]:
 
     That is possible for detectron2's training loaders, whose samplers have a seed of their own.
     """
-    iterator = next((each.f_locals["self"] for each in frames if each.f_code.co_name == "_next_data"), None)
+    iterator = _loader_iterator(frames)
     dataset = getattr(iterator, "_dataset", None)
     if type(dataset) is not ToIterableDataset or not getattr(iterator, "_in_order", True):
         return []
@@ -78,6 +77,10 @@ def records_of_failed_task(frames: list[FrameType]) -> list[dict[str, str]]:
 def names_in(record: Any) -> dict[str, str]:
     keys = ("file_name", "image_id") if isinstance(record, Mapping) else ()
     return {key: str(record[key]) for key in keys if key in record}
+
+
+def _loader_iterator(frames: list[FrameType]) -> Any:
+    return next((each.f_locals["self"] for each in frames if each.f_code.co_name == "_next_data"), None)
 
 
 def _size(iterator: Any) -> int:

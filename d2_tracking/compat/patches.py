@@ -36,7 +36,7 @@ def wrapped(owner: Any, name: str, around: Around) -> Iterator[None]:
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        for call in switch:
+        for call in switch:  # Tests and reads in one step, since another thread may clear it.
             return call(original, *args, **kwargs)
         return original(*args, **kwargs)
 

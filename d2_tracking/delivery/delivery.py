@@ -108,7 +108,7 @@ class Delivery:
 
     def publish_movement(self) -> None:
         """If anything has been delivered since the last call, tell those who wait for this delivery."""
-        transfers = [each for each in list(self.transfers.values()) if each.is_moving()]
+        transfers = self._moving_transfers()
         if transfers or self._has_moved:
             self._has_moved = False
             self.progress.moves += 1
@@ -149,8 +149,11 @@ class Delivery:
 
     def _is_completing(self) -> bool:
         """Return whether "completed" would come before a model that is on its way and will be waited for."""
-        is_moving = any(transfer.is_moving() for transfer in list(self.transfers.values()))
+        is_moving = bool(self._moving_transfers())
         return self.has_no_limit and is_moving and self.folder.standing().status == "completed"
+
+    def _moving_transfers(self) -> list[Transfer]:
+        return [transfer for transfer in list(self.transfers.values()) if transfer.is_moving()]
 
     def _files_are_sent(self) -> bool:
         return not any(bytes_short(lane.sent, self.points.sent) for lane in self.files)
@@ -214,7 +217,8 @@ class Delivery:
             refused[why] = refused.get(why, 0) + count
 
     def _answered(self) -> None:
-        self.answered_at, self._has_moved = time.monotonic(), True
+        self.answered_at = time.monotonic()
+        self._has_moved = True
 
     def _make_target(self, in_process: bool) -> Target:
         settings = self.folder.trackers().get(self.tracker, {})

@@ -82,7 +82,8 @@ class Failure:
             return False
         testimony = self.testimony
         # A forward pass may fail on the weights that the step before has spoilt.
-        first = (self._last.iteration if self._last else 0) - self._in_forward
+        last = self._last.iteration if self._last else 0
+        first = last - 1 if self._in_forward else last
         is_seen = any(
             not are_finite(step["losses"]) for step in testimony["steps"] if step["iteration"] >= first
         )
@@ -204,7 +205,8 @@ class Failure:
             cause = f"It is not known which of the step's {len(suspects)} batches has caused it."
         else:
             cause = "The batch shows no flaw, so the fault may be the model's."
-        is_known, place = has_flaws(step) or not suspects[1:], batches.index(step)
+        is_known = has_flaws(step) or len(suspects) == 1
+        place = batches.index(step)
         return Verdict(
             "bad_sample",
             self._rank,

@@ -130,7 +130,8 @@ class Inquiry:
                 batch = next((each for each in self._batches.kept if id(each) == request["key"]), None)
                 return self._exhibit(batch, bool(failure and failure.may_use_device)) if batch else None
             if request["for"] == "picture":
-                return self._add_picture(request["iteration"], request["note"], request.get("picture"))
+                self._add_picture(request["iteration"], request["note"], request.get("picture"))
+                return None
             return self._report(Finding(**request["finding"]))
         return None
 
@@ -163,12 +164,12 @@ class Inquiry:
         call_within(_OWN_SECONDS, lambda: self._write_down(finding.text, AS_FINDING))
         return self._reported
 
-    def _add_picture(self, iteration: int, note: str, picture: str | None) -> bool:
+    def _add_picture(self, iteration: int, note: str, picture: str | None) -> None:
         """Follow the report with where the batch is saved, and with its picture, which is in base64."""
         png = base64.b64decode(picture or "")
         if png:
             self._outlet.add_picture(iteration, Image.open(io.BytesIO(png)).copy())
-        return call_within(_OWN_SECONDS, lambda: self._write_down(note, png=png)).done()
+        call_within(_OWN_SECONDS, lambda: self._write_down(note, png=png))
 
     def _write_down(self, text: str, extra: dict[str, bool] | None = None, png: bytes = b"") -> None:
         logger.error("%s", text, extra=extra)

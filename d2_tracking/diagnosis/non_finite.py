@@ -47,7 +47,8 @@ def judge(own: Testimony, others: Sequence[Testimony], ranks: int) -> Verdict:
     everyone = sorted([own, *others], key=lambda each: each["rank"])
     raised_at = min(each["raised_at"] for each in everyone if each["raised_at"] is not None)
     before = (step for each in everyone for step in each["steps"] if step["iteration"] == raised_at - 1)
-    onset = raised_at - any(not are_finite(step["losses"]) for step in before)
+    was_finite = all(are_finite(step["losses"]) for step in before)
+    onset = raised_at if was_finite else raised_at - 1
     raisers = [each for each in everyone if each["raised_at"] == onset]
     witnesses = _witnesses(everyone, raisers, onset)
     affected = [each for each in witnesses if each.is_affected]

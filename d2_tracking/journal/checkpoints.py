@@ -32,7 +32,7 @@ def set_aside_path(file: Path, run_id: str) -> Path:
     return file.with_stem(f"{file.stem}-{run_id}")
 
 
-def best_unnamed(scores: Mapping[Path, float]) -> Path | None:
+def extra_best(scores: Mapping[Path, float]) -> Path | None:
     """Return the checkpoint with the highest score, unless `is_offered` gives the trackers a best one anyway.
 
     `scores` has 0 for a file without one. A tie goes to the final checkpoint, and else to the first.
@@ -44,11 +44,11 @@ def best_unnamed(scores: Mapping[Path, float]) -> Path | None:
 
 
 def best_to_offer(folder: RunFolder) -> dict[str, Any] | None:
-    """Return the `best_unnamed` of a run's `existing_checkpoints` by its headline, if it has no record."""
+    """Return the `extra_best` of a run's `existing_checkpoints` by its headline, if it has no record."""
     run = Overview(folder)
     headline = next(iter(run.headlines), "")
     existing = {Path(each["path"]): each for each in existing_checkpoints(run)}
-    best = best_unnamed({file: each["metrics"].get(headline, 0) for file, each in existing.items()})
+    best = extra_best({file: each["metrics"].get(headline, 0) for file, each in existing.items()})
     if best is None or fingerprint(best) in {each.fingerprint for each in run.records(Checkpoint)}:
         return None
     return existing[best]

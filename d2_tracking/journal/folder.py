@@ -231,7 +231,10 @@ def runs_in(journal: Path, output_dir: str | None = None) -> list[RunFolder]:
     """Oldest first. Several output directories may share a journal directory; `output_dir` picks one's."""
     names = sorted(os.listdir(journal)) if journal.is_dir() else []
     folders = _readable([journal / name for name in names if _RUN_ID.fullmatch(name)])
-    return [folder for folder in folders if output_dir is None or redact(output_dir) == folder.output_dir()]
+    if output_dir is None:
+        return folders
+    recorded = redact(output_dir)
+    return [folder for folder in folders if folder.output_dir() == recorded]
 
 
 def _readable(paths: list[Path]) -> list[RunFolder]:

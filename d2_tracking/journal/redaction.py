@@ -94,7 +94,7 @@ class Redactor:
         """One that is known, has a well-known shape, or is a literal assigned to a telling name."""
         self.read_process()
         self.text(code)
-        return self.known(code) != code or any(
+        return self._without_known(code) != code or any(
             len(value) >= _SHORTEST and _is_set(value) and is_secret_anywhere(name, value)
             for name, value in _LITERAL.findall(code)
         )
@@ -130,7 +130,7 @@ class Redactor:
                 result.append(self.text(argument))
             previous = argument
             flag = argument if _FLAG.fullmatch(argument) else flag
-        return [self.known(argument) for argument in result]
+        return [self._without_known(argument) for argument in result]
 
     def text(self, text: str) -> str:
         """Hide what has a secret's shape, stands beside a secret's name, or has been met as a secret."""
@@ -139,9 +139,9 @@ class Redactor:
         for secret in self._longest_first():
             if " " in secret:  # Beside its name, only the first word would go.
                 text = text.replace(secret, REDACTED)
-        return self.known(_without_named_secrets(text))
+        return self._without_known(_without_named_secrets(text))
 
-    def known(self, text: str) -> str:
+    def _without_known(self, text: str) -> str:
         """Hide only the secrets met so far."""
         for secret in self._longest_first():
             if secret in text and _ORDINARY.fullmatch(secret):

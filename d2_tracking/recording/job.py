@@ -59,7 +59,8 @@ class Job:
         self.is_waiting = False  # Whether a run has ended, and its delivery is awaited.
         self.lock = threading.RLock()
         self.console = Console()  # Keeps the log for the next run while none is open.
-        self._checkpoint_notes, self._trial_checks = CheckpointNotes(self), TrialChecks(self)
+        self._checkpoint_notes = CheckpointNotes(self)
+        self._trial_checks = TrialChecks(self)
         self._late_uploads = LateUploads()
         self._cause: Outcome | None = None
         self._deadline: float | None = None
@@ -375,7 +376,7 @@ class Job:
             segment.await_delivery()
             is_stopped = self._cause is not None and self._cause.stops_process
             if run.options.drain_seconds is None and not is_stopped:
-                run.is_behind = not self._late_uploads.see_through(segment, may_wait=deadline is None)
+                run.is_behind = not self._late_uploads.wait_or_defer(segment, may_wait=deadline is None)
             else:
                 run.is_behind = not segment.end_delivery()
         finally:

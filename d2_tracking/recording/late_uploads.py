@@ -15,7 +15,7 @@ class LateUploads:
     def __init__(self) -> None:
         self._segments: list[SegmentWriter] = []
 
-    def see_through(self, segment: SegmentWriter, may_wait: bool) -> bool:
+    def wait_or_defer(self, segment: SegmentWriter, may_wait: bool) -> bool:
         """Let a closed segment's delivery go on while it moves. Return False if it has been given up."""
         if may_wait and comm.get_world_size() == 1:
             segment.finish_delivery()

@@ -73,7 +73,7 @@ class Judge:
         Raises MissingSeries if none ever has, unless it `may_wait` for a hook that has not had its turn yet.
         """
         history, wanted = self._history, self._options.monitor
-        if not wanted and is_headline(history.monitor or "") and self._has_livelier_headline(values):
+        if not wanted and is_headline(history.monitor or "") and self._is_stuck_while_another_scores(values):
             history.monitor = None
         if history.monitor is None:
             self._given |= dict.fromkeys(values)
@@ -94,7 +94,7 @@ class Judge:
             )
         return values.get(history.monitor or "", math.nan if _is_blank(values) else None)
 
-    def _has_livelier_headline(self, values: Values) -> bool:
+    def _is_stuck_while_another_scores(self, values: Values) -> bool:
         """Return whether the monitored score is stuck at 0 or NaN, while another headline has a value."""
         own = [*(score.value for score in self._history.scores), values.get(str(self.series), 0)]
         return is_stuck(own) and not is_stuck(values[name] for name in filter(is_headline, values))

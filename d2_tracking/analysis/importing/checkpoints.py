@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from ...journal.checkpoints import MOST_METRICS, best_unnamed, is_final, overall, save_name
+from ...journal.checkpoints import MOST_METRICS, extra_best, is_final, overall, save_name
 from ...journal.records import Scalars
 from ...journal.series import Points, as_series, best, headlines_of
 from .attempts import Attempt, LoggedSave, Values, numbered_iteration
@@ -87,7 +87,7 @@ def best_file(files: Sequence[SavedFile], history: History) -> SavedFile | None:
     """Return the best-scoring of these files, unless it is offered for its name anyway."""
     headline, _ = _headline(history)
     by_path = {file.path: file for file in files if file.path.is_file()}
-    chosen = best_unnamed({path: file.metrics(history).get(headline, 0) for path, file in by_path.items()})
+    chosen = extra_best({path: file.metrics(history).get(headline, 0) for path, file in by_path.items()})
     return by_path[chosen] if chosen else None
 
 

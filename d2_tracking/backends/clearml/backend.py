@@ -40,6 +40,7 @@ class ClearMLBackend(Backend):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
+        self._folder = RunFolder(target.directory)
         self._task = Task(Api(), target)
         self._status = TaskStatus(self._task)
         self._files = Files(self._task)
@@ -96,8 +97,7 @@ class ClearMLBackend(Backend):
 
         They go again, since ClearML takes the point that has arrived last for a series' last value.
         """
-        folder = RunFolder(self.target.directory)
-        evaluations = {each.number for each in folder.segments() if each.start.role == "evaluation"}
+        evaluations = {each.number for each in self._folder.segments() if each.start.role == "evaluation"}
         evaluated = {
             name: entry.record.iteration
             for entry in entries
@@ -106,7 +106,7 @@ class ClearMLBackend(Backend):
         }
         if not evaluated:
             return []
-        series = as_series(folder.events(Scalars), evaluated.keys())
+        series = as_series(self._folder.events(Scalars), evaluated.keys())
         last = {name: point for name, points in series.items() for point in finite(points)[-1:]}
         later = ((name, at, value) for name, (at, value) in last.items() if at > evaluated[name])
         return [Scalars(iteration=at, values={name: value}) for name, at, value in later]
@@ -130,7 +130,7 @@ class ClearMLBackend(Backend):
         # The task describes its latest training. An evaluation of one of its checkpoints leaves that alone.
         if self.target.memory["training_segment"] not in (None, segment):
             return
-        task, starts = self._task, {s.number: s.start for s in RunFolder(self.target.directory).segments()}
+        task, starts = self._task, {s.number: s.start for s in self._folder.segments()}
         # A clone that resumes is sent the earlier attempts too, which knew nothing of its edits.
         if task.settings.is_clone and any(n > segment and s.role == "training" for n, s in starts.items()):
             return
