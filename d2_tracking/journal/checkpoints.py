@@ -22,9 +22,13 @@ def is_final(file: PurePath) -> bool:
     return file.stem.endswith("_final")
 
 
+def is_named_best(file: PurePath) -> bool:
+    return "best" in file.stem
+
+
 def is_offered(file: Path, policy: str) -> bool:
     """Return whether the option `checkpoints` asks for this file to be uploaded."""
-    return policy == "all" or (policy == "best" and ("best" in file.stem or is_final(file)))
+    return policy == "all" or (policy == "best" and (is_named_best(file) or is_final(file)))
 
 
 def set_aside_path(file: Path, run_id: str) -> Path:
@@ -37,7 +41,7 @@ def extra_best(scores: Mapping[Path, float]) -> Path | None:
 
     `scores` has 0 for a file without one. A tie goes to the final checkpoint, and else to the first.
     """
-    if any("best" in file.stem for file in scores):
+    if any(is_named_best(file) for file in scores):
         return None
     best = max(filter(scores.get, scores), key=lambda file: (scores[file], is_final(file)), default=None)
     return None if best is None or is_final(best) else best

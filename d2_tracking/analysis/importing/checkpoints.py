@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from ...journal.checkpoints import MOST_METRICS, extra_best, is_final, overall, save_name
+from ...journal.checkpoints import MOST_METRICS, extra_best, is_final, is_named_best, overall, save_name
 from ...journal.records import Scalars
 from ...journal.series import Points, as_series, best, headlines_of
 from .attempts import Attempt, LoggedSave, Values, numbered_iteration
@@ -61,7 +61,7 @@ def unlogged_files(
         iteration = numbered_iteration(path.name)
         if is_final(path) and is_complete:
             iteration = attempt.max_iteration - 1 if attempt.max_iteration else attempt.iteration
-        elif iteration is None and "best" in path.stem:
+        elif iteration is None and is_named_best(path):
             iteration = _best_iteration(history)
         if iteration is not None and iteration <= attempt.iteration and path.is_file():
             yield SavedFile(path, path.name, iteration, files.ended(attempt))

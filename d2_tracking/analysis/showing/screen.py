@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.text import Text
 
 from ...backends.display import reason_line, shortened
+from ...journal.checkpoints import is_named_best
 from ...journal.overview import Overview
 from ...journal.series import Points
 from .. import output
@@ -97,9 +99,8 @@ def _findings(facts: dict[str, Any], width: int) -> Iterator[Text]:
 
 def _checkpoints(facts: dict[str, Any]) -> Iterator[Text]:
     everything = facts["checkpoints"]
-    shown = sorted(everything, key=lambda each: ("best" in each["name"], each["iteration"]))[
-        -_MOST_CHECKPOINTS:
-    ]
+    ranked = sorted(everything, key=lambda each: (is_named_best(Path(each["path"])), each["iteration"]))
+    shown = ranked[-_MOST_CHECKPOINTS:]
     names = [f"{each['name']} ({each['iteration']:,})" for each in reversed(shown)]
     if names:
         more = f", and {len(everything) - len(shown)} more" if len(everything) > len(shown) else ""
