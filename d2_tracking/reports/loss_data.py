@@ -1,6 +1,8 @@
 """Loaders of validation images with their targets."""
 
 import copy
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from detectron2.config import CfgNode, instantiate
@@ -10,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from ..compat import loaders
 from ..compat.configs import Config
-from . import mapper_state, randomness
+from . import mapper_copy, randomness
 
 
 def test_loaders(trainer: TrainerBase | None, cfg: Config | None) -> dict[str, Any]:
@@ -40,9 +42,6 @@ def repeatable(loader: DataLoader) -> Any:
     """Return a loader that treats an image alike on every rank, at every validation, leaving no trace."""
     if type(loader) is not DataLoader or not _is_indexed(loader):
         return loader
-    if type(loader.dataset) is MapDataset and (found := loaders.mapped(loader)):
-        mapper = mapper_state.duplicate(found[1])
-        return _like(loader, _Seeded(MapDataset(found[0], mapper)))
     return _like(loader, _Seeded(loader.dataset))
 
 
@@ -68,19 +67,28 @@ def _like(loader: DataLoader, dataset: Any) -> Any:
 
 
 class _Seeded(Dataset):
-    """Seeds by image. That includes the generators of a mapper's own, as albumentations 2 has them."""
+    """Loads each image from a seed of its own, with a copy of the data set's mapper.
+
+    The seed also goes to the generators that the mapper holds, as albumentations 2 has them.
+    """
 
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
-        self._generators: list[Any] | None = None  # Found late: a spawned worker has global ones of its own.
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitem__(self, index: int) -> Any:
-        if self._generators is None:
-            found = loaders.mapped(self._dataset)
-            self._generators = mapper_state.generators_of(found[1] if found else self._dataset)
-        with randomness.preserved(self._generators):
-            randomness.seed(int(index), self._generators)
-            return self._dataset[index]
+        load, generators = self._copy
+        with randomness.preserved():
+            randomness.seed(int(index), generators)
+            return load(index)
+
+    @cached_property
+    def _copy(self) -> tuple[Callable[[int], Any], list[Any]]:
+        """The copy's `__getitem__` and its generators. They are made in the process that loads."""
+        found = loaders.mapped(self._dataset)
+        if type(self._dataset) is not MapDataset or not found:
+            return mapper_copy.copy_of(self._dataset.__getitem__)
+        mapper, generators = mapper_copy.copy_of(found[1])
+        return MapDataset(found[0], mapper).__getitem__, generators

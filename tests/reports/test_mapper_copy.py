@@ -47,12 +47,32 @@ def with_a_global():
     return lambda record: GLOBAL.random()
 
 
+def draw_from_the_global(record):
+    return GLOBAL.random()
+
+
+class DrawsFromTheGlobal:
+    def __call__(self, record):
+        return GLOBAL.random()
+
+
+def reseeded(mapper):
+    with_a_global()
+    return mapper
+
+
+def counting():
+    calls = []
+    return lambda record: calls.append(1) or len(calls)
+
+
 def with_a_closure():
     pipeline = Pipeline()
     return lambda record: pipeline(record)
 
 
 RANDOM = [Pipeline, with_a_global, with_a_closure, lambda: partial(Pipeline.__call__, Pipeline())]
+RANDOM += [lambda: reseeded(draw_from_the_global), lambda: reseeded(DrawsFromTheGlobal())]
 
 
 def validate(mapper):
@@ -60,7 +80,7 @@ def validate(mapper):
     return list(loss_data.repeatable(loader))
 
 
-@pytest.mark.parametrize("make", [*RANDOM, Mosaic, lambda: Mosaic().__call__])
+@pytest.mark.parametrize("make", [*RANDOM, counting, Mosaic, lambda: Mosaic().__call__])
 def test_training_gets_what_it_would_have_got(make):
     def train(between):
         mapper = make()
@@ -74,3 +94,21 @@ def test_each_validation_draws_the_same_and_each_image_differently(make):
     first = validate(mapper := make())
     mapper({"id": 0})
     assert validate(mapper) == first and first[0] != first[1]
+
+
+def test_files_models_and_the_items_of_long_lists_are_shared_and_stay_usable(tmp_path):
+    class Owner:
+        def __init__(self):
+            self.file = (tmp_path / "labels").open("w")
+
+        def __del__(self):
+            self.file.close()
+
+    owner, model, records = Owner(), torch.nn.Linear(1, 1), [{"id": number} for number in range(1000)]
+
+    def mapper(record):
+        records.append(record)
+        return id(owner), id(model), id(records[0])
+
+    assert validate(mapper)[0] == [(id(owner), id(model), id(records[0]))]
+    assert len(records) == 1000 and not owner.file.closed
