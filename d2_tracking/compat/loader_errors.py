@@ -2,15 +2,12 @@
 
 import inspect
 import time
-from collections.abc import Mapping
-from itertools import dropwhile, islice
+from itertools import dropwhile
 from types import FrameType
 from typing import Any
 
-from detectron2.data import MapDataset, ToIterableDataset, samplers
-
-_SEEDED_SAMPLERS = ("TrainingSampler", "RandomSubsetTrainingSampler", "RepeatFactorTrainingSampler")
 _DYING_SECONDS = 2
+_NAMES = ("file_name", "image_id")
 
 
 def is_loading(frames: list[FrameType]) -> bool:
@@ -45,46 +42,13 @@ def record_being_mapped(frames: list[FrameType]) -> dict[str, str] | None:
     for frame in inner:
         values = list(frame.f_locals.values())
         for value in [*values, *(each[0] for each in values if type(each) is tuple and each)]:
-            if isinstance(value, dict) and (names := names_in(value)):
-                return names
+            if isinstance(value, dict) and any(key in value for key in _NAMES):
+                return {key: str(value[key]) for key in _NAMES if key in value}
     return None
-
-
-def records_of_failed_task(frames: list[FrameType]) -> list[dict[str, str]]:
-    """Return the samples that a worker was given when it failed, by drawing the sampler's indices again.
-
-    That is possible for detectron2's training loaders, whose samplers have a seed of their own.
-    """
-    iterator = _loader_iterator(frames)
-    dataset = getattr(iterator, "_dataset", None)
-    if type(dataset) is not ToIterableDataset or not getattr(iterator, "_in_order", True):
-        return []
-    assert iterator is not None and dataset is not None
-    mapped, sampler = dataset.dataset, dataset.sampler
-    is_seeded = any(type(sampler) is getattr(samplers, name, None) for name in _SEEDED_SAMPLERS)
-    is_dealt_out = dataset.shard_sampler and getattr(dataset, "shard_chunk_size", 1) in (1, _size(iterator))
-    if not (is_seeded and is_dealt_out and type(mapped) is MapDataset):
-        return []
-    task, size, workers = iterator._rcvd_idx - 1, _size(iterator), iterator._num_workers
-    if getattr(dataset, "shard_chunk_size", 1) == size:  # Main deals the indices out by whole batches.
-        indices = islice(sampler, task * size, (task + 1) * size)
-    else:
-        first = task // workers * workers * size + task % workers
-        indices = islice(sampler, first, first + size * workers, workers)
-    return [names_in(mapped._dataset[int(index)]) for index in indices]
-
-
-def names_in(record: Any) -> dict[str, str]:
-    keys = ("file_name", "image_id") if isinstance(record, Mapping) else ()
-    return {key: str(record[key]) for key in keys if key in record}
 
 
 def _loader_iterator(frames: list[FrameType]) -> Any:
     return next((each.f_locals["self"] for each in frames if each.f_code.co_name == "_next_data"), None)
-
-
-def _size(iterator: Any) -> int:
-    return int(getattr(iterator._index_sampler, "batch_size", 1))
 
 
 def _yields(frame: FrameType) -> bool:

@@ -3,13 +3,9 @@
 import re
 import signal
 import statistics
-from collections.abc import Iterable
 from functools import cached_property
 
-from detectron2.data.detection_utils import read_image
-
 from ..compat import frames, loader_errors, steps
-from ..delivery.boundary import contain
 from ..observe.errors import chain_of, frames_of
 from ..observe.loop import Loop
 from ..observe.workers import SampleError
@@ -25,6 +21,10 @@ _OUT_OF_MEMORY = re.compile(
 )
 # After one of these, every call to the device may raise or block.
 _OF_THE_DEVICE = re.compile(r"(CUDA|HIP) error|CUDA_ERROR|CU(DNN|BLAS)_STATUS|device-side assert", re.I)
+_WORKERS_CAME_FIRST = (
+    "The sample is not known, since the loader's workers were started before the diagnosis. "
+    "To have it named, train under d2_tracking.track or with DATALOADER.NUM_WORKERS 0."
+)
 # The signals by which a lack of memory kills a worker, each with what to say and the cure.
 _DEATHS: dict[int, tuple[str, str]] = {
     signal.SIGKILL: (
@@ -153,12 +153,15 @@ class Failure:
 
     def _of_loader(self) -> Verdict:
         relayed = loader_errors.relayed_error(self._frames)
-        if relayed is None or isinstance(relayed, SampleError):
-            records = [relayed.record if relayed else loader_errors.record_being_mapped(self._frames)]
-        else:  # The worker was started before we were.
-            records = [*_unreadable(given := loader_errors.records_of_failed_task(self._frames))] or [*given]
-        samples = [describe(record, []) for record in records if record]
-        title = "It was working on one of these" if samples[1:] else "It was working on"
+        unknown = "The sample is not known."
+        if relayed is None:
+            record = loader_errors.record_being_mapped(self._frames)
+        elif isinstance(relayed, SampleError):
+            record = relayed.record
+        else:
+            record = None
+            unknown = _WORKERS_CAME_FIRST
+        samples = [describe(record, [])] if record else []
         whose = f"the {self._phase}'s data loader" if self._phase else "the data loader"
         return Verdict(
             "out_of_memory" if self._is_out_of_memory else "bad_sample",
@@ -166,7 +169,7 @@ class Failure:
             self._iteration,
             f"{whose} failed",
             samples,
-            [listing(title, samples) or "The sample is not known."],
+            [listing("It was working on", samples) or unknown],
             error=self.summary,
         )
 
@@ -221,16 +224,6 @@ class Failure:
             (self._rank, step["key"]) if is_known else None,
             self.summary,
         )
-
-
-def _unreadable(records: list[dict[str, str]]) -> Iterable[dict[str, str]]:
-    failed: list[Exception] = []
-    for record in records if records[1:] else ():
-        with contain("read an image", failed.append):
-            read_image(record.get("file_name", ""))
-        if failed:
-            return [record] if "file_name" in record else []
-    return []
 
 
 def _against_usual(samples: list[SampleFacts], usual: list[tuple[tuple[int, int] | None, int | None]]) -> str:

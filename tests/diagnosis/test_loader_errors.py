@@ -14,7 +14,7 @@ from d2_tracking import DiagnosisHook, Run, TensorBoardWriter, track
 from tests.support import detector
 
 
-def loader(shapes, workers, damage=lambda file: None, check=lambda record: None):
+def loader(shapes, workers, damage=lambda file: None, check=lambda record: None, **options):
     """detectron2's training loader, over a copy of the images in which train5.png is given to `damage`."""
     damage(Path(shutil.copytree(shapes / "images", "images")) / "train5.png")
     records = load_coco_json(str(shapes / "train.json"), "images")
@@ -29,7 +29,7 @@ def loader(shapes, workers, damage=lambda file: None, check=lambda record: None)
 
     sampler = TrainingSampler(len(records), seed=3)
     return build_detection_train_loader(
-        records, mapper=mapper, sampler=sampler, total_batch_size=2, num_workers=workers
+        records, mapper=mapper, sampler=sampler, total_batch_size=2, num_workers=workers, **options
     )
 
 
@@ -56,7 +56,6 @@ def explained(start, tmp_path, train, error):
 @pytest.mark.parametrize("way", ["trainer", "plain", "hook"])
 def test_a_truncated_image_is_named(start, shapes, tmp_path, workers, way):
     def train():
-        """The hook comes after the trainer has started its workers."""
         options = {"extra": [DiagnosisHook()], "writer": TensorBoardWriter} if way == "hook" else {}
         with nullcontext() if options else track():
             (detector.plain if way == "plain" else detector.trainer)(
@@ -81,6 +80,17 @@ def test_a_mappers_error_in_a_worker_is_given_with_its_sample(start, shapes, tmp
 
     text = explained(start, tmp_path, train, KeyError)
     assert ": KeyError: 'segmentation'\n" in text and "\n  images/train9.png" in text
+
+
+def test_a_worker_that_was_started_before_the_hook_blames_no_sample_and_gives_the_cure(
+    start, shapes, tmp_path
+):
+    def train():
+        started = iter(loader(shapes, 2, truncate, aspect_ratio_grouping=False))
+        detector.trainer(started, extra=[DiagnosisHook()], writer=TensorBoardWriter)
+
+    text = explained(start, tmp_path, train, OSError)
+    assert "image file is truncated" in text and "NUM_WORKERS 0" in text and ".png" not in text
 
 
 def test_a_loaders_own_start_of_workers_still_runs(start, shapes, tmp_path):
