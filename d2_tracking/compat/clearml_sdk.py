@@ -65,11 +65,10 @@ def choices() -> dict[str, str]:
     """Return what the script has chosen through `Task.add_requirements` and its like, for the backend."""
     if (task_class := getattr(sys.modules.get("clearml"), "Task", None)) is None:
         return {}
-    found = {"sdk_loaded": "1"}
     if not _has(*(f"clearml:Task.{name}" for name in _CHOICES)):
-        return found
+        return {}
     added, ignored, freeze, standalone = (getattr(task_class, name) for name in _CHOICES)
-    found |= {f"add:{name}": str(version or "") for name, version in added.items()}
+    found = {f"add:{name}": str(version or "") for name, version in added.items()}
     found |= {f"ignore:{name}": "1" for name in ignored}
     # Until the script sets it, this is a proxy for a value of clearml.conf, which the backend reads itself.
     if type(freeze) is bool and freeze:

@@ -20,7 +20,7 @@ _VARIABLES = (
         "VCS_ENTRY_POINT",
         "VCS_DIFF",
     ),
-    *("DOCKER_IMAGE", "DOCKER_BASH_SCRIPT", "DEFAULT_OUTPUT_URI", "LOG_ENVIRONMENT", "SET_ITERATION_OFFSET"),
+    *("DOCKER_IMAGE", "DOCKER_BASH_SCRIPT", "DEFAULT_OUTPUT_URI", "LOG_ENVIRONMENT"),
 )
 _CHOICES = {"add": "Task.add_requirements", "requirements": "The requirements file"}
 

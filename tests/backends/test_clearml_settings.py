@@ -227,22 +227,11 @@ def test_a_longer_report_period_spaces_the_polls(clearml):
     assert len(clearml.tracker.proxy.requests) == before
 
 
-def test_each_setting_that_cannot_hold_is_named_once_and_the_defaults_are_not(clearml):
-    assert clearml.open().target.memory["notices"] == []
-    clearml.tracker.config_file.write_text(
-        "sdk {development.store_code_diff_from_remote: true, apply_environment: true\n"
-        "metrics {file_history_size: 5, images.format: PNG}}"
-    )
-    backend = clearml.open(extra={"CLEARML_SET_ITERATION_OFFSET": "9"})
-    backend.open()
+def test_publish_on_completion_gets_a_notice_and_the_defaults_get_none(clearml):
+    backend = clearml.open()
+    assert backend.target.memory["notices"] == []
     clearml.tracker.call(
         "tasks.edit", task=backend.target.id, force=True, runtime={"_publish_on_complete": 1}
     )
     backend.set_status("completed", "")
-    assert [notice.split()[0] for notice in backend.target.memory["notices"]] == [
-        "sdk.development.store_code_diff_from_remote",
-        "sdk.metrics.file_history_size",
-        "CLEARML_SET_ITERATION_OFFSET",
-        "sdk.apply_environment",
-        "publish_on_completion",
-    ]
+    assert [notice.split()[0] for notice in backend.target.memory["notices"]] == ["publish_on_completion"]

@@ -251,9 +251,8 @@ def test_a_failure_leads_with_its_useful_line_and_its_traceback_ends_the_log(rig
     assert rig.tracker.log(rig.target.id).startswith(f"line\nRun failed: {useful}Traceback")
 
 
-def test_the_users_settings_hold_or_are_named(rig, monkeypatch):
+def test_the_users_settings_hold(rig, monkeypatch):
     monkeypatch.setenv("MLFLOW_RUN_CONTEXT", json.dumps({"team": "vision", "mlflow.source.name": "given"}))
-    monkeypatch.setenv("MLFLOW_TRUNCATE_LONG_VALUES", "false")
     rig.target.extra["MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING"] = "false"  # As training had it.
     classes = {f"AP-{number}": number for number in range(1203)}
     scalars = r.Scalars(iteration=1, values={"machine/cpu_percent": 3, **classes})
@@ -261,5 +260,3 @@ def test_the_users_settings_hold_or_are_named(rig, monkeypatch):
     data = rig.tracker.client.get_run(rig.target.id).data
     assert (data.tags["team"], data.tags["mlflow.source.name"]) == ("vision", "given")
     assert (data.tags["mlflow.source.git.commit"], data.metrics) == ("abc", classes)
-    (notice,) = rig.target.memory["notices"]
-    assert "MLFLOW_TRUNCATE_LONG_VALUES does not apply" in notice

@@ -52,7 +52,7 @@ class ClearMLBackend(Backend):
 
     def open(self) -> None:
         self._task.open()
-        for sentence in self._task.settings.unheeded():
+        for sentence in self._task.settings.withheld():
             self._task.notify(sentence)
         # By default `Task.init` resets the script's last task and reuses its id.
         if highest := self.target.memory["highest_iteration"]:

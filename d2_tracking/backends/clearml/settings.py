@@ -1,4 +1,4 @@
-"""What the user has configured for ClearML's SDK, and which of it cannot hold for us.
+"""What the user has configured for ClearML's SDK.
 
 clearml.conf is read where the run is delivered. Variables, and calls such as `Task.add_requirements`,
 belong to the job, so the training process records them: see `recording/clearml_settings.py`. It also
@@ -13,19 +13,6 @@ from typing import Any
 from ..base import Target
 from . import privacy
 from .api import Api
-
-# By key under `sdk`: the SDK's default, and what we do whatever the value.
-_UNHEEDED = {
-    "development.store_code_diff_from_remote": (False, "the diff is against the local commit"),
-    "development.detect_with_conda_freeze": (False, "Python's packages are listed, in pip's form"),
-    "development.force_analyze_entire_repo": (False, "the packages are those that the script imports"),
-    "metrics.file_history_size": (100, "every image is kept"),
-    "metrics.images.format": ("JPEG", "images are PNG files"),
-    "metrics.images.quality": (87, "images are PNG files"),
-    "metrics.images.subsampling": (0, "images are PNG files"),
-    "metrics.plot_max_num_digits": (None, "plots have up to six significant digits"),
-    "storage.path_substitution": (None, "files that go over HTTP are sent to the address as it is"),
-}
 
 
 class Settings:
@@ -84,18 +71,9 @@ class Settings:
 
         return {name: value for name, value in os.environ.items() if any(matches(name, p) for p in patterns)}
 
-    def unheeded(self) -> Iterator[str]:
-        """Yield a sentence for each setting that does not hold as this process's clearml.conf has it."""
-        for key, (default, instead) in _UNHEEDED.items():
-            is_the_sdks = key.startswith("development.") and (self._target.adopted or self.is_clone)
-            # Whoever chooses PNG has what they want.
-            if self.get(key, default) not in (default, "PNG", "png") and not is_the_sdks:
-                yield f"sdk.{key} does not hold for what d2_tracking sends: {instead}"
+    def withheld(self) -> Iterator[str]:
+        """Yield a sentence for each thing that this process's clearml.conf allows and the job's does not."""
         for key, what in ((privacy.DIFF, "the diff"), (privacy.CONSOLE, "the training log")):
             is_ours = key == privacy.CONSOLE or not (self._target.adopted or self.is_clone)
             if is_ours and self.get(key, True) and not self.allows(key):
                 yield f"{what} is not sent: the job's clearml.conf has switched off sdk.{key}"
-        if self.recorded("CLEARML_SET_ITERATION_OFFSET") not in (None, "0"):
-            yield "CLEARML_SET_ITERATION_OFFSET does not hold: points stay at detectron2's iterations"
-        if self.get("apply_environment") and not (self.recorded("sdk_loaded") or self.has_agent):
-            yield "sdk.apply_environment holds for the training process only if that calls init_clearml"

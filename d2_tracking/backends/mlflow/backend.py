@@ -31,7 +31,6 @@ class MLflowBackend(Backend):
         self._outgoing = location.own_folder(target) / "outgoing"  # `Delivery` clears it at its start.
         self.request_seconds = preferences.request_seconds()
         preferences.restore_workspace(target)
-        target.memory["notices"] = preferences.notices(target)
 
     def open(self) -> None:
         self._uri, self._client = runs.connect(self.target)

@@ -9,7 +9,7 @@ from mlflow.tracking.context.registry import resolve_tags
 from ..base import Target
 
 _SYSTEM_METRICS = "MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING"
-_ON, _OFF = ("true", "1"), ("false", "0")
+_OFF = ("false", "0")
 
 
 def request_seconds() -> float:
@@ -37,16 +37,4 @@ def context_tags() -> dict[str, str]:
     found = {key: str(value) for key, value in resolve_tags().items() if not key.startswith("mlflow.source.")}
     with suppress(ValueError, AttributeError):  # As in MLflow, a malformed context is left out.
         found |= {k: str(v) for k, v in json.loads(os.environ.get("MLFLOW_RUN_CONTEXT", "{}")).items()}
-    return found
-
-
-def notices(target: Target) -> list[str]:
-    """Name each setting that does not hold for what we send."""
-    found = []
-    if os.environ.get(_SYSTEM_METRICS, "").lower() in _ON and not target.adopted:
-        found.append(f"{_SYSTEM_METRICS} does not apply; the machine's statistics are under machine/")
-    if os.environ.get("MLFLOW_TRUNCATE_LONG_VALUES", "").lower() in _OFF:
-        found.append("MLFLOW_TRUNCATE_LONG_VALUES does not apply; long parameters are whole in config.yaml")
-    if os.environ.get("MLFLOW_ACTIVE_MODEL_ID"):
-        found.append("MLFLOW_ACTIVE_MODEL_ID does not apply; metrics belong to the run, and to no model")
     return found
