@@ -35,7 +35,6 @@ class Appender:
         self._descriptor: int | None = None
         self._size = 0
         self._ended = False
-        self._format_needed = self._format_stated = 1
         self._lock = threading.RLock()
         with suppress(OSError):
             if (latest := folder.latest_time()) >= start.time:
@@ -54,7 +53,6 @@ class Appender:
                     self.count_dropped(f"{record.kind}: the disk was full", count)
                 elif not self._ended:
                     self._backlog += line
-                    self._format_needed = max(self._format_needed, record.since_format)
             self._write()
 
     def count_dropped(self, what: str, count: int = 1) -> None:
@@ -100,9 +98,6 @@ class Appender:
             while self._backlog:
                 if self._descriptor is None:
                     self._descriptor = self._open()
-                if self._format_stated < self._format_needed:  # Before any reader can meet the line.
-                    self.folder.raise_format(self._format_needed)
-                    self._format_stated = self._format_needed
                 # Not O_APPEND, which mounts of object stores refuse. After a short write the rest of
                 # the line follows, so a full disk tears nothing.
                 written = os.pwrite(self._descriptor, self._backlog, self._size)

@@ -73,19 +73,13 @@ class RunFolder:
         if not (self.path / "run.json").exists():
             replace_file(self.path / "run.json", json.dumps({"format": FORMAT}))
 
-    def raise_format(self, needed: int) -> None:
-        """Make an older run say this format, so that a release which cannot read that refuses the run."""
-        if self._format() < needed:
-            replace_file(self.path / "run.json", json.dumps({"format": needed}))
-
-    def _format(self) -> int:
-        try:
-            return int(json.loads((self.path / "run.json").read_bytes())["format"])
-        except (OSError, ValueError, KeyError, TypeError):
-            return 1  # Each line has its own checksum, so a damaged manifest need not cost the run.
-
     def check_format(self) -> None:
-        if (found := self._format()) > FORMAT:
+        """Raise `NewerFormatError` if a later release has written the run."""
+        try:
+            found = int(json.loads((self.path / "run.json").read_bytes())["format"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return  # Each line has its own checksum, so a damaged manifest need not cost the run.
+        if found > FORMAT:
             raise NewerFormatError(
                 f"{self.path} is in journal format {found}, which is newer than this d2_tracking "
                 f"reads ({FORMAT}). Upgrade d2_tracking."

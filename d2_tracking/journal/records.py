@@ -75,7 +75,6 @@ class Curve(TypedDict):
 @dataclass(frozen=True, kw_only=True)
 class Record:
     kind: ClassVar[str]
-    since_format: ClassVar[int] = 1  # The first journal format that has this kind.
     time: float = field(default_factory=now)
 
 
@@ -250,7 +249,6 @@ class Artifact(File):
     """The run's own copy of a file that was given to `put_file`. `path` ends with the original's name."""
 
     kind = "artifact"
-    since_format = 2
     size: int
     sha256: str
 

@@ -11,7 +11,7 @@ from detectron2.utils.events import EventStorage
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from d2_tracking import Run, TensorBoardWriter, put_file, put_table, track
+from d2_tracking import Run, TensorBoardWriter, put_file, track
 from d2_tracking.delivery.status import survey
 from d2_tracking.journal import lines, records
 from d2_tracking.journal.appender import Appender
@@ -43,7 +43,7 @@ def test_a_format_1_journal_opens_whole(released):
     (folder,) = find_runs(released)
     found = [record for segment in folder.segments() for record in segment.records()]
     kinds = [cls for cls in vars(records).values() if isinstance(cls, type) and hasattr(cls, "kind")]
-    assert {record.kind for record in found} == {cls.kind for cls in kinds if cls.since_format == 1}
+    assert {record.kind for record in found} == {cls.kind for cls in kinds if cls is not records.Artifact}
     old_lines = [line for path in folder.segment_paths() for line in path.read_bytes().splitlines()]
     for record, line in zip(found, old_lines, strict=True):  # Later releases only add fields, at the end.
         assert lines.encode(record).startswith(line.rpartition(b',"crc"')[0])
@@ -68,39 +68,14 @@ def test_a_format_1_journal_is_resumed_and_its_results_are_not_replaced(released
     assert aps(run) == {"bbox/AP": [(19, 11.5), (39, 30), (59, 40)], "bbox_2/AP": [(39, 35)]}
 
 
-def format_of(directory):
-    return json.loads(next(directory.rglob("run.json")).read_text())["format"]
-
-
-def test_a_format_1_run_says_format_2_only_once_it_holds_a_file(released, in_process, monkeypatch):
+def test_a_format_1_run_takes_the_kinds_of_later_formats(released, in_process):
     Path("split.json").write_text("{}")
     with track():
         plain_loop(start=42, stop=60, saves=False)
-        put_table("notes", [{"a": 1}])
-        assert format_of(released) == 1
         put_file("split", "split.json")
-        assert format_of(released) == 2
     (run,) = runs()
     assert iterations(run) == [19, 39, 59]
     assert [each.name for each in events(records.Artifact)] == ["split"]
-    monkeypatch.setattr("d2_tracking.journal.folder.FORMAT", 1)
-    with pytest.raises(ValueError, match="format 2.*Upgrade"):
-        Run.open(released)
-
-
-def test_a_new_kind_waits_until_the_disk_has_taken_the_new_format(released, monkeypatch):
-    def refuse(path, text):
-        raise OSError("No space left on device")
-
-    (folder,) = find_runs(released)
-    appender = Appender(folder, Start(role="evaluation"))
-    artifact = records.Artifact(iteration=1, name="a", path="files/0/a", size=0, sha256="")
-    with monkeypatch.context() as full:
-        full.setattr("d2_tracking.journal.folder.replace_file", refuse)
-        appender.append(artifact)
-        assert (format_of(released), list(folder.events(records.Artifact))) == (1, [])
-    assert appender.close(End(status="completed")) == 0
-    assert (format_of(released), list(folder.events(records.Artifact))) == (2, [artifact])
 
 
 def test_a_format_2_line_reads_back():
