@@ -3,14 +3,18 @@
 import atexit
 import multiprocessing.util
 import os
+import sys
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from ..compat import clearml_sdk
+from ..compat.patches import Original, wrapped
 from ..delivery.boundary import contain
 from ..observe.errors import error_in_flight, identity_of
+from ..observe.events import TrainingStarted
 from ..plumbing.messages import logger
 from ..plumbing.time_limit import CallThread
 from ..recording.clients import Client
@@ -20,7 +24,6 @@ from ..recording.outcome import Outcome
 from ..recording.subscribers import Order, Subscriber, on
 from . import other_ranks
 from .abort_callback import AbortCallback
-from .exit_code import ExitWatch
 
 _ATTACH_SECONDS = 20
 
@@ -41,7 +44,9 @@ class NativeTask(Subscriber):
         self._declared: Outcome | None = None  # How the script has said that the task ends.
         self._offline = self._closed = self._stuck = False
         self._calls = CallThread("ClearML")  # Now, since Python 3.12 starts no thread while it exits.
-        self._exits = ExitWatch()
+        self._exit: Outcome | None = None  # What the script's last `sys.exit` means.
+        self._patches = ExitStack()
+        self._patches.enter_context(wrapped(sys, "exit", self._note_exit))
         self._earlier_error = identity_of(error_in_flight())
         job.subscribers.add(self)
         # For what is reported after the run has ended. A forked process runs only the second.
@@ -60,7 +65,7 @@ class NativeTask(Subscriber):
         if self._closed:
             return
         self._closed, seconds = True, self._drain_seconds
-        self._exits.close()
+        self._patches.close()
         is_earlier = identity_of(error_in_flight()) == self._earlier_error
         job.release(self._client, None if is_earlier else error_in_flight())
         job.subscribers.remove(self)
@@ -80,15 +85,30 @@ class NativeTask(Subscriber):
     @on(RunClosing)
     def _run_closing(self, event: RunClosing) -> None:
         """Flush now, since an ended task takes no more artifacts or models."""
-        event.run.outcome = event.run.outcome or self._declared or Outcome.by_error(self._exits.fatal_exit())
+        event.run.outcome = event.run.outcome or self._declared
+        if not threading.main_thread().is_alive():  # The process is exiting.
+            event.run.outcome = event.run.outcome or self._exit
         if self._on_abort:
             self._on_abort.wait(event.seconds / 2)
         self._flush(event.seconds / (4 if self._on_abort else 2))
+
+    @on(TrainingStarted)
+    def _training_started(self, event: TrainingStarted) -> None:
+        self._exit = None  # The script has caught it.
 
     @on(AbortHeard)
     def _abort_heard(self, event: AbortHeard) -> None:
         if self._on_abort:
             self._on_abort.start()
+
+    def _note_exit(self, original: Original, code: Any = None) -> None:
+        """Remember the code of `sys.exit`, as the SDK does, since Python hides it from exit handlers."""
+        try:
+            original(code)
+        except SystemExit as error:
+            if threading.current_thread() is threading.main_thread():
+                self._exit = Outcome.by_error(error)
+            raise
 
     def _register_abort_callback(
         self, callback_function: Callable[[], Any] | None, callback_execution_timeout: float = 30.0

@@ -85,6 +85,8 @@ def diverted(owner: Any, name: str, around: Around) -> Iterator[None]:
     Scripts import functions by name before we run, and a `with` statement looks up `__exit__` on entry.
     """
     function = vars(owner)[name]
+    if hasattr(function, "cache_info"):  # Only the calls that an `lru_cache` lets through are seen.
+        function = function.__wrapped__
     if getattr(function, "__closure__", ()) is not None:  # The code of a decorated one cannot be exchanged.
         with wrapped(owner, name, around):
             yield

@@ -8,6 +8,7 @@ import torch
 from torch.nn import Module
 
 from ..compat import models
+from ..journal.rules import is_loss
 from ..observe.loop import Loop
 from ..recording.media import is_on_host
 from .batches import Batch, RecentBatches
@@ -100,7 +101,7 @@ def _step(batch: Batch, may_use_device: bool) -> Step:
 
 def _history(loop: Loop) -> list[tuple[int, float]]:
     histories = dict(loop.storage.histories())
-    names = sorted((name for name in histories if "loss" in name), key=lambda name: "total" not in name)
+    names = sorted(filter(is_loss, histories), key=lambda name: "total" not in name)
     values = histories[names[0]].values()[-_HISTORY:] if names else []
     return [(int(iteration), float(value)) for value, iteration in values]
 

@@ -7,6 +7,7 @@ from .finding import name_of
 from .overview import Overview
 from .progress import urls_of
 from .records import is_headline
+from .rules import is_training_loss
 
 
 def to_html(run: Overview) -> str:
@@ -23,7 +24,7 @@ def to_html(run: Overview) -> str:
         )
         parts.append(f"<div>{escape(tracker)}: {link}</div>")
     # The totals come first, since a chart has room for only so many.
-    terms = [name for name in run.series if "loss" in name and not name.startswith("validation/")]
+    terms = filter(is_training_loss, run.series)
     losses = {name: run.series[name] for name in [run.loss, *run.validation_losses, *terms] if name}
     scores = {name: points for name, points in run.series.items() if is_headline(name.removesuffix("50"))}
     return f"<div>{''.join(parts)}{chart('Loss', losses)}{chart('Evaluation', scores)}</div>"

@@ -23,6 +23,7 @@ from .records import (
     Text,
     is_headline,
 )
+from .rules import is_loss, is_training_loss
 from .segment import Segment
 from .series import Points, as_series, headlines_of
 
@@ -100,7 +101,7 @@ class Overview:
     @property
     def loss(self) -> str | None:
         """The name of the training loss."""
-        losses = [name for name in self.series if "loss" in name and not name.startswith("validation/")]
+        losses = filter(is_training_loss, self.series)
         return next((name for name in ("total_loss", "loss", *losses) if name in self.series), None)
 
     @property
@@ -170,7 +171,7 @@ class Overview:
 
 
 def _is_listed(series: str) -> bool:
-    return is_headline(series) or "loss" in series
+    return is_headline(series) or is_loss(series)
 
 
 def findings_in(texts: Iterable[Text]) -> list[dict[str, Any]]:

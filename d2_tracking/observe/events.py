@@ -1,7 +1,7 @@
 """The events, in the order in which a job gives them.
 
     LaunchCalled
-    ConfigChosen, LoaderBuilt, CheckpointerMade, CheckpointLoaded, JsonWriterMade
+    ConfigChosen, LoggerSetUp, LoaderBuilt, CheckpointerMade, CheckpointLoaded, JsonWriterMade
     StorageEntered
         TrainingStarted
             StepStarted
@@ -52,6 +52,11 @@ class ConfigChosen(Event):
 
     cfg: Config
     by_setup: bool
+
+
+@dataclass(frozen=True)
+class LoggerSetUp(Event):
+    """`setup_logger` has given a logger its handlers."""
 
 
 @dataclass(frozen=True)

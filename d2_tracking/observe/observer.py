@@ -12,6 +12,7 @@ from typing import Any
 from detectron2.data import build
 from detectron2.engine import DefaultTrainer, TrainerBase, defaults
 from detectron2.evaluation import evaluator as evaluation
+from detectron2.utils import logger
 from detectron2.utils.events import EventStorage, EventWriter, JSONWriter, TensorboardXWriter
 from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 
@@ -37,6 +38,7 @@ class Observer:
         self.table: list[tuple[Any, Any, str, Callable[..., Any], tuple[type[e.Event], ...]]] = [
             (diverted, sys.modules["detectron2.engine.launch"], "launch", self._launch, (e.LaunchCalled,)),
             (diverted, defaults, "default_setup", self._set_up, (e.ConfigChosen,)),
+            (diverted, logger, "setup_logger", self._set_up_logger, (e.LoggerSetUp,)),
             (wrapped, DefaultTrainer, "__init__", self._make_trainer, (e.ConfigChosen, e.JsonWriterMade)),
             (diverted, build, "build_batch_data_loader", self._build_loader, (e.LoaderBuilt,)),
             (wrapped, Checkpointer, "__init__", self._make_checkpointer, (e.CheckpointerMade,)),
@@ -85,6 +87,11 @@ class Observer:
         if configs.is_config(cfg):
             self._emit(e.ConfigChosen(cfg, by_setup=True))
         return original(cfg, *args, **kwargs)
+
+    def _set_up_logger(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        made = original(*args, **kwargs)
+        self._emit(e.LoggerSetUp())
+        return made
 
     def _make_trainer(
         self, original: Original, trainer: DefaultTrainer, cfg: configs.Config, *args: Any, **kwargs: Any

@@ -16,8 +16,8 @@ from .added_figures import check_figure, picture_of
 from .added_files import copy_of
 from .added_tables import Rows
 from .addition import AddedText, Addition, LeftOut
-from .inbox import Put
 from .job import job
+from .pending_puts import Put
 
 _LAST_ITERATION = (1 << 63) - 1
 
@@ -98,7 +98,7 @@ def _put(things: str, name: str, iteration: int | None, take: Callable[[Path], A
                 "put_file is not recorded. Call them in the training process, as from a hook."
             )
         with job.lock:
-            folder = job.inbox.folder_for_copies()
+            folder = job.puts.folder_for_copies()
         if folder is None:
             return
         errors: list[Exception] = []
@@ -110,4 +110,4 @@ def _put(things: str, name: str, iteration: int | None, take: Callable[[Path], A
             unreadable = f"{things} that cannot be read", f"{type(error).__name__}: {error}"
             content = LeftOut(*((error.what, error.detail) if isinstance(error, LeftOut) else unreadable))
         with job.lock:
-            job.inbox.take(Put(redact(name).encode(errors="replace").decode(), iteration, content))
+            job.puts.add(Put(redact(name).encode(errors="replace").decode(), iteration, content))

@@ -99,7 +99,7 @@ class Evaluations:
                     self._waiting.append(pending)
                 else:
                     self._record_all([pending], {})
-            elif not pending.run and self._job.inbox.is_waiting:  # Its evaluator may only put pictures.
+            elif not pending.run and self._job.puts.is_waiting:  # Its evaluator may only put pictures.
                 self._job.end_results(self._open(pending, pending.provenance.iteration or 0))
 
     def settle(self, storage: EventStorage | None) -> None:

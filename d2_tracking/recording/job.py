@@ -22,14 +22,14 @@ from .checkpoint_notes import CheckpointNotes
 from .clearml_weights import allow_weights_of
 from .clients import Client, Clients, normal_form
 from .config import ConfigSnapshot
-from .console import Console
+from .console import Console, FollowLoggers
 from .evaluations import Evaluations
-from .inbox import Inbox
 from .known_runs import KnownRuns
 from .late_uploads import LateUploads
 from .membership import Membership
 from .notices import AbortHeard, AbortRequested, RunClosing, RunUsed
 from .outcome import Outcome
+from .pending_puts import PendingPuts
 from .placement import Provenance
 from .resuming import interrupted_attempt, rewind_for
 from .subscribers import Subscribers
@@ -50,7 +50,9 @@ class Job:
         self.observer = self.subscribers.observer
         self.clients, self.adoption, self.membership = Clients(), Adoption(), Membership()
         self.runs, self.causes = KnownRuns(self.clients, self.adoption), Causes()
-        self.trainings, self.evaluations, self.inbox = Trainings(self), Evaluations(self), Inbox(self)
+        self.trainings = Trainings(self)
+        self.evaluations = Evaluations(self)
+        self.puts = PendingPuts(self)
         self.rank_contexts: list[Callable[[], AbstractContextManager[Any]]] = []  # Spawned ranks enter these.
         self.directory: str | None = None  # The output directory that the script has named last,
         self.cfg: Config | None = None  # its config,
@@ -61,6 +63,7 @@ class Job:
         self.console = Console()  # Keeps the log for the next run while none is open.
         self._checkpoint_notes = CheckpointNotes(self)
         self._trial_checks = TrialChecks(self)
+        self._follow_loggers = FollowLoggers()
         self._late_uploads = LateUploads()
         self._cause: Outcome | None = None
         self._deadline: float | None = None
@@ -105,9 +108,10 @@ class Job:
                     self.end_all(error, {writer.directory for writer in self.clients.waiting_writers()})
                     self.cfg = None
                     self.runs.start_afresh()
-                    self.inbox.start_afresh()
+                    self.puts.forget_last_run()
                 elif client.keeps_run_open or not self.clients.keep_runs_open:
-                    self.inbox.client_leaves(client)
+                    if client.directory == self.directory and not (client.is_spent or self.clients.block):
+                        self.puts.flush()
                     self._close_idle(self.causes.outcome_of(error))
             finally:
                 self.clients.remove(client)
@@ -124,9 +128,9 @@ class Job:
             if cfg is not None or directory != self.directory or not self.clients.block:
                 self.cfg, self.cfg_run = cfg, None
             self.directory, self.just_trained = directory, []
-            self.inbox.await_next_run()
             if not self.clients.keep_runs_open:
                 self._close_idle(None)
+            self.puts.expect_next_run()
 
     def directory_in_use(self) -> str:
         return self.directory or normal_form("output")
@@ -140,7 +144,7 @@ class Job:
         """Watch training, and keep the log, for as long as anyone may record."""
         is_open = bool(self.runs.open)
         is_needed = is_open or any(not self.clients.options(each.directory).disabled for each in self.clients)
-        for subscriber in (self.trainings, self._checkpoint_notes, self._trial_checks):
+        for subscriber in (self.trainings, self._checkpoint_notes, self._trial_checks, self._follow_loggers):
             (self.subscribers.add if is_needed else self.subscribers.remove)(subscriber)
         if is_needed and not is_open and self.is_main:
             self.console.attach()
@@ -207,7 +211,7 @@ class Job:
         elif run.state is RunState.ADDING:
             run.state = RunState.EVALUATING
         self.subscribers.emit(RunUsed(run.folder))
-        self.inbox.turn_to(run, iteration)
+        self.puts.run_opened(run, iteration)
         return run
 
     def reopen(self, run: TrackedRun, iteration: int) -> None:
@@ -285,8 +289,10 @@ class Job:
         """End what is open, because its block or process ends. Trainings in the given directories go on."""
         with self.lock, contain("end the run"):
             self.trainings.end_all(error, but_for)
-            self.inbox.work_ends(self._cause or self.causes.outcome_of(error), but_for)
-            self._close_idle(self._cause or self.causes.outcome_of(error))
+            outcome = self._cause or self.causes.outcome_of(error)
+            if self.directory not in but_for:
+                self.puts.flush(has_failed=outcome is not None)
+            self._close_idle(outcome)
             while self._cause and self._cause.in_training and self.just_trained:
                 run = self.just_trained.pop()  # Another rank has failed at the very end of the same training.
                 self._open(run, Start(iteration=run.iteration or 0), RunState.TRAINING)
@@ -300,14 +306,16 @@ class Job:
         self.lock, self._is_worker = threading.RLock(), self._is_worker or bool(storages.entered())
         self.runs.forget()
         self.trainings.forget()
-        self.just_trained, self.inbox, self._late_uploads = [], Inbox(self), LateUploads()
+        self.just_trained = []
+        self.puts = PendingPuts(self)
+        self._late_uploads = LateUploads()
         for client in [client for client in self.clients if client.directory]:
             self.clients.remove(client)
 
     def _start_block(self) -> None:
         """Forget the past, but for the directory that a waiting writer or `init_clearml` has named."""
         self.runs.start_afresh()
-        self.inbox.start_afresh()
+        self.puts.forget_last_run()
         self.just_trained, self._has_unused_writer = [], False
         if not self.clients.waiting_writers() and not self.runs.open:
             self.directory = self.cfg = None

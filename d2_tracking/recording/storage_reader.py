@@ -10,13 +10,13 @@ from detectron2.utils.events import EventStorage
 
 from ..compat import storages
 from ..journal.records import Scalars, is_headline
+from ..journal.rules import is_loss
 from ..journal.series import THROUGHPUT
 from . import limits, media
 from .image_store import Picture
 from .scalars import ScalarReader
 from .tracked_run import TrackedRun
 
-_OF_TRAINING = re.compile(r"lr|.*loss.*", re.IGNORECASE)
 _OF_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(loss)?(?![a-z])", re.IGNORECASE)
 # detectron2's models put these whenever they compute a loss.
 _OF_MODELS = re.compile(r"(rpn|roi_head|fast_rcnn|mask_rcnn|keypoint_head|point|stage\d)/|num_pos_|kpts_")
@@ -34,16 +34,16 @@ def holds_training(storage: EventStorage) -> bool:
         is_own = not (
             _OF_VALIDATION.search(name) or _OF_MODELS.match(name) or name.startswith(of_evaluations)
         )
-        if is_own and (_OF_TRAINING.fullmatch(name) or (latest and latest[-1] - latest[0] == 1)):
+        is_of_every_step = bool(latest) and latest[-1] - latest[0] == 1
+        if is_own and (is_loss(name) or name.lower() == "lr" or is_of_every_step):
             return True
     return False
 
 
 def holds_only_results(storage: EventStorage, start: int) -> bool:
     """Return whether it was opened at a checkpoint's iteration just to write results, which is no resume."""
-    names = list(storage.histories())
-    has_results = any(map(is_headline, names)) or storage.iter == start
-    return bool(names) and has_results and not holds_training(storage)
+    has_results = any(map(is_headline, list(storage.histories()))) or storage.iter == start
+    return has_results and not holds_training(storage)
 
 
 class StorageReader:

@@ -80,7 +80,7 @@ class Trainings(Subscriber):
             if run.state is RunState.TRAINING:
                 self._sample_models(loop)
             self._runs.setdefault(loop, {})[directory] = self.reader(loop.storage, directory).run = run
-            job.inbox.turn_to(run, start)
+            job.puts.run_opened(run, start)
             return run
 
     def begin_before_failing(self, loop: Loop) -> None:
@@ -115,7 +115,7 @@ class Trainings(Subscriber):
             job.evaluations.settle(storage)
             run, reader = self._runs.get(loop, {}).get(directory), self.reader(storage, directory)
             if not (run and run.is_training):
-                is_due = reader.has_news(storage) and job.records(directory)
+                is_due = (reader.has_news(storage) or job.puts.is_waiting) and job.records(directory)
                 run = self._run_for(loop, directory, reader) if is_due else None
             if run:
                 reader.record_scalars(storage, run, smoothed)
@@ -251,8 +251,6 @@ class Trainings(Subscriber):
         with contain("note the trained models"):
             for run in self.runs_of(loop)[:1]:
                 self._note_models(loop, run, failed=error is not None or job.is_failing)
-        if len(storages.entered()) == 1:
-            job.inbox.storage_ends(loop, [] if error else list(self._readers.get(storage, ())))
         runs = self._runs.pop(loop, {})
         for run in runs.values():
             job.end_training(run, error) if run.is_training else job.end_results(run, error)

@@ -1,14 +1,12 @@
 """What the user has asked for, and which series that is about."""
 
-import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from ..journal.records import is_headline
+from ..journal.rules import is_loss, is_per_class
 from ..recording.options import Options
 
-_LOSS = re.compile(r"(?<![a-z])(val|valid)?loss", re.IGNORECASE)
-_CLASS = re.compile(r"/\w*(AP|IoU|ACC)-.*")  # A per-class result, whose class may be called anything.
 _MOST_LISTED = 40
 
 
@@ -39,10 +37,6 @@ class Rule:
         return self.options.monitor_mode or ("min" if is_loss(series) else "max")
 
 
-def is_loss(series: str) -> bool:
-    return bool(_LOSS.search(_CLASS.sub("", series)))
-
-
 def fallback_series(given: Collection[str]) -> str | None:
     """Return what to go by where evaluations give no headline: their one series, or the validation loss."""
     others = [name for name in given if not name.startswith("validation/")]
@@ -62,6 +56,6 @@ def missing_series(monitor: str | None, given: Collection[str]) -> MissingSeries
 
 def listing(series: Collection[str]) -> str:
     """Return the names for a message, those that are likeliest to be monitored first."""
-    listed = sorted(series, key=lambda name: (not is_headline(name), bool(_CLASS.search(name))))
+    listed = sorted(series, key=lambda name: (not is_headline(name), is_per_class(name)))
     more = f", and {len(listed) - _MOST_LISTED} more" if len(listed) > _MOST_LISTED else ""
     return ", ".join(listed[:_MOST_LISTED]) + more

@@ -6,11 +6,11 @@ from detectron2.utils.events import EventStorage
 
 from ..compat import storages
 from ..compat.models import Model
+from ..journal.rules import is_loss
 from ..recording.evaluation import Evaluation
 from ..recording.names import Name, Values
 from ..recording.weights import Weights
 from .best_model import WeightsCopy
-from .rule import is_loss
 
 _OF_WRITERS = ("eta_seconds",)
 

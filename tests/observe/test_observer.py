@@ -41,6 +41,7 @@ def depths():
     found = {}
     for _, owner, name, _, _ in job.observer.table:
         function = getattr(vars(owner)[name], "fset", vars(owner)[name])
+        function = function.__wrapped__ if hasattr(function, "cache_info") else function
         found[f"{owner.__name__}.{name}"] = 0
         while function is not None:
             found[f"{owner.__name__}.{name}"] += function.__code__.co_filename.endswith("compat/patches.py")
@@ -62,9 +63,9 @@ def test_each_name_is_wrapped_once_whatever_is_switched_on():
     assert set(depths().values()) == {0} and not {"after_step", "after_train"} & vars(trainer).keys()
 
 
-def test_a_writer_alone_wraps_only_what_shows_storages_and_checkpoints():
+def test_a_writer_alone_wraps_only_what_shows_storages_checkpoints_and_loggers():
     writer = TensorBoardWriter("out")
-    assert {name.split(".")[0] for name, depth in depths().items() if depth} == {
+    assert {name.split(".")[-2] for name, depth in depths().items() if depth} == {
         *(
             "EventStorage",
             "Checkpointer",
@@ -72,6 +73,7 @@ def test_a_writer_alone_wraps_only_what_shows_storages_and_checkpoints():
             "TrainerBase",
             "JSONWriter",
             "TensorboardXWriter",
+            "logger",
         )
     }
     writer.close()
@@ -86,7 +88,7 @@ def test_only_observe_wraps_detectron2_and_reads_the_error_in_flight():
     }
     outside = {owner for file, owner in calls if not file.startswith(("observe/", "compat/patches"))}
     assert outside == {
-        *("DistributedDataParallel", "signal_handling", "torch.distributed", "c10d", "optimizer"),
+        *("DistributedDataParallel", "signal_handling", "torch.distributed", "c10d", "optimizer", "sys"),
         *("dataloader._BaseDataLoaderIter", "dataloader._MultiProcessingDataLoaderIter"),
     }
     assert [file for file, text in SOURCES.items() if "sys.exc_info" in text] == ["observe/errors.py"]

@@ -197,7 +197,23 @@ def test_each_trial_of_a_sweep_gets_its_own_puts(caplog):
         default_setup(config("c"), None)
         put_text("never trained", "")
     assert [texts(each) for each in "ab"] == [[(f"before {n}", 0), (f"after {n}", 40)] for n in "ab"]
-    assert caplog.text.count(NO_RUN) == 1
+    assert texts("c") == [("never trained", 0)] and NO_RUN not in caplog.text
+
+
+def test_a_put_whose_run_never_comes_goes_to_the_last():
+    with track():
+        Trainer(config()).fit()
+        Trainer(config())
+        put_text("late", "")
+    assert (len(runs()), texts()) == (1, [("late", 40)])
+
+
+def test_a_put_before_a_set_up_that_fails_makes_no_run(caplog):
+    with pytest.raises(KeyError), track():
+        default_setup(config(), None)
+        put_text("notes", "")
+        raise KeyError("no such data set")
+    assert not Path("out/tracking").exists() and NO_RUN in caplog.text
 
 
 def test_a_late_put_changes_no_status_and_loses_no_checkpoint():
@@ -250,6 +266,7 @@ def test_a_removed_directory_is_not_made_again(caplog):
     WithWriter(config()).fit()
     shutil.rmtree("out")
     put_all("late")
+    new_process()
     assert NO_RUN in caplog.text and not Path("out").exists()
 
 

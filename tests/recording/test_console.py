@@ -1,64 +1,68 @@
 """Which loggers' lines a run keeps."""
 
-import io
 import logging
-import sys
+from contextlib import nullcontext
 
 import pytest
 from detectron2.utils.logger import setup_logger
 
+from d2_tracking import TensorBoardWriter, track
+from d2_tracking.journal import records
 from d2_tracking.recording.console import Console
+from tests.support.scripts import events, plain_loop
 
 
 @pytest.fixture
-def console(monkeypatch):
-    factory, known = logging.getLogRecordFactory(), set(logging.root.manager.loggerDict)
-    (console := Console()).attach()
-    yield console
-    console.detach()
-    assert logging.getLogRecordFactory() is factory
-    for name in set(logging.root.manager.loggerDict) - known:
-        logger = logging.getLogger(name)
-        assert console not in logger.handlers
-        logger.handlers.clear()
+def new_name(request):
+    """The name of a logger that nobody has set up."""
+    name = request.node.name
+    yield name
+    handlers = logging.getLogger(name).handlers
+    assert not any(isinstance(handler, Console) for handler in handlers)
+    handlers.clear()
 
 
-def messages(console):
-    return [line.partition(": ")[2] for line in console.take().splitlines()]
+def messages(text):
+    return [line.partition(": ")[2] for line in text.splitlines()]
 
 
-def from_a_library(name, level, text):
-    logger = logging.getLogger(name)
-    logger.handle(logger.makeRecord(name, level, "/env/site-packages/some/module.py", 1, text, (), None))
+@pytest.mark.parametrize("by", ["writer", "track"])
+@pytest.mark.parametrize("when", ["before", "after", "in training"])
+def test_a_logger_of_setup_loggers_is_kept_from_its_first_line(new_name, in_process, by, when):
+    def set_up(now):
+        if now == when:
+            setup_logger(name=new_name)
+
+    def each_step(storage):
+        if storage.iter == 25:
+            set_up("in training")
+            logging.getLogger(f"{new_name}.data.mapper").info("first")
+            logging.getLogger("some_library").warning("theirs")
+
+    factory = logging.getLogRecordFactory()
+    set_up("before")
+    with track() if by == "track" else nullcontext():
+        writers = [TensorBoardWriter("out")] if by == "writer" else None
+        set_up("after")
+        assert logging.getLogRecordFactory() is factory
+        plain_loop(writers=writers, each_step=each_step)
+    for writer in writers or ():
+        writer.close()
+    kept = messages("\n".join(record.text for record in events(records.Log)))
+    assert (kept.count("first"), kept.count("theirs")) == (1, 0)
 
 
-@pytest.mark.parametrize("has_file", [False, True])
-def test_a_project_that_sets_its_logger_up_later_is_kept_from_its_first_line(console, tmp_path, has_file):
-    name = f"former{has_file}"
-    setup_logger(str(tmp_path) if has_file else None, name=name)
-    from_a_library(f"{name}.data.mapper", logging.INFO, "first")  # The project may be installed.
-    logging.getLogger(name).info("second")
-    assert messages(console) == ["first", "second"]
-
-
-def test_the_scripts_own_lines_are_kept_if_shown_and_a_librarys_are_not(console, monkeypatch):
-    monkeypatch.setattr(logging.root, "handlers", [])
-    monkeypatch.setattr(logging.root, "level", logging.root.level)
-    logging.basicConfig(stream=sys.stdout, level=logging.INFO)
-    logging.getLogger("my_project.data").info("mine")
-    logging.getLogger("my_project.data").debug("not shown")
-    from_a_library("urllib9", logging.WARNING, "theirs")
-    private = logging.getLogger("my_audit")
-    private.propagate = False
-    private.addHandler(logging.StreamHandler(io.StringIO()))
-    private.warning("for another reader")
-    assert messages(console) == ["mine"]
-
-
-def test_a_warning_of_a_logger_without_handlers_is_still_shown_once(console, monkeypatch, capsys):
-    monkeypatch.setattr(logging.root, "handlers", [])
-    logging.getLogger("my_plain").warning("look")
-    assert messages(console) == ["look"] and capsys.readouterr().err == "look\n"
+def test_a_warning_of_a_logger_without_handlers_is_still_shown_once(monkeypatch, capsys):
+    for logger in (logging.root, logging.getLogger("detectron2")):
+        monkeypatch.setattr(logger, "handlers", [])
+    consoles = [Console(), Console()]
+    for console in consoles:
+        console.attach()
+    logging.getLogger("detectron2.tracking").warning("look")
+    for console in consoles:
+        console.detach()
+        assert messages(console.take()) == ["look"]
+    assert capsys.readouterr().err == "look\n"
 
 
 def test_detectron2s_coloured_formatter_neither_hides_a_line_nor_has_it_shown_twice(monkeypatch, capsys):
@@ -69,8 +73,8 @@ def test_detectron2s_coloured_formatter_neither_hides_a_line_nor_has_it_shown_tw
     monkeypatch.setattr(logger, "level", logger.level)
     setup_logger.__wrapped__(color=True)
     (console := Console()).attach()
-    from_a_library("detectron2.engine.hooks", logging.INFO, "training")
+    logging.getLogger("detectron2.engine.hooks").info("training")
     logging.getLogger("detectron2.tracking").warning("look")
     console.detach()
     shown = capsys.readouterr()
-    assert messages(console) == ["training", "look"] and (shown.out + shown.err).count("look") == 1
+    assert messages(console.take()) == ["training", "look"] and (shown.out + shown.err).count("look") == 1

@@ -161,6 +161,19 @@ def test_an_exit_code_fails_the_task_and_the_logger_is_flushed(tracker, start, t
     assert tracker.scalars(run) == {"mine/value": [(5, 2)]}
 
 
+@pytest.mark.parametrize("then", ["toy.ToyTrainer('out', ['ClearMLWriter']).fit()", "task.close()"])
+def test_an_exit_that_the_script_catches_and_works_on_after_fails_nothing(tracker, start, tmp_path, then):
+    (tmp_path / "train.py").write_text(
+        "import contextlib, sys, d2_tracking\n"
+        "from tests.support import toy\n"
+        f"task = d2_tracking.init_clearml({{'OUTPUT_DIR': 'out'}}, project={tracker.project!r})\n"
+        "with contextlib.suppress(SystemExit): sys.exit(3)\n"
+        f"{then}\n"
+    )
+    start.warm("train.py", env=tracker.env).wait()
+    assert tracker.status(only_run(tracker))[0] == "completed"
+
+
 def test_with_the_server_down_it_gives_up_and_the_points_reach_one_task_later(tracker, start, tmp_path):
     project = tracker.project
 

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from d2_tracking import EarlyStoppingHook, Run, TensorBoardWriter, ValidationLossHook, track
 from d2_tracking.stopping.history import History, Score
-from d2_tracking.stopping.rule import is_loss
 from tests.support import scored, scripts
 from tests.support.jobs import stock_metrics
 from tests.support.scored import PEAKING, Trainer, saved
@@ -120,12 +119,6 @@ def test_going_by_the_lowest_mirrors_going_by_the_highest(values, min_delta):
         lowest.standing(min_delta)[1] == since == len(values) - (last_gain.iteration + 1 if last_gain else 0)
     )
     assert not last_gain or all(not value - last_gain.value > min_delta for value in values)
-
-
-@pytest.mark.parametrize("name", ["validation/total_loss", "val_loss", "valloss", "Loss/val", "val-loss"])
-def test_lower_is_better_for_a_loss(name):
-    assert is_loss(name)
-    assert not any(map(is_loss, ["bbox/AP-hair loss", "glossy_val/bbox/AP", "sem_seg/IoU-loss"]))
 
 
 def test_the_validation_loss_can_be_monitored_whatever_its_period():

@@ -8,9 +8,10 @@ import hashlib
 import re
 from collections.abc import Callable
 
+from ...journal.rules import is_loss
+
 _PER_CLASS = re.compile(r"(?:(.*?)/)??(AP|AR|IoU|BoundaryIoU|ACC|min\(IoU, B-Iou\))-.+", re.DOTALL)
 _SCORE = re.compile(r"A[PR](\d*|[smlrcf])(@\d+)?|(m|fw)IoU|[mp]ACC|[PSR]Q(_th|_st)?")
-_LOSS = re.compile(r"(?!.*(scale|weight)).*loss", re.IGNORECASE)
 _TIMES = {"time", "data_time", "rank_data_time"}
 # Within each of these, detectron2's series have one unit.
 _FAMILIES = {"rpn", "roi_head", "fast_rcnn", "mask_rcnn"}
@@ -72,7 +73,7 @@ def _scalar_chart(name: str) -> str:
         return "machine percent"
     if _SCORE.fullmatch(leaf):
         return prefix or "scores"
-    if _LOSS.match(leaf):
+    if is_loss(leaf):
         return f"{prefix} losses".lstrip()
     if name in _TIMES:
         return "seconds per iteration"
