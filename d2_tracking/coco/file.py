@@ -1,4 +1,7 @@
-"""Reading a COCO file as labelling tools save it, into what detectron2 and pycocotools insist on."""
+"""Reading a COCO file as labelling tools save it, into what detectron2 and pycocotools insist on.
+
+What has one reading is repaired. The rest is refused, and no label is ever moved or made up.
+"""
 
 import json
 import os
@@ -6,109 +9,87 @@ from pathlib import Path
 from typing import Any
 
 from ..plumbing.messages import logger
-from .headers import read_headers
+from .checks import check_objects, describe_missing_masks
 from .ids import repair_ids
-from .objects import Entry, complete_objects, fill_blank_boxes, make_uniform, update
-from .paths import find_images
-from .rle import repair_rle
-from .sizes import Sizes
-from .usability import check_usable
-
-_OTHER_FORMATS = {"shapes": "LabelMe's", "_via_img_metadata": "VIA's", "items": "Datumaro's"}
+from .images import find_images, repair_sizes
+from .objects import Entry, repair_objects
 
 
 class CocoFile:
     """A COCO file that has been read, checked and repaired in memory.
 
-    Making one raises ValueError, with the file's name and the cause, for what cannot be repaired.
+    Making one raises ValueError, with the file's name, the cause and the cure, for what cannot be repaired.
     """
 
     def __init__(self, path: str, images: str) -> None:
         self.path = os.path.expanduser(path)
         self.images = os.path.abspath(os.path.expanduser(images))
-        self.repaired = False  # Whether `content` differs from what pycocotools would read.
+        self.missing_masks = ""  # Why a mask head cannot use the file, if only some objects have masks.
         try:
-            self.content = self._parse()
-            self._check_layout()
-            self.repaired |= repair_ids(self.content, self.warn)
-            self.repaired |= find_images(self.content["images"], self.images, self.warn)
-            self._repair_objects()
+            self._read()
+            self._repair()
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
     @property
     def categories(self) -> list[Entry]:
-        """In the order of the model's classes."""
+        """The categories, in the order of the model's classes."""
         return sorted(self.content["categories"], key=lambda category: category["id"])
 
     @property
     def classes(self) -> list[str]:
         return [category["name"] for category in self.categories]
 
+    def repaired_json(self) -> str | None:
+        """Return the content as JSON, or None if pycocotools would read the same from the file itself."""
+        text = json.dumps(self.content)
+        if self._is_ascii and hash(text) == self._hash_as_read:
+            return None
+        return text
+
     def warn(self, message: str) -> None:
         logger.warning("%s: %s", self.path, message)
 
-    def _parse(self) -> Any:
-        if os.path.isdir(self.path):
-            raise ValueError("is a folder. The order is NAME JSON IMAGES.")
+    def _read(self) -> None:
         try:
             data = Path(self.path).read_bytes()
+            self.content: Entry = json.loads(data)
         except OSError as error:
-            raise ValueError(f"cannot be read ({error.strerror}).") from None
-        if not os.path.isdir(self.images):
-            raise ValueError(f"its image folder {self.images} does not exist.")
-        encoding: str = json.detect_encoding(data)
-        self.repaired = encoding != "utf-8" or not data.isascii()  # pycocotools uses the locale's encoding.
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            text, encoding = data.decode("cp1252", errors="replace"), "cp1252"
-        try:
-            content = json.loads(text)
-        except json.JSONDecodeError as error:
-            raise ValueError(f"is not JSON ({error}). Export the labels as COCO JSON.") from None
-        if encoding == "cp1252":
-            self.warn("is not UTF-8, and was read as Windows-1252. If names look wrong, save it as UTF-8.")
-        return content
+            raise ValueError(f"cannot be read ({error.strerror}). The order is NAME JSON IMAGES.") from None
+        except ValueError as error:
+            raise ValueError(f"is not JSON in UTF-8 ({error}). Save it as COCO JSON, in UTF-8.") from None
+        # pycocotools reads in the locale's encoding. The zero bytes are those of UTF-16.
+        self._is_ascii = data.isascii() and b"\0" not in data
+        self._hash_as_read = hash(json.dumps(self.content))
 
-    def _check_layout(self) -> None:
-        content = self.content
-        if not isinstance(content, dict):
-            raise ValueError('is not in COCO format, which is an object with "images" and "categories".')
-        if content.get("annotations", []) is None:
-            self._set(content, annotations=[])
-        for key in ("images", "categories", "annotations"):
-            if key == "annotations" and key not in content:
-                continue  # A test set.
-            entries = content.get(key)
-            if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
-                likely = [
-                    f" It looks like {name}." for sign, name in _OTHER_FORMATS.items() if sign in content
-                ]
-                raise ValueError(f'is not in COCO format: it has no list of "{key}".{"".join(likely)}')
-            if not entries and key != "annotations":
-                raise ValueError(f'its list of "{key}" is empty.')
-        if "info" not in content:  # Some versions of pycocotools need it.
-            self._set(content, info={})
-        for category in content["categories"]:
-            if category.get("name") is None:
-                raise ValueError(f'category {category.get("id")} has no "name".')
-            self._set(category, name=str(category["name"]))
-        for place, image in enumerate(content["images"], 1):
-            if not isinstance(image.get("file_name"), str):
-                raise ValueError(f'image {image.get("id", place)} has no "file_name".')
+    def _repair(self) -> None:
+        _repair_layout(self.content)
+        # A test set has no such list, by which `COCOEvaluator` knows not to score it.
+        self.annotations: list[Entry] = self.content.get("annotations", [])
+        repair_ids(self.content, self.warn)
+        find_images(self.content["images"], self.images, self.warn)
+        had_masks = any(annotation.get("segmentation") for annotation in self.annotations)
+        repair_objects(self.content)
+        repair_sizes(self.content, self.images, self.warn)
+        check_objects(self.content, self.warn)
+        if had_masks and not all(annotation.get("segmentation") for annotation in self.annotations):
+            self.missing_masks = describe_missing_masks(self.content)
+            self.warn(self.missing_masks)
 
-    def _repair_objects(self) -> None:
-        images, annotations = self.content["images"], self.content.get("annotations", [])
-        had_masks = any(annotation.get("segmentation") for annotation in annotations)
-        sizes = Sizes(images, read_headers(images, self.images, self.warn), self.warn)
-        self.repaired |= repair_rle(annotations, sizes.pictures, self.warn)
-        canvases = sizes.canvases()
-        self.repaired |= complete_objects(annotations, canvases)
-        self.repaired |= fill_blank_boxes(annotations, canvases)
-        self.repaired |= sizes.reconcile(annotations)
-        check_usable(self.content, had_masks, self.warn)
-        self.repaired |= make_uniform(annotations, self.warn)
 
-    def _set(self, entry: Entry, **values: Any) -> None:
-        self.repaired |= update(entry, **values)
+def _repair_layout(content: Any) -> None:
+    if not isinstance(content, dict):
+        raise ValueError('has no list of "images". Export the labels as COCO JSON.')
+    if content.get("annotations", []) is None:
+        content["annotations"] = []
+    content.setdefault("info", {})  # Some versions of pycocotools need it.
+    for key, field in {"images": "file_name", "categories": "name", "annotations": None}.items():
+        entries = content.get(key, [])
+        is_list = isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)
+        if not is_list or (field and not entries):
+            raise ValueError(f'has no list of "{key}". Export the labels as COCO JSON.')
+        if field:
+            for place, entry in enumerate(entries, 1):
+                if entry.get("id") is None or entry.get(field) is None:
+                    raise ValueError(f'entry {place} of "{key}" needs an "id" and a "{field}".')
+                entry[field] = str(entry[field])

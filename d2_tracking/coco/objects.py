@@ -1,149 +1,129 @@
-"""Completing the annotations of a COCO file."""
+"""Giving each annotation of a COCO file the fields and types that detectron2 and pycocotools need."""
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from typing import Any
 
-Entry = dict[str, Any]
+Entry = dict[str, Any]  # An object of the JSON.
 Warn = Callable[[str], None]
 
 
-def update(entry: Entry, **values: Any) -> bool:
-    """Set the values, and return whether any changed. To pycocotools and detectron2, 1.0 is not 1."""
-    changed = any(
-        entry.get(key) != new or type(entry.get(key)) is not type(new) for key, new in values.items()
-    )
-    entry.update(values)
-    return changed
-
-
-def identifier(value: Any) -> int | str | None:
-    """7, 7.0 and "7" are one id."""
-    if value is None or type(value) is int:
-        return value
-    text = str(value).strip()
-    return int(text.partition(".")[0]) if re.fullmatch(r"-?\d+(\.0*)?", text) else text
+def repair_objects(content: Entry) -> None:
+    """Give each annotation a box, an area and a crowd flag, in numbers. An object with no mask keeps none."""
+    annotations = content.get("annotations", [])
+    names = {image["id"]: image["file_name"] for image in content["images"]}
+    for place, annotation in enumerate(annotations, 1):
+        try:
+            _repair(annotation)
+        except (ValueError, TypeError, KeyError) as error:
+            name = names[annotation["image_id"]]
+            raise ValueError(f"annotation {place}, on {name!r}: {error}. Correct or remove it.") from None
+    _pad_keypoints(annotations)
 
 
 def number(value: Any) -> float:
-    try:
-        result = value if type(value) in (int, float) else float(value)
-    except (TypeError, ValueError):
-        result = math.nan
+    """Return a finite number, which may be given as text."""
+    if type(value) is int:
+        return value
+    result = float(value)
     if not math.isfinite(result):
-        raise ValueError(f"{value!r} is not a number.")
+        raise ValueError(f"{value} is not a finite number")
     return result
 
 
-def repair_objects(content: Entry, warn: Warn) -> bool:
-    """Repair the annotations in place, and return whether anything changed."""
-    annotations = content.get("annotations", [])
-    images = {image["id"]: image for image in content["images"]}
-    return complete_objects(annotations, images) | make_uniform(annotations, warn)
-
-
-def complete_objects(annotations: list[Entry], images: Mapping[Any, Entry]) -> bool:
-    """Give each annotation a box, an area and a crowd flag, in numbers. Return whether anything changed."""
-    changed = False
-    for place, annotation in enumerate(annotations, 1):
-        image = images[annotation["image_id"]]
-        try:
-            changed |= _repair(annotation, image)
-        except (ValueError, TypeError, KeyError) as error:
-            cause = error if isinstance(error, ValueError) else f"it is malformed ({error!r})."
-            raise ValueError(f"annotation {place}, on {image['file_name']!r}: {cause}") from None
-    return changed
-
-
-def fill_blank_boxes(annotations: list[Entry], images: Mapping[Any, Entry]) -> bool:
-    """Replace a box of four zeros, which stands for "not known", with the box around the object's mask."""
-    changed = False
-    for annotation in annotations:
-        if not any(annotation["bbox"]) and (mask := annotation.get("segmentation")):
-            changed |= update(annotation, bbox=_measure(mask, images[annotation["image_id"]])[0])
-    return changed
-
-
-def make_uniform(annotations: list[Entry], warn: Warn) -> bool:
-    """Put a mask, and keypoints, on every object or on none, as detectron2 and pycocotools want."""
-    changed = False
-    unmasked = [annotation for annotation in annotations if not annotation.get("segmentation")]
-    if 0 < len(unmasked) < len(annotations):
-        warn(f"{len(unmasked)} of its {len(annotations)} objects have no mask. Their boxes stand in.")
-        for annotation in unmasked:
-            x, y, width, height = annotation["bbox"]
-            corners = [x, y, x + width, y, x + width, y + height, x, y + height]
-            changed |= update(annotation, segmentation=[corners])
-    if length := max((len(annotation.get("keypoints") or ()) for annotation in annotations), default=0):
-        for annotation in annotations:
-            points = annotation.get("keypoints") or []
-            labelled = sum(visibility > 0 for visibility in points[2::3])
-            changed |= update(annotation, keypoints=points + [0] * (length - len(points)))
-            if type(annotation.get("num_keypoints")) is not int:
-                changed |= update(annotation, num_keypoints=labelled)
-    return changed
+def overhangs(box: Sequence[float], width: float, height: float) -> bool:
+    """Return whether over a quarter of a box is beyond the right or lower edge. A little often is."""
+    return box[0] + 0.75 * box[2] > width or box[1] + 0.75 * box[3] > height
 
 
 def as_rle(mask: Any, height: int, width: int) -> Any:
     """Return polygons or an RLE mask in the compressed form that pycocotools computes with."""
     from pycocotools import mask as masks  # It imports NumPy, and the script may yet set OMP_NUM_THREADS.
 
-    return masks.merge(masks.frPyObjects(mask, height, width)) if isinstance(mask, list) else compressed(mask)
+    if isinstance(mask, list):
+        return masks.merge(masks.frPyObjects(mask, height, width))
+    if isinstance(mask["counts"], list):
+        return masks.frPyObjects(mask, *mask["size"])
+    return mask
 
 
-def compressed(mask: Entry) -> Any:
-    """Return an RLE mask with its counts as text, also if they are given as a list."""
+def measure(mask: Any) -> tuple[list[float], float]:
+    """Return a mask's box and area. Polygons are not cut to the image, whose size may be wrong."""
     from pycocotools import mask as masks
 
-    return masks.frPyObjects(mask, *mask["size"]) if isinstance(mask["counts"], list) else mask
+    side = 0
+    if isinstance(mask, list):
+        side = math.ceil(max(1, *map(max, mask)))
+    rle = as_rle(mask, side, side)
+    return masks.toBbox(rle).tolist(), float(masks.area(rle))
 
 
-def _repair(annotation: Entry, image: Entry) -> bool:
-    changed = False
-    if mask := annotation.get("segmentation"):
-        changed |= update(annotation, segmentation=mask if isinstance(mask, dict) else _polygons(mask))
-    if points := annotation.get("keypoints"):
-        if len(points) % 3:
-            raise ValueError('"keypoints" needs x, y and visibility for each point.')
-        changed |= update(annotation, keypoints=[number(value) for value in points])
-    elif "keypoints" in annotation:
-        del annotation["keypoints"]  # detectron2 would take them for keypoints of another shape.
-        changed = True
-    box, area = annotation.get("bbox"), number(annotation.get("area") or 0)
-    if annotation.get("segmentation") and (not box or area <= 0):
-        mask_box, mask_area = _measure(annotation["segmentation"], image)
-        box, area = box or mask_box, area if area > 0 else mask_area
-    if not isinstance(box, list) or len(box) != 4:
-        raise ValueError(f'"bbox" must be [x, y, width, height], not {box!r}.')
-    x, y, width, height = map(number, box)
+def _repair(annotation: Entry) -> None:
+    mask = annotation.get("segmentation")
+    if mask:
+        mask = annotation["segmentation"] = _repaired_mask(mask)
+    box = [number(value) for value in annotation.get("bbox") or []]
+    area = number(annotation.get("area") or 0)
+    if mask and not any(box):  # Four zeros stand for "not known".
+        box = measure(mask)[0]
+    if mask and area <= 0:
+        area = measure(mask)[1]
+    if len(box) != 4:
+        raise ValueError(f'"bbox" must be [x, y, width, height], not {box}')
+    x, y, width, height = box
     # A box that was drawn from right to left has a negative width.
-    box = [min(x, x + width), min(y, y + height), abs(width), abs(height)]
+    annotation["bbox"] = [min(x, x + width), min(y, y + height), abs(width), abs(height)]
+    annotation["area"] = max(area, 0) or abs(width * height)
     # detectron2 refuses "ignore", and a crowd is what training and evaluation both ignore.
-    crowd = _is_set(annotation.get("iscrowd")) or _is_set(annotation.get("ignore"))
-    if "ignore" in annotation:
-        changed |= update(annotation, ignore=0)
-    return changed | update(
-        annotation, bbox=box, area=area if area > 0 else box[2] * box[3], iscrowd=int(crowd)
-    )
+    flags = [annotation.get("iscrowd"), annotation.pop("ignore", 0)]
+    annotation["iscrowd"] = int(any(str(flag).lower() in ("1", "1.0", "true") for flag in flags))
+    points = [number(value) for value in annotation.get("keypoints") or []]
+    if len(points) % 3:
+        raise ValueError('"keypoints" needs x, y and visibility for each point')
+    if points:
+        annotation["keypoints"] = points
+    else:
+        annotation.pop("keypoints", None)  # detectron2 would take [] for keypoints of another shape.
 
 
-def _is_set(flag: Any) -> bool:
-    return str(flag).lower() in ("1", "1.0", "true")
+def _repaired_mask(mask: Any) -> Any:
+    """Return RLE, or flat polygons of three points or more. For fewer, detectron2 drops the object."""
+    if isinstance(mask, dict):
+        return _repaired_rle(mask)
+    if len(mask) == 1 and isinstance(mask[0], dict):
+        return _repaired_rle(mask[0])
+    if not isinstance(mask[0], list):  # VIA gives its one polygon without a list around it.
+        mask = [mask]
+    polygons = []
+    for polygon in mask:
+        if polygon and isinstance(polygon[0], list):
+            polygon = sum(polygon, [])
+        if len(polygon) >= 6 and len(polygon) % 2 == 0:
+            polygons.append([number(value) for value in polygon])
+    return polygons
 
 
-def _polygons(mask: list[Any]) -> list[list[float]]:
-    """Without those of under three points, for which detectron2 would drop the whole object."""
-    rings = mask if isinstance(mask[0], list) else [mask]
-    flat = [
-        [number(v) for point in ring for v in (point if isinstance(point, list) else [point])]
-        for ring in rings
-    ]
-    return [ring for ring in flat if len(ring) >= 6 and len(ring) % 2 == 0]
+def _repaired_rle(mask: Entry) -> Entry:
+    height, width = (round(number(side)) for side in mask.get("size", [0, 0]))
+    counts = mask.get("counts")
+    if isinstance(counts, list):
+        counts = [round(number(count)) for count in counts]
+        is_sound = sum(map(abs, counts)) == sum(counts) == height * width
+    else:  # From "P" on, a digit says that more follow.
+        is_sound = isinstance(counts, bytes) or bool(re.fullmatch(r"[0-o]*[0-O]", counts or ""))
+    if not is_sound or min(height, width) <= 0:
+        raise ValueError('its RLE mask needs a "size" of [height, width], and "counts" for as many pixels')
+    return mask | {"size": [height, width], "counts": counts}
 
 
-def _measure(mask: Any, image: Entry) -> tuple[list[float], float]:
-    from pycocotools import mask as masks
-
-    mask = as_rle(mask, image["height"], image["width"])
-    return masks.toBbox(mask).tolist(), float(masks.area(mask))
+def _pad_keypoints(annotations: list[Entry]) -> None:
+    """Give all objects as many keypoints, as detectron2 wants. The added ones are marked as not labelled."""
+    length = max((len(annotation.get("keypoints", [])) for annotation in annotations), default=0)
+    if not length:
+        return
+    for annotation in annotations:
+        points = annotation.setdefault("keypoints", [])
+        points += [0] * (length - len(points))
+        if type(annotation.get("num_keypoints")) is not int:
+            annotation["num_keypoints"] = sum(visibility > 0 for visibility in points[2::3])

@@ -10,16 +10,16 @@ import os
 import shutil
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from .classes import align_classes, keypoint_metadata
+from .classes import align_classes, keypoint_metadata, warn_of_namesakes
 from .file import CocoFile
-from .mask_format import accept_rle, has_rle
+from .masks import accept_mixed_masks, has_rle, refuse_mask_heads
 
 _MODULE = "DETECTRON2_ENV_MODULE"
 _USERS_MODULE = "_D2_TRACKING_ENV_MODULE"
 _DATASETS = "_D2_TRACKING_COCO"
-_TAKEN = "the name {!r} is taken by another data set. Choose another."
 
 
 class CheckedDataset(NamedTuple):
@@ -30,21 +30,25 @@ class CheckedDataset(NamedTuple):
     path: str
     images: str
     has_rle: bool
+    missing_masks: str  # Why a mask head cannot use it, if so.
 
 
 def checked(datasets: Sequence[Sequence[str]]) -> list[CheckedDataset]:
     """Check data sets, each a name, a JSON file and an image folder, without importing detectron2."""
     names = [name for name, _, _ in datasets]
-    for name, path, _ in datasets:
-        if not name.strip():
-            raise ValueError(f"{path}: the data set's name is empty.")
-        if names.count(name) > 1:
-            raise ValueError(f"{path}: {_TAKEN.format(name)}")
+    if len(set(filter(str.strip, names))) < len(names):
+        raise ValueError(f"--coco: each data set needs a name of its own, not {names}.")
     files = [CocoFile(path, images) for _, path, images in datasets]
+    warn_of_namesakes(files)
     align_classes(files)
     return [
         CheckedDataset(
-            name, keypoint_metadata(file), _readable_path(file), file.images, has_rle(file.content)
+            name,
+            keypoint_metadata(file),
+            _readable_path(file),
+            file.images,
+            has_rle(file.annotations),
+            file.missing_masks,
         )
         for name, file in zip(names, files, strict=True)
     ]
@@ -58,7 +62,7 @@ def register_everywhere(entries: list[CheckedDataset]) -> None:
 
     for name, *_ in entries:
         if name in DatasetCatalog:
-            raise ValueError(f"--coco: {_TAKEN.format(name)}")
+            raise ValueError(f"--coco: the name {name!r} is taken by another data set. Choose another.")
     _register(entries)
     os.environ[_DATASETS] = json.dumps(json.loads(os.environ.get(_DATASETS, "[]")) + entries)
     if os.environ.get(_MODULE) != __name__:
@@ -80,23 +84,25 @@ def _register(entries: list[CheckedDataset]) -> None:
 
     for entry in entries:
         register_coco_instances(entry.name, entry.metadata, entry.path, entry.images)
-    if any(entry.has_rle for entry in entries):
-        accept_rle()
+        if entry.has_rle or entry.missing_masks:
+            accept_mixed_masks()
+        if entry.missing_masks:
+            refuse_mask_heads(f"--coco {entry.name}: {entry.missing_masks}")
 
 
 def _readable_path(file: CocoFile) -> str:
     """Return the file's path, or that of a repaired copy, since `COCOEvaluator` opens it itself."""
-    if not file.repaired:
+    text = file.repaired_json()
+    if text is None:
         return os.path.abspath(file.path)
     try:
         directory = tempfile.mkdtemp(prefix="d2-tracking-coco-")
         atexit.register(_remove, directory, os.getpid())
-        copy = os.path.join(directory, os.path.basename(file.path))
-        with open(copy, "w", encoding="ascii") as stream:
-            stream.write(json.dumps(file.content))
+        copy = Path(directory, Path(file.path).name)
+        copy.write_text(text)
     except OSError as error:
         raise ValueError(f"{file.path}: cannot write a repaired copy ({error}). Set TMPDIR.") from None
-    return copy
+    return str(copy)
 
 
 def _remove(directory: str, owner: int) -> None:

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -32,13 +33,13 @@ def as_tools_save_it(content):
     for category in content["categories"]:
         category["id"] -= 2
     for image in content["images"]:
-        image.update(file_name="C:\\labels\\images\\" + image["file_name"].upper(), id=f"image {image['id']}")
+        image.update(file_name="C:\\labels\\images\\" + image["file_name"], id=f"image {image['id']}")
         del image["width"]
     for place, each in enumerate(content["annotations"]):
         x, y, width, height = each["bbox"]
         each.update(id=place, category_id=str(each["category_id"] - 2), image_id=f"image {each['image_id']}")
         each.update(bbox=[str(x + width), y, -width, height], ignore=each.pop("iscrowd"))
-        each["segmentation"] = [[], [[]], each["segmentation"][0], None][place % 4]
+        each["segmentation"] = [each["segmentation"], each["segmentation"][0]][place % 2]
         del each["area"], each["num_keypoints"]
 
 
@@ -80,7 +81,6 @@ def test_untidy_files_train_and_a_perfect_model_scores_100(start, data, shapes, 
 
     output = start.function(job, env={"TMPDIR": tmp_path}).wait().output
     assert "whose numbering it now follows" in output
-    assert "9 of its 12 objects have no mask" in output
     assert before == {file: file.read_bytes() for file in data.glob("*.json")}
 
 
@@ -99,13 +99,47 @@ def test_new_processes_know_the_data_set_and_still_run_the_users_module(start, d
 
 
 def test_a_tidy_file_needs_no_copy(data):
-    assert not CocoFile(str(data / "scenes.json"), str(data / "images")).repaired
+    assert CocoFile(str(data / "scenes.json"), str(data / "images")).repaired_json() is None
 
 
-def test_names_survive_macos_accents_and_the_windows_code_page(data):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("name", ["螺母", "nut"])
+def test_unicode_reaches_pycocotools_as_ascii(data, encoding, name):
+    def renamed(content):
+        for category in content["categories"]:
+            category["name"] = f"{name} {category['id']}"
+
+    (entry,) = checked([("cells", *changed(data, renamed, encoding))])
+    assert json.loads(Path(entry.path).read_text("ascii"))["categories"][0]["name"] == f"{name} 2"
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"), [("café", "cp1252"), ("шайба", "cp1251"), ("ねじ", "shift_jis")]
+)
+def test_another_code_page_is_refused(export, name, encoding):
+    export.image()
+    export.content["categories"][0]["name"] = name
+    export.path.write_bytes(json.dumps(export.content, ensure_ascii=False).encode(encoding))
+    with pytest.raises(ValueError, match="labels.json: is not JSON in UTF-8.*Save it"):
+        CocoFile(str(export.path), str(export.images))
+
+
+def test_class_names_that_differ_in_case_between_files_are_pointed_out(data, said):
+    val = changed(data, lambda content: content["categories"][1].update(name="CAFÉ"))
+    checked([("train", str(data / "scenes.json"), str(data / "images")), ("val", *val)])
+    assert "its class 'CAFÉ' counts as another than 'café' of" in said[0] and "scenes.json" in said[0]
+
+
+@pytest.mark.parametrize("names", [["a", "a"], [" "]])
+def test_each_data_set_needs_its_own_name(names):
+    with pytest.raises(ValueError, match="a name of its own"):
+        checked([(name, "labels.json", "images") for name in names])
+
+
+def test_names_survive_macos_accents(data):
     on_disk = unicodedata.normalize("NFD", "é 1.png")
     (data / "images/1.png").rename(data / "images" / on_disk)
-    file = CocoFile(*changed(data, lambda c: c["images"][0].update(file_name="é 1.png"), "cp1252"))
+    file = CocoFile(*changed(data, lambda c: c["images"][0].update(file_name="é 1.png")))
     assert (data / "images" / file.content["images"][0]["file_name"]).samefile(data / "images" / on_disk)
     assert file.classes == scenes.NAMES
 
@@ -129,14 +163,17 @@ def test_a_missing_size_is_that_of_the_upright_photograph(data):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda c: (c.clear(), c.update(shapes=[])), "not in COCO format.*LabelMe"),
+        (lambda c: (c.clear(), c.update(shapes=[])), 'no list of "images". Export the labels as COCO JSON'),
         (lambda c: c.pop("categories"), 'no list of "categories"'),
         (lambda c: c["images"][1].update(file_name="gone.png"), "1 of its 3 images are not in .*'gone.png'"),
         (lambda c: c["images"][1].update(file_name="other/1.png"), "both lead to '1.png'"),
         (lambda c: c["images"][1].update(id=1), 'several "images" have the id 1'),
-        (lambda c: c["annotations"][1].update(category_id=99), "annotation 2 has the category_id 99"),
+        (lambda c: c["annotations"][1].update(category_id=99), 'annotation 2 has the "category_id" 99'),
         (lambda c: c["annotations"][1].update(bbox=[1, 2]), "annotation 2, on '1.png': \"bbox\" must be"),
-        (lambda c: c["annotations"][1].update(bbox=[1, 2, 3, "4,5"]), "'4,5' is not a number"),
+        (lambda c: c["annotations"][1].update(bbox=[1, 2, 3, "4,5"]), "annotation 2, .*'4,5'"),
+        (lambda c: c["annotations"][1].update(bbox=[1, 2, 3, "nan"]), "nan is not a finite number"),
+        (lambda c: c["images"][1].update(width="120px"), '"width" and "height" must be numbers'),
+        (lambda c: c["images"][1].pop("file_name"), 'entry 2 of "images" needs'),
     ],
 )
 def test_a_wrong_file_is_named_with_its_cause(data, change, cause):
@@ -148,9 +185,9 @@ def test_a_wrong_file_is_named_with_its_cause(data, change, cause):
     ("name", "file", "images", "cause"),
     [
         ("cells", "gone.json", "images", "gone.json: cannot be read"),
-        ("cells", "images", "scenes.json", "images: is a folder"),
+        ("cells", "images", "scenes.json", "images: cannot be read.*The order is"),
         ("cells", "images/1.png", "images", "1.png: is not JSON"),
-        ("cells", "scenes.json", "gone", "scenes.json: its image folder .*gone does not exist"),
+        ("cells", "scenes.json", "gone", "scenes.json: 3 of its 3 images are not in .*gone"),
         ("coco_2017_val", "scenes.json", "images", "the name 'coco_2017_val' is taken"),
     ],
 )

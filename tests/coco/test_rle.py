@@ -56,7 +56,7 @@ def painted(shapes, tmp_path):
 def test_sound_masks_need_no_copy(export, said, form):
     export.image()
     export.object([4, 6, 12, 20], segmentation=form(ring()), area=192)
-    assert not export.read().repaired and not said
+    assert not export.read().repaired_json() and not said
 
 
 @pytest.mark.parametrize(
@@ -64,24 +64,20 @@ def test_sound_masks_need_no_copy(export, said, form):
     [
         [packed(ring())],
         packed(ring()) | {"size": [40.0, 90.0]},
-        packed(ring()) | {"counts": str(masks.encode(ring())["counts"])},
-        packed(ring()) | {"size": [90, 40]},
-        listed(ring()) | {"size": [90, 40]},
-        packed(np.asfortranarray(ring()[::2, ::2])),
-        listed(ring()[::2]),
+        listed(ring()) | {"counts": [str(count) for count in listed(ring())["counts"]]},
     ],
 )
 def test_an_untidy_mask_is_repaired_to_the_same_pixels(export, mask):
     export.image()
     export.object([4, 6, 12, 20], segmentation=mask, area=192)
     file = export.read()
-    assert file.repaired
+    assert file.repaired_json()
     assert np.array_equal(decoded(file.content["annotations"][0]["segmentation"]), ring())
 
 
-def test_a_small_mask_without_a_box_gives_the_box_on_the_image(export):
+def test_a_mask_without_a_box_gives_the_box_and_the_area(export):
     export.image()
-    export.object(None, segmentation=listed(ring()[::2, ::2]), area=48)
+    export.object(None, segmentation=listed(ring()))
     (annotation,) = export.read().content["annotations"]
     assert (annotation["bbox"], annotation["area"]) == ([4, 6, 12, 20], 192)
 
@@ -89,20 +85,19 @@ def test_a_small_mask_without_a_box_gives_the_box_on_the_image(export):
 @pytest.mark.parametrize(
     ("mask", "cause"),
     [
-        (packed(ring(shape=(30, 30))), "is 30x30, but the image is 90x40"),
-        ({"size": [40, 90], "counts": [5, 5]}, "do not describe 90x40 pixels"),
-        ({"size": [40, 90], "counts": "eJzz/w=="}, "do not describe 90x40 pixels"),
-        ({"counts": [5, 5]}, 'needs "counts", and a "size"'),
+        (packed(ring()) | {"size": [90, 40]}, r'has the "size" \[90, 40\].*Export the masks again'),
+        (listed(ring()[::2, ::2]), r'has the "size" \[20, 45\]'),
+        (packed(ring()) | {"counts": str(masks.encode(ring())["counts"])}, '"counts" for as many pixels'),
+        ({"size": [40, 90], "counts": [5, 5]}, '"counts" for as many pixels'),
+        ({"size": [40, 90], "counts": [3605, -5]}, '"counts" for as many pixels'),
+        ({"size": [40, 90], "counts": "eJzz/w=="}, '"counts" for as many pixels'),
+        ({"counts": [5, 5]}, 'needs a "size"'),
     ],
 )
-def test_a_mask_that_does_not_fit_is_named_and_its_box_remains(export, said, mask, cause):
+def test_a_mask_that_does_not_fit_is_refused(export, mask, cause):
     export.image()
     export.object([4, 6, 12, 20], segmentation=mask)
-    (annotation,) = export.read().content["annotations"]
-    assert (annotation["bbox"], annotation["segmentation"]) == ([4, 6, 12, 20], [])
-    assert "annotation 1, on 'a.png'" in said[0] and cause in said[0]
-    del export.content["annotations"][0]["bbox"]
-    with pytest.raises(ValueError, match=f"annotation 1, on 'a.png': .*{cause}"):
+    with pytest.raises(ValueError, match=f"labels.json: .*on 'a.png'.*{cause}"):
         export.read()
 
 

@@ -57,7 +57,12 @@ def evaluations(
     mapping = MetadataCatalog.get(dataset).get("thing_dataset_id_to_contiguous_id")
     ids = {place: key for key, place in mapping.items()} if mapping else dict(enumerate(sorted(truth.cats)))
     for task, field in _FIELDS.items():
-        if field not in predicted[0] or not all(each.get(field) for each in truth.anns.values()):
+        if field not in predicted[0]:
+            continue
+        labelled = [bool(each.get(field)) for each in truth.anns.values()]
+        if not all(labelled):
+            if any(labelled):
+                warn_once(f'The report on {dataset} has no {task} scores: some objects have no "{field}".')
             continue
         results = [{**each, "category_id": ids[each["category_id"]]} for each in predicted]
         if task == "segm":  # So that a detection's area is its mask's, as in `COCOEvaluator`.
@@ -102,5 +107,5 @@ def _converted(dataset: str) -> dict[str, Any]:
             annotations.append(annotation)
     categories = [{"id": ids.get(place, place), "name": n} for place, n in enumerate(metadata.thing_classes)]
     content = {"images": images, "annotations": annotations, "categories": categories}
-    repair_objects(content, lambda message: warn_once(f"{dataset}: {message}"))
+    repair_objects(content)
     return content
