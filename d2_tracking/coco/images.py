@@ -77,6 +77,8 @@ def _check_namesake(name: str, root: str, path: str) -> None:
 
 
 class _Header(NamedTuple):
+    """What an image file says of itself, or why it cannot be opened."""
+
     size: Size  # As detectron2 reads the image, which is upright.
     orientation: int = 1
     error: str = ""
@@ -91,8 +93,8 @@ def repair_sizes(content: Entry, root: str, warn: Warn) -> None:
     objects = defaultdict(list)
     for annotation in content.get("annotations", []):
         objects[annotation["image_id"]].append(annotation)
-    doubts = defaultdict(list)
-    wrong = defaultdict(list)
+    doubts = defaultdict(list)  # For each warning, the images that it is about.
+    wrong = defaultdict(list)  # Images of a wrong size, by its likely cause.
     for image, (real, orientation, error) in zip(images, headers, strict=True):
         stated = _stated_size(image)
         labelled = _Labelled(image["file_name"], stated, real, objects[image["id"]])
@@ -103,6 +105,7 @@ def repair_sizes(content: Entry, root: str, warn: Warn) -> None:
             # These share a cause: all whose sides are exchanged, or all that are given one size.
             wrong[stated == real[::-1] or stated].append(labelled)
         elif labelled.objects and orientation > 1 and (orientation < 5 or stated in ((), real[::-1])):
+            # Only a quarter turn of an oblong image, whose size is given, shows that the tool follows EXIF.
             doubts[
                 "are turned or mirrored by EXIF, and their labels are taken to be drawn on the upright "
                 "picture. If your tool ignores EXIF, remove the orientation from those images"
