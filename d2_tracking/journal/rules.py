@@ -15,16 +15,14 @@ def is_per_class(series: str) -> bool:
 
 
 def is_loss(series: str) -> bool:
-    """Return whether a series is a loss: its last part has the word "loss", or it is in a folder `loss`.
+    """Return whether a series is a loss: the word "loss" is in the last two parts of its name.
 
-    `loss_cls`, `FocalLoss` and `loss/box` are losses. `blossom`, `loss_scale`, `bbox/AP-hair loss` and
-    `hair_loss_val/bbox/AP` are not.
+    `loss_cls`, `FocalLoss` and `train_loss/box` are losses. `blossom`, `loss_scale`, `bbox/AP-hair loss`
+    and `hair_loss_val/bbox/AP` are not.
     """
-    folder, _, leaf = series.rpartition("/")
-    words = {word.lower() for word in _WORD.findall(leaf)}
-    if is_per_class(series) or words & _FACTOR_WORDS:
-        return False
-    return not _LOSS_WORDS.isdisjoint([*words, *folder.lower().split("/")])
+    ending = " ".join(series.split("/")[-2:])
+    words = {word.lower() for word in _WORD.findall(ending)}
+    return bool(words & _LOSS_WORDS) and not words & _FACTOR_WORDS and not is_per_class(series)
 
 
 def is_training_loss(series: str) -> bool:

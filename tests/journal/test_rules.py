@@ -13,6 +13,7 @@ LOSSES = [
     "val-loss",
     "Loss/val",
     "weighted_loss",
+    "train_loss/box",
 ]
 OTHERS = [
     *("bbox/AP-blossom", "bbox/AP-hair loss", "AP-hair loss", "sem_seg/IoU-loss", "bbox/AP-gain/loss"),
