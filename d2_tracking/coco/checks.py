@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from .images import has_other_size
-from .objects import Entry, Warn, measure, overhangs
+from .objects import Entry, Warn, image_name, measure, overhangs
 
 _BOX_CURE = '"bbox" must be [x, y, width, height] in pixels.'
 _CROWD_CURE = 'CVAT exports every brush mask as a crowd: for single objects, set "iscrowd" to 0.'
@@ -40,12 +40,11 @@ def check_objects(content: Entry, warn: Warn) -> None:
 
 def describe_missing_masks(content: Entry) -> str:
     """Return a message on the objects that have no mask, with the cure."""
-    bare = [each["image_id"] for each in content["annotations"] if not each.get("segmentation")]
-    name = next(image["file_name"] for image in content["images"] if image["id"] == bare[0])
+    bare = [each for each in content["annotations"] if not each.get("segmentation")]
     return (
-        f"{len(bare)} of its objects have no mask, as on {name!r}, so it serves only a model without a mask "
-        "head (MODEL.MASK_ON False). To train or evaluate on masks, give each object a polygon of three "
-        "points or more, or remove those images."
+        f"{len(bare)} of its objects have no mask, as on {image_name(content, bare[0])!r}, so it serves only "
+        "a model without a mask head (MODEL.MASK_ON False). To train or evaluate on masks, give each object "
+        "a polygon of three points or more, or remove those images."
     )
 
 

@@ -5,6 +5,7 @@ What has one reading is repaired. The rest is refused, and no label is ever move
 
 import json
 import os
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +22,12 @@ class CocoFile:
     Making one raises ValueError, with the file's name, the cause and the cure, for what cannot be repaired.
     """
 
+    missing_masks = ""  # Why a mask head cannot use the file, if only some objects have masks.
+    _hash_as_read: int | None = None  # Of the content before any repair, if pycocotools can read the file.
+
     def __init__(self, path: str, images: str) -> None:
         self.path = os.path.expanduser(path)
         self.images = os.path.abspath(os.path.expanduser(images))
-        self.missing_masks = ""  # Why a mask head cannot use the file, if only some objects have masks.
         try:
             self._read()
             self._repair()
@@ -34,7 +37,7 @@ class CocoFile:
     @property
     def categories(self) -> list[Entry]:
         """The categories, in the order of the model's classes."""
-        return sorted(self.content["categories"], key=lambda category: category["id"])
+        return sorted(self.content["categories"], key=itemgetter("id"))
 
     @property
     def classes(self) -> list[str]:
@@ -43,7 +46,7 @@ class CocoFile:
     def repaired_json(self) -> str | None:
         """Return the content as JSON, or None if pycocotools would read the same from the file itself."""
         text = json.dumps(self.content)
-        if self._is_ascii and hash(text) == self._hash_as_read:
+        if hash(text) == self._hash_as_read:
             return None
         return text
 
@@ -59,8 +62,8 @@ class CocoFile:
         except ValueError as error:
             raise ValueError(f"is not JSON in UTF-8 ({error}). Save it as COCO JSON, in UTF-8.") from None
         # pycocotools reads in the locale's encoding. The zero bytes are those of UTF-16.
-        self._is_ascii = data.isascii() and b"\0" not in data
-        self._hash_as_read = hash(json.dumps(self.content))
+        if data.isascii() and b"\0" not in data:
+            self._hash_as_read = hash(json.dumps(self.content))
 
     def _repair(self) -> None:
         _repair_layout(self.content)

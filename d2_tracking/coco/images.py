@@ -5,11 +5,13 @@ import os
 import re
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from unicodedata import normalize
 from urllib.parse import unquote
 
@@ -21,14 +23,14 @@ Size = tuple[int, ...]  # The width and the height.
 
 _EXIF_ORIENTATION = 274
 _THREADS = 32  # They wait for a network disk.
+_BATCH = 64
 _LEAST_EVIDENCE = 0.1  # The share of images that must agree, so that one stray box decides nothing.
 
 
 def find_images(images: list[Entry], root: str, warn: Warn) -> None:
     """Make each `file_name` a path from `root`. It may be the image's path where it was labelled."""
     names = [image["file_name"] for image in images]
-    with ThreadPoolExecutor(_THREADS) as pool:
-        paths = list(pool.map(partial(_find, root), names))
+    paths = _on_threads(partial(_find, root), names)
     given_as: dict[str, str] = {}
     for image, name, path in zip(images, names, paths, strict=True):
         if not path:
@@ -46,6 +48,13 @@ def find_images(images: list[Entry], root: str, warn: Warn) -> None:
             _check_namesake(name, root, path)
             warn(f"{name!r} is read from {root}/{path}. If that is another image, correct IMAGES.")
             break
+
+
+def _on_threads(function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+    """Map a function over items, in batches, since a task costs as much as a look at a cached file."""
+    batches = (map(function, items[start : start + _BATCH]) for start in range(0, len(items), _BATCH))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(chain(*pool.map(list, batches)))
 
 
 def _parts(name: str) -> list[str]:
@@ -87,9 +96,9 @@ class _Header(NamedTuple):
 def repair_sizes(content: Entry, root: str, warn: Warn) -> None:
     """Give each image its real size. Raise ValueError unless the labels were drawn on that size."""
     images = content["images"]
-    with warnings.catch_warnings(), ThreadPoolExecutor(_THREADS) as pool:
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The loader gives the same ones.
-        headers = list(pool.map(partial(_read_header, root), images))
+        headers = _on_threads(partial(_read_header, root), images)
     objects = defaultdict(list)
     for annotation in content.get("annotations", []):
         objects[annotation["image_id"]].append(annotation)

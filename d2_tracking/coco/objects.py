@@ -12,14 +12,18 @@ Warn = Callable[[str], None]
 def repair_objects(content: Entry) -> None:
     """Give each annotation a box, an area and a crowd flag, in numbers. An object with no mask keeps none."""
     annotations = content.get("annotations", [])
-    names = {image["id"]: image["file_name"] for image in content["images"]}
     for place, annotation in enumerate(annotations, 1):
         try:
             _repair(annotation)
         except (ValueError, TypeError, KeyError) as error:
-            name = names[annotation["image_id"]]
+            name = image_name(content, annotation)
             raise ValueError(f"annotation {place}, on {name!r}: {error}. Correct or remove it.") from None
     _pad_keypoints(annotations)
+
+
+def image_name(content: Entry, annotation: Entry) -> Any:
+    """Return the `file_name` of an annotation's image, for a message."""
+    return next(image["file_name"] for image in content["images"] if image["id"] == annotation["image_id"])
 
 
 def number(value: Any) -> float:

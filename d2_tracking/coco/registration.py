@@ -4,12 +4,12 @@ detectron2 imports the module that DETECTRON2_ENV_MODULE names while it is being
 this module, so it imports detectron2 only inside functions.
 """
 
-import atexit
 import json
 import os
 import shutil
 import tempfile
 from collections.abc import Sequence
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,8 +65,9 @@ def register_everywhere(entries: list[CheckedDataset]) -> None:
             raise ValueError(f"--coco: the name {name!r} is taken by another data set. Choose another.")
     _register(entries)
     os.environ[_DATASETS] = json.dumps(json.loads(os.environ.get(_DATASETS, "[]")) + entries)
-    if os.environ.get(_MODULE) != __name__:
-        os.environ[_USERS_MODULE] = os.environ.get(_MODULE, "")
+    module = os.environ.get(_MODULE, "")
+    if module != __name__:
+        os.environ[_USERS_MODULE] = module
         os.environ[_MODULE] = __name__
 
 
@@ -97,14 +98,10 @@ def _readable_path(file: CocoFile) -> str:
         return os.path.abspath(file.path)
     try:
         directory = tempfile.mkdtemp(prefix="d2-tracking-coco-")
-        atexit.register(_remove, directory, os.getpid())
+        # Unlike an `atexit` handler, it does not run in a forked child.
+        Finalize(None, shutil.rmtree, (directory, True), exitpriority=-1)
         copy = Path(directory, Path(file.path).name)
         copy.write_text(text)
     except OSError as error:
         raise ValueError(f"{file.path}: cannot write a repaired copy ({error}). Set TMPDIR.") from None
     return str(copy)
-
-
-def _remove(directory: str, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(directory, ignore_errors=True)
