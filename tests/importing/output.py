@@ -32,6 +32,10 @@ class Output:
         stamp = time.strftime("%m/%d %H:%M:%S", time.gmtime(self.now + self.zone))
         self.append(file, f"[{stamp}] {logger} {level}: {text}\n")
 
+    def wait(self, seconds):
+        self.now += seconds
+        return self
+
     def row(self, iteration, **values):
         self.append("metrics.json", json.dumps(values | {"iteration": iteration}, sort_keys=True) + "\n")
 
@@ -71,7 +75,7 @@ class Output:
 
     def save(self, name):
         self.log(f"Saving checkpoint to {self.path}/{name}.pth", "fvcore.common.checkpoint")
-        (self.path / f"{name}.pth").write_bytes(os.urandom(100))
+        (self.path / f"{name}.pth").write_text(f"Saved by process {self.processes} at {self.now}.")
         (self.path / "last_checkpoint").write_text(f"{name}.pth")
         return self
 

@@ -1,13 +1,16 @@
 """Importing a directory more than once."""
 
+import json
 import os
 import shutil
+import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from d2_tracking import Run
-from d2_tracking.analysis.importing import job_files
+from d2_tracking.analysis.importing import metrics as metrics_module
 from d2_tracking.analysis.importing.importer import Importer, Request
 from d2_tracking.journal import segment
 from d2_tracking.journal.folder import find_runs
@@ -76,13 +79,83 @@ def test_a_job_that_was_only_slow_runs_again():
     assert (run.status, list(losses(run))) == ("completed", [19, 39, 59])
 
 
-def test_a_quiet_job_runs_while_a_process_has_its_log_open():
+@pytest.mark.parametrize(
+    ("then", "status"),
+    [
+        (lambda out: None, "running"),
+        (lambda out: out.write(19), "failed"),
+        (lambda out: out.write(19).log("Start inference on 5 batches"), "running"),
+        (lambda out: out.wait(400).write(19), "running"),
+    ],
+    ids=["before the first write", "training", "evaluating", "slow"],
+)
+def test_a_quarter_of_an_hour_of_silence_ends_only_a_job_that_should_have_written(then, status):
+    out = Output(now=int(time.time()) - 1400)
+    then(out.start())
+    importer = Importer(out.path, Request(), print)
+    assert importer.update() == (status == "failed")
+    importer.close()
+
+
+def test_a_job_without_an_evaluator_is_over_when_it_says_so():
+    out = live().start().save("model_final").write(59)
+    assert out.imported()[0].status == "running"
+    out.log("No evaluator found. Use `DefaultTrainer.test(evaluators=)`")
+    assert out.imported()[0].status == "completed"
+
+
+def test_a_completed_training_without_a_log_is_stopped_once_its_extension_is_cut_off():
+    out = Output(files=["metrics.json"]).start().write(19, 39, 59)
+    assert out.imported()[0].status == "completed"
+    (run,) = out.start(60, max_iter=300).write(79).imported()
+    assert (run.status, list(losses(run))) == ("stopped", [19, 39, 59, 79])
+
+
+def test_a_job_that_has_only_begun_takes_no_rows_of_an_earlier_one():
+    out = live(files=["metrics.json"]).start().write(19, 39)
+    out.files = ("log.txt", "metrics.json")
+    assert [losses(run) for run in out.start().imported()] == [{19: 1, 39: 1}]
+    assert [losses(run) for run in out.write(19).imported()] == [{19: 1, 39: 1}, {19: 2}]
+
+
+def test_a_metrics_file_that_is_copied_after_the_log_adds_its_series():
+    out = Output().start().write(19, 39).finish()
+    os.rename("out/metrics.json", "metrics.json")
+    out.imported()
+    os.rename("metrics.json", "out/metrics.json")
+    assert out.imported()[0].metrics()["time"] == [(19, 1), (39, 1), (59, 1)]
+
+
+def test_a_result_that_is_half_logged_waits_for_its_values():
     out = live()
-    out.now -= 1000
-    out.start().write(19)
-    with open("out/log.txt", "a"):
-        assert out.imported()[0].status == "running"
-    assert out.imported()[0].status == "failed"
+    out.setup(load="zoo/model.pkl", eval_only=True).evaluate(7)
+    *lines, values = Path("out/log.txt").read_text().splitlines(keepends=True)
+    Path("out/log.txt").write_text("".join(lines))
+    out.imported(code=2)
+    out.append("log.txt", values)
+    assert out.imported()[0].metrics()["bbox/AP"] == [(0, 7)]
+
+
+def test_a_lost_metrics_file_adds_no_rounded_points():
+    out = Output().start().write(19, 39).finish()
+    out.imported()
+    os.remove("out/metrics.json")
+    out.imported()
+    assert [each.iteration for each in out.records("scalars")] == [19, 39, 59, 60]
+
+
+def test_a_follower_parses_nothing_twice_and_rests_while_the_files_do(monkeypatch):
+    out = live().start().write(19, 39)
+    importer = Importer(out.path, Request(), print)
+    importer.update()
+    parsed = Mock(wraps=json.loads)
+    monkeypatch.setattr(metrics_module, "json", Mock(loads=parsed))
+    out.write(49)
+    importer.update()
+    assert {json.loads(call.args[0])["iteration"] for call in parsed.call_args_list if call.args[0]} == {49}
+    monkeypatch.setattr(Importer, "_import", Mock(side_effect=AssertionError))
+    importer.update()
+    importer.close()
 
 
 def test_what_a_script_logs_after_training_leaves_the_status_alone():
@@ -124,8 +197,7 @@ def test_a_second_import_stands_back_while_one_is_at_work(capsys):
 
 
 @pytest.mark.parametrize("step", [1, 37])
-def test_following_files_that_grow_by_any_bytes_gives_what_one_import_gives(step, monkeypatch):
-    monkeypatch.setattr(job_files, "appending_to", lambda path: [])
+def test_following_files_that_grow_by_any_bytes_gives_what_one_import_gives(step):
     pieces = []
     whole = live(name="whole")
     append = whole.append
@@ -139,11 +211,11 @@ def test_following_files_that_grow_by_any_bytes_gives_what_one_import_gives(step
         for at in range(0, len(data), step):
             out.append(name, data[at : at + step])
             importer.update(settle_seconds=1000)
-    importer.update()
+    is_over = importer.update()
     importer.close()
 
     (expected,), run = whole.imported(), Run.open("out")
-    assert importer.is_over and (run.status, run.config) == (expected.status, expected.config)
+    assert is_over and (run.status, run.config) == (expected.status, expected.config)
     assert repr(run.metrics()) == repr(expected.metrics()) and out.imported_log() == whole.imported_log()
 
 

@@ -61,6 +61,14 @@ def test_a_longer_training_keeps_the_final_evaluation_of_the_first():
     assert (run.metrics()["bbox/AP"], run.status) == ([(40, 10), (60, 20)], "completed")
 
 
+def test_resuming_a_finished_training_leaves_it_completed():
+    out = Output().start().write(19, 39).finish()
+    out.start(60, load="out/model_final.pth").log("Total training time: 0:00:00 (0:00:00 on hooks)")
+    out.evaluate(30.123456).row(61, **{"bbox/AP": 30.123456, "bbox/APs": math.nan})
+    (run,) = out.imported()
+    assert (run.status, [at for at, _ in run.metrics()["bbox/AP"]]) == ("completed", [60, 61])
+
+
 def test_rows_that_one_write_gives_out_of_order_are_no_resume():
     out = Output(files=WITHOUT_LOG).start().write(19, 39)
     out.row(29, **{"bbox/AP": 5})
@@ -100,7 +108,7 @@ def _final_evaluation_fails(out):
         (_rank_1_fails, "failed", "rank 1: OSError: bad image\n"),
         (_ctrl_c, "stopped", "training ended at iteration 39 of 60 with no error"),
         (lambda out: None, "failed", "log.txt ends at iteration 39 of 60 and does not say why"),
-        (_final_evaluation_fails, "failed", "log.txt ends in the middle of the final evaluation"),
+        (_final_evaluation_fails, "failed", "log.txt ends in the middle of an evaluation"),
     ],
 )
 def test_the_status_is_what_the_log_supports(then, status, reason):
@@ -121,6 +129,79 @@ def test_metrics_alone_make_a_run_that_ends_when_they_were_written(last, status)
     (run,) = out.imported()
     assert run.status == status
     assert [each.time for each in out.records("scalars")] == [out.now - (last - 19), out.now]
+
+
+def _metrics_alone(*iterations):
+    out = Output(files=["metrics.json"])
+    for at in iterations:
+        out.row(at, total_loss=1.0)
+    return out
+
+
+@pytest.mark.parametrize(
+    ("written", "runs"),
+    [
+        ([6, 19, 39], [[6], [19, 39]]),
+        ([6, 19], [[6], [19]]),
+        ([9, 19, 39], [[9], [19, 39]]),
+        ([2, 11, 19, 39], [[2], [11], [19, 39]]),
+        ([29, 49, 99, 149], [[29], [49, 99, 149]]),
+        ([19, 39, 46, 59, 79], [[19, 39, 46, 59, 79]]),
+        ([9, 19, 29, 33], [[9, 19, 29, 33]]),
+        ([49, 99], [[49, 99]]),
+        ([0, 1, 2], [[0, 1, 2]]),
+        ([20, 40, 60, 65], [[20, 40, 60, 65]]),
+        ([19, 39, 59, 79, 80, 81, 82], [[19, 39, 59, 79, 80, 81, 82]]),
+    ],
+)
+def test_without_a_log_a_step_out_of_turn_ends_an_attempt(written, runs):
+    assert [list(losses(run)) for run in _metrics_alone(*written).imported()] == runs
+
+
+@pytest.mark.parametrize(
+    ("eta", "limit", "status"),
+    [
+        (0, None, "completed"),
+        (0.55, None, "completed"),  # Older versions count the step that has just been trained.
+        (0.55, 80, "completed"),
+        (0.55, 81, "stopped"),
+        (1.1, None, "stopped"),
+        (50, 80, "stopped"),  # The config is an earlier training's.
+        (None, 80, "completed"),
+        (None, 40, "stopped"),
+        (None, None, "stopped"),
+    ],
+)
+def test_without_a_log_the_last_step_must_show_the_end_itself(eta, limit, status):
+    out = _metrics_alone(19, 39, 59)
+    out.save("model_final")
+    out.row(79, total_loss=1.0, time=0.5, **({} if eta is None else {"eta_seconds": eta}))
+    if limit:
+        (out.path / "config.yaml").write_text(f"SOLVER: {{MAX_ITER: {limit}}}")
+    (run,) = out.imported()
+    assert run.status == status
+    assert [each.name for each in out.records("checkpoint")] == ["model_final"] * (status == "completed")
+
+
+def test_ctrl_c_before_the_last_step_is_not_the_end():
+    out = _metrics_alone(19, 39, 58)
+    out.row(59, eta_seconds=0)
+    assert out.imported()[0].status == "stopped"
+
+
+def test_an_extension_that_the_log_lacks_has_its_own_end():
+    out = Output().start().write(19, 39).finish()
+    out.files = ["metrics.json"]
+    (run,) = out.start(60, max_iter=300).write(79).imported()
+    assert (run.status, run.metrics()["bbox/AP"]) == ("stopped", [(60, 30.123456)])
+
+
+def test_a_printer_with_its_own_smoothing_still_has_its_rows():
+    out = Output().start()
+    for at in (19, 39):
+        out.log(f" iter: {at}  total_loss: 7.5", "d2.utils.events")
+        out.row(at, total_loss=1.0)
+    assert [losses(run) for run in out.imported()] == [{19: 1, 39: 1}]
 
 
 def test_a_log_alone_gives_losses_results_and_the_config():

@@ -142,7 +142,7 @@ def test_a_saved_dataclass_gives_its_fields_and_any_other_object_its_class():
     assert parse(text) == {"shape": {"channels": 3}, "layer": "<ReLU>", "loop": "<Node>"}
 
 
-def test_a_lazy_trainings_config_outlasts_the_evaluation_that_overwrote_it():
+def test_a_lazy_config_that_was_overwritten_is_missing(capsys):
     out = Output()
     for overrides, saved in [
         (["optimizer.lr=1e-3"], "optimizer: {lr: 0.001}\ntrain: {max_iter: 20, init_checkpoint: ''}"),
@@ -156,4 +156,5 @@ def test_a_lazy_trainings_config_outlasts_the_evaluation_that_overwrote_it():
         if "optimizer" in overrides[0]:
             out.log("Starting training from iteration 0")
             out.write(19)
-    assert out.imported()[0].config == {"optimizer.lr": 0.001, "train.max_iter": 20}
+    assert out.imported()[0].config == {}
+    assert "no file has the config of the training of 03/04 05:06:07" in capsys.readouterr().out

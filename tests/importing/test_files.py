@@ -42,7 +42,7 @@ def test_damaged_lines_are_counted_once_and_cost_nothing_else(capsys):
     assert (losses(run), run.metrics()["lr"]) == ({19: 1, 59: 2}, [(29, 0.5)])
     assert [start.iteration for start in out.records("start")] == [0, 40]
     assert sum(each.counts["damaged lines in metrics.json"] for each in out.records("dropped")) == 4
-    assert "4 damaged lines in metrics.json, from line 2 on" in capsys.readouterr().out
+    assert "not JSON of numbers in metrics.json: 4, from line 2 on" in capsys.readouterr().out
 
 
 def test_files_that_windows_has_saved_give_the_same_run():
@@ -79,24 +79,42 @@ def test_files_in_another_encoding_are_named(capsys):
         assert message in "".join(capsys.readouterr())
 
 
-@pytest.mark.parametrize("zone", [0, 9 * 3600, -7 * 3600, 5 * 3600 + 45 * 60])
+@pytest.fixture
+def in_zone():
+    """Sets this machine's time zone, as `TZ` spells it."""
+    with pytest.MonkeyPatch.context() as patch:
+        yield lambda zone: (patch.setenv("TZ", zone), time.tzset())
+    time.tzset()
+
+
+@pytest.mark.parametrize(("zone", "east"), [("UTC", 0), ("JST-9", 9 * 3600), ("MST7", -7 * 3600)])
 @pytest.mark.parametrize("began", ["2019-12-31T23:59:30", "2020-02-29T12:00:00", "2021-02-28T23:59:30"])
-def test_the_year_and_the_zone_come_from_the_logs_own_time(began, zone):
+def test_a_log_from_this_zone_is_dated_by_its_own_time(began, zone, east, in_zone, capsys):
+    in_zone(zone)
     began = datetime.fromisoformat(f"{began}+00:00").timestamp()
-    out = Output(now=began - 10, zone=zone).start().write(19, 39).finish()
+    out = Output(now=began - 10, zone=east).start().write(19, 39).finish()
     out.imported()
     start, end = out.records("start", "end")
     assert (start.time, end.time) == pytest.approx((began, began + 65), abs=0.1)
+    assert "assumed" not in capsys.readouterr().out
 
 
-def test_a_copy_takes_its_dates_from_the_name_of_the_event_file(capsys):
-    out = Output(zone=8 * 3600).start().write(19)
+@pytest.mark.parametrize("east", [9 * 3600, -7 * 3600])
+def test_a_live_log_from_another_zone_is_running_and_its_dates_are_said_to_be_assumed(east, in_zone, capsys):
+    in_zone("UTC")
+    assert live(zone=east).start().write(19).imported()[0].status == "running"
+    assert "this machine's time zone. To use another zone, set TZ" in capsys.readouterr().out
+
+
+def test_a_copy_takes_its_year_from_the_name_of_the_event_file(in_zone, capsys):
+    in_zone("UTC")
+    out = Output().start().write(19)
     (out.path / f"events.out.tfevents.{LONG_AGO + 4:.0f}.node7.12.0").touch()
     for name in out.files:
         os.utime(out.path / name)
     (run,) = out.imported()
     assert (run.id[:15], run.status) == ("20210304-050617", "failed")
-    assert "time zone" not in capsys.readouterr().out
+    assert "dates are assumed to begin in 2021" in capsys.readouterr().out
 
 
 def test_a_copy_with_no_other_sign_is_dated_within_the_last_year_and_says_so(capsys):
@@ -104,7 +122,32 @@ def test_a_copy_with_no_other_sign_is_dated_within_the_last_year_and_says_so(cap
     os.utime("out/log.txt", (LONG_AGO + 3e7,) * 2)
     out.imported()
     assert time.localtime(out.records("start")[0].time)[:6] == (2021, 3, 4, 5, 6, 17)
-    assert "taken to begin in 2021 and to be in this machine's time zone" in capsys.readouterr().out
+    assert "assumed to begin in 2021 and to be in this machine's time zone" in capsys.readouterr().out
+
+
+def test_dates_without_a_log_are_said_to_be_assumed(capsys):
+    Output(files=["metrics.json"]).start().write(19).imported()
+    assert "their dates are assumed" in capsys.readouterr().out
+
+
+def test_a_secret_of_an_overwritten_configs_command_line_is_hidden_in_the_log():
+    out = Output()
+    out.log("Rank of current process: 0. World size: 1")
+    out.log(f"Command line arguments: Namespace(opts={['store.api_key=Zq81-old-k3y', 'note=it' + chr(39)]})")
+    out.log("Starting training from iteration 0")
+    out.log("Logging in with Zq81-old-k3y")
+    out.write(19).start().finish().imported()
+    kept = b"".join(path.read_bytes() for path in Path("out/tracking").rglob("*.jsonl"))
+    assert b"Logging in with <redacted>" in kept and b"Zq81" not in kept
+
+
+def test_long_messages_are_cut_into_records_that_keep_the_number_of_lines():
+    out = Output().start()
+    out.log("\n".join(["", "a" * 30_000, "", "b" * 30_000, "c" * 70_000, ""]))
+    out.finish().imported()
+    out.imported()
+    assert max(len(record.text) for record in out.records("log")) == 50_000
+    assert out.imported_log() == out.plain_log().replace("c" * 70_000, "c" * 50_000)
 
 
 def test_secrets_stay_out_of_the_journal_and_escapes_off_the_terminal(capsys):

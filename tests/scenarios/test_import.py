@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 from detectron2.data import DatasetCatalog
@@ -66,7 +67,7 @@ def test_a_job_is_followed_live_through_an_interruption(start, shapes, tracker, 
 
 
 @pytest.mark.slow
-def test_a_follower_sees_its_job_killed_and_sync_adds_a_tracker(
+def test_a_killed_jobs_silence_ends_its_run_and_sync_adds_a_tracker(
     start, shapes, tensorboard_tracker, mlflow_tracker, tmp_path
 ):
     tensorboard_tracker.project = mlflow_tracker.project  # Other tests use the same MLflow server.
@@ -75,6 +76,11 @@ def test_a_follower_sees_its_job_killed_and_sync_adds_a_tracker(
     follower = follow(start, tensorboard_tracker)
     wait_for_point(tensorboard_tracker, 19)
     os.kill(job.pid, signal.SIGKILL)
+    os.kill(follower.pid, signal.SIGINT)
+    follower.wait(130).wait_until_gone()
+    for name in ("log.txt", "metrics.json"):  # Instead of waiting for the silence.
+        os.utime(tmp_path / "out" / name, (time.time() - 400,) * 2)
+    follower = follow(start, tensorboard_tracker)
     assert "failed (log.txt ends at iteration 19 of 60" in follower.wait().stdout
 
     start.cli("sync", "out", "--to", "mlflow", env=mlflow_tracker.env)

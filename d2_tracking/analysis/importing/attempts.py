@@ -1,27 +1,18 @@
 """What a job's files say about one training, or about one evaluation outside training."""
 
-import ast
 import re
-from contextlib import suppress
+from bisect import bisect_left
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
-from typing import Any, NamedTuple, TypeAlias
+from pathlib import PurePath
+from typing import NamedTuple, TypeAlias
 
+from ...journal.checkpoints import is_final
 from ..redacted_config import RedactedConfig
 from .dates import Stamp
 
 Values: TypeAlias = dict[str, float]
 
-WRITER_PERIOD = 20  # detectron2's default, in iterations.
-
-
-@dataclass
-class Message:
-    """A message of the log. `lines` are those after its first, and grow as they are read."""
-
-    stamp: Stamp
-    text: str
-    lines: list[str] = field(default_factory=list)
+WRITE_PERIOD = 20  # detectron2's default, in iterations.
 
 
 @dataclass(eq=False)
@@ -29,158 +20,208 @@ class Setup:
     """What `default_setup` logs, once for each process."""
 
     ranks: str = ""
-    environment: Message | None = None
+    environment: list[str] = field(default_factory=list)
     arguments: str = ""  # The `argparse.Namespace`, as Python prints it.
-    source: Message | None = None  # The config file that the user gave.
-    config: Message | None = None  # The whole config. A LazyConfig is not logged.
-    directory: str | None = None  # The output directory, as the job called it.
+    config: list[str] = field(default_factory=list)  # The lines of a yacs config. A LazyConfig is not logged.
+    directory: PurePath | None = None  # The output directory, as the job called it.
     could_not_save: bool = False  # Whether its config was more than YAML can hold.
 
-    def argument(self, name: str) -> Any:
-        with suppress(SyntaxError, ValueError, AttributeError):
-            call: Any = ast.parse(self.arguments, mode="eval").body
-            return next((ast.literal_eval(each.value) for each in call.keywords if each.arg == name), None)
-        return None
+
+class Line(NamedTuple):
+    """A line of the log. Its text is read again when it is needed."""
+
+    iteration: int  # The one that `CommonMetricPrinter` has printed last.
+    offset: int
+    stamp: Stamp
+    loss: str = ""  # The total loss to four digits, if this line prints it.
 
 
-class Print(NamedTuple):
-    """A line of `CommonMetricPrinter`."""
+class Row(NamedTuple):
+    """A line of `metrics.json`. Its values are read again when they are needed."""
 
     iteration: int
-    stamp: Stamp
-    loss: str  # The total, to four digits.
+    offset: int
+    key: int  # Its `scalars_key`.
+    loss: str  # As a `Line` has it. Only the row of a training step has one.
+    goes_back: bool  # Whether one of its series was at this iteration or beyond already.
+    elapsed: float  # Seconds of training since the file's first row, by the series `time`.
+    steps_left: float  # By the series `eta_seconds`, or NaN.
+    scores: Values | None  # The results of evaluations among its values.
 
 
 class Position(NamedTuple):
     """How far an attempt had come when it logged something."""
 
     stamp: Stamp
-    prints: int
-    inferences: int  # Since the last print.
+    printed: int  # The iteration of the last print.
+    inferences: int  # Since that print.
     is_after_loop: bool
 
 
-class Row(NamedTuple):
-    """A line of `metrics.json`. Its values are read again when they are needed."""
-
-    offset: int
-    iteration: int
-    loss: str  # As a `Print` has it. It is empty if the row has no total loss.
-    goes_back: bool
-    elapsed: float  # Seconds of training since the file's first row, by the series `time`.
+class Error(NamedTuple):
+    stamp: Stamp
+    traceback: list[str]
+    rank: str = ""  # Empty for rank 0.
 
 
-@dataclass
-class LoggedSave:
-    path: PurePosixPath
+class LoggedSave(NamedTuple):
+    attempt: "Attempt"
+    path: PurePath  # Within the output directory, which may have moved since.
     position: Position
-    is_finished: bool = False  # Whether the job has logged anything since.
+    line: int  # Its index among the attempt's lines.
+
+    @property
+    def iteration(self) -> int:
+        if is_final(self.path):
+            return (self.attempt.max_iteration or self.attempt.iteration + 1) - 1
+        numbered = numbered_iteration(self.path)
+        if numbered is None:
+            return self.attempt.iteration_at(self.position)
+        return numbered
 
 
-@dataclass
-class LoggedResult:
+class Weights(NamedTuple):
+    """A checkpoint that an attempt has loaded."""
+
+    path: PurePath = PurePath()
+    is_foreign: bool = False  # Whether it lies outside the output directory.
+    save: LoggedSave | None = None
+
+    @property
+    def iteration(self) -> int:
+        """It is 0 if neither the log nor the name tells."""
+        if self.save:
+            return self.save.iteration
+        return numbered_iteration(self.path) or 0
+
+
+class LoggedResult(NamedTuple):
     """One task's scores on one data set, as `print_csv_format` logs them."""
 
     position: Position
-    dataset: str | None
+    dataset: str
     task: str
-    weights: str  # The checkpoint that was last loaded.
-    per_class: Message | None
-    values: Values = field(default_factory=dict)
+    weights: Weights
+    per_class: list[str]  # The lines of `COCOEvaluator`'s table.
+    csv: list[str]  # The names of the scores, and then their values.
 
 
 @dataclass(eq=False)
 class Attempt:
-    """It has lines of the log, rows of `metrics.json`, or both."""
+    """One training or evaluation, with its lines of the log, its rows of `metrics.json`, or both."""
 
-    name: str  # When its log begins, by which a later import knows it. It is empty without a log.
+    name: str = ""  # When its log begins, by which a later import knows it. It is empty without a log.
     began: Stamp = 0
     last: Stamp = 0
     setup: Setup = field(default_factory=Setup)
-    spans: list[list[int]] = field(default_factory=list)  # Where its parts of the log begin and end.
+    lines: list[Line] = field(default_factory=list)
     longest_pause: int = 0
-    marks: list[str] = field(default_factory=list)  # Lines that a tracked job would have in its journal.
+    marks: list[str] = field(default_factory=list)  # Patterns of lines that a tracked job's journal has too.
     mentions_tracking: bool = False
-    loaded: str = ""
+    weights: Weights = Weights()
 
-    start: int | None = None  # The first iteration, if it trains.
+    trains: bool = False
+    start: int = 0  # The first iteration.
     started: Stamp = 0
     has_hooks: bool = False  # Whether detectron2's own loop runs it.
-    scaled_batch: int | None = None  # What `auto_scale_workers` has made of the config's.
-    max_iteration: int | None = None
-    prints: list[Print] = field(default_factory=list)
-    saves: list[LoggedSave] = field(default_factory=list)
+    scaled: dict[str, int] = field(default_factory=dict)  # What `auto_scale_workers` has changed, by key.
+    prints: list[Line] = field(default_factory=list)
+    printed: int = -1  # The iteration of the last print, or else the one before the start.
     has_saved_final: bool = False
     has_left_loop: bool = False
-    error: Message | None = None
+    error: Error | None = None
 
     results: list[LoggedResult] = field(default_factory=list)
     has_evaluated: bool = False
     inferences: int = 0  # Since the last print.
     is_evaluating: bool = False
-    final_evaluations: int = 0  # Those after the loop that have given their results.
+    lacks_evaluator: bool = False
 
     rows: list[Row] = field(default_factory=list)
+    scores: dict[int, Values] = field(default_factory=dict)  # Those of the rows, by iteration.
     first_row: str = ""  # A digest, by which a later import knows an attempt that has no log.
-    scores: dict[int, Values] = field(default_factory=dict)  # The rows' results of evaluations.
-    damaged_rows: int = 0
-
     config: RedactedConfig | None = None
 
     @property
-    def trains(self) -> bool:
-        return self.start is not None
+    def id(self) -> str:
+        return self.name or self.first_row
+
+    @property
+    def last_step(self) -> Row | None:
+        return next((row for row in reversed(self.rows) if row.loss), None)
 
     @property
     def iteration(self) -> int:
-        """The highest that it is known to have reached."""
-        printed = self.prints[-1].iteration if self.prints else self.start or 0
-        return max([printed, *(row.iteration for row in self.rows[-WRITER_PERIOD:])])
+        """The last iteration that is known to have been trained."""
+        step = self.last_step
+        if step:
+            return step.iteration
+        if self.name or not self.rows:
+            return self.printed
+        return self.rows[-1].iteration
+
+    @property
+    def max_iteration(self) -> int | None:
+        """The config's, unless the ETA has run out. In older versions the last ETA is that of one step."""
+        limit = self.parameter("SOLVER.MAX_ITER", "train.max_iter")
+        step = self.last_step
+        if step and step.steps_left < 2 and limit != step.iteration + 2:
+            return step.iteration + 1
+        return limit
 
     @property
     def has_trained_to_the_end(self) -> bool:
-        limit = self.max_iteration
-        return self.has_saved_final or (limit is not None and self.iteration >= limit - 1)
+        step = self.last_step
+        has_steps_left = step and step.steps_left >= 2
+        return self.has_saved_final or (self.iteration + 1 == self.max_iteration and not has_steps_left)
 
-    def position(self, stamp: Stamp) -> Position:
-        is_after_loop = self.has_left_loop or self.has_saved_final or not self.trains
-        return Position(stamp, len(self.prints), self.inferences, is_after_loop)
-
-    def parameter(self, *keys: str) -> Any:
-        """Return the config's value for the first of these keys that it has."""
-        parameters = self.config.parameters if self.config else {}
-        return next((parameters[key] for key in keys if key in parameters), None)
+    def parameter(self, *keys: str) -> int | None:
+        """Return the config's whole number under the first of these keys that has one."""
+        parameters = (self.config.parameters if self.config else {}) | self.scaled
+        return next((value for value in map(parameters.get, keys) if isinstance(value, int)), None)
 
     def test_sets(self) -> list[str]:
         return self.config.datasets("test") if self.config else []
 
-    def between(self, position: Position) -> tuple[int, int | None]:
-        """Return the printed iterations before and after a position. The second is None until it is known."""
-        before = self.prints[position.prints - 1].iteration if position.prints else (self.start or 0) - 1
-        return before, self.prints[position.prints].iteration if position.prints < len(self.prints) else None
+    def print_from(self, iteration: int) -> Line | None:
+        """Return the first print at or after an iteration."""
+        index = bisect_left(self.prints, (iteration,))
+        return self.prints[index] if index < len(self.prints) else None
+
+    def has_written_since(self, position: Position) -> bool:
+        """Return whether the writers have had a whole turn since a position."""
+        return any(each.iteration > position.printed for each in self.prints[-2:-1])
 
     def iteration_at(self, position: Position) -> int:
         """Return the iteration of the latest evaluation at a position, which the log does not state."""
-        before, after = self.between(position)
         if position.is_after_loop and self.max_iteration and self.has_trained_to_the_end:
-            return self.max_iteration if self.has_hooks and self.has_left_loop else self.max_iteration - 1
+            # `EvalHook` stamps the final evaluation one iteration later.
+            return self.max_iteration - 1 + (self.has_hooks and self.has_left_loop)
         if not position.inferences:
-            return max(before, 0)
+            return max(position.printed, 0)
+        after = self.print_from(position.printed + 1)
         period = self.parameter("TEST.EVAL_PERIOD", "train.eval_period")
-        if isinstance(period, int) and period > 0:
+        if period:
             earlier = (position.inferences - 1) // max(1, len(self.test_sets()))
-            due = ((before + 1) // period + 1 + earlier) * period - 1
-            if due <= (before + WRITER_PERIOD if after is None else after):
+            due = ((position.printed + 1) // period + 1 + earlier) * period - 1
+            if due <= (after.iteration if after else position.printed + WRITE_PERIOD):
                 return due
-        return max(before, 0) if after is None else after
+        return after.iteration if after else max(position.printed, 0)
 
 
-def numbered_iteration(checkpoint: str) -> int | None:
+def numbered_iteration(checkpoint: PurePath) -> int | None:
     """Return the iteration in a name that `PeriodicCheckpointer` has given."""
-    found = re.search(r"_(\d{7,})\.pth$", checkpoint)
-    return int(found[1]) if found else None
+    found = re.search(r"_(\d{7,})\.pth$", checkpoint.name)
+    return found and int(found[1])
 
 
-def likely_start(first_written: int, period: int = WRITER_PERIOD) -> int:
+def likely_start(first_written: int, period: int = WRITE_PERIOD) -> int:
     """Return where a training began that does not say so, from the first iteration that it wrote."""
-    return 0 if first_written <= period and period > 1 else first_written - first_written % period
+    if period > 1 and first_written <= period:
+        return 0
+    return first_written - first_written % period
+
+
+def scalars_key(iteration: int, values: Values) -> int:
+    """Return what tells a record of scalars from its attempt's others, whichever file it was read from."""
+    return hash(f"{iteration} {next(iter(values.values()), 0):.4f}")  # The log has four decimals.

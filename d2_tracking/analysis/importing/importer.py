@@ -1,26 +1,25 @@
 """Bringing one output directory's runs up to date with its files."""
 
-import errno
 import os
+import re
+import secrets
 import time
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
 
-from ...journal.appender import Appender
-from ...journal.folder import RunFolder
+from ...delivery.lease import DirectoryLease
+from ...journal.folder import RunFolder, oldest_first, pointers
 from ...journal.place import Place
-from ...journal.records import End, Start, TrackerSettings, naming_of
-from .attempts import Attempt, LoggedSave, numbered_iteration
-from .checkpoints import iteration_of
+from ...journal.records import End, Log, Start, TrackerSettings, naming_of
+from .attempts import Attempt, numbered_iteration
+from .directory import JobDirectory
 from .endings import ending
-from .history import History
-from .job_files import JobFiles
-from .lock import ImportLock
-from .tracked import is_tracked_elsewhere, tracked_run
-from .transcript import Transcript
-from .writing import AttemptWriter, segments_of
+from .results import RunResults
+from .transcript import lacking_records
+from .writing import AttemptWriter, segments_of, take_lease
 
 
 @dataclass(frozen=True)
@@ -40,216 +39,158 @@ class Request:
 
 
 class Importer:
-    """Call `update` as often as wanted, and then `close`. `note` is told each remark once."""
+    """Imports one directory. Call `update` as often as wanted, and then `close`."""
 
     def __init__(self, directory: Path, request: Request, note: Callable[[str], None]) -> None:
-        self.place = Place(os.path.realpath(directory), request.journal_dir)
-        self.is_over = False  # Whether the job has ended, as of the last update.
-        self.tracked = 0  # How many attempts needed no import.
-        self._request, self._tell = request, note
-        self._told: set[str] = set()
-        self._lock: ImportLock | None = None
-        self._read_at = 0.0
-        self._forget()
+        self.place = Place(str(directory.resolve()), request.journal_dir)
+        self.run_of: dict[str, RunFolder] = {}  # By the attempt's id.
+        self.writers: dict[str, AttemptWriter] = {}  # Likewise. A tracked attempt has none.
+        self.job = JobDirectory(directory.resolve(), cache(note), cache(self._was_joined))
+        self._request = request
+        self._lease: DirectoryLease | None = None
+        self._ends: list[End | None] = []
 
     @property
     def runs(self) -> list[RunFolder]:
         """Those that hold imported attempts, oldest first."""
-        writers = filter(None, (each.writer for each in self._transcripts.values()))
-        return sorted(
-            {writer.folder.id: writer.folder for writer in writers}.values(), key=lambda run: run.id
-        )
+        return oldest_first([writer.folder for writer in self.writers.values()])
 
-    def added_to(self, run: RunFolder) -> int:
-        """Return how many records this process has added to a run."""
-        writers = filter(None, (each.writer for each in self._transcripts.values()))
-        return sum(writer.added for writer in writers if writer.folder.id == run.id)
+    def update(self, settle_seconds: float = 0) -> bool:
+        """Append what the runs lack, and return whether the job is over.
 
-    def update(self, settle_seconds: float = 0) -> None:
-        """Import what is new. An attempt ends only once it has written nothing for this long."""
-        if self.files.were_replaced():
-            self._close_writers()
-            self._forget()
-        files = self.files
-        files.read()
-        self._read_at = self._read_at or time.monotonic()
-        rest = time.monotonic() - (files.grew_at or self._read_at)
-        self.is_over = bool(files.attempts)
-        for attempt in files.attempts:
-            has_rested = rest + max(0, files.logged_since(attempt)) >= settle_seconds
-            is_settled = has_rested or files.is_silent(attempt)
-            end = ending(attempt, files) if is_settled else None
-            self.is_over &= end is not None
-            if attempt not in self._transcripts and _is_ready(attempt, end):
-                self._begin(attempt)
-            if transcript := self._transcripts.get(attempt):
-                transcript.update(end)
-                self._note_test_sets(transcript)
-
-    def add_trackers(self) -> None:
-        """Name the wanted trackers in the runs that had nothing new, so that the naming reaches them."""
-        for run in self.runs:
-            if (trackers := self._request.trackers(run)).keys() - run.trackers().keys():
-                standing, moment = run.standing(), run.latest_time() + 0.001
-                if run.has_training() or standing.status != "running":
-                    start = Start(
-                        time=moment, role="evaluation", trackers=trackers, output_dir=self.place.directory
-                    )
-                    status = "completed" if run.has_training() else standing.status
-                    reason = "" if run.has_training() else standing.reason
-                    Appender(run, start).close(End(time=moment, status=status, reason=reason))
+        An attempt ends only once it has written nothing for `settle_seconds`.
+        """
+        job = self.job
+        has_changed = job.read()
+        ends = [ending(job, attempt, settle_seconds) for attempt in job.attempts]
+        if has_changed or ends != self._ends:
+            self._ends = ends
+            for lost in self.writers.keys() - {attempt.id for attempt in job.attempts}:
+                self.writers.pop(lost).close()
+                del self.run_of[lost]
+            results: dict[str, RunResults] = defaultdict(RunResults)  # By the run's id.
+            for attempt, end in zip(job.attempts, ends, strict=True):
+                # A tracked job has opened its run by then.
+                if attempt.prints or attempt.rows or (end and (attempt.trains or attempt.has_evaluated)):
+                    self._import(attempt, end, results)
+        for writer in self.writers.values():
+            writer.pulse()
+        return bool(ends) and all(ends)
 
     def close(self) -> None:
-        try:
-            self._close_writers()
-        finally:
-            if self._lock:
-                self._lock.release()
-                self._lock = None
+        for writer in self.writers.values():
+            writer.close()
+        if self._lease:
+            self._lease.release()
 
-    def _forget(self) -> None:
-        self.files = JobFiles(Path(self.place.directory), self._note)
-        self._transcripts: dict[Attempt, Transcript] = {}
-        self._histories: dict[str, History] = {}  # By the run's id.
-        self._of_strangers: dict[PurePosixPath, RunFolder] = {}  # By the folder of the evaluated weights.
-        self._test_sets: dict[str, list[str]] = {}
+    def _import(self, attempt: Attempt, end: End | None, results_by_run: dict[str, RunResults]) -> None:
+        if attempt.id not in self.run_of:
+            self._choose_run(attempt, results_by_run)
+        run = self.run_of[attempt.id]
+        results = results_by_run[run.id]
+        logged = results.add(self.job, attempt, end)  # Those of a tracked attempt take names too.
+        writer = self.writers.get(attempt.id)
+        if writer:
+            policy = self._request.checkpoints
+            writer.add(lacking_records(self.job, attempt, end, writer, logged, results, policy), end)
+            if writer.added and any(results.test_sets) and results.test_sets != run.test_sets():
+                run.note_test_sets(results.test_sets)
 
-    def _close_writers(self) -> None:
-        for transcript in self._transcripts.values():
-            if transcript.writer:
-                transcript.writer.close()
-
-    def _note(self, remark: str) -> None:
-        if remark not in self._told:
-            self._told.add(remark)
-            self._tell(remark)
-
-    def _begin(self, attempt: Attempt) -> None:
-        run, is_tracked = self._known_run(attempt)
-        if not is_tracked and self._lock is None:
-            self._lock = self._take_lock()
-            run, is_tracked = self._known_run(attempt)  # Another import may have run until just now.
-        run = run or self._run_to_join(attempt) or self._new_run(attempt, is_tracked)
-        if not attempt.trains and numbered_iteration(attempt.loaded) is not None:
-            self._of_strangers.setdefault(PurePosixPath(attempt.loaded).parent, run)
-        history = self._histories.setdefault(run.id, History(run))
-        rewind = history.add_training(attempt) if attempt.trains else None
-        if rewind is None and attempt.start and run.has_training():
-            rewind = attempt.start  # The files have lost its earlier attempts.
-        weights_at, writer = partial(self._weights_at, attempt), None
-        if is_tracked:
-            self.tracked += 1
-        else:
-            assert self._lock
-            history.folder.check_format()
-            if attempt.trains and attempt.name and attempt.config is None:
-                self._note(f"no file has the config of the training of {attempt.name.partition(' #')[0]}.")
-            start = Start(
-                time=self.files.began(attempt),
-                role="training" if attempt.trains else "evaluation",
-                iteration=weights_at(attempt.loaded) if attempt.start is None else attempt.start,
+    def _choose_run(self, attempt: Attempt, results_by_run: dict[str, RunResults]) -> None:
+        """Enter an attempt in `run_of`, and give it a writer unless it was tracked while it ran."""
+        tracked = not self._imported_run(attempt) and self._tracked_run(attempt)
+        if tracked:
+            self.run_of[attempt.id] = tracked
+            return
+        self._lease = self._lease or take_lease(self.place)  # Another import may have run until just now.
+        run = self._imported_run(attempt) or self._run_to_join(attempt) or self._new_run(attempt)
+        self.run_of[attempt.id] = run
+        run.check_format()
+        start = Start(
+            time=self.job.began(attempt),
+            role="evaluation",
+            iteration=attempt.weights.iteration,
+            trackers=self._request.trackers(run),
+            output_dir=self.place.directory,
+        )
+        if attempt.trains:
+            rewind = results_by_run[run.id].rewind_for(attempt) if run.has_training() else None
+            start = replace(
+                start,
+                role="training",
+                iteration=attempt.start,
                 max_iteration=attempt.max_iteration,
                 rewind=rewind,
-                trackers=self._request.trackers(history.folder),
-                output_dir=self.place.directory,
             )
-            writer = AttemptWriter(history.folder, attempt, start, self._lock.check)
-        policy = self._request.checkpoints
-        self._transcripts[attempt] = Transcript(self.files, attempt, history, writer, weights_at, policy)
+            if attempt.name and not attempt.config:
+                self.job.note(f"no file has the config of the training of {attempt.name.partition(' #')[0]}.")
+        self.writers[attempt.id] = AttemptWriter(run, attempt, start, self._lease)
 
-    def _take_lock(self) -> ImportLock:
-        try:
-            return ImportLock(self.place)
-        except OSError as error:
-            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
-                raise
-            raise PermissionError(
-                f"{self.place.journal} cannot be written ({error.strerror}), and the run is kept there. "
-                "Set D2_TRACKING_JOURNAL_DIR to a directory that can."
-            ) from None
+    def _imported_run(self, attempt: Attempt) -> RunFolder | None:
+        return next((run for run in self.place.readable_runs() if segments_of(attempt, run)), None)
 
-    def _known_run(self, attempt: Attempt) -> tuple[RunFolder | None, bool]:
-        """Return the run that has an attempt already, and whether the attempt was tracked."""
+    def _was_joined(self, first_row: str, iteration: int) -> bool:
+        """Return whether an earlier import has given a step to the attempt that has this first row."""
+        attempt = Attempt(first_row=first_row)
+        segments = (each for run in self.place.readable_runs() for each in segments_of(attempt, run))
+        return any("total_loss" in segment.scalars_at(iteration) for segment in segments)
+
+    def _tracked_run(self, attempt: Attempt) -> RunFolder | None:
+        """Return the run that has recorded an attempt by itself."""
+        job = self.job
         runs = self.place.readable_runs()
-        if imported := next((run for run in runs if segments_of(attempt, run)), None):
-            return imported, False
-        tracked = tracked_run(attempt, self.files, runs)
-        return tracked, tracked is not None or is_tracked_elsewhere(attempt, self.place)
+        segments = [(run, each) for run in runs for each in run.segments() if not each.is_imported()]
+        for run, segment in segments:
+            texts = (each.text for each in segment.records(Log.kind) if isinstance(each, Log))
+            if attempt.marks and any(map(re.compile("|".join(attempt.marks)).search, texts)):
+                return run
+        for run, segment in segments:
+            # A job that has just started, or was killed at once, has no lines in its journal.
+            is_live = not segment.end() and attempt is job.attempts[-1]
+            is_during = is_live or job.began(attempt) <= segment.start.time < job.ended(attempt) + 1
+            is_same = attempt.trains and is_during and segment.start.iteration == attempt.start
+            # Without a log nothing tells one training from another, and none may be doubled.
+            if segment.start.role == "training" and (is_same or not attempt.name):
+                return run
+        # An evaluation joins the run of its weights, and a `journal_dir` may be on another machine.
+        if attempt.mentions_tracking and not (attempt.trains and all(map(Path.exists, pointers(job.path)))):
+            return RunFolder(self.place.journal / "0")  # Stands for a run that cannot be seen from here.
+        return None
 
     def _run_to_join(self, attempt: Attempt) -> RunFolder | None:
         """Return the run that an attempt resumes, or whose weights it evaluates."""
-        if attempt.start == 0:
+        weights = attempt.weights
+        earlier = [each for each in self.job.attempts if each.id in self.run_of]
+        if attempt.trains and not attempt.start:
             return None
-        saver = self._saver_of(attempt, attempt.loaded)
-        if saver and saver[0] in self._transcripts:
-            run = self._transcripts[saver[0]].history.folder
-        elif not attempt.trains and not _is_own(attempt, attempt.loaded):
-            is_numbered = numbered_iteration(attempt.loaded) is not None
-            return self._of_strangers.get(PurePosixPath(attempt.loaded).parent) if is_numbered else None
-        elif attempt.loaded and attempt.setup.directory and not _is_own(attempt, attempt.loaded):
-            return None  # It goes on from another directory's work.
+        if weights.save:
+            earlier = [each for each in earlier if each is weights.save.attempt]
+        elif not weights.is_foreign and (attempt.trains or weights.path.name):
+            earlier = [each for each in earlier if each.trains]
+        elif not attempt.trains and numbered_iteration(weights.path):
+            # Evaluations of another directory's numbered checkpoints make one curve.
+            earlier = [
+                each
+                for each in earlier
+                if each.weights.path.parent == weights.path.parent and not each.trains
+            ]
         else:
-            earlier = [each.history.folder for known, each in self._transcripts.items() if known.trains]
-            began = self.files.began(attempt)
-            older = [run for run in self.place.runs() if run.has_training() and run.latest_time() <= began]
-            if not (runs := earlier[-1:] or older):
-                return None
-            run = runs[0]
-        # A run that has trained since must not be rewound to this attempt.
-        is_latest = not attempt.trains or not any(
-            not each.is_imported() and each.start.time > self.files.ended(attempt) + 1
-            for each in run.trainings()
-        )
-        return run if is_latest and run.segments() else None
-
-    def _new_run(self, attempt: Attempt, is_tracked: bool) -> RunFolder:
-        """Name a run after the job's date, and so that it sorts after the directory's earlier ones."""
-        stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(self.files.began(attempt)))
-        # An id has five digits of microseconds. Chance fills them, since trackers know the run by it.
-        id = f"{stamp}-{int.from_bytes(os.urandom(4), 'big') % (1 << 31):08x}"
-        if id <= (latest := max(self._histories, default="")):
-            id = f"{latest[:16]}{int(latest[16:], 16) + 1 + os.urandom(1)[0]:08x}"
-        return RunFolder(self.place.journal / id) if is_tracked else self.place.new_run(id)
-
-    def _saver_of(self, attempt: Attempt, path: str) -> tuple[Attempt, LoggedSave] | None:
-        """Return the latest save, before an attempt began, of a checkpoint that it has loaded."""
-        file, attempts = PurePosixPath(path), self.files.attempts
-        for earlier in reversed(attempts[: attempts.index(attempt)]):
-            for save in reversed(earlier.saves):
-                is_same = save.path == file or (save.path.name == file.name and _is_own(attempt, path))
-                if is_same and save.position.stamp <= attempt.last:
-                    return earlier, save
+            return None
+        for run in (self.run_of[each.id] for each in earlier[-1:]):
+            # A run that has been trained on under tracking since must not be rewound to this attempt.
+            starts = (
+                each.start.time for each in run.trainings() if attempt.trains and not each.is_imported()
+            )
+            if run.segments() and max(starts, default=0) <= self.job.ended(attempt) + 1:
+                return run
         return None
 
-    def _weights_at(self, attempt: Attempt, path: str) -> int:
-        if saver := self._saver_of(attempt, path):
-            return iteration_of(*saver)
-        if _is_own(attempt, path):
-            saves = (save for run in self.place.runs() for save in run.saves())
-            if save := next((each for each in saves if each.name == PurePosixPath(path).name), None):
-                return save.iteration
-        return numbered_iteration(path) or 0
-
-    def _note_test_sets(self, transcript: Transcript) -> None:
-        run, names = transcript.history.folder, list(filter(None, transcript.history.test_sets))
-        if transcript.writer and transcript.writer.added and names and self._test_sets.get(run.id) != names:
-            self._test_sets[run.id] = names
-            run.note_test_sets(names)
-
-
-def _is_ready(attempt: Attempt, end: End | None) -> bool:
-    """Return whether an attempt has something to record. A tracked job has opened its run by then."""
-    if attempt.trains:
-        return bool(end or attempt.prints or attempt.rows)
-    return attempt.has_evaluated and end is not None
-
-
-def _is_own(attempt: Attempt, path: str) -> bool:
-    """Return whether a logged path lies in the output directory. Either may be relative."""
-    if not path or attempt.setup.directory is None:
-        return False
-    one, other = PurePosixPath(path).parent, PurePosixPath(attempt.setup.directory)
-    if one.is_absolute() == other.is_absolute():
-        return one == other
-    shared = min(len(one.parts), len(other.parts))
-    return bool(shared) and one.parts[-shared:] == other.parts[-shared:]
+    def _new_run(self, attempt: Attempt) -> RunFolder:
+        """Name a run after the job's date, and so that it sorts after the directory's earlier ones."""
+        stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(self.job.began(attempt)))
+        # An id has five digits of microseconds. Chance fills them, since trackers know the run by it.
+        id = f"{stamp}-{secrets.randbits(31):08x}"
+        latest = max((run.id for run in self.run_of.values()), default="")
+        if id <= latest:
+            id = f"{latest[:16]}{int(latest[16:], 16) + 1 + os.urandom(1)[0]:08x}"
+        return self.place.new_run(id)

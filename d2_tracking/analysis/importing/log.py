@@ -2,224 +2,208 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from pathlib import Path, PurePath
 
-from .attempts import Attempt, LoggedResult, LoggedSave, Message, Print, likely_start, numbered_iteration
+from ...journal.checkpoints import is_final
+from .attempts import Attempt, Error, Line, LoggedResult, LoggedSave, Position, Weights, likely_start
 from .dates import Stamp, following, parse_stamp
-from .growing_file import GrowingFile, to_text
+from .growing_file import GrowingFile
 
-_HEADER = re.compile(r"\[(\d\d/\d\d \d\d:\d\d:\d\d)\] (\S+) [A-Z]+: ?(.*)")
-_NOT_TEXT = re.compile(r"\x1b\[[0-9;]*m|^\x00+")  # Colours, and the holes that a crashed machine leaves.
-_PROCESS = re.compile(r"Rank of current process: \d+\. World size: (\d+)")
-_STARTING = re.compile(r"Starting training from iteration (\d+)")
-_PRINT = re.compile(r"\s*(?:eta: (?:\d+ days?, )?[\d:]+\s+)?iter: (\d+)(?:/\d+)?\s(.*)")
-_PRINTED_VALUE = re.compile(r"(\S*loss\S*|\blr): (-?(?:nan|inf|\d+(?:\.\d+)?(?:e[+-]\d+)?))(?!\S)")
-_TOTAL_LOSS = re.compile(r"(?<!\S)total_loss: (\S+)")
-_LOADING = re.compile(r"(?:\[\w*Checkpointer\] Loading|Loading checkpoint) from (.*?)(?: \.\.\.)?")
-_SCALING = re.compile(r"Auto-scaling the config to batch_size=(\d+), .*max_iter=(\d+),.*")
-_DATASET = re.compile(r"Evaluation results for (.*) in csv format:")
-_PER_CLASS = re.compile(r"Per-category (\S+) AP:")
+# The first line of a message. That of a new process may continue one that a killed job left unfinished.
+_HEADER = re.compile(
+    r"(?:.*(?=\[[^\[]*Rank of current process))?"
+    r"\[(?P<time>\d\d/\d\d \d\d:\d\d:\d\d)\] (?P<logger>\S+) [A-Z]+: ?(?P<text>.*)"
+)
+_PRINT = re.compile(
+    r"\s*(?:eta: (?:\d+ days?, )?[\d:]+\s+)?iter: (\d+)(?:/\d+)?\s(?:.*?\btotal_loss: (\S+))?"
+)
+# The other messages that matter. The name of the group that matches says which one it is.
+_MESSAGE = re.compile(
+    r"Rank of current process: \d+\. World size: (?P<ranks>\d+)"
+    r"|(?P<environment>Environment info:)"
+    r"|Command line arguments: (?P<arguments>.*)"
+    r"|(?P<config>Running with full config:)"
+    r"|(?P<could_not_save>Unable to serialize the config).*"
+    r"|Full config saved to (?P<config_file>.*)"
+    r"|Auto-scaling the config to batch_size=(?P<batch>\d+), .*max_iter=(?P<scaled>\d+),.*"
+    r"|(?:\[\w*Checkpointer\] Loading|Loading checkpoint) from (?P<loaded>.*?)(?: \.\.\.)?"
+    r"|Starting training from iteration (?P<start>\d+)"
+    r"|Saving checkpoint to (?P<saved>.*)"
+    r"|(?P<error>Exception during training:)"
+    r"|(?P<left_loop>Total training time: ).*"
+    r"|(?P<inference>Start inference on ).*"
+    r"|(?P<no_evaluator>No evaluator found).*"
+    r"|(?P<scoring>Evaluating predictions with ).*"
+    r"|Evaluation results for (?P<dataset>.*) in csv format:"
+    r"|(?P<evaluated>Total inference time|Evaluation results for |No predictions from).*"
+    r"|Per-category (?P<per_class>\S+) AP:"
+    r"|copypaste: Task: (?P<task>.*)"
+    r"|copypaste: (?P<csv>.*)"
+)
 _MOST_LINES = 100_000  # Of a message that is kept in memory.
 _MOST_MARKS = 3
 
 
-class Header(NamedTuple):
-    """The first line of a message."""
-
-    time: str
-    stamp: Stamp  # In the first year.
-    logger: str
-    text: str
-
-    @property
-    def mark(self) -> str:
-        """What the log and a tracked job's journal agree on. They spell the logger differently."""
-        return f"{self.time} {self.text[:60]}"
-
-
-def line_of(data: bytes) -> str:
-    return _NOT_TEXT.sub("", to_text(data)).rstrip("\r\n")
-
-
-def header_of(line: str) -> Header | None:
-    found = _HEADER.match(line)
-    if "Rank of current process" in line:  # It may continue a line that a killed job left unfinished.
-        found = _HEADER.search(line, max(0, line.rfind("[", 0, line.index("Rank of current process"))))
-    with suppress(ValueError):
-        return found and Header(found[1], parse_stamp(found[1]), found[2], found[3].rstrip())
-    return None
-
-
-def printed_values(header: Header) -> tuple[int, dict[str, float]] | None:
-    """Return the iteration of a line of `CommonMetricPrinter`, with its losses and learning rate."""
-    found = _PRINT.fullmatch(header.text)
-    return found and (int(found[1]), {name: float(text) for name, text in _PRINTED_VALUE.findall(found[2])})
-
-
 class LogReader:
-    """Keeps what the log says, and not its text. Attempts that it has found grow with the file."""
+    """Splits a log into attempts: one for each process, and one for each further training in a process."""
 
     def __init__(self, path: Path) -> None:
         self.file = GrowingFile(path)
         self.attempts: list[Attempt] = []
-        self.last: Stamp | None = None
-        self._current = Attempt("")
-        self._training: Attempt | None = None  # The latest. Another process may evaluate while it runs.
-        self._kept: Message | None = None  # The message whose further lines are wanted.
+        self.saves: dict[PurePath, LoggedSave] = {}  # The latest of each file.
+        self.last: Stamp = 0  # Of the latest message.
+        self._current = self._training = Attempt()  # They differ while another process evaluates.
+        self._kept: list[str] | None = None  # Collects the further lines of a message that is wanted.
         self._names: Counter[str] = Counter()
-        self._offset = 0
-        self._dataset: str | None = None
-        self._per_class: dict[str, Message] = {}
-        self._columns: list[str] | None = None
-        self._is_counted = False  # Whether the latest inference is among the `final_evaluations`.
+        self._dataset = ""
+        self._per_class: dict[str, list[str]] = {}
 
     def read(self) -> None:
-        for offset, data in self.file.new_lines():
-            self._offset, line = offset, line_of(data)
-            if header := header_of(line):
-                self.last = header.stamp if self.last is None else following(header.stamp, self.last)
+        """Add the file's new lines to the attempts."""
+        for offset, text in self.file.new_lines():
+            header = _HEADER.match(text)
+            if header and (stamp := parse_stamp(header["time"])) is not None:
+                self.last = following(stamp, self.last if self.attempts else stamp)
                 self._kept = None
-                self._take(header, self.last)
-            elif self._kept and len(self._kept.lines) < _MOST_LINES:
-                self._kept.lines.append(line)
-            if self._current.spans:
-                self._current.spans[-1][1] = self.file.offset
+                self._take(header, offset)
+            elif self._kept is not None and len(self._kept) < _MOST_LINES:
+                self._kept.append(text)
+            self._current.lines.append(Line(self._current.printed, offset, self.last))
 
-    def lines(self, attempt: Attempt, begin: int) -> Iterator[str]:
-        """Yield an attempt's lines from an offset on."""
-        for first, end in attempt.spans:
-            yield from map(line_of, self.file.lines(max(first, begin), end))
-
-    def _take(self, header: Header, stamp: Stamp) -> None:
-        text = header.text
-        if not self.attempts or _PROCESS.fullmatch(text):
-            self._begin(header, stamp, is_new_process=True)
+    def _take(self, header: re.Match[str], offset: int) -> None:
+        text = header["text"]
+        if not self.attempts or text.startswith("Rank of current process: "):
+            self._begin(header, Attempt())
         elif text == "Model:" and self._current.trains:
-            self._begin(header, stamp)
-        if self._current.saves:
-            self._current.saves[-1].is_finished = True
-        if found := _PRINT.fullmatch(text):
-            self._take_print(header, stamp, int(found[1]))
-        elif found := _STARTING.fullmatch(text):
-            self._start_training(header, stamp, int(found[1]))
-            self._current.has_hooks = header.logger.endswith("train_loop")
-            self._mark(header)
-        else:
-            self._take_setup(text, stamp)
-            self._take_training(text, stamp)
-            self._take_evaluation(header, stamp)
+            self._begin(header, self._current)
+        printed = _PRINT.match(text)
+        if printed:
+            self._take_print(header, Line(int(printed[1]), offset, self.last, printed[2] or ""))
+        elif found := _MESSAGE.fullmatch(text.rstrip()):
+            self._take_message(header, found)
         attempt = self._current
-        attempt.mentions_tracking |= header.logger in ("d2.tracking", "detectron2.tracking")
-        attempt.longest_pause, attempt.last = max(attempt.longest_pause, stamp - attempt.last), stamp
+        attempt.mentions_tracking |= header["logger"] in ("d2.tracking", "detectron2.tracking")
+        attempt.longest_pause = max(attempt.longest_pause, self.last - attempt.last)
+        attempt.last = self.last
 
-    def _begin(self, header: Header, stamp: Stamp, is_new_process: bool = False) -> None:
-        self._names[header.time] += 1
-        attempt = Attempt(f"{header.time} #{self._names[header.time]}", stamp, stamp)
-        if not is_new_process:
-            attempt.setup, attempt.loaded = self._current.setup, self._current.loaded
-        attempt.spans.append([self._offset if self.attempts else 0, self._offset])
+    def _begin(self, header: re.Match[str], process: Attempt) -> None:
+        """Begin an attempt that shares its set-up and its weights with `process`."""
+        self._names[header["time"]] += 1
+        name = f"{header['time']} #{self._names[header['time']]}"
+        attempt = Attempt(name, self.last, self.last, process.setup, weights=process.weights)
+        if not self.attempts:
+            attempt.lines = self._current.lines  # Those before the first message.
         self.attempts.append(attempt)
         self._current = attempt
 
-    def _start_training(self, header: Header, stamp: Stamp, iteration: int) -> None:
+    def _start_training(self, header: re.Match[str], iteration: int) -> None:
         if self._current.trains or self._current.has_evaluated:
-            self._begin(header, stamp)
-        self._training = self._current
-        self._current.start, self._current.started = iteration, stamp
+            self._begin(header, self._current)
+        self._training = attempt = self._current
+        attempt.trains = True
+        attempt.start = iteration
+        attempt.printed = iteration - 1
+        attempt.started = self.last
+        attempt.has_hooks = header["logger"].endswith("train_loop")
+        _mark(attempt, header)
 
-    def _take_print(self, header: Header, stamp: Stamp, iteration: int) -> None:
-        current, training = self._current, self._training
-        is_visitor = not current.trains and (current.has_evaluated or current.setup.argument("eval_only"))
-        if training is None or iteration < training.iteration or not (current.trains or is_visitor):
-            saved = numbered_iteration(current.loaded)
-            is_resumed = saved is not None and saved < iteration and current.setup.argument("resume")
-            self._start_training(header, stamp, (saved or 0) + 1 if is_resumed else likely_start(iteration))
-            training = self._current
-        elif is_visitor and current.results:  # The evaluation is over, and the log is the training's again.
-            training.spans.append([self._offset, self._offset])
-            self._current = training
-        loss = _TOTAL_LOSS.search(header.text)
-        training.prints.append(Print(iteration, stamp, loss[1] if loss else ""))
-        training.inferences, training.is_evaluating = 0, False
-        if self._current is training:
-            self._mark(header)
-        else:
-            training.last = stamp
+    def _take_print(self, header: re.Match[str], line: Line) -> None:
+        current = self._current
+        may_be_beside = current.trains or current.has_evaluated or "eval_only=True" in current.setup.arguments
+        if not (may_be_beside and self._training.trains and line.iteration >= self._training.printed):
+            self._start_training(header, likely_start(line.iteration))  # A loop that does not log its start.
+        elif current.results:  # The evaluation is over, and the log is the training's again.
+            self._current = self._training
+        training = self._training
+        training.prints.append(line)
+        training.printed = line.iteration
+        training.inferences = 0
+        training.is_evaluating = False
+        _mark(training, header)
+        if training is not self._current:
+            training.last = self.last
 
-    def _take_setup(self, text: str, stamp: Stamp) -> None:
-        attempt, setup = self._current, self._current.setup
-        if found := _PROCESS.fullmatch(text):
-            setup.ranks = found[1]
-        elif text == "Environment info:":
-            self._kept = setup.environment = Message(stamp, text)
-        elif text.startswith("Command line arguments: "):
-            setup.arguments = text.partition(": ")[2]
-        elif text.startswith("Contents of args.config_file="):
-            self._kept = setup.source = Message(stamp, text)
-        elif text == "Running with full config:":
-            self._kept = setup.config = Message(stamp, text)
-        elif text.startswith("Unable to serialize the config"):
-            setup.could_not_save = True
-        elif text.startswith("Full config saved to "):
-            setup.directory = str(PurePosixPath(text.removeprefix("Full config saved to ")).parent)
-        elif found := _SCALING.fullmatch(text):
-            attempt.scaled_batch, attempt.max_iteration = int(found[1]), int(found[2])
-        elif (found := _LOADING.fullmatch(text)) and not attempt.trains:
-            attempt.loaded = found[1]
-
-    def _take_training(self, text: str, stamp: Stamp) -> None:
-        if (training := self._training) is None:
-            return
-        if text.startswith("Saving checkpoint to "):
-            path = PurePosixPath(text.removeprefix("Saving checkpoint to "))
-            training.has_saved_final |= path.stem.endswith("_final")
-            training.saves.append(LoggedSave(path, training.position(stamp)))
-        elif text == "Exception during training:":
-            self._kept = Message(stamp, text)
-            training.error = training.error or self._kept
-        elif text.startswith("Total training time: "):
-            training.has_left_loop = True
-
-    def _take_evaluation(self, header: Header, stamp: Stamp) -> None:
-        attempt, text = self._current, header.text
-        if text.startswith("Start inference on "):
-            attempt.has_evaluated = attempt.is_evaluating = True
-            attempt.inferences += 1
-            self._dataset, self._per_class, self._is_counted = None, {}, False
-            if not attempt.trains:
-                self._mark(header)
-        elif text.startswith("Evaluating predictions with "):
-            attempt.is_evaluating = True
-        elif text.startswith(("Total inference time", "Evaluation results for ", "No predictions from")):
-            attempt.is_evaluating = False
-            self._dataset = found[1] if (found := _DATASET.fullmatch(text)) else self._dataset
-        elif text.startswith("No evaluator found"):
-            attempt.final_evaluations += attempt.position(stamp).is_after_loop
-        elif found := _PER_CLASS.fullmatch(text):
-            self._kept = self._per_class[found[1]] = Message(stamp, text)
-        elif text.startswith("copypaste: "):
-            self._take_result(text.removeprefix("copypaste: "), stamp)
-
-    def _take_result(self, text: str, stamp: Stamp) -> None:
-        """Take one of three lines: the task, the names of its scores, and their values."""
+    def _take_message(self, header: re.Match[str], found: re.Match[str]) -> None:
         attempt = self._current
-        if text.startswith("Task: "):
-            task, position = text.removeprefix("Task: "), attempt.position(stamp)
-            result = LoggedResult(position, self._dataset, task, attempt.loaded, self._per_class.get(task))
-            attempt.results.append(result)
-            attempt.has_evaluated, self._columns = True, []
-        elif self._columns == [] and attempt.results:
-            self._columns = text.split(",")
-        elif self._columns and attempt.results:
-            result = attempt.results[-1]
-            with suppress(ValueError):
-                result.values = dict(zip(self._columns, map(float, text.split(",")), strict=True))
-            attempt.final_evaluations += result.position.is_after_loop and not self._is_counted
-            attempt.is_evaluating, self._is_counted, self._columns = False, True, None
+        setup = attempt.setup
+        training = self._training
+        value = found[found.lastindex or 0]
+        match found.lastgroup:
+            case "ranks":
+                setup.ranks = value
+            case "environment":
+                self._kept = setup.environment
+            case "arguments":
+                setup.arguments = value
+            case "config":
+                self._kept = setup.config
+            case "could_not_save":
+                setup.could_not_save = True
+            case "config_file":
+                setup.directory = PurePath(value).parent
+            case "scaled":
+                attempt.scaled = {"SOLVER.IMS_PER_BATCH": int(found["batch"]), "SOLVER.MAX_ITER": int(value)}
+            case "loaded" if not attempt.trains:
+                own = _within(setup.directory, value)
+                attempt.weights = Weights(PurePath(value), not own, self.saves.get(own or PurePath()))
+            case "start":
+                self._start_training(header, int(value))
+            case "saved":
+                path = _within(training.setup.directory, value) or PurePath(PurePath(value).name)
+                training.has_saved_final |= is_final(path)
+                self.saves.pop(path, None)
+                self.saves[path] = LoggedSave(training, path, self._position(training), len(training.lines))
+            case "error" if not training.error:
+                self._kept = []
+                training.error = Error(self.last, self._kept)
+            case "left_loop":
+                training.has_left_loop = True
+            case "inference":
+                attempt.has_evaluated = attempt.is_evaluating = True
+                attempt.inferences += 1
+                self._dataset = ""
+                self._per_class = {}
+                if not attempt.trains:  # Any training logs the same text, perhaps within the same second.
+                    _mark(attempt, header)
+            case "no_evaluator":
+                attempt.lacks_evaluator = True
+            case "scoring":
+                attempt.is_evaluating = True
+            case "dataset" | "evaluated":
+                attempt.is_evaluating = False
+                self._dataset = found["dataset"] or self._dataset
+            case "per_class":
+                self._kept = self._per_class[value] = []
+            case "task":
+                table = self._per_class.get(value, [])
+                result = LoggedResult(
+                    self._position(attempt), self._dataset, value, attempt.weights, table, []
+                )
+                attempt.results.append(result)
+                attempt.has_evaluated = True
+                attempt.is_evaluating = False
+            case "csv" if attempt.results:
+                attempt.results[-1].csv.append(value)
 
-    def _mark(self, header: Header) -> None:
-        if len(self._current.marks) < _MOST_MARKS:
-            self._current.marks.append(header.mark)
+    def _position(self, attempt: Attempt) -> Position:
+        is_after_loop = attempt.has_left_loop or attempt.has_saved_final or not attempt.trains
+        return Position(self.last, attempt.printed, attempt.inferences, is_after_loop)
+
+
+def _mark(attempt: Attempt, header: re.Match[str]) -> None:
+    """Note a line's time and text. A tracked job's journal spells the logger between them differently."""
+    if len(attempt.marks) < _MOST_MARKS:
+        attempt.marks.append(f"{header['time']}.*{re.escape(header['text'][:60])}")
+
+
+def _within(directory: PurePath | None, logged: str) -> PurePath | None:
+    """Return a logged path from the output directory on, if it lies there. Either may be relative."""
+    path = PurePath(logged)
+    if directory is None:
+        return PurePath(path.name)
+    if path.is_relative_to(directory):
+        return path.relative_to(directory)
+    shared = min(len(path.parent.parts), len(directory.parts))
+    if path.parent.parts[-shared:] == directory.parts[-shared:]:
+        return PurePath(path.name)
+    return None

@@ -1,204 +1,179 @@
-"""The records that a tracked job would have made of an attempt."""
+"""The records that a tracked job would have made of an attempt, and that its run still lacks."""
 
 import heapq
 import os
 import re
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import groupby
+from pathlib import Path
 
-from ...journal.checkpoints import is_offered
+from ...journal.checkpoints import extra_best, is_final, is_named_best, is_offered, save_name
 from ...journal.fingerprint import fingerprint
 from ...journal.folder import Save
 from ...journal.records import LOG_LENGTH, Checkpoint, Config, Dropped, End, Log, Origin, Record, Scalars
 from ...journal.redaction import redact
 from ...journal.segment import JOB_METRICS
-from ...journal.series import THROUGHPUT
-from . import checkpoints
-from .attempts import Attempt, LoggedResult, Position, Setup
-from .checkpoints import SavedFile
-from .dates import following
-from .history import History, is_in_rows, per_class
-from .job_files import JobFiles
-from .log import header_of, printed_values
+from ...journal.series import THROUGHPUT, best
+from .attempts import Attempt, Setup, numbered_iteration, scalars_key
+from .directory import JobDirectory
+from .growing_file import to_text
+from .metrics import parse_row
+from .results import RunResults, per_class
 from .writing import AttemptWriter
 
-DAMAGED = f"damaged lines in {JOB_METRICS}"
-_VERSIONS = {"Python": "python", "PyTorch": "torch", "detectron2": "detectron2"}
+_DAMAGED = f"damaged lines in {JOB_METRICS}"
+_PRINTED_VALUE = re.compile(r"(\S*loss\S*|\blr): (-?(?:nan|inf|\d+(?:\.\d+)?(?:e[+-]\d+)?))(?!\S)")
+_VERSION = re.compile(r"^(?:Py(?=Torch))?(Python|Torch|detectron2)  +(\S+)", re.MULTILINE)
+_GPUS = re.compile(r"^GPU ([\d,]+)  +(.*?)(?: \(arch.*)?$", re.MULTILINE)
 
 
-class Transcript:
-    """Follows one attempt as it grows. `writer` is None for a tracked one, whose results only take names.
+def lacking_records(
+    job: JobDirectory,
+    attempt: Attempt,
+    end: End | None,
+    writer: AttemptWriter,
+    logged: list[Scalars],
+    results: RunResults,
+    policy: str,
+) -> Iterator[Record]:
+    """Yield what a writer does not hold yet, in the order of time. `logged` has the results from the log."""
+    held = writer.held
+    seen: Counter[Hashable] = Counter()
 
-    `weights_at` gives the iteration of a checkpoint that an evaluation has loaded.
-    """
+    def lacks(key: Hashable) -> bool:
+        """Count one record with this key, and return whether the journal has fewer."""
+        seen[key] += 1
+        return seen[key] > held[key]
 
-    def __init__(
-        self,
-        files: JobFiles,
-        attempt: Attempt,
-        history: History,
-        writer: AttemptWriter | None,
-        weights_at: Callable[[str], int],
-        policy: str,
-    ) -> None:
-        self.history, self.writer = history, writer
-        self._files, self._attempt, self._weights_at, self._policy = files, attempt, weights_at, policy
-        self._rows = self._results = self._saves = self._log_offset = 0  # How far it has come.
-        self._stamp, self._printed = (
-            attempt.began,
-            attempt.start or weights_at(attempt.loaded) * (not attempt.trains),
-        )
-        self._lines_held = writer.log_lines if writer else 0
-        self._found: list[SavedFile] = []
-        self._is_described = self._has_searched = False
+    if attempt.trains or not writer.folder.has_training():
+        began = job.began(attempt)
+        if attempt.config and lacks(Config.kind):
+            yield Config(time=began, text=attempt.config.text, parameters=attempt.config.parameters)
+        if attempt.setup.ranks and lacks(Origin.kind):
+            yield Origin(time=began, command=[], environment=_environment(attempt.setup))
+    yield from heapq.merge(
+        _log(job, attempt, held[Log.kind], writer.start.iteration),
+        _scalars(job, attempt, end, held),
+        (each for each in logged if lacks(scalars_key(each.iteration, each.values))),
+        _checkpoints(job, attempt, end, writer, results, policy, lacks),
+        key=lambda record: record.time,
+    )
+    damaged = job.damaged_lines(attempt) - held[_DAMAGED]
+    if damaged > 0:
+        yield Dropped(time=job.ended(attempt), counts={_DAMAGED: damaged})
 
-    def update(self, end: End | None) -> None:
-        """Record what the files have gained. With an `end`, nothing waits for what may follow it."""
-        results = list(self._logged_results(end))
-        if writer := self.writer:
-            streams = (
-                self._description(),
-                self._log(),
-                self._scalars(),
-                results,
-                self._checkpoints(writer, end),
+
+def _log(job: JobDirectory, attempt: Attempt, lines_held: int, first_iteration: int) -> Iterator[Record]:
+    """Yield a record for each second. Their number of lines tells a later import where to go on."""
+    for stamp, group in groupby(job.log.file.texts(attempt.lines[lines_held:]), lambda pair: pair[0].stamp):
+        lines, texts = zip(*group, strict=True)
+        hidden = redact("\n".join(texts)).split("\n")
+        hidden += [""] * (len(lines) - len(hidden))
+        whole = "".join(f"{text[:LOG_LENGTH]}\n" for text in hidden)
+        for piece in re.findall(rf"(.{{0,{LOG_LENGTH}}})\n", whole, re.DOTALL):  # As many lines as fit.
+            yield Log(
+                time=job.time_of(stamp), iteration=max(lines[-1].iteration, first_iteration), text=piece
             )
-            writer.add(heapq.merge(*streams, self._damage(writer), key=lambda record: record.time), end)
 
-    def _description(self) -> Iterator[Record]:
-        attempt, began = self._attempt, self._files.began(self._attempt)
-        if not self._is_described and (attempt.trains or not self.history.trainings):
-            self._is_described = True
-            if config := attempt.config:
-                yield Config(time=began, text=config.text, parameters=config.parameters)
-            if environment := _environment(attempt.setup):
-                yield Origin(time=began, command=[], environment=environment)
 
-    def _log(self) -> Iterator[Record]:
-        """Yield a record for each second of the log. For an attempt without rows, it has the losses too."""
-        attempt, files = self._attempt, self._files
-        lacks_rows = not attempt.rows and (not files.metrics.file.path.exists() or files.is_silent(attempt))
-        lines: list[str] = []
-        length = 0
-        for line in files.log.lines(attempt, self._log_offset):
-            header = header_of(line)
-            stamp = following(header.stamp, self._stamp) if header else self._stamp
-            if lines and (stamp != self._stamp or length + len(line) > LOG_LENGTH):
-                yield self._log_record(lines)
-                lines, length = [], 0
-            self._stamp = stamp
-            if header and attempt.trains and (printed := printed_values(header)):
-                self._printed, values = printed
-                if lacks_rows and values:
-                    yield Scalars(time=files.time_of(stamp), iteration=self._printed, values=values)
-            if self._lines_held:
-                self._lines_held -= 1
-            else:
-                lines.append(line)
-                length += len(line) + 1
-        if lines:
-            yield self._log_record(lines)
-        self._log_offset = files.log.file.offset
+def _scalars(
+    job: JobDirectory, attempt: Attempt, end: End | None, held: Counter[Hashable]
+) -> Iterator[Record]:
+    """Yield the rows of `metrics.json`. An attempt that gets none has its losses from the log."""
+    batch = attempt.parameter("SOLVER.IMS_PER_BATCH", "dataloader.train.total_batch_size")
+    for row, text in job.metrics.file.texts(row for row in attempt.rows if row.key not in held):
+        _, values, _ = parse_row(text)
+        if batch and values.get("time", 0) > 0:
+            values.setdefault(THROUGHPUT, batch / values["time"])
+        yield Scalars(time=job.time_of_row(attempt, row), iteration=row.iteration, values=values)
+    if not attempt.rows and (end or not job.metrics.file.path.exists()):
+        lacking = (each for each in attempt.prints if each.loss and each.iteration not in held)
+        for line, text in job.log.file.texts(lacking):
+            values = {name: float(number) for name, number in _PRINTED_VALUE.findall(text)}
+            yield Scalars(time=job.time_of(line.stamp), iteration=line.iteration, values=values)
 
-    def _log_record(self, lines: list[str]) -> Log:
-        """It keeps the number of lines, by which a later import knows where to go on."""
-        hidden = redact("\n".join(lines)).split("\n")
-        cut = [line if len(line) <= LOG_LENGTH else f"{line[:LOG_LENGTH]} ..." for line in hidden]
-        text = "\n".join(cut + [""] * (len(lines) - len(cut)))
-        return Log(time=self._files.time_of(self._stamp), iteration=self._printed, text=text)
 
-    def _scalars(self) -> Iterator[Scalars]:
-        attempt = self._attempt
-        rows, self._rows = attempt.rows[self._rows :], len(attempt.rows)
-        batch = attempt.scaled_batch or (attempt.config and attempt.config.images_per_step)
-        for row, values in self._files.metrics.values(rows):
-            if batch and values.get("time", 0) > 0:
-                values.setdefault(THROUGHPUT, batch / values["time"])
-            if values:
-                yield Scalars(
-                    time=self._files.time_of_row(attempt, row), iteration=row.iteration, values=values
-                )
-
-    def _logged_results(self, end: End | None) -> Iterator[Scalars]:
-        """Yield the results that `metrics.json` lacks, as those of `--eval-only` and of a plain loop."""
-        attempt = self._attempt
-        for result in attempt.results[self._results :]:
-            is_read = result.values or result is not attempt.results[-1]
-            if not (end or (is_read and self._is_behind(result.position))):
-                return
-            self._results += 1
-            if result.values and not is_in_rows(attempt, result):
-                iteration = self._iteration_of(result)
-                values, meaning = self.history.add_result(attempt, result, iteration)
-                if meaning and self.writer:
-                    self._files.note(meaning)
-                if values:
-                    yield Scalars(
-                        time=self._files.time_of(result.position.stamp), iteration=iteration, values=values
-                    )
-
-    def _iteration_of(self, result: LoggedResult) -> int:
-        attempt = self._attempt
-        return attempt.iteration_at(result.position) if attempt.trains else self._weights_at(result.weights)
-
-    def _is_behind(self, position: Position) -> bool:
-        """Return whether the writers have had their turn since a position."""
-        attempt, (_, after) = self._attempt, self._attempt.between(position)
-        if not attempt.trains or len(attempt.prints) > position.prints + 1:
-            return True
-        is_written = after is not None and any(row.iteration >= after for row in attempt.rows[-3:])
-        return is_written and not position.is_after_loop
-
-    def _checkpoints(self, writer: AttemptWriter, end: End | None) -> Iterator[Checkpoint]:
-        attempt, folder = self._attempt, writer.folder
-        new = list(self._saved_files(end))
-        self._found += new
-        noted = {save.name: save.fingerprint for save in folder.saves()} if new else {}
-        for file in new:
-            if noted.get(file.name) != (content := fingerprint(file.path)):
-                writer.note_saved(Save(file.name, file.time, file.iteration, fingerprint=content))
-        best = checkpoints.best_file(self._found, self.history) if end and self._policy == "best" else None
-        offered = [file for file in new if is_offered(file.path, self._policy)]
-        for file in filter(None, [best, *offered]):
+def _checkpoints(
+    job: JobDirectory,
+    attempt: Attempt,
+    end: End | None,
+    writer: AttemptWriter,
+    results: RunResults,
+    policy: str,
+    lacks: Callable[[Hashable], bool],
+) -> Iterator[Record]:
+    """Note each checkpoint that an attempt has left, and yield those to upload. None is ever loaded."""
+    files = [each for each in _saved_files(job, attempt, end, results) if each[0].is_file()]
+    metrics = {path: results.of_checkpoint(iteration, is_final(path)) for path, iteration, _ in files}
+    extra = None
+    if end and policy == "best":
+        headline, _ = results.headline()
+        extra = extra_best({path: scores.get(headline, 0) for path, scores in metrics.items()})
+    noted = {save.name: save.fingerprint for save in writer.folder.saves()}
+    for path, iteration, time in files:
+        name = save_name(path, path.parent == job.path)
+        content = _fingerprint(path, path.stat().st_ctime_ns)
+        if noted.get(name) != content:
+            writer.saves.append(Save(name, time, iteration, fingerprint=content))
+        if (path == extra or is_offered(path, policy)) and lacks((path.stem, content)):
             yield Checkpoint(
-                time=file.time,
-                iteration=file.iteration,
-                name=file.path.stem,
-                path=os.path.relpath(file.path.resolve(), folder.path),
-                fingerprint=fingerprint(file.path),
+                time=time,
+                iteration=iteration,
+                name=path.stem,
+                path=os.path.relpath(path.resolve(), writer.folder.path),
+                fingerprint=content,
                 config=attempt.config.text if attempt.config else "",
-                classes=next(filter(None, (list(per_class(each)) for each in attempt.results)), []),
-                metrics=file.metrics(self.history),
+                classes=list(next(filter(None, map(per_class, attempt.results)), [])),
+                metrics=metrics[path],
             )
 
-    def _saved_files(self, end: End | None) -> Iterator[SavedFile]:
-        """Yield each file once its results are known, since it is often saved before its evaluation."""
-        attempt = self._attempt
-        for save in islice(attempt.saves, self._saves, None):
-            if not (end or self._is_behind(save.position)):
-                return
-            self._saves += 1
-            if file := checkpoints.logged_file(self._files, attempt, save):
-                yield file
-        if end and attempt.trains and not self._has_searched:
-            self._has_searched = True
-            yield from checkpoints.unlogged_files(
-                self._files, attempt, self.history, end.status == "completed"
-            )
 
-    def _damage(self, writer: AttemptWriter) -> Iterator[Dropped]:
-        if (count := self._attempt.damaged_rows - writer.dropped[DAMAGED]) > 0:
-            yield Dropped(time=self._files.ended(self._attempt), counts={DAMAGED: count})
+def _saved_files(
+    job: JobDirectory, attempt: Attempt, end: End | None, results: RunResults
+) -> Iterator[tuple[Path, int, float]]:
+    """Yield the path, the iteration and the time of each whole checkpoint that no later save has replaced."""
+    for save in job.log.saves.values():
+        path = job.path / save.path
+        # A checkpoint is often saved before its evaluation, so it waits for its results.
+        is_due = save.attempt is attempt and (end or attempt.has_written_since(save.position))
+        if is_due and (save.line + 1 < len(attempt.lines) or _is_tagged(path)):
+            yield path, save.iteration, job.time_of(save.position.stamp)
+    if job.log.saves or not (end and attempt.trains) or job.later_training(attempt):
+        return
+    # No log tells of saves, so the last training's are known by their names.
+    top = best(results.headline()[1])
+    for path in sorted(job.path.glob("*.pth")):
+        iteration = numbered_iteration(path)
+        if is_final(path) and end.status == "completed":
+            iteration = attempt.iteration
+        elif iteration is None and is_named_best(path) and top:
+            iteration = top[0]
+        if iteration is not None and iteration <= attempt.iteration + 1:
+            yield path, iteration, end.time
+
+
+@lru_cache(maxsize=1024)
+def _fingerprint(path: Path, changed: int) -> str:
+    """Read a checkpoint again only once it has changed."""
+    return fingerprint(path)
+
+
+def _is_tagged(path: Path) -> bool:
+    """Return whether `last_checkpoint` names a checkpoint, which it does only once that is whole."""
+    tag = path.with_name("last_checkpoint")
+    with suppress(OSError):
+        return tag.stat().st_mtime >= path.stat().st_mtime - 1 and to_text(tag.read_bytes()) == path.name
+    return False
 
 
 def _environment(setup: Setup) -> dict[str, str]:
     """Return what the log says about the job's machine, under the names that a tracked job uses."""
-    facts = {"ranks": setup.ranks} if setup.ranks else {}
-    gpus = []
-    for line in setup.environment.lines if setup.environment else ():
-        name, _, value = (part.strip() for part in line.partition("  "))
-        if name in _VERSIONS and value:
-            facts[_VERSIONS[name]] = value.split()[0]
-        elif re.fullmatch(r"GPU [\d,]+", name):
-            gpus.append(f"{name.count(',') + 1} x {value.partition(' (arch')[0]}")
-    return facts | ({"gpus": ", ".join(gpus)} if gpus else {})
+    text = "\n".join(setup.environment)
+    facts = {"ranks": setup.ranks} | {name.lower(): version for name, version in _VERSION.findall(text)}
+    gpus = ", ".join(f"{numbers.count(',') + 1} x {name}" for numbers, name in _GPUS.findall(text))
+    if gpus:
+        facts["gpus"] = gpus
+    return facts
