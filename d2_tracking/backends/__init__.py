@@ -26,7 +26,7 @@ TRACKERS = {
         "TensorBoardBackend",
         stores_checkpoints=False,
     ),
-    "wandb": Tracker("W&B", Sdk("wandb", "0.32"), "WandbBackend"),
+    "wandb": Tracker("W&B", Sdk("wandb", "0.31"), "WandbBackend"),
     "mlflow": Tracker("MLflow", Sdk("mlflow", "2.17.2", ("mlflow-skinny",)), "MLflowBackend"),
 }
 WANDB_OFFLINE_MODES = ("offline", "dryrun")

@@ -65,7 +65,8 @@ class Delivery:
             self._backend.open()
             emptied, self._target.emptied = self._target.emptied, False
             if emptied:
-                self.progress.go_back_to({})
+                # An offline folder that was lost takes nothing from the server.
+                self.progress.go_back_to(self.progress.server_cursors or {})
             if self.progress.turn_to(self._target.offline) or emptied:
                 for lane in (self.points, *self.files):
                     lane.rewind()

@@ -104,13 +104,14 @@ def test_each_record_arrives_in_its_native_form_and_only_once(start, wandb_track
     assert math.isnan(dict(scalars["loss"])[3]) and dict(scalars["a.b"])[3] == math.inf
     assert next(row for row in rows if "loss" in row)["_timestamp"] == 1000.5
     assert tracker.axes(run) == dict.fromkeys(series, "iteration")
-    assert (overview["name"], overview["tags"], overview["commit"]) == ("named", ["a", "b"], "c" * 40)
+    assert (overview["name"], overview["tags"]) == ("named", ["a", "b"])
     assert overview["config"] == {"A": {"B": 1, "C": None}, "run_environment": {"hosts": "node7"}}
     assert [overview["summary_metrics"][name] for name in ("parameters", "share")] == [7, 0.3333]
     assert overview["state"] == "preempted"
     assert (tracker.config_text(run), files["detectron2/diff-001.patch"]) == ("A: {B: 1}", b"+x")
     origin = json.loads(files["wandb-metadata.json"])
     assert (origin["program"], origin["args"]) == ("/code/train.py", ["--num-gpus", "2"])
+    assert origin["git"]["commit"] == "c" * 40
     assert b"d2_tracking/delivery" not in tracker.everything(run)
     assert b"wandb-events.jsonl" not in tracker.everything(run)
 
@@ -124,6 +125,7 @@ def test_each_record_arrives_in_its_native_form_and_only_once(start, wandb_track
 
     assert (sum(value("w")["values"]), value("w")["bins"][0], value("w")["bins"][-1]) == (600, 0, 600)
     assert rows_of("val/bbox/per class") == [[ODD, 1.5], ["=1+1", None]]
+    assert value("val/bbox/per class")["artifact_path"] and value("pr_table")["artifact_path"]
     assert rows_of("pr_table") == [[ODD, 1, 0.25, 0.5], [ODD, 0.5, 0.75, 0]]
     assert ["background", ODD, 2] in rows_of("mix_table")
     assert json.loads(files[value("val/bbox/per class")["path"]])["columns"] == ["class", "AP (%)"]
@@ -166,7 +168,7 @@ def a_failure(folder):
     ]
 
 
-def test_the_users_settings_hold_or_are_named(start, wandb_tracker, tmp_path):
+def test_the_users_settings_hold(start, wandb_tracker, tmp_path):
     tracker = wandb_tracker
     journal(start, tracker, tmp_path, a_failure)
     (tmp_path / "wandb").mkdir()
@@ -175,7 +177,7 @@ def test_the_users_settings_hold_or_are_named(start, wandb_tracker, tmp_path):
     )
     env = {"WANDB_DISABLE_GIT": "true", "WANDB_X_DISABLE_STATS": "true", "WANDB_HOST": "cluster"}
     env |= {"WANDB_RESUME": "never", "WANDB_RUN_GROUP": "folds"}
-    said = start.cli("sync", "out", "--to", "wandb", env=tracker.env | env).output
+    start.cli("sync", "out", "--to", "wandb", env=tracker.env | env)
 
     run = checks.only_run(tracker)
     sent, overview = tracker.everything(run), tracker.read("overview", run)
@@ -183,7 +185,6 @@ def test_the_users_settings_hold_or_are_named(start, wandb_tracker, tmp_path):
     assert not [name for name in tracker.read("files", run) if name.startswith(("detectron2/", "media/"))]
     assert (overview["group"], overview["config"]["run_environment"]) == ("folds", {"hosts": "cluster"})
     assert set(tracker.scalars(run)) == {f"AP-{n}" for n in range(1203)}
-    assert "do not apply to a run that d2_tracking opens: resume." in said
 
 
 def test_a_failure_shows_as_one_line_and_the_account_can_forbid_code(start, wandb_tracker, tmp_path):

@@ -1,13 +1,17 @@
-"""Decisions of the W&B backend that need no server: its pace, a run's last state, the user's settings."""
+"""Decisions of the W&B backend that need no server: how it reads answers, a run's last state, privacy."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
+import requests
 
-from d2_tracking.backends.base import Busy, Target
-from d2_tracking.backends.wandb import internals, pace
-from d2_tracking.backends.wandb.endings import state_for
-from d2_tracking.backends.wandb.preferences import Preferences, Privacy, not_applied
+from d2_tracking.backends.base import Busy, Gone, Target, Unavailable
+from d2_tracking.backends.wandb import names
+from d2_tracking.backends.wandb import server as server_module
+from d2_tracking.backends.wandb.backend import state_for
+from d2_tracking.backends.wandb.history import History
+from d2_tracking.backends.wandb.privacy import Privacy, PrivacyByAttempt, settings_from
 from d2_tracking.journal import records as r
 from d2_tracking.journal.appender import Appender
 from d2_tracking.journal.folder import RunFolder
@@ -22,7 +26,7 @@ def clock(monkeypatch):
     clock = SimpleNamespace(now=1000.0)
     clock.monotonic = clock.time = lambda: clock.now
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    monkeypatch.setattr(pace, "time", clock)
+    monkeypatch.setattr(server_module, "time", clock)
     return clock
 
 
@@ -31,50 +35,117 @@ def target(tmp_path):
     return Target("run", RunFolder.new(tmp_path).path, None, "name", [], "key", hurried=False)
 
 
-def test_no_minute_of_training_has_more_than_six_requests_and_the_end_does_not_wait(clock, target):
-    paced, asked = pace.Pace(target), [clock.now] * 2  # Opening a new run takes two.
-    paced.restart()
-    paced.note_request(is_look=False)
+def reply(data=None, status=200, headers=()):
+    response = requests.Response()
+    response.status_code = status
+    response.headers.update(headers)
+    response._content = json.dumps({"data": data}).encode()
+    return response
+
+
+def run_with(marker):
+    row = json.dumps({"_step": 4, names.marker_column("key"): marker})
+    return reply({"project": {"run": {"state": "running", "historyTail": json.dumps([row])}}})
+
+
+NO_PROJECT = reply({"project": None})
+NO_RUN = reply({"project": {"run": None}})
+
+
+@pytest.fixture
+def answered_with(clock, target, monkeypatch):
+    """Makes a `Server` that gets these answers, the last one for ever. `limits` has each request's."""
+
+    def make(*answers):
+        def post(url, timeout, **options):
+            answer = answers[min(len(server.limits), len(answers) - 1)]
+            server.limits.append(timeout)
+            if isinstance(answer, Exception):
+                raise answer
+            return answer
+
+        monkeypatch.setattr(requests, "post", post)
+        target.memory.update(place={"entity": "team", "project": "cells"}, created=False)
+        server = server_module.Server(target)
+        server.settings = settings_from({"WANDB_API_KEY": "5" * 40})
+        server.limits = []
+        return server
+
+    return make
+
+
+def test_a_project_that_turns_null_is_asked_for_again_later(answered_with):
+    server = answered_with(NO_PROJECT, run_with("p1.a:10"), NO_PROJECT, run_with("p1.a:30"))
+    server.read()
+    assert server.state is None
+    server.read()
+    with pytest.raises(Unavailable, match="cannot see the project cells"):
+        server.read()
+    assert server.marker == {"p1.a": 10}
+    server.read()
+    assert server.marker == {"p1.a": 30}
+
+
+def test_a_run_is_deleted_only_if_its_project_goes_on_lacking_it(answered_with):
+    server = answered_with(run_with("p1.a:10"), NO_RUN, NO_RUN, run_with("p1.a:30"), NO_RUN)
+    server.read()
+    server.read()
+    assert server.marker == {"p1.a": 30}
+    with pytest.raises(Gone):
+        server.read()
+
+
+def test_a_stale_answer_does_not_take_the_marker_back(answered_with):
+    server = answered_with(run_with("p1.a:30 f1.a:7"), run_with("p1.a:10"))
+    server.read()
+    server.read()
+    assert server.marker == {"p1.a": 30, "f1.a": 7}
+
+
+def test_the_time_limit_grows_while_answers_are_too_slow(answered_with):
+    server = answered_with(requests.Timeout())
+    for _ in range(3):
+        with pytest.raises(Unavailable, match="did not answer"):
+            server.read()
+    assert server.limits == [30, 60, 120]
+
+
+def test_training_asks_rarely_and_its_end_does_not_wait(answered_with, clock, target):
+    server = answered_with(run_with("p1.a:10"))
     for _ in range(6000):
         clock.sleep(0.1)
-        if paced.is_due():
-            paced.note_request(is_look=True)
-            asked.append(clock.now)
-    assert max(sum(first <= at <= first + 60 for at in asked) for first in asked) == 6
-    assert len(asked) > 30
-    paced.note_request(is_look=True)
+        server.look()
+    assert 30 < len(server.limits) < 40
+    server.read()
     target.hurried = True
-    assert paced.is_due()
+    clock.sleep(1.1)
+    server.look()
+    assert server.read_at == clock.now
 
 
 @pytest.mark.parametrize(
     ("headers", "seconds"),
-    [
-        ({"Retry-After": "40"}, 40),
-        ({"RateLimit-Reset": "7"}, 7),
-        ({"Retry-After": "Mon, 01 Jan 2024 00:00:30 GMT", "Date": "Mon, 01 Jan 2024 00:00:05 GMT"}, 25),
-        ({"Retry-After": "soon"}, 15),
-        ({}, 15),
-    ],
+    [({"Retry-After": "40"}, 40), ({"RateLimit-Reset": "7"}, 7), ({"Retry-After": "soon"}, 15), ({}, 15)],
 )
-def test_a_pause_lasts_as_long_as_the_server_said(clock, target, headers, seconds):
-    target.hurried = True
-    paced, began = pace.Pace(target), clock.now
-    paced.hold(headers)
-    paced.restart()
-    assert not paced.is_due()
-    paced.wait()
-    assert clock.now - began == seconds and paced.is_due()
+def test_a_pause_lasts_as_long_as_the_server_said(answered_with, clock, headers, seconds):
+    began = clock.now
+    answered_with(reply(status=429, headers=headers), run_with("p1.a:10")).read()
+    assert clock.now - began == seconds
 
 
-def test_a_limit_that_lasts_is_named_and_not_blamed_on_the_network(clock, target):
-    paced = pace.Pace(target)
-    paced.hold({"Retry-After": "50"})
-    paced.wait()
-    paced.hold({"Retry-After": "50"})
-    with pytest.raises(Busy, match="HTTP 429.*50 s") as raised:
-        paced.wait()
+def test_a_limit_that_lasts_is_named_and_not_blamed_on_the_network(answered_with):
+    with pytest.raises(Busy, match="HTTP 429") as raised:
+        answered_with(reply(status=429, headers={"Retry-After": "50"})).read()
     assert "network" not in str(raised.value) and raised.value.seconds == 50
+
+
+def test_a_row_that_the_marker_has_passed_is_not_logged_again():
+    rows = []
+    history = History(SimpleNamespace(log=rows.append))
+    history.markers["marker"] = {"p1.a": 20}
+    for key, offset in [("p1.a", 20), ("f1.a", 5), ("p1.a", 30), ("p1.a", 30)]:
+        history.add("marker", {key: offset}, {})
+    assert rows == [{"marker": "p1.a:20 f1.a:5"}, {"marker": "p1.a:30 f1.a:5"}]
 
 
 @pytest.mark.parametrize(
@@ -109,25 +180,15 @@ def test_only_a_schedulers_signal_is_a_preemption(reason, in_sweep, stop_request
     ],
 )
 def test_a_setting_withholds_its_part_of_the_origin_and_no_other(variables, left):
-    assert vars(Privacy.of(internals.settings_from(variables)).applied_to(ORIGIN)) == vars(ORIGIN) | left
+    assert vars(Privacy.of(settings_from(variables)).applied_to(ORIGIN)) == vars(ORIGIN) | left
 
 
 def test_what_an_attempt_withheld_stays_withheld_from_a_sync_with_other_settings(target):
     folder = RunFolder(target.directory)
     Appender(folder, r.Start(trackers={"wandb": {"extra": {"WANDB_CONSOLE": "off"}}})).close(None)
     (target.directory / "delivery/wandb").mkdir(parents=True)
-    Preferences(target, internals.settings_from({"WANDB_IGNORE_GLOBS": "*.patch"}))  # As from a file.
+    PrivacyByAttempt(target, settings_from({"WANDB_IGNORE_GLOBS": "*.patch"}))  # As from a file.
     Appender(folder, r.Start(trackers={"wandb": {}})).close(None)
-    later = Preferences(target, internals.settings_from({}))
+    later = PrivacyByAttempt(target, settings_from({}))
     assert (later.of(1), later.of(2)) == (Privacy(["log"], ["*.patch"]), Privacy())
     assert later.globs() == ("*.patch",)
-
-
-def test_settings_that_cannot_hold_are_named():
-    assert not not_applied(internals.settings_from({"WANDB_RESUME": "allow", "WANDB_MODE": "disabled"}))
-    variables = {"WANDB_RESUME": "never", "WANDB_SAVE_CODE": "true", "WANDB_X_STATS_SAMPLING_INTERVAL": "3"}
-    assert not_applied(internals.settings_from(variables)) == [
-        "resume",
-        "save_code",
-        "x_stats_sampling_interval",
-    ]

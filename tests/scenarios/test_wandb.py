@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 
+import numpy as np
 import psutil
 import pytest
 
@@ -25,6 +26,30 @@ def pending(start):
     return start.status("out")[0]["trackers"]["wandb"]["pending"]
 
 
+def kill_everything(job):
+    """As a scheduler does. No process gets to notice the end of another."""
+    processes = {psutil.Process(job.pid), *job.processes()}
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+    job.wait(-signal.SIGKILL).wait_until_gone()
+
+
+def upload_folders(start, tracker, tmp_path):
+    """Runs `wandb sync` on each offline folder, and returns how many there are."""
+    folders = sorted(tmp_path.glob("out/tracking/*/wandb/offline-run-*"))
+    env = tracker.env | {"PYTHONPATH": ""}  # The installed `wandb sync`, also if an older SDK is under test.
+    for folder in folders:
+        start.script("-m", "wandb", "sync", folder, env=env).wait()
+    return len(folders)
+
+
+def draw(trainer):
+    if trainer.iter % 20 == 19:
+        trainer.storage.put_image("sketch", np.full((3, 6, 8), trainer.iter, np.uint8))
+
+
 def test_a_killed_or_stopped_core_is_replaced_and_every_point_arrives_once(start, wandb_tracker, tmp_path):
     job = start.function(toy.job(wandb_tracker, pause_at=(25, 45, 65), max_iter=80), wandb_tracker.env)
     for iteration, number in ((25, signal.SIGKILL), (45, signal.SIGSTOP)):
@@ -37,11 +62,8 @@ def test_a_killed_or_stopped_core_is_replaced_and_every_point_arrives_once(start
     run = checks.wait_for_point(wandb_tracker, 59)
     assert not core.is_running()
     assert wandb_tracker.status(run)[0] == "running"
-    (uploader,), (core,) = job.uploaders(), cores(job)
-    uploader.suspend()
-    core.suspend()
-    with contextlib.suppress(psutil.NoSuchProcess):
-        uploader.kill()  # A stopped wandb-core cannot notice this by itself.
+    (uploader,) = job.uploaders()
+    uploader.kill()
     job.go()
     job.wait().wait_until_gone()
 
@@ -65,8 +87,7 @@ def test_offline_folders_of_a_resumed_job_sync_into_one_run(start, wandb_tracker
         for f in (tmp_path / "out/tracking").rglob("*")
         if f.is_file() and not f.is_symlink() and f.read_bytes() == weights
     ]
-    for folder in sorted((tmp_path / "out/tracking").glob("*/wandb/offline-run-*")):
-        start.script("-m", "wandb", "sync", folder, env=wandb_tracker.env).wait()
+    upload_folders(start, wandb_tracker, tmp_path)
     run = checks.assert_whole_run_arrived(wandb_tracker, tmp_path / "out")
     assert wandb_tracker.axes(run)["total_loss"] == "iteration"
     assert wandb_tracker.models(run)["model_final"] == weights
@@ -88,6 +109,24 @@ def test_offline_attempts_reach_the_server_once_by_sync_or_by_the_next_attempt(
 
     run = checks.assert_whole_run_arrived(wandb_tracker, tmp_path / "out")
     assert re.findall(r"Starting training from iteration (\d+)", wandb_tracker.log(run)) == ["0", "20", "40"]
+
+
+def test_an_offline_folder_that_was_not_finished_is_written_anew(start, wandb_tracker, tmp_path):
+    tracker = wandb_tracker
+    offline = tracker.env | {"WANDB_MODE": "offline"}
+    start.function(toy.job(tracker, max_iter=20, each_step=draw), offline).wait()
+    (finished,) = tmp_path.glob("out/tracking/*/wandb/offline-run-*")
+    job = start.function(toy.job(tracker, resume=True, max_iter=60, pause_at=[45], each_step=draw), offline)
+    job.reach(45)
+    wait_for(lambda: pending(start) == 0, "the records to be in the folder")
+    kill_everything(job)
+
+    start.cli("sync", "out", env=offline)
+
+    assert finished.exists() and upload_folders(start, tracker, tmp_path) == 2
+    run = checks.assert_whole_run_arrived(tracker, tmp_path / "out", "failed")
+    assert [at for at, _ in tracker.images(run)["sketch"]] == [19, 39]
+    assert re.findall(r"Starting training from iteration (\d+)", tracker.log(run)) == ["0", "20"]
 
 
 def test_disabled_sends_nothing_and_sync_says_so(start, wandb_tracker):
@@ -271,6 +310,59 @@ def test_a_frozen_file_store_holds_back_neither_scalars_nor_the_status(start, wa
 
     checks.assert_whole_run_arrived(wandb_tracker, tmp_path / "out")
     assert "MAX_ITER: 40" in wandb_tracker.config_text(run)
+    assert pending(start) == 0
+
+
+def test_files_that_were_stuck_when_the_job_was_killed_arrive_by_sync(start, wandb_tracker, tmp_path):
+    tracker = wandb_tracker
+    tracker.proxy.freeze(lambda path, body: path.startswith("/storage/"))
+    job = start.function(toy.job(tracker, pause_at=[25], each_step=draw), tracker.env)
+    job.reach(25)
+    run = checks.wait_for_point(tracker, 19)
+    wait_for(lambda: pending(start) == 0, "the markers to be read back")
+    kill_everything(job)
+    tracker.proxy.up()
+    wait_for(lambda: tracker.read("files", run), "the held requests")
+    (stored,) = tracker.server.store.runs.values()
+    stored.files.clear()
+
+    start.cli("sync", "out", env=tracker.env)
+
+    checks.assert_whole_run_arrived(tracker, tmp_path / "out", "failed")
+    assert [at for at, _ in tracker.images(run)["sketch"]] == [19]
+    assert "MAX_ITER: 40" in tracker.config_text(run)
+
+
+def test_a_project_that_turns_null_is_named_and_delivery_goes_on(start, wandb_tracker, tmp_path):
+    tracker = wandb_tracker
+    job = start.function(toy.job(tracker, pause_at=[15, 25]), tracker.env)
+    job.reach(15)
+    run = checks.only_run(tracker)
+    wait_for(lambda: pending(start) == 0, "the start to be delivered")
+    tracker.server.hides_project = True
+    job.go()
+    job.reach(25)
+    job.wait_for_output("cannot see the project")
+    assert pending(start) > 0
+    tracker.server.hides_project = False
+    job.go()
+    job.wait()
+
+    checks.assert_whole_run_arrived(tracker, tmp_path / "out")
+    assert tracker.log(run).count("Starting training") == 1
+
+
+def test_rows_that_show_late_stay_pending_and_arrive_once(start, wandb_tracker, tmp_path):
+    tracker = wandb_tracker
+    tracker.server.hides_history = True
+    job = start.function(toy.job(tracker, drain_seconds=200), tracker.env)
+    run = checks.wait_for_point(tracker, 39)
+    wait_for(lambda: tracker.status(run)[0] == "completed", "the final status")
+    assert pending(start) > 0
+    tracker.server.hides_history = False
+
+    assert not checks.warnings(job.wait())
+    checks.assert_whole_run_arrived(tracker, tmp_path / "out")
     assert pending(start) == 0
 
 

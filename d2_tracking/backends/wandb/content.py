@@ -8,8 +8,11 @@ from typing import Any
 import wandb
 
 from ...journal import records
+from ...journal.redaction import without_credentials
 from .. import display
+from ..base import Target
 from . import names
+from .folders import lasting_path
 
 _MOST_BUCKETS = 512
 _MOST_CHART_ROWS = 10_000  # The SDK cuts a chart's table off there, silently.
@@ -20,7 +23,7 @@ _MATRIX_STYLE = (
 )
 
 
-def values(record: records.Record, run_id: str = "") -> dict[str, Any]:
+def values(record: records.Record) -> dict[str, Any]:
     """What the record adds to the history."""
     match record:
         case records.Scalars():
@@ -30,7 +33,7 @@ def values(record: records.Record, run_id: str = "") -> dict[str, Any]:
         case records.Table():
             shown = display.table(record)
             table = wandb.Table(columns=shown.columns, data=shown.rows, allow_mixed_types=True)
-            return {names.table(record.name, run_id): table}
+            return {names.media(record.name): table}
         case records.PrecisionRecall():
             return {names.media(record.name): _precision_recall(record)}
         case records.Confusion():
@@ -61,25 +64,58 @@ def image(record: records.Image, file: Path, folder: Path, labels: dict[int, str
     return images
 
 
-def model(record: records.Checkpoint, file: Path, run_id: str, run_name: str) -> Any:
-    metrics = {name: value for name, value in record.metrics.items() if math.isfinite(float(value))}
-    metadata = {"iteration": record.iteration, "classes": record.classes, "metrics": metrics}
-    description = display.model_name(run_name, record.name)
-    artifact = wandb.Artifact(names.artifact(run_id, record.name), "model", description, metadata)
+def bind(run: Any, key: str, value: Any, iteration: int) -> str:
+    """Start the upload of a value's file, if it has one, and return the value's key in the history.
+
+    `run.log` would do that too, but perhaps on the script's thread, and under a name that holds W&B's step,
+    which differs when an entry is sent again.
+    """
+    if hasattr(value, "table"):  # A chart.
+        key += "_table"
+        value = value.table
+    if isinstance(value, wandb.Table):  # W&B's interface reads a table from an artifact.
+        stored = wandb.Artifact(names.artifact(f"table-{run.id}", key), "run_table")
+        stored.add(value, "table")
+        run.log_artifact(stored)
+    if isinstance(value, wandb.Table | wandb.Image | wandb.Html):
+        value.bind_to_run(run, key, iteration)
+    return key
+
+
+def artifact(record: records.Checkpoint | records.Artifact, file: Path, target: Target) -> Any:
+    """Return a checkpoint or a user's file as an artifact, of which each iteration is a version."""
+    about: dict[str, Any] = {"iteration": record.iteration}
+    if isinstance(record, records.Artifact):
+        name = names.artifact(target.id, f"file-{record.name}")  # A name has only one type.
+        result = wandb.Artifact(name, "file", record.name, about | {"name": record.name})
+    else:
+        about["classes"] = record.classes
+        about["metrics"] = {
+            key: value for key, value in record.metrics.items() if math.isfinite(float(value))
+        }
+        description = display.model_name(target.name, record.name)
+        result = wandb.Artifact(names.artifact(target.id, record.name), "model", description, about)
+        if record.config:
+            with result.new_file("config.yaml", encoding="utf-8") as config:
+                config.write(record.config)
+        if target.offline:
+            file = lasting_path(file, record.fingerprint, target.directory / "wandb/checkpoints")
     # By default the SDK would make two copies: one to upload from, and one for its cache.
-    artifact.add_file(str(file), name=Path(record.path).name, skip_cache=True, policy="immutable")
-    if record.config:
-        with artifact.new_file("config.yaml", encoding="utf-8") as config:
-            config.write(record.config)
-    return artifact
-
-
-def artifact(record: records.Artifact, file: Path, run_id: str) -> Any:
-    """Each iteration is a version. Its name differs from any model's, since a name has only one type."""
-    name = names.artifact(run_id, f"file-{record.name}")
-    result = wandb.Artifact(name, "file", record.name, {"name": record.name, "iteration": record.iteration})
-    result.add_file(str(file), name=file.name, skip_cache=True, policy="immutable")
+    result.add_file(str(file), name=Path(record.path).name, skip_cache=True, policy="immutable")
     return result
+
+
+def metadata(origin: records.Origin, settings: Any) -> dict[str, Any]:
+    """Return the content of `wandb-metadata.json`. The SDK's own would describe the uploader."""
+    program, *arguments = origin.command or [""]
+    remote = without_credentials(settings.git_remote_url or origin.repository)
+    return {
+        "program": origin.script or program,
+        "args": arguments,
+        "executable": origin.python,
+        "root": origin.root or origin.cwd,
+        "git": {"remote": remote, "commit": settings.git_commit or origin.commit},
+    }
 
 
 def nested(parameters: dict[str, Any]) -> dict[str, Any]:

@@ -33,16 +33,8 @@ def media(name: str) -> str:
     return f"{_ESCAPE}{_digest(name)} {''.join(filter(str.isprintable, tail))}"
 
 
-def table(name: str, run: str) -> str:
-    """The SDK also logs a table as an artifact, whose name has the run's id, the key and a checksum."""
-    key, room = media(name), _LONGEST_ARTIFACT - len(f"run-{run}--123456")
-    if len(re.sub(r"[^A-Za-z0-9_.-]", "", key)) <= room:
-        return key
-    return media(f"{_digest(name)} {key[-room + 20 :]}")
-
-
-def mark(key: str) -> str:
-    """The history key of our sequence. Two journals may report to one W&B run."""
+def marker_column(key: str) -> str:
+    """Return the history key of a journal's marker. Two journals may report to one W&B run."""
     return f"_d2_tracking_{_digest(key)}"
 
 
@@ -50,7 +42,7 @@ def run_id(key: str) -> str:
     return _legal(key, 64)
 
 
-def artifact(run: str, name: str) -> str:
+def artifact(run: str | None, name: str) -> str:
     return _legal(f"{run}-{name}", _LONGEST_ARTIFACT)
 
 

@@ -1,186 +1,189 @@
-"""Reading a run back from W&B's server.
+"""Reading a run's marker back from W&B's server.
 
 `wandb.Api` sends its requests through wandb-core, which retries for minutes and is the very part whose
-health is in question. These are the SDK's own queries, sent directly, once, with a time limit.
+health is in question. These are the SDK's own queries, sent directly and with a time limit.
 """
 
 import json
 import threading
-from collections.abc import Collection
-from contextlib import suppress
-from dataclasses import replace
+import time
 from typing import Any
 
 import requests
 
-from ..base import Busy, Unavailable
-from . import internals
-from .ledger import Marks, Seen, parse_marks
-from .pace import Pace
+from ..base import Busy, Gone, Target, Unavailable
+from . import names
+from .history import Marker, advance, parse_marker
 
-_SECONDS = 8
-_MOST_FILES = 500
+_QUERY_SECONDS = 30  # As in the SDK.
+_LOOK_SECONDS = 17  # A team's runs share one limit on requests, and wandb-core sends every 15 s.
+_HURRIED_SECONDS = 1  # While a process waits for delivery.
+_DEFAULT_PAUSE = 15  # After an HTTP 429 that does not say.
+_LONGEST_PAUSE = 60  # A rate limit that lasts longer is reported.
 _RUN = """query Progress($entity: String!, $project: String!, $run: String!%s) {
   project(name: $project, entityName: $entity) { run(name: $run) { %s } }
 }"""
-_PROGRESS = f'state historyTail logLineCount wandbConfig(keys: ["{internals.STAMP}"])'
-_FILES = f" files(names: $fileNames, first: {_MOST_FILES}) {{ edges {{ node {{ name sizeBytes }} }} }}"
-_SAMPLE = " sampledHistory(specs: [$spec])"
-_TYPES = {"fileNames": "[String]", "spec": "JSONString!"}
 
 
 class Server:
     """Asks W&B's server how far one run has come, and can end that run."""
 
-    def __init__(self, settings: Any, pace: Pace, project: str, run: str, mark: str) -> None:
-        self._settings = settings
-        self._pace = pace
-        self._mark = mark
+    def __init__(self, target: Target) -> None:
+        self.settings: Any = None  # The SDK's, with the login.
+        self.offline = False  # Then there is nothing to read.
+        self.state: str | None = None  # The run's, at the last read. None if there was no such run.
+        self.marker: Marker = {}
+        self.read_at = 0.0
+        self.opened_at = (
+            0.0  # Looks come more often at first, to find a wrong set-up or the end of an outage.
+        )
+        self.slowness = 1  # The factor of every time limit.
+        self._target = target
+        self._column = names.marker_column(target.key)
+        self._step = -1  # Of the row that `marker` is from.
         self._lock = threading.Lock()
-        self._marks: Marks = {}
-        self._searched = -1  # No row up to this step has later marks.
-        self._is_shared = False  # Whether the run has had rows that are not ours.
-        self._seconds = max(_SECONDS, settings.x_graphql_timeout_seconds or 0)
-        self._place = {"entity": "", "project": project, "run": run}
 
-    def choose_entity(self, entity: str) -> None:
-        self._place["entity"] = entity
+    def allow_more_time(self) -> None:
+        self.slowness = min(2 * self.slowness, 8)
 
     def account(self) -> tuple[str | None, bool]:
         """Return the login's default entity, and whether its settings on the server allow saving code."""
-        viewer = self._query("query Viewer { viewer { entity flags } }", {})["viewer"]
+        viewer = self._query("query Viewer { viewer { entity flags } }")["viewer"]
         if not viewer:
             raise self._bad_login()
-        return viewer["entity"], json.loads(viewer.get("flags") or "{}").get(
-            "code_saving_enabled"
-        ) is not False
+        flags = json.loads(viewer.get("flags") or "{}")
+        return viewer["entity"], flags.get("code_saving_enabled", True)
 
-    def read(self) -> Seen:
-        """Return exactly how far the run has come."""
+    def look(self) -> None:
+        """Read the run if it is time to."""
+        now = time.monotonic()
+        gap = _HURRIED_SECONDS if self._target.hurried else min(_LOOK_SECONDS, 2 + now - self.opened_at)
+        if now - self.read_at > gap:
+            self.read()
+
+    def read(self) -> None:
+        """Bring `state` and `marker` up to date."""
+        if self.offline:
+            return
         with self._lock:
-            seen, end = self._read([], patient=True)
-            # The last row is the user's. A sample may leave ours out, so ask until nothing is left.
-            while self._searched < end and self._note(self._run(_SAMPLE, **self._sample_variables())):
-                pass
-            return replace(seen, marks=self._marks)
+            run = self._run("state historyTail")
+            self.state = run.get("state")
+            last = json.loads(["{}", *json.loads(run.get("historyTail") or "[]")][-1])
+            if self._column in last:
+                self._note(last)
+            # The last row is the script's. A sample may leave ours out, so ask until nothing is left.
+            while self._step < last.get("_step", -1):
+                spec = {"keys": ["_step", self._column], "minStep": self._step + 1, "samples": 500}
+                sample = self._run("sampledHistory(specs: [$spec])", json.dumps(spec))["sampledHistory"][0]
+                later = [row for row in sample if row["_step"] > self._step]
+                if not later:
+                    break
+                self._note(max(later, key=lambda row: row["_step"]))
+            self.read_at = time.monotonic()
 
-    def glance(self, files: Collection[str] = ()) -> Seen:
-        """Return how far the run has come at least, by one request. Raise `Busy` rather than wait."""
-        with self._lock:
-            return self._read(list(files)[:_MOST_FILES], patient=False)[0]
-
-    def check_stream(self) -> None:
-        """Raise `Busy` if the server limits the run's stream. It does so apart from queries."""
-        self._post(self._stream, {"complete": False, "failed": False}, patient=False)  # The SDK's heartbeat.
-
-    def _read(self, names: list[str], patient: bool) -> tuple[Seen, int]:
-        """Return what was seen, and the step of the run's last row."""
-        fields, variables = _PROGRESS, {}
-        if self._is_shared:
-            fields, variables = fields + _SAMPLE, self._sample_variables()
-        if names:
-            fields, variables = fields + _FILES, variables | {"fileNames": names}
-        if (run := self._run(fields, patient, **variables)) is None:
-            return Seen(), -1
-        self._note(run)
-        last = json.loads(["{}", *json.loads(run["historyTail"] or "[]")][-1])
-        if self._mark in last:
-            self._marks, self._searched = parse_marks(last[self._mark]), last["_step"]
-        elif last:
-            self._is_shared = True
-        nodes = [edge["node"] for edge in run["files"]["edges"]] if names else []
-        seen = Seen(
-            state=run["state"],
-            marks=self._marks,
-            log_lines=run["logLineCount"] or 0,
-            stamp=json.loads(run["wandbConfig"] or "{}").get(internals.STAMP) or 0,
-            files={node["name"] for node in nodes if node["sizeBytes"]},
-        )
-        return seen, last.get("_step", -1)
-
-    def sdk_config(self) -> dict[str, Any]:
-        """The part of the run's config that the SDK keeps for itself."""
-        config = json.loads((self._run("config") or {}).get("config") or "{}")
-        return dict(config.get("_wandb", {}).get("value", {}))
+    def axes(self) -> list[dict[str, Any]]:
+        """Return what `define_metric` has stored in the run's config."""
+        config = json.loads(self._run("config").get("config") or "{}")
+        return list(config.get("_wandb", {}).get("value", {}).get("m", []))
 
     def end(self, exit_code: int, preempted: bool) -> None:
         """Send the last message of a run's stream, which wandb-core holds back until every upload is done."""
+        stream = "files/{entity}/{project}/{run}/file_stream".format_map(self.place())
         if preempted:
-            self._post(self._stream, {"preempting": True})
-        self._post(self._stream, {"complete": True, "exitcode": exit_code})
+            self._post(stream, {"preempting": True})
+        self._post(stream, {"complete": True, "exitcode": exit_code})
 
-    @property
-    def _stream(self) -> str:
-        return "files/{entity}/{project}/{run}/file_stream".format_map(self._place)
+    def _note(self, row: dict[str, Any]) -> None:
+        advance(self.marker, parse_marker(row[self._column]))
+        self._step = row["_step"]
 
-    def _sample_variables(self) -> dict[str, Any]:
-        spec = {"keys": ["_step", self._mark], "minStep": self._searched + 1, "samples": 500}
-        return {"spec": json.dumps(spec)}
+    def place(self) -> dict[str, Any]:
+        return {"run": self._target.id, **self._target.memory["place"]}
 
-    def _note(self, run: dict[str, Any] | None) -> bool:
-        """Take the marks from a sample of our rows, and return whether it had later ones."""
-        rows = [row for row in (run or {}).get("sampledHistory", [[]])[0] if row["_step"] > self._searched]
-        if rows:
-            row = max(rows, key=lambda row: row["_step"])
-            self._marks, self._searched = parse_marks(row[self._mark]), row["_step"]
-        return bool(rows)
+    def _run(self, fields: str, spec: str = "") -> dict[str, Any]:
+        """Return fields of the run, or none if it has not been created yet."""
+        query = _RUN % (spec and ", $spec: JSONString!", fields)
+        variables = self.place()
+        if spec:
+            variables["spec"] = spec
+        for pause in (0, 1, 2, 4, 8):  # A run that was made a moment ago may not show yet.
+            time.sleep(pause)
+            project = self._query(query, **variables)["project"]
+            if project and project["run"]:
+                self._target.memory["created"] = True
+                return dict(project["run"])
+            if not self._target.memory["created"]:
+                return {}
+            if not project:  # W&B answers so for a missing project, and for one that the login cannot read.
+                raise Unavailable(
+                    f"this login cannot see the project {variables['project']}. Check your access. "
+                    "If it was deleted, run `d2-tracking sync --new-run`"
+                )
+            self._target.answered()
+        raise Gone(f"run {self._target.id} was deleted")
 
-    def _run(self, fields: str, patient: bool = True, **variables: Any) -> dict[str, Any] | None:
-        declarations = "".join(f", ${name}: {_TYPES[name]}" for name in variables)
-        project = self._query(_RUN % (declarations, fields), self._place | variables, patient)["project"]
-        return project["run"] if project else None
-
-    def _query(self, query: str, variables: dict[str, Any], patient: bool = True) -> Any:
-        reply = self._post("graphql", {"query": query, "variables": variables}, patient)
+    def _query(self, query: str, **variables: Any) -> Any:
+        reply = self._post("graphql", {"query": query, "variables": variables})
         if reply.get("errors"):
             cause = reply["errors"][0].get("message")
             raise Unavailable(f"the server said: {cause}. Check WANDB_ENTITY and your access to the project")
         return reply["data"]
 
-    def _post(self, path: str, content: dict[str, Any], patient: bool = True) -> Any:
-        """A patient request sits out the pauses that the server asks for, unless they add up to too long."""
-        while patient:
-            self._pace.wait()
-            self._pace.note_request(is_look=False)
-            with suppress(Busy):
-                return self._post_once(path, content)
-        self._pace.note_request(is_look=True)
-        return self._post_once(path, content)
+    def _post(self, path: str, content: dict[str, Any]) -> Any:
+        """Return the answer, after the pauses that the server asks for unless they add up to too long."""
+        paused = 0
+        reply = self._request(path, content)
+        while reply.status_code == 429:
+            told = reply.headers.get("Retry-After") or reply.headers.get("RateLimit-Reset", "")
+            pause = max(1, int(told)) if told.isdecimal() else _DEFAULT_PAUSE
+            paused += pause
+            if paused > _LONGEST_PAUSE:
+                raise Busy("the server limits the rate of your team's requests (HTTP 429)", pause)
+            for _ in range(pause):
+                self._target.answered()
+                time.sleep(1)
+            reply = self._request(path, content)
+        if reply.status_code in (401, 403):
+            raise self._bad_login()
+        if not reply.ok:
+            raise self._failure(f"answered HTTP {reply.status_code}")
+        return reply.json()
 
-    def _post_once(self, path: str, content: dict[str, Any]) -> Any:
-        settings = self._settings
+    def _request(self, path: str, content: dict[str, Any]) -> requests.Response:
+        settings = self.settings
+        seconds = (settings.x_graphql_timeout_seconds or _QUERY_SECONDS) * self.slowness
         given = {"http": settings.http_proxy, "https": settings.https_proxy}
-        proxies = (settings.x_proxies or {}) | {scheme: url for scheme, url in given.items() if url}
         try:
-            reply = requests.post(
+            return requests.post(
                 f"{settings.base_url}/{path}",
                 json=content,
                 auth=("api", settings.api_key) if settings.api_key else self._with_token,
                 headers=settings.x_extra_http_headers,
-                proxies=proxies,
+                proxies=(settings.x_proxies or {}) | {scheme: url for scheme, url in given.items() if url},
                 verify=not settings.insecure_disable_ssl,
-                timeout=self._seconds,
+                timeout=seconds,
             )
-            if reply.status_code == 429:
-                raise self._pace.hold(reply.headers)
-            self._pace.note_answer()
-            if reply.status_code in (401, 403):
-                raise self._bad_login()
-            if reply.ok:
-                return reply.json()
-            cause = f"answered HTTP {reply.status_code}"
-        except requests.Timeout:
-            cause = f"did not answer within {self._seconds:.0f} s"
+        except requests.Timeout as error:
+            self.allow_more_time()
+            raise self._failure(f"did not answer within {seconds:.0f} s") from error
         except requests.RequestException as error:
-            cause = f"cannot be reached ({type(error).__name__})"
-        raise Unavailable(f"{settings.base_url} {cause}. Check the server, the network and WANDB_BASE_URL")
+            raise self._failure(f"cannot be reached ({type(error).__name__})") from error
 
     def _with_token(self, request: Any) -> Any:
-        request.headers["Authorization"] = f"Bearer {internals.access_token(self._settings, _SECONDS)}"
+        """Sign a request for a login by identity token, for which the SDK has no public call."""
+        from wandb.apis.public.service_api import ServiceApi
+
+        token = ServiceApi(self.settings, timeout=_QUERY_SECONDS).access_token()
+        request.headers["Authorization"] = f"Bearer {token}"
         return request
+
+    def _failure(self, cause: str) -> Unavailable:
+        return Unavailable(
+            f"{self.settings.base_url} {cause}. Check the server, the network and WANDB_BASE_URL"
+        )
 
     def _bad_login(self) -> Unavailable:
         return Unavailable(
-            f"{self._settings.base_url} refused the credentials. "
+            f"{self.settings.base_url} refused the credentials. "
             "Run `wandb login --relogin`, or correct WANDB_API_KEY"
         )

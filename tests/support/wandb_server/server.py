@@ -24,6 +24,8 @@ class WandbServer(RunOperations, ArtifactOperations, SweepOperations):
         self.sweep = None
         self.unknown = []  # Requests that the stand-in could not answer.
         self.refuse_stream = False
+        self.hides_history = False  # From d2_tracking's own query, as a server does that shows rows late.
+        self.hides_project = False  # From that query too.
         self.account_flags = {}
         self._lock = threading.Lock()
         self._http = _Server(("127.0.0.1", 0), _Handler)
@@ -65,6 +67,13 @@ class WandbServer(RunOperations, ArtifactOperations, SweepOperations):
         self._host.writing = kind == "mutation"
         if hasattr(self, name):
             return getattr(self, name)(query, variables)
+        if name == "Progress" and self.hides_project:
+            return {"project": None}
+        if name == "Progress" and self.hides_history:
+            answer = self.read_run(query, variables)
+            if run := answer["project"]["run"]:
+                run["historyTail"] = "[]"
+            return answer
         if "run(name:" in query:
             return self.read_run(query, variables)
         self.unknown.append(query)

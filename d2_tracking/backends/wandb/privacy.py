@@ -2,7 +2,6 @@
 
 import json
 import posixpath
-import re
 import socket
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,6 @@ from ...journal.progress import progress_path
 from ...journal.records import Origin, Record, Scalars
 from ...plumbing.files import replace_file
 from ..base import Target
-from . import internals
 
 
 @dataclass(frozen=True)
@@ -69,7 +67,7 @@ class Privacy:
         return record
 
 
-class Preferences:
+class PrivacyByAttempt:
     """What was withheld when an attempt ran stays withheld, also from a `sync` with other settings."""
 
     def __init__(self, target: Target, settings: Any) -> None:
@@ -80,8 +78,8 @@ class Preferences:
         remembered = self._remembered()
         for latest in self._folder.segments()[-1:]:  # The journal has the variables, but no settings file.
             earlier = remembered.get(str(latest.number), Privacy())
-            if (both := earlier | self._now) != earlier:
-                remembered[str(latest.number)] = both
+            if earlier | self._now != earlier:
+                remembered[str(latest.number)] = earlier | self._now
                 with suppress(OSError):
                     replace_file(self._file, json.dumps(remembered, default=vars))
 
@@ -92,7 +90,7 @@ class Preferences:
         if segment not in self._known:
             starts = [each.start for each in self._folder.segments() if each.number == segment]
             variables = starts[0].trackers.get("wandb", {}).get("extra", {}) if starts else {}
-            recorded = Privacy.of(internals.settings_from(variables))
+            recorded = Privacy.of(settings_from(variables))
             self._known[segment] = self._now | recorded | self._remembered().get(str(segment), Privacy())
         return self._known[segment]
 
@@ -110,29 +108,8 @@ class Preferences:
         return {}
 
 
-# Settings that cannot hold for a run which an uploader opens, each with the values that make no difference.
-_NOT_APPLIED: dict[str, tuple[object, ...]] = {
-    "capture_loggers": (),
-    "code_dir": (),
-    "console": ("off",),
-    "disable_job_creation": (),
-    "fork_from": (),
-    "git_remote": (),
-    "mode": ("offline", "dryrun", "run", "disabled"),
-    "resume": ("allow", "auto"),
-    "resume_from": (),
-    "save_code": (False,),
-    "sync_tensorboard": (False,),
-}
-_OF_THE_MONITOR = re.compile(r"x_stats_(?!pid|coreweave).*")
-
-
-def not_applied(settings: Any) -> list[str]:
-    """Return the names of the settings that the user has changed to no effect."""
-    given, default = vars(settings), vars(wandb.Settings())
-    of_the_monitor = [name for name in default if _OF_THE_MONITOR.fullmatch(name)]
-    return [
-        name
-        for name, harmless in (_NOT_APPLIED | dict.fromkeys(of_the_monitor, ())).items()
-        if given.get(name) not in (default.get(name), *harmless)
-    ]
+def settings_from(variables: dict[str, str]) -> Any:
+    """Return the SDK's settings as these environment variables alone would give them."""
+    settings = wandb.Settings()
+    settings.update_from_env_vars(variables)
+    return settings

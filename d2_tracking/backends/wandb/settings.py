@@ -1,0 +1,74 @@
+"""Where a run lives, and the settings with which the SDK opens it."""
+
+from typing import Any
+
+from ...journal.folder import RunFolder
+from ..base import DEFAULT_PROJECT, Target
+from . import folders, names
+from .privacy import settings_from
+
+_FIXED = {
+    "resume": "allow",
+    "reinit": "create_new",
+    "console_multipart": True,  # Or each resume would replace the log's file.
+    "allow_media_symlink": True,  # With the next, images are hard links and take no room.
+    "symlink": False,
+    "x_file_transfer_retry_max": 10**6,  # After its last try, wandb-core drops a file in silence.
+    "x_file_stream_retry_wait_max_seconds": 15,  # So that points follow soon after an outage.
+    # All of these would describe the uploader, or plot against the clock.
+    "console": "off",
+    "save_code": False,
+    "disable_code": True,
+    "disable_git": True,
+    "disable_job_creation": True,
+    "label_disable": True,
+    "sagemaker_disable": True,
+    "sync_tensorboard": False,
+    "x_disable_stats": True,
+    "x_disable_meta": True,
+    "x_disable_machine_info": True,
+    "x_save_requirements": False,
+}
+
+
+def place_of(target: Target, settings: Any) -> dict[str, Any]:
+    """Return the run's entity and project. The entity is None if only the account can tell."""
+    known = target.memory["place"] | {key: value for key, value in target.extra.items() if value}
+    project = target.project or known.get("WANDB_PROJECT") or settings.project or DEFAULT_PROJECT
+    return {
+        "entity": known.get("entity") or known.get("WANDB_ENTITY") or settings.entity,
+        "project": known.get("project") or names.project(project),
+    }
+
+
+def is_in_sweep(target: Target, settings: Any) -> bool:
+    return bool(settings.sweep_id or target.extra.get("WANDB_SWEEP_ID"))
+
+
+def prepare_init(target: Target, settings: Any, is_new: bool) -> None:
+    """Change the SDK's global `settings` to describe the run.
+
+    Arguments of `wandb.init` would not do: it takes None for "not given", and in a sweep ignores the place.
+    """
+    settings.update_from_dict(_FIXED | target.memory["place"] | {"run_id": target.id})
+    settings.program = settings.fork_from = settings.resume_from = None
+    settings.root_dir = str(folders.root(target))
+    if settings.sweep_param_path:  # As a sweep's, the values would lock whole sections of the config.
+        settings.config_paths = [*(settings.config_paths or ()), settings.sweep_param_path]
+        settings.sweep_param_path = None
+    if is_new:
+        _name_run(target, settings)
+    else:  # They may have been edited since.
+        settings.run_name = settings.run_tags = settings.run_notes = None
+
+
+def _name_run(target: Target, settings: Any) -> None:
+    trained_with = settings_from(target.extra)
+    for name in ("run_name", "run_tags", "run_group", "run_job_type", "run_notes"):
+        setattr(settings, name, getattr(trained_with, name) or getattr(settings, name))
+    # `target.name` is never empty, so only the journal tells whether the user chose it.
+    chosen = RunFolder(target.directory).trackers().get("wandb", {}).get("name")
+    # A sweep names its trials, which often share their output directory.
+    if chosen or not (settings.run_name or is_in_sweep(target, settings)):
+        settings.run_name = target.name
+    settings.run_tags = names.tags(target.tags) or settings.run_tags
