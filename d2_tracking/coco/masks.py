@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from ..compat.patches import Original, wrapped
-from ..observe.mappers import around_making_instances
+from ..compat.patches import Original
+from ..observe.mappers import around_making_instances, around_making_mask_heads
 from .objects import Entry
 
 _wrappers = ExitStack()  # Never closed: they stay up for the life of the process.
@@ -28,12 +28,11 @@ def accept_mixed_masks() -> None:
 
 def refuse_mask_heads(message: str) -> None:
     """Make building a mask head raise ValueError. It would crash later, on some batch or in evaluation."""
-    from detectron2.modeling import BaseMaskRCNNHead  # This module is loaded while detectron2 itself is.
 
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise ValueError(message)
 
-    _wrappers.enter_context(wrapped(BaseMaskRCNNHead, "__init__", refuse))
+    _wrappers.enter_context(around_making_mask_heads(refuse))
 
 
 def _to_instances(
