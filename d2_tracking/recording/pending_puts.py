@@ -160,7 +160,7 @@ class PendingPuts:
             self._job.reopen(run, self._iteration_of(run))
 
     def _iteration_of(self, run: TrackedRun) -> int:
-        if self._evaluated_at is not None:
+        if run is self._last and self._evaluated_at is not None:
             return self._evaluated_at
         return run.iteration or 0
 

@@ -131,6 +131,18 @@ def test_a_run_that_is_prepared_takes_early_puts(trains, in_process):
     assert texts() == [("early", 0), ("late", 40)][: 1 + trains]
 
 
+def test_a_prepared_run_does_not_take_the_iteration_of_an_earlier_runs_evaluation(in_process):
+    with track():
+        Trainer(config()).fit()
+        evaluate(loaded("out/model_0000019.pth"), 60)
+        job.acquire(client := Client({}, {}, str(in_process / "next"), keeps_run_open=True))
+        job.use(client.directory)
+        job.prepare(client.directory, False, "training")
+        put_text("early", "")
+    job.release(client)
+    assert (texts(), texts("next")) == ([], [("early", 0)])
+
+
 def test_a_plain_loop_keeps_the_iterations_of_puts_before_its_first_write():
     writer = TensorBoardWriter("out")
     plain_loop(writers=[writer], each_step=lambda s: put_text("step", "") if s.iter in (0, 7, 30) else None)
