@@ -5,12 +5,11 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Any
 
 from .finding import directory_of
-from .fingerprint import fingerprint
+from .fingerprint import cached_fingerprint, fingerprint
 from .folder import RunFolder, Save
 from .overview import Overview
 from .records import Checkpoint
@@ -98,15 +97,10 @@ def _places(save: Save, directory: Path, offered: list[Path]) -> Iterator[Path]:
 
 def _holds(path: Path, known: str) -> bool:
     with suppress(OSError):
-        stat = path.stat()
-        return not known or known == _fingerprint(path, stat.st_size, stat.st_ctime_ns)
+        if not known:
+            return path.exists()
+        return known == cached_fingerprint(path)
     return False
-
-
-@lru_cache(maxsize=1024)
-def _fingerprint(path: Path, size: int, changed: int) -> str:
-    """Read a file again only once it has changed, since `show --watch` asks again and again."""
-    return fingerprint(path)
 
 
 def _results(run: Overview, save: Save, path: Path) -> dict[str, float]:

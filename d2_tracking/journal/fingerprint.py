@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from functools import lru_cache
 from pathlib import Path
 
 _PIECES = 16
@@ -20,3 +21,14 @@ def fingerprint(path: Path) -> str:
         file.seek(max(0, size - _TAIL_BYTES))
         digest.update(file.read(_TAIL_BYTES))
     return f"{size}:{digest.hexdigest()}"
+
+
+def cached_fingerprint(path: Path) -> str:
+    """Return `fingerprint`, reading the file again only once it has changed. It is for callers that poll."""
+    stat = path.stat()
+    return _fingerprint_of_version(path, stat.st_size, stat.st_ctime_ns)
+
+
+@lru_cache(maxsize=1024)
+def _fingerprint_of_version(path: Path, size: int, changed: int) -> str:
+    return fingerprint(path)

@@ -6,12 +6,11 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
-from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
 
 from ...journal.checkpoints import extra_best, is_final, is_named_best, is_offered, save_name
-from ...journal.fingerprint import fingerprint
+from ...journal.fingerprint import cached_fingerprint
 from ...journal.folder import Save
 from ...journal.records import LOG_LENGTH, Checkpoint, Config, Dropped, End, Log, Origin, Record, Scalars
 from ...journal.redaction import redact
@@ -115,7 +114,7 @@ def _checkpoints(
     noted = {save.name: save.fingerprint for save in writer.folder.saves()}
     for path, iteration, time in files:
         name = save_name(path, path.parent == job.path)
-        content = _fingerprint(path, path.stat().st_ctime_ns)
+        content = cached_fingerprint(path)
         if noted.get(name) != content:
             writer.saves.append(Save(name, time, iteration, fingerprint=content))
         if (path == extra or is_offered(path, policy)) and lacks((path.stem, content)):
@@ -153,12 +152,6 @@ def _saved_files(
             iteration = top[0]
         if iteration is not None and iteration <= attempt.iteration + 1:
             yield path, iteration, end.time
-
-
-@lru_cache(maxsize=1024)
-def _fingerprint(path: Path, changed: int) -> str:
-    """Read a checkpoint again only once it has changed."""
-    return fingerprint(path)
 
 
 def _is_tagged(path: Path) -> bool:
