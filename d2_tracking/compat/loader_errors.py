@@ -26,7 +26,8 @@ def worker_signal(frames: list[FrameType]) -> int | None:
 
     A dying worker's connections break before torch learns of its death, so this waits a moment for that.
     """
-    workers = getattr(_loader_iterator(frames), "_workers", ())
+    iterator = next((each.f_locals["self"] for each in frames if each.f_code.co_name == "_next_data"), None)
+    workers = getattr(iterator, "_workers", ())
     deadline = time.monotonic() + _DYING_SECONDS
     while workers and all(each.is_alive() for each in workers) and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -45,10 +46,6 @@ def record_being_mapped(frames: list[FrameType]) -> dict[str, str] | None:
             if isinstance(value, dict) and any(key in value for key in _NAMES):
                 return {key: str(value[key]) for key in _NAMES if key in value}
     return None
-
-
-def _loader_iterator(frames: list[FrameType]) -> Any:
-    return next((each.f_locals["self"] for each in frames if each.f_code.co_name == "_next_data"), None)
 
 
 def _yields(frame: FrameType) -> bool:

@@ -49,11 +49,8 @@ class Console(logging.Handler):
             self._loggers.pop().removeHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        handlers = _handlers_of(record)
-        consoles = [handler for handler in handlers if isinstance(handler, Console)]
         # Any handler, ours too, keeps Python from showing the warnings of a logger that was never set up.
-        is_unseen = handlers == consoles and handlers[:1] == [self]
-        if is_unseen and logging.lastResort and record.levelno >= logging.lastResort.level:
+        if logging.lastResort and record.levelno >= logging.lastResort.level and self._must_show(record):
             logging.lastResort.handle(record)
         if hasattr(record, _IS_FINDING):
             return
@@ -72,6 +69,11 @@ class Console(logging.Handler):
         lines = [self._lines.popleft() for _ in range(len(self._lines))]
         self._size = 0
         return _COLOUR.sub("", "\n".join(lines))
+
+    def _must_show(self, record: logging.LogRecord) -> bool:
+        """Return whether consoles are the only handlers that a record passes, and this is the first."""
+        handlers = _handlers_of(record)
+        return handlers[:1] == [self] and all(isinstance(handler, Console) for handler in handlers)
 
 
 class FollowLoggers(Subscriber):

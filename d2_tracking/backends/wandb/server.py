@@ -34,9 +34,8 @@ class Server:
         self.state: str | None = None  # The run's, at the last read. None if there was no such run.
         self.marker: Marker = {}
         self.read_at = 0.0
-        self.opened_at = (
-            0.0  # Looks come more often at first, to find a wrong set-up or the end of an outage.
-        )
+        # Looks come more often at first, to find a wrong set-up or the end of an outage.
+        self.opened_at = 0.0
         self.slowness = 1  # The factor of every time limit.
         self._target = target
         self._column = names.marker_column(target.key)
