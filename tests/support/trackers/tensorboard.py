@@ -80,9 +80,11 @@ class TensorBoardUnderTest(TrackerUnderTest):
         return self.texts(run)["run/config"][-1].strip("`\n")
 
     def log(self, run):
-        return "\n".join(
-            text for tag, texts in self.texts(run).items() if tag.startswith("run/log") for text in texts
-        )
+        """As TensorBoard's default loader shows it: a later entry of a step replaces the earlier one."""
+        events = self.events(run)
+        tags = [tag for tag in events.PluginTagToContent("text") if tag.startswith("run/log")]
+        shown = {(tag, e.step): e.tensor_proto.string_val[0] for tag in tags for e in events.Tensors(tag)}
+        return b"\n".join(shown.values()).decode()
 
     def status(self, run):
         """TensorBoard has none of its own."""
