@@ -8,7 +8,7 @@ import sys
 import time
 import traceback
 
-from d2_tracking.delivery.boundary import contain
+from d2_tracking.delivery.faults import log_errors
 from tests.support.isolation import isolate
 
 from . import machine
@@ -57,7 +57,7 @@ def main() -> None:
         for name in arguments.sections or SECTIONS:
             print(f"[{time.monotonic() - began:4.0f} s] {name}", file=sys.stderr, flush=True)
             parts = ["**Not measured**: see the error."]
-            with contain(name, fail), lab.section():
+            with log_errors(name, fail), lab.section():
                 parts = importlib.import_module(f".{name}", __package__).measure(lab)
             print(f"### {SECTIONS[name]}", *parts, sep="\n\n", end="\n\n", flush=True)
     size = "reduced sizes" if arguments.quick else "full sizes"

@@ -11,12 +11,12 @@ import torch.distributed as dist
 from detectron2.engine import CallbackHook
 
 from d2_tracking import Run, track
-from d2_tracking.diagnosis.pace_watch import PaceWatch
-from d2_tracking.diagnosis.windows import WINDOW_STEPS
-from d2_tracking.guards.monitor import tick_for
-from d2_tracking.guards.monitored import monitored
-from d2_tracking.guards.snapshots import Snapshot
+from d2_tracking.features.hangs.snapshots import Snapshot
+from d2_tracking.features.slowness.pace import PaceWatch
+from d2_tracking.features.slowness.timing import WINDOW_STEPS
 from d2_tracking.ranks.channel import RankChannel, Seat
+from d2_tracking.ranks.monitor import tick_for
+from d2_tracking.ranks.shared_monitor import monitored
 from tests.support import detector
 
 from . import empty_steps, report

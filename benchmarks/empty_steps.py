@@ -14,12 +14,12 @@ from detectron2.engine import SimpleTrainer
 from detectron2.utils.events import EventStorage
 from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 
-from d2_tracking.diagnosis import windows
-from d2_tracking.diagnosis.subscriber import diagnosed
-from d2_tracking.observe.events import StepEnded
+from d2_tracking.core.dispatcher import Order, Subscriber, on
+from d2_tracking.core.job import job
+from d2_tracking.features.diagnosis import diagnosed
+from d2_tracking.features.slowness import timing
 from d2_tracking.ranks.channel import RankChannel, Seat
-from d2_tracking.recording.job import job
-from d2_tracking.recording.subscribers import Order, Subscriber, on
+from d2_tracking.upstream.events import StepEnded
 from tests.support import detector
 
 from .line import Line
@@ -55,7 +55,7 @@ class _Parts:
             self.data = torch.utils.data.DataLoader(self.data, None, collate_fn=list)
 
     def step(self, iteration: int, batch: Any) -> None:
-        if iteration % windows.WINDOW_STEPS == windows.WARM_UP_STEPS:
+        if iteration % timing.WINDOW_STEPS == timing.WARM_UP_STEPS:
             time.sleep(0.004)  # As a real step does, this leaves time for the thread that sums up a window.
         losses = self.model(batch, computes := not iteration % self._period)
         if computes:
@@ -103,13 +103,13 @@ def time_diagnosis(line: Line, rounds: int) -> None:
     torch.set_num_threads(1)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     peers = SimpleNamespace(rank=1, channel=RankChannel("cost", Seat(store, 1, 2)), departure=None)
-    windows._CHANGE = 1e9  # The machine's noise is large beside these steps, and is no change of pace.
+    timing._CHANGE = 1e9  # The machine's noise is large beside these steps, and is no change of pace.
 
     def microseconds(loop: Loop, period: int, stride: int | None) -> float:
         with ExitStack() as undo:
             undo.enter_context(job.subscribers.including(clock := _Clock()))
             if stride:
-                undo.enter_context(mock.patch.object(windows, "_STRIDE", stride))
+                undo.enter_context(mock.patch.object(timing, "_STRIDE", stride))
                 undo.enter_context(diagnosed(peers))
             loop(_Parts(period))
         return 1e6 * (clock.times[1] - clock.times[0]) / (_STEPS - _FIRST_STEPS)
@@ -120,6 +120,6 @@ def time_diagnosis(line: Line, rounds: int) -> None:
         pairs = ([microseconds(loop, period, each) for each in (stride, None)] for _ in range(count))
         return quantiles(with_it - without for with_it, without in pairs)
 
-    loops, stride = {"a trainer": _trainer, "a plain loop": _plain_loop}, windows._STRIDE
+    loops, stride = {"a trainer": _trainer, "a plain loop": _plain_loop}, timing._STRIDE
     ways = (stride, stride), (1, stride), (1, 1)
     line.say({name: [added(loop, *way) for way in ways] for name, loop in loops.items()})

@@ -85,8 +85,8 @@ def evaluate(line, data: Path, masks: bool, tracked: bool) -> None:
     from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 
     from d2_tracking import track
-    from d2_tracking.compat.patches import wrapped
-    from d2_tracking.reports.detection.report import DetectionReport
+    from d2_tracking.features.reports.detection import DetectionReport
+    from d2_tracking.upstream.patches import wrapped
 
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     register_coco_instances("val", {}, str(data / "labels.json"), str(data))

@@ -12,8 +12,8 @@ from detectron2.utils.events import EventStorage
 from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 from torch.nn import Identity, Linear
 
-from d2_tracking.guards.automatic import guarded
-from d2_tracking.recording.options import Options
+from d2_tracking.core.options import Options
+from d2_tracking.tracking.track import guarded
 
 STEPS = 100_000
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from d2_tracking.journal import lines
+from d2_tracking.journal import segment
 from d2_tracking.journal.records import Log, Scalars, Table
 from tests.support import simulated
 from tests.support.written import Written
@@ -76,7 +76,7 @@ def _body(iterations: int) -> bytes:
             records.append(
                 Table(iteration=at, name="val/bbox/per class", columns=["class", "AP", *"abcdef"], rows=rows)
             )
-    return b"".join(map(lines.encode, records))
+    return b"".join(map(segment.encode_line, records))
 
 
 def _write(directory: Path, body: bytes) -> None:

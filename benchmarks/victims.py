@@ -82,7 +82,7 @@ def train(line: Line, plan: Plan) -> None:
     if is_main:
         if plan.fault == "down":
             # An import is no stall.
-            importlib.import_module("d2_tracking.recording.writers" if plan.ours else plan.tracker)
+            importlib.import_module("d2_tracking.writers" if plan.ours else plan.tracker)
             line.ask("fault")
         writing = hooks.PeriodicWriter(_writers(plan, trainer), workload.PERIOD)
         trainer.register_hooks([hooks.CallbackHook(before_step=before_step), writing])

@@ -3,22 +3,22 @@
 import importlib as _importlib
 import typing as _typing
 
-from .clearml_task import local_jobs as _local_jobs
+from .integrations import clearml_local_jobs as _local_jobs
 
 if _typing.TYPE_CHECKING:
-    from .analysis.comparing.comparison import compare
-    from .clearml_task.init import init_clearml
-    from .guards.preemption import PreemptionHook
-    from .guards.watchdog import WatchdogHook
+    from .analysis.comparison import compare
+    from .features.diagnosis import DiagnosisHook
+    from .features.hangs.watchdog import WatchdogHook
+    from .features.preemption import PreemptionHook
+    from .features.reports.evaluator import TrackingEvaluator
+    from .features.stopping.hook import EarlyStoppingHook
+    from .features.validation_loss import ValidationLossHook
+    from .integrations.clearml_init import init_clearml
     from .journal.run import Run
     from .launching.launch import launch
-    from .recording.additions import put_figure, put_file, put_table, put_text
-    from .recording.writers import ClearMLWriter, MLflowWriter, TensorBoardWriter, WandbWriter
-    from .reports.evaluator import TrackingEvaluator
-    from .reports.validation_loss import ValidationLossHook
-    from .stopping.hook import EarlyStoppingHook
-    from .tracking.diagnosis_hook import DiagnosisHook
+    from .tracking.puts import put_figure, put_file, put_table, put_text
     from .tracking.track import track
+    from .writers import ClearMLWriter, MLflowWriter, TensorBoardWriter, WandbWriter
 
 __all__ = [
     "ClearMLWriter",
@@ -44,24 +44,24 @@ __all__ = [
 
 # Loaded on first use, so that `Run`, `sync` and the uploaders never import torch.
 _HOMES = {
-    "ClearMLWriter": "recording.writers",
-    "DiagnosisHook": "tracking.diagnosis_hook",
-    "EarlyStoppingHook": "stopping.hook",
-    "MLflowWriter": "recording.writers",
-    "PreemptionHook": "guards.preemption",
+    "ClearMLWriter": "writers",
+    "DiagnosisHook": "features.diagnosis",
+    "EarlyStoppingHook": "features.stopping.hook",
+    "MLflowWriter": "writers",
+    "PreemptionHook": "features.preemption",
     "Run": "journal.run",
-    "TensorBoardWriter": "recording.writers",
-    "TrackingEvaluator": "reports.evaluator",
-    "ValidationLossHook": "reports.validation_loss",
-    "WandbWriter": "recording.writers",
-    "WatchdogHook": "guards.watchdog",
-    "compare": "analysis.comparing.comparison",
-    "init_clearml": "clearml_task.init",
+    "TensorBoardWriter": "writers",
+    "TrackingEvaluator": "features.reports.evaluator",
+    "ValidationLossHook": "features.validation_loss",
+    "WandbWriter": "writers",
+    "WatchdogHook": "features.hangs.watchdog",
+    "compare": "analysis.comparison",
+    "init_clearml": "integrations.clearml_init",
     "launch": "launching.launch",
-    "put_figure": "recording.additions",
-    "put_file": "recording.additions",
-    "put_table": "recording.additions",
-    "put_text": "recording.additions",
+    "put_figure": "tracking.puts",
+    "put_file": "tracking.puts",
+    "put_table": "tracking.puts",
+    "put_text": "tracking.puts",
     "track": "tracking.track",
 }
 
@@ -71,7 +71,7 @@ _local_jobs.install()
 def __getattr__(name: str) -> _typing.Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .compat.installation import needing_detectron2
+    from .upstream.imports import needing_detectron2
 
     with needing_detectron2(f"d2_tracking.{name}"):
         if name not in ("Run", "compare"):

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from d2_tracking.delivery.boundary import fault_log
+from d2_tracking import util
+from d2_tracking.delivery.faults import fault_log
 from d2_tracking.journal.redaction import redactor
-from d2_tracking.plumbing import messages
 from tests.support import jobs, tiny
 from tests.support.isolation import isolate
 
@@ -48,12 +48,12 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def no_contained_faults(request, monkeypatch, tmp_path_factory):
-    """Fails a test in any of whose processes `contain` swallowed an unexpected exception.
+    """Fails a test in any of whose processes `log_errors` swallowed an unexpected exception.
 
     A test that provokes one names it: `@pytest.mark.faults("record an image")`.
     """
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
-    monkeypatch.setattr(messages, "_said", set())
+    monkeypatch.setattr(util, "_said", set())
     redactor.__init__()  # It would go on hiding an earlier test's secrets.
     log = fault_log()
     yield

@@ -1,1 +1,1 @@
-"""Showing, comparing and importing runs. Nothing here needs torch."""
+"""Showing and comparing runs. Nothing here needs torch."""

@@ -9,7 +9,7 @@ from .redacted_config import datasets_in
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class RecordedEvaluation:
     """One task on one data set, over the whole run."""
 
     run: Overview
@@ -49,7 +49,7 @@ class Evaluation:
         return self.run.table(f"{self.title}/errors", iteration)
 
 
-def evaluations_of(run: Overview) -> list[Evaluation]:
+def evaluations_of(run: Overview) -> list[RecordedEvaluation]:
     """Return one for each headline series. The series of a run's only test set do not name it."""
     known = run.folder.test_sets() or datasets_in(run.config, "test")
     only = known[0] if len(known) == 1 else None
@@ -60,5 +60,5 @@ def evaluations_of(run: Overview) -> list[Evaluation]:
         # What else stands in front may be another data set, or a model's name as in "ema/bbox".
         is_other = "/" in stem and run.has_table(per_class_table(*stem.split("/", 1)))
         dataset = next(named, stem.partition("/")[0] if is_other else only)
-        found.append(Evaluation(run, series, dataset, stem.removeprefix(f"{dataset}/")))
+        found.append(RecordedEvaluation(run, series, dataset, stem.removeprefix(f"{dataset}/")))
     return found

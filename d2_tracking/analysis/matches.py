@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..journal.folder import RunFolder
-from ..plumbing.files import replacing
+from ..util import replacing
 
 _ABOUT = "about.json"
 

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..backends.display import rounded
-from ..plumbing.text import printable
+from ..util import printable
 
 
 def number(value: float | None) -> str:

@@ -2,9 +2,23 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any, TypeVar
 
-from ..journal.records import PER_CLASS, Cell, Confusion, Summary, Table, is_own_table
+from ..journal.records import (
+    PER_CLASS,
+    Cell,
+    Confusion,
+    Histogram,
+    Image,
+    Record,
+    Scalars,
+    Summary,
+    Table,
+    Text,
+    is_own_table,
+)
 
 _DIGITS = 4
 _CUT = " ... "
@@ -23,6 +37,9 @@ _RELAYED = re.compile(
 )
 _ERROR_AFTER_FRAMES = re.compile(r'^  File ".*\n(?: .*\n)*(\S.*)', re.MULTILINE)
 _NO_MESSAGE = re.compile(r"([\w.]+):\s*")
+
+R = TypeVar("R", bound=Record)
+_KEY = "kinds_of_names"
 
 
 def rounded(value: float) -> float:
@@ -108,3 +125,31 @@ def shortened(text: str, longest: int) -> str:
         return text[len(text) - longest :]
     head = (longest - len(_CUT)) // 2
     return text[:head] + _CUT + text[len(text) - (longest - len(_CUT) - head) :]
+
+
+class SharedNames:
+    """A name belongs to the kind that had it first. A table, text or image that comes later gets a suffix.
+
+    `memory` is the target's, so that a record which is sent again gets the same name. `own` holds the
+    names that the backend itself uses. For one thread at a time.
+    """
+
+    def __init__(self, memory: dict[str, Any], own: Iterable[str] = ()) -> None:
+        self._memory = memory
+        self._series = set(own)
+        memory.setdefault(_KEY, {})
+
+    def apart(self, record: R) -> R:
+        """Return the record under a name that nothing of another kind has, such as `lr (image)`."""
+        if isinstance(record, Scalars):
+            self._series.update(record.values)
+        elif isinstance(record, Histogram):
+            self._series.add(record.name)
+        elif isinstance(record, Table | Text | Image):
+            kinds = self._memory[_KEY]
+            if record.name not in kinds:  # A new dict, since another thread may be saving the old one.
+                first = Scalars.kind if record.name in self._series else record.kind
+                kinds = self._memory[_KEY] = kinds | {record.name: first}
+            if kinds[record.name] != record.kind:
+                return replace(record, name=f"{record.name} ({record.kind})")
+        return record

@@ -1,38 +1,197 @@
-"""Choosing a command, and turning its errors into a line and an exit code."""
+"""What each command does. A handler takes the parsed arguments and returns the exit code."""
 
 import argparse
-import io
+import json
 import os
-import signal
 import sys
+import time
 from collections.abc import Sequence
 
-from . import compare, importing, run, show, status, sync
-from .common import complain
+from rich.console import Console
 
-# Each module adds its parser, whose `handle` takes the parsed arguments and returns the exit code.
-_COMMANDS = (run, show, compare, importing, status, sync)
+from ..backends import check_installed
+from ..core.options import OPTIONS, Options, check_naming
+from ..delivery import status
+from ..delivery.sync import sync
+from ..journal.folder import NewerFormatError, RunFolder, oldest_first
+from ..journal.output_dir import runs_below, runs_meant_by, with_id
+from ..journal.progress import Progress
+from ..util import printable
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
-    parser = argparse.ArgumentParser(prog="d2-tracking", description="Experiment tracking for detectron2.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for command in _COMMANDS:
-        command.add_to(commands)
-    args = parser.parse_args(arguments)
-    if args.command == "run":  # What the script raises is its own.
-        return run.handle(args, flags=arguments[1 : -len(args.script)])
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack letters of a class's name.
-        sys.stdout.reconfigure(errors="backslashreplace")
+def handle_run(args: argparse.Namespace, flags: Sequence[str]) -> int:
+    from ..tracking import script  # The other commands need none of it.
+
     try:
-        code: int = args.handle(args)
-        sys.stdout.flush()
-    except BrokenPipeError:  # As from `| head`. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except (OSError, ImportError) as error:
+        run = script.prepare(
+            args.script[1:] if args.script[0] == "--" else args.script,
+            flags,
+            args.coco,
+            to=args.to or "tensorboard",
+            project=args.project,
+            name=args.name,
+            tags=args.tags,
+            options={name: getattr(args, name) for name in OPTIONS},
+        )
+    except (OSError, ValueError, TypeError, ImportError) as error:
         return complain(error)
-    return code
+    run()
+    return 0
+
+
+def handle_show(args: argparse.Namespace) -> int:
+    from ..analysis.show import show  # A job that `run` starts needs none of it.
+
+    if args.watch:
+        _wait_for_a_run(args.directory)
+    folders, is_whole = _chosen_runs([args.directory], args.run)
+    if not folders:
+        return 2
+    show(folders[-1], _plain_console(), args.watch, args.json)
+    return 0 if is_whole else 1
+
+
+def _wait_for_a_run(directory: str) -> None:
+    """A job that is queued or starting has no run yet, and may have no directory."""
+
+    def is_to_come() -> bool:
+        return not runs_below(directory) if os.path.isdir(directory) else not os.path.exists(directory)
+
+    if is_to_come():
+        print(f"Waiting for a run in {printable(directory)}.", file=sys.stderr)
+    while is_to_come():
+        time.sleep(1)
+
+
+def handle_compare(args: argparse.Namespace) -> int:
+    from ..analysis.comparison import compare
+    from ..analysis.comparison_views import (  # The other commands start without NumPy.
+        html_page,
+        print_comparison,
+        write_csv,
+    )
+
+    # A single path is no pattern, and need not be searched twice.
+    directories = list(filter(_has_runs, args.directories)) if args.directories[1:] else args.directories
+    if not directories:
+        return 2
+    try:
+        comparison = compare(*directories, at=args.at)
+    except NewerFormatError as error:
+        return complain(error)
+    if args.json:
+        print(json.dumps(comparison.to_dict(), indent=2))
+    elif args.csv:
+        write_csv(comparison, sys.stdout)
+    elif args.html:
+        args.html.parent.mkdir(parents=True, exist_ok=True)
+        args.html.write_text(html_page(comparison), encoding="utf-8", errors="replace")
+        _plain_console().print(f"Wrote {args.html}.")
+    else:
+        print_comparison(comparison, _plain_console())
+    return 0 if directories == args.directories else 1
+
+
+def _has_runs(directory: str) -> bool:
+    """Complain of a path that has no run, since a shell's pattern matches those too. A missing one raises."""
+    try:
+        return bool(runs_meant_by(directory))
+    except FileNotFoundError as error:
+        if not os.path.exists(directory):
+            raise
+        complain(error)
+        return False
+
+
+def handle_import(args: argparse.Namespace) -> int:
+    from ..importing.command import import_directories  # The other commands need none of it.
+    from ..importing.importer import ImportRequest
+
+    try:
+        naming, options = check_naming(args.project, args.name, args.tags), Options.resolve({})
+    except (ValueError, TypeError) as error:
+        return complain(error)
+    if args.name and args.directories[1:]:
+        return complain(
+            ValueError("--name is for one directory. Without it, each run is named after its own.")
+        )
+    for tracker in args.to or ():
+        check_installed(tracker)
+    request = ImportRequest(tuple(args.to or ()), naming, options.journal_dir, options.checkpoints)
+    console = _plain_console()
+    try:
+        return import_directories(args.directories, request, args.follow, console, complain)
+    except KeyboardInterrupt:
+        console.print("Interrupted. Run the same command to go on from here.")
+        raise
+
+
+def handle_status(args: argparse.Namespace) -> int:
+    folders, is_whole = _chosen_runs(args.directories)
+    if not folders:
+        return 2
+    if args.json:
+        print(json.dumps([status.describe(folder) for folder in folders], indent=2))
+    else:
+        status.print_status(folders, _plain_console())
+    return 0 if is_whole else 1
+
+
+def handle_sync(args: argparse.Namespace) -> int:
+    folders, is_whole = _chosen_runs(args.directories, args.run)
+    for tracker in args.to:
+        check_installed(tracker)
+    if not folders:
+        return 2
+    console = _plain_console()
+    try:
+        is_complete = sync(folders, args.to, args.new_run, console)
+    except KeyboardInterrupt:
+        console.print("Interrupted. Run the same command, without --new-run, to go on from here.")
+        raise
+    for folder in folders:
+        status.print_losses(folder, status.survey(folder)[1], console)
+    return 0 if is_complete and is_whole else 1
+
+
+def _plain_console() -> Console:
+    """Return a console that prints users' text as it is."""
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def complain(error: Exception) -> int:
+    print(f"d2-tracking: {error}", file=sys.stderr)
+    return 2
+
+
+def _chosen_runs(directories: Sequence[str], id: str | None = None) -> tuple[list[RunFolder], bool]:
+    """Return the runs that the directories stand for, oldest first, and whether none had to be left out."""
+    found: list[RunFolder] = []
+    is_whole = True
+    for directory in directories:
+        try:
+            found += runs_meant_by(directory)
+        except FileNotFoundError as error:  # A shell's pattern also matches what is no run.
+            complain(error)
+            is_whole = False
+    if not found:
+        return [], False
+    found = with_id(oldest_first(found), id, directories)
+    usable = _readable(found)
+    return usable, is_whole and len(usable) == len(found)
+
+
+def _readable(folders: list[RunFolder]) -> list[RunFolder]:
+    """Return those runs that can be read, and complain of each other one."""
+    found = []
+    for folder in folders:
+        try:
+            folder.check_format()
+            for tracker in folder.trackers():
+                Progress.load(folder, tracker)
+            found.append(folder)
+        except OSError as error:
+            complain(OSError(f"Skipping a run that cannot be read: {folder.path} ({error.strerror})."))
+        except NewerFormatError as error:
+            complain(error)
+    return found

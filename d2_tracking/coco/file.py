@@ -5,15 +5,18 @@ What has one reading is repaired. The rest is refused, and no label is ever move
 
 import json
 import os
+import re
+from collections import defaultdict
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from ..plumbing.messages import logger
-from .checks import check_objects, describe_missing_masks
-from .ids import repair_ids
-from .images import find_images, repair_sizes
-from .objects import Entry, repair_objects
+from ..util import logger
+from .images import find_images, has_other_size, repair_sizes
+from .objects import Entry, Warn, image_name, measure, overhangs, repair_objects
+
+_BOX_CURE = '"bbox" must be [x, y, width, height] in pixels.'
+_CROWD_CURE = 'CVAT exports every brush mask as a crowd: for single objects, set "iscrowd" to 0.'
 
 
 class CocoFile:
@@ -69,14 +72,14 @@ class CocoFile:
         _repair_layout(self.content)
         # A test set has no such list, by which `COCOEvaluator` knows not to score it.
         self.annotations: list[Entry] = self.content.get("annotations", [])
-        repair_ids(self.content, self.warn)
+        _repair_ids(self.content, self.warn)
         find_images(self.content["images"], self.images, self.warn)
         had_masks = any(annotation.get("segmentation") for annotation in self.annotations)
         repair_objects(self.content)
         repair_sizes(self.content, self.images, self.warn)
-        check_objects(self.content, self.warn)
+        _check_objects(self.content, self.warn)
         if had_masks and not all(annotation.get("segmentation") for annotation in self.annotations):
-            self.missing_masks = describe_missing_masks(self.content)
+            self.missing_masks = _describe_missing_masks(self.content)
             self.warn(self.missing_masks)
 
 
@@ -96,3 +99,150 @@ def _repair_layout(content: Any) -> None:
                 if entry.get("id") is None or entry.get(field) is None:
                     raise ValueError(f'entry {place} of "{key}" needs an "id" and a "{field}".')
                 entry[field] = str(entry[field])
+
+
+def _repair_ids(content: Entry, warn: Warn) -> None:
+    """Repair the ids of images, categories and annotations in place."""
+    annotations = content.get("annotations", [])
+    _drop_repeats(content, "images", ["file_name", "width", "height"])
+    _drop_repeats(content, "categories", ["name", "keypoints"])
+    if len(content["categories"]) == 1 and all(each.get("category_id") is None for each in annotations):
+        for annotation in annotations:
+            annotation["category_id"] = content["categories"][0]["id"]
+    _renumber(content, "images", "image_id")
+    _renumber(content, "categories", "category_id")
+    _renumber_annotations(annotations, warn)
+
+
+def _identifier(value: Any) -> int | str:
+    """Return one value for 7, 7.0 and "7"."""
+    text = str(value).strip()
+    if re.fullmatch(r"-?\d+(\.0*)?", text):
+        return int(text.partition(".")[0])
+    return text
+
+
+def _drop_repeats(content: Entry, key: str, fields: list[str]) -> None:
+    """Keep one entry for each id. Those that share an id must agree in `fields`."""
+    kept: dict[int | str, Entry] = {}
+    for entry in content[key]:
+        entry["id"] = _identifier(entry["id"])
+        first = kept.setdefault(entry["id"], entry)
+        for field in filter(entry.get, fields):
+            first[field] = first.get(field) or entry[field]
+            if _identifier(first[field]) != _identifier(entry[field]):
+                raise ValueError(
+                    f'several "{key}" have the id {entry["id"]!r}, one with the {field} {first[field]!r} and '
+                    f"one with {entry[field]!r}. Give each its own id, also in the annotations. If the file "
+                    "joins several exports, give each of those its own --coco instead."
+                )
+    content[key] = list(kept.values())
+
+
+def _renumber(content: Entry, key: str, reference: str) -> None:
+    """Number the entries from 1 if any has text for an id, and make the annotations refer to them."""
+    entries = {entry["id"]: entry for entry in content[key]}
+    if str in map(type, entries):
+        for place, entry in enumerate(content[key], 1):
+            entry["id"] = place
+    for place, annotation in enumerate(content.get("annotations", []), 1):
+        given = _identifier(annotation.get(reference))
+        if given not in entries:
+            raise ValueError(
+                f'annotation {place} has the "{reference}" {given}. Give it the id of one of the "{key}".'
+            )
+        annotation[reference] = entries[given]["id"]
+
+
+def _renumber_annotations(annotations: list[Entry], warn: Warn) -> None:
+    ids = [annotation.get("id") for annotation in annotations]
+    # pycocotools takes a match with annotation 0 for no match, and keeps ids as floats.
+    if len({each for each in ids if type(each) is int and 0 < each < 2**53}) == len(ids):
+        return
+    distinct = {json.dumps(annotation, sort_keys=True): annotation for annotation in annotations}
+    if len(distinct) < len(ids):
+        warn(f"{len(ids) - len(distinct)} of its annotations repeat another exactly, and are left out.")
+    annotations[:] = distinct.values()
+    for place, annotation in enumerate(annotations, 1):
+        annotation["id"] = place
+
+
+def _check_objects(content: Entry, warn: Warn) -> None:
+    """Raise ValueError for objects that cannot be read as they stand, and warn of those that will be lost."""
+    images = {image["id"]: image for image in content["images"]}
+    objects = [(each, images[each["image_id"]]) for each in content.get("annotations", [])]
+    if not objects:
+        warn("has no objects. It can be predicted on, but gives no score, and cannot be trained on alone.")
+        return
+    if not any(not each["iscrowd"] and _is_visible(each, image) for each, image in objects):
+        raise ValueError(
+            f"each of its objects is a crowd, empty or outside the image. {_BOX_CURE} {_CROWD_CURE} "
+            'If it is a test set without labels, remove its "annotations".'
+        )
+    if all(max(each["bbox"]) <= 1 for each, _ in objects):
+        raise ValueError(f"its boxes are fractions of the image. {_BOX_CURE}")
+    if _are_corners(objects):
+        raise ValueError(f"its boxes are corners, [x1, y1, x2, y2]. {_BOX_CURE}")
+    flaws = defaultdict(list)
+    for annotation, image in objects:
+        if has_other_size(annotation, image["width"], image["height"]):
+            raise ValueError(
+                f'an RLE mask on {image["file_name"]!r} has the "size" {annotation["segmentation"]["size"]}, '
+                "which is not that image's [height, width]. Export the masks again, from these images."
+            )
+        flaws[_flaw(annotation, image)].append(image["file_name"])
+    for flaw, names in flaws.items():
+        if flaw:
+            warn(f"{len(names)} of its {len(objects)} objects {flaw} One is on {names[0]!r}.")
+
+
+def _describe_missing_masks(content: Entry) -> str:
+    """Return a message on the objects that have no mask, with the cure."""
+    bare = [each for each in content["annotations"] if not each.get("segmentation")]
+    return (
+        f"{len(bare)} of its objects have no mask, as on {image_name(content, bare[0])!r}, so it serves only "
+        "a model without a mask head (MODEL.MASK_ON False). To train or evaluate on masks, give each object "
+        "a polygon of three points or more, or remove those images."
+    )
+
+
+def _is_visible(annotation: Entry, image: Entry) -> bool:
+    x, y, width, height = annotation["bbox"]
+    return bool(max(x, 0) < min(x + width, image["width"]) and max(y, 0) < min(y + height, image["height"]))
+
+
+def _flaw(annotation: Entry, image: Entry) -> str:
+    """Return what detectron2 will get wrong about an object, or ""."""
+    if not _is_visible(annotation, image):
+        return "are empty or outside the image. Training leaves them out; evaluation counts them as missed."
+    attributes = annotation.get("attributes")
+    if isinstance(attributes, dict):  # CVAT's.
+        if annotation["iscrowd"]:
+            return f"are crowds, which training and evaluation ignore. {_CROWD_CURE}"
+        if attributes.get("rotation") and not annotation.get("segmentation"):
+            return 'have a "rotation", which detectron2 ignores. Export them as polygons.'
+    return ""
+
+
+def _are_corners(objects: list[tuple[Entry, Entry]]) -> bool:
+    """Return whether nine boxes in ten can be [x1, y1, x2, y2], and one in ten can be nothing else."""
+    possible = []
+    for annotation, image in objects:
+        x1, y1, x2, y2 = annotation["bbox"]
+        if x1 < x2 and y1 < y2:
+            possible.append((annotation, image, [x1, y1, x2 - x1, y2 - y1]))
+    if len(possible) < 0.9 * len(objects):
+        return False
+    return sum(_fits_only_as_corners(*each) for each in possible) >= 0.1 * len(objects)
+
+
+def _fits_only_as_corners(annotation: Entry, image: Entry, converted: list[float]) -> bool:
+    """Return whether `converted`, unlike the given box, fits the mask, or else the area or the image."""
+    box = annotation["bbox"]
+    edges = (image["width"], image["height"])
+    if annotation.get("segmentation"):
+        x, y, width, height = measure(annotation["segmentation"])[0]
+        edges = (x + width, y + height)
+    elif round(annotation["area"]) == round(converted[2] * converted[3]) != round(box[2] * box[3]):
+        return True
+    return overhangs(box, *edges) and not overhangs(converted, *edges)

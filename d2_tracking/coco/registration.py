@@ -2,24 +2,33 @@
 
 detectron2 imports the module that DETECTRON2_ENV_MODULE names while it is being imported itself. That is
 this module, so it imports detectron2 only inside functions.
+
+Masks may be RLE, or missing on some objects. The config exists only in the ranks, and a LazyConfig or a
+custom mapper keeps its settings where it likes. So for such files this wraps what they all lead to:
+`annotations_to_instances`, and the making of a mask head.
 """
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import cache
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .classes import align_classes, keypoint_metadata, warn_of_namesakes
+from ..upstream.patches import Original, around_making_instances, around_making_mask_heads
 from .file import CocoFile
-from .masks import accept_mixed_masks, has_rle, refuse_mask_heads
+from .objects import Entry
 
 _MODULE = "DETECTRON2_ENV_MODULE"
 _USERS_MODULE = "_D2_TRACKING_ENV_MODULE"
 _DATASETS = "_D2_TRACKING_COCO"
+
+_wrappers = ExitStack()  # Never closed: they stay up for the life of the process.
 
 
 class CheckedDataset(NamedTuple):
@@ -40,14 +49,14 @@ def checked(datasets: Sequence[Sequence[str]]) -> list[CheckedDataset]:
         raise ValueError(f"--coco: each data set needs a name of its own, not {names}.")
     files = [CocoFile(path, images) for _, path, images in datasets]
     warn_of_namesakes(files)
-    align_classes(files)
+    _align_classes(files)
     return [
         CheckedDataset(
             name,
-            keypoint_metadata(file),
+            _keypoint_metadata(file),
             _readable_path(file),
             file.images,
-            has_rle(file.annotations),
+            _has_rle(file.annotations),
             file.missing_masks,
         )
         for name, file in zip(names, files, strict=True)
@@ -86,9 +95,9 @@ def _register(entries: list[CheckedDataset]) -> None:
     for entry in entries:
         register_coco_instances(entry.name, entry.metadata, entry.path, entry.images)
         if entry.has_rle or entry.missing_masks:
-            accept_mixed_masks()
+            _accept_mixed_masks()
         if entry.missing_masks:
-            refuse_mask_heads(f"--coco {entry.name}: {entry.missing_masks}")
+            _refuse_mask_heads(f"--coco {entry.name}: {entry.missing_masks}")
 
 
 def _readable_path(file: CocoFile) -> str:
@@ -105,3 +114,90 @@ def _readable_path(file: CocoFile) -> str:
     except OSError as error:
         raise ValueError(f"{file.path}: cannot write a repaired copy ({error}). Set TMPDIR.") from None
     return str(copy)
+
+
+def _align_classes(files: Sequence[CocoFile]) -> None:
+    """Give files with the same classes one numbering, and warn of files that no one model can fit.
+
+    Tools number the classes of each export by themselves, but a model knows a class only by its place.
+    """
+    for file in files:
+        supersets = [other for other in files if set(file.classes) <= set(other.classes)]
+        fullest = max(supersets, key=lambda other: len(other.classes))
+        if file.classes != fullest.classes and _has_unique_names(file) and _has_unique_names(fullest):
+            ids = {category["name"]: category["id"] for category in fullest.categories}
+            new = {category["id"]: ids[category["name"]] for category in file.categories}
+            for annotation in file.annotations:
+                annotation["category_id"] = new[annotation["category_id"]]
+            file.content["categories"] = fullest.categories
+            file.warn(f"lists its classes differently from {fullest.path}, whose numbering it now follows.")
+        if file.classes != files[0].classes and set(file.classes) & set(files[0].classes):
+            file.warn(f"has other classes than {files[0].path}, so no model fits both.")
+
+
+def warn_of_namesakes(files: Sequence[CocoFile]) -> None:
+    """Point out classes whose names differ only in case, and one file's classes that share a name."""
+    seen: dict[str, tuple[CocoFile, Entry]] = {}
+    for file in files:
+        # Roboflow lists a parent without objects, which may have the name of a class. That does no harm.
+        used = {annotation["category_id"] for annotation in file.annotations}
+        for category in file.categories:
+            if category["id"] not in used:
+                continue
+            name = category["name"]
+            other_file, other = seen.setdefault(name.casefold(), (file, category))
+            if other["name"] != name or (other_file is file and other is not category):
+                file.warn(
+                    f"its class {name!r} counts as another than {other['name']!r} of {other_file.path}. "
+                    "If they are one class, give them one name and one id."
+                )
+
+
+def _keypoint_metadata(file: CocoFile) -> dict[str, Any]:
+    """Return the keypoints' names and mirror pairs, without which detectron2 refuses to train on them."""
+    lists = [category["keypoints"] for category in file.categories if category.get("keypoints")]
+    if not lists:
+        return {}
+    names = list(map(str, lists[0]))
+    by_lower_case = {name.lower(): name for name in names}
+    flips = []
+    for left in by_lower_case:
+        right = re.sub(r"^l(?=[_ -])|(?<=[_ -])l$", "r", left.replace("left", "right"))
+        if right != left and right in by_lower_case:
+            flips.append((by_lower_case[left], by_lower_case[right]))
+    return {"keypoint_names": names, "keypoint_flip_map": flips}
+
+
+def _has_unique_names(file: CocoFile) -> bool:
+    return len(set(file.classes)) == len(file.classes)
+
+
+def _has_rle(annotations: list[Entry]) -> bool:
+    """Return whether training would meet an RLE mask. It leaves crowds out."""
+    return any(isinstance(each.get("segmentation"), dict) and not each["iscrowd"] for each in annotations)
+
+
+@cache
+def _accept_mixed_masks() -> None:
+    """Let mappers take RLE under the format "polygon", and images on which only some objects have masks."""
+    _wrappers.enter_context(around_making_instances(_to_instances))
+
+
+def _refuse_mask_heads(message: str) -> None:
+    """Make building a mask head raise ValueError. It would crash later, on some batch or in evaluation."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise ValueError(message)
+
+    _wrappers.enter_context(around_making_mask_heads(refuse))
+
+
+def _to_instances(
+    original: Original, annos: list[Entry], image_size: Any, mask_format: str = "polygon", **kwargs: Any
+) -> Any:
+    """Change only a call that would raise. By now, a mapper has usually decoded RLE into an array."""
+    if not all("segmentation" in each for each in annos):  # A custom mapper may pass on masks that none uses.
+        annos = [{key: each[key] for key in each if key != "segmentation"} for each in annos]
+    elif not all(isinstance(each["segmentation"], list) for each in annos):
+        mask_format = "bitmask"
+    return original(annos, image_size, mask_format, **kwargs)

@@ -8,8 +8,8 @@ from pathlib import Path
 from types import FrameType
 
 from ..journal.folder import RunFolder
-from .boundary import contain
-from .handles import OUTLIVED_SIGNALS, kill_children
+from .faults import log_errors
+from .supervisor import OUTLIVED_SIGNALS, kill_children
 from .uploader import Assignment, ExitCode, Uploader, report_problem
 
 
@@ -32,7 +32,7 @@ def main() -> None:
 
     outcome = ExitCode.STUCK
     try:
-        with contain("deliver", report):
+        with log_errors("deliver", report):
             outcome = uploader.run()
     finally:
         kill_children(os.getpid())

@@ -1,25 +1,30 @@
-"""The steps that bring one tracker up to date with one run. `uploader` decides when to take them."""
+"""The steps that bring one tracker up to date with one run. `uploader` decides when to take them.
 
+The best and last value of each headline metric are derived on the way out, from a few points kept beside the
+cursor. So they survive a resume without anyone rereading the journal.
+"""
+
+import math
 import shutil
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from .. import backends
 from ..backends import display
 from ..backends.base import Receipt, Refused, Target
-from ..journal.checkpoints import set_aside_path
-from ..journal.fingerprint import fingerprint
+from ..journal.checkpoints import fingerprint, set_aside_path
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress, progress_path
-from ..journal.records import Checkpoint, Entry, File, Image
+from ..journal.records import Checkpoint, Entry, File, Image, Scalars, Start, Summary, is_headline
 from ..journal.redaction import redact
-from .headline import with_summary
-from .lane import LANES, Lane
-from .pending import bytes_short, status_is_due, status_mark
+from ..journal.rules import best_and_last
 from .transfer import Transfer
+from .upload_queue import QUEUES, UploadQueue, bytes_short, status_is_due, status_mark
 
 _POLL_SECONDS = 2
 _FILES_HEAD_START = 3  # Seconds. After them the final status waits for no upload that may be cut short.
@@ -48,12 +53,14 @@ class Delivery:
         self._target = self._make_target(in_process)
         self._backend = backends.load(tracker)(self._target)
         cursors = self.progress.cursors
-        self.points = Lane(
+        self.points = UploadQueue(
             "points", folder, cursors["points"], self._send, self._refuse, self._backend.batch_points
         )
         self.files = [
-            Lane(name, folder, cursors[name], partial(self._upload, name), self._refuse, 1, self.points)
-            for name in LANES[1:]
+            UploadQueue(
+                name, folder, cursors[name], partial(self._upload, name), self._refuse, 1, self.points
+            )
+            for name in QUEUES[1:]
         ]
         self.request_seconds = self._backend.request_seconds
         # What a killed uploader had made to upload from. In earlier releases that included checkpoints.
@@ -87,14 +94,14 @@ class Delivery:
             return True
         return False
 
-    def step_files(self, *lanes: Lane) -> bool:
+    def step_files(self, *lanes: UploadQueue) -> bool:
         """Step these lanes of files, or else all of them. Return False if there was nothing to do."""
         return self.opened and sum(self._step(lane) for lane in lanes or self.files) > 0
 
     def trouble(self) -> str | None:
         return self._backend.trouble()
 
-    def fail(self, lane: Lane) -> None:
+    def fail(self, lane: UploadQueue) -> None:
         lane.rewind()
         if lane is self.points:
             self.opened = False
@@ -131,7 +138,7 @@ class Delivery:
     def close(self) -> None:
         self._backend.close()
 
-    def _step(self, lane: Lane) -> bool:
+    def _step(self, lane: UploadQueue) -> bool:
         sent = lane.send()
         if lane.confirm():
             self._has_moved = True
@@ -177,7 +184,7 @@ class Delivery:
     def _send(self, entries: list[Entry]) -> Receipt | None:
         self.progress.settled = False
         with self._lock:
-            entries = with_summary(entries, self.progress.headline)
+            entries = _with_summary(entries, self.progress.headline)
         return self._backend.send(entries)
 
     def _upload(self, lane: str, entries: list[Entry]) -> Receipt | None:
@@ -253,3 +260,25 @@ def _progress_for(folder: RunFolder, tracker: str) -> Progress:
         progress.adopted = settings.get("adopted", False)
     progress.given_id = given or progress.given_id
     return progress
+
+
+def _with_summary(entries: Sequence[Entry], known: dict[str, dict[str, float]]) -> list[Entry]:
+    """Updates `known`, and adds a `Summary` after the entries if they changed it."""
+    touched: set[str] = set()
+    for entry in entries:
+        record = entry.record
+        if isinstance(record, Start) and record.rewind is not None:
+            for name, points in known.items():
+                known[name] = {at: value for at, value in points.items() if int(at) < record.rewind}
+                touched.add(name)
+        elif isinstance(record, Scalars):
+            for name in filter(is_headline, record.values):
+                if math.isfinite(record.values[name]):
+                    known.setdefault(name, {})[str(record.iteration)] = record.values[name]
+                    touched.add(name)
+    values: dict[str, float] = {}
+    for name in sorted(touched):
+        values |= best_and_last(name, sorted((int(at), value) for at, value in known[name].items()))
+    if not values:
+        return list(entries)
+    return [*entries, replace(entries[-1], record=Summary(time=entries[-1].record.time, values=values))]

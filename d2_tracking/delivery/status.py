@@ -10,13 +10,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..journal.finding import labels_of, name_of
 from ..journal.folder import RunFolder, is_abandoned
+from ..journal.output_dir import labels_of, name_of
 from ..journal.progress import Progress
 from ..journal.records import Dropped, Scalars
 from ..journal.segment import Damaged
-from ..plumbing.text import printable
-from .pending import count_pending
+from ..util import printable
+from .upload_queue import count_pending
 
 
 def describe(folder: RunFolder) -> dict[str, Any]:

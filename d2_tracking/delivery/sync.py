@@ -12,11 +12,9 @@ from ..backends import TRACKERS, check_installed, check_name, is_told_to_stay_of
 from ..journal import process
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress
-from .handles import UploaderProcess
-from .lane import LANES
 from .lease import Lease
-from .pending import bytes_short, count_pending, goal_now, has_reached
-from .supervisor import sync_command
+from .supervisor import UploaderProcess, sync_command
+from .upload_queue import QUEUES, bytes_short, count_pending, goal_now, has_reached
 from .uploader import UPLOAD_ENDED, Assignment, ExitCode
 
 _RETRIES = 1  # Of an upload that stalls.
@@ -75,7 +73,7 @@ def _prepare(folder: RunFolder, tracker: str, new_run: bool) -> bool:
 
 def _deliver(folder: RunFolder, trackers: list[str], console: Console) -> dict[str, int]:
     goal = goal_now(folder)
-    total = sum(goal.values()) * len(LANES)
+    total = sum(goal.values()) * len(QUEUES)
     columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     uploaders: dict[str, UploaderProcess] = {}
     outcomes: dict[str, int] = {}
@@ -91,7 +89,7 @@ def _deliver(folder: RunFolder, trackers: list[str], console: Console) -> dict[s
                 for tracker, uploader in uploaders.items():
                     cursors = Progress.load(folder, tracker).cursors
                     bars.update(
-                        tasks[tracker], completed=total - sum(bytes_short(cursors[n], goal) for n in LANES)
+                        tasks[tracker], completed=total - sum(bytes_short(cursors[n], goal) for n in QUEUES)
                     )
                     if (outcome := uploader.outcome()) is None:
                         continue

@@ -1,4 +1,4 @@
-"""The loop that delivers one run to one tracker, and the rules for when it ends."""
+"""The loop that delivers one run to one tracker, with a thread for each queue, and the rules for its end."""
 
 import enum
 import os
@@ -9,17 +9,26 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..backends import TRACKERS
+from ..backends.base import Busy, Gone, Unavailable
 from ..journal import process
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress
 from ..journal.records import ProcessId
 from ..journal.redaction import redact
-from ..plumbing.time_limit import call_within
-from .boundary import contain
+from ..util import call_within
 from .delivery import Delivery
+from .faults import log_errors
 from .lease import Lease
-from .pending import DRAIN_SECONDS, Goal, Movement, bytes_short, goal_now, has_reached, status_mark
-from .worker import Worker, pause
+from .upload_queue import (
+    DRAIN_SECONDS,
+    Goal,
+    Movement,
+    UploadQueue,
+    bytes_short,
+    goal_now,
+    has_reached,
+    status_mark,
+)
 
 _SILENT_SECONDS = 15  # A call that takes longer is reported.
 _STUCK_SECONDS = 180  # One that takes this long ends the uploader, to be replaced by a new one.
@@ -27,6 +36,9 @@ _MOST_DOUBLINGS = 3  # Of the time that an upload gets, once for each that has s
 _LAST_CHANCE_SECONDS = 2  # At the end, for a tracker that is known not to answer.
 _CLOSE_SECONDS = 3
 _PUBLISH_SECONDS = 1
+
+_TICK = 0.25
+_HURRIED_TICK = 0.02
 
 
 class ExitCode(enum.IntEnum):
@@ -85,7 +97,7 @@ class Uploader:
     def run(self) -> ExitCode:
         try:
             while (outcome := self._check()) is None:
-                if self._stop.wait(pause(None if self._goal is None else self._ending_since)):
+                if self._stop.wait(_pause(None if self._goal is None else self._ending_since)):
                     return ExitCode.GAVE_UP
             return outcome
         finally:
@@ -119,7 +131,7 @@ class Uploader:
         if self._delivery:
             return self._check_workers(self._delivery, now)
         if self._lease.acquire():
-            with contain("start delivering", self._cannot_start):
+            with log_errors("start delivering", self._cannot_start):
                 self._start_workers()
             return None if self._delivery else ExitCode.UNSUITABLE
         if self._goal is not None and progress.problems and now - self._ending_since > _LAST_CHANCE_SECONDS:
@@ -269,3 +281,75 @@ def report_problem(folder: RunFolder, tracker: str, problem: str) -> None:
     progress = Progress.load(folder, tracker)
     progress.problems = {"points": redact(problem)}
     progress.save(folder, tracker)
+
+
+class Worker:
+    """Delivers one lane on a thread, and pauses longer the longer that keeps failing."""
+
+    def __init__(self, delivery: Delivery, lane: UploadQueue) -> None:
+        self.lane = lane
+        self.gone = False
+        self.unsuitable = False  # Whether the SDK lacks something, so that trying again is of no use.
+        self.failures = 0
+        self.failed_at = 0.0
+        self.busy_since: float | None = None
+        self._delivery = delivery
+        self._failing_since = 0.0
+        self._pause = 0.0
+        self._hurried_since: float | None = None
+        self._stopped = False
+        self._wake = threading.Event()
+        threading.Thread(target=self._run, name=f"d2_tracking {lane.name}", daemon=True).start()
+
+    def hurry(self) -> None:
+        self._hurried_since = time.monotonic()
+        self._wake.set()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._wake.set()
+
+    def _run(self) -> None:
+        delivery, lane = self._delivery, self.lane
+        while not self._stopped and not self.gone:
+            self.busy_since = now = time.monotonic()
+            self._pause = min(30, max(0.5, (now - self._failing_since) / 10)) if self.failures else 0.5
+            with log_errors("deliver", self._failed):
+                stepped = delivery.step_points() if lane is delivery.points else delivery.step_files(lane)
+                self._pause = 0 if stepped else _pause(self._hurried_since)
+                if delivery.opened and lane.healthy:
+                    self.failures = 0
+                    delivery.set_problem(lane.name, None)
+            self.busy_since = None
+            if self._wake.wait(self._pause):
+                self._wake.clear()
+
+    def _failed(self, error: Exception) -> None:
+        delivery, now = self._delivery, time.monotonic()
+        if isinstance(error, Busy):  # The connection is sound, so it stays.
+            self.lane.rewind()
+            self._pause = max(self._pause, min(60, error.seconds))
+        else:
+            delivery.fail(self.lane)
+        if not self.failures:
+            self._failing_since = now
+        delivery.progress.gone |= isinstance(error, Gone)
+        lack = TRACKERS[delivery.tracker].sdk.explain(error)
+        # One failure may be a lost reply or a restarting server, which nobody needs to hear of.
+        if self.failures or lack or isinstance(error, Gone | Busy):
+            plain = isinstance(error, Gone | Unavailable)
+            problem = lack or (str(error) if plain else f"{type(error).__name__}: {error}")
+            if (name := delivery.failed_uploads.pop(self.lane.name, None)) and not isinstance(error, Gone):
+                problem = f"the upload of {name} failed: {problem}"
+            delivery.set_problem(self.lane.name, problem)
+        self.failures += 1
+        self.failed_at = now
+        self.gone = isinstance(error, Gone)
+        self.unsuitable = bool(lack) and self.lane is delivery.points
+
+
+def _pause(hurried_since: float | None) -> float:
+    """Short when the end begins, then longer: behind a long backlog, polling takes CPU from sending."""
+    if hurried_since is None:
+        return _TICK
+    return min(_TICK, max(_HURRIED_TICK, (time.monotonic() - hurried_since) / 50))

@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from . import clock, lines
+from . import clock
 from .folder import RunFolder
 from .records import Dropped, End, Record, Scalars, Start
 from .redaction import redactor
-from .segment import write_end_as_pulse, write_pulse
+from .segment import encode_line, write_end_as_pulse, write_pulse
 
 BACKLOG_BYTES = 64 << 20
 
@@ -43,7 +43,7 @@ class Appender:
         self.append(start)
 
     def append(self, *records: Record) -> None:
-        encoded = [(record, lines.encode(redactor.record(record))) for record in records]
+        encoded = [(record, encode_line(redactor.record(record))) for record in records]
         with self._lock:
             for record, line in encoded:
                 # Half of the room is kept for scalars.
@@ -90,7 +90,7 @@ class Appender:
 
     def _report_dropped(self) -> None:
         if self._unreported and not self._ended:
-            self._backlog += lines.encode(redactor.record(Dropped(counts=dict(self._unreported))))
+            self._backlog += encode_line(redactor.record(Dropped(counts=dict(self._unreported))))
             self._unreported.clear()
 
     def _write(self) -> None:

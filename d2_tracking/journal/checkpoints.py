@@ -1,20 +1,49 @@
-"""Which checkpoints matter, and finding a run's own on disk with their results."""
+"""Which checkpoints matter, telling their saves apart, and finding a run's own on disk with their results."""
 
 import glob
+import hashlib
 import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Any
 
-from .finding import directory_of
-from .fingerprint import cached_fingerprint, fingerprint
 from .folder import RunFolder, Save
+from .output_dir import directory_of
 from .overview import Overview
 from .records import Checkpoint
 
+_PIECES = 16
+_PIECE_BYTES = 1 << 12
+_TAIL_BYTES = 1 << 18
+
 MOST_METRICS = 100  # Of one checkpoint's record.
+
+
+def fingerprint(path: Path) -> str:
+    """The size, the tail and a few samples. torch saves a zip, whose tail lists its members' checksums."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        for piece in range(_PIECES):
+            file.seek(size * piece // _PIECES)
+            digest.update(file.read(_PIECE_BYTES))
+        file.seek(max(0, size - _TAIL_BYTES))
+        digest.update(file.read(_TAIL_BYTES))
+    return f"{size}:{digest.hexdigest()}"
+
+
+def cached_fingerprint(path: Path) -> str:
+    """Return `fingerprint`, reading the file again only once it has changed. It is for callers that poll."""
+    stat = path.stat()
+    return _fingerprint_of_version(path, stat.st_size, stat.st_ctime_ns)
+
+
+@lru_cache(maxsize=1024)
+def _fingerprint_of_version(path: Path, size: int, changed: int) -> str:
+    return fingerprint(path)
 
 
 def is_final(file: PurePath) -> bool:

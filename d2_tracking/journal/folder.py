@@ -12,14 +12,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from ..plumbing.files import replace_file
-from ..plumbing.messages import is_first_time, logger
+from ..util import is_first_time, logger, replace_file
 from . import clock
-from .records import End, Entry, Event, Status, TrackerSettings, naming_of
+from .records import End, Entry, IterationRecord, Status, TrackerSettings, naming_of
 from .redaction import redact
 from .segment import JOB_METRICS, Segment
 
-E = TypeVar("E", bound=Event)
+E = TypeVar("E", bound=IterationRecord)
 
 FORMAT = 2
 DEFAULT_JOURNAL = "tracking"
@@ -33,7 +32,7 @@ class NewerFormatError(ValueError):
 
 
 @dataclass(frozen=True)
-class Standing:
+class RunStatus:
     """A run's status, and the segment that decides it."""
 
     segment: int
@@ -108,11 +107,11 @@ class RunFolder:
         """Return where to look for the run's config: its trainings, the latest first, and then the rest."""
         return [*reversed(self.trainings()), *self.segments()]
 
-    def standing(self) -> Standing:
+    def standing(self) -> RunStatus:
         """The latest training decides. Evaluations count only in a run that has nothing else."""
         last = (self.trainings() or self.segments())[-1]
         end = last.end() or End(status="running")
-        return Standing(last.number, end.status, end.reason)
+        return RunStatus(last.number, end.status, end.reason)
 
     def trackers(self) -> dict[str, TrackerSettings]:
         """Those chosen in any segment, with their latest settings, and those that `sync --to` added."""
@@ -143,7 +142,7 @@ class RunFolder:
         return is_in_both and not _is_same(original, directory)
 
     def horizons(self) -> dict[int, float]:
-        return horizons_of(self.segments())
+        return abandoned_from_in(self.segments())
 
     def events(self, kind: type[E]) -> Iterator[E]:
         """Yield the events of one kind that no resume has abandoned."""
@@ -207,7 +206,7 @@ def _newest_in(journal: Path) -> int:
     return 0
 
 
-def horizons_of(segments: list[Segment]) -> dict[int, float]:
+def abandoned_from_in(segments: list[Segment]) -> dict[int, float]:
     """For each segment, the first iteration that a later resume abandoned."""
     horizons, horizon = {}, math.inf
     for segment in reversed(segments):
@@ -218,7 +217,9 @@ def horizons_of(segments: list[Segment]) -> dict[int, float]:
 
 
 def is_abandoned(entry: Entry, horizons: dict[int, float]) -> bool:
-    return isinstance(entry.record, Event) and entry.record.iteration >= horizons.get(entry.segment, math.inf)
+    return isinstance(entry.record, IterationRecord) and entry.record.iteration >= horizons.get(
+        entry.segment, math.inf
+    )
 
 
 def runs_in(journal: Path, output_dir: str | None = None) -> list[RunFolder]:

@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from . import lines
-from .folder import RunFolder, horizons_of, is_abandoned
+from .folder import RunFolder, abandoned_from_in, is_abandoned
 from .records import (
     HANG_REPORT,
     Cell,
@@ -23,19 +22,18 @@ from .records import (
     Text,
     is_headline,
 )
-from .rules import is_loss, is_training_loss
-from .segment import Segment
-from .series import Points, as_series, headlines_of
+from .rules import Points, as_series, headlines_of, is_loss, is_training_loss
+from .segment import Segment, decode_line, line_opening, salvage_line
 
 R = TypeVar("R", bound=Record)
 
 _SAMPLES = 500  # So many lines of scalars are parsed for the curves, at even distances.
 _LATEST = 12  # So many at the end of each segment are parsed too.
-_SCALARS = lines.mark(Scalars.kind)
+_SCALARS = line_opening(Scalars.kind)
 _TABLE = re.compile(
-    re.escape(lines.mark(Table.kind)) + rb',"time":[^,]*,"iteration":(-?\d+),"name":(".*?"),"columns"'
+    re.escape(line_opening(Table.kind)) + rb',"time":[^,]*,"iteration":(-?\d+),"name":(".*?"),"columns"'
 )
-_SHORTEST = len(lines.mark(Text.kind))
+_SHORTEST = len(line_opening(Text.kind))
 _HEADLINE = re.compile(rb'/(AP|PQ|mIoU)"')
 _NEWLINE, _P, _U = b"\nPU"
 _VALIDATION = b'"validation/'
@@ -53,7 +51,7 @@ class Overview:
         self.series: dict[str, Points] = {}
         self._is_brief = is_brief
         kinds = [Table.kind, Config.kind, Summary.kind, *([] if is_brief else [Text.kind, Checkpoint.kind])]
-        self._marks = {lines.mark(kind)[:_SHORTEST] for kind in kinds}
+        self._marks = {line_opening(kind)[:_SHORTEST] for kind in kinds}
         self._offsets: dict[int, int] = {}
         self._entries: list[Entry] = []
         # Tables are large and few are wanted, so only their places are noted: by name, then by iteration.
@@ -64,7 +62,7 @@ class Overview:
     def update(self) -> None:
         """Read what the journal has gained since the last call."""
         segments = self.folder.segments()
-        self._horizons = horizons_of(segments)
+        self._horizons = abandoned_from_in(segments)
         spacing = math.inf if self._is_brief else sum(s.path.stat().st_size for s in segments) / _SAMPLES
         for segment in segments:
             for offset, line in self._chosen_lines(segment, spacing):
@@ -72,7 +70,7 @@ class Overview:
                     with suppress(ValueError):
                         places = self._tables.setdefault(json.loads(table[2]), {})
                         places[int(table[1])] = segment, offset - len(line)
-                elif record := lines.decode(line) or lines.salvage(line):
+                elif record := decode_line(line) or salvage_line(line):
                     self._entries.append(Entry(segment.number, offset, record))
         kept = (entry for entry in self._entries if not is_abandoned(entry, self._horizons))
         self._entries = sorted(kept, key=lambda entry: (entry.segment, entry.offset))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from ..plumbing.files import replace_file
+from ..util import replace_file
 from .folder import RunFolder
 
 

@@ -156,20 +156,20 @@ class Dropped(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Event(Record):
+class IterationRecord(Record):
     """Belongs to one iteration, so a resume from an earlier one abandons it."""
 
     iteration: int
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scalars(Event):
+class Scalars(IterationRecord):
     kind = "scalars"
     values: dict[str, float]  # NaN and infinities included.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Histogram(Event):
+class Histogram(IterationRecord):
     kind = "histogram"
     name: str
     minimum: float
@@ -181,7 +181,7 @@ class Histogram(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Table(Event):
+class Table(IterationRecord):
     kind = "table"
     name: str
     columns: list[str]
@@ -189,14 +189,14 @@ class Table(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrecisionRecall(Event):
+class PrecisionRecall(IterationRecord):
     kind = "precision_recall"
     name: str
     curves: list[Curve]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Confusion(Event):
+class Confusion(IterationRecord):
     kind = "confusion"
     name: str
     labels: list[str]  # In a matrix of detections, the last is the background.
@@ -205,7 +205,7 @@ class Confusion(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Text(Event):
+class Text(IterationRecord):
     """Plain text that deserves a place of its own, such as a hang report."""
 
     kind = "text"
@@ -216,7 +216,7 @@ class Text(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
-class File(Event):
+class File(IterationRecord):
     """Stands for a file. `path` is relative to the run's folder."""
 
     name: str

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..plumbing.messages import logger
+from ..util import logger
 from .records import Record, Scalars
 from .secret_names import is_secret, is_secret_anywhere, names_a_secret, surely_names_a_secret
 

@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..plumbing.messages import warn_once
+from ..util import warn_once
 from .checkpoints import existing_checkpoints
-from .display import to_html
-from .finding import Directory, name_of, runs_below, with_id
 from .folder import E, NewerFormatError, RunFolder, find_runs, oldest_first
+from .output_dir import Directory, name_of, runs_below, with_id
 from .overview import Overview, findings_in, rows_of
+from .page import to_html
 from .progress import urls_of
 from .records import PER_CLASS, Cell, Scalars, Status, Summary, Table, Text, per_class_table
-from .series import as_series, best_and_last
+from .rules import as_series, best_and_last
 
 REPORT_ADVICE = (
     "With `evaluation_report` on, `track` reports on the instances of COCOEvaluator and LVISEvaluator, on "

@@ -1,14 +1,28 @@
-"""Reading the file that one process appended to."""
+"""Reading the file that one process appended to. Each record is one line of strict JSON, with a checksum."""
 
+import json
+import math
 import os
+import re
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
-from . import lines, process
+from . import process, records
 from .records import End, Entry, Record, Scalars, Start, Status
+
+_TYPES: dict[str, type[records.Record]] = {
+    cls.kind: cls for cls in vars(records).values() if isinstance(cls, type) and hasattr(cls, "kind")
+}
+_FIELDS = {kind: [field.name for field in fields(cls)] for kind, cls in _TYPES.items()}
+_OPENING = b'{"kind":"'
+_CLOSING = b',"crc":"%08x"}\n'
+_CLOSING_SIZE = len(_CLOSING % 0)
+_to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 SILENCE_SECONDS = 300  # A process on another machine is taken for dead after this long without a pulse.
 IMPORT_NOTE = "imported.json"  # In the folder of a run that has imported segments.
@@ -16,6 +30,55 @@ JOB_LOG, JOB_METRICS = "log.txt", "metrics.json"  # What detectron2 appends to i
 _TAIL_BYTES = 1 << 16  # Holds any `End`.
 _ENDINGS: tuple[Status, ...] = ("completed", "failed", "stopped")
 _MOST_LOST = 10**10
+
+
+def encode_line(record: records.Record) -> bytes:
+    content = {"kind": record.kind, **vars(record)}
+    try:
+        text = _to_json(content)
+    except ValueError:
+        text = _to_json(_spell_out(content))
+    body = text[:-1].encode("utf-8", "replace")
+    return body + _CLOSING % zlib.crc32(body)
+
+
+def decode_line(line: bytes) -> records.Record | None:
+    """The record on a complete line, or None if the line is damaged."""
+    body = line[:-_CLOSING_SIZE]
+    if line[-_CLOSING_SIZE:] != _CLOSING % zlib.crc32(body):
+        return None
+    try:
+        content = json.loads(body + b"}")
+        kind = content["kind"]
+        if kind in ("scalars", "summary"):
+            content["values"] = {name: float(value) for name, value in content["values"].items()}
+        return _TYPES[kind](**{name: content[name] for name in _FIELDS[kind] if name in content})
+    except (ValueError, TypeError, KeyError, AttributeError):
+        return None
+
+
+def line_opening(kind: str) -> bytes:
+    """Bytes that every line with a record of this kind contains."""
+    return _OPENING + kind.encode() + b'"'
+
+
+def salvage_line(line: bytes) -> records.Record | None:
+    """The whole record at the end of a damaged line: damage to a newline joins two lines."""
+    for opening in re.finditer(re.escape(_OPENING), line):
+        if record := decode_line(line[opening.start() :]):
+            return record
+    return None
+
+
+def _spell_out(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become the strings that `float` reads back."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    if isinstance(value, dict):
+        return {key: _spell_out(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_spell_out(item) for item in value]
+    return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +105,7 @@ class Segment:
             line = file.readline()
         if not line.endswith(b"\n"):
             return None
-        first = lines.decode(line)
+        first = decode_line(line)
         return cls(path, first if isinstance(first, Start) else Start(time=0))
 
     def read(self, offset: int = 0, kinds: tuple[str, ...] = ()) -> Iterator[tuple[int, list[Entry]]]:
@@ -50,7 +113,7 @@ class Segment:
 
         With `kinds`, lines that hold none of them are passed over without being parsed.
         """
-        marks = [lines.mark(kind) for kind in kinds]
+        marks = [line_opening(kind) for kind in kinds]
         if self.path.stat().st_size <= offset:
             return
         with self.path.open("rb") as file:
@@ -61,8 +124,8 @@ class Segment:
                 offset += len(line)
                 found: list[Record | None] = []
                 if not marks or any(mark in line for mark in marks):
-                    record = lines.decode(line)
-                    found = [record] if record else [Damaged(), lines.salvage(line)]
+                    record = decode_line(line)
+                    found = [record] if record else [Damaged(), salvage_line(line)]
                 yield offset, [Entry(self.number, offset, record) for record in found if record]
 
     def records(self, *kinds: str) -> Iterator[Record]:
@@ -71,7 +134,7 @@ class Segment:
     def scalars_at(self, iteration: int) -> dict[str, float]:
         mark, found = b'"iteration":%d,"values"' % iteration, {}
         with self.path.open("rb") as file:
-            for record in (lines.decode(line) for line in file if mark in line):
+            for record in (decode_line(line) for line in file if mark in line):
                 if isinstance(record, Scalars):
                     found.update(record.values)
         return found

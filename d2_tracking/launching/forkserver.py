@@ -11,7 +11,7 @@ import multiprocessing.util
 import signal
 import sys
 
-from ..guards.signals import outlive_signals, stop_signals
+from ..ranks.signals import outlive_signals, stop_signals
 
 
 def _in_worker(_: object) -> None:

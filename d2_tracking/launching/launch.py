@@ -1,24 +1,30 @@
-"""`launch`: detectron2's, for CPUs, notebooks and other launchers too."""
+"""`launch`: detectron2's, for CPUs and notebooks, and under torchrun and srun too."""
 
 import multiprocessing
+import re
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 
-from ..compat import distributed
-from ..delivery.handles import notebook_credentials
-from ..plumbing.messages import logger
-from ..ranks import cluster
-from ..recording.job import job
-from ..recording.outcome import Stopped
+from ..capture import cluster
+from ..capture.cluster import ClusterTask
+from ..core.job import job
+from ..core.outcome import Stopped
+from ..delivery.supervisor import notebook_credentials
+from ..ranks.shared_monitor import monitored
+from ..upstream import distributed
+from ..util import logger
 from . import notebook
-from .meeting import meet_machines, meet_tasks
-from .rank import Plan, run_joined
+from .rank import Plan, run_joined, watched_start
 from .rank_processes import RankProcesses
-from .rendezvous import Address
+from .rendezvous import Address, Meeting, Member, RollCall, addresses_of
+
+_OUTPUT_KEY = re.compile(r"(.*\.|--)?output[-_]dir", re.IGNORECASE)
 
 
 def launch(
@@ -65,9 +71,9 @@ def launch(
     parcel = notebook.pack(main_func, args) if by_value else b""
     try:
         if task:
-            meeting = meet_tasks(task, 1 if is_rank else size, given, timeout, may_part=num_machines == 1)
+            meeting = _meet_tasks(task, 1 if is_rank else size, given, timeout, may_part=num_machines == 1)
         else:
-            meeting = meet_machines(machine_rank, num_machines, size, given, timeout)
+            meeting = _meet_machines(machine_rank, num_machines, size, given, timeout)
         if job.membership.is_apart and task:
             return launch(main_func, size, 1, 0, dist_url, args, timeout, worker_start_method)
         if is_rank:
@@ -131,3 +137,48 @@ def _pass_on_outcome(processes: RankProcesses) -> None:
         )
     logger.error("The job ends: %s", outcome.reason.splitlines()[0])
     raise Stopped(outcome.code)
+
+
+def _meet_tasks(
+    task: ClusterTask, ranks_each: int, given: Address | None, timeout: timedelta, may_part: bool
+) -> Meeting | None:
+    """Return None for a URL that is left to torch. With `may_part`, tasks may prove to be separate jobs."""
+    is_at_master = ranks_each == 1 and not task.from_srun
+    job.membership.take(task.rank * ranks_each, [])
+    if is_at_master and task.host and task.port:
+        addresses = [Address(task.host, task.port)]
+    elif given:
+        addresses = addresses_of(task, given)
+    else:
+        return None
+    output = named_output(sys.argv[1:]) if may_part and task.from_srun else ""
+    me = Member(task.rank, task.size, ranks_each, task.job, output)
+    meeting = _meet(me, addresses, timeout, is_borrowed=is_at_master and task.has_agents_store)
+    if meeting.is_apart:
+        job.membership.stand_apart()
+        logger.warning("srun's tasks name different output directories, so each is a job of its own.")
+    else:
+        job.membership.take(task.rank * ranks_each, meeting.hosts)
+    return meeting
+
+
+def _meet_machines(
+    index: int, count: int, size: int, given: Address | None, timeout: timedelta
+) -> Meeting | None:
+    """Return None for a URL that is left to torch."""
+    if given and not given.port and count > 1:
+        raise ValueError("Several machines need the first one's address: give --dist-url tcp://HOST:PORT.")
+    return _meet(Member(index, count, size, ""), [given], timeout) if given else None
+
+
+def named_output(arguments: Sequence[str]) -> str:
+    """Return the output directory on a command line in the style of yacs, LazyConfig or argparse."""
+    pairs = (
+        word.split("=", 1) if "=" in word else (word, after) for word, after in pairwise([*arguments, ""])
+    )
+    return ["", *(value for key, value in pairs if _OUTPUT_KEY.fullmatch(key))][-1]
+
+
+def _meet(me: Member, addresses: Sequence[Address], timeout: timedelta, is_borrowed: bool = False) -> Meeting:
+    with monitored() as monitor, watched_start(monitor):
+        return RollCall(me, timeout, monitor, is_borrowed).meet(addresses)

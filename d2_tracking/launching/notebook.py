@@ -15,9 +15,9 @@ import cloudpickle
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from fvcore.common.registry import Registry
 
-from ..compat import processes
-from ..delivery.boundary import contain
-from ..plumbing.messages import logger
+from ..delivery.faults import log_errors
+from ..upstream import processes
+from ..util import logger
 
 
 def is_main_unimportable() -> bool:
@@ -89,7 +89,7 @@ def _picklable(entries: dict[str, Any], what: str) -> dict[str, Any]:
     """Leave out the entries that cannot be pickled, with a warning: the job may never use them."""
     kept = {}
     for name, entry in entries.items():
-        with contain("send", partial(logger.warning, "%s %r cannot be sent to the ranks: %s", what, name)):
+        with log_errors("send", partial(logger.warning, "%s %r cannot be sent to the ranks: %s", what, name)):
             cloudpickle.dumps(entry)
             kept[name] = entry
     return kept

@@ -15,21 +15,20 @@ import torch
 import torch.distributed as dist
 from detectron2.utils import comm
 
-from ..compat import collectives, distributed
-from ..delivery.boundary import contain
-from ..guards.monitor import Monitor
-from ..guards.monitored import monitored
-from ..guards.signals import stop_signals
-from ..guards.watchdog import watching
+from ..capture.cluster import ClusterTask
+from ..core.job import job
+from ..core.options import Options
+from ..core.outcome import Outcome
+from ..delivery.faults import log_errors
+from ..features.hangs.watchdog import watching
 from ..journal.records import TrackerSettings
 from ..ranks.channel import Seat
-from ..ranks.cluster import Task
-from ..recording.job import job
-from ..recording.options import Options
-from ..recording.outcome import Outcome
+from ..ranks.monitor import Monitor
+from ..ranks.shared_monitor import monitored
+from ..ranks.signals import stop_signals
+from ..upstream import distributed
 from . import notebook
-from .rendezvous import Address
-from .roll_call import Meeting
+from .rendezvous import Address, Meeting
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -65,7 +64,7 @@ def run_spawned(
     rank, size = plan.machine_rank * plan.size + local_rank, plan.machines * plan.size
     job.membership.take(rank, plan.hosts)
     # The launcher shows the traceback of the rank that failed first, and the others' are noise.
-    with contain("run", _exit_after), ExitStack() as undo:
+    with log_errors("run", _exit_after), ExitStack() as undo:
         monitor = undo.enter_context(monitored(fatal=True, launcher=launcher))
         undo.enter_context(monitor.signals.held(over_users=False))
         monitor.tell_launcher("ready")
@@ -91,7 +90,7 @@ def _exit_after(error: Exception) -> None:
 
 
 def run_joined(
-    task: Task | None, meeting: Meeting | str | None, timeout: timedelta, main: Callable[[], Any]
+    task: ClusterTask | None, meeting: Meeting | str | None, timeout: timedelta, main: Callable[[], Any]
 ) -> None:
     """Be a rank that another launcher has started. With no `meeting` or URL, the group exists already."""
     with monitored(fatal=True) as monitor, monitor.signals.held(over_users=False):
@@ -134,7 +133,7 @@ def _init_group(
     if gpus := torch.cuda.is_available():
         torch.cuda.set_device(local_rank % torch.cuda.device_count())  # srun may show each task only its own.
     backend = "nccl" if gpus else "gloo"
-    collectives.switch_recorder_on()
+    distributed.switch_recorder_on()
     dist.init_process_group(backend, url, timeout=timeout, world_size=size, rank=rank, store=store)
 
 

@@ -15,11 +15,11 @@ from typing import Any
 import psutil
 import torch
 
-from ..compat import processes
-from ..guards.departure import FAILURE_SECONDS, GRACE_SECONDS
-from ..guards.signals import Signals, blocked, is_users, keep_exit_code, on_main_thread, stop_signals
-from ..ranks.cluster import usable_cores
-from ..recording.outcome import Outcome, signal_name
+from ..capture.cluster import usable_cores
+from ..core.outcome import Outcome, signal_name
+from ..ranks.shutdown import FAILURE_SECONDS, GRACE_SECONDS
+from ..ranks.signals import Signals, blocked, is_users, keep_exit_code, on_main_thread, stop_signals
+from ..upstream import processes
 from . import notebook
 from .rank import Plan, run_spawned
 

@@ -1,1 +1,1 @@
-"""What ranks tell each other outside collectives."""
+"""The channel between ranks, the monitor thread, signals, and shutting a rank down."""

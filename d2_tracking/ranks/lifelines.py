@@ -10,6 +10,18 @@ MOST_RANKS = 256  # Each takes one of rank 0's file descriptors, and loader work
 _GOODBYE, _TRAINING, _RESTING = b"\0", b"+", b"-"
 _LONGEST_GREETING = 1000
 
+# What a rank sees when the trouble is in another process.
+_SYMPTOMS = (
+    "by peer",
+    "connection closed",
+    "connection reset",
+    "broken pipe",
+    "gloo/transport",
+    "nccl",
+    "dataloader worker (pid",
+    "pin memory thread exited",
+)
+
 
 @dataclass
 class Peer:
@@ -112,3 +124,12 @@ class Lifelines:
             token, rank, host = json.loads(greeting)
             return Peer(rank, host, rest.endswith(_TRAINING)) if token == self._token else None
         return None
+
+
+def is_symptom(error: BaseException | None) -> bool:
+    """Return whether it may be the mere effect of the end of another rank or of a loader worker."""
+    if isinstance(error, ConnectionError | EOFError):
+        return True
+    if isinstance(error, FileNotFoundError):  # The socket over which a worker hands over its tensors.
+        return error.filename is None
+    return isinstance(error, RuntimeError) and any(text in str(error).lower() for text in _SYMPTOMS)

@@ -1,1 +1,1 @@
-"""The `track` block, and running an unchanged script inside one."""
+"""`track`, the `put_*` functions, and running an unchanged script."""

@@ -8,14 +8,14 @@ from pathlib import Path
 from detectron2.utils.events import JSONWriter
 from torch import is_grad_enabled
 
-from ..compat import configs, storages
-from ..observe import events as e
-from ..observe.loop import Loop
-from ..recording.clients import directory_of, normal_form
-from ..recording.evaluation import Evaluation
-from ..recording.job import job
-from ..recording.storage_reader import holds_training
-from ..recording.subscribers import Order, Subscriber, on
+from ..core.clients import directory_of, normal_form
+from ..core.dispatcher import Order, Subscriber, on
+from ..core.events import Evaluation
+from ..core.job import job
+from ..core.storage_reader import holds_training
+from ..upstream import configs, trainers
+from ..upstream import events as e
+from ..upstream.events import Loop
 
 _PERIOD = 20
 
@@ -58,7 +58,7 @@ class FollowTrainings(Subscriber):
         if (trainer := event.loop.trainer) is None or not job.is_main:
             return
         ours = [client.directory for client in job.clients if client.serves(trainer)]
-        stock = [writer for writer in storages.writers(trainer) if isinstance(writer, JSONWriter)]
+        stock = [writer for writer in trainers.writers(trainer) if isinstance(writer, JSONWriter)]
         if ours or stock:
             self._with_writer.add(event.loop)
         cfg = configs.of(trainer)
@@ -79,7 +79,7 @@ class FollowTrainings(Subscriber):
             directory = runs[0].directory if runs else self._directory_for(event.writer)
             if not runs and directory != job.directory:
                 job.use(directory)
-            job.trainings.reader(event.storage, directory).scalars.window = storages.json_window(event.writer)
+            job.trainings.reader(event.storage, directory).scalars.window = trainers.json_window(event.writer)
             job.trainings.write(event.storage, directory)
 
     @on(e.StepEnded)
@@ -102,7 +102,7 @@ class FollowTrainings(Subscriber):
             return
         if not loop.trainer:
             writer = self._json_writer()
-            if job.clients.waiting_writers() or (writer and not storages.is_closed(writer)):
+            if job.clients.waiting_writers() or (writer and not trainers.is_closed(writer)):
                 return
             if loop not in self._with_gradients or not holds_training(loop.storage):
                 return
@@ -111,7 +111,7 @@ class FollowTrainings(Subscriber):
 
     def _directory_for(self, writer: JSONWriter | None) -> str:
         """Return the directory in use if the writer can belong to it, or else the writer's own."""
-        path = storages.json_path(writer) if writer else None
+        path = trainers.json_path(writer) if writer else None
         if path is None or "://" in path or self._is_set_up:
             return job.directory_in_use()
         if job.directory and job.clients.place(job.directory).holds(Path(path).absolute()):

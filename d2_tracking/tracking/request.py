@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..backends import check_installed, check_name
+from ..core import adoption
+from ..core.options import Options, check_naming, check_options
 from ..journal.records import TrackerSettings
-from ..recording import adoption
-from ..recording.options import Options, check_naming, check_options
 
 
 @dataclass(frozen=True)
-class Request:
+class TrackRequest:
     """What a block was asked for. A launcher passes it on to its ranks."""
 
     trackers: dict[str, TrackerSettings]
@@ -26,7 +26,7 @@ def make_request(
     name: str | None,
     tags: Iterable[str] | None,
     options: dict[str, Any],
-) -> Request:
+) -> TrackRequest:
     trackers = list(to) if isinstance(to, Iterable) and not isinstance(to, str) else [to]
     if not trackers:
         raise ValueError("`to` names no tracker. To record nothing, give disabled=True.")
@@ -37,4 +37,4 @@ def make_request(
         check_name(tracker)
         if not disabled and not adoption.is_switched_off(tracker):
             check_installed(tracker)
-    return Request(dict.fromkeys(trackers, naming), given)
+    return TrackRequest(dict.fromkeys(trackers, naming), given)

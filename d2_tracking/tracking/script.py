@@ -12,9 +12,8 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from ..coco import registration
-from ..compat.importing import after_import
-from ..compat.installation import needing_detectron2
-from .request import Request, make_request
+from ..upstream.imports import after_import, needing_detectron2
+from .request import TrackRequest, make_request
 
 
 def prepare(
@@ -32,7 +31,7 @@ def prepare(
     return partial(_run, script, request, registration.checked(datasets))
 
 
-def _run(script: str, request: Request, datasets: list[registration.CheckedDataset]) -> None:
+def _run(script: str, request: TrackRequest, datasets: list[registration.CheckedDataset]) -> None:
     """Begin tracking only when the script imports detectron2.
 
     Its first lines may choose which one, or set variables that are read only on import, such as
@@ -40,7 +39,7 @@ def _run(script: str, request: Request, datasets: list[registration.CheckedDatas
     """
 
     def begin() -> None:
-        from .block import tracking
+        from .track import tracking
 
         try:
             registration.register_everywhere(datasets)

@@ -1,12 +1,48 @@
-"""`track`: everything, with no subclass."""
+"""`track`, and the life of its block in one process."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from ..backends import SWEEP_VALUES
+from ..core.clients import Client
+from ..core.dispatcher import Order, Subscriber, on
+from ..core.events import RunUsed
+from ..core.job import job
+from ..core.options import Options, merge_options
+from ..features.diagnosis import diagnosed
+from ..features.hangs.watchdog import watching
+from ..features.preemption import PreemptEveryLoop, Preemption
+from ..features.reports.evaluator import AddReports
+from ..features.stopping.hook import stopping_early
+from ..features.stopping.judge import Rule
+from ..features.validation_loss import AddValidationLoss
+from ..integrations.edits import ApplyEdits, ApplySweep
+from ..journal.folder import RunFolder
+from ..journal.records import TrackerSettings
 from ..journal.run import Run
-from .block import tracking
-from .request import make_request
+from ..launching.launch import launch
+from ..ranks.monitor import Monitor
+from ..ranks.shared_monitor import monitored
+from ..ranks.signals import leave_requeue_to_the_rank
+from ..upstream import processes
+from ..upstream.events import LaunchCalled
+from ..upstream.frames import is_interactive
+from ..util import logger
+from .following import FollowEvaluations, FollowTrainings
+from .request import TrackRequest, make_request
+
+_NO_WORK = (
+    "no training or evaluation was seen. Tracking follows trainers, loops that move an EventStorage on, and "
+    "inference_on_dataset. In ranks that the script spawns itself, use d2_tracking.track"
+)
+_NO_LOSS = "a loop moved its EventStorage on, but put no loss or other value of its own at each step"
 
 
 def track(
@@ -33,3 +69,138 @@ def track(
         The `Run`; the latest, if the block trains several times.
     """
     return tracking(make_request(to, project, name, tags, options))
+
+
+@contextmanager
+def tracking(request: TrackRequest) -> Iterator[Run]:
+    """Enter a block. One inside another, as when `main()` has one and is launched from one, widens that."""
+    with ExitStack() as undo:
+        if block := job.subscribers.find(Block):
+            block.widen(request)
+        else:
+            block = undo.enter_context(Block(request).installed())
+        yield Run(block.locate)
+
+
+class Block(Subscriber):
+    """Is a client of the job, and subscribes the features that its options ask for."""
+
+    order, purpose = Order.TRACKING, "follow the job"
+
+    def __init__(self, request: TrackRequest) -> None:
+        self._request = request
+        self._client = Client(request.trackers, request.options, wrapper=request.wrapper)
+        self._folder: RunFolder | None = None
+        self._has_ranks = False
+        self._trainings = FollowTrainings()
+        self._sweep = ApplySweep(is_unchanged=bool(request.wrapper))
+        self._features = ExitStack()
+
+    def __call__(self) -> AbstractContextManager[Run]:
+        return tracking(self._request)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Reach a spawned rank as "enter the same block", with whatever inner blocks have added by then."""
+        self._has_ranks = True
+        return partial, (tracking, self._request)
+
+    @contextmanager
+    def installed(self) -> Iterator["Block"]:
+        with ExitStack() as undo:
+            if self._request.mailbox is None:
+                with suppress(OSError):
+                    mailbox = undo.enter_context(tempfile.NamedTemporaryFile(prefix="d2_tracking-"))
+                    self._request = replace(self._request, mailbox=mailbox.name)
+                    undo.callback(self._close_mailbox)
+            job.acquire(self._client)
+            undo.enter_context(job.subscribers.including(self))
+            undo.push(lambda kind, error, trace: self._end(error))
+            job.rank_contexts.append(self)
+            undo.callback(job.rank_contexts.remove, self)
+            undo.push(self._features)  # The guards tell other ranks of an error.
+            self._start_features()
+            yield self
+
+    def widen(self, request: TrackRequest) -> None:
+        before, trackers = self._request, dict(self._request.trackers)
+        for tracker, naming in request.trackers.items():
+            trackers[tracker] = naming | trackers.get(tracker, TrackerSettings())
+        self._request = replace(
+            before, trackers=trackers, options=merge_options(before.options, request.options)
+        )
+        self._client.trackers, self._client.options = trackers, self._request.options
+        job.acquire(self._client)
+        if Options.resolve(self._request.options) != Options.resolve(before.options):
+            self._start_features()
+
+    def locate(self) -> RunFolder | None:
+        """Return the latest run of this process, or of the main rank that it has launched."""
+        with suppress(OSError):
+            path = os.fsdecode(Path(self._request.mailbox).read_bytes()) if self._request.mailbox else ""
+            if path and not (self._folder and str(self._folder.path) == path):
+                self._folder = RunFolder(Path(path))
+        return self._folder
+
+    @on(LaunchCalled)
+    def _launch_called(self, event: LaunchCalled) -> None:
+        event.launchers.append(launch)
+
+    @on(RunUsed)
+    def _run_used(self, event: RunUsed) -> None:
+        self._folder = event.folder
+        if self._request.mailbox:
+            with suppress(OSError), open(self._request.mailbox, "r+b") as file:
+                file.truncate(file.write(os.fsencode(event.folder.path)))
+
+    def _start_features(self) -> None:
+        options = Options.resolve(self._request.options)
+        self._features.close()
+        wanted = [
+            (ApplyEdits(self._client), True),
+            (self._trainings, True),
+            (FollowEvaluations(), True),
+            (AddReports(), options.evaluation_report),
+            (AddValidationLoss(), options.validation_loss),
+        ]
+        for subscriber, is_wanted in wanted:
+            if is_wanted and not options.disabled:
+                self._features.enter_context(job.subscribers.including(subscriber))
+        # These two decide what is trained, and so hold also if nothing is recorded.
+        if os.environ.get(SWEEP_VALUES):
+            self._features.enter_context(job.subscribers.including(self._sweep))
+        self._features.enter_context(stopping_early(Rule(options)))
+        monitor = self._features.enter_context(guarded(options))
+        if options.diagnosis and not options.disabled:
+            self._features.enter_context(diagnosed(monitor))
+
+    def _end(self, error: BaseException | None) -> None:
+        has_missed = job.records() and not (self._has_ranks or job.runs.open or self.locate())
+        job.release(self._client, error)
+        # A script that exits before it has done anything may only have printed its usage.
+        if has_missed and (self._trainings.has_seen_a_loop or not isinstance(error, SystemExit)):
+            reason = _NO_LOSS if self._trainings.has_seen_a_loop else _NO_WORK
+            reason = f"{type(error).__name__} came before any training or evaluation" if error else reason
+            say = partial(print, file=sys.stderr) if self._request.wrapper else logger.warning
+            say(f"d2-tracking: nothing was recorded: {reason}.")
+
+    def _close_mailbox(self) -> None:
+        self.locate()
+        self._request = replace(self._request, mailbox=None)
+
+
+@contextmanager
+def guarded(options: Options) -> Iterator[Monitor]:
+    """Guard the block. Even with both guards off, a rank's failure reaches the other ranks and the run."""
+    with ExitStack() as undo:
+        monitor = undo.enter_context(monitored())
+        if options.hang_seconds:
+            undo.enter_context(watching(monitor, options.hang_seconds, options.on_hang))
+        if options.grace_seconds:
+            undo.callback(setattr, monitor, "grace_seconds", monitor.grace_seconds)
+            monitor.grace_seconds = options.grace_seconds
+            if not is_interactive():  # Between trainings, a kernel's signals are the kernel's.
+                undo.enter_context(monitor.signals.held(over_users=False))
+            undo.enter_context(processes.on_loader_worker_start(leave_requeue_to_the_rank))
+            undo.callback(Preemption.cancel)
+            undo.enter_context(job.subscribers.including(PreemptEveryLoop(options.grace_seconds)))
+        yield monitor

@@ -12,7 +12,7 @@ from detectron2.evaluation import COCOEvaluator
 from detectron2.utils.events import EventStorage
 
 from d2_tracking import Run, compare, track
-from tests.reports import scenes
+from tests.features.reports import scenes
 from tests.support.in_process import new_process
 from tests.support.written import Written
 

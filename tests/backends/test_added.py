@@ -6,7 +6,7 @@ import json
 import pytest
 
 from d2_tracking.backends.base import Target
-from d2_tracking.backends.shared_names import SharedNames
+from d2_tracking.backends.display import SharedNames
 from d2_tracking.backends.tensorboard import TensorBoardBackend
 from d2_tracking.journal import records as r
 

@@ -5,10 +5,10 @@ import sys
 
 import pytest
 
-from d2_tracking.backends.clearml import privacy, script
+from d2_tracking.backends.clearml import script, settings
 from d2_tracking.backends.clearml.api import Api
-from d2_tracking.backends.clearml.privacy import CONSOLE, DIFF
-from d2_tracking.backends.clearml.task import Task
+from d2_tracking.backends.clearml.settings import CONSOLE, DIFF
+from d2_tracking.backends.clearml.task import TaskClient
 from d2_tracking.journal import process
 from d2_tracking.journal import records as r
 from tests.support import toy
@@ -51,21 +51,21 @@ def test_the_text_of_clearml_conf_is_read_as_the_sdk_reads_it(home, text, choice
     (home / "team/all.conf").write_text('include "private.conf"')
     (home / "team/private.conf").write_text(f"sdk.{DIFF}: false")
     (file := home / "clearml.conf").write_text(text)
-    assert privacy.choices() == {DIFF: choice, CONSOLE: "on"}
+    assert settings.privacy_choices() == {DIFF: choice, CONSOLE: "on"}
     assert ConfigFactory.parse_file(str(file)).get(f"sdk.{DIFF}", True) is (choice == "on")
 
 
 def test_the_variables_choose_the_files_and_a_url_leaves_the_choice_unknown(home, monkeypatch):
-    assert privacy.choices() == {DIFF: "on", CONSOLE: "on"}
+    assert settings.privacy_choices() == {DIFF: "on", CONSOLE: "on"}
     (home / "trains.conf").write_text(f'include "trains.conf"\nsdk.{DIFF}: false')
-    assert privacy.choices() == {DIFF: "off", CONSOLE: "on"}
+    assert settings.privacy_choices() == {DIFF: "off", CONSOLE: "on"}
     monkeypatch.setenv("CLEARML_CONFIG_FILE", "~/job.conf")
     (home / "job.conf").write_text(f'include url("http://127.0.0.1:9/team.conf")\nsdk.{CONSOLE}: false')
-    assert privacy.choices() == {CONSOLE: "off"}
+    assert settings.privacy_choices() == {CONSOLE: "off"}
     (home / "default").mkdir()
     (home / "default/sdk.conf").write_text(f"{DIFF}: false")
     monkeypatch.setenv("CLEARML_CONFIG_PATH", str(home))
-    assert privacy.choices() == {DIFF: "off", CONSOLE: "off"}
+    assert settings.privacy_choices() == {DIFF: "off", CONSOLE: "off"}
 
 
 def test_what_the_job_had_switched_off_is_not_sent_and_a_notice_says_why(clearml):
@@ -91,7 +91,7 @@ def test_what_the_job_had_switched_off_is_not_sent_and_a_notice_says_why(clearml
 def test_each_attempt_keeps_its_choice_and_without_one_sync_says_what_it_sent(
     clearml, extra, is_own, diff, has_notice
 ):
-    (task := Task(Api(), clearml.backend(extra={DIFF: "on"}).target)).open()
+    (task := TaskClient(Api(), clearml.backend(extra={DIFF: "on"}).target)).open()
     job = process.identify(os.getpid()) if is_own else None
     script.set_execution(task, ORIGIN, r.Start(trackers={"clearml": {"extra": extra}}, process=job))
     assert clearml.tracker.task(task.target.id)["script"].get("diff", "") == diff

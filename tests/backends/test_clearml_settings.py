@@ -11,9 +11,9 @@ import PIL.Image
 import pytest
 
 from d2_tracking.backends.base import Unavailable
-from d2_tracking.backends.clearml import packages
+from d2_tracking.backends.clearml import script
+from d2_tracking.core.adoption import Adoption
 from d2_tracking.journal import records as r
-from d2_tracking.recording.adoption import Adoption
 from tests.support.proxy import FaultyProxy
 from tests.support.trackers.clearml import IGNORE_SDK_WARNINGS
 
@@ -160,9 +160,7 @@ def test_only_a_package_from_an_index_is_listed_by_name_and_version(tmp_path, na
     (tmp_path / "INSTALLER").write_text(installer)
     if source:
         (tmp_path / "direct_url.json").write_text(json.dumps(source))
-    assert (
-        packages.requirements([metadata.PathDistribution(tmp_path)], {}, ()).split("\n")[1].startswith(line)
-    )
+    assert script.requirements([metadata.PathDistribution(tmp_path)], {}, ()).split("\n")[1].startswith(line)
 
 
 def test_the_list_that_task_init_made_loses_its_pin_of_this_package(clearml):

@@ -11,7 +11,7 @@ from detectron2.utils.file_io import PathHandler, PathManager
 from d2_tracking.backends.base import Refused, Unavailable
 from d2_tracking.backends.clearml import storage
 from d2_tracking.journal import records as r
-from d2_tracking.recording.clearml_weights import allow_weights_of
+from d2_tracking.upstream.clearml_weights import allow_weights_of
 from tests.support.trackers.clearml import IGNORE_SDK_WARNINGS
 
 pytestmark = IGNORE_SDK_WARNINGS

@@ -13,8 +13,8 @@ from mlflow.exceptions import RestException
 from mlflow.utils import databricks_utils
 
 from d2_tracking.backends.base import Gone, Refused, Unavailable
-from d2_tracking.backends.mlflow.errors import translated
-from d2_tracking.delivery import handles
+from d2_tracking.backends.mlflow.store import translated
+from d2_tracking.delivery import supervisor
 from d2_tracking.delivery.uploader import Assignment
 from d2_tracking.journal import process
 from d2_tracking.journal import records as r
@@ -272,8 +272,8 @@ def test_an_uploader_gets_the_credentials_that_only_a_databricks_notebook_has(mo
     """The notebook's `dbutils` cannot be installed, so MLflow's reading of it is replaced."""
     started = []
     monkeypatch.setattr(databricks_utils, "get_databricks_env_vars", lambda uri: {"DATABRICKS_TOKEN": "dapi"})
-    monkeypatch.setattr(handles, "spawn", lambda command, env, **options: started.append(env))
+    monkeypatch.setattr(supervisor, "spawn", lambda command, env, **options: started.append(env))
     monkeypatch.setenv("DATABRICKS_RUNTIME_VERSION", "15.4")
     for tracker in ("mlflow", "clearml"):
-        handles.UploaderProcess(Assignment(str(tmp_path), tracker, process.identify(os.getpid())))
+        supervisor.UploaderProcess(Assignment(str(tmp_path), tracker, process.identify(os.getpid())))
     assert [env.get("DATABRICKS_TOKEN") for env in (*started, os.environ)] == ["dapi", None, None]

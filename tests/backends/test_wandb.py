@@ -7,10 +7,10 @@ import re
 import pytest
 from PIL import Image as Picture
 
-from d2_tracking.journal import lines
 from d2_tracking.journal import records as r
-from d2_tracking.journal.fingerprint import fingerprint
+from d2_tracking.journal.checkpoints import fingerprint
 from d2_tracking.journal.folder import RunFolder
+from d2_tracking.journal.segment import encode_line
 from tests.support import checks, toy
 
 pytestmark = pytest.mark.slow
@@ -25,7 +25,7 @@ def journal(start, tracker, tmp_path, make_records):
     (path,) = (tmp_path / "out/tracking").glob("2*")
     (segment,) = RunFolder(path).segment_paths()
     first = segment.read_bytes().splitlines(keepends=True)[0]
-    segment.write_bytes(first + b"".join(map(lines.encode, make_records(path))))
+    segment.write_bytes(first + b"".join(map(encode_line, make_records(path))))
     return path
 
 

@@ -7,8 +7,8 @@ import pytest
 import requests
 
 from d2_tracking.backends.base import Busy, Gone, Target, Unavailable
+from d2_tracking.backends.wandb import history as server_module
 from d2_tracking.backends.wandb import names
-from d2_tracking.backends.wandb import server as server_module
 from d2_tracking.backends.wandb.backend import state_for
 from d2_tracking.backends.wandb.history import History
 from d2_tracking.backends.wandb.privacy import Privacy, PrivacyByAttempt, settings_from

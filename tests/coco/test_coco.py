@@ -12,7 +12,7 @@ from PIL import Image
 
 from d2_tracking.coco.file import CocoFile
 from d2_tracking.coco.registration import checked, register_everywhere
-from tests.reports import scenes
+from tests.features.reports import scenes
 from tests.support import tiny
 
 

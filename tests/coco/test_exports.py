@@ -11,7 +11,7 @@ from PIL import Image
 from d2_tracking import Run, TrackingEvaluator
 from d2_tracking.coco.registration import checked, register_everywhere
 from tests.coco.test_rle import MASK_HEAD, listed, packed, ring
-from tests.reports import scenes
+from tests.features.reports import scenes
 from tests.support import tiny
 
 NUT, BOLT = [4, 6, 12, 20], [50, 10, 30, 16]

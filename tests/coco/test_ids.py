@@ -1,6 +1,6 @@
 import pytest
 
-from d2_tracking.coco.classes import warn_of_namesakes
+from d2_tracking.coco.registration import warn_of_namesakes
 
 
 def test_entries_that_are_listed_twice_count_once(export, said):

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from d2_tracking import Run
 from d2_tracking.backends.base import Refused
 from d2_tracking.delivery.delivery import Delivery
-from d2_tracking.delivery.lane import Lane
 from d2_tracking.delivery.lease import Lease
-from d2_tracking.delivery.pending import count_pending
+from d2_tracking.delivery.upload_queue import UploadQueue, count_pending
 from d2_tracking.journal.appender import Appender
 from d2_tracking.journal.folder import RunFolder
 from d2_tracking.journal.progress import Progress, progress_path
@@ -126,7 +125,7 @@ def test_a_refused_point_is_set_aside_and_the_rest_of_its_batch_arrives(tmp_path
         arrived.extend(points)
 
     folder = journal(tmp_path)
-    lane = Lane("points", folder, cursor, deliver, lambda *why: refused.append(why), 1000)
+    lane = UploadQueue("points", folder, cursor, deliver, lambda *why: refused.append(why), 1000)
     assert lane.send() and lane.confirm() and not lane.send()
     assert refused == [("a bad name", 1)]
     assert len(arrived) == len(set(arrived)) == 15
@@ -135,7 +134,9 @@ def test_a_refused_point_is_set_aside_and_the_rest_of_its_batch_arrives(tmp_path
 
 def test_the_cursor_waits_for_the_receipt(tmp_path):
     confirmed, cursor = [], {}
-    lane = Lane("points", journal(tmp_path), cursor, lambda entries: lambda: bool(confirmed), None, 1000)
+    lane = UploadQueue(
+        "points", journal(tmp_path), cursor, lambda entries: lambda: bool(confirmed), None, 1000
+    )
     assert lane.send() and not lane.confirm() and not cursor
     confirmed.append(True)
     assert lane.confirm() and cursor

@@ -3,7 +3,7 @@ import signal
 import subprocess
 import threading
 
-from d2_tracking.delivery.spawning import spawn
+from d2_tracking.delivery.supervisor import spawn
 from tests.support.waiting import wait_for
 
 

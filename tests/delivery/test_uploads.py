@@ -11,14 +11,13 @@ from rich.console import Console
 from d2_tracking import backends
 from d2_tracking.backends.base import Backend, Busy, Unavailable
 from d2_tracking.delivery import sync, transfer
-from d2_tracking.delivery.handles import UploaderThread
-from d2_tracking.delivery.pending import count_pending
-from d2_tracking.delivery.supervisor import Supervisor
+from d2_tracking.delivery.supervisor import Supervisor, UploaderThread
+from d2_tracking.delivery.upload_queue import count_pending
 from d2_tracking.delivery.uploader import Assignment, ExitCode
 from d2_tracking.journal import process
 from d2_tracking.journal import records as r
 from d2_tracking.journal.appender import Appender
-from d2_tracking.journal.fingerprint import fingerprint
+from d2_tracking.journal.checkpoints import fingerprint
 from d2_tracking.journal.folder import RunFolder
 from d2_tracking.journal.progress import Progress, progress_path
 from tests.support.waiting import wait_for

@@ -1,6 +1,6 @@
 import pytest
 
-from d2_tracking.analysis.importing import command
+from d2_tracking.importing import command
 
 
 @pytest.fixture(autouse=True)

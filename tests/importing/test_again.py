@@ -10,8 +10,8 @@ from unittest.mock import Mock
 import pytest
 
 from d2_tracking import Run
-from d2_tracking.analysis.importing import metrics as metrics_module
-from d2_tracking.analysis.importing.importer import Importer, Request
+from d2_tracking.importing import metrics as metrics_module
+from d2_tracking.importing.importer import Importer, ImportRequest
 from d2_tracking.journal import segment
 from d2_tracking.journal.folder import find_runs
 from tests.importing.output import Output, live, losses
@@ -92,7 +92,7 @@ def test_a_job_that_was_only_slow_runs_again():
 def test_a_quarter_of_an_hour_of_silence_ends_only_a_job_that_should_have_written(then, status):
     out = Output(now=int(time.time()) - 1400)
     then(out.start())
-    importer = Importer(out.path, Request(), print)
+    importer = Importer(out.path, ImportRequest(), print)
     assert importer.update() == (status == "failed")
     importer.close()
 
@@ -146,7 +146,7 @@ def test_a_lost_metrics_file_adds_no_rounded_points():
 
 def test_a_follower_parses_nothing_twice_and_rests_while_the_files_do(monkeypatch):
     out = live().start().write(19, 39)
-    importer = Importer(out.path, Request(), print)
+    importer = Importer(out.path, ImportRequest(), print)
     importer.update()
     parsed = Mock(wraps=json.loads)
     monkeypatch.setattr(metrics_module, "json", Mock(loads=parsed))
@@ -186,7 +186,7 @@ def test_a_further_tracker_joins_with_its_own_project():
 
 def test_a_second_import_stands_back_while_one_is_at_work(capsys):
     out = live().start().write(19)
-    first = Importer(out.path, Request(), print)
+    first = Importer(out.path, ImportRequest(), print)
     first.update()
     out.write(39).imported(code=2)
     assert "Another process is importing" in capsys.readouterr().err
@@ -206,7 +206,7 @@ def test_following_files_that_grow_by_any_bytes_gives_what_one_import_gives(step
     whole.write(39).crash().start(20).write(39).finish()
     out = live()
     out.append("metrics.json", "")
-    importer = Importer(out.path, Request(), print)
+    importer = Importer(out.path, ImportRequest(), print)
     for name, data in pieces:
         for at in range(0, len(data), step):
             out.append(name, data[at : at + step])
@@ -221,7 +221,7 @@ def test_following_files_that_grow_by_any_bytes_gives_what_one_import_gives(step
 
 def test_a_follower_starts_over_when_the_files_are_replaced():
     out = live().start().write(19, 39)
-    importer = Importer(out.path, Request(), print)
+    importer = Importer(out.path, ImportRequest(), print)
     importer.update()
     for name in ("log.txt", "metrics.json"):
         (out.path / name).unlink()

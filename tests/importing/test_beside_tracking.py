@@ -14,9 +14,9 @@ from detectron2.layers import ShapeSpec
 from detectron2.utils.events import CommonMetricPrinter
 
 from d2_tracking import Run, track
-from d2_tracking.analysis.importing.configs import parse
+from d2_tracking.capture.facts import ConfigSnapshot
 from d2_tracking.cli import main
-from d2_tracking.recording.config import ConfigSnapshot
+from d2_tracking.importing.directory import parse_config
 from tests.importing.output import Output
 from tests.support import scripts
 from tests.support.in_process import new_process
@@ -129,7 +129,7 @@ def test_a_lazy_config_has_the_parameters_that_tracking_records(shapes):
     )
     LazyConfig.save(cfg, "config.yaml")
     cfg.optimizer.params.model = scripts.Net()
-    saved = ConfigSnapshot(parse(Path("config.yaml").read_text()))
+    saved = ConfigSnapshot(parse_config(Path("config.yaml").read_text()))
     assert saved.parameters == ConfigSnapshot(cfg).parameters
 
 
@@ -139,7 +139,7 @@ def test_a_saved_dataclass_gives_its_fields_and_any_other_object_its_class():
         layer: !!python/object:torch.nn.ReLU {training: true, _modules: {}}
         loop: &loop !!python/object:my.Node {next: *loop}
     """
-    assert parse(text) == {"shape": {"channels": 3}, "layer": "<ReLU>", "loop": "<Node>"}
+    assert parse_config(text) == {"shape": {"channels": 3}, "layer": "<ReLU>", "loop": "<Node>"}
 
 
 def test_a_lazy_config_that_was_overwritten_is_missing(capsys):

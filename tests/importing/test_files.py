@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 
 from d2_tracking import Run
-from d2_tracking.analysis.importing.configs import parse
 from d2_tracking.analysis.redacted_config import differences_in_testing
 from d2_tracking.cli import main
 from d2_tracking.delivery.lease import DirectoryLease
+from d2_tracking.importing.directory import parse_config
 from tests.importing.output import LONG_AGO, Output, live, losses
 from tests.support.jobs import ROOT
 
@@ -163,7 +163,7 @@ def test_secrets_stay_out_of_the_journal_and_escapes_off_the_terminal(capsys):
 
 def test_python_objects_in_a_config_are_named_and_never_built():
     text = "a: !!python/object/apply:os.mkdir [made]\nb: !!python/tuple [1, .inf]\n3: !!python/name:x.y ''"
-    assert parse(text) == {"a": "<mkdir>", "b": [1, "inf"], "3": "x.y"} and not os.path.exists("made")
+    assert parse_config(text) == {"a": "<mkdir>", "b": [1, "inf"], "3": "x.y"} and not os.path.exists("made")
 
 
 def test_a_target_is_the_same_however_its_module_is_spelled():

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from d2_tracking import Run, TensorBoardWriter, put_file, track
 from d2_tracking.delivery.status import survey
-from d2_tracking.journal import lines, records
+from d2_tracking.journal import records, segment
 from d2_tracking.journal.appender import Appender
 from d2_tracking.journal.folder import RunFolder, find_runs
 from d2_tracking.journal.records import End, Log, Scalars, Start
@@ -46,7 +46,7 @@ def test_a_format_1_journal_opens_whole(released):
     assert {record.kind for record in found} == {cls.kind for cls in kinds if cls is not records.Artifact}
     old_lines = [line for path in folder.segment_paths() for line in path.read_bytes().splitlines()]
     for record, line in zip(found, old_lines, strict=True):  # Later releases only add fields, at the end.
-        assert lines.encode(record).startswith(line.rpartition(b',"crc"')[0])
+        assert segment.encode_line(record).startswith(line.rpartition(b',"crc"')[0])
 
 
 def test_a_released_hang_report_is_a_finding(released):
@@ -84,7 +84,7 @@ def test_a_format_2_line_reads_back():
         b'"size":2,"sha256":"44136f"'
     )
     line += b',"crc":"%08x"}\n' % zlib.crc32(line)
-    assert lines.decode(line) == records.Artifact(
+    assert segment.decode_line(line) == records.Artifact(
         time=1.5, iteration=3, name="split", path="files/0a/split.json", size=2, sha256="44136f"
     )
 
@@ -109,10 +109,10 @@ def test_a_newer_format_is_refused_clearly(released, start):
 @given(st.dictionaries(st.text(), st.floats()), st.text())
 def test_every_line_is_strict_json_and_reads_back(values, text):
     for record in (Scalars(iteration=3, values=values), Log(iteration=0, text=text)):
-        line = lines.encode(record)
+        line = segment.encode_line(record)
         assert line.count(b"\n") == 1
         json.loads(line, parse_constant=pytest.fail)
-        assert repr(lines.decode(line)) == repr(record)
+        assert repr(segment.decode_line(line)) == repr(record)
 
 
 def ten_points(directory):

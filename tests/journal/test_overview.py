@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from d2_tracking import Run
-from d2_tracking.journal import lines
+from d2_tracking.journal import segment
 from d2_tracking.journal.overview import Overview
 from d2_tracking.journal.records import Log, Scalars
 from tests.support.written import Written
@@ -44,7 +44,10 @@ def test_an_update_reads_only_what_is_new_and_waits_for_a_torn_line(long):
     def bytes_read():
         return int(Path("/proc/thread-self/io").read_text().split()[1])
 
-    run, line = Overview(long.folder), lines.encode(Scalars(iteration=6000, values={"total_loss": 0.25}))
+    run, line = (
+        Overview(long.folder),
+        segment.encode_line(Scalars(iteration=6000, values={"total_loss": 0.25})),
+    )
     for part, latest in ((line[:30], 5999), (line[30:], 6000)):
         with long.path.open("ab") as file:
             file.write(part)

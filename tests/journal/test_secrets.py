@@ -20,13 +20,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from d2_tracking import Run, put_figure, put_file, put_table, put_text, track
-from d2_tracking.journal import lines
 from d2_tracking.journal import records as r
+from d2_tracking.journal import segment
 from d2_tracking.journal.appender import Appender
 from d2_tracking.journal.folder import RunFolder
 from d2_tracking.journal.redaction import Redactor, redactor
-from d2_tracking.plumbing.files import is_public, replace_file
-from tests.reports import scenes
+from d2_tracking.util import is_public, replace_file
+from tests.features.reports import scenes
 from tests.support import detector, scripts
 from tests.support.in_process import new_process
 
@@ -92,7 +92,7 @@ def every_record(text):
 @settings(max_examples=40)
 def test_no_kind_of_record_takes_a_secret_into_the_journal(secret, carrier, monkeypatch):
     start, *others = planted = every_record(plant(secret, carrier, monkeypatch))
-    assert {record.kind for record in planted} == set(lines._TYPES)
+    assert {record.kind for record in planted} == set(segment._TYPES)
     with tempfile.TemporaryDirectory() as journal:
         appender = Appender(RunFolder.new(Path(journal)), start)
         appender.append(*others)

@@ -6,10 +6,10 @@ import torch.distributed as dist
 from detectron2.engine import default_argument_parser
 
 from d2_tracking import launch
+from d2_tracking.capture import cluster
 from d2_tracking.launching import rendezvous
-from d2_tracking.launching.meeting import named_output
+from d2_tracking.launching.launch import named_output
 from d2_tracking.launching.rendezvous import Address, addresses_of
-from d2_tracking.ranks import cluster
 from d2_tracking.ranks.channel import SESSION
 from tests.support.ranks import srun
 

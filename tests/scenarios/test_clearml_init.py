@@ -17,7 +17,7 @@ from detectron2.config import get_cfg
 
 import d2_tracking
 from d2_tracking import Run
-from d2_tracking.backends.clearml.parameters import Parameters
+from d2_tracking.backends.clearml.description import Parameters
 from tests.support import toy
 from tests.support.checks import assert_delivered, assert_whole_run_arrived, only_run, warnings
 from tests.support.waiting import wait_for

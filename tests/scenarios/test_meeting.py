@@ -11,8 +11,8 @@ from detectron2.utils import comm
 
 import d2_tracking
 from d2_tracking import Run
+from d2_tracking.capture import cluster
 from d2_tracking.launching.rendezvous import Address, addresses_of
-from d2_tracking.ranks import cluster
 from tests.support import launched, scripts
 from tests.support.ranks import CountingTrainer, assert_quiet, free_port, srun
 from tests.support.waiting import wait_for

@@ -6,7 +6,7 @@ import pytest
 
 from d2_tracking import Run
 from d2_tracking.journal.records import Table
-from tests.reports import scenes, streets
+from tests.features.reports import scenes, streets
 from tests.support import scripts, tiny
 from tests.support.checks import assert_delivered, only_run
 from tests.support.jobs import ROOT, stock_metrics
@@ -69,7 +69,7 @@ from pathlib import Path
 import numpy as np
 from detectron2.evaluation import COCOEvaluator, SemSegEvaluator
 from d2_tracking import track
-from tests.reports import scenes, streets
+from tests.features.reports import scenes, streets
 
 vars(np).update(int=int, float=float)  # The 0.6 release's semantic evaluator uses them.
 scenes.register(Path("scenes"))

@@ -7,8 +7,8 @@ from detectron2.utils.events import EventStorage
 from d2_tracking import Run, track
 from d2_tracking.journal.folder import find_runs
 from d2_tracking.journal.progress import Progress
-from tests.reports import scenes, streets
-from tests.reports.test_segmentation import both, make_evaluators_work
+from tests.features.reports import scenes, streets
+from tests.features.reports.test_segmentation import both, make_evaluators_work
 from tests.support.checks import assert_points, find, only_run
 
 

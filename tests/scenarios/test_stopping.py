@@ -16,7 +16,7 @@ from detectron2.utils import comm
 
 import d2_tracking
 from d2_tracking import EarlyStoppingHook, Run
-from d2_tracking.stopping import decisions
+from d2_tracking.features.stopping import ending
 from tests.scenarios.test_tools import run_tool, wrap
 from tests.support import checks, ranks, scored, scripts
 from tests.support.scored import PEAKING
@@ -97,13 +97,13 @@ def test_a_rank_that_asks_late_raises_too_and_is_not_blamed(
     start, tmp_path, options, is_tracked, caught, reason
 ):
     def train(gate):
-        share = decisions.DecisionChannel.share
+        share = ending.DecisionChannel.share
 
         def main_first(*arguments):
             Path("told").touch() if comm.is_main_process() else wait_for(Path("told").exists)
             return share(*arguments)
 
-        decisions.DecisionChannel.share = main_first
+        ending.DecisionChannel.share = main_first
         with pytest.raises(caught), d2_tracking.track() if is_tracked else nullcontext():
             scored.on_ranks(PEAKING, EarlyStoppingHook(2, **options), output_dir="first").fit()
         (trainer := scored.on_ranks(PEAKING, EarlyStoppingHook(2))).fit()
@@ -116,7 +116,7 @@ def test_a_rank_that_asks_late_raises_too_and_is_not_blamed(
 
 def test_a_hook_on_the_main_process_alone_cannot_hang_the_job(start):
     def train(gate):
-        decisions._WAIT_SECONDS = decisions._SECOND_WAIT_SECONDS = 0.1
+        ending._WAIT_SECONDS = ending._SECOND_WAIT_SECONDS = 0.1
         trainer = scored.on_ranks(PEAKING, EarlyStoppingHook(2) if comm.is_main_process() else None)
         trainer.fit()
         report(trainer)

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 from detectron2.data import DatasetCatalog, MetadataCatalog
 
-from d2_tracking.recording import origin, segment_writer
-from d2_tracking.recording.job import job
-from tests.reports import scenes
+from d2_tracking.capture import origin
+from d2_tracking.core import segment_writer
+from d2_tracking.core.job import job
+from tests.features.reports import scenes
 
 
 class _NoUploader:

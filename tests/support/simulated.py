@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from d2_tracking.analysis.comparing import bootstrap
+from d2_tracking.analysis import bootstrap
 from d2_tracking.analysis.matches import Matches
 
 

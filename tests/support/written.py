@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from d2_tracking.cli import main
-from d2_tracking.journal import lines, process
+from d2_tracking.journal import process, segment
 from d2_tracking.journal.folder import RunFolder
 from d2_tracking.journal.records import Config, End, Scalars, Start
 
@@ -31,7 +31,7 @@ class Written:
 
     def add(self, *records):
         with self.path.open("ab") as file:
-            file.writelines(map(lines.encode, records))
+            file.writelines(map(segment.encode_line, records))
         return self
 
     def put(self, name, points):

@@ -11,7 +11,7 @@ from detectron2.evaluation import COCOEvaluator, DatasetEvaluator, inference_on_
 
 from d2_tracking import Run, track
 from d2_tracking.journal import records
-from tests.reports import scenes
+from tests.features.reports import scenes
 from tests.support import toy
 from tests.support.scripts import runs
 

@@ -1,13 +1,19 @@
-"""Requests that are sent once, have a time limit, and fail with the cause and the cure."""
+"""Requests that are sent once, have a time limit, and fail with the cause and the cure.
+
+`require` checks that the installed SDK has the names that we use and that it does not promise to keep.
+"""
 
 import json
 import logging
+import pkgutil
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from ..base import Refused, Unavailable
-from . import sdk
+
+_TESTED = "2.1.12"
 
 Json = dict[str, Any]
 
@@ -26,6 +32,29 @@ _PRIVATE_NAMES = (
     "clearml.backend_api.session.session:LoginError",
     "clearml.config:__path__",
 )
+
+
+class MissingName(Unavailable):
+    """The SDK has dropped or moved a private name."""
+
+    def __init__(self, name: str) -> None:
+        version = getattr(sys.modules.get("clearml"), "__version__", "of an unknown version")
+        super().__init__(
+            f"clearml {version} has no {name.replace(':', '.')}, a private name that d2_tracking uses. "
+            f"Upgrade d2_tracking, or run `pip install 'clearml<={_TESTED}'`"
+        )
+
+
+def require(*names: str) -> None:
+    """Import names that are written as `module:attribute.attribute`, and raise `MissingName` for a gap."""
+    for name in names:
+        try:
+            pkgutil.resolve_name(name)
+        except (AttributeError, ImportError) as error:
+            # An SDK that is absent, or that lacks a dependency, is another matter.
+            if isinstance(error, ImportError) and not (error.name or "").startswith("clearml."):
+                raise
+            raise MissingName(name) from None
 
 
 class Rejected(Refused):
@@ -57,7 +86,7 @@ class Api:
         if self._logged_in:
             return
         # Importing clearml patches argparse and takes a while, so it waits until it is needed.
-        sdk.require(*_PRIVATE_NAMES)
+        require(*_PRIVATE_NAMES)
         from clearml import config
         from clearml.backend_api import Session, load_config
         from clearml.backend_api.session.defs import ENV_OFFLINE_MODE, MissingConfigError

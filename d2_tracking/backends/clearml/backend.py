@@ -19,15 +19,14 @@ from ...journal.records import (
     Status,
     Text,
 )
-from ...journal.series import as_series, finite
+from ...journal.rules import as_series, finite
 from ..base import Backend, Target
-from . import agent, description, script
+from . import description, script
 from .api import Api
-from .charts import Charts
-from .events import to_events
+from .events import Charts, to_events
 from .files import Files
-from .status import TaskStatus
-from .task import Task
+from .status import TaskStatus, warn_of_wiped_output
+from .task import TaskClient
 
 _REMEMBERED = (
     *("training_segment", "max_iteration", "progress", "highest_iteration"),
@@ -41,7 +40,7 @@ class ClearMLBackend(Backend):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._folder = RunFolder(target.directory)
-        self._task = Task(Api(), target)
+        self._task = TaskClient(Api(), target)
         self._status = TaskStatus(self._task)
         self._files = Files(self._task)
         self._charts = Charts(self._task)
@@ -139,7 +138,7 @@ class ClearMLBackend(Backend):
         self._status.set_environment(record.environment)
         start = starts.get(segment, Start())
         if task.settings.has_agent:
-            agent.warn_of_wiped_output(task, record, start.output_dir)
+            warn_of_wiped_output(task, record, start.output_dir)
         if not (self.target.adopted or task.settings.is_clone):
             script.set_execution(task, record, start)
             # An uploader has the environment of the job that started it, and `sync` has not.

@@ -1,18 +1,88 @@
-"""Records as ClearML's events: scalars, plots and console lines."""
+"""Records as ClearML's events: scalars, console lines, and Plotly figures, which ClearML draws interactively.
 
+The server returns at most 4,000 series, shared equally among a task's charts, so `Charts` keeps within that.
+"""
+
+import html
 import json
+import math
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Any
 
-from ...journal.records import End, Log, Record, Scalars, Summary, Text
+from ...journal.records import (
+    Cell,
+    Confusion,
+    Curve,
+    End,
+    Histogram,
+    Log,
+    PrecisionRecall,
+    Record,
+    Scalars,
+    Summary,
+    Table,
+    Text,
+)
 from .. import display
-from . import names, plots
+from . import names
 from .api import Json
-from .charts import Charts
+from .task import TaskClient
+
+_RETURNED = 4000
+_LARGEST = 100  # COCO's 80 classes stay in one chart.
+_PART = 30  # With this, the boxes and masks of LVIS's 1,203 classes leave room for 50 other charts.
 
 _SCALAR = "training_stats_scalar"
 _SINGLE_VALUE = -(2**31)  # The iteration that makes a scalar one of the UI's single values.
 _FLOAT32_MAX = 3.4028234e38
+
+Plot = Histogram | Table | PrecisionRecall | Confusion
+
+
+class Charts:
+    """Gives each series its chart, and splits a chart that has too many."""
+
+    def __init__(self, task: TaskClient) -> None:
+        self._task = task
+        self._sizes: dict[str, int] = {}
+
+    def places(self, series: Iterable[str]) -> dict[str, tuple[str, str]]:
+        """Return a title and a series for each name of one record. A large chart is split by the alphabet."""
+        places = {name: names.scalar_place(name) for name in series}
+        for title, members in _by_title(places).items():
+            if starts := self._starts_of_parts(title, members):
+                for name in members:
+                    part = bisect_right(starts, name) + 1
+                    places[name] = f"{title} ({part:03d} of {len(starts) + 1})", name
+        for title, members in _by_title(places).items():
+            self._sizes[title] = max(self._sizes.get(title, 0), len(members))
+        if places and max(self._sizes.values()) > _RETURNED // len(self._sizes):
+            self._task.notify(
+                f"this task has so many charts that the server leaves series out of the larger ones (it "
+                f"shares {_RETURNED} among them). Run.metrics() has them all"
+            )
+        return places
+
+    def _starts_of_parts(self, title: str, members: list[str]) -> list[str]:
+        """Return the first name of each part but the first. They are remembered, so no series ever moves."""
+        memory = self._task.target.memory
+        known: dict[str, list[str]] = memory["split_charts"] or {}
+        if title not in known and len(members) > _LARGEST:
+            memory["split_charts"] = known = known | {title: sorted(members)[_PART::_PART]}
+            self._task.notify(
+                f"the {len(members)} series of {title!r} are in {len(known[title]) + 1} charts, in "
+                "alphabetical order, since the server returns only part of a large chart"
+            )
+        return known.get(title, [])
+
+
+def _by_title(places: dict[str, tuple[str, str]]) -> dict[str, list[str]]:
+    charts: dict[str, list[str]] = {}
+    for name, (title, _) in places.items():
+        charts.setdefault(title, []).append(name)
+    return charts
 
 
 def to_events(records: Iterable[Record], charts: Charts) -> tuple[list[Json], Counter[str]]:
@@ -42,8 +112,8 @@ def _events(record: Record, charts: Charts) -> Iterator[tuple[str, Json]]:
     elif isinstance(record, Summary):
         for name, value in display.summary(record).items():
             yield name, placed(_SCALAR, ("Summary", name), _SINGLE_VALUE) | {"value": value}
-    elif isinstance(record, plots.Plot):
-        figure = json.dumps(plots.figure(record), separators=(",", ":"), allow_nan=False)
+    elif isinstance(record, Plot):
+        figure = json.dumps(_plotly_figure(record), separators=(",", ":"), allow_nan=False)
         yield "", placed("plot", names.plot_place(record.name), record.iteration) | {"plot_str": figure}
     elif isinstance(record, Log):
         yield "", _console(record.text)
@@ -60,3 +130,98 @@ def placed(type: str, place: tuple[str, str], iteration: int) -> Json:
 def _console(text: str) -> Json:
     # Encoded as it will be stored, so that a line that is sent again can be recognised.
     return {"type": "log", "level": "info", "msg": text.removesuffix("\n").encode(errors="replace").decode()}
+
+
+def _plotly_figure(record: Plot) -> Json:
+    layout: Json
+    match record:
+        case Histogram():
+            data, layout = [_bars(record)], {"xaxis": {"title": "value"}, "yaxis": {"title": "count"}}
+        case Table():
+            data, layout = [_table(display.table(record))], {}
+        case PrecisionRecall():
+            data = [_curve(curve) for curve in record.curves]
+            layout = {
+                "xaxis": {"title": "recall", "range": [0, 1.02]},
+                "yaxis": {"title": "precision", "range": [0, 1.02]},
+            }
+        case Confusion():
+            data = [_heatmap(record)]
+            axis = {"type": "category", "automargin": True}  # Or classes called "1" and "20" would be spaced.
+            # On the axis, since the UI adds the name once more to a title that differs from it.
+            from_score = "" if record.threshold is None else f", at score ≥ {record.threshold:.3g}"
+            layout = {
+                "xaxis": {"title": f"predicted{from_score}", **axis},
+                "yaxis": {"title": "true", "autorange": "reversed", **axis},
+            }
+    return {"data": data, "layout": {"title": _text(record.name), **layout}}
+
+
+def _text(text: str) -> str:
+    """Plotly reads tags and entities in every label, and TeX between dollar signs."""
+    return html.escape(text, quote=False).replace("$", "&#36;")
+
+
+def _number(value: float) -> float | None:
+    return float(f"{value:.6g}") if math.isfinite(value) else None
+
+
+def _bars(record: Histogram) -> Json:
+    # The outer buckets may reach far beyond the data.
+    right = [max(record.minimum, min(edge, record.maximum)) for edge in record.edges]
+    bars = [bar for bar in zip([record.minimum, *right], right, record.counts, strict=False) if bar[2]]
+    return {
+        "type": "bar",
+        "x": [(low + high) / 2 if math.isfinite(low + high) else None for low, high, _ in bars],
+        "width": [_number(high - low) or None for low, high, _ in bars],
+        "y": [count if math.isfinite(count) else None for _, _, count in bars],
+    }
+
+
+def _table(record: Table) -> Json:
+    columns = [[_cell(cell) for cell in column] for column in zip(*record.rows, strict=False)]
+    return {
+        "type": "table",
+        "header": {"values": [_text(name) for name in record.columns], "align": "left"},
+        "cells": {"values": columns or [[] for _ in record.columns], "align": "left"},
+    }
+
+
+def _cell(cell: Cell) -> Any:
+    if isinstance(cell, str):
+        return _text(cell)
+    return "" if cell is None or not math.isfinite(cell) else cell
+
+
+def _curve(curve: Curve) -> Json:
+    points = [p for p in zip(curve["thresholds"], curve["tp"], curve["fp"], strict=True) if p[1] + p[2]]
+    points = points[::-1] if curve["positives"] else []
+    return {
+        "type": "scatter",
+        "mode": "lines" if len({point[1:] for point in points}) > 1 else "markers",
+        "name": _text(curve["label"]),
+        "x": [_number(tp / curve["positives"]) for _, tp, _ in points],
+        "y": [_number(tp / (tp + fp)) for _, tp, fp in points],
+        "text": [f"score ≥ {threshold:.3g}" for threshold, _, _ in points],
+    }
+
+
+def _heatmap(record: Confusion) -> Json:
+    seen: Counter[str] = Counter()
+    labels = []
+    for label in record.labels:  # Equal labels would share a row.
+        seen[label] += 1
+        labels.append(_text(label if seen[label] == 1 else f"{label} ({seen[label]})"))
+    return {
+        "type": "heatmap",
+        "x": labels,
+        "y": labels,
+        "z": display.row_shares(record),
+        "zmin": 0,
+        "zmax": 1,
+        "text": record.counts,
+        "texttemplate": "%{text}",
+        "colorbar": {"title": "share of row", "tickformat": ".0%"},
+        "colorscale": [[0, "#f7fbff"], [1, "#08519c"]],
+        "hovertemplate": "true: %{y}<br>predicted: %{x}<br>%{text} (%{z:.1%} of the row)<extra></extra>",
+    }

@@ -11,7 +11,7 @@ from ..base import DEFAULT_PROJECT
 from . import events, names
 from .api import Json
 from .storage import Storage
-from .task import Task
+from .task import TaskClient
 
 _MODEL_TAG = "d2_tracking"  # Tells our models from those that the user's own `Task` has registered.
 _ITERATION = "d2_tracking iteration"  # Likewise for artifacts, in their metadata.
@@ -20,7 +20,7 @@ _ITERATION = "d2_tracking iteration"  # Likewise for artifacts, in their metadat
 class Files:
     """Uploads a task's images, models and artifacts, and registers them with it."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: TaskClient) -> None:
         self._task = task
         self._storage = Storage(task.api)
 

@@ -1,18 +1,28 @@
 """What the user has configured for ClearML's SDK.
 
 clearml.conf is read where the run is delivered. Variables, and calls such as `Task.add_requirements`,
-belong to the job, so the training process records them: see `recording/clearml_settings.py`. It also
-records what its own clearml.conf keeps private: see `privacy.py`.
+belong to the job, so the training process records them: see `core/adoption.py`.
+
+That process also records what its own clearml.conf keeps off the server, for a `sync` that has another. It
+does not import the SDK, which has the parser. So `privacy_choices` searches the file's text, and where that
+is unclear it takes a setting for switched off.
 """
 
 import os
+import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from ..base import Target
-from . import privacy
 from .api import Api
+
+DIFF = "development.store_uncommitted_code_diff"
+CONSOLE = "development.worker.log_stdout"
+
+_TEXT_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|(?:#|(?<!\S)//).*')
+_INCLUDE = re.compile(r'\binclude\s+(?:\w+\s*\(\s*)*"([^"]+)"', re.IGNORECASE)
 
 
 class Settings:
@@ -44,7 +54,7 @@ class Settings:
     @property
     def sends_console(self) -> bool:
         """Whether the log is ours to send. Beside an agent or the SDK's capture it would show twice."""
-        return not self.is_console_captured and self.allows(privacy.CONSOLE)
+        return not self.is_console_captured and self.allows(CONSOLE)
 
     @property
     def is_console_captured(self) -> bool:
@@ -73,7 +83,51 @@ class Settings:
 
     def withheld(self) -> Iterator[str]:
         """Yield a sentence for each thing that this process's clearml.conf allows and the job's does not."""
-        for key, what in ((privacy.DIFF, "the diff"), (privacy.CONSOLE, "the training log")):
-            is_ours = key == privacy.CONSOLE or not (self._target.adopted or self.is_clone)
+        for key, what in ((DIFF, "the diff"), (CONSOLE, "the training log")):
+            is_ours = key == CONSOLE or not (self._target.adopted or self.is_clone)
             if is_ours and self.get(key, True) and not self.allows(key):
                 yield f"{what} is not sent: the job's clearml.conf has switched off sdk.{key}"
+
+
+def privacy_choices() -> dict[str, str]:
+    """Return "on" or "off" by key under `sdk`, for `TrackerSettings.extra`. An unknown one is left out."""
+    text, is_whole = _read(_files())
+    found = {}
+    for key in (DIFF, CONSOLE):
+        values = re.findall(rf'\b{key.rpartition(".")[2]}"?\s*[:=]\s*([^\s,}}]*)', text)
+        if any(value.lower() != "true" for value in values):
+            found[key] = "off"
+        elif is_whole:
+            found[key] = "on"
+    return found
+
+
+def _files() -> list[str]:
+    """Return those that the SDK would read."""
+    file, folder = (
+        os.environ.get(f"CLEARML_CONFIG_{name}") or os.environ.get(f"TRAINS_CONFIG_{name}")
+        for name in ("FILE", "PATH")
+    )
+    files = [os.path.expanduser(each) for each in ([file] if file else ["~/trains.conf", "~/clearml.conf"])]
+    return files + (
+        [str(each) for each in Path(os.path.expanduser(folder)).glob("*/*.conf")] if folder else []
+    )
+
+
+def _read(files: list[str]) -> tuple[str, bool]:
+    """Return their text and that of the files they include, without comments, and whether that is all."""
+    texts: dict[str, str] = {}
+    is_whole = True
+    while files:
+        file = files.pop()
+        try:
+            if (real := os.path.realpath(file)) in texts or not os.path.isfile(file):
+                continue
+            texts[real] = _TEXT_OR_COMMENT.sub(r"\1", Path(file).read_text("utf-8", "replace"))
+        except (OSError, ValueError):
+            is_whole = False
+            continue
+        for name in _INCLUDE.findall(texts[real]):
+            files.append(os.path.join(os.path.dirname(file), name.removeprefix("file://")))
+            is_whole &= not name.startswith(("http://", "https://"))
+    return "\n".join(texts.values()), is_whole

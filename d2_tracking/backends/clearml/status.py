@@ -1,22 +1,32 @@
-"""A task's status and runtime properties, and what it means when someone else has changed the status."""
+"""A task's status and runtime properties, and what it means when someone else has changed the status.
+
+`clearml-agent daemon` kills an aborted job, and wipes the folder that the job ran in.
+"""
 
 import time
+from pathlib import Path
 
-from ...journal.records import Status
+from ...journal.records import Origin, Status
 from .. import display
-from .agent import PATIENCE, wait_until_it_knows_of_the_abort
 from .api import Json
-from .task import Task
+from .task import TaskClient
 
 _ENDPOINTS = {"running": "started", "completed": "completed", "failed": "failed", "stopped": "stopped"}
 _OURS = "Reported by d2_tracking"  # The status message that tells our own stop from an Abort.
 _USUAL_POLL_SECONDS = 2
 
+# With these runtime properties the daemon gives an aborted job their sum, in seconds, to exit by itself.
+TIMEOUT_PROPERTY = "_abort_callback_timeout"
+PATIENCE = {TIMEOUT_PROPERTY: 300, "_abort_poll_freq": 5}
+
+_KNOWS = "Task abort callback timeout set"  # The daemon's console line once it has seen an Abort.
+_NOTICE_SECONDS = 12  # It looks every 5 s. `clearml-agent execute` never does.
+
 
 class TaskStatus:
     """Sets a task's status, keeps the task alive, and notices when a user aborts it."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: TaskClient) -> None:
         self._task, self._settings = task, task.settings
         self._pinged = self._polled = -float("inf")
         self._began, self._has_waited = time.time(), False
@@ -90,7 +100,7 @@ class TaskStatus:
             # A local optimizer or pipeline looks for the SDK's own words.
             self._change(state, "stopped", "USER ABORTED", state.get("status_message", ""))
         elif state["status"] == "in_progress" and not self._has_waited:
-            wait_until_it_knows_of_the_abort(self._task, self._began)
+            _wait_until_agent_knows_of_abort(self._task, self._began)
             self._has_waited = True
 
     def _change(self, state: Json, status: Status, reason: str = "", message: str = _OURS) -> None:
@@ -118,3 +128,29 @@ def _is_non_responsive(state: Json) -> bool:
 
 def _is_marked_failed(state: Json) -> bool:
     return bool(state["status"] == "failed" and state.get("status_message") != _OURS)
+
+
+def _wait_until_agent_knows_of_abort(task: TaskClient, since: float) -> None:
+    """Hold back the end of the job. If that exits before the daemon's next look, the task ends as failed."""
+    deadline = time.monotonic() + _NOTICE_SECONDS
+    while time.monotonic() < deadline:
+        lines = task.call("events.get_task_log", batch_size=100)["events"]
+        if any(_KNOWS in line.get("msg", "") and line["timestamp"] >= since * 1000 for line in lines):
+            break
+        task.target.answered()
+        time.sleep(0.5)
+
+
+def is_wiped_by_agent(directory: str, cwd: str) -> bool:
+    """Return whether an agent that runs a job in `cwd` deletes this directory before its next task."""
+    # It checks a repository out below the first of these names, and saves a lone script in the second.
+    is_beside_script = Path(cwd).name == "code" and Path(directory).is_relative_to(cwd)
+    return "task_repository" in Path(directory).parts or is_beside_script
+
+
+def warn_of_wiped_output(task: TaskClient, origin: Origin, output_dir: str) -> None:
+    if is_wiped_by_agent(output_dir, origin.cwd):
+        task.notify(
+            f"the agent deletes {output_dir} before its next task. The run is kept elsewhere. To keep the "
+            "checkpoints that are not uploaded, give the output directory as an absolute path"
+        )

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...plumbing.files import replace_file, replacing
+from ...util import replace_file, replacing
 from ..base import Refused, Unavailable
-from . import sdk
+from . import api
 from .api import TIMEOUT, Api, root_cause
 
 _CURE = "Check the file server, and files_server in clearml.conf or CLEARML_FILES_HOST"
@@ -91,14 +91,14 @@ class Storage:
             raise Unavailable(f"the download failed ({root_cause(error)}). {_CURE}") from error
 
     def _http(self) -> Any:
-        sdk.require("clearml.backend_api.utils:get_http_session_with_retry")
+        api.require("clearml.backend_api.utils:get_http_session_with_retry")
         from clearml.backend_api.utils import get_http_session_with_retry
 
         return get_http_session_with_retry(config=self._api.session.config)
 
     def _post(self, file: Path, destination: str, key: str) -> None:
         """`StorageManager` would log in again with 240 retries, and repeat the upload 15 times."""
-        sdk.require("clearml.utilities.requests_toolbelt:MultipartEncoder")
+        api.require("clearml.utilities.requests_toolbelt:MultipartEncoder")
         from clearml.utilities.requests_toolbelt import MultipartEncoder
 
         server = self.server_of(destination)

@@ -19,7 +19,7 @@ _ABOUT_THE_TASK = {10, 101, 110, 121, 131}
 _CONSOLE_PAGE = 5000
 
 
-class Task:
+class TaskClient:
     """Makes the requests about one task. It is not the SDK's class of that name."""
 
     def __init__(self, api: Api, target: Target) -> None:

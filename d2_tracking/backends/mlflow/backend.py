@@ -9,11 +9,12 @@ from ...journal.folder import RunFolder
 from ...journal.records import Artifact, Checkpoint, Config, Entry, Image, Origin, Status
 from .. import display
 from ..base import Backend, Refused, Target
-from . import batches, location, names, preferences, runs
-from .artifacts import Artifacts
-from .documents import documents, image_path
-from .errors import translated
+from . import batches, runs, store
+from .artifacts import Artifacts, documents, image_path
+from .batches import legal_value
 from .outbox import Document, Outbox
+from .runs import request_seconds, restore_workspace, wants_machine_statistics
+from .store import translated
 
 _STATUSES = {"running": "RUNNING", "completed": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}
 _REASON_TAG = "d2_tracking.reason"
@@ -28,20 +29,20 @@ class MLflowBackend(Backend):
         super().__init__(target)
         self._folder = RunFolder(target.directory)
         self._outbox: Outbox | None = None
-        self._outgoing = location.own_folder(target) / "outgoing"  # `Delivery` clears it at its start.
-        self.request_seconds = preferences.request_seconds()
-        preferences.restore_workspace(target)
+        self._outgoing = store.own_folder(target) / "outgoing"  # `Delivery` clears it at its start.
+        self.request_seconds = request_seconds()
+        restore_workspace(target)
 
     def open(self) -> None:
         self._uri, self._client = runs.connect(self.target)
         self._id = str(self.target.id)
         self._artifacts = Artifacts(self._client, self._uri, self._id, self._outgoing)
-        self._scratch = location.own_folder(self.target) / self._id
+        self._scratch = store.own_folder(self.target) / self._id
         self._outbox = self._outbox or Outbox(self._scratch, self._deliver, self.target.refuse)
 
     def send(self, entries: Sequence[Entry]) -> None:
         assert self._outbox
-        with_machine = preferences.wants_machine_statistics(self.target)
+        with_machine = wants_machine_statistics(self.target)
         with translated(self._uri, refusable=True):
             for metrics in batches.split(batches.metrics(entries, with_machine), 1000):
                 self._client.log_batch(self._id, metrics=metrics, synchronous=True)
@@ -65,7 +66,7 @@ class MLflowBackend(Backend):
     def set_status(self, status: Status, reason: str) -> None:
         assert self._outbox
         reason = f"{display.reason_line(reason)}\n\n{display.reason_details(reason)}".strip()
-        reason = names.value(reason, batches.LONGEST_TAG)
+        reason = legal_value(reason, batches.LONGEST_TAG)
         with translated(self._uri):
             run = self._client.get_run(self._id)
             if run.data.tags.get(_REASON_TAG, "") != reason:

@@ -1,21 +1,70 @@
-"""Records as metrics, parameters and tags, in requests that a server accepts."""
+"""Records as metrics, parameters and tags, under names and in requests that a server accepts.
 
+Names depend on their input alone, so every uploader arrives at the same ones.
+"""
+
+import hashlib
 import math
+import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
 
 from ...journal.records import Config, Entry, Origin, Scalars, Summary
 from .. import display
-from . import names
+from ..display import shortened
+
+_LONGEST_KEY = 250
+_LONGEST_FILE_BYTES = 150  # Leaves room for an image's step and time within a file system's 255.
+_CUT = " ... "
 
 LONGEST_TAG = 8000
 _LONGEST_PARAMETER = 6000
 _MOST_BYTES = 900_000  # A request may have 1 MB, but the SDK splits by count only.
 _ATTEMPT = " - attempt "
 ENVIRONMENT = "run_environment."  # Begins the tags that say where the latest attempt ran.
+
+
+@lru_cache(maxsize=1 << 15)
+def legal_key(name: str) -> str:
+    """For a metric, a parameter or a tag. A legal name stays as it is."""
+    # MLflow wants a normalised relative path, since its file store makes one of each key.
+    is_path = not name.startswith("..") and not {"", ".", ".."} & set(name.split("/"))
+    if is_path and len(name) <= _LONGEST_KEY and re.fullmatch(r"[\w/.: -]+", name):
+        return name
+    return _rewritten(name, r"[^\w/.: -]", _LONGEST_KEY)
+
+
+def legal_path(name: str) -> str:
+    """For an artifact. The SDK puts paths into URLs unquoted, and the UI splits images' at + and %."""
+    is_path = all(part and part == part.strip(". ") for part in name.split("/"))
+    if is_path and re.fullmatch(r"[\w/. -]+", name) and len(name.encode()) <= _LONGEST_FILE_BYTES:
+        return name
+    return _rewritten(name, r"[^\w/. -]", _LONGEST_FILE_BYTES)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:8]
+
+
+def legal_value(text: str, longest: int) -> str:
+    """Protobuf refuses lone surrogates and PostgreSQL NULs. A cut spares the end: tracebacks need it."""
+    return shortened(text.replace("\0", "").encode(errors="replace").decode(), longest)
+
+
+def _rewritten(name: str, illegal: str, most_bytes: int) -> str:
+    """What is readable of the name, then a digest that keeps it apart from its look-alikes."""
+    text = name.replace("@", "_at_")
+    text = re.sub(rf"(?:{illegal}| )+", lambda run: " " if " " in run[0] else "_", text)
+    text = "/".join(filter(None, (part.strip("._ ") for part in text.split("/"))))
+    encoded, suffix = text.encode(), f"-{digest(name)}"
+    half = (most_bytes - len(suffix) - len(_CUT)) // 2
+    if len(encoded) + len(suffix) > most_bytes:
+        text = encoded[:half].decode(errors="ignore") + _CUT + encoded[-half:].decode(errors="ignore")
+    return (text or "unnamed") + suffix
 
 
 def metrics(entries: Sequence[Entry], with_machine: bool) -> list[Metric]:
@@ -32,7 +81,7 @@ def metrics(entries: Sequence[Entry], with_machine: bool) -> list[Metric]:
                 if name.startswith("machine/") and not with_machine:
                     continue
                 # Infinity would be stored as the largest double, and flatten the rest of its chart.
-                found.append(Metric(names.key(name), value if math.isfinite(value) else math.nan, time, step))
+                found.append(Metric(legal_key(name), value if math.isfinite(value) else math.nan, time, step))
     return found
 
 
@@ -40,10 +89,10 @@ def parameters(config: Config, segment: int, existing: Mapping[str, str]) -> lis
     """Parameters are write-once, so a changed value gets a key of its own, which sorts beside the first."""
     found = []
     for name, value in config.parameters.items():
-        text = names.value(str(value), _LONGEST_PARAMETER)
-        key = names.key(name)
+        text = legal_value(str(value), _LONGEST_PARAMETER)
+        key = legal_key(name)
         if key in existing:
-            history = [key, *(names.key(f"{name}{_ATTEMPT}{number}") for number in range(1, segment + 1))]
+            history = [key, *(legal_key(f"{name}{_ATTEMPT}{number}") for number in range(1, segment + 1))]
             key = history[-1]
             if key in existing or text == next(existing[k] for k in reversed(history) if k in existing):
                 continue
@@ -61,11 +110,11 @@ def source_tags(origin: Origin, existing: Mapping[str, str]) -> list[RunTag]:
         "mlflow.source.git.commit": origin.commit,
         "d2_tracking.command": command_line(origin),
     }
-    return [RunTag(k, names.value(v, LONGEST_TAG)) for k, v in tags.items() if v and k not in existing]
+    return [RunTag(k, legal_value(v, LONGEST_TAG)) for k, v in tags.items() if v and k not in existing]
 
 
 def environment_tags(origin: Origin) -> dict[str, str]:
-    return {names.key(ENVIRONMENT + k): names.value(v, LONGEST_TAG) for k, v in origin.environment.items()}
+    return {legal_key(ENVIRONMENT + k): legal_value(v, LONGEST_TAG) for k, v in origin.environment.items()}
 
 
 def command_line(origin: Origin) -> str:

@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from ...journal.records import Confusion, Histogram, PrecisionRecall, Table, Text
-from ...plumbing.files import replace_file
+from ...util import replace_file
 from ..base import Refused
 
 Document = Confusion | Histogram | PrecisionRecall | Table | Text

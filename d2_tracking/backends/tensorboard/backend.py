@@ -12,9 +12,10 @@ from tensorboard.compat.proto.event_pb2 import Event
 
 from ...journal import records as r
 from ..base import Backend, Refused, Target
-from ..shared_names import SharedNames
-from . import hparams, summaries
+from ..display import SharedNames
+from . import summaries
 from .event_file import EventFile, series_of
+from .summaries import HPARAMS_SERIES, updated_hparams
 
 _LOG = "run/log"
 _LONGEST_LOG_ENTRY = 1 << 17
@@ -50,9 +51,9 @@ class TensorBoardBackend(Backend):
                     self._log(entry, record)
                 elif isinstance(record, r.Config | r.Origin):
                     self._set_parameters(record)
-                elif isinstance(record, r.Event):
+                elif isinstance(record, r.IterationRecord):
                     self._iteration = max(self._iteration, record.iteration)
-                step = record.iteration if isinstance(record, r.Event) else self._iteration
+                step = record.iteration if isinstance(record, r.IterationRecord) else self._iteration
                 events += [_event(record, step, value) for value in summaries.values(record)]
                 if isinstance(record, r.Table) and (cut := len(record.rows) - summaries.rows_shown(record)):
                     self.target.refuse("rows of a table that is too large for TensorBoard to show", cut)
@@ -89,9 +90,9 @@ class TensorBoardBackend(Backend):
 
     def _set_parameters(self, record: r.Config | r.Origin) -> None:
         """TensorBoard reads only a file's first event of hyperparameters, so a change replaces that."""
-        last = self._file.last.get(hparams.SERIES)
-        if value := hparams.updated(last.summary.value[0] if last else None, record):
-            self._file.remove(lambda event: series_of(event) == hparams.SERIES)
+        last = self._file.last.get(HPARAMS_SERIES)
+        if value := updated_hparams(last.summary.value[0] if last else None, record):
+            self._file.remove(lambda event: series_of(event) == HPARAMS_SERIES)
             self._file.append(_event(record, 0, value))
 
     def _picture(self, record: r.Confusion) -> Iterator[Any]:
@@ -124,7 +125,7 @@ class TensorBoardBackend(Backend):
 
 
 def _outlasts_a_resume(event: Any) -> bool:
-    return series_of(event) == hparams.SERIES or bool(re.fullmatch(rf"{_LOG}( \d+)?", series_of(event)[0]))
+    return series_of(event) == HPARAMS_SERIES or bool(re.fullmatch(rf"{_LOG}( \d+)?", series_of(event)[0]))
 
 
 def _holds(log: Any, entry: r.Entry) -> bool:

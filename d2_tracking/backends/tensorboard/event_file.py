@@ -15,7 +15,7 @@ from typing import Any
 import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from ...plumbing.files import DRAFT_PREFIX, replacing
+from ...util import DRAFT_PREFIX, replacing
 
 _PREFIX = "events.out.tfevents."
 _HEADER_BYTES, _FOOTER_BYTES = 12, 4

@@ -1,4 +1,4 @@
-"""Records as TensorBoard's summary values."""
+"""Records as TensorBoard's summary values, and the config and the machine as its HParams tab."""
 
 import bisect
 import re
@@ -6,13 +6,17 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.compat.proto.summary_pb2 import Summary as SummaryProto
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.compat.proto.types_pb2 import DT_FLOAT, DT_STRING
+from tensorboard.plugins.hparams import metadata
+from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.plugins.pr_curve import metadata as pr_curve
 from tensorboard.plugins.text import metadata as text_plugin
 
 from ...journal import records as r
+from ...journal.records import Config, Origin
 from .. import display
 
 Value = SummaryProto.Value
@@ -21,6 +25,10 @@ _THRESHOLDS = 101
 _WIDEST_MATRIX = 25
 _MOST_CONFUSIONS = 100
 _MOST_CELLS = 20_000  # TensorBoard renders about 10,000 a second, and fewer in a larger table.
+
+HPARAMS_SERIES = metadata.SESSION_START_INFO_TAG, "tensor"
+_ENVIRONMENT = "run_environment."
+_LONGEST = 500
 
 
 def values(record: r.Record) -> Iterator[Any]:
@@ -127,3 +135,30 @@ def _curve(tag: str, curve: r.Curve) -> Any:
     shape = {"dim": [{"size": len(rows)}, {"size": _THRESHOLDS}]}
     tensor = TensorProto(dtype=DT_FLOAT, float_val=[x for row in rows for x in row], tensor_shape=shape)
     return Value(tag=tag, tensor=tensor, metadata=pr_curve.create_summary_metadata(None, None, _THRESHOLDS))
+
+
+def updated_hparams(earlier: Any | None, record: Config | Origin) -> Any | None:
+    """Return the run's summary value with the record's part replaced, or None if that changes nothing."""
+    before = HParamsPluginData.FromString(earlier.metadata.plugin_data.content if earlier else b"")
+    data = HParamsPluginData()
+    data.CopyFrom(before)
+    session, is_origin = data.session_start_info, isinstance(record, Origin)
+    for name in list(session.hparams):
+        if name.startswith(_ENVIRONMENT) == is_origin:
+            del session.hparams[name]
+    if isinstance(record, Origin):
+        values: dict[str, Any] = {_ENVIRONMENT + name: text for name, text in record.environment.items()}
+    else:
+        values = record.parameters
+    for name, value in values.items():
+        if isinstance(value, bool):
+            session.hparams[name].bool_value = value
+        elif isinstance(value, int | float):
+            session.hparams[name].number_value = value
+        else:
+            session.hparams[name].string_value = display.shortened(str(value), _LONGEST)
+    if dict(session.hparams) == dict(before.session_start_info.hparams):
+        return None
+    session.start_time_secs = session.start_time_secs or record.time
+    described = metadata.create_summary_metadata(data)
+    return Summary.Value(tag=HPARAMS_SERIES[0], tensor=metadata.NULL_TENSOR, metadata=described)

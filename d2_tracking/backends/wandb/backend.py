@@ -15,16 +15,14 @@ from PIL import UnidentifiedImageError
 from wandb.errors import CommError
 
 from ...journal.records import Artifact, Checkpoint, Entry, Status
-from .. import WANDB_OFFLINE_MODES, display
+from .. import WANDB_OFFLINE_MODES, display, is_wrong_call
 from ..base import Backend, Receipt, Refused, Target, Unavailable
-from ..sdks import is_wrong_call
-from ..shared_names import SharedNames
-from . import content, folders, names
+from ..display import SharedNames
+from . import content, names
 from .connection import OwnConnection, UsersConnection, log_in
-from .history import IMAGES, POINTS, Marker, covers
+from .history import IMAGES, POINTS, Marker, Server, covers
 from .privacy import PrivacyByAttempt
-from .server import Server
-from .settings import is_in_sweep, place_of, prepare_init
+from .settings import is_in_sweep, offline_marker, place_of, prepare_init, take_over_folder
 from .writer import Writer
 
 _ARTIFACTS = "a"  # The lane that needs no marker, since the server acknowledges an artifact.
@@ -174,7 +172,7 @@ class WandbBackend(Backend):
         with connection.dropped_on_error():
             axes = server.axes() if server.state else []
             if server.offline:
-                had = folders.offline_marker(target)
+                had = offline_marker(target)
                 axes = [{"1": key, "4": axis} for key, axis in target.memory["offline_axes"].items()]
             settings = connection.settings
             # A sweep makes its runs before their trials start.
@@ -189,7 +187,7 @@ class WandbBackend(Backend):
             except CommError:
                 server.allow_more_time()
                 raise
-            folders.take_over(target, Path(connection.run.dir))
+            take_over_folder(target, Path(connection.run.dir))
             if not server.offline:
                 target.memory["created"] = True
                 if had or connection.run.resumed:

@@ -13,7 +13,7 @@ import psutil
 import wandb
 from wandb.errors import Error
 
-from ...plumbing.time_limit import CallThread, call_within
+from ...util import CallThread, call_within
 from ..base import Target, Unavailable
 from .history import History
 

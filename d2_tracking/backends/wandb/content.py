@@ -12,7 +12,7 @@ from ...journal.redaction import without_credentials
 from .. import display
 from ..base import Target
 from . import names
-from .folders import lasting_path
+from .settings import lasting_path
 
 _MOST_BUCKETS = 512
 _MOST_CHART_ROWS = 10_000  # The SDK cuts a chart's table off there, silently.

@@ -3,21 +3,39 @@
 W&B acknowledges nothing. So each of our rows carries a marker, such as `p1.3fa2:5120 f1.3fa2:980`: for
 points and for images in each segment of the journal, the offset that has been logged. The last marker
 that can be read back says what the server has.
+
+`wandb.Api` sends its requests through wandb-core, which retries for minutes and is the very part whose
+health is in question. So `Server` sends the SDK's own queries, directly and with a time limit.
 """
 
+import json
 import threading
+import time
 from collections import deque
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import requests
+
 from ...journal.folder import RunFolder
+from ..base import Busy, Gone, Target, Unavailable
+from . import names
 
 Marker = dict[str, int]
 Row = dict[str, Any]
 # The first letter of a marker's keys, for two of the uploader's lanes.
 POINTS = "p"
 IMAGES = "f"
+
+_QUERY_SECONDS = 30  # As in the SDK.
+_LOOK_SECONDS = 17  # A team's runs share one limit on requests, and wandb-core sends every 15 s.
+_HURRIED_SECONDS = 1  # While a process waits for delivery.
+_DEFAULT_PAUSE = 15  # After an HTTP 429 that does not say.
+_LONGEST_PAUSE = 60  # A rate limit that lasts longer is reported.
+_RUN = """query Progress($entity: String!, $project: String!, $run: String!%s) {
+  project(name: $project, entityName: $entity) { run(name: $run) { %s } }
+}"""
 
 
 @cache
@@ -27,7 +45,7 @@ def marker_key(lane: str, journal: Path, number: int) -> str:
     return f"{lane}{number}.{int(start.time * 1e6) % 16**4:x}"
 
 
-def parse_marker(text: str) -> Marker:
+def _parse_marker(text: str) -> Marker:
     pairs = (part.split(":") for part in text.split())
     return {key: int(offset) for key, offset in pairs}
 
@@ -104,3 +122,166 @@ class History:
     def _release_if_free(self) -> None:
         if self._free_step is None and not self._row_is_open:
             self.release()
+
+
+class Server:
+    """Asks W&B's server how far one run has come, and can end that run."""
+
+    def __init__(self, target: Target) -> None:
+        self.settings: Any = None  # The SDK's, with the login.
+        self.offline = False  # Then there is nothing to read.
+        self.state: str | None = None  # The run's, at the last read. None if there was no such run.
+        self.marker: Marker = {}
+        self.read_at = 0.0
+        # Looks come more often at first, to find a wrong set-up or the end of an outage.
+        self.opened_at = 0.0
+        self.slowness = 1  # The factor of every time limit.
+        self._target = target
+        self._column = names.marker_column(target.key)
+        self._step = -1  # Of the row that `marker` is from.
+        self._lock = threading.Lock()
+
+    def allow_more_time(self) -> None:
+        self.slowness = min(2 * self.slowness, 8)
+
+    def account(self) -> tuple[str | None, bool]:
+        """Return the login's default entity, and whether its settings on the server allow saving code."""
+        viewer = self._query("query Viewer { viewer { entity flags } }")["viewer"]
+        if not viewer:
+            raise self._bad_login()
+        flags = json.loads(viewer.get("flags") or "{}")
+        return viewer["entity"], flags.get("code_saving_enabled", True)
+
+    def look(self) -> None:
+        """Read the run if it is time to."""
+        now = time.monotonic()
+        gap = _HURRIED_SECONDS if self._target.hurried else min(_LOOK_SECONDS, 2 + now - self.opened_at)
+        if now - self.read_at > gap:
+            self.read()
+
+    def read(self) -> None:
+        """Bring `state` and `marker` up to date."""
+        if self.offline:
+            return
+        with self._lock:
+            run = self._run("state historyTail")
+            self.state = run.get("state")
+            last = json.loads(["{}", *json.loads(run.get("historyTail") or "[]")][-1])
+            if self._column in last:
+                self._note(last)
+            # The last row is the script's. A sample may leave ours out, so ask until nothing is left.
+            while self._step < last.get("_step", -1):
+                spec = {"keys": ["_step", self._column], "minStep": self._step + 1, "samples": 500}
+                sample = self._run("sampledHistory(specs: [$spec])", json.dumps(spec))["sampledHistory"][0]
+                later = [row for row in sample if row["_step"] > self._step]
+                if not later:
+                    break
+                self._note(max(later, key=lambda row: row["_step"]))
+            self.read_at = time.monotonic()
+
+    def axes(self) -> list[dict[str, Any]]:
+        """Return what `define_metric` has stored in the run's config."""
+        config = json.loads(self._run("config").get("config") or "{}")
+        return list(config.get("_wandb", {}).get("value", {}).get("m", []))
+
+    def end(self, exit_code: int, preempted: bool) -> None:
+        """Send the last message of a run's stream, which wandb-core holds back until every upload is done."""
+        stream = "files/{entity}/{project}/{run}/file_stream".format_map(self.place())
+        if preempted:
+            self._post(stream, {"preempting": True})
+        self._post(stream, {"complete": True, "exitcode": exit_code})
+
+    def _note(self, row: dict[str, Any]) -> None:
+        advance(self.marker, _parse_marker(row[self._column]))
+        self._step = row["_step"]
+
+    def place(self) -> dict[str, Any]:
+        return {"run": self._target.id, **self._target.memory["place"]}
+
+    def _run(self, fields: str, spec: str = "") -> dict[str, Any]:
+        """Return fields of the run, or none if it has not been created yet."""
+        query = _RUN % (spec and ", $spec: JSONString!", fields)
+        variables = self.place()
+        if spec:
+            variables["spec"] = spec
+        for pause in (0, 1, 2, 4, 8):  # A run that was made a moment ago may not show yet.
+            time.sleep(pause)
+            project = self._query(query, **variables)["project"]
+            if project and project["run"]:
+                self._target.memory["created"] = True
+                return dict(project["run"])
+            if not self._target.memory["created"]:
+                return {}
+            if not project:  # W&B answers so for a missing project, and for one that the login cannot read.
+                raise Unavailable(
+                    f"this login cannot see the project {variables['project']}. Check your access. "
+                    "If it was deleted, run `d2-tracking sync --new-run`"
+                )
+            self._target.answered()
+        raise Gone(f"run {self._target.id} was deleted")
+
+    def _query(self, query: str, **variables: Any) -> Any:
+        reply = self._post("graphql", {"query": query, "variables": variables})
+        if reply.get("errors"):
+            cause = reply["errors"][0].get("message")
+            raise Unavailable(f"the server said: {cause}. Check WANDB_ENTITY and your access to the project")
+        return reply["data"]
+
+    def _post(self, path: str, content: dict[str, Any]) -> Any:
+        """Return the answer, after the pauses that the server asks for unless they add up to too long."""
+        paused = 0
+        reply = self._request(path, content)
+        while reply.status_code == 429:
+            told = reply.headers.get("Retry-After") or reply.headers.get("RateLimit-Reset", "")
+            pause = max(1, int(told)) if told.isdecimal() else _DEFAULT_PAUSE
+            paused += pause
+            if paused > _LONGEST_PAUSE:
+                raise Busy("the server limits the rate of your team's requests (HTTP 429)", pause)
+            for _ in range(pause):
+                self._target.answered()
+                time.sleep(1)
+            reply = self._request(path, content)
+        if reply.status_code in (401, 403):
+            raise self._bad_login()
+        if not reply.ok:
+            raise self._failure(f"answered HTTP {reply.status_code}")
+        return reply.json()
+
+    def _request(self, path: str, content: dict[str, Any]) -> requests.Response:
+        settings = self.settings
+        seconds = (settings.x_graphql_timeout_seconds or _QUERY_SECONDS) * self.slowness
+        given = {"http": settings.http_proxy, "https": settings.https_proxy}
+        try:
+            return requests.post(
+                f"{settings.base_url}/{path}",
+                json=content,
+                auth=("api", settings.api_key) if settings.api_key else self._with_token,
+                headers=settings.x_extra_http_headers,
+                proxies=(settings.x_proxies or {}) | {scheme: url for scheme, url in given.items() if url},
+                verify=not settings.insecure_disable_ssl,
+                timeout=seconds,
+            )
+        except requests.Timeout as error:
+            self.allow_more_time()
+            raise self._failure(f"did not answer within {seconds:.0f} s") from error
+        except requests.RequestException as error:
+            raise self._failure(f"cannot be reached ({type(error).__name__})") from error
+
+    def _with_token(self, request: Any) -> Any:
+        """Sign a request for a login by identity token, for which the SDK has no public call."""
+        from wandb.apis.public.service_api import ServiceApi
+
+        token = ServiceApi(self.settings, timeout=_QUERY_SECONDS).access_token()
+        request.headers["Authorization"] = f"Bearer {token}"
+        return request
+
+    def _failure(self, cause: str) -> Unavailable:
+        return Unavailable(
+            f"{self.settings.base_url} {cause}. Check the server, the network and WANDB_BASE_URL"
+        )
+
+    def _bad_login(self) -> Unavailable:
+        return Unavailable(
+            f"{self.settings.base_url} refused the credentials. "
+            "Run `wandb login --relogin`, or correct WANDB_API_KEY"
+        )

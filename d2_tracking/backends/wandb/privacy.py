@@ -13,7 +13,7 @@ import wandb
 from ...journal.folder import RunFolder
 from ...journal.progress import progress_path
 from ...journal.records import Origin, Record, Scalars
-from ...plumbing.files import replace_file
+from ...util import replace_file
 from ..base import Target
 
 

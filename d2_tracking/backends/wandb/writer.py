@@ -11,9 +11,8 @@ from typing import Any
 from ...journal import records
 from ...journal.folder import RunFolder
 from ...journal.records import Entry
-from .. import display
+from .. import display, is_wrong_call
 from ..base import Target
-from ..sdks import is_wrong_call
 from . import content, names
 from .connection import Connection
 from .history import IMAGES, POINTS, Marker, Row, covers, marker_key
@@ -133,7 +132,7 @@ class Writer:
                     path = f"detectron2/diff-{entry.segment:03}.patch"
                     if not privacy.ignores(path, "diff.patch"):
                         self._save(path, record.diff)
-            case records.Event():
+            case records.IterationRecord():
                 return self._row(content.values(record), record.iteration)
         return {}
 

@@ -1,1 +1,0 @@
-"""`compare` and `d2-tracking compare`: which run is better, and how sure that is."""

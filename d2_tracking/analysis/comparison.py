@@ -1,0 +1,119 @@
+"""`compare`, and what it returns."""
+
+import io
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from ..journal.output_dir import Directory
+from ..journal.run import Run
+from ..util import printable
+from . import bootstrap, output
+from .compared_runs import At, ComparedRun, contenders, differing_keys, untracked_jobs
+from .comparison_views import html_body, print_comparison
+from .differences import Baseline, Change, Difference, caveats, verdict
+
+
+def compare(*runs: Run | Directory, at: At = "last") -> "Comparison":
+    """Compare runs with the first of them, at each one's "last" or "best" evaluation.
+
+    A directory stands for its latest run and for every run below it. Given alone, it stands for its earlier
+    runs too. The result displays in a notebook, prints, and has `to_dict()`.
+    """
+    if at not in ("last", "best"):
+        raise ValueError(f'`at` must be "last" or "best", not {at!r}.')
+    if not runs:
+        raise ValueError("Give the runs or directories to compare.")
+    if any(isinstance(run, list | tuple) for run in runs):
+        raise TypeError("Give each run as an argument of its own, as in compare(*runs).")
+    found = contenders(runs, at)
+    return Comparison(found, at, untracked_jobs(runs, found))
+
+
+class Comparison:
+    """The table of runs is there at once. The intervals take time, and are computed when first needed."""
+
+    def __init__(self, runs: Sequence[ComparedRun], at: At, untracked: Sequence[str]) -> None:
+        self.contenders, self.at, self._untracked = runs, at, untracked
+        self.runs = [run.facts() for run in runs]
+        self.config = differing_keys(runs)
+        self.baseline = runs[0].label
+        self._first = Baseline(runs[0], _progress_bar)
+        self._differences: dict[int, list[Difference]] = {}
+
+    def differences_of(self, place: int) -> list[Difference]:
+        """Return how the run at this place in the list differs from the baseline."""
+        if place not in self._differences:
+            self._differences[place] = list(self._first.differences(self.contenders[place])) if place else []
+        return self._differences[place]
+
+    @property
+    def differences(self) -> list[Difference]:
+        return [each for place in range(len(self.runs)) for each in self.differences_of(place)]
+
+    @property
+    def notes(self) -> list[str]:
+        """Why runs have no difference or config to show, and what the intervals mean."""
+        others = range(1, len(self.runs))
+        said = [] if others else ["There is only this run. Give a second one to compare it with."]
+        if others and not self.contenders[0].overview.headlines:
+            said.append(f"The baseline, {self.baseline}, has no evaluation to compare the others with.")
+        elif apart := [self.contenders[place].label for place in others if not self.differences_of(place)]:
+            said.append(
+                f"Not evaluated on any data set and task that {self.baseline} was: {', '.join(apart)}."
+            )
+        if unknown := [run.label for run in self.contenders if not run.overview.config]:
+            said.append(f"Recorded without a config: {', '.join(unknown)}.")
+        if self._untracked:
+            said.append(
+                f"Left out until `d2-tracking import` makes their runs: {', '.join(self._untracked)}."
+            )
+        return said + caveats(self.differences, self.at)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return `runs`, `config`, `differences` and `notes`, in values that JSON has."""
+        differences = [
+            {
+                "run": each.run.overview.folder.id,
+                "label": each.run.label,
+                "dataset": each.evaluation.dataset,
+                "task": each.evaluation.task,
+                "metric": each.evaluation.metric,
+                **_fields(each.change),
+                "per_class": [{"class": name, **_fields(change)} for name, change in each.per_class.items()],
+                "verdict": verdict(each, self.baseline),
+            }
+            for each in self.differences
+        ]
+        whole = {"runs": self.runs, "config": self.config, "differences": differences, "notes": self.notes}
+        return dict(output.strict(whole))
+
+    def __repr__(self) -> str:
+        stream = io.StringIO()
+        print_comparison(self, Console(file=stream, width=100, force_jupyter=False, force_terminal=False))
+        return stream.getvalue().rstrip()
+
+    def _repr_html_(self) -> str:
+        return html_body(self)
+
+
+def _fields(change: Change) -> dict[str, float | None]:
+    return {"AP": change.value, "low": change.low, "high": change.high}
+
+
+@contextmanager
+def _progress_bar(title: str) -> Iterator[Callable[[int], None]]:
+    """Show a bar where a person looks on, and leave nothing behind."""
+    console = Console(stderr=True, force_jupyter=False)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    # rich takes a notebook's kernel for a terminal, since that sets FORCE_COLOR, but nothing is erased there.
+    is_seen = console.is_terminal and sys.stderr.isatty()
+    with Progress(
+        *columns, TimeRemainingColumn(), console=console, transient=True, disable=not is_seen
+    ) as bars:
+        task = bars.add_task(printable(title), total=bootstrap.RESAMPLES)
+        yield lambda count: bars.advance(task, count)

@@ -1,6 +1,0 @@
-"""`d2-tracking import`: parse an untracked job's directory into attempts, and append what the journal lacks.
-
-`directory` makes `Attempt`s of what `log` and `metrics` read, and `endings` says how each has ended.
-`importer` chooses a run for each, `transcript` makes the records that the run lacks, and `writing` appends
-them. `--follow` repeats that whenever the files have changed.
-"""

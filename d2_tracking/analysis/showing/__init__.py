@@ -1,1 +1,0 @@
-"""`d2-tracking show`: one run on one screen."""

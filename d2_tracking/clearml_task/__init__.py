@@ -1,1 +1,0 @@
-"""`init_clearml`, and the edits that an agent's task brings."""

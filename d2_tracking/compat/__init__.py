@@ -1,1 +1,0 @@
-"""Every difference between detectron2 versions, and every private upstream name."""

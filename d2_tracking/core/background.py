@@ -1,0 +1,88 @@
+"""Threads that keep slow work off the training thread."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from ..capture import limits
+from ..delivery.faults import log_errors
+
+
+class WorkQueue:
+    """Makes calls in order on one thread. The memory that waiting calls hold is bounded."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._items: deque[tuple[str, Callable[[], None], int]] = deque()
+        self._bytes = 0
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+
+    def has_room(self, size: int) -> bool:
+        return self._bytes + size <= limits.QUEUED_BYTES
+
+    def submit(self, doing: str, work: Callable[[], None], size: int = 0) -> None:
+        with self._changed:
+            self._items.append((doing, work, size))
+            self._bytes += size
+            if self._thread is None:
+                self._thread = _start(f"d2_tracking {self._name}", self._run)
+        if self._thread is None:
+            self._run()
+
+    def wait(self, seconds: float) -> bool:
+        """Return whether all calls have been made by the end of this time."""
+        with self._changed:
+            return self._changed.wait_for(lambda: not self._items, seconds)
+
+    def finish(self, seconds: float) -> int:
+        """Wait for the calls, and return how many were given up."""
+        with self._changed:
+            self.wait(seconds)
+            left = len(self._items)
+            self._items.clear()
+            return left
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                if not self._items:
+                    self._thread = None
+                    self._changed.notify_all()
+                    return
+                doing, work, size = self._items[0]
+            with log_errors(doing):
+                work()
+            with self._changed:
+                self._bytes -= size
+                if self._items:
+                    self._items.popleft()
+
+
+class Ticker:
+    """Calls a function at once, and then at intervals."""
+
+    def __init__(self, doing: str, seconds: float, tick: Callable[[], None]) -> None:
+        self._stop = threading.Event()
+
+        def run() -> None:
+            while not self._stop.is_set():
+                with log_errors(doing):
+                    tick()
+                self._stop.wait(seconds)
+
+        self._thread = _start(f"d2_tracking: {doing}", run)
+
+    def stop(self, seconds: float) -> None:
+        self._stop.set()
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join(seconds)
+
+
+def _start(name: str, target: Callable[[], None]) -> threading.Thread | None:
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    with suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
+        thread.start()
+        return thread
+    return None

@@ -1,0 +1,175 @@
+"""Who has asked for recording, with which trackers and options, and whether this rank records."""
+
+import os
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any, TypeAlias
+
+from detectron2.engine import TrainerBase
+from detectron2.utils import comm
+from detectron2.utils.events import EventWriter
+
+from ..journal.output_dir import OutputDir
+from ..journal.records import TrackerSettings
+from ..upstream import configs, trainers
+from ..upstream.configs import Config
+from .adoption import journal_under_agent
+from .options import Options, merge_options
+
+Source: TypeAlias = TrainerBase | Config | str | os.PathLike[str]
+
+
+@dataclass(eq=False)
+class Client:
+    """A writer, a `track` block or a call of `init_clearml`, as `Job` knows it."""
+
+    trackers: dict[str, TrackerSettings]
+    options: dict[str, Any] = field(default_factory=dict)
+    directory: str | None = None  # None for a block, which records in whichever directory the script uses.
+    cfg: Config | None = None
+    wrapper: tuple[str, ...] = ()  # See `Origin`.
+    writer: weakref.ref[EventWriter] | None = None
+    trainer: weakref.ref[TrainerBase] | None = None
+    keeps_run_open: bool = False
+    is_spent: bool = False  # Whether the training that a writer was made for has ended.
+    is_closed: bool = False
+    pid: int = field(default_factory=os.getpid)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the weak references, which would keep a trainer with our writer from being pickled."""
+        return vars(self) | {"writer": None, "trainer": None}
+
+    def serves(self, trainer: TrainerBase) -> bool:
+        """Return whether this is one of the trainer's writers."""
+        writer = self.writer() if self.writer else None
+        is_source = self.trainer is not None and self.trainer() is trainer
+        return is_source or any(each is writer for each in trainers.writers(trainer))
+
+    def replaces(self, earlier: "Client") -> bool:
+        """Return whether `earlier` was for another training in this directory, as when a cell runs again."""
+        if earlier is self or earlier.writer is None or earlier.directory != self.directory:
+            return False
+        return earlier.is_spent or bool(self.trainer and earlier.trainer and self.trainer != earlier.trainer)
+
+
+class Clients:
+    """Holds them weakly, so that a writer which the script has dropped asks for nothing more."""
+
+    def __init__(self) -> None:
+        self._members: weakref.WeakKeyDictionary[Client, None] = weakref.WeakKeyDictionary()
+
+    def __iter__(self) -> Iterator[Client]:
+        return iter(list(self._members))
+
+    def __contains__(self, client: Client) -> bool:
+        return client in self._members
+
+    def add(self, client: Client) -> None:
+        """Raises ValueError if its options contradict another client's."""
+        kept = [other for other in self if not client.replaces(other)]
+        for other in kept:
+            if None in (client.directory, other.directory) or client.directory == other.directory:
+                merge_options(other.options, client.options)
+        self._members = weakref.WeakKeyDictionary(dict.fromkeys([*kept, client]))
+
+    def remove(self, client: Client) -> None:
+        self._members.pop(client, None)
+
+    @property
+    def block(self) -> Client | None:
+        return next((client for client in self if client.directory is None), None)
+
+    @property
+    def keep_runs_open(self) -> bool:
+        return any(client.keeps_run_open for client in self)
+
+    @property
+    def wrapper(self) -> tuple[str, ...]:
+        return self.block.wrapper if self.block else ()
+
+    def waiting_writers(self) -> list[Client]:
+        return [client for client in self if client.writer and not client.is_spent]
+
+    def of(self, directory: str | None) -> list[Client]:
+        """Return the block, if there is one, and then the directory's own clients."""
+        chosen = (client for client in self if client.directory in (None, directory))
+        return sorted(chosen, key=lambda client: client.directory is not None)
+
+    def options(self, directory: str | None) -> Options:
+        return Options.resolve(reduce(merge_options, (client.options for client in self.of(directory)), {}))
+
+    def place(self, directory: str) -> OutputDir:
+        return OutputDir(directory, self.options(directory).journal_dir or journal_under_agent(directory))
+
+    def trackers(self, directory: str) -> dict[str, TrackerSettings]:
+        found: dict[str, TrackerSettings] = {}
+        for client in self.of(directory):
+            for tracker, naming in client.trackers.items():
+                found[tracker] = found.get(tracker, TrackerSettings()) | naming
+        return found
+
+
+def normal_form(directory: str | os.PathLike[str]) -> str:
+    """Resolve a local directory. A "~" stays, since detectron2 makes a folder of that name."""
+    return str(directory) if "://" in str(directory) else os.path.realpath(directory)
+
+
+def directory_of(cfg: Config | None) -> str | None:
+    directory = configs.output_dir(cfg)
+    return normal_form(directory) if directory else None
+
+
+def examine(source: Source) -> tuple[str, Config | None]:
+    """Return the output directory of a trainer, a config or a path, and its config if it has one."""
+    if isinstance(source, str | os.PathLike):
+        if not str(source):
+            raise ValueError("source is an empty path. Give a trainer, a config or an output directory.")
+        return normal_form(os.path.expanduser(source)), None
+    cfg = source if configs.is_config(source) else configs.of(source)
+    if directory := directory_of(cfg):
+        return directory, cfg
+    if cfg is not None:
+        raise ValueError("The config names no output directory: set OUTPUT_DIR, or train.output_dir.")
+    if isinstance(source, TrainerBase):
+        raise ValueError(
+            f"This {type(source).__name__} has no `cfg`. Give its config or output directory instead."
+        )
+    raise TypeError(
+        f"source must be a trainer, a config or an output directory, not {type(source).__name__}."
+    )
+
+
+class Membership:
+    """Knows the rank also before the process group is made, and after it is destroyed."""
+
+    def __init__(self) -> None:
+        self.hosts: list[str] = []  # Those of all ranks, if our `launch` has brought them together.
+        self.is_apart = False  # Whether it is one of srun's tasks, and has proved to be a job of its own.
+        self._rank: int | None = None
+
+    def take(self, rank: int, hosts: list[str]) -> None:
+        self._rank, self.hosts = rank, list(dict.fromkeys(hosts))
+
+    def stand_apart(self) -> None:
+        self._rank, self.hosts, self.is_apart = None, [], True
+
+    @property
+    def rank(self) -> int | None:
+        """None if this process has not been made a rank."""
+        if comm.get_world_size() > 1:
+            self._rank = int(comm.get_rank())
+        return self._rank
+
+    @property
+    def is_main(self) -> bool:
+        """A task of srun that joins no others is a job of its own, whereas torchrun starts only ranks."""
+        rank = self.rank
+        return os.environ.get("RANK", "0") in ("0", "-1", "") if rank is None else rank == 0
+
+    @property
+    def stays_main(self) -> bool:
+        """Whether it is the main process, and will be even if it is yet to join srun's other tasks."""
+        is_settled = self.rank is not None or self.is_apart or "RANK" in os.environ
+        return self.is_main and (is_settled or os.environ.get("SLURM_PROCID", "0") in ("0", ""))

@@ -1,0 +1,182 @@
+"""Choosing the run and the iteration for `put_table`, `put_text`, `put_figure` and `put_file`."""
+
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from ..capture import limits
+from ..upstream.frames import is_interactive
+from ..util import warn_once
+from .additions import Addition, Holdings, LeftOut
+from .placement import Provenance
+from .segment_writer import ENCODING_SECONDS, SegmentWriter
+from .tracked_run import RunState, TrackedRun
+
+if TYPE_CHECKING:
+    from .job import Job
+
+
+@dataclass(frozen=True)
+class Put:
+    """One call of `put_table`, `put_text`, `put_figure` or `put_file`."""
+
+    name: str
+    iteration: int | None  # None stands for the iteration at which its run is.
+    content: Addition | LeftOut
+
+    def memory(self) -> int:
+        return self.content.memory() if isinstance(self.content, Addition) else 0
+
+    def discard(self) -> None:
+        if isinstance(self.content, Addition):
+            self.content.discard()
+
+
+class PendingPuts:
+    """Gives a put to the open run, else to the last run, else keeps it for the next.
+
+    The last run stops taking puts when the script sets up or starts other work, whose run is not open yet.
+    All methods are called under the job's lock.
+    """
+
+    def __init__(self, job: "Job") -> None:
+        self._job = job
+        self._waiting: list[Put] = []
+        self._overflow = 0  # How many puts found no room among those that wait.
+        self._last: TrackedRun | None = None
+        self._evaluated_at: int | None = None  # The iteration of the last work, if that was an evaluation.
+        self._awaits_next_run = False
+        self._holdings: WeakKeyDictionary[SegmentWriter, Holdings] = WeakKeyDictionary()
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def folder_for_copies(self) -> Path | None:
+        """Return where a put made now can keep a file. If nothing is tracked, warn and return None."""
+        if runs := self._current_runs():
+            return runs[0].folder.path
+        if self._last or any(self._job.clients) or self._job.evaluations.current:
+            return Path(tempfile.gettempdir())
+        _warn_of_no_run()
+        return None
+
+    def add(self, put: Put) -> None:
+        loop = self._job.observer.loops.training
+        if put.iteration is None and loop and (loop.has_started or loop.storage.iter):
+            put = replace(put, iteration=int(loop.storage.iter))
+        if runs := self._current_runs():
+            self._record([put], runs)
+        elif _has_room([*self._waiting, put]):
+            self._waiting.append(put)
+            self._job.watch_exit()
+        else:
+            self._overflow += 1
+            put.discard()
+
+    def run_opened(self, run: TrackedRun, iteration: int) -> None:
+        """Give the waiting puts, and later ones, to the run of a training or evaluation that has begun."""
+        self._last = run
+        self._evaluated_at = None if run.is_training else iteration
+        self._awaits_next_run = False
+        self._record_waiting(run)
+
+    def expect_next_run(self) -> None:
+        """Keep further puts for the work that the script is setting up, unless a training is under way."""
+        self._awaits_next_run = not (self._last and self._last.is_training)
+
+    def forget_last_run(self) -> None:
+        self._last = None
+
+    def flush(self, has_failed: bool = False) -> None:
+        """Record the puts whose run never came: in the output directory's last run, or else in a new one."""
+        job = self._job
+        if not self._waiting:
+            return
+        last = next((run for run in job.runs.open if run.state is RunState.PREPARED), self._last)
+        if last and last.directory == job.directory:
+            if _exists(last):
+                self._record_waiting(last)
+        elif job.directory and not has_failed:
+            job.end_results(job.begin_results(Provenance("unknown"), job.directory, 0, None))
+        self._overflow = 0
+        while self._waiting:
+            self._waiting.pop().discard()
+            _warn_of_no_run()
+
+    def _current_runs(self) -> list[TrackedRun]:
+        """Return the runs that take a put made now. A training has one for each directory of its writers."""
+        job = self._job
+        loop = job.observer.loops.training
+        if runs := job.trainings.runs_of(loop):
+            return runs
+        if self._awaits_next_run or job.evaluations.current or (loop and loop.has_started):
+            return []
+        return [self._last] if self._last and _exists(self._last) else []
+
+    def _record_waiting(self, run: TrackedRun) -> None:
+        if self._overflow:
+            self._reopen(run)
+            what = "tables, texts, figures and files that were too many to wait for their run"
+            run.segment.drop(what, self._overflow)
+            self._overflow = 0
+        if self._waiting:
+            puts = self._waiting
+            self._waiting = []
+            self._record(puts, [run])
+
+    def _record(self, puts: list[Put], runs: list[TrackedRun]) -> None:
+        try:
+            for run in runs:
+                self._reopen(run)
+                for put in puts:
+                    with run.segment.dropping("tables, texts, figures and files that cannot be recorded"):
+                        self._record_one(put, run)
+        finally:
+            for put in puts:
+                put.discard()
+        if runs[0].state is RunState.ADDING:
+            runs[0].segment.work.wait(ENCODING_SECONDS)
+            if is_interactive() and not self._job.clients.block:  # No block or exit would close the run.
+                self._job.end_adding()
+
+    def _record_one(self, put: Put, run: TrackedRun) -> None:
+        iteration = self._iteration_of(run) if put.iteration is None else put.iteration
+        try:
+            if isinstance(put.content, LeftOut):
+                raise put.content
+            if run.segment not in self._holdings:
+                self._holdings[run.segment] = Holdings(run.folder)
+            holdings = self._holdings[run.segment]
+            put.content.record(run, holdings.claim(put.content, put.name, iteration), iteration, holdings)
+        except LeftOut as loss:
+            example = ": ".join(filter(None, [repr(put.name[:100]), loss.detail]))
+            run.segment.drop(loss.what, 1, f" ({example})")
+
+    def _reopen(self, run: TrackedRun) -> None:
+        if run.state is RunState.CLOSED:
+            self._job.reopen(run, self._iteration_of(run))
+
+    def _iteration_of(self, run: TrackedRun) -> int:
+        if run is self._last and self._evaluated_at is not None:
+            return self._evaluated_at
+        return run.iteration or 0
+
+
+def _exists(run: TrackedRun) -> bool:
+    """Return False if the script has moved or deleted the run's directory, which a put must not make anew."""
+    return run.state is not RunState.CLOSED or run.folder.path.exists()
+
+
+def _has_room(puts: list[Put]) -> bool:
+    return len(puts) <= limits.EARLY_ADDITIONS and sum(put.memory() for put in puts) <= limits.QUEUED_BYTES
+
+
+def _warn_of_no_run() -> None:
+    warn_once(
+        "What was given to put_table, put_text, put_figure or put_file is not recorded, since there is no "
+        "run. Call them in the process that trains or evaluates, inside d2_tracking.track or after making "
+        "one of its writers."
+    )

@@ -1,0 +1,289 @@
+"""Which run a model's weights belong to, and which run a resumed training continues.
+
+To tell that, every load and every save of a checkpoint is noted.
+"""
+
+import os
+import weakref
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fvcore.common.checkpoint import Checkpointer
+from torch.nn import Module
+
+from ..journal.checkpoints import fingerprint
+from ..journal.folder import DEFAULT_JOURNAL, RunFolder, Save
+from ..journal.output_dir import OutputDir
+from ..upstream import models
+from ..upstream.checkpoints import atomic_if_possible
+from ..upstream.events import CheckpointLoaded, CheckpointSaved, CheckpointSaving
+from ..upstream.models import Model, Weights
+from .dispatcher import Order, Subscriber, on
+from .tracked_run import RunState
+
+if TYPE_CHECKING:
+    from .job import Job
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where some weights come from."""
+
+    description: str  # For people, such as "model_final.pth".
+    iteration: int | None = None
+    directory: str | None = None
+    folder: RunFolder | None = None  # Of the run that trained or saved them, if any did.
+    save: Save | None = None
+    is_other: bool = False  # Whether they are of a second model of that run, such as a moving average.
+    part: str = ""  # Their name in an ensemble of models, such as "teacher".
+    family: str = ""  # Weights of no run share a new one if this is equal.
+
+    @property
+    def run_exists(self) -> bool:
+        return self.folder is not None and self.folder.path.exists()
+
+    def is_in(self, file: Path) -> bool:
+        """Return whether the weights are those of this checkpoint, as far as its path tells."""
+        is_near = self.directory is None or file.resolve().is_relative_to(self.directory)
+        return file.name == self.description and is_near
+
+
+@dataclass(eq=False)
+class _Known:
+    """A model that was seen to be loaded or trained."""
+
+    model: Callable[[], Module | None]
+    weights: Weights | None  # None after a failure, when no tensor may be read.
+    provenance: Provenance
+    file: Path | None = None  # The checkpoint that it loaded.
+    fingerprint: str = ""
+    initial: bool = False
+    writes: list[int] = field(default_factory=list)  # Stands in for `weights`.
+
+    def is_unchanged(self) -> bool:
+        if (model := self.model()) is None:
+            return False
+        if self.weights is None and models.writes(model) == self.writes:
+            self.weights = Weights(model)
+        return self.weights is not None and self.weights.are_those_of(model)
+
+
+class Placement:
+    """Each method takes the output directories that are worth searching, the likeliest first."""
+
+    def __init__(self) -> None:
+        self._known: list[_Known] = []  # The oldest first.
+        self._loads: list[_Known] = []  # Those since the last training.
+        self._latest: _Known | None = None
+
+    def start_afresh(self) -> None:
+        """Forget what happened last. Models that are still alive stay known."""
+        self._loads, self._latest = [], None
+
+    def loaded(self, event: CheckpointLoaded, places: Sequence[OutputDir]) -> None:
+        weights, file = Weights(event.model), event.file
+        iteration = None if event.initial else event.iteration
+        # The checkpoints of one untracked training make one curve.
+        family = weights.mark if iteration is None else os.path.realpath(file.parent)
+        stranger = Provenance(file.name, iteration, family=family)
+        known = _Known(weakref.ref(event.model), weights, stranger, file, _fingerprint(file), event.initial)
+        known.writes = models.writes(event.model)
+        self._loads = [*self._loads[-20:], self._remember(known)]
+        _look_up(known, places)  # Now, since a training that still runs may save under this name again.
+
+    def trained(self, provenance: Provenance, own: list[Module], others: list[Module], failed: bool) -> None:
+        """Note the models that a training has trained, and others that it has changed."""
+        self._loads, self._latest = [], _Known(lambda: None, None, provenance)
+        for model in (*others, *own):
+            second = replace(
+                provenance, description=f"a second model ({type(model).__name__})", is_other=True
+            )
+            of = provenance if any(model is each for each in own) else second
+            weights = None if failed else Weights(model)
+            self._remember(_Known(weakref.ref(model), weights, of, writes=models.writes(model)))
+
+    def of(self, model: Model | None, named: Sequence[Path], places: Sequence[OutputDir]) -> Provenance:
+        """Return where a model's present weights come from. Configs in sight have `named` these files."""
+        if not (mark := Weights(model).mark):  # With nothing to go by, the latest weights are the likeliest.
+            files = [*named[:1], *filter(None, (place.last_checkpoint() for place in places[:1]))]
+            saved = (_saver_of(file, _fingerprint(file), places) for file in files)
+            found = _look_up(self._latest, places) if self._latest else next(filter(None, saved), None)
+            return found or Provenance("unknown")
+        known = self._identify(model)
+        known = known if known and known.is_unchanged() else None
+        if known and _look_up(known, places).folder:
+            return _of_part(known, model, mark)
+        # `load_state_dict`, a copy of a model, and a load while nothing was tracked all go unseen.
+        near = [place for file in named for place in OutputDir.around(file)]
+        places, names = [*places[:1], *near, *places], [file.name for file in named]
+        saver = _find(places, lambda save: mark in (save.weights, *save.others), mark, names)
+        twins = (each for each in reversed(self._known) if each.weights and each.weights.mark == mark)
+        known = known or next(twins, None)
+        return saver or (known.provenance if known else Provenance("unknown", family=mark))
+
+    def moved(self, before: RunFolder, after: RunFolder) -> None:
+        """Take note that the weights known to be of one run are now another's."""
+        for known in filter(None, [*self._known, *self._loads, self._latest]):
+            if known.provenance.folder and known.provenance.folder.path == before.path:
+                known.provenance = replace(known.provenance, folder=after)
+
+    def is_untouched(self, model: Module, failed: bool) -> bool:
+        """Return whether a model is as it was when it was loaded, or when an earlier training left it."""
+        known = self._identify(model)
+        if known is None or (whole := known.model()) is None:
+            return False
+        return models.writes(whole) == known.writes and (failed or known.is_unchanged())
+
+    def has_loaded(self, iteration: int) -> bool:
+        return any(load.provenance.iteration == iteration for load in self._loads)
+
+    def file_of(self, model: Model | None) -> Path | None:
+        """Return the checkpoint that a model has loaded, if it still has those weights."""
+        known = self._identify(model)
+        return known.file if known and known.is_unchanged() else None
+
+    def to_continue(
+        self, place: OutputDir, start: int, model: Module | None, just_trained: RunFolder | None
+    ) -> tuple[RunFolder | None, Save | None]:
+        """Return the run that a training from a later iteration continues, and the save that it resumes."""
+        own = self._identify(model)
+        fitting = [load for load in self._loads if load.provenance.iteration in (start - 1, start)]
+        known = own if own and (own in self._loads or not fitting) else next(reversed(fitting), None)
+        found = _look_up(known, [place]) if known else None
+        if not (found and found.folder) and (mark := Weights(model).mark):
+            found = _find([place], lambda save: (save.weights, save.iteration + 1) == (mark, start)) or found
+        if found and found.run_exists and found.directory == place.directory:
+            return found.folder, found.save
+        is_foreign = known and not (known.file and place.holds(known.file))
+        if is_foreign and found and found.iteration in (start - 1, start):
+            return None, None  # It goes on from another directory's work, which no run here has seen.
+        if just_trained and just_trained.path.exists():
+            return just_trained, None
+        return self.last_saver(place)
+
+    def last_saver(self, place: OutputDir) -> tuple[RunFolder | None, Save | None]:
+        """Return the run that saved the directory's last checkpoint, or else its latest."""
+        file = place.last_checkpoint()
+        found = _saver_of(file, _fingerprint(file), [place]) if file else None
+        is_here = found and found.directory == place.directory
+        return (found.folder, found.save) if found and is_here else (place.latest_run(), None)
+
+    def _remember(self, known: _Known) -> _Known:
+        model = known.model()
+        others = (each for each in self._known if (other := each.model()) is not None and other is not model)
+        self._known, self._latest = [*others, known], known
+        return known
+
+    def _identify(self, model: Model | None) -> _Known | None:
+        return next((each for each in reversed(self._known) if models.is_part_of(model, each.model())), None)
+
+
+def _of_part(known: _Known, model: Model | None, mark: str) -> Provenance:
+    """Return the provenance of a known model, or of a member of it if it is an ensemble."""
+    whole, save = known.model(), known.provenance.save
+    if whole is None or not (part := models.path_in(model, whole)):
+        return known.provenance
+    if save and any(Weights(member).mark in save.others for member in whole.children()):
+        return replace(known.provenance, is_other=mark in save.others)  # The run trained one of the members.
+    return replace(known.provenance, part=part)
+
+
+def _look_up(known: _Known, places: Sequence[OutputDir]) -> Provenance:
+    """Find the run that saved a model's file, or where its run is now that its directory has a new name."""
+    if (run := known.provenance.folder) and not run.path.exists():
+        for moved in Path(str(known.provenance.directory)).parent.glob(f"*/{DEFAULT_JOURNAL}/{run.id}"):
+            known.provenance = replace(
+                known.provenance, directory=str(moved.parents[1]), folder=RunFolder(moved)
+            )
+    if known.file and known.weights and not known.provenance.folder:
+        found = _saver_of(known.file, known.fingerprint, places, known.weights.mark)
+        # A model that is about to be fine-tuned may have taken only a part of the file.
+        if found and found.save and not (known.initial and found.save.weights != known.weights.mark):
+            known.provenance = replace(found, description=known.file.name)
+    return known.provenance
+
+
+def _saver_of(file: Path, content: str, places: Sequence[OutputDir], mark: str = "") -> Provenance | None:
+    """Find the run that saved a file, also under another name. Notes without a fingerprint go by name."""
+
+    def has_the_name(save: Save) -> bool:
+        return not save.fingerprint and save.name == file.name and (not mark or save.weights in ("", mark))
+
+    places = [*OutputDir.around(file), *places]
+    found = _find(places, lambda save: save.fingerprint == content, mark, [file.name]) if content else None
+    return found or _find([place for place in places if place.holds(file)], has_the_name)
+
+
+def _find(
+    places: Iterable[OutputDir], matches: Callable[[Save], bool], mark: str = "", names: Collection[str] = ()
+) -> Provenance | None:
+    """Return the run that made a matching save last, with the one in `names`, or else its earliest."""
+    for place in dict.fromkeys(places):
+        if found := [(run, save) for run in place.runs() for save in run.saves() if matches(save)]:
+            run = max(found, key=lambda pair: pair[1].time)[0]
+            saves = (save for saver, save in found if saver is run)
+            save = min(saves, key=lambda save: (save.name not in names, save.iteration, save.name))
+            return Provenance(save.name, save.iteration, place.directory, run, save, mark in save.others)
+    return None
+
+
+def _fingerprint(file: Path) -> str:
+    with suppress(OSError):
+        return fingerprint(file)
+    return ""
+
+
+class CheckpointNotes(Subscriber):
+    """Tells the job's runs of each checkpoint that is loaded or saved."""
+
+    order, purpose = Order.RECORDING, "record a checkpoint"
+
+    def __init__(self, job: "Job") -> None:
+        self._job = job
+
+    @on(CheckpointLoaded)
+    def _loaded(self, event: CheckpointLoaded) -> None:
+        job = self._job
+        if job.records() and isinstance(event.model, Module):
+            with job.lock:
+                job.trainings.parts["model"], job.just_trained = event.model, []
+                job.runs.note_load(event, job.directory_in_use())
+
+    @on(CheckpointSaving)
+    def _saving(self, event: CheckpointSaving) -> None:
+        """Keep a save from rewriting a file that an uploader may be reading."""
+        event.during.enter_context(atomic_if_possible(event.checkpointer, event.again))
+
+    @on(CheckpointSaved)
+    def _saved(self, event: CheckpointSaved) -> None:
+        """A save outside training belongs to the run of its weights, if it is in that run's directory."""
+        job, loop, model = self._job, self._job.observer.loops.training, event.checkpointer.model
+        with job.lock:
+            runs, iteration = job.trainings.runs_of(loop), int(loop.storage.iter) if loop else 0
+            runs = runs or [run for run in job.runs.open if run.state is RunState.PREPARED]
+            if not runs and job.records():
+                found = job.runs.provenance(model, job.directory_in_use())
+                directory = str(found.directory)
+                if found.run_exists and job.clients.place(directory).holds(event.file):
+                    runs, iteration = [job.runs.at(found.folder, directory)], found.iteration or 0
+            if not runs:
+                return
+            iteration = iteration if event.iteration is None else event.iteration
+            trained = model if loop is None or loop.model is None else loop.model
+            mark, others = Weights(model).mark, _second_models(event.checkpointer, trained)
+            for run in runs:
+                run.note_saved(event.file, iteration, mark, others)
+                job.offer_checkpoints(run)
+
+
+def _second_models(checkpointer: Checkpointer, trained: Module) -> list[str]:
+    """Return the marks of the models that a checkpointer saves and that are not the trained one."""
+    saved = models.held_by([checkpointer.model, *checkpointer.checkpointables.values()])
+    if models.path_in(trained, checkpointer.model):  # It saves the student in an ensemble with its teacher.
+        saved += checkpointer.model.children()
+    marks = [Weights(each).mark for each in saved if not models.is_part_of(trained, each)]
+    own = Weights(trained).mark if marks else ""  # As a rule there is no second model to tell it from.
+    return [mark for mark in marks if mark not in ("", own)]

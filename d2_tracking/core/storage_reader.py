@@ -1,0 +1,132 @@
+"""One `EventStorage`, read piece by piece into a run."""
+
+import math
+import re
+import time
+from functools import partial
+from typing import Any
+
+from detectron2.utils.events import EventStorage
+
+from ..capture import limits, media
+from ..capture.media import Picture
+from ..capture.scalars import ScalarReader
+from ..journal.records import Scalars, is_headline
+from ..journal.rules import THROUGHPUT, is_loss
+from ..upstream import trainers
+from .tracked_run import TrackedRun
+
+_OF_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(loss)?(?![a-z])", re.IGNORECASE)
+# detectron2's models put these whenever they compute a loss.
+_OF_MODELS = re.compile(r"(rpn|roi_head|fast_rcnn|mask_rcnn|keypoint_head|point|stage\d)/|num_pos_|kpts_")
+
+
+def holds_training(storage: EventStorage) -> bool:
+    """Return whether the loop itself puts a loss, or anything at every step.
+
+    People also open and step a storage just to call a model, as for a validation loss.
+    """
+    histories = dict(storage.histories())
+    of_evaluations = tuple(name.rpartition("/")[0] + "/" for name in filter(is_headline, histories))
+    for name, history in histories.items():
+        latest = [iteration for _, iteration in history.values()[-2:]]
+        is_own = not (
+            _OF_VALIDATION.search(name) or _OF_MODELS.match(name) or name.startswith(of_evaluations)
+        )
+        is_of_every_step = bool(latest) and latest[-1] - latest[0] == 1
+        if is_own and (is_loss(name) or name.lower() == "lr" or is_of_every_step):
+            return True
+    return False
+
+
+def holds_only_results(storage: EventStorage, start: int) -> bool:
+    """Return whether it was opened at a checkpoint's iteration just to write results, which is no resume."""
+    has_results = any(map(is_headline, list(storage.histories()))) or storage.iter == start
+    return has_results and not holds_training(storage)
+
+
+class StorageReader:
+    """Remembers how far it has read. It does not keep the storage alive."""
+
+    def __init__(self, window: int, every_iteration: bool) -> None:
+        self.scalars = ScalarReader(window, every_iteration, self._admit)
+        self.run: TrackedRun | None = None  # The one that it last read into.
+        self.read_at: int | None = None  # The storage's iteration at that time.
+        self.latest: int | None = None  # The highest iteration of a point.
+        self._images: media.BufferReader[tuple[str, Any, int]] = media.BufferReader()
+        self._histograms: media.BufferReader[dict[str, Any]] = media.BufferReader()
+        self._written: tuple[int, float] | None = None
+
+    def has_news(self, storage: EventStorage) -> bool:
+        return (
+            self.scalars.has_news(storage)
+            or self._images.has_news(trainers.images(storage))
+            or self._histograms.has_news(trainers.histograms(storage))
+        )
+
+    def record_scalars(self, storage: EventStorage, run: TrackedRun, smoothed: bool) -> None:
+        self.run, self.read_at = run, int(storage.iter)
+        if not (points := self.scalars.read(storage, smoothed, run.is_training)):
+            return
+        latest = max(points)
+        self.latest = max(latest, self.latest or 0)
+        config = run.description.config
+        if config and config.images_per_step and (seconds := self._step_seconds(latest, points[latest])):
+            points[latest][THROUGHPUT] = config.images_per_step / seconds
+        for at, values in points.items():
+            sparse = self.scalars.sparse.get(at, {})
+            # An evaluation has recorded itself, also if it comes at every iteration and so looks dense.
+            for name in (*sparse, *run.results.own_at(at)):
+                values.pop(name, None)
+            if sparse and (admitted := run.results.admit(at, sparse, run.is_training)):
+                values.update(admitted)
+                run.checkpoints.evaluated(at, admitted)
+        run.segment.append(*(Scalars(iteration=at, values=points[at]) for at in sorted(points) if points[at]))
+        run.segment.iteration = max(latest, run.segment.iteration or 0)
+
+    def take_media(self, storage: EventStorage) -> None:
+        """Keep what is new in buffers that are about to be cleared, for the next `record_media`."""
+        self._images.keep(trainers.images(storage))
+        self._histograms.keep(trainers.histograms(storage))
+
+    def record_media(self, storage: EventStorage, run: TrackedRun, is_failing: bool) -> None:
+        """Record each new image and histogram, or count it as lost. A failing job's GPU is not read."""
+        segment = run.segment
+        for name, image, iteration in media.numbered(self._images.read(trainers.images(storage))):
+            with segment.dropping("images that cannot be read"):
+                shape = tuple(getattr(image, "shape", ()))
+                if len(name) > limits.NAME_LENGTH:
+                    segment.drop(f"names longer than {limits.NAME_LENGTH} characters", 1)
+                elif not media.is_image(shape):
+                    segment.drop("images that are not arrays of (channels, height, width)", 1)
+                elif math.prod(shape[-2:]) > limits.IMAGE_PIXELS:
+                    segment.drop(f"images of more than {limits.IMAGE_PIXELS} pixels", 1)
+                elif is_failing and not media.is_on_host(image):
+                    segment.drop("images that were still on the GPU when the job was ending", 1)
+                elif segment.admits_image(math.prod(shape)):
+                    copy = media.copy_of(image)
+                    segment.add_image(name, iteration, partial(_picture, copy), copy.nbytes)
+        for histogram in self._histograms.read(trainers.histograms(storage)):
+            with segment.dropping("histograms that cannot be read"):
+                segment.append(media.to_histogram(histogram))
+
+    def discard_recorded(self, storage: EventStorage) -> None:
+        """Remove from the storage's buffers what has been read, for a storage that no writer clears."""
+        self._images.discard_seen(trainers.images(storage))
+        self._histograms.discard_seen(trainers.histograms(storage))
+
+    def _admit(self, name: str, points: int) -> bool:
+        return self.run is not None and self.run.series.admit(name, points)
+
+    def _step_seconds(self, iteration: int, values: dict[str, float]) -> float | None:
+        """Return `IterationTimer`'s value. A plain loop has none, so it is timed from write to write."""
+        if "time" in values or "total_loss" not in values:
+            return values.get("time")
+        before, self._written = self._written, (iteration, time.monotonic())
+        if before is None or iteration <= before[0]:
+            return None
+        return (self._written[1] - before[1]) / (iteration - before[0])
+
+
+def _picture(array: Any) -> Picture:
+    return Picture(media.to_picture(array))

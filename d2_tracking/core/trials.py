@@ -1,0 +1,168 @@
+"""The values that ClearML or a W&B sweep has chosen for this job, and refusing to train with others.
+
+The tracker shows those values beside the job's scores, and an optimizer ranks them by those.
+"""
+
+import ast
+import os
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from ..analysis.redacted_config import flatten
+from ..backends import SWEEP_VALUES
+from ..backends.base import Unavailable
+from ..backends.clearml.api import Api
+from ..backends.clearml.description import SCALED, WORLD_SIZE, Parameters, means
+from ..upstream import clearml_sdk, configs
+from ..upstream.events import CheckpointLoaded, TrainingStarted
+from ..util import to_text
+from .clients import normal_form
+from .dispatcher import Order, Subscriber, on
+
+if TYPE_CHECKING:
+    from .job import Job
+
+_PATIENCE_SECONDS = 20
+_OPTIMIZER_TAG = "optimization"  # ClearML's optimizer gives it to each of its trials.
+
+
+@dataclass(frozen=True)
+class Clone:
+    """The ClearML task that an agent or a local optimizer runs."""
+
+    parameters: Parameters
+    is_trial: bool
+
+
+class TrialChecks(Subscriber):
+    """Fails a clone or a sweep's trial before its first step, if it would not train with its values."""
+
+    order, purpose = Order.EDITS, "check the trial"
+
+    def __init__(self, job: "Job") -> None:
+        self._job = job
+        self._has_passed = False  # A trial's later trainings, as in a second stage, may differ.
+
+    @on(CheckpointLoaded, may_raise=True)
+    def _loaded(self, event: CheckpointLoaded) -> None:
+        if not event.resumes:
+            return
+        # A clone that is no optimizer's trial may be meant to train a task for longer.
+        if (task := self._clone()) and clearml_clone(task).is_trial:
+            self._check_resume(event.file, "clearml", task)
+        if os.environ.get(SWEEP_VALUES) and self._reports_to("wandb"):
+            self._check_resume(event.file, "wandb", os.environ.get("WANDB_RUN_ID"))
+
+    @on(TrainingStarted, may_raise=True)
+    def _started(self, event: TrainingStarted) -> None:
+        job, task = self._job, self._clone()
+        is_in_sweep = os.environ.get(SWEEP_VALUES) and (job.clients.block or self._reports_to("wandb"))
+        if self._has_passed or not (task or is_in_sweep):
+            return
+        cfg = job.config_of(job.directory_in_use(), event.loop)
+        trained = dict(flatten(configs.plain(cfg or {})))
+        if task:
+            _check_clone(task, trained, is_applied=task in job.adoption.edited_tasks)
+        if is_in_sweep:
+            _check_sweep(trained)
+        self._has_passed = True
+
+    def _clone(self) -> str | None:
+        return os.environ.get("CLEARML_TASK_ID") if self._reports_to("clearml") else None
+
+    def _reports_to(self, tracker: str) -> bool:
+        return self._job.records() and any(tracker in client.trackers for client in self._job.clients)
+
+    def _check_resume(self, checkpoint: Path, tracker: str, trial: str | None) -> None:
+        """Let a trial resume only its own run, as after it was queued again."""
+        place = self._job.clients.place(normal_form(checkpoint.parent))
+        run, _ = self._job.runs.placement.last_saver(place)
+        starts = [segment.start for segment in run.trainings()] if run else []
+        if {start.trackers.get(tracker, {}).get("id") for start in starts} != {trial}:
+            raise ValueError(
+                f"This trial would resume {checkpoint}, and report another job's scores as its own. "
+                "Give each trial its own output directory, or leave out --resume."
+            )
+
+
+@cache
+def clearml_clone(task: str) -> Clone:
+    """Ask the server about a task. Raises ConnectionError if that does not answer."""
+    api, deadline = Api(), time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            with clearml_sdk.side_effects_undone():
+                api.connect()
+            found = api.call("tasks.get_all", id=[task], only_fields=["hyperparams", "tags"])["tasks"] or [{}]
+            return Clone(
+                Parameters(found[0].get("hyperparams", {})), _OPTIMIZER_TAG in found[0].get("tags", ())
+            )
+        except Unavailable as error:
+            if time.monotonic() > deadline:
+                # Hours of training with other values than those asked for would be worse.
+                raise ConnectionError(f"Cannot read the edits of ClearML task {task}: {error}.") from None
+            time.sleep(1)
+
+
+def sweep_values() -> dict[str, Any]:
+    """Return the values of a W&B sweep's trial by dotted key. A sweep may also nest its parameters."""
+    file = os.environ[SWEEP_VALUES]
+    try:
+        found = yaml.safe_load(Path(file).read_bytes())
+        return dict(flatten({key: each["value"] for key, each in found.items() if key != "wandb_version"}))
+    except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
+        raise ValueError(
+            f"{SWEEP_VALUES} names {file}, but a sweep's values cannot be read from that ({error!r}). "
+            "Every machine of the job must see the file that `wandb agent` writes."
+        ) from None
+
+
+def _check_clone(task: str, trained: dict[str, Any], is_applied: bool) -> None:
+    edits = clearml_clone(task).parameters
+    lost = edits.not_in(trained, is_applied)
+    lost += [name for name, text in edits.edited_variables.items() if os.environ.get(name) != text]
+    if edits.opts and not is_applied and not _is_on_command_line(edits.opts):
+        lost.append("Args/opts")
+    if not lost:
+        return
+    if is_applied:
+        cure = (
+            "The script sets them afterwards, or they hold a redacted secret. Change that, or undo the edits"
+        )
+    else:
+        cure = (
+            "A writer comes too late to apply them. Start the script with `d2-tracking run --to clearml`, "
+            "or call d2_tracking.init_clearml(cfg) before the model is built"
+        )
+    raise ValueError(f"ClearML task {task} has edits that training would not use: {', '.join(lost)}. {cure}.")
+
+
+def _is_on_command_line(opts: str) -> bool:
+    with suppress(ValueError, SyntaxError, TypeError):
+        words = [str(word) for word in ast.literal_eval(opts)]
+        return sys.argv[-len(words) :] == words
+    return False
+
+
+def _check_sweep(trained: dict[str, Any]) -> None:
+    if "wandb" in sys.modules:
+        return  # What the script makes of `wandb.config` is its own affair.
+    scaled, command = SCALED if trained.get(WORLD_SIZE) else set(), " ".join(sys.argv[1:])
+    lost = [
+        key
+        for key, value in sweep_values().items()
+        if key not in scaled
+        if not (means(to_text(value), trained[key]) if key in trained else key in command)
+    ]
+    if lost:
+        raise ValueError(
+            f"W&B's sweep has values that training would not use: {', '.join(lost)}. Start the script with "
+            "`d2-tracking run --to wandb`, let it call default_setup, and have it set none of them."
+        )

@@ -1,0 +1,196 @@
+"""What a tracker has yet to receive.
+
+Each kind of record has a queue. That reads from a cursor, and advances it when the tracker confirms.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from ..backends import TRACKERS
+from ..backends.base import Receipt, Refused
+from ..journal.folder import RunFolder, RunStatus, is_abandoned
+from ..journal.progress import Progress
+from ..journal.records import Artifact, Checkpoint, Dropped, Entry, File, Image, Scalars
+from ..journal.segment import Damaged, Segment
+
+# What each lane delivers. Images and checkpoints often go to different stores, so each has its own.
+# A user's files may be as large as checkpoints, and go to the same stores.
+_FILE_KINDS: dict[str, tuple[type[File], ...]] = {"files": (Image,), "checkpoints": (Checkpoint, Artifact)}
+QUEUES = ("points", *_FILE_KINDS)
+_MOST_UNCONFIRMED = 200  # Batches. Bounds what an SDK that buffers can hold during an outage.
+_MOST_BYTES = 1 << 20
+
+Goal = dict[str, int]  # An offset for each segment.
+# Unless the user sets a limit, delivery is awaited until it has stood still for so long.
+DRAIN_SECONDS = 30.0
+
+
+def _unsent(
+    lane: str, segment: Segment, offset: int, horizons: dict[int, float]
+) -> Iterator[tuple[int, list[Entry]]]:
+    """Like `Segment.read`, with only what this lane should deliver."""
+    kinds = _FILE_KINDS.get(lane, ())
+    for end, entries in segment.read(offset, tuple(kind.kind for kind in kinds)):
+        yield (
+            end,
+            [
+                entry
+                for entry in entries
+                if (isinstance(entry.record, kinds) if kinds else not isinstance(entry.record, File))
+                and not isinstance(entry.record, Damaged | Dropped)
+                and not is_abandoned(entry, horizons)
+            ],
+        )
+
+
+@dataclass(frozen=True)
+class _Sent:
+    segment: str
+    offset: int
+    receipts: list[Receipt]
+
+
+class UploadQueue:
+    """Sends one kind of a run's records in batches, and remembers which are not yet confirmed."""
+
+    def __init__(
+        self,
+        name: str,
+        folder: RunFolder,
+        cursor: dict[str, int],
+        deliver: Callable[[list[Entry]], Receipt | None],
+        refuse: Callable[[str, int], None],
+        batch_size: int,
+        leader: "UploadQueue | None" = None,
+    ) -> None:
+        self.name = name
+        self.healthy = True  # False from a failure until something is confirmed or nothing is left.
+        self._leader = leader
+        self.sent = dict(cursor)
+        self._folder = folder
+        self._cursor = cursor
+        self._deliver = deliver
+        self._refuse = refuse
+        self._batch_size = batch_size
+        self._unconfirmed: deque[_Sent] = deque()
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._unconfirmed)
+
+    def send(self) -> bool:
+        """Hand over one batch. False if there was none."""
+        if len(self._unconfirmed) >= _MOST_UNCONFIRMED:
+            return False
+        horizons = self._folder.horizons()
+        for segment in self._folder.segments():
+            key = str(segment.number)
+            if self._leader and key not in self._leader.sent:
+                break  # A segment's `Start` comes first, since it may remove what the tracker has.
+            begin = end = self.sent.get(key, 0)
+            batch: list[Entry] = []
+            size = 0
+            for line_end, entries in _unsent(self.name, segment, begin, horizons):
+                size += sum(len(e.record.values) if isinstance(e.record, Scalars) else 1 for e in entries)
+                if batch and size > self._batch_size:
+                    break  # A few points over would cost a request of their own.
+                batch += entries
+                end = line_end
+                if end - begin >= _MOST_BYTES:
+                    break
+            if end > begin:
+                receipts = self._hand_over(batch) if batch else []
+                if not receipts and self._unconfirmed and self._unconfirmed[-1].segment == key:
+                    # Passed-over lines take no place in the queue.
+                    receipts = self._unconfirmed.pop().receipts
+                self._unconfirmed.append(_Sent(key, end, receipts))
+                self.sent[key] = end
+                return True
+        return False
+
+    def confirm(self) -> bool:
+        """Advance the cursor over what has arrived. False if it stayed."""
+        before = len(self._unconfirmed)
+        while self._unconfirmed and all(arrived() for arrived in self._unconfirmed[0].receipts):
+            done = self._unconfirmed.popleft()
+            self._cursor[done.segment] = done.offset
+        advanced = len(self._unconfirmed) < before
+        self.healthy |= advanced or not self._unconfirmed
+        return advanced
+
+    def rewind(self) -> None:
+        """After a failure, whatever was not confirmed goes again."""
+        self.healthy = False
+        self._unconfirmed.clear()
+        self.sent = dict(self._cursor)
+
+    def _hand_over(self, batch: list[Entry]) -> list[Receipt]:
+        try:
+            receipt = self._deliver(batch)
+        except Refused as refusal:
+            first = batch[0]
+            if len(batch) == 1 and isinstance(first.record, Scalars) and len(first.record.values) > 1:
+                batch = [
+                    replace(first, record=replace(first.record, values={name: value}))
+                    for name, value in first.record.values.items()
+                ]
+            if len(batch) == 1:
+                self._refuse(str(refusal), 1)
+                return []
+            return self._hand_over(batch[: len(batch) // 2]) + self._hand_over(batch[len(batch) // 2 :])
+        return [receipt] if receipt else []
+
+
+class Movement:
+    """Tells whether a delivery is getting anywhere, from the `Progress` that its uploader saves."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._moves, self._moved_at = progress.moves, -math.inf
+
+    def note(self, progress: Progress) -> None:
+        if progress.moves != self._moves:
+            self._moves, self._moved_at = progress.moves, time.monotonic()
+
+    @property
+    def is_recent(self) -> bool:
+        return time.monotonic() - self._moved_at < DRAIN_SECONDS
+
+
+def goal_now(folder: RunFolder) -> Goal:
+    return {str(segment.number): segment.size() for segment in folder.segments()}
+
+
+def bytes_short(cursor: dict[str, int], goal: Goal) -> int:
+    return sum(max(0, offset - cursor.get(segment, 0)) for segment, offset in goal.items())
+
+
+def status_mark(standing: RunStatus) -> str:
+    return f"{standing.segment}:{standing.status}"
+
+
+def status_is_due(folder: RunFolder, standing: RunStatus, progress: Progress) -> bool:
+    if progress.status != status_mark(standing):
+        return True
+    # Some trackers reopen a run to take more, so its status is repeated once the run is quiet.
+    return not progress.settled and all(segment.end() for segment in folder.segments())
+
+
+def has_reached(folder: RunFolder, progress: Progress, goal: Goal) -> bool:
+    short = any(bytes_short(progress.cursors[lane], goal) for lane in QUEUES)
+    return not short and not status_is_due(folder, folder.standing(), progress)
+
+
+def count_pending(folder: RunFolder, tracker: str, progress: Progress) -> int:
+    """Records not yet confirmed. A status that the tracker lacks counts as one."""
+    horizons = folder.horizons()
+    wants_checkpoints = tracker not in TRACKERS or TRACKERS[tracker].stores_checkpoints
+    return status_is_due(folder, folder.standing(), progress) + sum(
+        wants_checkpoints or not isinstance(entry.record, Checkpoint)
+        for lane in QUEUES
+        for segment in folder.segments()
+        for _, entries in _unsent(lane, segment, progress.cursors[lane].get(str(segment.number), 0), horizons)
+        for entry in entries
+    )

@@ -1,1 +1,0 @@
-"""Saying why a training has failed, and why it is slow."""

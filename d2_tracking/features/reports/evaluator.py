@@ -1,0 +1,194 @@
+"""`TrackingEvaluator`, and the subscriber that adds reports to every evaluation inside `track`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.evaluation import DatasetEvaluator
+from detectron2.utils import comm
+
+from ...core.clients import Source, examine
+from ...core.dispatcher import Order, Subscriber, on
+from ...core.events import Evaluation
+from ...core.job import job
+from ...delivery.faults import log_errors
+from ...journal.run import REPORT_ADVICE
+from ...upstream import evaluators
+from ...upstream.configs import Config
+from ...upstream.evaluators import around_next_evaluate, seeing_inputs
+from ...upstream.events import EvaluationEnded, EvaluationStarted
+from ...util import warn_once
+from .detection import DetectionReport
+from .panoptic import PanopticReport
+from .report import Report
+from .semantic import SemanticReport
+from .standalone_scoring import Scorer, Share
+
+_NEEDS = (
+    'It needs outputs with "instances" or "sem_seg", and their labels in the data set. '
+    "A panoptic segmentation needs a COCOPanopticEvaluator beside it."
+)
+
+
+class TrackingEvaluator(DatasetEvaluator):
+    """Records the evaluation report: a per-class table, charts of the errors and pictures of predictions.
+
+    List it on every rank, anywhere among your own evaluators. It adds nothing to their results. It uses
+    what detectron2's COCO, LVIS, semantic and panoptic evaluators beside it compute. Without a COCO or LVIS
+    one, it gathers the predictions and scores them itself.
+    """
+
+    def __init__(self, dataset_name: str, source: Source | None = None, iteration: int | None = None) -> None:
+        """
+        Args:
+            dataset_name: a registered data set.
+            source: a trainer, a config or an output directory. By default the report goes to the run of
+                the training, or of the weights.
+            iteration: where the report goes. By default training's iteration, or else the checkpoint's.
+        """
+        if not isinstance(dataset_name, str):
+            raise TypeError(f"dataset_name must be a data set's name, not {type(dataset_name).__name__}.")
+        if dataset_name not in DatasetCatalog and dataset_name not in MetadataCatalog:
+            raise ValueError(f"No data set is registered as {dataset_name!r}.")
+        if iteration is not None and (not isinstance(iteration, int | Integral) or iteration < 0):
+            raise ValueError(f"iteration must be a whole number, 0 or more, not {iteration!r}.")
+        given: tuple[str | None, Config | None] = (None, None) if source is None else examine(source)
+        self._directory, self._cfg = given
+        self._dataset_name, self._iteration = dataset_name, None if iteration is None else int(iteration)
+        self._model = self._callers_cfg = None
+        self._scorer = Scorer(dataset_name)
+        self._following = ExitStack()
+        self._share: Share | None = None  # None after a fault: half a report would mislead.
+        self._begin([])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy follows no other evaluator until it is reset."""
+        return vars(self) | {"_following": ExitStack()}
+
+    def reset(self) -> None:
+        partners = []
+        with log_errors("find the other evaluators"):
+            listed, self._model, self._callers_cfg = evaluators.surroundings()
+            partners = [pair for pair in reports_for(listed) if pair[0].dataset == self._dataset_name]
+        self._begin(partners)
+
+    def process(self, inputs: Any, outputs: Any) -> None:
+        self._detection.note_files(inputs)
+        if self._gathers and (share := self._share):
+            self._share = None
+            with log_errors("collect predictions for the report"):
+                for image, output in zip(inputs, outputs, strict=False):
+                    share.add(image, output)
+                self._share = share
+
+    def evaluate(self) -> dict[str, Any]:
+        share, self._share = self._share, None
+        with log_errors("report an evaluation"):
+            # Every rank gets here whatever went wrong before, and whether or not there is a run.
+            shares = comm.gather(share) if self._gathers else []
+            if shares and all(shares) and self._has_a_run():
+                self._reports += self._scorer.reports(shares, self._detection, self._sigmas())
+                if not self._has_partners and not any(each or each.has_failed for each in self._reports):
+                    warn_once(f"TrackingEvaluator has nothing to report on {self._dataset_name}. {_NEEDS}")
+        self._count_one_done({})
+        return {}
+
+    def _begin(self, partners: list[tuple[Report, DatasetEvaluator]]) -> None:
+        self._following.close()  # It is left open by an inference that failed.
+        self._reports = [report for report, _ in partners]
+        followed = {type(report): report for report in self._reports}
+        self._detection: Any = followed.get(DetectionReport, DetectionReport(self._dataset_name))
+        self._has_partners, self._gathers = bool(partners), DetectionReport not in followed
+        self._share = Share(self._dataset_name, wants_pixels=SemanticReport not in followed)
+        self._results: dict[str, Any] = {}
+        self._awaited = len(partners) + 1  # Calls of `evaluate()`: theirs and ours, in any order.
+        for report, other in partners:
+            self._following.enter_context(around_next_evaluate(other, partial(self._follow, report, other)))
+
+    def _follow(self, report: Report, other: DatasetEvaluator, evaluate: Callable[[], Any]) -> Any:
+        """Stands in for the other evaluator's `evaluate()`."""
+        with ExitStack() as following:
+            with log_errors("follow an evaluator"):
+                if self._has_a_run():
+                    following.enter_context(report.following(other))
+            results = evaluate()
+        self._count_one_done(results)
+        return results
+
+    def _count_one_done(self, results: Any) -> None:
+        with log_errors("report an evaluation"):
+            self._awaited -= 1
+            self._results |= results or {}
+            if not self._awaited:
+                self._hand_in([report for report in self._reports if report])
+
+    def _has_a_run(self) -> bool:
+        is_known = self._directory or job.directory or job.clients.block
+        if job.is_main and not is_known:
+            warn_once(
+                "TrackingEvaluator has no run to report to. Evaluate under `track`, add one of "
+                "d2_tracking's writers, or give it `source=cfg`."
+            )
+        return bool(is_known) and job.records(self._directory or job.directory)
+
+    def _sigmas(self) -> Sequence[float]:
+        cfg = job.config_of(job.directory_in_use()) if self._cfg is None else self._cfg
+        return (cfg.get("TEST") or {}).get("KEYPOINT_OKS_SIGMAS", ()) if cfg is not None else ()
+
+    def _hand_in(self, reports: list[Report]) -> None:
+        """Add the reports to the evaluation that `track` records, or else make them one of its own."""
+        model, self._model = self._model, None
+        if not reports:
+            return
+        observed = job.evaluations.current
+        if observed and self._iteration is None and self._directory in (None, job.directory_in_use()):
+            observed.attachments += reports
+            return
+        cfg = self._callers_cfg if self._cfg is None else self._cfg
+        evaluation = Evaluation(model, self._dataset_name, cfg, self._directory, self._iteration, False)
+        evaluation.take_results(self._results)
+        evaluation.attachments += reports
+        job.evaluations.start(evaluation)
+        job.evaluations.finish(evaluation)
+
+
+class AddReports(Subscriber):
+    """Fills reports from what detectron2's evaluators gather and compute anyway."""
+
+    order, purpose = Order.REPORTS, "add the evaluation report"
+
+    def __init__(self) -> None:
+        self._reports: list[Report] | None = None  # None unless it is for this subscriber to report.
+
+    @on(EvaluationStarted)
+    def _started(self, event: EvaluationStarted) -> None:
+        listed = list(evaluators.members(event.evaluator))
+        if job.records() and not any(isinstance(each, TrackingEvaluator) for each in listed):
+            self._reports = []
+            for report, evaluator in reports_for(listed):
+                self._reports.append(report)
+                event.during.enter_context(seeing_inputs(evaluator, report.note_files))
+                event.during.enter_context(report.following(evaluator))
+
+    @on(EvaluationEnded)
+    def _ended(self, event: EvaluationEnded) -> None:
+        reports, self._reports = self._reports, None
+        if reports is None or not (evaluation := job.evaluations.current):
+            return
+        evaluation.attachments += filter(None, reports)
+        if event.results and not any(report or report.has_failed for report in reports):
+            kinds = dict.fromkeys(type(each).__name__ for each in evaluators.members(event.start.evaluator))
+            warn_once(f"The results of {' and '.join(kinds)} get no evaluation report. {REPORT_ADVICE}")
+
+
+def reports_for(listed: Iterable[DatasetEvaluator]) -> list[tuple[Report, DatasetEvaluator]]:
+    """Return a new report for the first evaluator of each kind on each data set."""
+    found: dict[tuple[type[Report], str], tuple[Report, DatasetEvaluator]] = {}
+    for evaluator in listed:
+        for kind in (DetectionReport, SemanticReport, PanopticReport):
+            if isinstance(evaluator, kind.follows) and (dataset := evaluators.dataset_name(evaluator)):
+                found.setdefault((kind, dataset), (kind(dataset), evaluator))
+    return list(found.values())

@@ -1,0 +1,1 @@
+"""Saying why a training is slow."""

@@ -1,1 +1,0 @@
-"""Explaining hangs, and turning signals into checkpoints."""

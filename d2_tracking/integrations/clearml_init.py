@@ -1,0 +1,131 @@
+"""`init_clearml`: the SDK's own `Task`, for the task that the uploader creates and ends."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterable
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from ..backends import check_installed
+from ..backends.base import DEFAULT_PROJECT
+from ..backends.clearml.api import MissingName
+from ..backends.clearml.names import project_name, task_name
+from ..core import adoption
+from ..core.clients import Client, examine
+from ..core.job import job
+from ..core.options import check_naming
+from ..core.tracked_run import TrackedRun
+from ..delivery.upload_queue import bytes_short, goal_now, status_mark
+from ..journal.progress import Progress
+from ..journal.records import TrackerSettings
+from ..upstream import clearml_sdk, clearml_weights, configs
+from ..upstream.configs import Config
+from ..util import logger
+from . import edits
+from .clearml_task import NativeTask, listen_for_dismissal
+
+if TYPE_CHECKING:
+    from clearml import Task
+
+_CREATION_SECONDS = 60  # The uploader reports a server that is down, or silent, well before.
+
+
+def init_clearml(
+    cfg: Config,
+    *,
+    project: str | None = None,
+    name: str | None = None,
+    tags: Iterable[str] | None = None,
+    resume: bool = False,
+) -> "Task | None":
+    """Open the job's ClearML task, for those who want the native `Task` and `Logger`.
+
+    Call it on every rank, after `launch()` and before `default_setup`. Writers and `track` then report to
+    this task. It ends with the process, the enclosing `track` block or `task.close()`. Under clearml-agent,
+    values edited in the UI are written into `cfg`.
+
+    Args:
+        cfg: a yacs config or a LazyConfig.
+        project, name, tags: as for the writers.
+        resume: continue the task that saved the output directory's last checkpoint, if there is one.
+
+    Returns:
+        The `Task` on the main process. None on other ranks, when tracking is disabled, and when the server
+        cannot be reached; `Logger.current_logger()` then discards what it is given.
+    """
+    naming = check_naming(project, name, tags)
+    if not configs.is_config(cfg):
+        raise TypeError(f"cfg must be a yacs config or a LazyConfig, not {type(cfg).__name__}.")
+    disabled = job.clients.options(None).disabled
+    if not disabled:
+        check_installed("clearml")
+    with clearml_sdk.side_effects_undone():
+        if (spec := find_spec("clearml")) and spec.origin:
+            clearml_sdk.give_silent_logger()
+        if disabled:
+            return None
+        edits.apply_at_setup(cfg)
+    directory = examine(cfg)[0]
+    clearml_weights.allow_weights_of(cfg)
+    if not job.membership.stays_main:
+        listen_for_dismissal()
+        return None
+    if earlier := job.subscribers.find(NativeTask):
+        earlier.close()
+    if users_own := clearml_sdk.open_task():
+        return users_own
+
+    found = job.adoption.discover("clearml")
+    job.acquire(client := Client({"clearml": naming}, {}, directory, cfg, keeps_run_open=True))
+    job.use(directory, cfg)
+    # By the convention of `default_argument_parser`. An evaluation leaves a training's status alone.
+    run = job.prepare(directory, bool(resume), "evaluation" if "--eval-only" in sys.argv else "training")
+    native = NativeTask(client)
+    try:
+        clearml_sdk.check_can_open()
+    except MissingName as error:
+        logger.warning("init_clearml returns None: %s. What is given to ClearML's Logger is lost.", error)
+        return None
+    if adoption.is_offline("clearml"):
+        given = run.folder.trackers().get("clearml", naming)
+        return native.open_offline(
+            project_name=project_name(given.get("project", DEFAULT_PROJECT)),
+            task_name=task_name(given.get("name") or os.path.basename(directory)),
+            tags=given.get("tags"),
+        )
+    progress = _wait_for_task(run)
+    if progress and progress.id and found.get("id") in (None, progress.id):
+        job.adoption.handed_over["clearml"] = found | TrackerSettings(id=progress.id)
+        if not logger.isEnabledFor(logging.INFO):  # The log is not set up yet, so the URL went unseen.
+            print(f"ClearML: {progress.url}", file=sys.stderr)
+        if task := native.attach(progress.id):
+            return task
+    logger.warning(
+        "init_clearml returns None, since it could not open the task. Training goes on, and the writers' "
+        "points reach the task later; what is given to ClearML's Logger is lost."
+    )
+    return None
+
+
+def _wait_for_task(run: TrackedRun) -> Progress | None:
+    """Wait until the task runs and has its parameters, with which `Task.connect` would race."""
+    folder, deadline = run.folder, time.monotonic() + _CREATION_SECONDS
+    if not folder.segments():
+        return None  # The journal cannot be written.
+    earlier = Progress.load(folder, "clearml").problems  # Another job's, until the new uploader has started.
+    run.segment.work.finish(_CREATION_SECONDS)
+    goal, ready = goal_now(folder), None
+    while time.monotonic() < deadline:
+        progress, standing = Progress.load(folder, "clearml"), folder.standing()
+        if progress.problems != earlier:
+            earlier = {}
+            if "points" in progress.problems:
+                return None
+        if progress.url and (standing.status != "running" or progress.status == status_mark(standing)):
+            ready = progress
+        if ready and not bytes_short(progress.cursors["points"], goal):
+            break
+        time.sleep(0.05)
+    return ready

@@ -1,0 +1,190 @@
+"""An output directory and its runs, and finding and naming the runs in a tree of directories."""
+
+import os
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..util import logger, warn_once
+from . import folder as journal
+from .folder import DEFAULT_JOURNAL, POINTER, NewerFormatError, RunFolder, find_runs, oldest_first, pointers
+from .progress import Progress
+
+Directory = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class OutputDir:
+    """An output directory, and where its journal is."""
+
+    directory: str
+    journal_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.journal_dir is None and "://" in self.directory:
+            raise ValueError(
+                f"The output directory {self.directory} is remote, and the journal needs a local one. "
+                "Give journal_dir, or set D2_TRACKING_JOURNAL_DIR."
+            )
+
+    @classmethod
+    def around(cls, checkpoint: Path) -> Iterator["OutputDir"]:
+        """Yield the output directory with runs that a checkpoint lies in or just below, if there is one."""
+        for folder in [*checkpoint.parents[:3], checkpoint.resolve().parent]:
+            if os.path.exists(folder / DEFAULT_JOURNAL) or os.path.exists(folder / POINTER):
+                yield cls(os.path.realpath(folder))
+
+    @property
+    def journal(self) -> Path:
+        return Path(self.journal_dir or Path(self.directory, DEFAULT_JOURNAL))
+
+    def new_run(self, id: str | None = None) -> RunFolder:
+        run = RunFolder(self.journal / id) if id else RunFolder.new(self.journal)
+        if self.journal_dir and "://" not in self.directory:
+            with suppress(OSError):
+                journal.point_to(run, Path(self.directory))
+        return run
+
+    def branch(self, copied: RunFolder) -> RunFolder:
+        """Make a run that was copied into this directory a new one, which no tracker has yet."""
+        run, directory = RunFolder.new(copied.path.parent), Path(self.directory)
+        if copied.path in journal.pointers(directory):  # Only the pointer was copied.
+            shutil.copytree(copied.path, run.path)
+            journal.point_to(run, directory, instead_of=copied.path)
+        else:
+            copied.path.rename(run.path)
+        trackers = run.trackers()
+        for delivered in ("delivery", *trackers):
+            shutil.rmtree(run.path / delivered, ignore_errors=True)
+        for tracker, settings in trackers.items():  # A tracker's run that the user gave stays the original's.
+            Progress(key=run.id, given_id=settings.get("id")).save(run, tracker)
+        logger.info("%s is a copy, so its run goes on as a new one with the same history.", directory)
+        return run
+
+    def last_checkpoint(self) -> Path | None:
+        with suppress(OSError, ValueError):
+            return Path(self.directory, Path(self.directory, "last_checkpoint").read_text().strip())
+        return None
+
+    def holds(self, file: Path) -> bool:
+        """Return whether a file is in the directory, or in a subfolder that is not another job's."""
+        folder, own = file.parent.resolve(), Path(self.directory)
+        # A subfolder may be a link to a scratch disk.
+        above = (parent.resolve() for parent in Path(os.path.abspath(file)).parents)
+        is_inside = folder.is_relative_to(own) or own in above
+        return is_inside and (folder == own or not os.path.isdir(folder / DEFAULT_JOURNAL))
+
+    def runs(self) -> list[RunFolder]:
+        """Return the directory's runs that this job could add to, the newest first."""
+        return list(filter(_is_usable, self.readable_runs()))
+
+    def readable_runs(self) -> list[RunFolder]:
+        """Return the directory's runs, the newest first."""
+        found = journal.runs_pointed_to(Path(self.directory))
+        with suppress(OSError):
+            found += journal.runs_in(Path(self.directory, DEFAULT_JOURNAL))
+            found += journal.runs_in(self.journal, self.directory) if self.journal_dir else []
+        return journal.oldest_first(found)[::-1]
+
+    def latest_run(self) -> RunFolder | None:
+        """Return the latest run that has trained, or else the latest.
+
+        If a later one cannot be used, return None: it may be the one that is meant.
+        """
+        runs = [run for run in self.runs() if run.path.parent == self.journal]
+        latest = next(filter(RunFolder.has_training, runs), runs[0] if runs else None)
+        listed = journal.pointers(Path(self.directory)) if self.journal_dir else self.journal.glob("2*")
+        others = {path.name for path in listed if os.path.lexists(path)} - {run.id for run in runs}
+        return latest if latest and latest.id > max(others, default="") else None
+
+
+def _is_usable(run: RunFolder) -> bool:
+    try:
+        run.check_format()
+    except NewerFormatError as error:
+        warn_once(f"{error} Until then, this job adds nothing to that run.")
+        return False
+    return os.access(run.path, os.W_OK)
+
+
+def own_runs(directory: Directory) -> list[RunFolder]:
+    """Return the runs of an output directory, a journal directory or a run's folder. There may be none."""
+    with suppress(FileNotFoundError):
+        return find_runs(directory)
+    return []
+
+
+def runs_below(directory: Directory) -> list[RunFolder]:
+    """Return every run in or below a directory, oldest first.
+
+    Links are followed, unless they lead upwards. Hidden and unreadable directories are passed over.
+    """
+    top = Path(directory).expanduser().resolve()
+    if not top.is_dir():
+        return find_runs(directory)  # It says what is wrong with the path.
+    found: list[RunFolder] = []
+    waiting, seen = [top], {top, *top.parents}
+    while waiting:
+        path = waiting.pop()
+        with suppress(OSError), os.scandir(path) as entries:
+            runs = own_runs(path)
+            found += runs
+            seen.update(each for run in runs for each in (run.path, run.path.parent))
+            for entry in entries:
+                if not entry.name.startswith(".") and _is_directory(entry):
+                    below = Path(entry).resolve() if entry.is_symlink() else Path(entry)
+                    if below not in seen:
+                        seen.add(below)
+                        waiting.append(below)
+    return oldest_first(found)
+
+
+def runs_meant_by(directory: Directory) -> list[RunFolder]:
+    """Return every run in or below a directory. Having none is an error, which says why."""
+    return runs_below(directory) or find_runs(directory)
+
+
+def with_id(
+    folders: Sequence[RunFolder], id: str | None, directories: Iterable[Directory]
+) -> list[RunFolder]:
+    """Return the run that has this id, or without an id, all of them."""
+    if chosen := [folder for folder in folders if id in (None, folder.id)]:
+        return chosen
+    where, known = ", ".join(map(str, directories)), ", ".join(folder.id for folder in folders)
+    raise FileNotFoundError(f"{where} holds no run {id!r}. It has: {known}.")
+
+
+def name_of(folder: RunFolder) -> str:
+    """Return the name that the run was given, or else that of its output directory."""
+    given = (settings.get("name") for settings in folder.trackers().values())
+    return next(filter(None, given), Path(folder.output_dir()).name or folder.id)
+
+
+def directory_of(folder: RunFolder) -> Path:
+    """Return the run's output directory, which may have moved together with its journal."""
+    recorded, journal = Path(folder.output_dir()), folder.path.parent
+    is_inside = journal.name == DEFAULT_JOURNAL and folder.path not in pointers(recorded)
+    return journal.parent if is_inside else recorded
+
+
+def labels_of(folders: Sequence[RunFolder]) -> list[str]:
+    """Return each run's name. Runs that share one get their directory in front, or else their id behind."""
+    names = [name_of(folder) for folder in folders]
+    placed = []
+    for name, folder in zip(names, folders, strict=True):
+        directory = directory_of(folder)
+        placed.append(f"{(directory.parent if directory.name == name else directory).name}/{name}")
+    by_name, by_place = Counter(names), Counter(placed)
+    return [
+        name if by_name[name] == 1 else place if by_place[place] == 1 else f"{name} {folder.id}"
+        for name, place, folder in zip(names, placed, folders, strict=True)
+    ]
+
+
+def _is_directory(entry: os.DirEntry[str]) -> bool:
+    with suppress(OSError):  # A link may lead in a circle.
+        return entry.is_dir()
+    return False

@@ -1,1 +1,0 @@
-"""Small tools that every layer uses. They need the standard library alone."""

@@ -1,0 +1,175 @@
+"""The one monitor of a process, shared by `launch`, `track` and the hooks, and what errors mean to it."""
+
+import itertools
+import logging
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from multiprocessing.connection import Connection
+
+from detectron2.engine import HookBase, TrainerBase
+
+from ..core.dispatcher import Order, Subscriber, on
+from ..core.job import job
+from ..core.outcome import Outcome
+from ..upstream import distributed, processes
+from ..upstream.events import EvaluationEnded, HooksStarted, Loop, TrainingEnded
+from ..upstream.frames import is_interactive
+from .monitor import Monitor
+
+
+class monitored:
+    """A block that has the process's monitor, which the outermost such block starts and stops.
+
+    An error that leaves the outermost block, or a `fatal` one, ends the job on every rank. An error that only
+    follows from the job's end leaves it as `Stopped`, which has no traceback.
+    """
+
+    def __init__(self, fatal: bool = False, launcher: Connection | None = None) -> None:
+        self._fatal, self._launcher = fatal, launcher
+
+    def __enter__(self) -> Monitor:
+        shared = job.subscribers.find(_SharedMonitor)
+        self._shared = shared if shared and not shared.monitor.closing else _SharedMonitor(self._launcher)
+        self._shared.users += 1
+        self._shared.monitor.connect()
+        return self._shared.monitor
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        shared, monitor = self._shared, self._shared.monitor
+        if monitor.closing:  # In a forked child.
+            return
+        try:
+            explained = monitor.explains(error)
+            if (self._fatal or shared.users == 1) and not explained:
+                shared.fail(error)
+        finally:
+            shared.users -= 1
+            if last := shared.users == 0:
+                shared.close()
+        if departure := monitor.departure:
+            departure.unwinding = True
+            departure.conclude()
+            if not last and is_interactive() and not monitor.channel:
+                monitor.carry_on()
+            explained |= self._launcher is not None and isinstance(error, KeyboardInterrupt)
+            if explained or (last and error is None and departure.outcome.status == "stopped"):
+                raise departure.outcome.exception() from None
+
+
+def is_monitored() -> bool:
+    return job.subscribers.find(_SharedMonitor) is not None
+
+
+class _SharedMonitor(Subscriber):
+    """Tells the job when an error is only the effect of another rank's end, before the run takes it."""
+
+    order, purpose = Order.GUARDS, "find the first cause"
+    _ordinals = itertools.count()  # Every rank goes through the same blocks, so their numbers agree.
+
+    def __init__(self, launcher: Connection | None) -> None:
+        self.monitor = Monitor("launch" if launcher else str(next(self._ordinals)), launcher)
+        self.users = 0
+        self._left_training: int | None = None  # The id of the error that did.
+        self._worker_check = ExitStack()
+        self._worker_check.enter_context(processes.around_loader_worker_check(self._check_workers))
+        self._variables = ExitStack()
+        self._variables.enter_context(distributed.cuda_errors_left_to_python())
+        logging.getLogger(TrainerBase.__module__).addFilter(self._is_worth_logging)
+        job.subscribers.add(self)
+
+    def close(self) -> None:
+        job.subscribers.remove(self)
+        self._variables.close()
+        logging.getLogger(TrainerBase.__module__).removeFilter(self._is_worth_logging)
+        if is_interactive() or not self.monitor.departure:  # Else the signal may yet reach a worker.
+            self._worker_check.close()
+        self.monitor.stop()
+
+    def fail(self, error: BaseException | None) -> None:
+        monitor = self.monitor
+        outcome = job.causes.outcome_of(error, monitor.rank)
+        if outcome and outcome.is_agreed and not (monitor.has_launcher and monitor.rank == 0):
+            return  # Only the launcher has yet to hear of it, and not before rank 0 has ended the run.
+        if outcome and (monitor.channel or monitor.departure or monitor.has_launcher):
+            monitor.end(replace(outcome, in_training=id(error) == self._left_training)).unwinding = True
+            monitor.release()
+
+    @on(HooksStarted)
+    def _hooks_started(self, event: HooksStarted) -> None:
+        """Announce an error in the last step at once: `EvalHook` still evaluates, and no rank answers."""
+        monitor, loop, error = self.monitor, event.loop, event.error
+        is_doomed = error and monitor.channel and loop.iteration + 1 == loop.max_iteration
+        outcome = job.causes.outcome_of(error, monitor.rank) if is_doomed else None
+        if outcome and not monitor.explains(error):
+            monitor.end(outcome)
+
+    @on(EvaluationEnded)
+    def _evaluation_ended(self, event: EvaluationEnded) -> None:
+        if job.observer.loops.training is None:
+            self._name_the_cause(event.error)
+
+    @on(TrainingEnded)
+    def _training_ended(self, event: TrainingEnded) -> None:
+        if not self.monitor.closing:
+            self.monitor.tell_whether_training()
+        if event.loop.has_started and event.error:
+            self._left_training = id(event.error)
+        if event.loop.has_started or job.observer.loops.training is None:
+            self._name_the_cause(event.error)
+
+    def _name_the_cause(self, error: BaseException | None) -> None:
+        if not self.monitor.closing:
+            self.monitor.explains(error)
+            if departure := self.monitor.departure:
+                departure.unwinding |= error is not None
+                departure.conclude()
+
+    def _is_worth_logging(self, record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        if (outcome := Outcome.by_error(error)) and outcome.pruned_by:
+            return False
+        return self.monitor.closing or not self.monitor.explains(error)
+
+    def _check_workers(self, check: Callable[[], None]) -> None:
+        """Keep torch from raising, even within a save, for a loader worker that the signal has ended."""
+        try:
+            check()
+        except RuntimeError as error:
+            if not self.monitor.explains(error):
+                raise
+
+
+def _forget_after_fork() -> None:
+    """Retire the monitor in a forked child, whose signals must not be taken for the parent's."""
+    if (shared := job.subscribers.find(_SharedMonitor)) and not shared.monitor.closing:
+        shared.monitor.closing = True
+        shared.monitor.signals.close()
+        if shared.monitor.channel:
+            shared.monitor.channel.lifelines.close(goodbye=False)
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+class GuardHook(HookBase):
+    """Calls `_guard` once in each training, as soon as the trainer has entered its storage."""
+
+    _is_due = False
+
+    def before_train(self) -> None:
+        with ExitStack() as undo:
+            monitor = undo.enter_context(monitored())
+            loop = job.observer.loops.follow(self.trainer)
+            self._is_due = loop is None
+            if loop:
+                loop.during.enter_context(undo.pop_all())
+                self._guard(loop, monitor)
+
+    def before_step(self) -> None:
+        if self._is_due:
+            self.before_train()
+
+    def _guard(self, loop: Loop, monitor: Monitor) -> None:
+        raise NotImplementedError

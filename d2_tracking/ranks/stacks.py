@@ -1,0 +1,112 @@
+"""What a thread is doing, read from its stack. That costs training nothing, and needs no hooks."""
+
+import linecache
+import os
+import sys
+from dataclasses import dataclass
+from itertools import dropwhile, islice, takewhile
+from types import FrameType
+
+from ..core.job import job
+from ..journal.redaction import redact
+from ..upstream import frames, trainers
+
+_LIBRARIES = {"torch", "torchvision", "detectron2", "fvcore", "iopath", "numpy", "PIL", "cv2"}
+_FRAMEWORK = {"detectron2", "fvcore"}
+_OWN_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_DEPTH = 30
+
+Call = tuple[str, str, int, str]  # Module, file, line and function.
+
+
+@dataclass(frozen=True)
+class StackPosition:
+    """Where a thread is at one moment: its calls, and what they show it to be doing."""
+
+    phase: str | None  # "data", "evaluation" or "checkpoint", if the stack tells.
+    waiting: str | None  # The collective that it is in, or "backward".
+    in_inference: bool  # So the weights are those of a finished step.
+    calls: list[Call]  # The innermost first.
+
+    @classmethod
+    def of_thread(cls, ident: int) -> "StackPosition":
+        return cls.of_frame(sys._current_frames().get(ident))
+
+    @classmethod
+    def of_frame(cls, frame: FrameType | None) -> "StackPosition":
+        calls = []
+        while frame:
+            code = frame.f_code
+            calls.append(
+                (str(frame.f_globals.get("__name__")), code.co_filename, frame.f_lineno or 0, code.co_name)
+            )
+            frame = frame.f_back
+        names = [(module, function) for module, _, _, function in calls]
+        phases = {frames.phase_of(*name) for name in names} | {
+            "evaluation" if job.observer.evaluations else None
+        }
+        phase = next((phase for phase in ("checkpoint", "evaluation", "data") if phase in phases), None)
+        waiting = next(filter(None, (frames.collective(*name) for name in names)), None)
+        return cls(
+            phase, waiting, phase == "evaluation" and any(frames.is_inference(*name) for name in names), calls
+        )
+
+    @classmethod
+    def of_recorded(cls, recorded: list[tuple[str, int, str]]) -> "StackPosition":
+        """Take the frames that torch's flight recorder has kept, which name files and no modules."""
+        spaces = {name: getattr(module, "__dict__", {}) for name, module in list(sys.modules.items())}
+        modules = {str(space.get("__file__")): name for name, space in spaces.items()}
+        calls = [
+            (modules.get(file, "importlib" if file.startswith("<frozen") else ""), file, line, function)
+            for file, line, function in recorded
+        ]
+        return cls(None, None, False, calls)
+
+    @property
+    def is_logging(self) -> bool:
+        return any(module.startswith("logging") for module, *_ in takewhile(_is_standard, self.calls))
+
+    @property
+    def is_in_own_code(self) -> bool:
+        """Whether code of ours is running, itself or through the standard library."""
+        return any(map(_is_own, islice(dropwhile(_is_standard, self.calls), 1)))
+
+    def place(self) -> str:
+        """Return the innermost line that is not a library's, with the hook or detectron2's function there."""
+        if not self.calls:
+            return ""
+        inner = list(takewhile(_is_library, self.calls))
+        _, file, line, _ = self.calls[len(inner) % len(self.calls)]
+        functions = (call[3] for call in inner if call[0].partition(".")[0] in _FRAMEWORK)
+        inside = self._hook() or ("" if self.waiting else next(filter(str.isidentifier, functions), ""))
+        return f"{os.path.basename(file)}:{line}" + (f" ({inside})" if inside else "")
+
+    def stack(self) -> str:
+        """Return the calls as a traceback shows them, without those in which we only pass a call on."""
+        inner = list(takewhile(lambda call: _is_own(call) or _is_standard(call), self.calls))
+        outer = [c for c in self.calls[len(inner) :] if not _is_own(c) and c[0] != "multiprocessing.spawn"]
+        calls = [*inner, *outer][:_DEPTH]
+        lines = []
+        for _, file, line, function in reversed(calls):
+            lines.append(f'  File "{file}", line {line}, in {function}')
+            if source := linecache.getline(file, line).strip():
+                lines.append(f"    {redact(source)[:160]}")
+        return "\n".join(lines)
+
+    def _hook(self) -> str:
+        training = job.observer.loops.training
+        hooks = trainers.hooks(training.trainer) if training and training.trainer else []
+        names = (frames.hook_method(hooks, *call[1:]) for call in reversed(self.calls))
+        return next(filter(None, names), "")
+
+
+def _is_own(call: Call) -> bool:
+    return call[1].startswith(_OWN_CODE)
+
+
+def _is_standard(call: Call) -> bool:
+    return call[0].partition(".")[0] in sys.stdlib_module_names
+
+
+def _is_library(call: Call) -> bool:
+    return call[0].partition(".")[0] in _LIBRARIES or _is_standard(call) or _is_own(call)

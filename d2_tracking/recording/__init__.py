@@ -1,1 +1,0 @@
-"""`Job`, which opens runs, places results and decides statuses, and the way from a storage to records."""

@@ -1,1 +1,0 @@
-"""The evaluation report and the validation loss."""

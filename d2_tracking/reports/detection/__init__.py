@@ -1,1 +1,0 @@
-"""The report on boxes, masks and keypoints."""

@@ -1,1 +1,0 @@
-"""The reports on semantic and panoptic segmentation."""

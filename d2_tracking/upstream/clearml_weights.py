@@ -1,0 +1,79 @@
+"""Lets the URL of a model that is registered in ClearML be a config's initial weights."""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from detectron2.utils.file_io import PathHandler, PathManager
+from iopath.common.file_io import HTTPURLHandler, file_lock, get_cache_dir
+
+from ..backends.base import Unavailable
+from ..backends.clearml import api, storage
+from . import clearml_sdk, configs
+from .configs import Config
+
+# We and the SDK both store a model under the id of its task.
+_MODEL_URL = re.compile(r"(https?|s3|gs|azure|file)://.*[./][0-9a-f]{32}/models/[^/]+")
+
+
+def allow_weights_of(cfg: Config | None) -> None:
+    """Have detectron2 fetch these weights with ClearML's credentials, if they are a ClearML model."""
+    url = configs.weights(cfg)
+    if _MODEL_URL.fullmatch(url) and _is_left_to_us(url):
+        PathManager.register_handler(_ModelHandler(url))
+
+
+def _is_left_to_us(url: str) -> bool:
+    """A handler that the script has registered, as for s3://, has credentials of its own."""
+    return all(type(handler) is HTTPURLHandler for handler in _handlers_of(url))
+
+
+class _ModelHandler(HTTPURLHandler):
+    """Answers for one URL alone."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__()
+        self._url, self._copy = url, ""
+
+    def _get_supported_prefixes(self) -> list[str]:
+        return [self._url]
+
+    def _get_local_path(self, path: str, force: bool = False, **kwargs: Any) -> str:
+        plain = partial(super()._get_local_path, path, force, **kwargs)
+        if path != self._url:
+            return str(plain())
+        if force or not os.path.exists(self._copy):
+            try:
+                with clearml_sdk.side_effects_undone():
+                    self._copy = _fetch(path)
+            except Unavailable as error:
+                with suppress(OSError):
+                    if path.startswith("http"):
+                        return str(plain())  # Some file servers ask for no credentials.
+                raise OSError(f"Cannot load the ClearML model {path}: {error}.") from None
+        return self._copy
+
+
+def _fetch(url: str) -> str:
+    """Return the path of an up-to-date copy."""
+    if url.startswith("file://"):
+        return url.removeprefix("file://")
+    folder = Path(get_cache_dir(), "clearml", hashlib.sha256(url.encode()).hexdigest()[:16])
+    file = folder / os.path.basename(unquote(url))
+    folder.mkdir(0o700, parents=True, exist_ok=True)  # The model is for those who have the credentials.
+    with file_lock(str(file)):  # Every rank comes here at once.
+        if not url.startswith("http"):
+            return storage.download_by_driver(url)
+        (connection := api.Api()).connect()
+        storage.Storage(connection).download(url, file)
+    return str(file)
+
+
+def _handlers_of(path: str) -> list[PathHandler]:
+    """Return the registered handlers whose prefixes match a path."""
+    return [handler for prefix, handler in PathManager._path_handlers.items() if path.startswith(prefix)]

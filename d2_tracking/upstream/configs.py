@@ -1,0 +1,154 @@
+"""Reading yacs configs and LazyConfigs alike, and changing them in place, frozen or not."""
+
+import dataclasses
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import partial, reduce
+from typing import Any, TypeAlias
+
+import torch
+from detectron2.config import CfgNode, LazyConfig, get_cfg
+from omegaconf import DictConfig, ListConfig, OmegaConf, read_write
+from omegaconf.errors import OmegaConfBaseException
+
+Config: TypeAlias = CfgNode | DictConfig | Mapping[str, Any]
+
+
+def is_config(value: object) -> bool:
+    return isinstance(value, Mapping)
+
+
+def among(things: Iterable[Any]) -> list[Config]:
+    """Return the yacs configs and LazyConfigs among these things, each once."""
+    return [*{id(each): each for each in things if issubclass(type(each), CfgNode | DictConfig)}.values()]
+
+
+def of(trainer: object) -> Config | None:
+    """Return a trainer's config, or None if it has none."""
+    cfg = getattr(trainer, "cfg", None)
+    return cfg if is_config(cfg) else None
+
+
+def output_dir(cfg: Config | None) -> str | None:
+    """Return the output directory, from the keys that `default_setup` reads."""
+    found = _first(cfg, "OUTPUT_DIR", "output_dir", "train.output_dir")
+    return str(found) if found else None
+
+
+def max_iteration(cfg: Config | None) -> int | None:
+    found = _first(cfg, "SOLVER.MAX_ITER", "train.max_iter")
+    return found if isinstance(found, int) else None
+
+
+def evaluation_period(cfg: Config | None) -> int:
+    found = _first(cfg, "TEST.EVAL_PERIOD", "train.eval_period")
+    return found if isinstance(found, int) else 0
+
+
+def test_sets(cfg: Config) -> list[str]:
+    """Return a yacs config's test sets. A LazyConfig has one loader, and so no list."""
+    return list(_first(cfg, "DATASETS.TEST") or ())
+
+
+def weights(cfg: Config | None) -> str:
+    return str(_first(cfg, "MODEL.WEIGHTS", "train.init_checkpoint") or "")
+
+
+def _first(cfg: Config | None, *keys: str) -> Any:
+    for key in keys:
+        node: Any = cfg
+        with suppress(OmegaConfBaseException):  # An interpolation that cannot be resolved gives no value.
+            for part in key.split("."):
+                node = node.get(part) if is_config(node) else None
+            if node:
+                return node
+    return None
+
+
+def is_yacs(cfg: Config) -> bool:
+    return isinstance(cfg, CfgNode)
+
+
+def yacs_defaults() -> dict[str, Any]:
+    return dict(plain(get_cfg()))
+
+
+def plain(value: Any) -> Any:
+    """Convert to JSON's types. Interpolations stay unresolved, since they can read the environment."""
+    if isinstance(value, DictConfig | ListConfig):
+        value = OmegaConf.to_container(value, resolve=False)
+    if isinstance(value, type) or (callable(value) and hasattr(value, "__qualname__")):
+        return f"{value.__module__}.{value.__qualname__}"
+    if isinstance(value, partial):
+        value = {"partial": value.func, **({"args": value.args} if value.args else {}), **value.keywords}
+    elif dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(k): _target(item) if k == "_target_" else plain(item) for k, item in value.items()}
+    if isinstance(value, list | tuple | set | range):
+        return [plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, str | os.PathLike | Enum | torch.dtype | torch.device):
+        return str(value)
+    return f"<{type(value).__qualname__}>"
+
+
+def _target(value: Any) -> Any:
+    """Name a target as `LazyConfig.save` does, by the outermost package that has it, but import nothing."""
+    if callable(value) and hasattr(value, "__qualname__"):
+        modules, (outer, *inner) = str(value.__module__).split("."), value.__qualname__.split(".")
+        for package in (".".join(modules[:count]) for count in range(1, len(modules))):
+            with suppress(KeyError, AttributeError):
+                if reduce(getattr, inner, sys.modules[package].__dict__[outer]) is value:
+                    return f"{package}.{value.__qualname__}"
+    return plain(value)
+
+
+class Leaf:
+    """One value of a config, which can be read and replaced."""
+
+    def __init__(self, node: Any, key: Any) -> None:
+        self._node, self._key = node, key
+        self.strict = isinstance(node, CfgNode)  # yacs keeps each key's type.
+
+    def example(self) -> Any:
+        """Return a value of the type that belongs here."""
+        with suppress(OmegaConfBaseException):  # A missing value, or an interpolation that leads nowhere.
+            value = self._node[self._key]
+            return value if isinstance(value, tuple) else plain(value)
+        return None
+
+    def set(self, value: Any) -> None:
+        if isinstance(self._node, DictConfig):
+            with read_write(self._node):
+                self._node[self._key] = value
+        else:
+            self._node[self._key] = value  # yacs freezes attributes only.
+
+
+def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Leaf]]:
+    for key in list(node):
+        is_opaque = isinstance(node, DictConfig) and (
+            OmegaConf.is_interpolation(node, key) or OmegaConf.is_missing(node, key)
+        )
+        if not is_opaque and isinstance(node[key], Mapping) and node[key]:
+            yield from leaves(node[key], f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", Leaf(node, key)
+
+
+def merge_opts(cfg: CfgNode | DictConfig, opts: list[str]) -> None:
+    """Merge overrides as detectron2's tools merge their trailing arguments."""
+    if isinstance(cfg, CfgNode):
+        cfg.merge_from_list(opts)  # It assigns items, which a frozen config allows.
+    else:
+        LazyConfig.apply_overrides(cfg, opts)

@@ -1,0 +1,135 @@
+"""The inside of torch's and detectron2's data loaders, and on which sample one has failed.
+
+torch sends on only the text of a worker's traceback.
+"""
+
+import inspect
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from itertools import dropwhile
+from types import FrameType
+from typing import Any
+
+from torch._utils import ExceptionWrapper
+from torch.utils.data import dataloader
+from torch.utils.data._utils import worker
+
+from ..delivery.faults import log_errors
+from .frames import error_in_flight, frames_of
+from .patches import Around, wrapped
+
+_DYING_SECONDS = 2
+_NAMES = ("file_name", "image_id")
+
+
+def innermost_dataset(loader: Any) -> Any:
+    """Return the records under the loader's layers of batching, sampling and mapping."""
+    while (inner := _layer_below(loader)) is not None:
+        loader = inner
+    return loader
+
+
+def mapped(loader: Any) -> tuple[Any, Callable[[Any], Any]] | None:
+    """Return a loader's records and their mapper, or None if it has no `MapDataset`."""
+    while loader is not None and not hasattr(loader, "_map_func"):
+        loader = _layer_below(loader)
+    return None if loader is None else (loader._dataset, getattr(loader._map_func, "_obj", loader._map_func))
+
+
+def around_fetching(around: Around) -> AbstractContextManager[None]:
+    """Wrap `next` of every `DataLoader`'s iterator."""
+    return wrapped(dataloader._BaseDataLoaderIter, "__next__", around)
+
+
+def workers_of(iterator: Any) -> int:
+    return int(iterator._num_workers)
+
+
+def _starting_workers_with(start: Callable[..., None]) -> AbstractContextManager[None]:
+    """Have each new worker call `start` with the loader's own `worker_init_fn` and the worker's id."""
+
+    def construct(
+        original: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        own = loader.worker_init_fn
+        loader.worker_init_fn = partial(start, own)
+        try:
+            original(iterator, loader, *args, **kwargs)
+        finally:
+            loader.worker_init_fn = own
+
+    return wrapped(dataloader._MultiProcessingDataLoaderIter, "__init__", construct)
+
+
+def _layer_below(loader: Any) -> Any:
+    return getattr(loader, "dataset", getattr(loader, "_dataset", None))
+
+
+def is_loading(frames: list[FrameType]) -> bool:
+    """Return whether an error's frames lead through a loader."""
+    return any(_is_of_a_loader(frame) for frame in frames)
+
+
+def relayed_error(frames: list[FrameType]) -> Any:
+    """Return the `ExceptionWrapper` in which an error has come from a worker, or None."""
+    is_relayed = is_loading(frames) and frames[-1].f_code.co_name == "reraise"
+    return frames[-1].f_locals.get("self") if is_relayed else None
+
+
+def worker_signal(frames: list[FrameType]) -> int | None:
+    """Return the signal that has killed a worker of the loader that an error's frames lead through.
+
+    A dying worker's connections break before torch learns of its death, so this waits a moment for that.
+    """
+    iterator = next((each.f_locals["self"] for each in frames if each.f_code.co_name == "_next_data"), None)
+    workers = getattr(iterator, "_workers", ())
+    deadline = time.monotonic() + _DYING_SECONDS
+    while workers and all(each.is_alive() for each in workers) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return next((-each.exitcode for each in workers if (each.exitcode or 0) < 0), None)
+
+
+def record_being_mapped(frames: list[FrameType]) -> dict[str, str] | None:
+    """Return the `file_name` or `image_id` of the sample on which an error's frames were working."""
+    # The variables of a generator, such as the one that groups samples, hold those that came before.
+    inner = [each for each in dropwhile(lambda each: not _is_of_a_loader(each), frames) if not _yields(each)]
+    if reading := [frame for frame in inner if frame.f_code.co_name == "read_image"]:
+        return {"file_name": str(reading[0].f_locals.get("file_name"))}
+    for frame in inner:
+        values = list(frame.f_locals.values())
+        for value in [*values, *(each[0] for each in values if type(each) is tuple and each)]:
+            if isinstance(value, dict) and any(key in value for key in _NAMES):
+                return {key: str(value[key]) for key in _NAMES if key in value}
+    return None
+
+
+def _yields(frame: FrameType) -> bool:
+    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
+
+
+def _is_of_a_loader(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(("torch.utils.data", "detectron2.data.common"))
+
+
+class SampleError(ExceptionWrapper):
+    """Takes the place of torch's wrapper in a worker, and raises the same error in the training process."""
+
+    record: dict[str, str] | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        with log_errors("find the sample that failed"):
+            self.record = record_being_mapped(frames_of(error_in_flight()))
+
+
+def workers_naming_samples() -> AbstractContextManager[None]:
+    """Have the workers that start inside the block send a `SampleError`."""
+    return _starting_workers_with(_start_worker)
+
+
+def _start_worker(own: Callable[[int], None] | None, number: int) -> None:
+    worker.ExceptionWrapper = SampleError
+    if own:
+        own(number)

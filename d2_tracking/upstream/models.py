@@ -1,0 +1,155 @@
+"""Finding models, and telling them and the states of their weights apart by a few values."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import torch
+from torch.nn import Module, Parameter
+
+Model: TypeAlias = Module | Callable[..., Any]  # `inference_on_dataset` takes any callable.
+
+_WRITES_OF_AN_UNTRAINED = 4  # Initialising and loading write to a parameter too.
+
+_PARAMETERS = 16
+
+
+def module_of(model: Model | None) -> Module | None:
+    """Return the module that computes for a model, a predictor or a model's method."""
+    holders = (model, getattr(model, "__self__", None), getattr(model, "model", None))
+    return next((holder for holder in holders if isinstance(holder, Module)), None)
+
+
+def unwrapped(model: Module) -> Module:
+    """Return the model inside DDP, `torch.compile`, a moving average or test-time augmentation."""
+    while len(model._modules) == 1:
+        name, inner = next(iter(model._modules.items()))
+        if name not in ("module", "_orig_mod") and not is_tta(model):
+            break
+        model = inner
+    return model
+
+
+def parameters_of(model: Model | None) -> list[Parameter]:
+    """Return a model's parameters, without sharded ones, since reading those is a collective."""
+    if (module := module_of(model)) is None:
+        return []
+    return [each for each in module.parameters() if type(each) is Parameter and not each.is_meta]
+
+
+def head(parameter: Parameter) -> torch.Tensor:
+    """Return a parameter's first few values, on its own device."""
+    return parameter.detach().reshape(-1)[:8]
+
+
+def is_part_of(part: Model | None, whole: Model | None) -> bool:
+    """Return whether the two compute with the same tensors, as a model and its DDP wrapper do."""
+    return any(last is each for last in parameters_of(part)[-1:] for each in parameters_of(whole))
+
+
+def is_tta(model: Model | None) -> bool:
+    """Return whether the model does test-time augmentation.
+
+    detectron2 and its projects share no base class for that, so this goes by the names of the classes.
+    """
+    return any("TTA" in kind.__name__ for kind in type(getattr(model, "module", model)).__mro__)
+
+
+def path_in(part: Model | None, whole: Module | None) -> str:
+    """Return a model's name in an ensemble, such as "teacher". It is empty if the model is all of it."""
+    if whole is None or len(parameters_of(part)) == len(parameters_of(whole)):
+        return ""
+    return next((name.removeprefix("module.") for name, each in whole.named_modules() if each is part), "")
+
+
+def writes(model: Module) -> list[int]:
+    """Return how often each parameter has been written, other than through `.data`. No tensor is read."""
+    return [0 if each.is_inference() else each._version for each in parameters_of(model)]
+
+
+def has_gradients(model: Module) -> bool:
+    return any(each.grad is not None for each in parameters_of(model))
+
+
+def was_updated(model: Module) -> bool:
+    """Return whether an optimizer or a moving average shows to have been at work on it."""
+    return has_gradients(model) or max(writes(model), default=0) > _WRITES_OF_AN_UNTRAINED
+
+
+def is_compiled(model: Module) -> bool:
+    """Return whether this is what `torch.compile` has put around a model."""
+    return "_orig_mod" in model._modules
+
+
+def outermost(candidates: list[Module]) -> list[Module]:
+    """Return those that have weights and can be called, and are not part of another such."""
+    whole = [model for model in candidates if type(model).forward is not Module.forward or is_compiled(model)]
+    whole = [model for model in whole if next(model.parameters(), None) is not None]
+    parts = {id(part) for model in whole if whole[1:] for part in model.modules() if part is not model}
+    return [model for model in whole if id(model) not in parts]
+
+
+def class_count(model: Module) -> int | None:
+    """Return how many classes of objects a model knows, if it says so."""
+    heads = [part for name, part in model.named_modules() if name.endswith("roi_heads")]
+    counts = [vars(part).get("num_classes") for part in heads or model.modules()]
+    return max((count for count in counts if isinstance(count, int)), default=None)
+
+
+def segmentation_labels(model: Module) -> tuple[int, int] | None:
+    """Return the number of classes of a model's semantic segmentation, and the label that it ignores."""
+    for head in (part for name, part in model.named_modules() if name.endswith("sem_seg_head")):
+        count = getattr(getattr(head, "predictor", None), "out_channels", None)
+        if isinstance(count, int) and isinstance(ignored := vars(head).get("ignore_value"), int):
+            return count, ignored
+    return None
+
+
+def takes_rgb(model: Module) -> bool:
+    """Return whether the model says that it does. detectron2's default is BGR."""
+    return any(vars(part).get("input_format") == "RGB" for part in model.modules())
+
+
+def held_by(things: Iterable[object], depth: int = 0) -> list[Module]:
+    """Return the models among these things, and among their attributes down to this depth."""
+    return search(things, lambda thing: issubclass(type(thing), Module), depth)
+
+
+def search(things: Iterable[object], is_wanted: Callable[[object], bool], depth: int) -> list[Any]:
+    """Return those that are wanted among these things, and among their attributes down to this depth.
+
+    Models, classes and Python modules are not looked into. The search goes by type, and past `__getattr__`,
+    so that no lazy object wakes. `is_wanted` must do the same.
+    """
+    found = []
+    for thing in things:
+        if is_wanted(thing):
+            found.append(thing)
+        elif depth and not issubclass(type(thing), type | ModuleType | Module):
+            with suppress(AttributeError):
+                attributes = list(object.__getattribute__(thing, "__dict__").values())
+                found += search(attributes, is_wanted, depth - 1)
+    return list({id(each): each for each in found}.values())
+
+
+class Weights:
+    """A sample of a model's present weights, on the host. Taking it waits for the device.
+
+    `mark` is the same for a checkpoint and for a model that has loaded it, and is stored in journals. It
+    is empty for a model with nothing to go by, such as a plain function.
+    """
+
+    def __init__(self, model: Model | None) -> None:
+        parameters = parameters_of(model)
+        chosen = [*parameters[:: max(1, len(parameters) // _PARAMETERS)], *parameters[-1:]]
+        self._values = [head(each).to("cpu", copy=True) for each in chosen]
+        text = repr([values.tolist() for values in self._values])
+        self.mark = hashlib.sha256(text.encode()).hexdigest()[:16] if chosen else ""
+
+    def are_those_of(self, model: Model) -> bool:
+        """Return whether the model that was sampled still has them, if need be in another precision."""
+        now = Weights(model)
+        pairs = zip(self._values, now._values, strict=False)
+        return now.mark == self.mark or all(torch.equal(then.to(each.dtype), each) for then, each in pairs)

@@ -1,0 +1,195 @@
+"""The table of what is wrapped, and the wrappers. Each passes its call on unchanged, but for `launch`."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from detectron2.data import build
+from detectron2.engine import DefaultTrainer, TrainerBase, defaults
+from detectron2.evaluation import evaluator as evaluation
+from detectron2.utils import logger
+from detectron2.utils.events import EventStorage, EventWriter, JSONWriter, TensorboardXWriter
+from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
+
+from ..delivery.faults import log_errors
+from . import configs, evaluators, trainers
+from . import events as e
+from .loops import Loops
+from .patches import Original, calling_frame, diverted, wrapped
+
+_OF_LOOPS = (e.StorageEntered, e.TrainingStarted, e.StepStarted, e.HooksStarted, e.StepEnded, e.TrainingEnded)
+
+
+class Observer:
+    """Wraps as much of upstream as the wanted events need, and hands each event to `emit`."""
+
+    def __init__(self, emit: Callable[[e.Event], None]) -> None:
+        self.loops = loops = Loops(emit)
+        self.evaluations = 0  # How many are under way.
+        self._emit = emit
+        self._is_making_trainer = False
+        self._installed: dict[tuple[Any, str], ExitStack] = {}
+        evaluations = (e.EvaluationStarted, e.EvaluationEnded)
+        self.table: list[tuple[Any, Any, str, Callable[..., Any], tuple[type[e.Event], ...]]] = [
+            (diverted, sys.modules["detectron2.engine.launch"], "launch", self._launch, (e.LaunchCalled,)),
+            (diverted, defaults, "default_setup", self._set_up, (e.ConfigChosen,)),
+            (diverted, logger, "setup_logger", self._set_up_logger, (e.LoggerSetUp,)),
+            (wrapped, DefaultTrainer, "__init__", self._make_trainer, (e.ConfigChosen, e.JsonWriterMade)),
+            (diverted, build, "build_batch_data_loader", self._build_loader, (e.LoaderBuilt,)),
+            (wrapped, Checkpointer, "__init__", self._make_checkpointer, (e.CheckpointerMade,)),
+            (wrapped, Checkpointer, "load", self._load, (e.CheckpointLoaded,)),
+            (wrapped, Checkpointer, "save", self._save, (e.CheckpointSaving, e.CheckpointSaved)),
+            (wrapped, PeriodicCheckpointer, "step", loops.step_checkpointer, _OF_LOOPS),
+            (wrapped, TrainerBase, "before_train", loops.before_train, _OF_LOOPS),
+            (diverted, EventStorage, "__enter__", loops.enter, _OF_LOOPS),
+            (wrapped, EventStorage, "iter", loops.set_iteration, _OF_LOOPS),
+            (wrapped, EventStorage, "step", loops.step, _OF_LOOPS),
+            (diverted, EventStorage, "__exit__", loops.exit, _OF_LOOPS),
+            (wrapped, EventStorage, "put_image", partial(self._put, trainers.images), (e.MediaPut,)),
+            (wrapped, EventStorage, "put_histogram", partial(self._put, trainers.histograms), (e.MediaPut,)),
+            (wrapped, EventStorage, "clear_images", self._clear, (e.MediaClearing,)),
+            (wrapped, EventStorage, "clear_histograms", self._clear, (e.MediaClearing,)),
+            (wrapped, JSONWriter, "__init__", self._make_json_writer, (e.JsonWriterMade,)),
+            (wrapped, JSONWriter, "write", self._write, (e.StockWriting,)),
+            (wrapped, TensorboardXWriter, "write", self._write, (e.StockWriting,)),
+            (diverted, evaluation, "inference_on_dataset", self._evaluate, evaluations),
+        ]
+
+    def watch(self, wanted: set[type[e.Event]]) -> None:
+        """Install the wrappers that these events need, and remove all others."""
+        for patch, owner, name, around, served in self.table:
+            if wanted.isdisjoint(served):
+                self._installed.pop((owner, name), ExitStack()).close()
+            elif (owner, name) not in self._installed:
+                self._installed[owner, name] = ExitStack()
+                self._installed[owner, name].enter_context(patch(owner, name, around))
+        self.loops.watch(not wanted.isdisjoint(_OF_LOOPS))
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Count the block as an evaluation, which may take long without being a hang."""
+        self.evaluations += 1
+        try:
+            yield
+        finally:
+            self.evaluations -= 1
+
+    def _launch(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        self._emit(event := e.LaunchCalled([original]))
+        return event.launchers[-1](*args, **kwargs)
+
+    def _set_up(self, original: Original, cfg: configs.Config, *args: Any, **kwargs: Any) -> Any:
+        if configs.is_config(cfg):
+            self._emit(e.ConfigChosen(cfg, by_setup=True))
+        return original(cfg, *args, **kwargs)
+
+    def _set_up_logger(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        made = original(*args, **kwargs)
+        self._emit(e.LoggerSetUp())
+        return made
+
+    def _make_trainer(
+        self, original: Original, trainer: DefaultTrainer, cfg: configs.Config, *args: Any, **kwargs: Any
+    ) -> None:
+        if configs.is_config(cfg):
+            self._emit(e.ConfigChosen(cfg, by_setup=False))
+        self._is_making_trainer = True  # A plain loop may borrow its model and loader, and not its writers.
+        try:
+            original(trainer, cfg, *args, **kwargs)
+        finally:
+            self._is_making_trainer = False
+
+    def _build_loader(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        self._emit(e.LoaderBuilt(loader := original(*args, **kwargs)))
+        return loader
+
+    def _make_checkpointer(
+        self, original: Original, checkpointer: Checkpointer, *args: Any, **kwargs: Any
+    ) -> None:
+        original(checkpointer, *args, **kwargs)
+        self._emit(e.CheckpointerMade(checkpointer))
+
+    def _load(self, original: Original, checkpointer: Checkpointer, path: Any, *args: Any, **kw: Any) -> Any:
+        rest = original(checkpointer, path, *args, **kw)
+        if path:
+            restored = args[0] if args else kw.get("checkpointables")
+            initial = bool(checkpointer.checkpointables) and restored == []
+            file = Path(os.path.abspath(path))
+            is_own = file.parent == Path(os.path.abspath(checkpointer.save_dir or ""))
+            resumes = is_own and bool(checkpointer.checkpointables) and not initial
+            self._emit(e.CheckpointLoaded(checkpointer.model, file, _iteration_in(rest), initial, resumes))
+        return rest
+
+    def _save(self, original: Original, checkpointer: Checkpointer, name: str, **state: Any) -> Any:
+        if not (checkpointer.save_dir and checkpointer.save_to_disk):
+            return original(checkpointer, name, **state)
+        file = Path(os.path.abspath(checkpointer.save_dir), f"{name}.pth")
+        if (loop := self.loops.training) and loop.model is None and checkpointer.checkpointables:
+            loop.model = checkpointer.model
+        save, result = partial(original, checkpointer, name, **state), None
+        with ExitStack() as during:
+            self._emit(e.CheckpointSaving(checkpointer, file, during, save))
+            result = save()
+        self._emit(e.CheckpointSaved(checkpointer, file, _iteration_in(state)))
+        return result
+
+    def _put(
+        self,
+        buffer: Callable[[Any], list[Any]],
+        original: Original,
+        storage: EventStorage,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        self._emit(e.MediaPut(buffer(storage)))
+        return original(storage, *args, **kwargs)
+
+    def _clear(self, original: Original, storage: EventStorage) -> Any:
+        self._emit(e.MediaClearing(storage))
+        return original(storage)
+
+    def _make_json_writer(self, original: Original, writer: JSONWriter, *args: Any, **kwargs: Any) -> None:
+        original(writer, *args, **kwargs)
+        if not self._is_making_trainer:
+            self._emit(e.JsonWriterMade(writer))
+
+    def _write(self, original: Original, writer: EventWriter) -> Any:
+        with ExitStack() as during:
+            if entered := trainers.entered():
+                self._emit(e.StockWriting(writer, entered[-1], during))
+            return original(writer)
+
+    def _evaluate(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(evaluation.inference_on_dataset).bind(*args, **kwargs).arguments
+        frame, evaluator = calling_frame(), given["evaluator"]
+        outer = frame.f_globals if frame else {}
+        inner = frame.f_locals if frame and frame.f_locals is not outer else {}
+        # An evaluator need not know its data set, but `DefaultTrainer.test` and its many copies do.
+        names = [*map(evaluators.dataset_name, evaluators.members(evaluator)), inner.get("dataset_name")]
+        dataset = next((name for name in names if isinstance(name, str)), None)
+        cfg = inner["cfg"] if configs.is_config(inner.get("cfg")) else None
+        visible = configs.among([*inner.values(), *outer.values()])
+        model, loader = given["model"], given["data_loader"]
+        start = e.EvaluationStarted(model, dataset, cfg, visible, loader, evaluator, ExitStack())
+        with self.evaluating():
+            try:
+                with start.during:
+                    self._emit(start)
+                    results = original(*args, **kwargs)
+            except BaseException as error:
+                self._emit(e.EvaluationEnded(start, {}, error))
+                raise
+            self._emit(e.EvaluationEnded(start, results if isinstance(results, Mapping) else {}))
+        return results
+
+
+def _iteration_in(state: Any) -> int | None:
+    """Return the iteration that a checkpoint's extra state gives. Users put anything under that key."""
+    with log_errors("read a checkpoint's iteration", lambda error: None):
+        return int(state["iteration"] if "iteration" in state else state["trainer"]["iteration"])
+    return None

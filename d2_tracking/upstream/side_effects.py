@@ -1,0 +1,119 @@
+"""What a forward pass in training mode touches, and keeping training from noticing one of ours."""
+
+import random
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.engine import TrainerBase
+from detectron2.utils import events
+
+from . import distributed
+from .patches import diverted
+
+_NOISY = (torch.nn.modules.batchnorm._NormBase, torch.nn.modules.dropout._DropoutNd)
+
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+
+def is_noisy(module: torch.nn.Module) -> bool:
+    """Return whether its training mode keeps statistics, talks to other ranks or drops activations."""
+    return isinstance(module, _NOISY) or type(module).__name__ in ("DropPath", "StochasticDepth")
+
+
+class ModelState:
+    """A copy of a model's buffers and attributes, which a forward pass in training mode may change.
+
+    RetinaNet, for one, keeps a moving loss normaliser in a plain attribute. Parameters are not copied.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._tables = [(t, dict(t)) for module in model.modules() for t in (vars(module), module._buffers)]
+        self._buffers = [[buffer, buffer.clone(), buffer._version] for buffer in model.buffers()]
+
+    def restore(self, thorough: bool = False) -> None:
+        """Put the state back. `thorough` also finds writes through `.data`, but waits for the device."""
+        for table, saved in self._tables:
+            for key in table.keys() - saved.keys():
+                del table[key]
+            table.update(saved)
+        for entry in self._buffers:
+            buffer, saved, version = entry
+            if buffer._version != version or (thorough and not torch.equal(buffer, saved)):
+                buffer.copy_(saved)
+                entry[2] = buffer._version
+
+
+@contextmanager
+def scratch_storage(iteration: int) -> Iterator[None]:
+    """Send what the model puts inside the block to a storage that is thrown away.
+
+    The storage is not entered, since that would look like a new training to those who watch storages.
+    """
+    events._CURRENT_STORAGE_STACK.append(events.EventStorage(iteration))
+    try:
+        yield
+    finally:
+        events._CURRENT_STORAGE_STACK.pop()
+
+
+def alone() -> AbstractContextManager[None]:
+    """Hide the process group from this thread. DETR's losses all-reduce, which uneven shards deadlock on."""
+    thread = threading.get_ident()
+    if not distributed.has_group():
+        return nullcontext()
+    return diverted(
+        torch.distributed, "is_initialized", lambda real: threading.get_ident() != thread and real()
+    )
+
+
+def await_metrics(trainer: TrainerBase | None) -> None:
+    """Wait until the trainer has written its metrics.
+
+    detectron2's main branch can do that on a thread, which uses the current storage and a collective.
+    """
+    executor = getattr(getattr(trainer, "_trainer", trainer), "concurrent_executor", None)
+    if executor is not None and not executor._shutdown:
+        executor.submit(int).result()
+
+
+@contextmanager
+def random_state_preserved() -> Iterator[None]:
+    """Put back the state of the global generators when the block is left."""
+    python = random.getstate()
+    numpy = np.random.get_state()
+    of_torch = [(generator, generator.get_state()) for generator in _torch_generators()]
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for generator, state in of_torch:
+            generator.set_state(state)
+
+
+def seed_generators(value: int, own: Sequence[Any] = ()) -> None:
+    """Seed the global generators with the value, and each of those given with another that depends on it."""
+    for generator in (random, np.random, *_torch_generators()):
+        _seed_one(generator, value)
+    seeds = np.random.SeedSequence(value).generate_state(len(own)).tolist()
+    for generator, number in zip(own, seeds, strict=True):
+        _seed_one(generator, number)
+
+
+def _seed_one(generator: Any, value: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(value).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(value)
+    else:
+        generator.seed(value)
+
+
+def _torch_generators() -> list[torch.Generator]:
+    # `torch.manual_seed` would queue a seed for a CUDA that is not in use yet, and that cannot be undone.
+    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [torch.default_generator, *on_gpus]

@@ -1,0 +1,146 @@
+"""Seeing inside a step: how long a trainer waits for its batch, what the model is given, and what it returns.
+
+These go straight to one listener, since an event would cost a step more than all that is done with it. The
+model's call is wrapped on its class. A hook on the model itself would be copied and pickled with it.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import torch
+from detectron2.engine import SimpleTrainer
+from torch.nn import Module
+from torch.optim import optimizer
+
+from ..delivery.faults import log_errors
+from . import models
+from .events import Loop
+from .patches import Around, Original, wrapped
+
+# While torch's compiler traces a function, our wrappers in it must do nothing, or they would break its graph.
+_is_compiling: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None),
+    "is_dynamo_compiling",
+    getattr(torch._utils, "is_compiling", lambda: False),
+)
+_is_exporting: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
+
+# It is given the model, all its arguments, and what it has returned or else raised.
+Listener = Callable[[Module, tuple[Any, ...], Any, Exception | None], None]
+
+_BOUNDARY = log_errors("note a batch")
+
+
+def _is_tracing() -> bool:
+    """Return whether `torch.jit.trace` or `torch.export` records this call, and would record ours with it."""
+    return bool(torch.jit.is_tracing() or _is_exporting())
+
+
+def after_own_gradients(call: Callable[[], None]) -> None:
+    """In a backward pass, have `call` made once this rank has computed, before DDP waits for others."""
+    torch.autograd.Variable._execution_engine.queue_callback(call)
+
+
+def before_optimizer_steps(call: Callable[[], None]) -> AbstractContextManager[object]:
+    """Have `call` made before the step of any optimizer. torch 1.13 cannot."""
+    register = getattr(optimizer, "register_optimizer_step_pre_hook", None)
+    return register(lambda *_: None if _is_compiling() else call()) if register else nullcontext()
+
+
+def gathered_losses(frames: list[FrameType]) -> list[dict[str, float]]:
+    """Return each rank's losses, if these are the frames of the trainer's error about their average."""
+    is_trainers = frames and frames[-1].f_code.co_name in ("write_metrics", "_write_metrics")
+    gathered = frames[-1].f_locals.get("all_metrics_dict", ()) if is_trainers else ()
+    return [{str(name): float(value) for name, value in losses.items()} for losses in gathered]
+
+
+def failed_to_fetch(frames: list[FrameType]) -> bool:
+    """Return whether an error has come out of whatever a stock trainer takes its batches from."""
+    return any(
+        (frame.f_globals.get("__name__"), frame.f_code.co_name)
+        == ("detectron2.engine.train_loop", "run_step")
+        and "start" in frame.f_locals
+        and "data" not in frame.f_locals
+        for frame in frames
+    )
+
+
+def evaluated_inputs(frames: list[FrameType]) -> Any:
+    """Return the batch that `inference_on_dataset` was at, or None."""
+    inferring = (frame for frame in frames if frame.f_code.co_name == "inference_on_dataset")
+    return next((frame.f_locals["inputs"] for frame in inferring if "inputs" in frame.f_locals), None)
+
+
+def is_of_proposals(frames: list[FrameType]) -> bool:
+    """Return whether an error is the RPN's about predictions that are not finite."""
+    return bool(frames) and frames[-1].f_code.co_name in ("find_top_rpn_proposals", "find_top_rrpn_proposals")
+
+
+def around_trainers_metrics(around: Around) -> AbstractContextManager[None]:
+    """Wrap the call in which a stock trainer hands in this rank's losses and its `data_time`."""
+    return wrapped(SimpleTrainer, "_write_metrics", around)
+
+
+class Forwards:
+    """Tells one listener of each call of the model that is part of a training step, until it is closed."""
+
+    def __init__(self, loop: Loop, listener: Listener) -> None:
+        self._loop, self._listener = loop, listener
+        self._models: dict[int, Module] = {}
+        self._wrappers = ExitStack()
+        self._is_inside = False
+
+    def find_models(self) -> None:
+        """Follow the trainer's model, or else those that the code around the loop holds by now."""
+        loop = self._loop
+        around = models.held_by(list(loop.frame.f_globals.values())) if loop.frame else []
+        found = models.outermost(models.held_by([loop.model]))
+        found = found or models.outermost(models.held_by([*loop.models(), *around]))
+        if self._models.keys() == set(map(id, found)):
+            return  # New wrappers would have compiled code compile again.
+        self.close()
+        self._models = {id(model): model for model in found}
+        # The compiler calls objects of its own class inside a graph, where it would trace our wrapper.
+        # torch leaves their `forward` out of pickles and copies.
+        for model in filter(models.is_compiled, found):
+            self._wrappers.enter_context(wrapped(model, "forward", partial(self._call_compiled, model)))
+        for kind in {type(model) for model in found if not models.is_compiled(model)}:
+            self._wrappers.enter_context(wrapped(kind, "__call__", self._call))
+
+    def close(self) -> None:
+        self._models = {}
+        self._wrappers.close()
+
+    def _call_compiled(self, model: Module, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(lambda _, *args, **kwargs: original(*args, **kwargs), model, *args, **kwargs)
+
+    def _call(self, original: Original, model: Module, /, *args: Any, **kwargs: Any) -> Any:
+        if (
+            _is_compiling()
+            or self._is_inside
+            or id(model) not in self._models
+            or not torch.is_grad_enabled()
+            or self._loop.in_hooks
+            or _is_tracing()
+            or threading.get_ident() != self._loop.thread
+        ):
+            return original(model, *args, **kwargs)
+        inputs = (*args, *kwargs.values()) if kwargs else args
+        self._is_inside = True
+        try:
+            output = original(model, *args, **kwargs)
+        except Exception as error:
+            with _BOUNDARY:
+                self._listener(model, inputs, None, error)
+            raise
+        finally:
+            self._is_inside = False
+        try:
+            self._listener(model, inputs, output, None)
+        except Exception as error:  # noqa: BLE001 (contained)
+            _BOUNDARY.swallows(error)
+        return output

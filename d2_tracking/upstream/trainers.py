@@ -1,0 +1,123 @@
+"""The private side of `EventStorage`, the stock writers, trainers and their evaluation hooks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from detectron2.engine import EvalHook, HookBase, TrainerBase
+from detectron2.utils import events
+from detectron2.utils.events import EventStorage, EventWriter, JSONWriter
+from fvcore.common.history_buffer import HistoryBuffer
+
+# The 0.6 release smooths over a series' last samples, main over its samples in the last iterations.
+WINDOW_COUNTS_ITERATIONS = hasattr(EventStorage, "count_samples")
+
+
+def entered() -> list[EventStorage]:
+    """Return the storages whose `with` blocks are open, the outermost first."""
+    return events._CURRENT_STORAGE_STACK  # type: ignore[no-any-return]
+
+
+def first_iteration(storage: EventStorage) -> int:
+    """Return the earliest iteration that the storage shows a trace of."""
+    firsts = (history.values()[0][1] for history in list(storage.histories().values()) if history.values())
+    return int(min([storage.iter, *firsts]))
+
+
+def puts_since(history: HistoryBuffer, seen: int) -> tuple[int, list[tuple[float, int]]]:
+    """Return how many values a series has ever had, and the (value, iteration) pairs after `seen` of them."""
+    count = history._count
+    if count == seen:
+        return count, []
+    # From the front while the buffer is not full: main's metrics thread may be appending just now.
+    return count, history._data[seen:count] if count <= history._max_length else history._data[seen - count :]
+
+
+def put_now(storage: EventStorage) -> dict[str, float]:
+    """Return the last value of each series that was put at the storage's present iteration."""
+    return {name: value for name, (value, at) in list(storage.latest().items()) if at == storage.iter}
+
+
+def take_back(storage: EventStorage, name: str) -> None:
+    """Undo the last put of a series."""
+    history = storage._history[name]
+    history._data.pop()
+    history._count -= 1
+    if history._data:
+        storage._latest_scalars[name] = history._data[-1]
+    else:
+        del storage._history[name], storage._latest_scalars[name], storage._smoothing_hints[name]
+
+
+def images(storage: EventStorage) -> list[tuple[str, Any, int]]:
+    return storage._vis_data  # type: ignore[no-any-return]
+
+
+def histograms(storage: EventStorage) -> list[dict[str, Any]]:
+    return storage._histograms  # type: ignore[no-any-return]
+
+
+def hooks(trainer: TrainerBase) -> list[HookBase]:
+    return trainer._hooks  # type: ignore[no-any-return]
+
+
+def has_hook(trainer: TrainerBase | None, kind: type[HookBase]) -> bool:
+    return trainer is not None and any(isinstance(hook, kind) for hook in hooks(trainer))
+
+
+def writers(trainer: TrainerBase | None) -> Iterator[EventWriter]:
+    return (each for hook in (hooks(trainer) if trainer else ()) for each in getattr(hook, "_writers", ()))
+
+
+def json_window(writer: JSONWriter) -> int:
+    return int(writer._window_size)
+
+
+def json_path(writer: JSONWriter) -> str | None:
+    name = getattr(writer._file_handle, "name", None)
+    return name if isinstance(name, str) else None
+
+
+def is_closed(writer: JSONWriter) -> bool:
+    return bool(getattr(writer._file_handle, "closed", False))
+
+
+class PeriodicEvaluation(HookBase):
+    """The base of our own hooks that evaluate. It is no `EvalHook`, but shares its private names."""
+
+    _period: int
+
+    def _do_eval(self) -> None:
+        raise NotImplementedError
+
+
+def evaluation_periods(trainer: TrainerBase) -> list[int]:
+    """Return the period of each hook that evaluates before the end of training."""
+    return [hook._period for hook in _periodic(trainer)]
+
+
+def due_evaluations(trainer: TrainerBase, iteration: int) -> list[EvalHook | PeriodicEvaluation]:
+    """Return the hooks that evaluate after this step, each in its method `_do_eval`."""
+    return [hook for hook in _periodic(trainer) if (iteration + 1) % hook._period == 0]
+
+
+def evaluate_now(trainer: TrainerBase) -> None:
+    """Have those hooks evaluate that are due after the step of the trainer's iteration."""
+    for hook in due_evaluations(trainer, trainer.iter):
+        hook._do_eval()
+
+
+@contextmanager
+def set_back(trainer: TrainerBase, iteration: int) -> Iterator[None]:
+    """Put the trainer and its storage at an earlier iteration, unseen by whoever watches the storage."""
+    before = trainer.iter, trainer.storage._iter
+    trainer.iter = trainer.storage._iter = iteration
+    try:
+        yield
+    finally:
+        trainer.iter, trainer.storage._iter = before
+
+
+def _periodic(trainer: TrainerBase) -> list[EvalHook | PeriodicEvaluation]:
+    evaluating = (hook for hook in hooks(trainer) if isinstance(hook, EvalHook | PeriodicEvaluation))
+    return [hook for hook in evaluating if getattr(hook, "_period", 0) > 0]
