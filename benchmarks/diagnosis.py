@@ -88,7 +88,7 @@ def _be_the_other_ranks(line: Line, port: int) -> None:
 
     def be(rank: int) -> None:
         channel = RankChannel("0", Seat(store, rank, RANKS))
-        watch = PaceWatch(SimpleNamespace(rank=rank, channel=channel, departure=None), None)
+        watch = PaceWatch(SimpleNamespace(rank=rank, channel=channel, shutdown=None), None)
         waited = 0 if rank == SLOW_RANK else STEP_SECONDS
         timings = [(2 * STEP_SECONDS, 0, [(0.0, waited)])] * WINDOW_STEPS
         ready.wait()

@@ -102,7 +102,7 @@ def time_diagnosis(line: Line, rounds: int) -> None:
     """
     torch.set_num_threads(1)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    peers = SimpleNamespace(rank=1, channel=RankChannel("cost", Seat(store, 1, 2)), departure=None)
+    peers = SimpleNamespace(rank=1, channel=RankChannel("cost", Seat(store, 1, 2)), shutdown=None)
     timing._CHANGE = 1e9  # The machine's noise is large beside these steps, and is no change of pace.
 
     def microseconds(loop: Loop, period: int, stride: int | None) -> float:

@@ -23,10 +23,16 @@ logger = logging.getLogger("detectron2.tracking")
 
 _said: set[Hashable] = set()
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
-_WORDS = {"true": True, "false": False, "null": None, "none": None}
-_KINDS = {bool: "True or False", int: "a whole number", float: "a number", list: "a list", dict: "a dict"}
+_LITERALS = {"true": True, "false": False, "null": None, "none": None}
+_TYPE_NAMES = {
+    bool: "True or False",
+    int: "a whole number",
+    float: "a number",
+    list: "a list",
+    dict: "a dict",
+}
 
 _MOST_RANGES = 6
 
@@ -53,7 +59,7 @@ def warn_once(message: str, key: Hashable = None) -> None:
 
 def printable(text: str) -> str:
     """Spell out line breaks, escape sequences and whatever else a terminal would obey."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _CONTROL_CHARACTER.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def no_formula(text: str) -> str:
@@ -62,6 +68,7 @@ def no_formula(text: str) -> str:
 
 
 def to_text(value: Any) -> str:
+    """Return a config's value as the text that `from_text` reads back."""
     return value if isinstance(value, str) else repr(value)
 
 
@@ -69,7 +76,7 @@ def from_text(text: str, like: Any, strict: bool) -> Any:
     """The value that replaces `like`. Unless `strict`, None fits any type, and a fraction an `int`."""
     if isinstance(like, str):
         return text
-    value: Any = _WORDS.get(text.strip().lower(), text)
+    value: Any = _LITERALS.get(text.strip().lower(), text)
     with suppress(ValueError, TypeError, SyntaxError):
         value = ast.literal_eval(text.strip())
     kind, wanted = (list if isinstance(each, tuple) else type(each) for each in (value, like))
@@ -79,7 +86,7 @@ def from_text(text: str, like: Any, strict: bool) -> Any:
         return type(like)(value)
     if (kind, wanted) == (float, int) and (value.is_integer() or not strict):
         return int(value) if value.is_integer() else value
-    raise ValueError(f"it must be {_KINDS.get(wanted, f'of type {wanted.__name__}')}")
+    raise ValueError(f"it must be {_TYPE_NAMES.get(wanted, f'of type {wanted.__name__}')}")
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -47,7 +47,7 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def no_contained_faults(request, monkeypatch, tmp_path_factory):
+def no_logged_faults(request, monkeypatch, tmp_path_factory):
     """Fails a test in any of whose processes `log_errors` swallowed an unexpected exception.
 
     A test that provokes one names it: `@pytest.mark.faults("record an image")`.

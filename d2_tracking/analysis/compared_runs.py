@@ -41,14 +41,14 @@ class ComparedRun:
             "name": name_of(folder),
             "label": self.label,
             "directory": str(directory_of(folder)),
-            "status": folder.standing().status,
+            "status": folder.run_status().status,
             "iteration": run.iteration,
             "metrics": loss | {name: value for name, (_, value) in points.items()},
             "evaluated_at": {name: iteration for name, (iteration, _) in points.items()},
         }
 
 
-def contenders(runs: Sequence[Run | Directory], at: At) -> list[ComparedRun]:
+def compared_runs(runs: Sequence[Run | Directory], at: At) -> list[ComparedRun]:
     folders: list[RunFolder] = []
     for run in runs:
         meant = _meant_by(run, is_alone=len(runs) == 1)

@@ -13,7 +13,7 @@ from ..journal.output_dir import Directory
 from ..journal.run import Run
 from ..util import printable
 from . import bootstrap, output
-from .compared_runs import At, ComparedRun, contenders, differing_keys, untracked_jobs
+from .compared_runs import At, ComparedRun, compared_runs, differing_keys, untracked_jobs
 from .comparison_views import html_body, print_comparison
 from .differences import Baseline, Change, Difference, caveats, verdict
 
@@ -30,7 +30,7 @@ def compare(*runs: Run | Directory, at: At = "last") -> "Comparison":
         raise ValueError("Give the runs or directories to compare.")
     if any(isinstance(run, list | tuple) for run in runs):
         raise TypeError("Give each run as an argument of its own, as in compare(*runs).")
-    found = contenders(runs, at)
+    found = compared_runs(runs, at)
     return Comparison(found, at, untracked_jobs(runs, found))
 
 
@@ -38,7 +38,7 @@ class Comparison:
     """The table of runs is there at once. The intervals take time, and are computed when first needed."""
 
     def __init__(self, runs: Sequence[ComparedRun], at: At, untracked: Sequence[str]) -> None:
-        self.contenders, self.at, self._untracked = runs, at, untracked
+        self.compared_runs, self.at, self._untracked = runs, at, untracked
         self.runs = [run.facts() for run in runs]
         self.config = differing_keys(runs)
         self.baseline = runs[0].label
@@ -48,7 +48,9 @@ class Comparison:
     def differences_of(self, place: int) -> list[Difference]:
         """Return how the run at this place in the list differs from the baseline."""
         if place not in self._differences:
-            self._differences[place] = list(self._first.differences(self.contenders[place])) if place else []
+            self._differences[place] = (
+                list(self._first.differences(self.compared_runs[place])) if place else []
+            )
         return self._differences[place]
 
     @property
@@ -60,13 +62,13 @@ class Comparison:
         """Why runs have no difference or config to show, and what the intervals mean."""
         others = range(1, len(self.runs))
         said = [] if others else ["There is only this run. Give a second one to compare it with."]
-        if others and not self.contenders[0].overview.headlines:
+        if others and not self.compared_runs[0].overview.headlines:
             said.append(f"The baseline, {self.baseline}, has no evaluation to compare the others with.")
-        elif apart := [self.contenders[place].label for place in others if not self.differences_of(place)]:
+        elif apart := [self.compared_runs[place].label for place in others if not self.differences_of(place)]:
             said.append(
                 f"Not evaluated on any data set and task that {self.baseline} was: {', '.join(apart)}."
             )
-        if unknown := [run.label for run in self.contenders if not run.overview.config]:
+        if unknown := [run.label for run in self.compared_runs if not run.overview.config]:
             said.append(f"Recorded without a config: {', '.join(unknown)}.")
         if self._untracked:
             said.append(

@@ -24,8 +24,8 @@ _MOST_KEYS_BESIDE = 4
 
 _GAP = 2
 
-_CELL = 'style="text-align:left;padding:4px 12px 4px 0;border-bottom:1px solid #8884"'
-_STYLE = (
+_CELL_STYLE = 'style="text-align:left;padding:4px 12px 4px 0;border-bottom:1px solid #8884"'
+_PAGE_STYLE = (
     ":root{color-scheme:light dark}"
     "body{font:15px/1.45 system-ui,sans-serif;max-width:1240px;margin:24px auto;padding:0 16px}"
 )
@@ -96,16 +96,18 @@ def _fitted(grid: Grid, width: int) -> Iterator[Grid]:
 
 
 def html_page(comparison: "Comparison") -> str:
+    """Return a comparison as a file that needs no network."""
     title = escape(f"Runs compared with {comparison.baseline}")
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"/>'
         '<meta name="viewport" content="width=device-width, initial-scale=1"/>'
-        f"<title>{title}</title><style>{_STYLE}</style></head>"
+        f"<title>{title}</title><style>{_PAGE_STYLE}</style></head>"
         f"<body><h2>{title}</h2>{html_body(comparison)}</body></html>\n"
     )
 
 
 def html_body(comparison: "Comparison") -> str:
+    """Return a comparison as HTML, for a notebook or for `html_page`."""
     parts = [*map(_table, _grids(comparison)), f"<div>{''.join(_charts(comparison))}</div>"]
     for difference in comparison.differences:
         lines = [f"<b>{escape(heading(difference, comparison.baseline))}</b>"]
@@ -120,7 +122,7 @@ def html_body(comparison: "Comparison") -> str:
 
 def _table(grid: Grid) -> str:
     def row(cells: list[str], tag: str) -> str:
-        return f"<tr>{''.join(f'<{tag} {_CELL}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+        return f"<tr>{''.join(f'<{tag} {_CELL_STYLE}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
     rows = row(grid[0], "th") + "".join(row(cells, "td") for cells in grid[1:])
     table = f'<table style="border-collapse:collapse">{rows}</table>'
@@ -129,15 +131,16 @@ def _table(grid: Grid) -> str:
 
 def _charts(comparison: "Comparison") -> Iterator[str]:
     """Overlay the runs in one chart for each series. A run has the same colour in all of them."""
-    drawn = {run.label: Overview(run.overview.folder) for run in comparison.contenders[: len(COLOURS)]}
+    drawn = {run.label: Overview(run.overview.folder) for run in comparison.compared_runs[: len(COLOURS)]}
     losses = [name for run in drawn.values() for name in (run.loss, *run.validation_losses) if name]
     for name in dict.fromkeys([*losses, *(name for run in drawn.values() for name in run.headlines)]):
         yield chart(name, {label: run.series.get(name, []) for label, run in drawn.items()})
-    if len(comparison.contenders) > len(COLOURS):
+    if len(comparison.compared_runs) > len(COLOURS):
         yield f"<p>The charts show the first {len(COLOURS)} runs.</p>"
 
 
 def write_csv(comparison: "Comparison", stream: TextIO) -> None:
+    """Write a comparison with a row for each run."""
     rows = []
     for place, run in enumerate(comparison.runs):
         row = {

@@ -74,10 +74,10 @@ def _directory(folder: RunFolder, dataset: str, task: str) -> Path:
 
 def _chosen(folder: RunFolder, directory: Path) -> dict[str, Path]:
     """Find the latest and the best among the files that are whole and that no resume has abandoned."""
-    horizons, scores = folder.horizons(), {}
+    abandoned_from, scores = folder.abandoned_from(), {}
     for path in sorted(directory.glob("*.npz"), key=lambda path: (len(path.name), path.name)):
         with suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
             about = json.loads(archive.read(_ABOUT))
-            if about["iteration"] < horizons.get(about["segment"], np.inf):
+            if about["iteration"] < abandoned_from.get(about["segment"], np.inf):
                 scores[path] = about["AP"]
     return {"last": list(scores)[-1], "best": max(scores, key=scores.__getitem__)} if scores else {}

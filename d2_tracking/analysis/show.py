@@ -80,17 +80,18 @@ def _print(run: Overview, facts: dict[str, Any], console: Console) -> None:
 
 
 def _facts_of(run: Overview) -> dict[str, Any]:
-    folder, standing = run.folder, run.folder.standing()
+    """Return what `show` says of a run. `show --json` prints it as it is."""
+    folder, run_status = run.folder, run.folder.run_status()
     losses = [name for name in (run.loss, *run.validation_losses) if name]
     scores = [name for each in run.headlines for name in (each, f"{each}50") if name in run.series]
     trainings = folder.trainings()
-    points = run.records(Scalars, trainings[-1]) if trainings and standing.status == "running" else []
+    points = run.records(Scalars, trainings[-1]) if trainings and run_status.status == "running" else []
     return {
         "id": folder.id,
         "name": name_of(folder),
         "directory": str(directory_of(folder)),
-        "status": standing.status,
-        "reason": standing.reason,
+        "status": run_status.status,
+        "reason": run_status.reason,
         "iteration": run.iteration,
         "max_iteration": run.max_iteration,
         "seconds_left": _seconds_left(points, run.max_iteration),

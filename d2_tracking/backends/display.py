@@ -39,7 +39,7 @@ _ERROR_AFTER_FRAMES = re.compile(r'^  File ".*\n(?: .*\n)*(\S.*)', re.MULTILINE)
 _NO_MESSAGE = re.compile(r"([\w.]+):\s*")
 
 R = TypeVar("R", bound=Record)
-_KEY = "kinds_of_names"
+_KINDS_OF_NAMES = "kinds_of_names"
 
 
 def rounded(value: float) -> float:
@@ -137,7 +137,7 @@ class SharedNames:
     def __init__(self, memory: dict[str, Any], own: Iterable[str] = ()) -> None:
         self._memory = memory
         self._series = set(own)
-        memory.setdefault(_KEY, {})
+        memory.setdefault(_KINDS_OF_NAMES, {})
 
     def apart(self, record: R) -> R:
         """Return the record under a name that nothing of another kind has, such as `lr (image)`."""
@@ -146,10 +146,10 @@ class SharedNames:
         elif isinstance(record, Histogram):
             self._series.add(record.name)
         elif isinstance(record, Table | Text | Image):
-            kinds = self._memory[_KEY]
+            kinds = self._memory[_KINDS_OF_NAMES]
             if record.name not in kinds:  # A new dict, since another thread may be saving the old one.
                 first = Scalars.kind if record.name in self._series else record.kind
-                kinds = self._memory[_KEY] = kinds | {record.name: first}
+                kinds = self._memory[_KINDS_OF_NAMES] = kinds | {record.name: first}
             if kinds[record.name] != record.kind:
                 return replace(record, name=f"{record.name} ({record.kind})")
         return record

@@ -92,7 +92,7 @@ Image.init()
 
 
 def read_photo(file: str, size: tuple[int, int]) -> Image.Image:
-    """Return it upright, in RGB and at this size. One that cannot be read is grey."""
+    """Return a data set's image upright, in RGB and at this size. One that cannot be read is grey."""
     with log_errors("read an image", _warn_of_unreadable), PathManager.open(file, "rb") as stream:
         pixels = np.load(stream) if file.lower().endswith(".npy") else _decode(stream)
         return (pixels if isinstance(pixels, Image.Image) else _to_rgb(pixels)).resize(size)

@@ -65,7 +65,7 @@ def gpus_in_use() -> list[int]:
 
 
 def gpu_identities(devices: Sequence[int]) -> list[str]:
-    """Return their UUIDs. NVML numbers all of the machine's GPUs, whatever CUDA_VISIBLE_DEVICES says.
+    """Return devices' UUIDs. NVML numbers all of the machine's GPUs, whatever CUDA_VISIBLE_DEVICES says.
 
     Older torch does not tell the UUID. That variable's entry then stands in, which may be a number.
     """

@@ -117,7 +117,7 @@ class Picture:
 
 
 class ImageStore:
-    """For one thread at a time."""
+    """Encodes images into a run's media folder, within the limits. For one thread at a time."""
 
     def __init__(self, appender: Appender, drop: Callable[[str, int], None]) -> None:
         self._appender = appender

@@ -44,13 +44,13 @@ class Holdings:
     def __init__(self, folder: RunFolder) -> None:
         self.file_bytes = 0
         self._taken: set[tuple[str, str, int]] = set()
-        horizons = folder.horizons()
+        abandoned_from = folder.abandoned_from()
         for segment in folder.segments():
             for _, entries in segment.read(0, tuple(kind.kind for kind in _KINDS)):
                 for entry in entries:
                     record = entry.record
                     self.file_bytes += record.size if isinstance(record, Artifact) else 0
-                    if isinstance(record, _KINDS) and not is_abandoned(entry, horizons):
+                    if isinstance(record, _KINDS) and not is_abandoned(entry, abandoned_from):
                         self._taken.add((record.kind, record.name, record.iteration))
 
     def claim(self, addition: "Addition", name: str, iteration: int) -> str:

@@ -22,7 +22,7 @@ from ..util import state_directory, warn_once
 
 _SWITCHED_OFF = TrackerSettings(extra={"mode": "disabled"})
 
-_VARIABLES = (
+_CLEARML_VARIABLES = (
     *(
         "VCS_REPO_URL",
         "VCS_BRANCH",
@@ -34,7 +34,7 @@ _VARIABLES = (
     ),
     *("DOCKER_IMAGE", "DOCKER_BASH_SCRIPT", "DEFAULT_OUTPUT_URI", "LOG_ENVIRONMENT"),
 )
-_CHOICES = {"add": "Task.add_requirements", "requirements": "The requirements file"}
+_CLEARML_CHOICES = {"add": "Task.add_requirements", "requirements": "The requirements file"}
 
 
 class Adoption:
@@ -185,8 +185,12 @@ def journal_under_agent(directory: str) -> str | None:
 
 
 def _clearml_settings() -> dict[str, str]:
-    """Return them for `TrackerSettings.extra`. One that holds a secret is empty, with a warning."""
-    found = {f"CLEARML_{name}": value for name in _VARIABLES if (value := clearml_variable(name)) is not None}
+    """Return what the job has told ClearML's SDK. A value that holds a secret is empty, with a warning."""
+    found = {
+        f"CLEARML_{name}": value
+        for name in _CLEARML_VARIABLES
+        if (value := clearml_variable(name)) is not None
+    }
     if url := found.get("CLEARML_VCS_REPO_URL"):
         found["CLEARML_VCS_REPO_URL"] = without_credentials(url)
     if diff := found.get("CLEARML_VCS_DIFF"):
@@ -195,7 +199,9 @@ def _clearml_settings() -> dict[str, str]:
     for name, value in found.items():
         # A diff is code, in which `token = read()` is no secret.
         if redactor.finds_secret_in(value) or (name != "CLEARML_VCS_DIFF" and redactor.text(value) != value):
-            warn_once(f"{_CHOICES.get(name.partition(':')[0], name)} is not recorded: it holds a secret.")
+            warn_once(
+                f"{_CLEARML_CHOICES.get(name.partition(':')[0], name)} is not recorded: it holds a secret."
+            )
             found[name] = ""
     return {name: value for name, value in found.items() if redactor.text(name) == name}
 

@@ -18,7 +18,7 @@ _MOST_ITERATIONS = 50
 @dataclass(frozen=True)
 class _Scores:
     values: Values
-    weights: str  # The mark of those that were evaluated. Empty if that is not known.
+    weights: str  # The digest of those that were evaluated. Empty if that is not known.
     is_plain: bool  # Whether the names say nothing about the model.
 
 

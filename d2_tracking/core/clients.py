@@ -100,7 +100,7 @@ class Clients:
     def options(self, directory: str | None) -> Options:
         return Options.resolve(reduce(merge_options, (client.options for client in self.of(directory)), {}))
 
-    def place(self, directory: str) -> OutputDir:
+    def output_dir(self, directory: str) -> OutputDir:
         return OutputDir(directory, self.options(directory).journal_dir or journal_under_agent(directory))
 
     def trackers(self, directory: str) -> dict[str, TrackerSettings]:

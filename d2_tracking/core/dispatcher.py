@@ -28,7 +28,7 @@ class Order(enum.IntEnum):
 def on(kind: type[Event], may_raise: bool = False) -> Callable[[Handler], Handler]:
     """Mark a subscriber's method as its handler of one kind of event.
 
-    An `Exception` in a handler is contained, unless `may_raise` says that it is meant for the script.
+    An `Exception` in a handler is only logged, unless `may_raise` says that it is meant for the script.
     """
 
     def mark(method: Handler) -> Handler:
@@ -82,7 +82,7 @@ class Subscribers:
         for handler, boundary in self._handlers.get(type(event), ()):
             try:
                 handler(event)
-            except BaseException as error:  # noqa: BLE001 (contained, or raised again below)
+            except BaseException as error:  # noqa: BLE001 (logged, or raised again below)
                 if not (boundary and boundary.swallows(error)):
                     raised.append(error)
         if raised:

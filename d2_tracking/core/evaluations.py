@@ -30,7 +30,7 @@ class _Pending:
     """An evaluation that has not been recorded yet. Only those in training know their run from the start."""
 
     evaluation: Evaluation
-    mark: str
+    digest: str
     directory: str
     loop: Loop | None
     provenance: Provenance
@@ -79,8 +79,10 @@ class Evaluations:
                 if evaluation.directory and provenance.directory not in (None, directory):
                     provenance = Provenance(provenance.description, provenance.iteration)
                 evaluation.cfg = self._config_in_use(evaluation, provenance)
-            mark = Weights(evaluation.model).mark if is_readable else ""
-            self._under_way.append(_Pending(evaluation, mark, directory, loop, provenance, run, bool(frozen)))
+            digest = Weights(evaluation.model).digest if is_readable else ""
+            self._under_way.append(
+                _Pending(evaluation, digest, directory, loop, provenance, run, bool(frozen))
+            )
 
     def finish(self, evaluation: Evaluation, error: BaseException | None = None) -> None:
         """Record it, now or when its storage moves on. An error fails a run that only evaluates."""
@@ -158,7 +160,9 @@ class Evaluations:
                 # What a script has put under the plain name is another measurement, or it would be `given`.
                 occupied = stored if iteration == now and not given else {}
                 values = _record(pending, run, iteration, plain, given, occupied)
-                self._job.subscribers.emit(ResultsRecorded(run, iteration, values, evaluation, pending.mark))
+                self._job.subscribers.emit(
+                    ResultsRecorded(run, iteration, values, evaluation, pending.digest)
+                )
             if not pending.run:
                 self._job.trainings.note_results(pending.loop, run)
                 self._job.end_results(run)
@@ -172,43 +176,45 @@ def _tell_models_apart(due: list[_Pending]) -> None:
     """Mark those evaluations in training that are of another model than the one that is trained."""
     for pending in due:
         loop, model = pending.loop, pending.evaluation.model
-        if not (pending.run and loop and pending.mark) or loop.model is None or pending.is_frozen:
+        if not (pending.run and loop and pending.digest) or loop.model is None or pending.is_frozen:
             continue
         if not models.is_part_of(model, loop.model):
             pending.provenance = Provenance(f"a second model ({type(model).__name__})", is_other=True)
         # A plain loop may also have updated its weights since it evaluated them.
-        elif (now := Weights(model).mark) != pending.mark and (loop.trainer or now in [p.mark for p in due]):
+        elif (now := Weights(model).digest) != pending.digest and (
+            loop.trainer or now in [p.digest for p in due]
+        ):
             pending.provenance = Provenance("other weights, swapped into the model", is_other=True)
 
 
 def _plain_name(run: TrackedRun, evaluation: Evaluation) -> Name:
     """Return the name that `DefaultTrainer.test` and `train_net.py` would hand to `EvalHook`."""
-    mark = "_TTA" if models.is_tta(evaluation.model) else ""
+    suffix = "_TTA" if models.is_tta(evaluation.model) else ""
     if evaluation.dataset is None or run.is_only_test_set(evaluation.dataset):
-        return Name(after=mark)
-    return Name(f"{evaluation.dataset}{mark}/")
+        return Name(after=suffix)
+    return Name(f"{evaluation.dataset}{suffix}/")
 
 
-def _may_be_plain(pending: _Pending, meaning: Meaning, legend: EvaluationNames) -> bool:
+def _may_be_plain(pending: _Pending, meaning: Meaning, run_names: EvaluationNames) -> bool:
     """Return whether it may try for the plain name. A second model may only if it is the only one."""
     if meaning.differences or pending.is_frozen:
         return False
-    if not pending.provenance.is_other or legend.knows(meaning):
+    if not pending.provenance.is_other or run_names.knows(meaning):
         return True
     trainer = pending.loop.trainer if pending.loop else None
-    return not (trainers.has_hook(trainer, EvalHook) or legend.has_own_model())
+    return not (trainers.has_hook(trainer, EvalHook) or run_names.has_own_model())
 
 
 def _record(
     pending: _Pending, run: TrackedRun, iteration: int, plain: Name, given: Name | None, occupied: Values
 ) -> Values:
     """Record it under the name that the script gave it, else the plain one, else the next free number."""
-    evaluation, provenance, legend = pending.evaluation, pending.provenance, run.legend
+    evaluation, provenance, run_names = pending.evaluation, pending.provenance, run.evaluation_names
     dataset, recorded = evaluation.dataset, run.results.at(iteration)
     differences = run.differences_in_testing(evaluation.cfg, models.is_tta(evaluation.model))
     command = shlex.join(run.description.origin.command)
     # With neither weights nor results to go by, two evaluations of one iteration are of two models.
-    model = pending.mark or (None if evaluation.results or not pending.loop else object())
+    model = pending.digest or (None if evaluation.results or not pending.loop else object())
     kind = (
         provenance.description if pending.is_frozen else "second" if provenance.is_other else provenance.part
     )
@@ -225,16 +231,16 @@ def _record(
             continue
         if name == given and (pending.run or name != plain):
             break
-        if (name != plain or _may_be_plain(pending, meaning, legend)) and legend.claim(meaning):
+        if (name != plain or _may_be_plain(pending, meaning, run_names)) and run_names.claim(meaning):
             break
     run.results.give(model, iteration, dataset, name.without(dataset))
-    run.checkpoints.evaluated(iteration, values, pending.mark, name == plain)
+    run.checkpoints.evaluated(iteration, values, pending.digest, name == plain)
     if evaluation.records_results:
         run.results.account_for(iteration, evaluation.result_series(given or plain))
         run.record_results(iteration, {key: value for key, value in values.items() if key not in recorded})
         if pending.run and pending.loop:
             pending.loop.storage.put_scalars(**losses, smoothing_hint=False)
-    if legend.add(meaning) and (table := legend.table(iteration)):
+    if run_names.add(meaning) and (table := run_names.table(iteration)):
         run.record(table)
         if name != plain or provenance.is_other:
             logger.info("At iteration %d, %s", iteration, meaning.sentence())

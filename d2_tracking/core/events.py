@@ -74,7 +74,7 @@ class ResultsRecorded(Event):
     iteration: int
     values: Values
     evaluation: Evaluation
-    weights: str  # The mark of those that were evaluated.
+    weights: str  # The digest of those that were evaluated.
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ _NAMES = {"hang": HANG_REPORT, "slow_rank": "slowness report", "slow_data": "slo
 
 @dataclass(frozen=True)
 class Finding:
+    """What a feature has found to be wrong with a training."""
+
     kind: FindingKind
     rank: int | None  # None if it is about all ranks, or none stands out.
     iteration: int

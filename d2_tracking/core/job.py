@@ -116,7 +116,7 @@ class Job:
     def use(self, directory: str, cfg: Config | None = None) -> None:
         """Take note that the script turns to an output directory. Raises ValueError for a remote one."""
         with self.lock:
-            self.clients.place(directory)
+            self.clients.output_dir(directory)
             allow_weights_of(cfg)
             if cfg is not None and not self.is_main:
                 with log_errors("read the config"):
@@ -154,10 +154,10 @@ class Job:
         """Open the run before any trainer exists. Writers made later join it. `role` is for a resumed one."""
         with self.lock:
             self.expect_work()
-            place, folder, save = self.clients.place(directory), None, None
-            if resume and place.last_checkpoint():
-                folder, save = self.runs.placement.last_saver(place)
-            if folder is None and (folder := interrupted_attempt(place)):
+            output_dir, folder, save = self.clients.output_dir(directory), None, None
+            if resume and output_dir.last_checkpoint():
+                folder, save = self.runs.placement.last_saver(output_dir)
+            if folder is None and (folder := interrupted_attempt(output_dir)):
                 role = "evaluation"  # It keeps its status until the training that takes it up begins.
             run = self.runs.at(folder, directory)
             self._describe(run, self.config_of(directory))

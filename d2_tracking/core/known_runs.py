@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from ..capture import cluster
 from ..delivery.faults import log_errors
-from ..journal.folder import RunFolder, Save, abandoned_from_in, is_abandoned
+from ..journal.folder import RunFolder, Save, abandoned_from_by_segment, is_abandoned
 from ..journal.output_dir import OutputDir
 from ..journal.records import Checkpoint, IterationRecord, Origin
 from ..upstream import configs
@@ -22,7 +22,7 @@ from .naming import AccountedFor, Results
 from .placement import Placement, Provenance
 from .tracked_run import RunState, TrackedRun
 
-_MOST_PLACES = 20  # A long sweep must not search the directories of all its trials at each load.
+_MOST_OUTPUT_DIRS = 20  # A long sweep must not search the directories of all its trials at each load.
 
 
 class KnownRuns:
@@ -53,30 +53,30 @@ class KnownRuns:
         self._untrained = {}
 
     def note_load(self, event: CheckpointLoaded, directory: str) -> None:
-        self.placement.loaded(event, self._places(directory))
+        self.placement.loaded(event, self._output_dirs(directory))
 
     def provenance(
         self, model: Model | None, directory: str, cfgs: Iterable[Config | None] = ()
     ) -> Provenance:
         named = [Path(name).absolute() for name in map(configs.weights, cfgs) if name]
-        return self.placement.of(model, named, self._places(directory))
+        return self.placement.of(model, named, self._output_dirs(directory))
 
     def likeliest(self, directory: str) -> Provenance:
         """Return the owner of results that come with no model."""
         found = self.provenance(None, directory)
         if found.run_exists and found.directory == directory:
             return found
-        return Provenance("unknown", None, directory, self._clients.place(directory).latest_run())
+        return Provenance("unknown", None, directory, self._clients.output_dir(directory).latest_run())
 
     def at(self, folder: RunFolder | None, directory: str) -> TrackedRun:
         """Return the run in this folder, or with None, a new one. A copied run becomes one of its own."""
-        place = self._clients.place(directory)
+        output_dir = self._clients.output_dir(directory)
         if folder and folder.is_copy_in(Path(directory)):
             copied, folder = folder, None
             with log_errors("make a copied run a new one"):
-                folder = place.branch(copied)
+                folder = output_dir.branch(copied)
                 self.placement.moved(copied, folder)
-        folder = folder or place.new_run()
+        folder = folder or output_dir.new_run()
         if str(folder.path) not in self._runs:
             options, results = self._clients.options(directory), Results(folder, self._accounted_for)
             self._runs[str(folder.path)] = TrackedRun(folder, directory, options, results)
@@ -91,11 +91,13 @@ class KnownRuns:
         folder, save = next((run.folder for run in prepared if run.directory == directory), None), None
         if folder is None and start > 0:
             earlier = self.trained[directory].folder if directory in self.trained else None
-            folder, save = self.placement.to_continue(self._clients.place(directory), start, model, earlier)
+            folder, save = self.placement.to_continue(
+                self._clients.output_dir(directory), start, model, earlier
+            )
         elif folder is None:
-            folder = interrupted_attempt(self._clients.place(directory))
+            folder = interrupted_attempt(self._clients.output_dir(directory))
             if folder is None and self._untrained:
-                folder = self._baseline(directory, Weights(model).mark)
+                folder = self._baseline(directory, Weights(model).digest)
         run = self.trained[directory] = self.at(folder, directory)
         self._untrained = {}
         return run, save
@@ -110,7 +112,8 @@ class KnownRuns:
         folder = earlier.folder if earlier and earlier.folder.path.exists() else None
         if folder is None and of.family == directory:  # Earlier jobs may have begun the curve.
             folder = next(
-                filter(RunFolder.is_of_untracked_training, self._clients.place(directory).runs()[:1]), None
+                filter(RunFolder.is_of_untracked_training, self._clients.output_dir(directory).runs()[:1]),
+                None,
             )
         run = self.at(folder, directory)
         self._untrained[directory, of.family] = run
@@ -125,29 +128,29 @@ class KnownRuns:
             return False
         return not self._adoption.reports_elsewhere(run.folder, self._clients.trackers(directory))
 
-    def _baseline(self, directory: str, mark: str) -> RunFolder | None:
+    def _baseline(self, directory: str, digest: str) -> RunFolder | None:
         """Return the run that an evaluation of the initial weights has begun, if its results sit at 0."""
         for (where, family), run in reversed(self._untrained.items()):
-            if where == directory and not run.iteration and (not mark or family in ("", mark)):
+            if where == directory and not run.iteration and (not digest or family in ("", digest)):
                 return run.folder
         return None
 
-    def _places(self, first: str) -> list[OutputDir]:
+    def _output_dirs(self, first: str) -> list[OutputDir]:
         directories = dict.fromkeys([first, *(run.directory for run in reversed(self._runs.values()))])
         usable = (
             each for each in directories if "://" not in each or self._clients.options(each).journal_dir
         )
-        return list(map(self._clients.place, islice(usable, _MOST_PLACES)))
+        return list(map(self._clients.output_dir, islice(usable, _MOST_OUTPUT_DIRS)))
 
 
-def interrupted_attempt(place: OutputDir) -> RunFolder | None:
+def interrupted_attempt(output_dir: OutputDir) -> RunFolder | None:
     """If torchrun or SLURM has started this job anew, return the run that it had left unfinished."""
     if not cluster.can_be_restarted():
         return None
-    trained = filter(RunFolder.has_training, place.runs())
+    trained = filter(RunFolder.has_training, output_dir.runs())
     ours = list(takewhile(lambda run: cluster.is_this_job(_environment(run)), trained))
     # A job that trains several times in one directory may now be at any of them.
-    if len(ours) != 1 or ours[0].standing().status == "completed":
+    if len(ours) != 1 or ours[0].run_status().status == "completed":
         return None
     return None if cluster.is_this_attempt(_environment(ours[0])) else ours[0]
 
@@ -188,7 +191,7 @@ def _revived(run: RunFolder, save: Save, start: int, rewind: int) -> tuple[int, 
     if not detours or save.iteration + 1 != start:
         return rewind, []
     before, branch = [each for each in segments if each.number < min(detours)], min(detours.values())
-    horizons = abandoned_from_in(before)
+    abandoned_from = abandoned_from_by_segment(before)
     return branch, [
         entry.record
         for segment in before
@@ -197,5 +200,5 @@ def _revived(run: RunFolder, save: Save, start: int, rewind: int) -> tuple[int, 
         if isinstance(entry.record, IterationRecord)
         and not isinstance(entry.record, Checkpoint)
         and branch <= entry.record.iteration < rewind
-        and not is_abandoned(entry, horizons)
+        and not is_abandoned(entry, abandoned_from)
     ]

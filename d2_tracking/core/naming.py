@@ -18,7 +18,7 @@ from ..journal.rules import headline_in
 
 Values = dict[str, float]
 
-_NAME = "evaluations"
+_EVALUATIONS = "evaluations"
 _COLUMNS = ["name", "data set", "weights", "command", "config differences"]
 
 # The iterations and values that evaluations have recorded since the last training began, by their names in
@@ -46,10 +46,10 @@ class Name:
     def without(self, dataset: str | None) -> "Name":
         """Return the part that tells models apart, for names that give the data set elsewhere."""
         folders, after = self.before.split("/"), self.after
-        for own, mark in ((dataset, ""), (f"{dataset}_TTA", "_TTA")):
+        for own, suffix in ((dataset, ""), (f"{dataset}_TTA", "_TTA")):
             if own in folders[:-1]:
                 folders.remove(str(own))
-                after = mark + after
+                after = suffix + after
         return Name("/".join(folders), after)
 
     @property
@@ -143,8 +143,8 @@ class EvaluationNames:
         rows = {(n, m.dataset or "", m.weights, m.command, m.differences) for m in meanings for n in m.names}
         cells: list[list[Cell]] = [list(row) for row in sorted(rows)]
         # Trackers show a table's latest iteration, so this one must not sit before an earlier one.
-        earlier = (table.iteration for table in self._run.events(Table) if table.name == _NAME)
-        return Table(iteration=max([iteration, *earlier]), name=_NAME, columns=_COLUMNS, rows=cells)
+        earlier = (table.iteration for table in self._run.events(Table) if table.name == _EVALUATIONS)
+        return Table(iteration=max([iteration, *earlier]), name=_EVALUATIONS, columns=_COLUMNS, rows=cells)
 
     def _meanings(self) -> list[Meaning]:
         return list(filter(None, map(_read, self._directory.glob("*.json"))))
@@ -187,9 +187,9 @@ class Results:
     def at(self, iteration: int) -> Values:
         found: Values = {}
         with suppress(OSError):
-            horizons = self._folder.horizons()
+            abandoned_from = self._folder.abandoned_from()
             for segment in self._folder.segments():
-                if segment.number != self._own_segment and iteration < horizons.get(segment.number, 0):
+                if segment.number != self._own_segment and iteration < abandoned_from.get(segment.number, 0):
                     found |= segment.scalars_at(iteration)
         return found | self.own_at(iteration)
 

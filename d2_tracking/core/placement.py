@@ -83,16 +83,16 @@ class Placement:
         """Forget what happened last. Models that are still alive stay known."""
         self._loads, self._latest = [], None
 
-    def loaded(self, event: CheckpointLoaded, places: Sequence[OutputDir]) -> None:
+    def loaded(self, event: CheckpointLoaded, output_dirs: Sequence[OutputDir]) -> None:
         weights, file = Weights(event.model), event.file
         iteration = None if event.initial else event.iteration
         # The checkpoints of one untracked training make one curve.
-        family = weights.mark if iteration is None else os.path.realpath(file.parent)
+        family = weights.digest if iteration is None else os.path.realpath(file.parent)
         stranger = Provenance(file.name, iteration, family=family)
         known = _Known(weakref.ref(event.model), weights, stranger, file, _fingerprint(file), event.initial)
         known.writes = models.writes(event.model)
         self._loads = [*self._loads[-20:], self._remember(known)]
-        _look_up(known, places)  # Now, since a training that still runs may save under this name again.
+        _look_up(known, output_dirs)  # Now, since a training that still runs may save under this name again.
 
     def trained(self, provenance: Provenance, own: list[Module], others: list[Module], failed: bool) -> None:
         """Note the models that a training has trained, and others that it has changed."""
@@ -105,24 +105,28 @@ class Placement:
             weights = None if failed else Weights(model)
             self._remember(_Known(weakref.ref(model), weights, of, writes=models.writes(model)))
 
-    def of(self, model: Model | None, named: Sequence[Path], places: Sequence[OutputDir]) -> Provenance:
+    def of(self, model: Model | None, named: Sequence[Path], output_dirs: Sequence[OutputDir]) -> Provenance:
         """Return where a model's present weights come from. Configs in sight have `named` these files."""
-        if not (mark := Weights(model).mark):  # With nothing to go by, the latest weights are the likeliest.
-            files = [*named[:1], *filter(None, (place.last_checkpoint() for place in places[:1]))]
-            saved = (_saver_of(file, _fingerprint(file), places) for file in files)
-            found = _look_up(self._latest, places) if self._latest else next(filter(None, saved), None)
+        digest = Weights(model).digest
+        if not digest:  # With nothing to go by, the latest weights are the likeliest.
+            files = [
+                *named[:1],
+                *filter(None, (output_dir.last_checkpoint() for output_dir in output_dirs[:1])),
+            ]
+            saved = (_saver_of(file, _fingerprint(file), output_dirs) for file in files)
+            found = _look_up(self._latest, output_dirs) if self._latest else next(filter(None, saved), None)
             return found or Provenance("unknown")
         known = self._identify(model)
         known = known if known and known.is_unchanged() else None
-        if known and _look_up(known, places).folder:
-            return _of_part(known, model, mark)
+        if known and _look_up(known, output_dirs).folder:
+            return _of_part(known, model, digest)
         # `load_state_dict`, a copy of a model, and a load while nothing was tracked all go unseen.
-        near = [place for file in named for place in OutputDir.around(file)]
-        places, names = [*places[:1], *near, *places], [file.name for file in named]
-        saver = _find(places, lambda save: mark in (save.weights, *save.others), mark, names)
-        twins = (each for each in reversed(self._known) if each.weights and each.weights.mark == mark)
+        near = [output_dir for file in named for output_dir in OutputDir.around(file)]
+        output_dirs, names = [*output_dirs[:1], *near, *output_dirs], [file.name for file in named]
+        saver = _find(output_dirs, lambda save: digest in (save.weights, *save.others), digest, names)
+        twins = (each for each in reversed(self._known) if each.weights and each.weights.digest == digest)
         known = known or next(twins, None)
-        return saver or (known.provenance if known else Provenance("unknown", family=mark))
+        return saver or (known.provenance if known else Provenance("unknown", family=digest))
 
     def moved(self, before: RunFolder, after: RunFolder) -> None:
         """Take note that the weights known to be of one run are now another's."""
@@ -146,30 +150,33 @@ class Placement:
         return known.file if known and known.is_unchanged() else None
 
     def to_continue(
-        self, place: OutputDir, start: int, model: Module | None, just_trained: RunFolder | None
+        self, output_dir: OutputDir, start: int, model: Module | None, just_trained: RunFolder | None
     ) -> tuple[RunFolder | None, Save | None]:
         """Return the run that a training from a later iteration continues, and the save that it resumes."""
         own = self._identify(model)
         fitting = [load for load in self._loads if load.provenance.iteration in (start - 1, start)]
         known = own if own and (own in self._loads or not fitting) else next(reversed(fitting), None)
-        found = _look_up(known, [place]) if known else None
-        if not (found and found.folder) and (mark := Weights(model).mark):
-            found = _find([place], lambda save: (save.weights, save.iteration + 1) == (mark, start)) or found
-        if found and found.run_exists and found.directory == place.directory:
+        found = _look_up(known, [output_dir]) if known else None
+        if not (found and found.folder) and (digest := Weights(model).digest):
+            found = (
+                _find([output_dir], lambda save: (save.weights, save.iteration + 1) == (digest, start))
+                or found
+            )
+        if found and found.run_exists and found.directory == output_dir.directory:
             return found.folder, found.save
-        is_foreign = known and not (known.file and place.holds(known.file))
+        is_foreign = known and not (known.file and output_dir.holds(known.file))
         if is_foreign and found and found.iteration in (start - 1, start):
             return None, None  # It goes on from another directory's work, which no run here has seen.
         if just_trained and just_trained.path.exists():
             return just_trained, None
-        return self.last_saver(place)
+        return self.last_saver(output_dir)
 
-    def last_saver(self, place: OutputDir) -> tuple[RunFolder | None, Save | None]:
+    def last_saver(self, output_dir: OutputDir) -> tuple[RunFolder | None, Save | None]:
         """Return the run that saved the directory's last checkpoint, or else its latest."""
-        file = place.last_checkpoint()
-        found = _saver_of(file, _fingerprint(file), [place]) if file else None
-        is_here = found and found.directory == place.directory
-        return (found.folder, found.save) if found and is_here else (place.latest_run(), None)
+        file = output_dir.last_checkpoint()
+        found = _saver_of(file, _fingerprint(file), [output_dir]) if file else None
+        is_here = found and found.directory == output_dir.directory
+        return (found.folder, found.save) if found and is_here else (output_dir.latest_run(), None)
 
     def _remember(self, known: _Known) -> _Known:
         model = known.model()
@@ -181,17 +188,18 @@ class Placement:
         return next((each for each in reversed(self._known) if models.is_part_of(model, each.model())), None)
 
 
-def _of_part(known: _Known, model: Model | None, mark: str) -> Provenance:
+def _of_part(known: _Known, model: Model | None, digest: str) -> Provenance:
     """Return the provenance of a known model, or of a member of it if it is an ensemble."""
     whole, save = known.model(), known.provenance.save
     if whole is None or not (part := models.path_in(model, whole)):
         return known.provenance
-    if save and any(Weights(member).mark in save.others for member in whole.children()):
-        return replace(known.provenance, is_other=mark in save.others)  # The run trained one of the members.
+    if save and any(Weights(member).digest in save.others for member in whole.children()):
+        # The run trained one of the members.
+        return replace(known.provenance, is_other=digest in save.others)
     return replace(known.provenance, part=part)
 
 
-def _look_up(known: _Known, places: Sequence[OutputDir]) -> Provenance:
+def _look_up(known: _Known, output_dirs: Sequence[OutputDir]) -> Provenance:
     """Find the run that saved a model's file, or where its run is now that its directory has a new name."""
     if (run := known.provenance.folder) and not run.path.exists():
         for moved in Path(str(known.provenance.directory)).parent.glob(f"*/{DEFAULT_JOURNAL}/{run.id}"):
@@ -199,34 +207,45 @@ def _look_up(known: _Known, places: Sequence[OutputDir]) -> Provenance:
                 known.provenance, directory=str(moved.parents[1]), folder=RunFolder(moved)
             )
     if known.file and known.weights and not known.provenance.folder:
-        found = _saver_of(known.file, known.fingerprint, places, known.weights.mark)
+        found = _saver_of(known.file, known.fingerprint, output_dirs, known.weights.digest)
         # A model that is about to be fine-tuned may have taken only a part of the file.
-        if found and found.save and not (known.initial and found.save.weights != known.weights.mark):
+        if found and found.save and not (known.initial and found.save.weights != known.weights.digest):
             known.provenance = replace(found, description=known.file.name)
     return known.provenance
 
 
-def _saver_of(file: Path, content: str, places: Sequence[OutputDir], mark: str = "") -> Provenance | None:
+def _saver_of(
+    file: Path, content: str, output_dirs: Sequence[OutputDir], digest: str = ""
+) -> Provenance | None:
     """Find the run that saved a file, also under another name. Notes without a fingerprint go by name."""
 
     def has_the_name(save: Save) -> bool:
-        return not save.fingerprint and save.name == file.name and (not mark or save.weights in ("", mark))
+        return (
+            not save.fingerprint and save.name == file.name and (not digest or save.weights in ("", digest))
+        )
 
-    places = [*OutputDir.around(file), *places]
-    found = _find(places, lambda save: save.fingerprint == content, mark, [file.name]) if content else None
-    return found or _find([place for place in places if place.holds(file)], has_the_name)
+    output_dirs = [*OutputDir.around(file), *output_dirs]
+    found = (
+        _find(output_dirs, lambda save: save.fingerprint == content, digest, [file.name]) if content else None
+    )
+    return found or _find([output_dir for output_dir in output_dirs if output_dir.holds(file)], has_the_name)
 
 
 def _find(
-    places: Iterable[OutputDir], matches: Callable[[Save], bool], mark: str = "", names: Collection[str] = ()
+    output_dirs: Iterable[OutputDir],
+    matches: Callable[[Save], bool],
+    digest: str = "",
+    names: Collection[str] = (),
 ) -> Provenance | None:
     """Return the run that made a matching save last, with the one in `names`, or else its earliest."""
-    for place in dict.fromkeys(places):
-        if found := [(run, save) for run in place.runs() for save in run.saves() if matches(save)]:
+    for output_dir in dict.fromkeys(output_dirs):
+        if found := [(run, save) for run in output_dir.runs() for save in run.saves() if matches(save)]:
             run = max(found, key=lambda pair: pair[1].time)[0]
             saves = (save for saver, save in found if saver is run)
             save = min(saves, key=lambda save: (save.name not in names, save.iteration, save.name))
-            return Provenance(save.name, save.iteration, place.directory, run, save, mark in save.others)
+            return Provenance(
+                save.name, save.iteration, output_dir.directory, run, save, digest in save.others
+            )
     return None
 
 
@@ -267,23 +286,23 @@ class CheckpointNotes(Subscriber):
             if not runs and job.records():
                 found = job.runs.provenance(model, job.directory_in_use())
                 directory = str(found.directory)
-                if found.run_exists and job.clients.place(directory).holds(event.file):
+                if found.run_exists and job.clients.output_dir(directory).holds(event.file):
                     runs, iteration = [job.runs.at(found.folder, directory)], found.iteration or 0
             if not runs:
                 return
             iteration = iteration if event.iteration is None else event.iteration
             trained = model if loop is None or loop.model is None else loop.model
-            mark, others = Weights(model).mark, _second_models(event.checkpointer, trained)
+            digest, others = Weights(model).digest, _second_models(event.checkpointer, trained)
             for run in runs:
-                run.note_saved(event.file, iteration, mark, others)
+                run.note_saved(event.file, iteration, digest, others)
                 job.offer_checkpoints(run)
 
 
 def _second_models(checkpointer: Checkpointer, trained: Module) -> list[str]:
-    """Return the marks of the models that a checkpointer saves and that are not the trained one."""
+    """Return the digests of the models that a checkpointer saves and that are not the trained one."""
     saved = models.held_by([checkpointer.model, *checkpointer.checkpointables.values()])
     if models.path_in(trained, checkpointer.model):  # It saves the student in an ensemble with its teacher.
         saved += checkpointer.model.children()
-    marks = [Weights(each).mark for each in saved if not models.is_part_of(trained, each)]
-    own = Weights(trained).mark if marks else ""  # As a rule there is no second model to tell it from.
-    return [mark for mark in marks if mark not in ("", own)]
+    digests = [Weights(each).digest for each in saved if not models.is_part_of(trained, each)]
+    own = Weights(trained).digest if digests else ""  # As a rule there is no second model to tell it from.
+    return [digest for digest in digests if digest not in ("", own)]

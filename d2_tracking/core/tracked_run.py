@@ -56,7 +56,7 @@ class TrackedRun:
         self.trackers: dict[str, TrackerSettings] = {}  # Those that this process has asked for.
         self.description = Description(None, ())
         self.results = results
-        self.legend = EvaluationNames(folder)
+        self.evaluation_names = EvaluationNames(folder)
         self.checkpoints = Checkpoints()
         self.series = SeriesLimit(lambda what, count: self.segment.drop(what, count))
         self._segment: SegmentWriter | None = None
@@ -119,7 +119,7 @@ class TrackedRun:
 
     def start_training(self, start: int, revived: list[IterationRecord]) -> None:
         """Forget an earlier training's evaluations, since this one may pass through the same iterations."""
-        self.iteration, self.legend, self.why_early = start, EvaluationNames(self.folder), ""
+        self.iteration, self.evaluation_names, self.why_early = start, EvaluationNames(self.folder), ""
         self.checkpoints.forget_scores()
         self.results.forget_evaluations()
         self.record(*revived)

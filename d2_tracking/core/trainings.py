@@ -189,7 +189,7 @@ class Trainings(Subscriber):
         if loop and not self.runs_of(loop) and (loop.has_started or holds_training(loop.storage)):
             self.parts["model"] = event.checkpointer.model
             for directory in self._expected_directories():
-                if job.clients.place(directory).holds(event.file):
+                if job.clients.output_dir(directory).holds(event.file):
                     self.begin(loop, directory)
 
     @on(e.TrainingEnded)

@@ -82,8 +82,8 @@ class TrialChecks(Subscriber):
 
     def _check_resume(self, checkpoint: Path, tracker: str, trial: str | None) -> None:
         """Let a trial resume only its own run, as after it was queued again."""
-        place = self._job.clients.place(normal_form(checkpoint.parent))
-        run, _ = self._job.runs.placement.last_saver(place)
+        output_dir = self._job.clients.output_dir(normal_form(checkpoint.parent))
+        run, _ = self._job.runs.placement.last_saver(output_dir)
         starts = [segment.start for segment in run.trainings()] if run else []
         if {start.trackers.get(tracker, {}).get("id") for start in starts} != {trial}:
             raise ValueError(

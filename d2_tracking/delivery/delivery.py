@@ -32,7 +32,7 @@ _MOST_REASONS = 50
 
 
 class Delivery:
-    """For the holder of the lease. Each lane may be stepped on a thread of its own."""
+    """For the holder of the lease. Each queue may be stepped on a thread of its own."""
 
     def __init__(self, folder: RunFolder, tracker: str, in_process: bool = False) -> None:
         self.folder = folder
@@ -42,8 +42,8 @@ class Delivery:
         self.answered_at = 0.0  # See `Target.answered`.
         self.is_awaited = False  # Whether a process waits for this delivery to end.
         self.has_no_limit = False  # Whether that wait lasts for as long as delivery moves.
-        self.transfers: dict[str, Transfer] = {}  # By lane, while they are under way.
-        self.failed_uploads: dict[str, str] = {}  # By lane, the file whose upload has just failed.
+        self.transfers: dict[str, Transfer] = {}  # By queue, while they are under way.
+        self.failed_uploads: dict[str, str] = {}  # By queue, the file whose upload has just failed.
         self._lock = threading.RLock()
         self._retired = False
         self._has_set_status = False  # Since `open`. W&B takes a run for running again at each connection.
@@ -75,43 +75,43 @@ class Delivery:
                 # An offline folder that was lost takes nothing from the server.
                 self.progress.go_back_to(self.progress.server_cursors or {})
             if self.progress.turn_to(self._target.offline) or emptied:
-                for lane in (self.points, *self.files):
-                    lane.rewind()
+                for queue in (self.points, *self.files):
+                    queue.rewind()
             self.opened, self._has_set_status = True, False
             self.save()
-        standing = self.folder.standing()
-        running = standing.status == "running"
+        run_status = self.folder.run_status()
+        running = run_status.status == "running"
         self._target.hurried = self.is_awaited or not running
-        if running and self.progress.status != status_mark(standing):
+        if running and self.progress.status != status_mark(run_status):
             self._set_status()
         sent = self._step(self.points)
         if running:  # Also after a batch: with a slow server there is always another.
-            self._poll(standing.segment)
+            self._poll(run_status.segment)
         if sent or running:
             return sent
-        if status_is_due(self.folder, standing, self.progress) and self._all_is_sent():
+        if status_is_due(self.folder, run_status, self.progress) and self._all_is_sent():
             self._set_status()
             return True
         return False
 
-    def step_files(self, *lanes: UploadQueue) -> bool:
-        """Step these lanes of files, or else all of them. Return False if there was nothing to do."""
-        return self.opened and sum(self._step(lane) for lane in lanes or self.files) > 0
+    def step_files(self, *queues: UploadQueue) -> bool:
+        """Step these queues of files, or else all of them. Return False if there was nothing to do."""
+        return self.opened and sum(self._step(queue) for queue in queues or self.files) > 0
 
     def trouble(self) -> str | None:
         return self._backend.trouble()
 
-    def fail(self, lane: UploadQueue) -> None:
-        lane.rewind()
-        if lane is self.points:
+    def fail(self, queue: UploadQueue) -> None:
+        queue.rewind()
+        if queue is self.points:
             self.opened = False
 
-    def set_problem(self, lane: str, problem: str | None) -> None:
+    def set_problem(self, queue: str, problem: str | None) -> None:
         problem = problem and display.shortened(redact(problem), 1000)
         with self._lock:
-            if self.progress.problems.get(lane) != problem:
-                self.progress.problems.pop(lane, None)
-                self.progress.problems |= {lane: problem} if problem else {}
+            if self.progress.problems.get(queue) != problem:
+                self.progress.problems.pop(queue, None)
+                self.progress.problems |= {queue: problem} if problem else {}
                 self.save()
 
     def publish_movement(self) -> None:
@@ -138,9 +138,9 @@ class Delivery:
     def close(self) -> None:
         self._backend.close()
 
-    def _step(self, lane: UploadQueue) -> bool:
-        sent = lane.send()
-        if lane.confirm():
+    def _step(self, queue: UploadQueue) -> bool:
+        sent = queue.send()
+        if queue.confirm():
             self._has_moved = True
             self.save()
         return sent
@@ -152,25 +152,25 @@ class Delivery:
             return True
         if self._files_waited_since is None or self._is_completing():
             self._files_waited_since = time.monotonic()
-        changed = not self._has_set_status or self.progress.status != status_mark(self.folder.standing())
+        changed = not self._has_set_status or self.progress.status != status_mark(self.folder.run_status())
         return changed and time.monotonic() - self._files_waited_since > _FILES_HEAD_START
 
     def _is_completing(self) -> bool:
         """Return whether "completed" would come before a model that is on its way and will be waited for."""
         is_moving = bool(self._moving_transfers())
-        return self.has_no_limit and is_moving and self.folder.standing().status == "completed"
+        return self.has_no_limit and is_moving and self.folder.run_status().status == "completed"
 
     def _moving_transfers(self) -> list[Transfer]:
         return [transfer for transfer in list(self.transfers.values()) if transfer.is_moving()]
 
     def _files_are_sent(self) -> bool:
-        return not any(bytes_short(lane.sent, self.points.sent) for lane in self.files)
+        return not any(bytes_short(queue.sent, self.points.sent) for queue in self.files)
 
     def _set_status(self) -> None:
-        standing = self.folder.standing()
-        final = standing.status != "running" and self._files_are_sent()
-        self._backend.set_status(standing.status, standing.reason)
-        self.progress.status, self.progress.settled = status_mark(standing), final
+        run_status = self.folder.run_status()
+        final = run_status.status != "running" and self._files_are_sent()
+        self._backend.set_status(run_status.status, run_status.reason)
+        self.progress.status, self.progress.settled = status_mark(run_status), final
         self._has_set_status = True
         self.save()
 
@@ -187,7 +187,7 @@ class Delivery:
             entries = _with_summary(entries, self.progress.headline)
         return self._backend.send(entries)
 
-    def _upload(self, lane: str, entries: list[Entry]) -> Receipt | None:
+    def _upload(self, queue: str, entries: list[Entry]) -> Receipt | None:
         (entry,) = entries
         record = entry.record
         assert isinstance(record, File)
@@ -204,15 +204,15 @@ class Delivery:
         transfer = Transfer(file, f"the image {record.name!r}" if isinstance(record, Image) else file.name)
         if isinstance(record, Checkpoint) and fingerprint(file) != record.fingerprint:
             raise Refused("checkpoint replaced by a later save before its upload")
-        self.transfers[lane], self.failed_uploads[lane] = transfer, transfer.name
+        self.transfers[queue], self.failed_uploads[queue] = transfer, transfer.name
         try:
             receipt = self._backend.upload(entry, file)
         except Refused:
-            del self.failed_uploads[lane]
+            del self.failed_uploads[queue]
             raise
         finally:
-            del self.transfers[lane]
-        del self.failed_uploads[lane]
+            del self.transfers[queue]
+        del self.failed_uploads[queue]
         if transfer.was_saved_again():  # The record of that save follows, and puts the tracker's file right.
             raise Refused("checkpoint replaced by a later save during its upload")
         return receipt

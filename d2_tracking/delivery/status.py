@@ -21,7 +21,7 @@ from .upload_queue import count_pending
 
 def describe(folder: RunFolder) -> dict[str, Any]:
     """One item of `status --json`."""
-    standing = folder.standing()
+    run_status = folder.run_status()
     trackers = {}
     for name in folder.trackers():
         progress = Progress.load(folder, name)
@@ -30,19 +30,19 @@ def describe(folder: RunFolder) -> dict[str, Any]:
             "url": progress.url,
             "pending": count_pending(folder, name, progress),
         }
-    return {"id": folder.id, "status": standing.status, "reason": standing.reason, "trackers": trackers}
+    return {"id": folder.id, "status": run_status.status, "reason": run_status.reason, "trackers": trackers}
 
 
 def survey(folder: RunFolder) -> tuple[int | None, Counter[str]]:
     """The last iteration, and counts of what the journal lacks."""
     last: int | None = None
     missing: Counter[str] = Counter()
-    horizons = folder.horizons()
+    abandoned_from = folder.abandoned_from()
     for segment in folder.segments():
         for _, entries in segment.read():
             for entry in entries:
                 record = entry.record
-                if isinstance(record, Scalars) and not is_abandoned(entry, horizons):
+                if isinstance(record, Scalars) and not is_abandoned(entry, abandoned_from):
                     last = max(record.iteration, last or 0)
                 elif isinstance(record, Dropped):
                     missing.update(record.counts)

@@ -16,7 +16,7 @@ from ..journal.progress import Progress
 from ..journal.records import Artifact, Checkpoint, Dropped, Entry, File, Image, Scalars
 from ..journal.segment import Damaged, Segment
 
-# What each lane delivers. Images and checkpoints often go to different stores, so each has its own.
+# What each queue delivers. Images and checkpoints often go to different stores, so each has its own.
 # A user's files may be as large as checkpoints, and go to the same stores.
 _FILE_KINDS: dict[str, tuple[type[File], ...]] = {"files": (Image,), "checkpoints": (Checkpoint, Artifact)}
 QUEUES = ("points", *_FILE_KINDS)
@@ -29,10 +29,10 @@ DRAIN_SECONDS = 30.0
 
 
 def _unsent(
-    lane: str, segment: Segment, offset: int, horizons: dict[int, float]
+    queue: str, segment: Segment, offset: int, abandoned_from: dict[int, float]
 ) -> Iterator[tuple[int, list[Entry]]]:
-    """Like `Segment.read`, with only what this lane should deliver."""
-    kinds = _FILE_KINDS.get(lane, ())
+    """Like `Segment.read`, with only what this queue should deliver."""
+    kinds = _FILE_KINDS.get(queue, ())
     for end, entries in segment.read(offset, tuple(kind.kind for kind in kinds)):
         yield (
             end,
@@ -41,7 +41,7 @@ def _unsent(
                 for entry in entries
                 if (isinstance(entry.record, kinds) if kinds else not isinstance(entry.record, File))
                 and not isinstance(entry.record, Damaged | Dropped)
-                and not is_abandoned(entry, horizons)
+                and not is_abandoned(entry, abandoned_from)
             ],
         )
 
@@ -85,7 +85,7 @@ class UploadQueue:
         """Hand over one batch. False if there was none."""
         if len(self._unconfirmed) >= _MOST_UNCONFIRMED:
             return False
-        horizons = self._folder.horizons()
+        abandoned_from = self._folder.abandoned_from()
         for segment in self._folder.segments():
             key = str(segment.number)
             if self._leader and key not in self._leader.sent:
@@ -93,7 +93,7 @@ class UploadQueue:
             begin = end = self.sent.get(key, 0)
             batch: list[Entry] = []
             size = 0
-            for line_end, entries in _unsent(self.name, segment, begin, horizons):
+            for line_end, entries in _unsent(self.name, segment, begin, abandoned_from):
                 size += sum(len(e.record.values) if isinstance(e.record, Scalars) else 1 for e in entries)
                 if batch and size > self._batch_size:
                     break  # A few points over would cost a request of their own.
@@ -167,30 +167,32 @@ def bytes_short(cursor: dict[str, int], goal: Goal) -> int:
     return sum(max(0, offset - cursor.get(segment, 0)) for segment, offset in goal.items())
 
 
-def status_mark(standing: RunStatus) -> str:
-    return f"{standing.segment}:{standing.status}"
+def status_mark(run_status: RunStatus) -> str:
+    return f"{run_status.segment}:{run_status.status}"
 
 
-def status_is_due(folder: RunFolder, standing: RunStatus, progress: Progress) -> bool:
-    if progress.status != status_mark(standing):
+def status_is_due(folder: RunFolder, run_status: RunStatus, progress: Progress) -> bool:
+    if progress.status != status_mark(run_status):
         return True
     # Some trackers reopen a run to take more, so its status is repeated once the run is quiet.
     return not progress.settled and all(segment.end() for segment in folder.segments())
 
 
 def has_reached(folder: RunFolder, progress: Progress, goal: Goal) -> bool:
-    short = any(bytes_short(progress.cursors[lane], goal) for lane in QUEUES)
-    return not short and not status_is_due(folder, folder.standing(), progress)
+    short = any(bytes_short(progress.cursors[queue], goal) for queue in QUEUES)
+    return not short and not status_is_due(folder, folder.run_status(), progress)
 
 
 def count_pending(folder: RunFolder, tracker: str, progress: Progress) -> int:
     """Records not yet confirmed. A status that the tracker lacks counts as one."""
-    horizons = folder.horizons()
+    abandoned_from = folder.abandoned_from()
     wants_checkpoints = tracker not in TRACKERS or TRACKERS[tracker].stores_checkpoints
-    return status_is_due(folder, folder.standing(), progress) + sum(
+    return status_is_due(folder, folder.run_status(), progress) + sum(
         wants_checkpoints or not isinstance(entry.record, Checkpoint)
-        for lane in QUEUES
+        for queue in QUEUES
         for segment in folder.segments()
-        for _, entries in _unsent(lane, segment, progress.cursors[lane].get(str(segment.number), 0), horizons)
+        for _, entries in _unsent(
+            queue, segment, progress.cursors[queue].get(str(segment.number), 0), abandoned_from
+        )
         for entry in entries
     )

@@ -180,10 +180,10 @@ class Uploader:
         if not self._assignment.restarted:
             delivery.progress.problems.clear()  # Another job's trouble may be long over.
         delivery.save()
-        lanes = [delivery.points, *delivery.files]
-        for lane in lanes:
-            lane.healthy = lane.name not in delivery.progress.problems
-        self._workers = [Worker(delivery, lane) for lane in lanes]
+        queues = [delivery.points, *delivery.files]
+        for queue in queues:
+            queue.healthy = queue.name not in delivery.progress.problems
+        self._workers = [Worker(delivery, queue) for queue in queues]
         if self._goal is not None:
             self._hurry()
 
@@ -214,7 +214,7 @@ class Uploader:
         delivery.set_problem("background", delivery.trouble())
         if any(transfer.must_end() for transfer in list(delivery.transfers.values())):
             return ExitCode.UPLOAD_OUTDATED
-        stalled = self._stalled_lanes(delivery)
+        stalled = self._stalled_queues(delivery)
         if self._goal is None:
             return ExitCode.UPLOAD_STALLED if stalled else None
         if now - self._published_at > _PUBLISH_SECONDS:
@@ -222,24 +222,24 @@ class Uploader:
             delivery.publish_movement()
         return self._check_the_end(delivery, self._goal, stalled, now)
 
-    def _stalled_lanes(self, delivery: Delivery) -> set[str]:
-        """Report each upload that is silent, and return the lanes of those that have had their time."""
+    def _stalled_queues(self, delivery: Delivery) -> set[str]:
+        """Report each upload that is silent, and return the queues of those that have had their time."""
         doublings = min(self._assignment.stalls, _MOST_DOUBLINGS)
         patience = (delivery.request_seconds + _SILENT_SECONDS) * 2**doublings
         stalled = set()
-        for lane, transfer in list(delivery.transfers.items()):
+        for queue, transfer in list(delivery.transfers.items()):
             silence = transfer.silence()
-            if silence > _SILENT_SECONDS and lane not in delivery.progress.problems:
+            if silence > _SILENT_SECONDS and queue not in delivery.progress.problems:
                 problem = f"the upload of {transfer.name} is stuck, and will be tried again"
-                delivery.set_problem(lane, f"{problem}. Check the tracker's file store and the network")
+                delivery.set_problem(queue, f"{problem}. Check the tracker's file store and the network")
             if silence > patience:
-                stalled.add(lane)
+                stalled.add(queue)
         return stalled
 
     def _check_the_end(
         self, delivery: Delivery, goal: Goal, stalled: set[str], now: float
     ) -> ExitCode | None:
-        """Give up once every lane that is short of the goal has failed or stalled."""
+        """Give up once every queue that is short of the goal has failed or stalled."""
         points, *files = self._workers
         progress = delivery.progress
         self._known_down &= "points" in progress.problems
@@ -255,13 +255,13 @@ class Uploader:
 
         if has_failed(points):
             return ExitCode.GAVE_UP
-        short = [worker for worker in files if bytes_short(progress.cursors[worker.lane.name], goal)]
+        short = [worker for worker in files if bytes_short(progress.cursors[worker.queue.name], goal)]
         only_files_left = (
             not bytes_short(progress.cursors["points"], goal)
-            and progress.status == status_mark(self._folder.standing())
+            and progress.status == status_mark(self._folder.run_status())
             and not points.failures
         )
-        if short and only_files_left and all(has_failed(w) or w.lane.name in stalled for w in short):
+        if short and only_files_left and all(has_failed(w) or w.queue.name in stalled for w in short):
             return ExitCode.UPLOAD_STALLED if stalled else ExitCode.GAVE_UP
         return None
 
@@ -284,10 +284,10 @@ def report_problem(folder: RunFolder, tracker: str, problem: str) -> None:
 
 
 class Worker:
-    """Delivers one lane on a thread, and pauses longer the longer that keeps failing."""
+    """Delivers one queue on a thread, and pauses longer the longer that keeps failing."""
 
-    def __init__(self, delivery: Delivery, lane: UploadQueue) -> None:
-        self.lane = lane
+    def __init__(self, delivery: Delivery, queue: UploadQueue) -> None:
+        self.queue = queue
         self.gone = False
         self.unsuitable = False  # Whether the SDK lacks something, so that trying again is of no use.
         self.failures = 0
@@ -299,7 +299,7 @@ class Worker:
         self._hurried_since: float | None = None
         self._stopped = False
         self._wake = threading.Event()
-        threading.Thread(target=self._run, name=f"d2_tracking {lane.name}", daemon=True).start()
+        threading.Thread(target=self._run, name=f"d2_tracking {queue.name}", daemon=True).start()
 
     def hurry(self) -> None:
         self._hurried_since = time.monotonic()
@@ -310,16 +310,16 @@ class Worker:
         self._wake.set()
 
     def _run(self) -> None:
-        delivery, lane = self._delivery, self.lane
+        delivery, queue = self._delivery, self.queue
         while not self._stopped and not self.gone:
             self.busy_since = now = time.monotonic()
             self._pause = min(30, max(0.5, (now - self._failing_since) / 10)) if self.failures else 0.5
             with log_errors("deliver", self._failed):
-                stepped = delivery.step_points() if lane is delivery.points else delivery.step_files(lane)
+                stepped = delivery.step_points() if queue is delivery.points else delivery.step_files(queue)
                 self._pause = 0 if stepped else _pause(self._hurried_since)
-                if delivery.opened and lane.healthy:
+                if delivery.opened and queue.healthy:
                     self.failures = 0
-                    delivery.set_problem(lane.name, None)
+                    delivery.set_problem(queue.name, None)
             self.busy_since = None
             if self._wake.wait(self._pause):
                 self._wake.clear()
@@ -327,10 +327,10 @@ class Worker:
     def _failed(self, error: Exception) -> None:
         delivery, now = self._delivery, time.monotonic()
         if isinstance(error, Busy):  # The connection is sound, so it stays.
-            self.lane.rewind()
+            self.queue.rewind()
             self._pause = max(self._pause, min(60, error.seconds))
         else:
-            delivery.fail(self.lane)
+            delivery.fail(self.queue)
         if not self.failures:
             self._failing_since = now
         delivery.progress.gone |= isinstance(error, Gone)
@@ -339,13 +339,13 @@ class Worker:
         if self.failures or lack or isinstance(error, Gone | Busy):
             plain = isinstance(error, Gone | Unavailable)
             problem = lack or (str(error) if plain else f"{type(error).__name__}: {error}")
-            if (name := delivery.failed_uploads.pop(self.lane.name, None)) and not isinstance(error, Gone):
+            if (name := delivery.failed_uploads.pop(self.queue.name, None)) and not isinstance(error, Gone):
                 problem = f"the upload of {name} failed: {problem}"
-            delivery.set_problem(self.lane.name, problem)
+            delivery.set_problem(self.queue.name, problem)
         self.failures += 1
         self.failed_at = now
         self.gone = isinstance(error, Gone)
-        self.unsuitable = bool(lack) and self.lane is delivery.points
+        self.unsuitable = bool(lack) and self.queue is delivery.points
 
 
 def _pause(hurried_since: float | None) -> float:

@@ -55,7 +55,7 @@ class Diagnosis(Subscriber):
         job.causes.forget()
         self.loop, self._peers = loop, peers
         self._batches, self._outlet = RecentBatches(), Outlet(loop)
-        self._inquiry = FailureAnalysis(loop, self._batches, peers, self._outlet)
+        self._analysis = FailureAnalysis(loop, self._batches, peers, self._outlet)
         self._pace: PaceWatch | None = None
         self._steps = 0
         self._timings: list[Timing] = []
@@ -98,7 +98,7 @@ class Diagnosis(Subscriber):
         if self._stopwatch.times_waits:
             self._stopwatch.end_wait()
         if event.error and event.loop is self.loop and isinstance(event.error, Exception):
-            self._inquiry.explain(event.error)
+            self._analysis.explain(event.error)
         self._batches.free_device_memory()
 
     @on(e.EvaluationEnded)
@@ -136,11 +136,11 @@ class Diagnosis(Subscriber):
         if event.loop is self.loop:
             self._stop_pace(has_failed=event.error is not None)
             if isinstance(event.error, Exception):
-                self._inquiry.explain(event.error)
+                self._analysis.explain(event.error)
 
     @on(QuestionHeard)
     def _asked(self, event: QuestionHeard) -> None:
-        self._inquiry.answer(event.question)
+        self._analysis.answer(event.question)
 
     @on(RunUsed)
     def _run_used(self, event: RunUsed) -> None:

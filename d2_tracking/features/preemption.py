@@ -155,16 +155,12 @@ class Preemption(Subscriber):
     @on(StepEnded, may_raise=True)
     def _step_ended(self, event: StepEnded) -> None:
         monitor = self._monitor
-        if (monitor.departure or monitor.signals.pending) and event.loop is self.loop:
-            departure = monitor.await_departure()
+        if (monitor.shutdown or monitor.signals.pending) and event.loop is self.loop:
+            shutdown = monitor.await_shutdown()
             # Other ranks go on until rank 0 has saved, since it may need them to finish its step.
-            if (
-                departure
-                and departure.outcome.status == "stopped"
-                and (monitor.rank == 0 or departure.released)
-            ):
+            if shutdown and shutdown.outcome.status == "stopped" and (monitor.rank == 0 or shutdown.released):
                 self._stop()
-                raise departure.outcome.exception()
+                raise shutdown.outcome.exception()
 
     @on(TrainingEnded, may_raise=True)
     def _ended(self, event: TrainingEnded) -> None:
@@ -200,25 +196,25 @@ class Preemption(Subscriber):
             self._stop()
 
     def _stop(self) -> None:
-        departure = self._monitor.departure
-        if self._has_stopped or departure is None or departure.outcome.status != "stopped":
+        shutdown = self._monitor.shutdown
+        if self._has_stopped or shutdown is None or shutdown.outcome.status != "stopped":
             return
-        self._has_stopped = departure.unwinding = True
+        self._has_stopped = shutdown.unwinding = True
         with self._saving:
             self._save_and_release()
-        departure.conclude()
-        if (number := departure.outcome.code - 128) in stop_signals():
+        shutdown.conclude()
+        if (number := shutdown.outcome.code - 128) in stop_signals():
             self._monitor.signals.pass_on(number)  # Only now: many handlers end the process.
 
     def _save_and_release(self) -> None:
-        departure = self._monitor.departure
-        if departure and not departure.released and self._monitor.rank == 0:
-            departure.saving = True
+        shutdown = self._monitor.shutdown
+        if shutdown and not shutdown.released and self._monitor.rank == 0:
+            shutdown.saving = True
             with log_errors(
                 "save", lambda error: logger.error("The checkpoint could not be saved: %r", error)
             ):
                 self._save()
-            departure.saving = False
+            shutdown.saving = False
         self._monitor.release()
 
     def _name_at(self, iteration: int) -> str:
@@ -264,6 +260,8 @@ class _WeightSample:
 
 
 class PreemptEveryLoop(Subscriber):
+    """Starts a `Preemption` for whatever trains inside `track`."""
+
     order, purpose = Order.GUARDS, "guard the training"
 
     def __init__(self, grace_seconds: float) -> None:
@@ -325,6 +323,7 @@ def _refuse(why: str) -> None:
 
 
 def warn_of_batch_shell() -> None:
+    """Warn of a SLURM batch script whose shell would die of the signal that is meant for training."""
     if (pid := cluster.batch_process()) and _dies_of_sigterm(pid):
         warn_once(
             "This job will get no checkpoint on scancel, pre-emption or the time limit: the batch script's "

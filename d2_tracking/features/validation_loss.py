@@ -46,8 +46,8 @@ _READERS = (PeriodicWriter, BestCheckpointer)
 
 Losses = dict[str, float]
 
-_SHARED = (type, np.ndarray, torch.Tensor, torch.nn.Module, TrainerBase)
-_LONG = 256  # A longer list or dict is data, such as the records that a mosaic draws from.
+_NOT_COPIED = (type, np.ndarray, torch.Tensor, torch.nn.Module, TrainerBase)
+_LONGEST_COPIED = 256  # A longer list or dict is data, such as the records that a mosaic draws from.
 
 
 class ValidationLossHook(PeriodicEvaluation):
@@ -368,11 +368,11 @@ class _Pickler(cloudpickle.Pickler):
     def persistent_id(self, thing: Any) -> int | None:
         if id(thing) in self.kept:
             return id(thing)
-        if isinstance(thing, list | deque | dict | set) and len(thing) > _LONG:
+        if isinstance(thing, list | deque | dict | set) and len(thing) > _LONGEST_COPIED:
             stand_in: Any = copy.copy(thing)
         elif isinstance(thing, torch.Generator):  # Older torch cannot pickle it.
             stand_in = torch.Generator(thing.device)
-        elif isinstance(thing, _SHARED) or not self._can_pickle(thing):
+        elif isinstance(thing, _NOT_COPIED) or not self._can_pickle(thing):
             stand_in = thing
         elif isinstance(thing, GENERATORS):
             stand_in = copy.deepcopy(thing)

@@ -100,8 +100,8 @@ class _DirectoryImport:
 
     def _deliver_live(self) -> None:
         runs = self._importer.runs
-        for run in [each for each in runs if each.standing().status == "running"][-1:]:
-            segment = run.standing().segment
+        for run in [each for each in runs if each.run_status().status == "running"][-1:]:
+            segment = run.run_status().segment
             if self._supervised != (run.id, segment):
                 self._supervised = run.id, segment
                 self.close()
@@ -119,10 +119,10 @@ class _DirectoryImport:
         code = 0
         for run in runs:
             added = sum(each.added for each in self._importer.writers.values() if each.folder.id == run.id)
-            standing = run.standing()
-            reason = standing.reason and f" ({standing.reason.splitlines()[0]})"
+            run_status = run.run_status()
+            reason = run_status.reason and f" ({run_status.reason.splitlines()[0]})"
             news = f"records added: {added}" if added else "nothing new"
-            self._say(f"run {run.id}, {standing.status}{reason}; {news}.")
+            self._say(f"run {run.id}, {run_status.status}{reason}; {news}.")
             if not sync([run], (), False, self._console):
                 code = 1
         return code

@@ -21,7 +21,9 @@ from .directory import JobDirectory
 from .transcript import RunResults, lacking_records
 from .writing import AttemptWriter, segments_of, take_lease
 
-_EFFECT = re.compile(r"NCCL|[Gg]loo|Connection (closed|reset)")  # What a rank gets when another has failed.
+_FOLLOW_ON_ERROR = re.compile(
+    r"NCCL|[Gg]loo|Connection (closed|reset)"
+)  # What a rank gets when another has failed.
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(:|$)")
 _LONGEST_SILENCE = 3600
 _MOST_TRACEBACK = 7000
@@ -47,7 +49,7 @@ class Importer:
     """Imports one directory. Call `update` as often as wanted, and then `close`."""
 
     def __init__(self, directory: Path, request: ImportRequest, note: Callable[[str], None]) -> None:
-        self.place = OutputDir(str(directory.resolve()), request.journal_dir)
+        self.output_dir = OutputDir(str(directory.resolve()), request.journal_dir)
         self.run_of: dict[str, RunFolder] = {}  # By the attempt's id.
         self.writers: dict[str, AttemptWriter] = {}  # Likewise. A tracked attempt has none.
         self.job = JobDirectory(directory.resolve(), cache(note), cache(self._was_joined))
@@ -107,7 +109,8 @@ class Importer:
         if tracked:
             self.run_of[attempt.id] = tracked
             return
-        self._lease = self._lease or take_lease(self.place)  # Another import may have run until just now.
+        # Another import may have run until just now.
+        self._lease = self._lease or take_lease(self.output_dir)
         run = self._imported_run(attempt) or self._run_to_join(attempt) or self._new_run(attempt)
         self.run_of[attempt.id] = run
         run.check_format()
@@ -116,7 +119,7 @@ class Importer:
             role="evaluation",
             iteration=attempt.weights.iteration,
             trackers=self._request.trackers(run),
-            output_dir=self.place.directory,
+            output_dir=self.output_dir.directory,
         )
         if attempt.trains:
             rewind = results_by_run[run.id].rewind_for(attempt) if run.has_training() else None
@@ -132,18 +135,18 @@ class Importer:
         self.writers[attempt.id] = AttemptWriter(run, attempt, start, self._lease)
 
     def _imported_run(self, attempt: Attempt) -> RunFolder | None:
-        return next((run for run in self.place.readable_runs() if segments_of(attempt, run)), None)
+        return next((run for run in self.output_dir.readable_runs() if segments_of(attempt, run)), None)
 
     def _was_joined(self, first_row: str, iteration: int) -> bool:
         """Return whether an earlier import has given a step to the attempt that has this first row."""
         attempt = Attempt(first_row=first_row)
-        segments = (each for run in self.place.readable_runs() for each in segments_of(attempt, run))
+        segments = (each for run in self.output_dir.readable_runs() for each in segments_of(attempt, run))
         return any("total_loss" in segment.scalars_at(iteration) for segment in segments)
 
     def _tracked_run(self, attempt: Attempt) -> RunFolder | None:
         """Return the run that has recorded an attempt by itself."""
         job = self.job
-        runs = self.place.readable_runs()
+        runs = self.output_dir.readable_runs()
         segments = [(run, each) for run in runs for each in run.segments() if not each.is_imported()]
         for run, segment in segments:
             texts = (each.text for each in segment.records(Log.kind) if isinstance(each, Log))
@@ -159,7 +162,7 @@ class Importer:
                 return run
         # An evaluation joins the run of its weights, and a `journal_dir` may be on another machine.
         if attempt.mentions_tracking and not (attempt.trains and all(map(Path.exists, pointers(job.path)))):
-            return RunFolder(self.place.journal / "0")  # Stands for a run that cannot be seen from here.
+            return RunFolder(self.output_dir.journal / "0")  # Stands for a run that cannot be seen from here.
         return None
 
     def _run_to_join(self, attempt: Attempt) -> RunFolder | None:
@@ -198,7 +201,7 @@ class Importer:
         latest = max((run.id for run in self.run_of.values()), default="")
         if id <= latest:
             id = f"{latest[:16]}{int(latest[16:], 16) + 1 + os.urandom(1)[0]:08x}"
-        return self.place.new_run(id)
+        return self.output_dir.new_run(id)
 
 
 def _ending(job: JobDirectory, attempt: Attempt, settle_seconds: float) -> End | None:
@@ -229,7 +232,7 @@ def _is_silent(job: JobDirectory, attempt: Attempt) -> bool:
 def _outcome(job: JobDirectory, attempt: Attempt, is_silent: bool) -> tuple[Status, str]:
     errors = _errors(job, attempt)
     if errors:
-        error = min(errors, key=lambda each: (bool(_EFFECT.search(_summary(each))), each.stamp))
+        error = min(errors, key=lambda each: (bool(_FOLLOW_ON_ERROR.search(_summary(each))), each.stamp))
         traceback = redact("\n".join(error.traceback))[-_MOST_TRACEBACK:]
         where = error.rank and f"rank {error.rank}: "
         return "failed", f"{where}{redact(_summary(error))[:500]}\n\n{traceback}"

@@ -26,17 +26,17 @@ _BATCH = 500
 _TICK = 0.001  # Trackers order by time and keep milliseconds, while the log has whole seconds.
 
 
-def take_lease(place: OutputDir) -> DirectoryLease:
+def take_lease(output_dir: OutputDir) -> DirectoryLease:
     """Take the lease that allows one import at a time for each output directory."""
     name = "import"
-    if place.journal_dir:  # Several output directories may share it.
-        name += "-" + hashlib.sha256(place.directory.encode(errors="replace")).hexdigest()[:16]
-    lease = DirectoryLease(place.journal / name)
+    if output_dir.journal_dir:  # Several output directories may share it.
+        name += "-" + hashlib.sha256(output_dir.directory.encode(errors="replace")).hexdigest()[:16]
+    lease = DirectoryLease(output_dir.journal / name)
     try:
         lease.acquire()
     except OSError as error:
         raise OSError(
-            f"{place.journal} cannot be written ({error.strerror}), and the run is kept there. "
+            f"{output_dir.journal} cannot be written ({error.strerror}), and the run is kept there. "
             "Set D2_TRACKING_JOURNAL_DIR to a directory that can."
         ) from None
     _renew(lease)
@@ -82,9 +82,13 @@ class AttemptWriter:
 
     def add(self, records: Iterable[Record], end: End | None) -> None:
         """Append records, and the attempt's end if the journal lacks it. Raise if the disk refuses."""
-        horizon = self.folder.horizons()[self._segments[0].number] if self._segments else math.inf
+        first_abandoned = (
+            self.folder.abandoned_from()[self._segments[0].number] if self._segments else math.inf
+        )
         kept = (
-            each for each in records if not (isinstance(each, IterationRecord) and each.iteration >= horizon)
+            each
+            for each in records
+            if not (isinstance(each, IterationRecord) and each.iteration >= first_abandoned)
         )
         is_closed = self._is_closed(end)
         while batch := list(islice(kept, _BATCH)):

@@ -118,12 +118,12 @@ def _wait_for_task(run: TrackedRun) -> Progress | None:
     run.segment.work.finish(_CREATION_SECONDS)
     goal, ready = goal_now(folder), None
     while time.monotonic() < deadline:
-        progress, standing = Progress.load(folder, "clearml"), folder.standing()
+        progress, run_status = Progress.load(folder, "clearml"), folder.run_status()
         if progress.problems != earlier:
             earlier = {}
             if "points" in progress.problems:
                 return None
-        if progress.url and (standing.status != "running" or progress.status == status_mark(standing)):
+        if progress.url and (run_status.status != "running" or progress.status == status_mark(run_status)):
             ready = progress
         if ready and not bytes_short(progress.cursors["points"], goal):
             break

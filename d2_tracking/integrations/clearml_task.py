@@ -36,7 +36,7 @@ from ..util import CallThread, call_within, logger
 
 _ATTACH_SECONDS = 20
 
-_NAME, _KEY = "clearml", "leaving"
+_CHANNEL_NAME, _DISMISSAL_KEY = "clearml", "leaving"
 _TICK = 0.1
 
 
@@ -257,8 +257,8 @@ def listen_for_dismissal() -> None:
 def _dismiss_other_ranks() -> None:
     """On the main rank: have the others exit, and give them a moment for it."""
     if _needs_telling():
-        channel = RankChannel(_NAME)
-        channel.announce(_KEY, "1")
+        channel = RankChannel(_CHANNEL_NAME)
+        channel.announce(_DISMISSAL_KEY, "1")
         channel.close()
 
 
@@ -272,7 +272,7 @@ class _Listener(Subscriber):
     order, purpose = Order.TRACKING, "listen to the main rank"
 
     def __init__(self) -> None:
-        self._channel, self._done, self._pid = RankChannel(_NAME), threading.Event(), os.getpid()
+        self._channel, self._done, self._pid = RankChannel(_CHANNEL_NAME), threading.Event(), os.getpid()
         self._thread = threading.Thread(target=self._listen, name="d2_tracking: ClearML", daemon=True)
         self._thread.start()
         atexit.register(self._stop)
@@ -290,7 +290,7 @@ class _Listener(Subscriber):
 
     def _listen(self) -> None:
         while not self._done.wait(_TICK) and not self._channel.lost:
-            if self._channel.read([_KEY]) == ["1"]:
+            if self._channel.read([_DISMISSAL_KEY]) == ["1"]:
                 sys.stdout.flush()
                 self._channel.close()
                 os._exit(0)  # The main thread may be in a collective, which the main rank will never join.

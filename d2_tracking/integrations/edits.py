@@ -59,6 +59,7 @@ def apply_at_setup(cfg: Config) -> None:
 
 
 def _apply_clone(cfg: Config, task: str) -> None:
+    """Under clearml-agent, apply what was edited in the cloned task to the config."""
     parameters = trials.clearml_clone(task).parameters
     os.environ.update(
         {name: text for name, text in parameters.edited_variables.items() if REDACTED not in text}
@@ -122,6 +123,7 @@ class ApplySweep(Subscriber):
 
 
 def _apply_trial(cfg: Config, values: dict[str, Any]) -> None:
+    """Under `wandb agent`, apply the trial's values to the config."""
     known, flags = dict(configs.leaves(cfg)), {word.partition("=")[0] for word in sys.argv[1:]}
     texts = {
         key: to_text(value)

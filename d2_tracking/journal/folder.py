@@ -107,7 +107,7 @@ class RunFolder:
         """Return where to look for the run's config: its trainings, the latest first, and then the rest."""
         return [*reversed(self.trainings()), *self.segments()]
 
-    def standing(self) -> RunStatus:
+    def run_status(self) -> RunStatus:
         """The latest training decides. Evaluations count only in a run that has nothing else."""
         last = (self.trainings() or self.segments())[-1]
         end = last.end() or End(status="running")
@@ -141,16 +141,16 @@ class RunFolder:
             is_in_both = os.path.isdir(twin) and not _is_same(twin, self.path)
         return is_in_both and not _is_same(original, directory)
 
-    def horizons(self) -> dict[int, float]:
-        return abandoned_from_in(self.segments())
+    def abandoned_from(self) -> dict[int, float]:
+        return abandoned_from_by_segment(self.segments())
 
     def events(self, kind: type[E]) -> Iterator[E]:
         """Yield the events of one kind that no resume has abandoned."""
-        horizons = self.horizons()
+        abandoned_from = self.abandoned_from()
         for segment in self.segments():
             for _, entries in segment.read(0, (kind.kind,)):
                 for entry in entries:
-                    if isinstance(entry.record, kind) and not is_abandoned(entry, horizons):
+                    if isinstance(entry.record, kind) and not is_abandoned(entry, abandoned_from):
                         yield entry.record
 
     def note_saved(self, save: Save) -> None:
@@ -206,20 +206,20 @@ def _newest_in(journal: Path) -> int:
     return 0
 
 
-def abandoned_from_in(segments: list[Segment]) -> dict[int, float]:
+def abandoned_from_by_segment(segments: list[Segment]) -> dict[int, float]:
     """For each segment, the first iteration that a later resume abandoned."""
-    horizons, horizon = {}, math.inf
+    abandoned_from, first_abandoned = {}, math.inf
     for segment in reversed(segments):
-        horizons[segment.number] = horizon
+        abandoned_from[segment.number] = first_abandoned
         if segment.start.rewind is not None:
-            horizon = min(horizon, segment.start.rewind)
-    return horizons
+            first_abandoned = min(first_abandoned, segment.start.rewind)
+    return abandoned_from
 
 
-def is_abandoned(entry: Entry, horizons: dict[int, float]) -> bool:
-    return isinstance(entry.record, IterationRecord) and entry.record.iteration >= horizons.get(
-        entry.segment, math.inf
-    )
+def is_abandoned(entry: Entry, abandoned_from: dict[int, float]) -> bool:
+    if not isinstance(entry.record, IterationRecord):
+        return False
+    return entry.record.iteration >= abandoned_from.get(entry.segment, math.inf)
 
 
 def runs_in(journal: Path, output_dir: str | None = None) -> list[RunFolder]:

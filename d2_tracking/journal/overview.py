@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from .folder import RunFolder, abandoned_from_in, is_abandoned
+from .folder import RunFolder, abandoned_from_by_segment, is_abandoned
 from .records import (
     HANG_REPORT,
     Cell,
@@ -62,7 +62,7 @@ class Overview:
     def update(self) -> None:
         """Read what the journal has gained since the last call."""
         segments = self.folder.segments()
-        self._horizons = abandoned_from_in(segments)
+        self._abandoned_from = abandoned_from_by_segment(segments)
         spacing = math.inf if self._is_brief else sum(s.path.stat().st_size for s in segments) / _SAMPLES
         for segment in segments:
             for offset, line in self._chosen_lines(segment, spacing):
@@ -72,7 +72,7 @@ class Overview:
                         places[int(table[1])] = segment, offset - len(line)
                 elif record := decode_line(line) or salvage_line(line):
                     self._entries.append(Entry(segment.number, offset, record))
-        kept = (entry for entry in self._entries if not is_abandoned(entry, self._horizons))
+        kept = (entry for entry in self._entries if not is_abandoned(entry, self._abandoned_from))
         self._entries = sorted(kept, key=lambda entry: (entry.segment, entry.offset))
         scalars = self.records(Scalars)
         names = set().union(*(record.values for record in scalars))
@@ -136,7 +136,7 @@ class Overview:
             self._rows[place] = [
                 row for e in entries if isinstance(e.record, Table) for row in rows_of(e.record)
             ]
-        return self._rows[place] if iteration < self._horizons[place[0].number] else []
+        return self._rows[place] if iteration < self._abandoned_from[place[0].number] else []
 
     def _chosen_lines(self, segment: Segment, spacing: float) -> Iterator[tuple[int, bytes]]:
         """Yield those new lines that are worth parsing, which is nearly all the cost of reading."""

@@ -20,10 +20,10 @@ _MOST_DOTS = 30  # A curve with no more points than this shows each.
 
 
 def to_html(run: Overview) -> str:
-    folder, standing = run.folder, run.folder.standing()
-    parts = [f"<p>Run <b>{escape(name_of(folder))}</b> ({folder.id}): {escape(standing.status)}</p>"]
-    if standing.reason:
-        parts.append(f"<pre>{escape(standing.reason)}</pre>")
+    folder, run_status = run.folder, run.folder.run_status()
+    parts = [f"<p>Run <b>{escape(name_of(folder))}</b> ({folder.id}): {escape(run_status.status)}</p>"]
+    if run_status.reason:
+        parts.append(f"<pre>{escape(run_status.reason)}</pre>")
     for tracker, url in urls_of(folder).items():
         text = escape(url)
         link = (

@@ -19,15 +19,15 @@ class Progress:
     url: str | None = None
     adopted: bool = False
     given_id: str | None = None  # The last id that the training process handed over.
-    # For each lane and segment, the offset up to which the tracker has confirmed.
-    # The lanes are "points", "files" (images) and "checkpoints".
+    # For each queue and segment, the offset up to which the tracker has confirmed.
+    # The queues are "points", "files" (images) and "checkpoints".
     cursors: dict[str, dict[str, int]] = field(default_factory=lambda: {"points": {}, "files": {}})
     # While the tracker is in an offline mode of its own: where the cursors stood for its server.
     server_cursors: dict[str, dict[str, int]] | None = None
     status: str = ""  # The last one sent, as "<segment>:<status>".
     settled: bool = False  # Whether nothing was sent after a final status.
     refused: dict[str, int] = field(default_factory=dict)
-    problems: dict[str, str] = field(default_factory=dict)  # By lane, while they last.
+    problems: dict[str, str] = field(default_factory=dict)  # By queue, while they last.
     gone: bool = False  # Whether the problem is that the tracker's run was deleted or locked.
     aborted: int | None = None  # The segment during which a user aborted the run.
     moves: int = 0  # Once the job waits for delivery, this grows for as long as that makes progress.
@@ -37,7 +37,7 @@ class Progress:
 
     def __post_init__(self) -> None:
         for cursors in filter(None, [self.cursors, self.server_cursors]):
-            # Checkpoints once shared the images' lane.
+            # Checkpoints once shared the images' queue.
             cursors.setdefault("checkpoints", dict(cursors.get("files", {})))
 
     @classmethod
@@ -63,10 +63,10 @@ class Progress:
         return True
 
     def go_back_to(self, cursors: dict[str, dict[str, int]]) -> None:
-        """A lane that is not given starts over. In place, since the lanes hold these very cursors."""
-        for lane, cursor in self.cursors.items():
+        """A queue that is not given starts over. In place, since the queues hold these very cursors."""
+        for queue, cursor in self.cursors.items():
             cursor.clear()
-            cursor.update(cursors.get(lane, {}))
+            cursor.update(cursors.get(queue, {}))
         self.server_cursors, self.status, self.settled = None, "", False
 
     def save(self, folder: RunFolder, tracker: str) -> None:

@@ -107,13 +107,13 @@ class Run:
     def status(self) -> Status | None:
         """One of "running", "completed", "failed" and "stopped"."""
         folder = self._folder()
-        return folder.standing().status if folder else None
+        return folder.run_status().status if folder else None
 
     @property
     def reason(self) -> str:
         """Why the run failed, stopped or completed early; otherwise empty."""
         folder = self._folder()
-        return folder.standing().reason if folder else ""
+        return folder.run_status().reason if folder else ""
 
     @property
     def urls(self) -> dict[str, str]:

@@ -33,6 +33,7 @@ _MOST_LOST = 10**10
 
 
 def encode_line(record: records.Record) -> bytes:
+    """Return a record as one line of strict JSON, with a checksum."""
     content = {"kind": record.kind, **vars(record)}
     try:
         text = _to_json(content)

@@ -37,7 +37,7 @@ _CHOICES = 4
 _ONE_FIRST_MACHINE = "Only one machine may have --machine-rank 0, which is the default."
 
 _SESSION_SECONDS = 10  # A host opens its session right after its store.
-_CURE = "Give this job a port of its own with --dist-url tcp://HOST:PORT or MASTER_PORT"
+_PORT_CURE = "Give this job a port of its own with --dist-url tcp://HOST:PORT or MASTER_PORT"
 
 
 @dataclass(frozen=True)
@@ -304,9 +304,9 @@ class RollCall:
         me, waited = self._me, time.monotonic() - self._began
         ranks = me.ranks_of(missing)
         self._monitor.absence = Absence(ranks, self._began, me.index <= 1) if ranks else None
-        if departure := self._monitor.departure:
-            departure.unwinding = True
-            raise departure.outcome.exception()
+        if shutdown := self._monitor.shutdown:
+            shutdown.unwinding = True
+            raise shutdown.outcome.exception()
         if waited > self._timeout.total_seconds():
             who = name_ranks(ranks).capitalize() if ranks else "Some rank"
             raise TimeoutError(f"{who} did not call launch within {waited:.0f} s. See its output.")
@@ -315,5 +315,5 @@ class RollCall:
     def _stranger(self, address: Address, what: str, question: str = "") -> OSError:
         return OSError(
             f"{address} {what}, and this is rank {self._me.index * self._me.ranks_each} of {self._me.party}. "
-            f"{question}{_CURE}."
+            f"{question}{_PORT_CURE}."
         )

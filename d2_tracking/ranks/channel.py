@@ -249,5 +249,5 @@ class Peers(Protocol):
         """None in a job of one process."""
 
     @property
-    def departure(self) -> object:
+    def shutdown(self) -> object:
         """Something true once the job is known to end."""

@@ -127,7 +127,7 @@ class Lifelines:
 
 
 def is_symptom(error: BaseException | None) -> bool:
-    """Return whether it may be the mere effect of the end of another rank or of a loader worker."""
+    """Return whether an error may be the mere effect of the end of another rank or of a loader worker."""
     if isinstance(error, ConnectionError | EOFError):
         return True
     if isinstance(error, FileNotFoundError):  # The socket over which a worker hands over its tensors.

@@ -60,12 +60,12 @@ def tick_for(ranks: int) -> float:
 class Monitor:
     """Listens on a thread for signals, the launcher and the other ranks, and ends this rank in time.
 
-    `departure` is None until the job is known to end. `name` tells this monitor's keys in the process group's
+    `shutdown` is None until the job is known to end. `name` tells this monitor's keys in the process group's
     store from those of earlier ones. Code gets the process's monitor from `monitored`.
     """
 
     def __init__(self, name: str, launcher: Connection | None) -> None:
-        self.departure: Shutdown | None = None
+        self.shutdown: Shutdown | None = None
         self.grace_seconds = GRACE_SECONDS
         self.preemption: Saver | None = None
         self.watchers: list[Callable[[], None]] = []  # Only the last is called, at every tick.
@@ -103,16 +103,16 @@ class Monitor:
     def end(self, outcome: Outcome) -> Shutdown:
         """Tell every rank that the job ends. The cause that was announced first stands."""
         with self._lock:
-            if self.departure is None:
+            if self.shutdown is None:
                 self.connect()
                 standing = self.channel.announce("ending", outcome.encode()) if self.channel else None
-                return self._depart(Outcome.decode(standing) if standing else outcome)
-            return self.departure
+                return self._begin_shutdown(Outcome.decode(standing) if standing else outcome)
+            return self.shutdown
 
     def release(self) -> None:
         """Tell every rank that there is no checkpoint to wait for."""
-        if self.departure and not self.departure.released:
-            self.departure.released = True
+        if self.shutdown and not self.shutdown.released:
+            self.shutdown.released = True
             if self.channel and self.channel.rank == 0:
                 self.channel.announce("released", "1")
 
@@ -122,25 +122,25 @@ class Monitor:
             if self.channel:
                 self.channel.lifelines.tell(job.observer.loops.training is not None)
 
-    def await_departure(self) -> Shutdown | None:
+    def await_shutdown(self) -> Shutdown | None:
         self._known.wait(_NEWS_SECONDS)
-        return self.departure
+        return self.shutdown
 
     def explains(self, error: BaseException | None) -> bool:
         """Return whether the error merely follows from the job's end. That may take a moment to be known."""
         if not is_symptom(error) or id(error) == self._unexplained:
             return False
-        if self.await_departure() is None and (death := self._dead_rank()):
+        if self.await_shutdown() is None and (death := self._dead_rank()):
             self.end(death)
-        if self.departure is None:
+        if self.shutdown is None:
             self._unexplained = id(error)
-        return self.departure is not None
+        return self.shutdown is not None
 
     def carry_on(self) -> None:
         """Forget the stop, since a notebook may catch the interrupt and go on to other work."""
-        if self.departure:
-            job.conclude(self.departure.outcome, None)
-        self.departure = self._interrupted_at = None
+        if self.shutdown:
+            job.conclude(self.shutdown.outcome, None)
+        self.shutdown = self._interrupted_at = None
         self.signals.forget()
         self._known.clear()
 
@@ -148,7 +148,7 @@ class Monitor:
         self.closing = True
         self.signals.wake()
         self._thread.join()
-        if self.signals.pending and self.departure is None:
+        if self.signals.pending and self.shutdown is None:
             self.end(Outcome.by_signal(self.signals.pending))
         self._hang_up()
         self.signals.close()
@@ -156,7 +156,7 @@ class Monitor:
     def _run(self) -> None:
         while not self.closing:
             lifelines = self.channel.lifelines.sockets if self.channel else []
-            tick = tick_for(self.channel.size) if self.channel and not self.departure else _TICK
+            tick = tick_for(self.channel.size) if self.channel and not self.shutdown else _TICK
             wait([self.signals.pipe, *([self._launcher] if self._launcher else []), *lifelines], tick)
             for duty in (
                 self._hear_launcher,
@@ -173,7 +173,7 @@ class Monitor:
         if self.channel and not self.closing:
             self.channel.tend_lifelines()
             self.tell_whether_training()
-            if (peer := self.channel.lifelines.dead) and peer.is_training and not self.departure:
+            if (peer := self.channel.lifelines.dead) and peer.is_training and not self.shutdown:
                 self._death_seen_at = self._death_seen_at or time.monotonic()
                 is_due = not self.has_launcher or time.monotonic() - self._death_seen_at > _LAUNCHER_SECONDS
                 if is_due and (death := self._dead_rank()):
@@ -181,7 +181,7 @@ class Monitor:
 
     def _hear_signals(self) -> None:
         arrived = self.signals.arrived()
-        if not arrived and self.signals.pending and not self.departure:
+        if not arrived and self.signals.pending and not self.shutdown:
             self._stop_for(self.signals.pending)  # Someone else has taken the wake-up descriptor.
         for number, ours in arrived:
             if ours:
@@ -191,15 +191,15 @@ class Monitor:
 
     def _stop_for(self, number: int) -> None:
         # torchrun, torch's spawn and srun answer the death of one rank with a SIGTERM to the others.
-        death = self._dead_rank() if number == signal.SIGTERM and not self.departure else None
-        departure = self.end(death or Outcome.by_signal(number))
+        death = self._dead_rank() if number == signal.SIGTERM and not self.shutdown else None
+        shutdown = self.end(death or Outcome.by_signal(number))
         if number == signal.SIGINT:
             if self._interrupted_at is None:
                 self._interrupted_at = time.monotonic()
             elif time.monotonic() - self._interrupted_at > _ECHO_SECONDS:
                 self._interrupted_at = float("inf")
-                departure.hurry()
-                self.tell_launcher((departure.outcome, departure.seconds))
+                shutdown.hurry()
+                self.tell_launcher((shutdown.outcome, shutdown.seconds))
                 if self.rank == 0:
                     logger.warning("Interrupted again: leaving at once.")
 
@@ -221,73 +221,73 @@ class Monitor:
                 self._question = question
                 job.subscribers.emit(QuestionHeard(question))
             with self._lock:
-                if outcome and not self.departure:
-                    self._depart(Outcome.decode(outcome))
-            if self.departure and (released or closing):
-                self.departure.released = True
+                if outcome and not self.shutdown:
+                    self._begin_shutdown(Outcome.decode(outcome))
+            if self.shutdown and (released or closing):
+                self.shutdown.released = True
             if closing:
                 self.channel.close()
 
     def _watch(self) -> None:
-        if not self.departure:
+        if not self.shutdown:
             for watcher in self.watchers[-1:]:
                 watcher()
 
     def _enforce(self) -> None:
-        if not (departure := self.departure) or self.closing:
+        if not (shutdown := self.shutdown) or self.closing:
             return
         position = self.position()
-        if self._awaits_step(departure) and position.in_inference and position.waiting and self.preemption:
+        if self._awaits_step(shutdown) and position.in_inference and position.waiting and self.preemption:
             self.preemption.save_aside()
-        overdue = departure.is_overdue(self._awaits_step(departure), position.phase == "checkpoint")
+        overdue = shutdown.is_overdue(self._awaits_step(shutdown), position.phase == "checkpoint")
         if is_interactive():
-            departure.released |= overdue
-            if not self.signals.nudge() and overdue and not departure.unwinding:
-                departure.unwinding = True
+            shutdown.released |= overdue
+            if not self.signals.nudge() and overdue and not shutdown.unwinding:
+                shutdown.unwinding = True
                 _thread.interrupt_main()
         elif overdue:
-            if self.rank == 0 and self._awaits_step(departure):
+            if self.rank == 0 and self._awaits_step(shutdown):
                 logger.warning(
                     "No step ended in time (at %s). Leaving without a new checkpoint.", position.place()
                 )
-            if departure.outcome.status == "stopped":  # submitit requeues from its handler.
-                call_within(min(3, departure.seconds / 10), self.signals.pass_on)
-            end_process(departure.outcome, departure.deadline, self._hang_up)
-        elif departure.outcome.status == "stopped":
+            if shutdown.outcome.status == "stopped":  # submitit requeues from its handler.
+                call_within(min(3, shutdown.seconds / 10), self.signals.pass_on)
+            end_process(shutdown.outcome, shutdown.deadline, self._hang_up)
+        elif shutdown.outcome.status == "stopped":
             self.signals.nudge()
 
     def _interrupt(self, frame: FrameType | None) -> None:
         """Raise in the signal handler if that loses nothing. The training that is unwound then saves."""
-        departure, preemption = self.departure, self.preemption
-        if not departure or self.closing or not (departure.outcome.status == "stopped" or is_interactive()):
+        shutdown, preemption = self.shutdown, self.preemption
+        if not shutdown or self.closing or not (shutdown.outcome.status == "stopped" or is_interactive()):
             return
         position = StackPosition.of_frame(frame)
         # Our own code holds locks and files. Only its reports and its wait for delivery may be broken off.
         is_delicate = position.is_in_own_code and not position.in_inference and not job.is_waiting
         if is_delicate or position.is_logging or position.phase == "checkpoint" or job.is_busy:
             return
-        if self._awaits_step(departure):
+        if self._awaits_step(shutdown):
             if not (position.in_inference and self.rank == 0 and preemption):
                 return
             preemption.interrupted_in_evaluation()
-        elif departure.unwinding and not position.in_inference:  # Stopping in the last step starts one.
+        elif shutdown.unwinding and not position.in_inference:  # Stopping in the last step starts one.
             return
-        departure.unwinding = True
-        raise departure.outcome.exception()
+        shutdown.unwinding = True
+        raise shutdown.outcome.exception()
 
-    def _awaits_step(self, departure: Shutdown) -> bool:
-        return self.preemption is not None and not departure.released
+    def _awaits_step(self, shutdown: Shutdown) -> bool:
+        return self.preemption is not None and not shutdown.released
 
-    def _depart(self, outcome: Outcome) -> Shutdown:
-        departure = Shutdown(outcome, self.grace_seconds)
-        departure.explain(self.rank, self._awaits_step(departure))
+    def _begin_shutdown(self, outcome: Outcome) -> Shutdown:
+        shutdown = Shutdown(outcome, self.grace_seconds)
+        shutdown.explain(self.rank, self._awaits_step(shutdown))
         has_lost_main = self.channel and (peer := self.channel.lifelines.dead) and peer.rank == outcome.rank
         if has_lost_main and self.rank == 1 and not self.has_launcher:
             print(f"Ending the job: {outcome.reason}.", file=sys.stderr, flush=True)
-        self.tell_launcher((outcome, departure.seconds))
-        self.departure, self.signals.is_stopping = departure, outcome.stops_process
+        self.tell_launcher((outcome, shutdown.seconds))
+        self.shutdown, self.signals.is_stopping = shutdown, outcome.stops_process
         self._known.set()
-        return departure
+        return shutdown
 
     def _dead_rank(self) -> Outcome | None:
         if not (channel := self.channel):

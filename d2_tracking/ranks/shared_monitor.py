@@ -48,14 +48,14 @@ class monitored:
             shared.users -= 1
             if last := shared.users == 0:
                 shared.close()
-        if departure := monitor.departure:
-            departure.unwinding = True
-            departure.conclude()
+        if shutdown := monitor.shutdown:
+            shutdown.unwinding = True
+            shutdown.conclude()
             if not last and is_interactive() and not monitor.channel:
                 monitor.carry_on()
             explained |= self._launcher is not None and isinstance(error, KeyboardInterrupt)
-            if explained or (last and error is None and departure.outcome.status == "stopped"):
-                raise departure.outcome.exception() from None
+            if explained or (last and error is None and shutdown.outcome.status == "stopped"):
+                raise shutdown.outcome.exception() from None
 
 
 def is_monitored() -> bool:
@@ -83,7 +83,7 @@ class _SharedMonitor(Subscriber):
         job.subscribers.remove(self)
         self._variables.close()
         logging.getLogger(TrainerBase.__module__).removeFilter(self._is_worth_logging)
-        if is_interactive() or not self.monitor.departure:  # Else the signal may yet reach a worker.
+        if is_interactive() or not self.monitor.shutdown:  # Else the signal may yet reach a worker.
             self._worker_check.close()
         self.monitor.stop()
 
@@ -92,7 +92,7 @@ class _SharedMonitor(Subscriber):
         outcome = job.causes.outcome_of(error, monitor.rank)
         if outcome and outcome.is_agreed and not (monitor.has_launcher and monitor.rank == 0):
             return  # Only the launcher has yet to hear of it, and not before rank 0 has ended the run.
-        if outcome and (monitor.channel or monitor.departure or monitor.has_launcher):
+        if outcome and (monitor.channel or monitor.shutdown or monitor.has_launcher):
             monitor.end(replace(outcome, in_training=id(error) == self._left_training)).unwinding = True
             monitor.release()
 
@@ -122,9 +122,9 @@ class _SharedMonitor(Subscriber):
     def _name_the_cause(self, error: BaseException | None) -> None:
         if not self.monitor.closing:
             self.monitor.explains(error)
-            if departure := self.monitor.departure:
-                departure.unwinding |= error is not None
-                departure.conclude()
+            if shutdown := self.monitor.shutdown:
+                shutdown.unwinding |= error is not None
+                shutdown.conclude()
 
     def _is_worth_logging(self, record: logging.LogRecord) -> bool:
         error = record.exc_info[1] if record.exc_info else None

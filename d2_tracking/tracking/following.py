@@ -114,7 +114,7 @@ class FollowTrainings(Subscriber):
         path = trainers.json_path(writer) if writer else None
         if path is None or "://" in path or self._is_set_up:
             return job.directory_in_use()
-        if job.directory and job.clients.place(job.directory).holds(Path(path).absolute()):
+        if job.directory and job.clients.output_dir(job.directory).holds(Path(path).absolute()):
             return job.directory
         return normal_form(os.path.dirname(path) or ".")
 

@@ -36,6 +36,7 @@ _SHARDED_OPTIMIZERS = {"ZeroRedundancyOptimizer", "OSS", "DistributedFusedAdam",
 
 @contextmanager
 def atomic_writes(checkpointer: Checkpointer) -> Iterator["AtomicPaths"]:
+    """Make each file that the checkpointer writes inside the block complete or absent."""
     paths = checkpointer.path_manager
     checkpointer.path_manager = atomic = paths if isinstance(paths, AtomicPaths) else AtomicPaths(paths)
     try:

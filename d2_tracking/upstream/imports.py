@@ -16,6 +16,7 @@ _COME_WITH_DETECTRON2 = ("detectron2", "fvcore", "numpy", "omegaconf", "pycocoto
 
 @contextmanager
 def needing_detectron2(who: str, modules: Sequence[str] = _COME_WITH_DETECTRON2) -> Iterator[None]:
+    """Explain an `ImportError` of the block that is due to a missing detectron2."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -21,7 +21,7 @@ from .frames import error_in_flight, frames_of
 from .patches import Around, wrapped
 
 _DYING_SECONDS = 2
-_NAMES = ("file_name", "image_id")
+_NAME_KEYS = ("file_name", "image_id")
 
 
 def innermost_dataset(loader: Any) -> Any:
@@ -100,8 +100,8 @@ def record_being_mapped(frames: list[FrameType]) -> dict[str, str] | None:
     for frame in inner:
         values = list(frame.f_locals.values())
         for value in [*values, *(each[0] for each in values if type(each) is tuple and each)]:
-            if isinstance(value, dict) and any(key in value for key in _NAMES):
-                return {key: str(value[key]) for key in _NAMES if key in value}
+            if isinstance(value, dict) and any(key in value for key in _NAME_KEYS):
+                return {key: str(value[key]) for key in _NAME_KEYS if key in value}
     return None
 
 

@@ -13,7 +13,7 @@ Model: TypeAlias = Module | Callable[..., Any]  # `inference_on_dataset` takes a
 
 _WRITES_OF_AN_UNTRAINED = 4  # Initialising and loading write to a parameter too.
 
-_PARAMETERS = 16
+_SAMPLED_PARAMETERS = 16
 
 
 def module_of(model: Model | None) -> Module | None:
@@ -137,19 +137,21 @@ def search(things: Iterable[object], is_wanted: Callable[[object], bool], depth:
 class Weights:
     """A sample of a model's present weights, on the host. Taking it waits for the device.
 
-    `mark` is the same for a checkpoint and for a model that has loaded it, and is stored in journals. It
+    `digest` is the same for a checkpoint and for a model that has loaded it, and is stored in journals. It
     is empty for a model with nothing to go by, such as a plain function.
     """
 
     def __init__(self, model: Model | None) -> None:
         parameters = parameters_of(model)
-        chosen = [*parameters[:: max(1, len(parameters) // _PARAMETERS)], *parameters[-1:]]
+        chosen = [*parameters[:: max(1, len(parameters) // _SAMPLED_PARAMETERS)], *parameters[-1:]]
         self._values = [head(each).to("cpu", copy=True) for each in chosen]
         text = repr([values.tolist() for values in self._values])
-        self.mark = hashlib.sha256(text.encode()).hexdigest()[:16] if chosen else ""
+        self.digest = hashlib.sha256(text.encode()).hexdigest()[:16] if chosen else ""
 
     def are_those_of(self, model: Model) -> bool:
         """Return whether the model that was sampled still has them, if need be in another precision."""
         now = Weights(model)
         pairs = zip(self._values, now._values, strict=False)
-        return now.mark == self.mark or all(torch.equal(then.to(each.dtype), each) for then, each in pairs)
+        return now.digest == self.digest or all(
+            torch.equal(then.to(each.dtype), each) for then, each in pairs
+        )

@@ -141,6 +141,6 @@ class Forwards:
             self._is_inside = False
         try:
             self._listener(model, inputs, output, None)
-        except Exception as error:  # noqa: BLE001 (contained)
+        except Exception as error:  # noqa: BLE001 (logged)
             _BOUNDARY.swallows(error)
         return output

@@ -52,7 +52,7 @@ def read(folder):
         for name, value in record.values.items():
             if not name.startswith(("machine/", "throughput/")) and "time" not in name:
                 assert points.setdefault((name, record.iteration), value) == value
-    return folder.standing().status, points
+    return folder.run_status().status, points
 
 
 class Script(RuleBasedStateMachine):

@@ -84,6 +84,6 @@ def test_a_lease_passes_on_only_if_its_holder_is_silent(tmp_path, step, monkeypa
 def test_a_pulse_that_goes_on_means_life_on_a_machine_whose_clock_is_behind(tmp_path):
     folder, appender = started(tmp_path, process=ELSEWHERE)
     write_pulse(appender.path, time.time() - DAY)
-    assert folder.standing().status == "failed"
+    assert folder.run_status().status == "failed"
     write_pulse(appender.path, time.time() - DAY + 15)
-    assert folder.standing().status == "running"
+    assert folder.run_status().status == "running"

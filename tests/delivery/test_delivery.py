@@ -125,8 +125,8 @@ def test_a_refused_point_is_set_aside_and_the_rest_of_its_batch_arrives(tmp_path
         arrived.extend(points)
 
     folder = journal(tmp_path)
-    lane = UploadQueue("points", folder, cursor, deliver, lambda *why: refused.append(why), 1000)
-    assert lane.send() and lane.confirm() and not lane.send()
+    queue = UploadQueue("points", folder, cursor, deliver, lambda *why: refused.append(why), 1000)
+    assert queue.send() and queue.confirm() and not queue.send()
     assert refused == [("a bad name", 1)]
     assert len(arrived) == len(set(arrived)) == 15
     assert cursor == {"1": folder.segments()[0].size()}
@@ -134,12 +134,12 @@ def test_a_refused_point_is_set_aside_and_the_rest_of_its_batch_arrives(tmp_path
 
 def test_the_cursor_waits_for_the_receipt(tmp_path):
     confirmed, cursor = [], {}
-    lane = UploadQueue(
+    queue = UploadQueue(
         "points", journal(tmp_path), cursor, lambda entries: lambda: bool(confirmed), None, 1000
     )
-    assert lane.send() and not lane.confirm() and not cursor
+    assert queue.send() and not queue.confirm() and not cursor
     confirmed.append(True)
-    assert lane.confirm() and cursor
+    assert queue.confirm() and cursor
 
 
 def test_one_deliverer_at_a_time_and_a_stale_one_is_replaced(tmp_path):

@@ -210,7 +210,7 @@ def test_a_server_that_asks_for_a_pause_is_not_connected_to_again(store, monkeyp
     assert not errors and store.opened == 1
 
 
-def test_checkpoints_go_on_from_where_a_release_with_one_lane_of_files_stopped(store):
+def test_checkpoints_go_on_from_where_a_release_with_one_queue_of_files_stopped(store):
     store.save(b"delivered")
     size = store.folder.segments()[0].size()
     path = progress_path(store.folder, TRACKER)

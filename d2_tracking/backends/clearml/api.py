@@ -13,7 +13,7 @@ from typing import Any
 
 from ..base import Refused, Unavailable
 
-_TESTED = "2.1.12"
+_TESTED_SDK = "2.1.12"
 
 Json = dict[str, Any]
 
@@ -41,7 +41,7 @@ class MissingName(Unavailable):
         version = getattr(sys.modules.get("clearml"), "__version__", "of an unknown version")
         super().__init__(
             f"clearml {version} has no {name.replace(':', '.')}, a private name that d2_tracking uses. "
-            f"Upgrade d2_tracking, or run `pip install 'clearml<={_TESTED}'`"
+            f"Upgrade d2_tracking, or run `pip install 'clearml<={_TESTED_SDK}'`"
         )
 
 

@@ -84,7 +84,7 @@ def _as_recorded(text: str) -> str:
 
 
 class Parameters:
-    """Those of a task, from its `hyperparams`."""
+    """A task's parameters, from its `hyperparams`."""
 
     def __init__(self, sections: Mapping[str, Mapping[str, Json]]) -> None:
         self.items = {item["name"]: item for item in sections.get(SECTION, {}).values()}

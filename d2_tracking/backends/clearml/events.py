@@ -30,9 +30,11 @@ from . import names
 from .api import Json
 from .task import TaskClient
 
-_RETURNED = 4000
-_LARGEST = 100  # COCO's 80 classes stay in one chart.
-_PART = 30  # With this, the boxes and masks of LVIS's 1,203 classes leave room for 50 other charts.
+_MOST_SERIES = 4000
+_LARGEST_CHART = 100  # COCO's 80 classes stay in one chart.
+_SERIES_PER_PART = (
+    30  # With this, the boxes and masks of LVIS's 1,203 classes leave room for 50 other charts.
+)
 
 _SCALAR = "training_stats_scalar"
 _SINGLE_VALUE = -(2**31)  # The iteration that makes a scalar one of the UI's single values.
@@ -58,10 +60,10 @@ class Charts:
                     places[name] = f"{title} ({part:03d} of {len(starts) + 1})", name
         for title, members in _by_title(places).items():
             self._sizes[title] = max(self._sizes.get(title, 0), len(members))
-        if places and max(self._sizes.values()) > _RETURNED // len(self._sizes):
+        if places and max(self._sizes.values()) > _MOST_SERIES // len(self._sizes):
             self._task.notify(
                 f"this task has so many charts that the server leaves series out of the larger ones (it "
-                f"shares {_RETURNED} among them). Run.metrics() has them all"
+                f"shares {_MOST_SERIES} among them). Run.metrics() has them all"
             )
         return places
 
@@ -69,8 +71,10 @@ class Charts:
         """Return the first name of each part but the first. They are remembered, so no series ever moves."""
         memory = self._task.target.memory
         known: dict[str, list[str]] = memory["split_charts"] or {}
-        if title not in known and len(members) > _LARGEST:
-            memory["split_charts"] = known = known | {title: sorted(members)[_PART::_PART]}
+        if title not in known and len(members) > _LARGEST_CHART:
+            memory["split_charts"] = known = known | {
+                title: sorted(members)[_SERIES_PER_PART::_SERIES_PER_PART]
+            }
             self._task.notify(
                 f"the {len(members)} series of {title!r} are in {len(known[title]) + 1} charts, in "
                 "alphabetical order, since the server returns only part of a large chart"

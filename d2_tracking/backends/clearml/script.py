@@ -23,7 +23,7 @@ from .settings import DIFF, Settings
 from .task import TaskClient
 
 # detectron2 does not declare torch, and a script under `d2-tracking run` imports none of ours.
-_ALWAYS = {"clearml", "d2_tracking", "detectron2", "torch", "torchvision"}
+_ALWAYS_REQUIRED = {"clearml", "d2_tracking", "detectron2", "torch", "torchvision"}
 # These have no release on PyPI, where anyone may publish a package under their names.
 _ON_NO_INDEX = {"d2-tracking", "detectron2"}
 
@@ -189,7 +189,9 @@ def _installed() -> list[metadata.Distribution]:
 
 
 def _imported_by(script: Path, working_directory: Path) -> list[metadata.Distribution]:
-    modules = _imported(script, [script.parent, working_directory]) - sys.stdlib_module_names | _ALWAYS
+    modules = (
+        _imported(script, [script.parent, working_directory]) - sys.stdlib_module_names | _ALWAYS_REQUIRED
+    )
     found = {module: _distribution(module) for module in modules}
     distributions = [distribution for distribution in found.values() if distribution]
     if unmatched := [module for module, distribution in found.items() if not distribution]:

@@ -91,7 +91,7 @@ class Settings:
 
 def privacy_choices() -> dict[str, str]:
     """Return "on" or "off" by key under `sdk`, for `TrackerSettings.extra`. An unknown one is left out."""
-    text, is_whole = _read(_files())
+    text, is_whole = _read_config(_config_files())
     found = {}
     for key in (DIFF, CONSOLE):
         values = re.findall(rf'\b{key.rpartition(".")[2]}"?\s*[:=]\s*([^\s,}}]*)', text)
@@ -102,8 +102,8 @@ def privacy_choices() -> dict[str, str]:
     return found
 
 
-def _files() -> list[str]:
-    """Return those that the SDK would read."""
+def _config_files() -> list[str]:
+    """Return the clearml.conf files that the SDK would read."""
     file, folder = (
         os.environ.get(f"CLEARML_CONFIG_{name}") or os.environ.get(f"TRAINS_CONFIG_{name}")
         for name in ("FILE", "PATH")
@@ -114,8 +114,8 @@ def _files() -> list[str]:
     )
 
 
-def _read(files: list[str]) -> tuple[str, bool]:
-    """Return their text and that of the files they include, without comments, and whether that is all."""
+def _read_config(files: list[str]) -> tuple[str, bool]:
+    """Return the text of files and of those they include, without comments, and whether that is all."""
     texts: dict[str, str] = {}
     is_whole = True
     while files:

@@ -19,7 +19,7 @@ _USUAL_POLL_SECONDS = 2
 TIMEOUT_PROPERTY = "_abort_callback_timeout"
 PATIENCE = {TIMEOUT_PROPERTY: 300, "_abort_poll_freq": 5}
 
-_KNOWS = "Task abort callback timeout set"  # The daemon's console line once it has seen an Abort.
+_ABORT_SEEN = "Task abort callback timeout set"  # The daemon's console line once it has seen an Abort.
 _NOTICE_SECONDS = 12  # It looks every 5 s. `clearml-agent execute` never does.
 
 
@@ -135,7 +135,7 @@ def _wait_until_agent_knows_of_abort(task: TaskClient, since: float) -> None:
     deadline = time.monotonic() + _NOTICE_SECONDS
     while time.monotonic() < deadline:
         lines = task.call("events.get_task_log", batch_size=100)["events"]
-        if any(_KNOWS in line.get("msg", "") and line["timestamp"] >= since * 1000 for line in lines):
+        if any(_ABORT_SEEN in line.get("msg", "") and line["timestamp"] >= since * 1000 for line in lines):
             break
         task.target.answered()
         time.sleep(0.5)

@@ -51,6 +51,7 @@ def image_path(record: Image | Histogram | PrecisionRecall | Confusion) -> str:
 
 
 def documents(entries: Sequence[Entry], target: Target, scratch: Path) -> Iterator[tuple[str, Document]]:
+    """Say which artifacts a batch of records calls for, and at which paths."""
     for entry in entries:
         record, attempt = entry.record, _attempt(target, entry.segment)
         if isinstance(record, Config):

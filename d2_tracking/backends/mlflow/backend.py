@@ -118,5 +118,5 @@ class MLflowBackend(Backend):
     def _end_time(self) -> int | None:
         """When training ended, however much later it is delivered or evaluated."""
         segments = {segment.number: segment for segment in self._folder.segments()}
-        end = segments[self._folder.standing().segment].end() if segments else None
+        end = segments[self._folder.run_status().segment].end() if segments else None
         return int(end.time * 1000) if end else None

@@ -28,7 +28,7 @@ _MOST_CELLS = 20_000  # TensorBoard renders about 10,000 a second, and fewer in 
 
 HPARAMS_SERIES = metadata.SESSION_START_INFO_TAG, "tensor"
 _ENVIRONMENT = "run_environment."
-_LONGEST = 500
+_LONGEST_HPARAM = 500
 
 
 def values(record: r.Record) -> Iterator[Any]:
@@ -156,7 +156,7 @@ def updated_hparams(earlier: Any | None, record: Config | Origin) -> Any | None:
         elif isinstance(value, int | float):
             session.hparams[name].number_value = value
         else:
-            session.hparams[name].string_value = display.shortened(str(value), _LONGEST)
+            session.hparams[name].string_value = display.shortened(str(value), _LONGEST_HPARAM)
     if dict(session.hparams) == dict(before.session_start_info.hparams):
         return None
     session.start_time_secs = session.start_time_secs or record.time

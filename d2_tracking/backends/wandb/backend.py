@@ -25,7 +25,7 @@ from .privacy import PrivacyByAttempt
 from .settings import is_in_sweep, offline_marker, place_of, prepare_init, take_over_folder
 from .writer import Writer
 
-_ARTIFACTS = "a"  # The lane that needs no marker, since the server acknowledges an artifact.
+_ARTIFACTS = "a"  # The queue that needs no marker, since the server acknowledges an artifact.
 _FINISH_SECONDS = 5
 _ARRIVAL_SECONDS = 90  # For the server to show a marker. wandb-core sends about every 15.
 _MOVING_BYTES = 1 << 18  # A wandb-core that has read less may only be talking to its server.
@@ -52,7 +52,7 @@ class WandbBackend(Backend):
         self._names = SharedNames(target.memory)
         self._connection: Any = None  # An `OwnConnection`, or in the training process a `UsersConnection`.
         self._writer: Writer | None = None  # Once the connection has a run.
-        self._sent: dict[str, Marker] = {}  # How far each lane has come.
+        self._sent: dict[str, Marker] = {}  # How far each queue has come.
         self._lock = threading.RLock()
         self._uploading = False
         self._ending: tuple[Status, str] | None = None  # What the connection is finishing with.
@@ -60,7 +60,7 @@ class WandbBackend(Backend):
     def open(self) -> None:
         target = self.target
         with self._lock:
-            self._sent.pop(POINTS, None)  # That lane has been rewound.
+            self._sent.pop(POINTS, None)  # That queue has been rewound.
             self._server.opened_at = time.monotonic()
             if self._writer and self._core_works():
                 self._server.read()  # The connection stays, since wandb-core sits out an outage by itself.
@@ -200,8 +200,8 @@ class WandbBackend(Backend):
         self._writer = writer
 
     @contextmanager
-    def _turn(self, lane: str) -> Iterator[Writer]:
-        """Give one lane the writer of a working connection."""
+    def _turn(self, queue: str) -> Iterator[Writer]:
+        """Give one queue the writer of a working connection."""
         with self._lock:
             if self._writer and self._ending and self._core_works():
                 self._await_finish()
@@ -217,13 +217,13 @@ class WandbBackend(Backend):
                 self._start()
             writer = self._writer
             assert writer
-            # Or the markers of later entries would vouch for lost ones. The error rewinds the lane.
-            if not covers(writer.marker, self._sent.pop(lane, {})):
+            # Or the markers of later entries would vouch for lost ones. The error rewinds the queue.
+            if not covers(writer.marker, self._sent.pop(queue, {})):
                 raise Unavailable("wandb-core ended before it had sent everything")
             try:
                 yield writer
             finally:
-                self._sent[lane] = {key: at for key, at in writer.marker.items() if key.startswith(lane)}
+                self._sent[queue] = {key: at for key, at in writer.marker.items() if key.startswith(queue)}
 
     def _receipt(self, expected: Marker) -> Receipt:
         connection = self._connection
@@ -252,7 +252,7 @@ class WandbBackend(Backend):
     def _upload_artifact(self, record: Checkpoint | Artifact, file: Path) -> None:
         with self._turn(_ARTIFACTS):
             connection = self._connection
-        # Hashing a checkpoint takes long, so the other lanes go on meanwhile.
+        # Hashing a checkpoint takes long, so the other queues go on meanwhile.
         artifact = connection.call(lambda: content.artifact(record, file, self.target))
         aliases = ["latest", f"iteration-{record.iteration}"]
         try:

@@ -24,7 +24,7 @@ from . import names
 
 Marker = dict[str, int]
 Row = dict[str, Any]
-# The first letter of a marker's keys, for two of the uploader's lanes.
+# The first letter of a marker's keys, for two of the uploader's queues.
 POINTS = "p"
 IMAGES = "f"
 
@@ -33,16 +33,16 @@ _LOOK_SECONDS = 17  # A team's runs share one limit on requests, and wandb-core 
 _HURRIED_SECONDS = 1  # While a process waits for delivery.
 _DEFAULT_PAUSE = 15  # After an HTTP 429 that does not say.
 _LONGEST_PAUSE = 60  # A rate limit that lasts longer is reported.
-_RUN = """query Progress($entity: String!, $project: String!, $run: String!%s) {
+_RUN_QUERY = """query Progress($entity: String!, $project: String!, $run: String!%s) {
   project(name: $project, entityName: $entity) { run(name: $run) { %s } }
 }"""
 
 
 @cache
-def marker_key(lane: str, journal: Path, number: int) -> str:
+def marker_key(queue: str, journal: Path, number: int) -> str:
     """Return a marker's key for a segment. It has the start time, as copies of a journal share numbers."""
     (start,) = (segment.start for segment in RunFolder(journal).segments() if segment.number == number)
-    return f"{lane}{number}.{int(start.time * 1e6) % 16**4:x}"
+    return f"{queue}{number}.{int(start.time * 1e6) % 16**4:x}"
 
 
 def _parse_marker(text: str) -> Marker:
@@ -200,7 +200,7 @@ class Server:
 
     def _run(self, fields: str, spec: str = "") -> dict[str, Any]:
         """Return fields of the run, or none if it has not been created yet."""
-        query = _RUN % (spec and ", $spec: JSONString!", fields)
+        query = _RUN_QUERY % (spec and ", $spec: JSONString!", fields)
         variables = self.place()
         if spec:
             variables["spec"] = spec

@@ -83,13 +83,13 @@ class Writer:
         values = content.image(record, file, self._target.directory, labels)
         return self._add_row(IMAGES, entry, self._row(values, record.iteration))
 
-    def _add_row(self, lane: str, entry: Entry, row: Row) -> Marker:
-        position = self._position(lane, entry)
+    def _add_row(self, queue: str, entry: Entry, row: Row) -> Marker:
+        position = self._position(queue, entry)
         self._history.add(self._column, position, row | {"_timestamp": entry.record.time})
         return position
 
-    def _position(self, lane: str, entry: Entry) -> Marker:
-        return {marker_key(lane, self._target.directory, entry.segment): entry.offset}
+    def _position(self, queue: str, entry: Entry) -> Marker:
+        return {marker_key(queue, self._target.directory, entry.segment): entry.offset}
 
     def _write_log(self, entry: Entry) -> bool:
         """Write the entry's lines of the log, and return whether it has any."""

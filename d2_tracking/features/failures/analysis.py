@@ -1,6 +1,6 @@
 """Looking into a failure together with the other ranks, and getting one report to rank 0.
 
-The first rank to raise leads. It asks all for their testimony if a value is non-finite, and hands the report
+The first rank to raise leads. It asks all for their evidence if a value is non-finite, and hands the report
 to rank 0. Only then does the blamed rank save and draw the batch, since the process may be killed meanwhile.
 Others that raise wait for the headline.
 """
@@ -53,7 +53,7 @@ class FailureAnalysis:
 
     def explain(self, error: Exception) -> None:
         """Report on an error that leaves the training, and name its cause for the run's reason."""
-        if self._has_raised or self._peers.departure:
+        if self._has_raised or self._peers.shutdown:
             return
         self._has_raised, self._failure = True, Failure(error, self._loop, self._batches, self._peers.rank)
         try:
@@ -73,7 +73,7 @@ class FailureAnalysis:
 
     def _questions(self) -> Questions | None:
         channel = self._peers.channel
-        return Questions(channel, lambda: bool(self._peers.departure)) if channel else None
+        return Questions(channel, lambda: bool(self._peers.shutdown)) if channel else None
 
     def _look_into_it(self) -> None:
         with log_errors("explain the failure"):
@@ -88,8 +88,8 @@ class FailureAnalysis:
     def _lead(self, failure: Failure, verdict: Verdict | None) -> str:
         rank, size = self._peers.rank, self._peers.channel.size if self._peers.channel else 1
         if verdict is None:
-            others = self._ask([each for each in range(size) if each != rank], {"for": "testimony"})
-            verdict = non_finite.judge(failure.testimony, list(filter(None, others.values())), size)
+            others = self._ask([each for each in range(size) if each != rank], {"for": "evidence"})
+            verdict = non_finite.judge(failure.evidence, list(filter(None, others.values())), size)
         self._headline = headline = verdict.headline(size)
         error = f"The error{f' on rank {rank}' * (size > 1)} was {failure.summary}" * (not verdict.error)
         text = "\n\n".join(filter(None, [headline, *verdict.paragraphs, error]))
@@ -117,9 +117,9 @@ class FailureAnalysis:
         """A rank that has not raised uses only its host: its GPU may be waiting for the one that has."""
         failure = self._failure
         with log_errors("explain the failure"):
-            if request["for"] == "testimony" and failure and failure.is_non_finite:
-                return failure.testimony
-            if request["for"] == "testimony":
+            if request["for"] == "evidence" and failure and failure.is_non_finite:
+                return failure.evidence
+            if request["for"] == "evidence":
                 return gather_evidence(self._peers.rank, self._loop, self._batches, may_use_device=False)
             if request["for"] == "exhibit":
                 batch = next((each for each in self._batches.kept if id(each) == request["key"]), None)

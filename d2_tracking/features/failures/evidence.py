@@ -116,6 +116,8 @@ class Step(TypedDict):
 
 
 class RankEvidence(TypedDict):
+    """What one rank can say of its last steps."""
+
     rank: int
     host: str
     steps: list[Step]  # The oldest first.
@@ -197,6 +199,8 @@ def _learning_rate(loop: Loop) -> float | None:
 
 @dataclass(frozen=True)
 class Verdict:
+    """Where a training has failed, and why."""
+
     kind: FindingKind
     rank: int | None  # None unless the evidence is against one rank.
     iteration: int

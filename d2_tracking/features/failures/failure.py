@@ -89,33 +89,33 @@ class Failure:
     def is_non_finite(self) -> bool:
         if self._is_loading or self._is_out_of_memory or is_symptom(self._error) or not self.may_use_device:
             return False
-        testimony = self.testimony
+        evidence = self.evidence
         # A forward pass may fail on the weights that the step before has spoilt.
         last = self._last.iteration if self._last else 0
         first = last - 1 if self._in_forward else last
         is_seen = any(
-            not are_finite(step["losses"]) for step in testimony["steps"] if step["iteration"] >= first
+            not are_finite(step["losses"]) for step in evidence["steps"] if step["iteration"] >= first
         )
         return (
             isinstance(self._error, FloatingPointError)
             or is_seen
-            or bool(self._in_forward and testimony["spoilt"])
+            or bool(self._in_forward and evidence["spoilt"])
         )
 
     @cached_property
-    def testimony(self) -> RankEvidence:
+    def evidence(self) -> RankEvidence:
         may_use_device = self.may_use_device and not self._is_out_of_memory
-        testimony = gather_evidence(self._rank, self._loop, self._batches, may_use_device)
-        testimony["raised_at"] = self._last.iteration if self._last else self._iteration
-        testimony["gathered"] = steps.gathered_losses(self._frames)
-        testimony["subject"] = "the RPN's predictions" if steps.is_of_proposals(self._frames) else ""
+        evidence = gather_evidence(self._rank, self._loop, self._batches, may_use_device)
+        evidence["raised_at"] = self._last.iteration if self._last else self._iteration
+        evidence["gathered"] = steps.gathered_losses(self._frames)
+        evidence["subject"] = "the RPN's predictions" if steps.is_of_proposals(self._frames) else ""
         if (last := self._last) and may_use_device:
             # A loop that computes its losses outside the model shows them in its assertion.
-            step, shown = testimony["steps"][-1], losses_in(self._error.args[0] if self._error.args else None)
+            step, shown = evidence["steps"][-1], losses_in(self._error.args[0] if self._error.args else None)
             step["losses"] = step["losses"] or numbers(shown, may_use_device)
             if not (self._batches.has_updated_since(last) or self._in_hooks):
-                testimony["spoilt"] = spoilt_weights(last.model)
-        return testimony
+                evidence["spoilt"] = spoilt_weights(last.model)
+        return evidence
 
     def verdict(self) -> Verdict | None:
         """Explain any error but a non-finite one. None if it has nothing to do with data or memory."""
@@ -195,7 +195,7 @@ class Failure:
             samples = [] if inputs is None else [describe(each, []) for each in samples_in((inputs,))]
             paragraphs = [listing("It was evaluating", samples)]
             return Verdict("out_of_memory", self._rank, self._loop.iteration, what, samples, paragraphs)
-        *earlier, step = self.testimony["steps"]
+        *earlier, step = self.evidence["steps"]
         previous = earlier[-1] if earlier else None
         usual = list(self._batches.usual)
         usual += [(each["size"], each["instances"]) for each in previous["samples"]] if previous else []
@@ -206,7 +206,7 @@ class Failure:
         )
 
     def _of_model(self) -> Verdict:
-        batches = self.testimony["steps"]
+        batches = self.evidence["steps"]
         # A GPU reports late, so its error may come from any of the step's batches.
         suspects = [each for each in batches if each["iteration"] == batches[-1]["iteration"]]
         suspects = suspects[-1:] if self.may_use_device else suspects

@@ -1,4 +1,4 @@
-"""From all ranks' testimonies to where a NaN or an infinity began, and whether the data is to blame.
+"""From all ranks' evidence to where a NaN or an infinity began, and whether the data is to blame.
 
 The rank that raises is often innocent: rank 0 checks the average of all ranks' losses, and one rank's bad
 gradient spoils every rank's weights for the next step.
@@ -41,7 +41,7 @@ def are_finite(losses: Mapping[str, float]) -> bool:
 def judge(own: RankEvidence, others: Sequence[RankEvidence], ranks: int) -> Verdict:
     """Return on which rank and at which iteration a value first became non-finite, and the likely cause.
 
-    `own` is the testimony of a rank that has raised. Ranks that have not answered are missing from `others`.
+    `own` is the evidence of a rank that has raised. Ranks that have not answered are missing from `others`.
     """
     everyone = sorted([own, *others], key=lambda each: each["rank"])
     raised_at = min(each["raised_at"] for each in everyone if each["raised_at"] is not None)
@@ -49,9 +49,9 @@ def judge(own: RankEvidence, others: Sequence[RankEvidence], ranks: int) -> Verd
     was_finite = all(are_finite(step["losses"]) for step in before)
     onset = raised_at if was_finite else raised_at - 1
     raisers = [each for each in everyone if each["raised_at"] == onset]
-    witnesses = _witnesses(everyone, raisers, onset)
-    affected = [each for each in witnesses if each.is_affected]
-    affected = affected or [each for each in witnesses if ranks == 1 or has_flaws(each.step)]
+    at_onset = _ranks_at_onset(everyone, raisers, onset)
+    affected = [each for each in at_onset if each.is_affected]
+    affected = affected or [each for each in at_onset if ranks == 1 or has_flaws(each.step)]
     spoilt = next((each["spoilt"] for each in raisers if each["spoilt"]), [])
     history = next((each["history"] for each in everyone if each["history"]), [])
     history = [(iteration, loss) for iteration, loss in history if iteration < onset and math.isfinite(loss)]
@@ -59,7 +59,7 @@ def judge(own: RankEvidence, others: Sequence[RankEvidence], ranks: int) -> Verd
     is_rising, course = _is_rising([loss for _, loss in history]), _course(history, rate)
     hosts = {each["rank"]: each["host"] for each in everyone}
 
-    if spoilt and not is_rising and (suspects := [each for each in witnesses if has_flaws(each.previous)]):
+    if spoilt and not is_rising and (suspects := [each for each in at_onset if has_flaws(each.previous)]):
         return _spoilt_by(suspects, spoilt, course, hosts)
 
     flawed = [] if spoilt else [each for each in affected if has_flaws(each.step)]
@@ -105,7 +105,9 @@ def judge(own: RankEvidence, others: Sequence[RankEvidence], ranks: int) -> Verd
     )
 
 
-def _witnesses(everyone: list[RankEvidence], raisers: list[RankEvidence], onset: int) -> list[_RankAtOnset]:
+def _ranks_at_onset(
+    everyone: list[RankEvidence], raisers: list[RankEvidence], onset: int
+) -> list[_RankAtOnset]:
     gathered = next((each["gathered"] for each in raisers if each["gathered"]), [])
     found = {rank: _RankAtOnset(rank, None, None, losses) for rank, losses in enumerate(gathered)}
     for each in everyone:

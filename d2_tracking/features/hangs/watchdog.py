@@ -84,7 +84,7 @@ class _Watchdog:
     def sign_off(self) -> None:
         """Tell the ranks that go on why this one falls silent. The watched thread calls it."""
         monitor = self._monitor
-        if monitor.channel and not (monitor.closing or monitor.departure):
+        if monitor.channel and not (monitor.closing or monitor.shutdown):
             self._publish(
                 Snapshot(monitor.rank, "idle", silence=LEFT, counts=distributed.collective_counts())
             )

@@ -66,7 +66,7 @@ class DetectionReport(Report):
 
     def add(self, truth: Any, task: str, evaluation: Any) -> None:
         """Take a finished `COCOeval` or `LVISEval`, or None if nothing was predicted."""
-        with self.contained():
+        with self.logging_errors():
             self._truth = truth
             finished = (
                 evaluators.cocoeval_of_nothing(truth, task)
@@ -164,6 +164,7 @@ class Finishing:
 def to_keep(
     matching: Matching, dataset: str, task: str, iteration: int, segment: int, names: Sequence[str]
 ) -> Matches:
+    """Return a matching in the form in which a run keeps it."""
     objects, detections, order = matching.objects, matching.detections, matching.by_class
     return Matches(
         dataset=dataset,

@@ -117,6 +117,8 @@ def _best(pairs: Overlaps, count: int) -> tuple[Any, Any]:
 
 
 class Suspect(NamedTuple):
+    """A label that is probably wrong."""
+
     weight: float  # By how much the model prefers its own view, from 0 to 1.
     detection: int
     object: int | None  # None if a label seems to be missing.

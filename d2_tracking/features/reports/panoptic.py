@@ -56,7 +56,7 @@ class PanopticReport(Report):
             yield
 
     def _add(self, result: Any, *paths: Any) -> None:
-        with self.contained():
+        with self.logging_errors():
             self._read(result["per_class"], *paths)
 
     def _read(

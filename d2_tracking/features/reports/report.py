@@ -51,7 +51,7 @@ class Report(ABC):
         """Is given each of this rank's batches."""
 
     def record(self, run: TrackedRun, iteration: int, name: Name) -> None:
-        with self.contained():
+        with self.logging_errors():
             self._record(run, iteration, name)
 
     def finish_later(self, run: TrackedRun, work: Callable[[SegmentWriter], None]) -> None:
@@ -60,7 +60,7 @@ class Report(ABC):
         segment.reports.submit(_DOING, lambda: work(segment))
 
     @contextmanager
-    def contained(self) -> Iterator[None]:
+    def logging_errors(self) -> Iterator[None]:
         """Return a block whose fault is one warning, however many tasks and evaluations share it."""
         had_failed, self.has_failed = self.has_failed, True
         with log_errors(_DOING):

@@ -70,7 +70,7 @@ class SemanticReport(Report):
     @contextmanager
     def following(self, evaluator: DatasetEvaluator) -> Iterator[None]:
         yield
-        with self.contained():
+        with self.logging_errors():
             self.pixels = Pixels(
                 *evaluators.semantic_classes(evaluator),
                 evaluators.pixel_counts(evaluator),

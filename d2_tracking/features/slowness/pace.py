@@ -31,7 +31,7 @@ _STANDARD_ERRORS = 4  # Images that vary in size make ranks differ by chance.
 _TO_STAY = 0.6  # A finding stands until this share of its threshold is no longer reached.
 
 _KEPT_WINDOWS = 5  # For a rank 0 that reads late.
-_PATIENCE = 3.0  # For ranks that have not ended a window yet, or are not diagnosed.
+_PATIENCE_SECONDS = 3.0  # For ranks that have not ended a window yet, or are not diagnosed.
 _REST_PER_RANK = 0.025  # Between two comparisons, so that these take a small share of a core at any size.
 _CLOSING_SECONDS = 0.5
 
@@ -227,7 +227,7 @@ class PaceWatch:
             self._publish("")  # An earlier training's windows have the same numbers.
         machine = _machine()
         for number, iteration, timings, workers in iter(self._queue.get, None):
-            if self._is_closed or self._peers.departure:
+            if self._is_closed or self._peers.shutdown:
                 continue
             with log_errors("watch the pace"):
                 self._take(number, iteration, timings, machine._replace(workers=workers))
@@ -274,7 +274,7 @@ class PaceWatch:
         """Read the other ranks' windows, once they have got as far as this one."""
         channel, found = self._peers.channel, dict[int, Said]()
         missing = list(range(1, channel.size)) if channel else []
-        deadline, pause = time.monotonic() + _PATIENCE, 0.01 + len(missing) / 1000
+        deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.01 + len(missing) / 1000
         while channel and missing and time.monotonic() < deadline and not self._is_closed:
             time.sleep(pause)
             texts = channel.read([f"pace/{rank}" for rank in missing]) or []

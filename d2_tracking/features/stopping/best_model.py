@@ -106,7 +106,7 @@ class WeightsCopy:
     """A model's present weights, copied to the host."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self.mark = Weights(model).mark
+        self.digest = Weights(model).digest
         self.state: dict[str, Any] = model.state_dict()
         for key, value in self.state.items():  # In place, since the dict also carries the layers' versions.
             if isinstance(value, torch.Tensor):
@@ -136,7 +136,7 @@ class WeightsCopy:
         )
         for run in runs:
             run.checkpoints.evaluated(score.iteration, {series: score.value})
-            run.note_saved(Path(os.path.abspath(file)), score.iteration, self.mark, [])
+            run.note_saved(Path(os.path.abspath(file)), score.iteration, self.digest, [])
 
 
 def _as_checkpointed(evaluated: torch.nn.Module, checkpointed: torch.nn.Module | None) -> torch.nn.Module:

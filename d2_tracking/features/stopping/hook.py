@@ -119,7 +119,7 @@ class _FollowEveryLoop(Subscriber):
     @on(ResultsRecorded)
     def _recorded(self, event: ResultsRecorded) -> None:
         judge, model = self._judges.get(event.run), event.evaluation.model
-        if not judge or event.run.is_training or Weights(model).mark != event.weights:
+        if not judge or event.run.is_training or Weights(model).digest != event.weights:
             return
         if (value := judge.value_in(event.values, may_wait=True)) is not None:
             score = Score(event.iteration, value)

@@ -38,8 +38,8 @@ class StepResults:
         """Take an evaluation that is just ending. A moving average is swapped out again right after it."""
         self._evaluations[evaluation] = None
         if with_weights:
-            mark = Weights(evaluation.model).mark
-            known = (each for each in self._evaluations.values() if each and mark and each.mark == mark)
+            digest = Weights(evaluation.model).digest
+            known = (each for each in self._evaluations.values() if each and digest and each.digest == digest)
             self._evaluations[evaluation] = next(known, None) or self._copy_of(evaluation.model)
 
     def values(self, storage: EventStorage, follows_evaluation: bool) -> Values:
