@@ -21,9 +21,8 @@ from .directory import JobDirectory
 from .transcript import RunResults, lacking_records
 from .writing import AttemptWriter, segments_of, take_lease
 
-_FOLLOW_ON_ERROR = re.compile(
-    r"NCCL|[Gg]loo|Connection (closed|reset)"
-)  # What a rank gets when another has failed.
+# What a rank gets when another has failed.
+_FOLLOW_ON_ERROR = re.compile(r"NCCL|[Gg]loo|Connection (closed|reset)")
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(:|$)")
 _LONGEST_SILENCE = 3600
 _MOST_TRACEBACK = 7000

@@ -45,9 +45,8 @@ class ApplyEdits(Subscriber):
         if event.by_setup:
             apply_at_setup(event.cfg)
         elif (task := os.environ.get("CLEARML_TASK_ID")) and not job.adoption.edited_configs:
-            _apply_clone(
-                event.cfg, task
-            )  # A trainer's config may be a copy of one that was set up and edited.
+            # A trainer's config may be a copy of one that was set up and edited.
+            _apply_clone(event.cfg, task)
 
 
 def apply_at_setup(cfg: Config) -> None:

@@ -32,9 +32,8 @@ from .task import TaskClient
 
 _MOST_SERIES = 4000
 _LARGEST_CHART = 100  # COCO's 80 classes stay in one chart.
-_SERIES_PER_PART = (
-    30  # With this, the boxes and masks of LVIS's 1,203 classes leave room for 50 other charts.
-)
+# With this, the boxes and masks of LVIS's 1,203 classes leave room for 50 other charts.
+_SERIES_PER_PART = 30
 
 _SCALAR = "training_stats_scalar"
 _SINGLE_VALUE = -(2**31)  # The iteration that makes a scalar one of the UI's single values.

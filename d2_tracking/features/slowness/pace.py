@@ -234,9 +234,8 @@ class PaceWatch:
 
     def _take(self, number: int, iteration: int, timings: list[Timing], machine: RankHost) -> None:
         window = None
-        with log_errors(
-            "read the GPU's clock", lambda error: None
-        ):  # A broken GPU is for the script to meet.
+        # A broken GPU is for the script to meet.
+        with log_errors("read the GPU's clock", lambda error: None):
             window = self.windows.summarise(number, timings)
         self._own = {each: kept for each, kept in self._own.items() if each > number - _KEPT_WINDOWS}
         self._own |= {number: window} if window else {}
