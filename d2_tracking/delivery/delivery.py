@@ -23,7 +23,7 @@ from ..journal.progress import Progress, progress_path
 from ..journal.records import Checkpoint, Entry, File, Image, Scalars, Start, Summary, is_headline
 from ..journal.redaction import redact
 from ..journal.rules import best_and_last
-from .transfer import Transfer
+from .transfer import Transfer, current_save
 from .upload_queue import QUEUES, UploadQueue, bytes_short, status_is_due, status_mark
 
 _POLL_SECONDS = 2
@@ -191,8 +191,7 @@ class Delivery:
         (entry,) = entries
         record = entry.record
         assert isinstance(record, File)
-        is_checkpoint = isinstance(record, Checkpoint)
-        if is_checkpoint and not backends.TRACKERS[self.tracker].stores_checkpoints:
+        if isinstance(record, Checkpoint) and not backends.TRACKERS[self.tracker].stores_checkpoints:
             return None
         file = self.folder.path / record.path
         moved = set_aside_path(file, self.folder.id)
@@ -202,8 +201,14 @@ class Delivery:
             raise Refused(f"{record.kind} file removed before its upload")
         self.progress.settled = False
         transfer = Transfer(file, f"the image {record.name!r}" if isinstance(record, Image) else file.name)
-        if isinstance(record, Checkpoint) and fingerprint(file) != record.fingerprint:
-            raise Refused("checkpoint replaced by a later save before its upload")
+        if not isinstance(record, Checkpoint):
+            return self._watched_upload(queue, transfer, entry, file)
+        with current_save(file) as save:
+            if fingerprint(save) != record.fingerprint:
+                raise Refused("checkpoint replaced by a later save before its upload")
+            return self._watched_upload(queue, transfer, entry, save)
+
+    def _watched_upload(self, queue: str, transfer: Transfer, entry: Entry, file: Path) -> Receipt | None:
         self.transfers[queue], self.failed_uploads[queue] = transfer, transfer.name
         try:
             receipt = self._backend.upload(entry, file)
@@ -213,7 +218,7 @@ class Delivery:
         finally:
             del self.transfers[queue]
         del self.failed_uploads[queue]
-        if transfer.was_saved_again():  # The record of that save follows, and puts the tracker's file right.
+        if transfer.was_rewritten():  # The record of that save follows, and puts the tracker's file right.
             raise Refused("checkpoint replaced by a later save during its upload")
         return receipt
 

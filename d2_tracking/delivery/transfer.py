@@ -1,8 +1,10 @@
-"""Watching one upload from outside. The SDKs report no progress, and cannot be interrupted."""
+"""One upload of a file that training may change. The SDKs report no progress, and cannot be interrupted."""
 
 import shutil
+import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -10,6 +12,20 @@ import psutil
 _LOOK_SECONDS = 3
 _SLOW_BYTES_A_SECOND = 10_000_000  # For the part that cannot be seen, as when a server passes the file on.
 _STEP_BYTES = 1 << 18  # A helper process that reads less than this may only be talking to its server.
+
+
+@contextmanager
+def current_save(checkpoint: Path) -> Iterator[Path]:
+    """Yield a path to a checkpoint's present content, which stays valid if the file is replaced or deleted.
+
+    An SDK opens a file by name more than once: W&B to hash it and then to send it, a multipart upload for
+    each part. So the file is held open here, and the path is a link of the same name to that descriptor.
+    """
+    with checkpoint.open("rb") as held, tempfile.TemporaryDirectory(prefix="d2-tracking-") as scratch:
+        descriptor = Path("/proc/self/fd").resolve() / str(held.fileno())  # wandb-core is another process.
+        link = Path(scratch, checkpoint.name)
+        link.symlink_to(descriptor)
+        yield link if link.exists() else checkpoint  # Only Linux has /proc.
 
 
 class Transfer:
@@ -44,29 +60,32 @@ class Transfer:
                 self._places, self._moved_at = places, now
         return now - self._moved_at - self._before.st_size / _SLOW_BYTES_A_SECOND
 
-    def was_saved_again(self) -> bool:
-        """Return whether the file's name now stands for other content."""
+    def was_rewritten(self) -> bool:
+        """Return whether the file has been written to in place, so that the upload may mix two saves."""
         with suppress(OSError):
             now, before = self._file.stat(), self._before
-            return (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns)
+            has_changed = (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns)
+            return has_changed and now.st_ino == before.st_ino
         return False
 
     def must_end(self) -> bool:
         """Return whether going on would send a mix of two saves, or hold room that training has freed."""
         with suppress(OSError):
             if self._file.stat().st_ino == self._before.st_ino:
-                return self.was_saved_again()
-        with suppress(OSError):  # A deleted file keeps its blocks for as long as the SDK has it open.
+                return self.was_rewritten()
+        with suppress(OSError):  # A deleted file keeps its blocks for as long as it is open.
             return shutil.disk_usage(self._file.parent).free < 4 * self._before.st_size
         return False
 
     def _reading_places(self) -> list[int]:
         """Return numbers that change while this process, or a helper such as wandb-core, reads the file."""
-        own, places = psutil.Process(), []
+        own = psutil.Process()
+        places: list[int] = []
         for process in [own, *own.children()]:
             with suppress(psutil.Error, OSError):
                 found = [file.position for file in process.open_files() if file.path == str(self._file)]
-                places += found
-                if found and process is not own:  # Go reads at offsets, which moves no position.
-                    places.append(process.io_counters().read_chars // _STEP_BYTES)
+                if process is own:
+                    places += filter(None, found)  # The descriptor of `current_save` stays at 0.
+                elif found:  # Go reads at offsets, which moves no position.
+                    places += [*found, process.io_counters().read_chars // _STEP_BYTES]
         return places

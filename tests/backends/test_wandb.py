@@ -11,7 +11,9 @@ from d2_tracking.journal import records as r
 from d2_tracking.journal.checkpoints import fingerprint
 from d2_tracking.journal.folder import RunFolder
 from d2_tracking.journal.segment import encode_line
+from d2_tracking.util import replace_file
 from tests.support import checks, toy
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -141,6 +143,23 @@ def test_each_record_arrives_in_its_native_form_and_only_once(start, wandb_track
     (model,) = [artifact for artifact in tracker.read("artifacts", run) if artifact["type"] == "model"]
     assert model["files"] == {"model_final.pth": b"weights", "config.yaml": b"A: 1"}
     assert model["metadata"] == {"iteration": 9, "classes": [ODD], "metrics": {"bbox/AP": 5}}
+
+
+def test_a_checkpoint_that_is_replaced_after_it_was_hashed_arrives_as_it_was(start, wandb_tracker, tmp_path):
+    tracker = wandb_tracker
+    weights = tmp_path / "model_best.pth"
+    weights.write_bytes(b"first weights")
+    saved = r.Checkpoint(iteration=9, name="model_best", path=str(weights), fingerprint=fingerprint(weights))
+    journal(start, tracker, tmp_path, lambda folder: [saved, r.End(status="completed")])
+
+    tracker.proxy.freeze(lambda path, body: b"CreateArtifactFiles" in body)
+    sync = start.script("-m", "d2_tracking", "sync", "out", "--to", "wandb", env=tracker.env)
+    wait_for(lambda: tracker.proxy.held, "wandb-core to ask where the file goes")
+    replace_file(weights, "later weights")
+    tracker.proxy.up()
+    sync.wait()
+
+    assert tracker.models(checks.only_run(tracker)) == {"model_best": b"first weights"}
 
 
 def test_rows_that_the_server_refused_stay_pending(start, wandb_tracker, tmp_path):

@@ -5,6 +5,7 @@ import shutil
 import threading
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from rich.console import Console
 
@@ -20,6 +21,7 @@ from d2_tracking.journal.appender import Appender
 from d2_tracking.journal.checkpoints import fingerprint
 from d2_tracking.journal.folder import RunFolder
 from d2_tracking.journal.progress import Progress, progress_path
+from d2_tracking.util import replace_file
 from tests.support.waiting import wait_for
 
 TRACKER = "mlflow"
@@ -160,6 +162,41 @@ def test_a_checkpoint_is_not_copied_and_one_that_is_rewritten_goes_out_anew(stor
     finish(store, store.follow())
     assert store.arrived["model_best"] == b"second"
     assert store.progress.refused == {"checkpoint replaced by a later save before its upload": 1}
+
+
+@pytest.mark.parametrize("change", ["replaced", "deleted"])
+def test_an_sdk_that_opens_a_checkpoint_twice_reads_the_same_save(store, monkeypatch, change):
+    reads, paths = [], []
+
+    def upload(self, entry, file):
+        paths.append(file)
+        reads.append(file.read_bytes())
+        if change == "replaced":
+            replace_file(store.weights, "another run's weights")
+        else:
+            store.weights.unlink()
+        reads.append(file.read_bytes())
+
+    monkeypatch.setattr(backends, "load", lambda name: type("Twice", (store.backend(),), {"upload": upload}))
+    store.save(b"weights")
+    finish(store, store.follow())
+
+    assert reads == [b"weights", b"weights"]
+    assert not store.progress.refused
+    (path,) = paths
+    assert path.name == "model_best.pth"
+    assert not path.parent.exists()
+    assert str(store.weights) not in [file.path for file in psutil.Process().open_files()]
+
+
+def test_an_upload_of_a_held_checkpoint_says_how_far_it_has_come(tmp_path, monkeypatch):
+    monkeypatch.setattr(transfer, "_LOOK_SECONDS", -1)
+    (file := tmp_path / "model.pth").write_bytes(b"1234")
+    upload = transfer.Transfer(file, file.name)
+    with transfer.current_save(file) as save, save.open("rb", buffering=0) as reading:
+        reading.read(1)
+        upload.silence()
+    assert upload.describe() == "model.pth, 25 %"
 
 
 @pytest.mark.parametrize(("free", "must_end"), [(10**9, False), (10, True)])

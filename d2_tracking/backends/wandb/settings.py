@@ -132,4 +132,4 @@ def lasting_path(file: Path, fingerprint: str, links: Path) -> Path:
         link.parent.mkdir(parents=True)
         link.symlink_to(file.resolve())
         return link
-    return file
+    return file.resolve()
