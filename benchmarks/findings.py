@@ -18,7 +18,7 @@ from detectron2.utils import comm
 
 from d2_tracking import Run, launch, track
 from tests.support import tiny
-from tests.support.ranks import free_port
+from tests.support.ports import free_port
 
 from . import report
 from .lab import Lab

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from d2_tracking import Run
+from tests.support.ports import free_port
 
 from . import commands, contenders, report, sites, victims, workload
 from .jobs import Job
@@ -38,7 +39,7 @@ class _Course:
 def run(lab: Lab, plan: Plan) -> report.Row:
     """Training, longest stall, wait at the end, points, status, notes."""
     site = lab.site(plan.tracker, faulty=True) if plan.tracker in SERVED else None
-    with socket.create_server(("127.0.0.1", 0)) as port:
+    with socket.create_server(("127.0.0.1", free_port())) as port:
         url = f"tcp://127.0.0.1:{port.getsockname()[1]}"
         if plan.fault != "port":
             port.close()

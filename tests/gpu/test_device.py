@@ -21,7 +21,8 @@ from d2_tracking import Run, put_table, track
 from d2_tracking.journal import records
 from d2_tracking.journal.folder import find_runs
 from tests.support import detector, scripts, tiny
-from tests.support.ranks import assert_quiet, free_port
+from tests.support.ports import free_url
+from tests.support.ranks import assert_quiet
 
 
 class Network(detector.Detector):
@@ -64,7 +65,7 @@ def trainer_on(device, directory="out", changes=(), extra=(), in_group=False):
 
 def join_a_group_of_one(device):
     backend = "nccl" if device == "cuda" else "gloo"
-    dist.init_process_group(backend, f"tcp://127.0.0.1:{free_port()}", world_size=1, rank=0)
+    dist.init_process_group(backend, free_url(), world_size=1, rank=0)
 
 
 def twins(start, measure):

@@ -14,6 +14,7 @@ from detectron2.engine import DefaultTrainer, default_argument_parser, default_s
 from detectron2.utils import comm
 
 from tests.support import tiny
+from tests.support.ports import free_url
 
 OPEN_TASK = os.environ.get("OPEN_TASK")
 
@@ -67,4 +68,4 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if OPEN_TASK == "main":
         open_own_task()
-    launch(main, arguments.num_gpus, dist_url="auto", args=(arguments,))
+    launch(main, arguments.num_gpus, dist_url=free_url(), args=(arguments,))

@@ -20,6 +20,7 @@ from detectron2.config import LazyConfig
 from detectron2.engine import default_setup, launch
 from detectron2.utils import comm
 from d2_tracking import init_clearml
+from tests.support.ports import free_url
 
 def main(size, config, *opts):
     cfg = LazyConfig.apply_overrides(LazyConfig.load(config), list(opts))
@@ -31,7 +32,7 @@ def main(size, config, *opts):
         json.dump(note, file)
 
 if __name__ == "__main__":
-    launch(main, int(sys.argv[1]), dist_url="auto", args=sys.argv[1:])
+    launch(main, int(sys.argv[1]), dist_url=free_url(), args=sys.argv[1:])
 """
 
 LAZY_CONFIG = """

@@ -1,7 +1,6 @@
 """What a script asks of the `Task` from `init_clearml` holds."""
 
 import re
-import socket
 import sys
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ import d2_tracking
 from d2_tracking import Run
 from tests.support import toy
 from tests.support.checks import assert_whole_run_arrived, only_run, wait_for_point
+from tests.support.ports import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -123,11 +123,6 @@ def test_execute_remotely_on_two_ranks_queues_the_task_and_exits_with_0(tracker,
     task = tracker.task(only_run(tracker))
     assert (task["status"], task["script"]["diff"]) == ("queued", TWO_RANKS)
     assert Run.open(tmp_path / "out").status == "stopped"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def test_an_sdk_without_a_private_name_is_named_and_training_goes_on(tracker, start, tmp_path):

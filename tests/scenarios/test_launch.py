@@ -15,12 +15,12 @@ from jupyter_client.manager import start_new_kernel
 import d2_tracking
 from d2_tracking import Run
 from tests.support import launched
+from tests.support.ports import free_port, free_url
 from tests.support.ranks import (
     FOREVER,
     CountingTrainer,
     assert_quiet,
     at,
-    free_port,
     last_checkpoint,
     notes,
     srun,
@@ -98,7 +98,7 @@ def test_a_killed_rank_is_named_and_its_workers_go_with_it(start, tmp_path):
 
 @pytest.mark.slow
 def test_two_machines_with_their_own_directories_make_one_run(start, tmp_path):
-    flags = ["--num-gpus", 2, "--num-machines", 2, "--dist-url", f"tcp://127.0.0.1:{free_port()}", "--track"]
+    flags = ["--num-gpus", 2, "--num-machines", 2, "--dist-url", free_url(), "--track"]
     jobs = [start.warm(SCRIPT, *flags, "--machine-rank", n, "--output", f"machine{n}") for n in (0, 1)]
     assert_quiet(*(job.wait() for job in jobs))
     assert [note["local"] for note in notes(tmp_path / "machine0", tmp_path / "machine1")] == [
@@ -114,7 +114,7 @@ def test_a_killed_launcher_on_another_machine_stops_the_job_with_a_checkpoint(st
         "--num-machines",
         2,
         "--dist-url",
-        f"tcp://127.0.0.1:{free_port()}",
+        free_url(),
         "--track",
         "--steps",
         FOREVER,
@@ -131,7 +131,7 @@ def test_a_killed_launcher_on_another_machine_stops_the_job_with_a_checkpoint(st
 
 @pytest.mark.slow
 def test_a_failure_on_another_machine_reaches_a_stuck_rank_0(start, tmp_path):
-    flags = ["--num-machines", 2, "--dist-url", f"tcp://127.0.0.1:{free_port()}", *WRITER]
+    flags = ["--num-machines", 2, "--dist-url", free_url(), *WRITER]
     flags += ["--trouble", "block", 0, 25, "--trouble", "raise", 1, 25]
     jobs = [start.warm(SCRIPT, *flags, "--machine-rank", n, "--output", f"machine{n}") for n in (0, 1)]
     for job in jobs:
@@ -150,7 +150,7 @@ def test_under_torchrun_the_script_joins_and_the_first_failure_is_recorded(start
 
 @pytest.mark.slow
 def test_the_tasks_of_srun_join_each_other(start, tmp_path):
-    url = f"tcp://127.0.0.1:{free_port()}"
+    url = free_url()
 
     def train():
         print("I am", comm.get_rank(), comm.get_local_rank(), comm.get_local_size(), os.getpid())
@@ -169,7 +169,7 @@ def test_the_tasks_of_srun_join_each_other(start, tmp_path):
 
 @pytest.mark.slow
 def test_srun_with_one_task_a_machine_spawns_and_exit_codes_pass_through(start, tmp_path):
-    url = f"tcp://127.0.0.1:{free_port()}"
+    url = free_url()
 
     def main():
         print(f"I am {comm.get_rank()} of {comm.get_world_size()}", flush=True)

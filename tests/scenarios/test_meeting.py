@@ -14,7 +14,8 @@ from d2_tracking import Run
 from d2_tracking.capture import cluster
 from d2_tracking.launching.rendezvous import Address, addresses_of
 from tests.support import launched, scripts
-from tests.support.ranks import CountingTrainer, assert_quiet, free_port, srun
+from tests.support.ports import free_port, free_url
+from tests.support.ranks import CountingTrainer, assert_quiet, srun
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -33,7 +34,7 @@ def introduce():
 
 
 def test_a_stranger_at_a_given_port_gets_an_error_and_disturbs_nobody(start):
-    url = f"tcp://127.0.0.1:{free_port()}"
+    url = free_url()
     first = start.function(task(introduce, url), srun(0, 2, job=41))
     for other, name in [
         ({"job": 42}, "42.0"),
@@ -64,7 +65,7 @@ def test_tasks_pass_over_derived_ports_that_a_silent_program_or_another_store_ho
 
 
 def test_two_machines_with_one_machine_rank_are_told_so(start):
-    url = f"tcp://127.0.0.1:{free_port()}"
+    url = free_url()
 
     def machine(rank):
         return start.function(lambda gate: d2_tracking.launch(print, 1, 3, rank, url))
@@ -78,7 +79,7 @@ def test_two_machines_with_one_machine_rank_are_told_so(start):
 
 @pytest.mark.parametrize("missing", [2, 0])
 def test_a_task_that_died_before_launch_is_named(start, tmp_path, missing):
-    run = task(introduce, f"tcp://127.0.0.1:{free_port()}", 3, hang_seconds=3, on_hang="abort")
+    run = task(introduce, free_url(), 3, hang_seconds=3, on_hang="abort")
     jobs = [start.function(run, srun(rank, 3)) for rank in range(3) if rank != missing]
     output = "".join(job.wait(1).output for job in jobs)
     assert f"Training hangs: rank {missing} did not call launch within 3 s" in output
@@ -87,13 +88,13 @@ def test_a_task_that_died_before_launch_is_named(start, tmp_path, missing):
 
 def test_without_guards_the_timeout_names_it(start):
     def run(gate):
-        d2_tracking.launch(print, 2, dist_url=f"tcp://127.0.0.1:{free_port()}", timeout=timedelta(seconds=1))
+        d2_tracking.launch(print, 2, dist_url=free_url(), timeout=timedelta(seconds=1))
 
     assert "TimeoutError: Rank 1 did not call launch" in start.function(run, srun(0, 2)).wait(1).stderr
 
 
 def test_a_hang_at_the_first_barrier_is_reported_even_without_track(start):
-    url = f"tcp://127.0.0.1:{free_port()}"
+    url = free_url()
 
     def run(gate):
         group = []
@@ -109,7 +110,7 @@ def test_a_hang_at_the_first_barrier_is_reported_even_without_track(start):
 
 @pytest.mark.parametrize("through_launch", [True, False])
 def test_tasks_with_their_own_output_directories_are_jobs_of_their_own(start, tmp_path, through_launch):
-    url = f"tcp://127.0.0.1:{free_port()}"
+    url = free_url()
 
     def run(gate):
         train = lambda: CountingTrainer(sys.argv[-1], max_iter=20).fit()  # noqa: E731

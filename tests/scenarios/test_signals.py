@@ -20,6 +20,7 @@ import d2_tracking
 from d2_tracking import Run
 from tests.support import launched
 from tests.support.checks import only_run
+from tests.support.ports import free_port
 from tests.support.ranks import (
     FOREVER,
     Counter,
@@ -27,7 +28,6 @@ from tests.support.ranks import (
     Numbers,
     assert_quiet,
     at,
-    free_port,
     last_checkpoint,
     notes,
     plain_loop,

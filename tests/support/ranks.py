@@ -18,13 +18,9 @@ from fvcore.common.checkpoint import PeriodicCheckpointer
 from torch.nn.parallel import DistributedDataParallel
 
 from . import nccl
+from .ports import free_url
 
 FOREVER = 10**7
-
-
-def free_port():
-    with socket.create_server(("", 0)) as server:
-        return server.getsockname()[1]
 
 
 def start_ranks(start, function, size=2, backend="gloo", host_names=False):
@@ -32,7 +28,7 @@ def start_ranks(start, function, size=2, backend="gloo", host_names=False):
 
     The backend "nccl" is an imitation. With `host_names`, each rank takes its machine for its own.
     """
-    url = f"tcp://127.0.0.1:{free_port()}"
+    url = free_url()
 
     def as_rank(rank):
         def run(gate):
