@@ -103,6 +103,50 @@ def test_scalars_flow_while_the_artifact_store_hangs(rig, monkeypatch):
     assert rig.tracker.log(rig.target.id) == "one\ntwo\n"
 
 
+@pytest.mark.parametrize("is_replaced", [False, True], ids=["same uploader", "next uploader"])
+def test_an_upload_that_is_stored_after_its_time_limit_takes_no_lines_away(rig, monkeypatch, is_replaced):
+    backend, proxy = rig.open(), rig.tracker.proxy
+    proxy.freeze(lambda path, body: "mlflow-artifacts" in path and not proxy.held)
+    with monkeypatch.context() as impatient:
+        impatient.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
+        backend.send(entries(r.Log(iteration=0, text="one é\n")))
+        wait_for(lambda: proxy.held and not proxy.held[0].is_awaited(), "the upload to be given up")
+    if is_replaced:
+        backend = rig.open()
+    for text in ("two\n", "three\n"):
+        backend.send(entries(r.Log(iteration=1, text=text)))
+        backend.set_status("completed", "")
+    proxy.up()
+    wait_for(lambda: proxy.held[0].is_over, "the first upload to be stored")
+
+    assert rig.tracker.files(rig.target.id) == {
+        "attempt-001/log-001.txt": "one é\n".encode(),
+        "attempt-001/log-001_002.txt": b"two\nthree\n",
+    }
+
+
+def test_an_outage_splits_the_log_once_however_often_it_is_tried(rig, clock):
+    backend = rig.open()
+    rig.tracker.proxy.down()
+    for number in range(4):
+        backend.send(entries(r.Log(iteration=number, text=f"{number}\n")))
+        try_the_files_at(backend, clock, 6 * number)
+    rig.tracker.proxy.up()
+    backend.set_status("completed", "")
+    assert list(rig.tracker.files(rig.target.id).values()) == [b"0\n", b"1\n2\n3\n"]
+
+
+def test_closing_waits_for_the_upload_under_way(rig):
+    backend, proxy = rig.open(), rig.tracker.proxy
+    proxy.freeze(lambda path, body: "mlflow-artifacts" in path)
+    backend.send(entries(r.Log(iteration=0, text="one\n")))
+    wait_for(lambda: proxy.held, "the upload")
+    upload = backend._outbox._round
+    proxy.up()
+    backend.close()
+    assert upload.done()
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """The outbox's, which the test sets."""

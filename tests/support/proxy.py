@@ -15,6 +15,7 @@ _HOP_HEADERS = {"connection", "content-length", "keep-alive", "transfer-encoding
 class HeldRequest:
     def __init__(self, connection):
         self._connection = connection
+        self.is_over = False  # True once it has been passed on, and the server has dealt with it.
 
     def is_awaited(self):
         """Whether its client still waits for the reply. One that gives up hangs up."""
@@ -88,9 +89,16 @@ class _Handler(BaseHTTPRequestHandler):
         proxy = self.server.proxy
         body = self._body()
         proxy.requests.append(self.path)
-        if not proxy._thawed.is_set() and proxy._holds(self.path, body):
-            proxy.held.append(HeldRequest(self.connection))
-            proxy._thawed.wait()
+        if proxy._thawed.is_set() or not proxy._holds(self.path, body):
+            return self._pass_on(body)
+        request = HeldRequest(self.connection)
+        proxy.held.append(request)
+        proxy._thawed.wait()
+        self._pass_on(body)
+        request.is_over = True
+
+    def _pass_on(self, body):
+        proxy = self.server.proxy
         with contextlib.suppress(OSError, http.client.HTTPException):
             if proxy.reject_credentials:
                 return self._reply(401, [], b"Unauthorized")

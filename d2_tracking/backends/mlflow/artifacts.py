@@ -7,7 +7,7 @@ import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from io import BytesIO
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ from .outbox import Document
 from .store import translated
 
 _LOG_PART_BYTES = 256_000
+_LOG_PART = re.compile(r".*/log-\d+\.txt")
 
 _TABLES_TAG = "mlflow.loggedArtifacts"
 _THUMBNAIL = (512, 512)
@@ -152,16 +153,22 @@ def _log_parts(
 class Artifacts:
     """Uploads one run's texts, tables, pictures, checkpoints and files."""
 
-    def __init__(self, client: MlflowClient, uri: str, run_id: str, scratch: Path) -> None:
-        """The SDK uploads only files. They are made in `scratch`, which the next uploader clears."""
+    def __init__(self, client: MlflowClient, uri: str, run_id: str, scratch: Path, notes: Path) -> None:
+        """The SDK uploads only files. They are made in `scratch`, which the next uploader clears.
+
+        What the next uploader has to know is kept in the folder `notes`.
+        """
         self._scratch = scratch
+        self._notes = notes
         self._client = client
         self._uri = uri
         self._run_id = run_id
         self._has_images = False
 
     def document(self, path: str, document: Document) -> None:
-        if isinstance(document, Text):
+        if isinstance(document, Text) and _LOG_PART.fullmatch(path):
+            self._put_growing(path, document.text.encode(errors="replace"))
+        elif isinstance(document, Text):
             self._put(path, document.text.encode(errors="replace"))
         elif isinstance(document, Table):
             shown = display.table(document)
@@ -217,6 +224,22 @@ class Artifacts:
         with tempfile.TemporaryDirectory() as scratch:  # Not every output directory can hold a link.
             (link := Path(scratch, name)).symlink_to(file.absolute())
             self._upload(link, folder)
+
+    def _put_growing(self, path: str, text: bytes) -> None:
+        """Upload a text that has grown since its last upload.
+
+        A request that got no answer may still be stored after a later one, and would then take the newer
+        lines away. So such a file keeps the length that it had, and the text goes on in another file.
+        """
+        unanswered = {int(note.stem) for note in self._notes.glob(f"*.unanswered-{digest(path)}")}
+        ends = sorted(end for end in {*unanswered, len(text)} if end <= len(text))
+        for number, (start, end) in enumerate(pairwise([0, *ends]), 1):
+            piece_path = path if number == 1 else f"{path.removesuffix('.txt')}_{number:03d}.txt"
+            note = self._notes / f"{end}.unanswered-{digest(path)}"
+            note.touch()  # Beforehand, since the uploader may be killed while it waits.
+            self._put(piece_path, text[start:end])
+            if end not in unanswered:
+                note.unlink()
 
     def _put(self, path: str, content: bytes) -> None:
         folder, name = posixpath.split(path)

@@ -36,8 +36,8 @@ class MLflowBackend(Backend):
     def open(self) -> None:
         self._uri, self._client = runs.connect(self.target)
         self._id = str(self.target.id)
-        self._artifacts = Artifacts(self._client, self._uri, self._id, self._outgoing)
         self._scratch = store.own_folder(self.target) / self._id
+        self._artifacts = Artifacts(self._client, self._uri, self._id, self._outgoing, self._scratch)
         self._outbox = self._outbox or Outbox(self._scratch, self._deliver, self.target.refuse)
 
     def send(self, entries: Sequence[Entry]) -> None:

@@ -68,8 +68,9 @@ class Outbox:
         return self._failure
 
     def close(self) -> None:
+        """Wait for the upload that is under way, since the next outbox takes over this folder."""
         self._closed = True
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._thread.shutdown(cancel_futures=True)
 
     def _drain(self) -> None:
         try:

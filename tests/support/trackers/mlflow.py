@@ -152,7 +152,7 @@ class MLflowUnderTest(TrackerUnderTest):
         return [b"", *self.files(run, r"(.*/)?attempt-\d+/config\.yaml").values()][-1].decode()
 
     def log(self, run):
-        return b"".join(self.files(run, r"(.*/)?attempt-\d+/log-\d+\.txt").values()).decode()
+        return b"".join(self.files(run, r"(.*/)?attempt-\d+/log-[\d_]+\.txt").values()).decode()
 
     def status(self, run):
         found = self.client.get_run(run)
