@@ -51,7 +51,7 @@ def image_path(record: Image | Histogram | PrecisionRecall | Confusion) -> str:
     return f"images/{key}+step+{record.iteration}+timestamp+{int(record.time * 1000)}+{mark}"
 
 
-def documents(entries: Sequence[Entry], target: Target, scratch: Path) -> Iterator[tuple[str, Document]]:
+def documents(entries: Sequence[Entry], target: Target, state_dir: Path) -> Iterator[tuple[str, Document]]:
     """Say which artifacts a batch of records calls for, and at which paths."""
     for entry in entries:
         record, attempt = entry.record, _attempt(target, entry.segment)
@@ -74,7 +74,7 @@ def documents(entries: Sequence[Entry], target: Target, scratch: Path) -> Iterat
                 yield _as_table(record)
     logs = (entry for entry in entries if _log_text(entry) is not None)
     for segment, group in groupby(logs, lambda entry: entry.segment):
-        yield from _log_parts(segment, list(group), target, scratch)
+        yield from _log_parts(segment, list(group), target, state_dir)
 
 
 def _log_text(entry: Entry) -> str | None:
@@ -121,14 +121,14 @@ def _as_table(chart: Confusion | Histogram | PrecisionRecall) -> tuple[str, Docu
 
 
 def _log_parts(
-    segment: int, entries: list[Entry], target: Target, scratch: Path
+    segment: int, entries: list[Entry], target: Target, state_dir: Path
 ) -> Iterator[tuple[str, Document]]:
     """Artifacts cannot be appended to, so the log goes in parts, of which the last is sent as it grows."""
     done, part, size = target.memory.get(f"log {segment}", (0, 1, 0))
     fresh = [entry for entry in entries if entry.offset > done]
     if not fresh:
         return
-    copy = scratch / f"log-{segment}-{part}.txt"
+    copy = state_dir / f"log-{segment}-{part}.txt"
     if size and not copy.exists():
         part, size = part + 1, 0
     # After a crash the copy may be ahead of what was confirmed.
@@ -141,8 +141,8 @@ def _log_parts(
         content += (_log_text(entry) or "").encode(errors="replace").removesuffix(b"\n") + b"\n"
     for number, text in parts.items():
         yield _text(f"{_attempt(target, segment)}/log-{number:03d}.txt", text.decode(errors="replace"))
-    scratch.mkdir(parents=True, exist_ok=True)
-    with replacing(scratch / f"log-{segment}-{part}.txt") as draft:
+    state_dir.mkdir(parents=True, exist_ok=True)
+    with replacing(state_dir / f"log-{segment}-{part}.txt") as draft:
         draft.write_bytes(content)
     target.memory[f"log {segment}"] = (fresh[-1].offset, part, len(content))
     if len(parts) > 1:
@@ -153,23 +153,22 @@ def _log_parts(
 class Artifacts:
     """Uploads one run's texts, tables, pictures, checkpoints and files."""
 
-    def __init__(self, client: MlflowClient, uri: str, run_id: str, scratch: Path, notes: Path) -> None:
-        """The SDK uploads only files. They are made in `scratch`, which the next uploader clears.
+    def __init__(self, client: MlflowClient, uri: str, run_id: str, outgoing: Path, state_dir: Path) -> None:
+        """The SDK uploads only files. They are made in `outgoing`, which the next uploader clears.
 
-        What the next uploader has to know is kept in the folder `notes`.
+        What the next uploader has to know is kept in `state_dir`.
         """
-        self._scratch = scratch
-        self._notes = notes
+        self._outgoing = outgoing
+        self._state_dir = state_dir
         self._client = client
         self._uri = uri
         self._run_id = run_id
         self._has_images = False
 
     def document(self, path: str, document: Document) -> None:
-        if isinstance(document, Text) and _LOG_PART.fullmatch(path):
-            self._put_growing(path, document.text.encode(errors="replace"))
-        elif isinstance(document, Text):
-            self._put(path, document.text.encode(errors="replace"))
+        if isinstance(document, Text):
+            put = self._put_growing if _LOG_PART.fullmatch(path) else self._put
+            put(path, document.text.encode(errors="replace"))
         elif isinstance(document, Table):
             shown = display.table(document)
             rows = [[_plain(cell) for cell in row] for row in shown.rows]
@@ -231,20 +230,21 @@ class Artifacts:
         A request that got no answer may still be stored after a later one, and would then take the newer
         lines away. So such a file keeps the length that it had, and the text goes on in another file.
         """
-        unanswered = {int(note.stem) for note in self._notes.glob(f"*.unanswered-{digest(path)}")}
+        suffix = f".unanswered-{digest(path)}"  # Of empty marker files, each named for a length of the text.
+        unanswered = {int(marker.stem) for marker in self._state_dir.glob(f"*{suffix}")}
         ends = sorted(end for end in {*unanswered, len(text)} if end <= len(text))
         for number, (start, end) in enumerate(pairwise([0, *ends]), 1):
             piece_path = path if number == 1 else f"{path.removesuffix('.txt')}_{number:03d}.txt"
-            note = self._notes / f"{end}.unanswered-{digest(path)}"
-            note.touch()  # Beforehand, since the uploader may be killed while it waits.
+            marker = self._state_dir / f"{end}{suffix}"
+            marker.touch()  # Beforehand, since the uploader may be killed while it waits.
             self._put(piece_path, text[start:end])
             if end not in unanswered:
-                note.unlink()
+                marker.unlink()
 
     def _put(self, path: str, content: bytes) -> None:
         folder, name = posixpath.split(path)
-        self._scratch.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._scratch, ignore_cleanup_errors=True) as scratch:
+        self._outgoing.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self._outgoing, ignore_cleanup_errors=True) as scratch:
             file = Path(scratch, name)
             file.write_bytes(content)
             self._upload(file, folder)

@@ -36,9 +36,9 @@ class MLflowBackend(Backend):
     def open(self) -> None:
         self._uri, self._client = runs.connect(self.target)
         self._id = str(self.target.id)
-        self._scratch = store.own_folder(self.target) / self._id
-        self._artifacts = Artifacts(self._client, self._uri, self._id, self._outgoing, self._scratch)
-        self._outbox = self._outbox or Outbox(self._scratch, self._deliver, self.target.refuse)
+        self._state_dir = store.own_folder(self.target) / self._id
+        self._artifacts = Artifacts(self._client, self._uri, self._id, self._outgoing, self._state_dir)
+        self._outbox = self._outbox or Outbox(self._state_dir, self._deliver, self.target.refuse)
 
     def send(self, entries: Sequence[Entry]) -> None:
         assert self._outbox
@@ -51,7 +51,7 @@ class MLflowBackend(Backend):
                     self._log_parameters(entry.record, entry.segment)
                 elif isinstance(entry.record, Origin):
                     self._describe(entry.record)
-        for path, document in documents(entries, self.target, self._scratch):
+        for path, document in documents(entries, self.target, self._state_dir):
             self._outbox.put(path, document)
         self._outbox.nudge()
 
