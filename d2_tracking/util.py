@@ -4,7 +4,9 @@ They need the standard library alone.
 """
 
 import ast
+import hashlib
 import logging
+import math
 import os
 import re
 import shutil
@@ -23,6 +25,7 @@ logger = logging.getLogger("detectron2.tracking")
 
 _said: set[Hashable] = set()
 
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _LITERALS = {"true": True, "false": False, "null": None, "none": None}
@@ -60,6 +63,27 @@ def warn_once(message: str, key: Hashable = None) -> None:
 def printable(text: str) -> str:
     """Spell out line breaks, escape sequences and whatever else a terminal would obey."""
     return _CONTROL_CHARACTER.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def without_colours(text: str) -> str:
+    """Remove the escape sequences by which detectron2 colours its log."""
+    return _COLOUR.sub("", text)
+
+
+def digest(text: str, length: int = 16) -> str:
+    """Return the first hexadecimal digits of a text's SHA-256. Journals and trackers hold these."""
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:length]
+
+
+def strict_json(value: Any) -> Any:
+    """Return a copy of nested values in which None stands for NaN and the infinities, which JSON lacks."""
+    if isinstance(value, dict):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def no_formula(text: str) -> str:

@@ -11,8 +11,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from ..journal.output_dir import Directory
 from ..journal.run import Run
-from ..util import printable
-from . import bootstrap, output
+from ..util import printable, strict_json
+from . import bootstrap
 from .compared_runs import At, ComparedRun, compared_runs, differing_keys, untracked_jobs
 from .comparison_views import html_body, print_comparison
 from .differences import Baseline, Change, Difference, caveats, verdict
@@ -92,7 +92,7 @@ class Comparison:
             for each in self.differences
         ]
         whole = {"runs": self.runs, "config": self.config, "differences": differences, "notes": self.notes}
-        return dict(output.strict(whole))
+        return dict(strict_json(whole))
 
     def __repr__(self) -> str:
         stream = io.StringIO()

@@ -12,7 +12,7 @@ from rich.padding import Padding
 
 from ..journal.overview import Overview
 from ..journal.page import COLOURS, chart
-from ..util import no_formula, printable
+from ..util import no_formula, printable, strict_json
 from . import output
 from .differences import heading, moved_most, verdict
 
@@ -158,7 +158,7 @@ def write_csv(comparison: "Comparison", stream: TextIO) -> None:
                 f"{series} low": change.low,
                 f"{series} high": change.high,
             }
-        rows.append(output.strict(row))
+        rows.append(strict_json(row))
     columns = list(dict.fromkeys(key for row in rows for key in row))
     lines = [columns, *([row.get(column) for column in columns] for row in rows)]
     csv.writer(stream, lineterminator="\n").writerows([_cell(value) for value in line] for line in lines)

@@ -2,7 +2,6 @@
 
 # zipfile would import the first of these on the thread of a report, while a loader may be forking.
 import encodings.cp437  # noqa: F401
-import hashlib
 import json
 import zipfile
 from contextlib import suppress
@@ -13,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..journal.folder import RunFolder
-from ..util import replacing
+from ..util import digest, replacing
 
 _ABOUT = "about.json"
 
@@ -69,7 +68,7 @@ def load(folder: RunFolder, dataset: str, task: str, at: Literal["last", "best"]
 
 
 def _directory(folder: RunFolder, dataset: str, task: str) -> Path:
-    return folder.path / "matches" / hashlib.sha256(json.dumps([dataset, task]).encode()).hexdigest()[:16]
+    return folder.path / "matches" / digest(json.dumps([dataset, task]))
 
 
 def _chosen(folder: RunFolder, directory: Path) -> dict[str, Path]:

@@ -1,8 +1,5 @@
 """What `show` and `compare` share in giving results to people and to programs."""
 
-import math
-from typing import Any
-
 from rich import box
 from rich.style import StyleType
 from rich.table import Table
@@ -27,12 +24,3 @@ def table(*headings: str) -> Table:
     for heading in headings:
         made.add_column(text(heading), overflow="fold")
     return made
-
-
-def strict(value: Any) -> Any:
-    """Replace NaN and infinities, which JSON lacks, with None."""
-    if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [strict(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -15,7 +15,7 @@ from ..journal.overview import Overview, findings_in
 from ..journal.progress import urls_of
 from ..journal.records import Scalars, Text
 from ..journal.rules import best
-from . import output
+from ..util import strict_json
 from .evaluations import RecordedEvaluation, evaluations_of
 from .screen import links, screen
 
@@ -34,7 +34,7 @@ def show(folder: RunFolder, console: Console, watch: bool, as_json: bool) -> Non
         return
     for number, facts in enumerate(_changes(states)):
         if as_json:
-            print(json.dumps(output.strict(facts), indent=None if watch else 2), flush=True)
+            print(json.dumps(strict_json(facts), indent=None if watch else 2), flush=True)
         else:
             console.line(min(number, 1))
             _print(run, facts, console)
@@ -57,7 +57,7 @@ def _states(run: Overview) -> Iterator[dict[str, Any]]:
 def _changes(states: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     before = None
     for facts in states:
-        if (now := output.strict(facts | {"seconds_since_last_point": None})) != before:
+        if (now := strict_json(facts | {"seconds_since_last_point": None})) != before:
             yield facts
         before = now
 

@@ -4,12 +4,13 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ..journal.records import (
     PER_CLASS,
     Cell,
     Confusion,
+    Curve,
     Histogram,
     Image,
     Record,
@@ -71,6 +72,38 @@ def row_shares(record: Confusion) -> list[list[float]]:
     """Return each count as a share of its row, from 0 to 1. Colour by counts would hide the rare classes."""
     totals = [sum(row) or 1 for row in record.counts]
     return [[rounded(n / total) for n in row] for row, total in zip(record.counts, totals, strict=True)]
+
+
+def confusions(record: Confusion) -> list[tuple[str, str, int]]:
+    """Return the true class, the predicted class and the count of each filled cell, the largest first."""
+    cells = [
+        (true, predicted, count)
+        for true, row in zip(record.labels, record.counts, strict=True)
+        for predicted, count in zip(record.labels, row, strict=True)
+        if count
+    ]
+    return sorted(cells, key=lambda cell: -cell[2])
+
+
+class CurvePoint(NamedTuple):
+    precision: float
+    recall: float
+    threshold: float
+
+
+def curve_points(curve: Curve) -> list[CurvePoint]:
+    """Return a precision-recall curve from its highest threshold on, wherever both values are defined."""
+    counts = zip(curve["tp"], curve["fp"], curve["thresholds"], strict=True)
+    return [
+        CurvePoint(tp / (tp + fp), tp / curve["positives"], threshold)
+        for tp, fp, threshold in reversed(list(counts))
+        if tp + fp and curve["positives"]
+    ]
+
+
+def bucket_edges(record: Histogram) -> list[float]:
+    """Return the edges of a histogram's buckets, both outer ones too. Those may lie far beyond the data."""
+    return [min(max(edge, record.minimum), record.maximum) for edge in [record.minimum, *record.edges]]
 
 
 def confusion_title(record: Confusion) -> str:

@@ -53,7 +53,7 @@ def _short(count: int) -> str:
 
 
 def _histogram(axes: Any, record: Histogram) -> None:
-    edges = [min(max(edge, record.minimum), record.maximum) for edge in [record.minimum, *record.edges]]
+    edges = display.bucket_edges(record)
     if not all(map(math.isfinite, edges)):
         raise ValueError("its range is not finite")
     # The outline keeps buckets of no width visible, as when all values are equal.
@@ -66,12 +66,12 @@ def _curves(axes: Any, curves: list[Curve]) -> None:
     ranked = sorted((curve for curve in curves if curve["positives"]), key=lambda curve: -curve["positives"])
     lines = []
     for rank, curve in enumerate(ranked[:_MOST_CURVES]):
-        counts = [(tp, fp) for tp, fp in zip(curve["tp"], curve["fp"], strict=True) if tp + fp]
-        recall = [tp / curve["positives"] for tp, _ in counts]
-        precision = [tp / (tp + fp) for tp, fp in counts]
+        points = display.curve_points(curve)
+        recall = [point.recall for point in points]
+        precision = [point.precision for point in points]
         if rank < _MOST_NAMED_CURVES:
             lines += axes.plot(
-                recall, precision, linewidth=2, marker="o", markersize=4, markevery=[0] * bool(counts)
+                recall, precision, linewidth=2, marker="o", markersize=4, markevery=[-1] * bool(points)
             )
         else:
             axes.plot(recall, precision, color="0.8", linewidth=0.6, zorder=1)

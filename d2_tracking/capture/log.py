@@ -1,13 +1,12 @@
 """Collecting the training log: the lines of the loggers that detectron2's `setup_logger` has set up."""
 
 import logging
-import re
 from collections import deque
 from weakref import WeakSet
 
+from ..util import without_colours
 from . import limits
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _DATE_FORMAT = "%m/%d %H:%M:%S"  # As `setup_logger` gives its handlers.
 _IS_FINDING = "_d2_tracking_is_finding"
 # The `extra` of a line that is recorded as a finding. In the run's log too, a tracker would show it twice.
@@ -66,7 +65,7 @@ class Console(logging.Handler):
         """Return the lines that have come since the last call."""
         lines = [self._lines.popleft() for _ in range(len(self._lines))]
         self._size = 0
-        return _COLOUR.sub("", "\n".join(lines))
+        return without_colours("\n".join(lines))
 
     def _must_show(self, record: logging.LogRecord) -> bool:
         """Return whether consoles are the only handlers that a record passes, and this is the first."""

@@ -3,7 +3,7 @@
 import io
 import os
 import shutil
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ import torch
 
 from ..journal.appender import Appender
 from ..journal.records import Box, Histogram, Image, Overlay
+from ..journal.rules import FreeNames
 from . import limits
 
 T = TypeVar("T")
@@ -54,11 +55,9 @@ class BufferReader(Generic[T]):
 
 def numbered(images: Iterable[tuple[str, Any, int]]) -> Iterator[tuple[str, Any, int]]:
     """Number further images of one name and iteration, since trackers keep only one."""
-    seen: Counter[tuple[str, int]] = Counter()
+    names: defaultdict[int, FreeNames] = defaultdict(FreeNames)
     for name, image, iteration in images:
-        seen[name, iteration] += 1
-        count = seen[name, iteration]
-        yield (f"{name} ({count})" if count > 1 else str(name)), image, int(iteration)
+        yield names[int(iteration)].claim(str(name)), image, int(iteration)
 
 
 def is_on_host(image: Any) -> bool:

@@ -6,9 +6,9 @@ import re
 import shutil
 import stat
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import ClassVar
 
@@ -17,9 +17,10 @@ import PIL.Image
 from ..capture import limits
 from ..capture.media import Picture
 from ..journal import records
-from ..journal.folder import RunFolder, is_abandoned
+from ..journal.folder import RunFolder
 from ..journal.records import Artifact, Cell, Image, Table, Text
 from ..journal.redaction import redact
+from ..journal.rules import FreeNames, is_abandoned
 from ..util import DRAFT_PREFIX, PRIVATE, PUBLIC, is_public, warn_once
 from .tracked_run import TrackedRun
 
@@ -43,7 +44,8 @@ class Holdings:
 
     def __init__(self, folder: RunFolder) -> None:
         self.file_bytes = 0
-        self._taken: set[tuple[str, str, int]] = set()
+        # By kind and iteration.
+        self._names: defaultdict[tuple[str, int], FreeNames] = defaultdict(FreeNames)
         abandoned_from = folder.abandoned_from()
         for segment in folder.segments():
             for _, entries in segment.read(0, tuple(kind.kind for kind in _KINDS)):
@@ -51,14 +53,15 @@ class Holdings:
                     record = entry.record
                     self.file_bytes += record.size if isinstance(record, Artifact) else 0
                     if isinstance(record, _KINDS) and not is_abandoned(entry, abandoned_from):
-                        self._taken.add((record.kind, record.name, record.iteration))
+                        self._names[record.kind, record.iteration].claim(record.name)
 
     def claim(self, addition: "Addition", name: str, iteration: int) -> str:
         """Return the name, or if it would replace something, the name with the next free number."""
         is_own = addition.is_own_name(name)
-        names = (name if number == 1 else f"{name} ({number})" for number in count(2 if is_own else 1))
-        free = next(each for each in names if (addition.kind, each, iteration) not in self._taken)
-        self._taken.add((addition.kind, free, iteration))
+        names = self._names[addition.kind, iteration]
+        free = names.claim(name)
+        if is_own and free == name:
+            free = names.claim(name)
         if free != name:
             why = "d2_tracking uses that name" if is_own else f"iteration {iteration} has one of that name"
             message = f"The {addition.noun} {name!r} is recorded as {free!r}, since {why}."

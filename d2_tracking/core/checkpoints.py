@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..journal.checkpoints import MOST_METRICS, is_final, overall
+from ..journal.checkpoints import is_final
 from ..journal.folder import Save
-from ..journal.records import Checkpoint, is_headline
+from ..journal.records import Checkpoint
+from ..journal.rules import Values, checkpoint_metrics, is_headline, iterations_of_weights
 from .description import Description
-from .naming import Values
 
 _MOST_ITERATIONS = 50
 
@@ -39,7 +39,7 @@ class Checkpoints:
         self._scores.clear()
 
     def evaluated(self, iteration: int, values: Values, weights: str = "", is_plain: bool = False) -> None:
-        values = overall(values)
+        values = checkpoint_metrics(values)
         values.pop("eta_seconds", None)
         if values:
             self._scores.setdefault(iteration, []).append(_Scores(values, weights, is_plain))
@@ -69,9 +69,8 @@ class Checkpoints:
                 yield checkpoint_record(folder, file, save, description, metrics)
 
     def _scores_of(self, file: Path, save: Save) -> list[_Scores]:
-        # The final evaluation is stamped one iteration later.
-        later = self._scores.get(save.iteration + 1, []) if is_final(file) else []
-        return self._scores.get(save.iteration, []) + later
+        iterations = iterations_of_weights(save.iteration, is_final(file))
+        return [scores for iteration in iterations for scores in self._scores.get(iteration, [])]
 
 
 def checkpoint_record(
@@ -85,7 +84,7 @@ def checkpoint_record(
         fingerprint=save.fingerprint,
         config=description.config.text if description.config else "",
         classes=description.classes,
-        metrics=dict(list(metrics.items())[:MOST_METRICS]),
+        metrics=checkpoint_metrics(metrics),
     )
 
 

@@ -10,6 +10,7 @@ from detectron2.utils.events import EventStorage
 
 from ..delivery.faults import log_errors
 from ..journal.redaction import redact
+from ..journal.rules import Values, contradicts
 from ..upstream import configs, models, trainers
 from ..upstream.configs import Config
 from ..upstream.events import Loop
@@ -17,7 +18,7 @@ from ..upstream.models import Weights
 from ..util import logger
 from .clients import directory_of
 from .events import Evaluation, ResultsRecorded
-from .naming import EvaluationNames, Meaning, Name, Values, contradicts, names_in
+from .naming import EvaluationNames, Meaning, Name, names_in
 from .placement import Provenance
 from .tracked_run import TrackedRun
 

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from ..analysis.redacted_config import flatten
 from ..journal.folder import RunFolder
+from ..journal.rules import Values
 from ..upstream.configs import Config
 from ..upstream.events import Event
 from ..upstream.models import Model
-from .naming import Name, Values, validation_series
+from .naming import Name, validation_series
 from .outcome import Outcome
 from .tracked_run import TrackedRun
 

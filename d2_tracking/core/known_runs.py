@@ -8,9 +8,10 @@ from torch.nn import Module
 
 from ..capture import cluster
 from ..delivery.faults import log_errors
-from ..journal.folder import RunFolder, Save, abandoned_from_by_segment, is_abandoned
+from ..journal.folder import RunFolder, Save
 from ..journal.output_dir import OutputDir
 from ..journal.records import Checkpoint, IterationRecord, Origin
+from ..journal.rules import kept_records, rewind_at
 from ..upstream import configs
 from ..upstream.configs import Config
 from ..upstream.events import CheckpointLoaded
@@ -171,10 +172,8 @@ def rewind_for(run: RunFolder, save: Save | None, start: int) -> tuple[int | Non
     if not run.segments():
         logger.info("Training resumes at iteration %d, but finds no run to continue. It begins one.", start)
         return None, []
-    # A finished training stamps its final evaluation with the iteration at which a longer one resumes.
-    # That evaluation is of the very weights that are resumed, so it stays.
     ends = (segment.written_end() for segment in run.trainings())
-    rewind = start + any(end and end.status == "completed" and end.iteration == start for end in ends)
+    rewind = rewind_at(start, {end.iteration for end in ends if end and end.status == "completed"})
     return _revived(run, save, start, rewind) if save else (rewind, [])
 
 
@@ -190,15 +189,7 @@ def _revived(run: RunFolder, save: Save, start: int, rewind: int) -> tuple[int, 
     }
     if not detours or save.iteration + 1 != start:
         return rewind, []
-    before, branch = [each for each in segments if each.number < min(detours)], min(detours.values())
-    abandoned_from = abandoned_from_by_segment(before)
-    return branch, [
-        entry.record
-        for segment in before
-        for _, entries in segment.read()
-        for entry in entries
-        if isinstance(entry.record, IterationRecord)
-        and not isinstance(entry.record, Checkpoint)
-        and branch <= entry.record.iteration < rewind
-        and not is_abandoned(entry, abandoned_from)
-    ]
+    before = [each for each in segments if each.number < min(detours)]
+    branch = min(detours.values())
+    lost = (record for record in kept_records(before) if branch <= record.iteration < rewind)
+    return branch, [record for record in lost if not isinstance(record, Checkpoint)]

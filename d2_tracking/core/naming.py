@@ -3,20 +3,16 @@
 The meanings are kept in files, which `docs/journal.md` describes.
 """
 
-import hashlib
-import itertools
 import json
-import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from ..journal.folder import RunFolder
-from ..journal.records import Cell, Table, is_headline
-from ..journal.rules import headline_in
-
-Values = dict[str, float]
+from ..journal.records import Cell, Table
+from ..journal.rules import Values, contradicts, evaluation_suffixes, headline_in, is_headline, is_same_result
+from ..util import digest
 
 _EVALUATIONS = "evaluations"
 _COLUMNS = ["name", "data set", "weights", "command", "config differences"]
@@ -40,8 +36,7 @@ class Name:
         return f"{stem}{self.after}{slash}{rest}"
 
     def and_numbered(self) -> Iterator["Name"]:
-        yield self
-        yield from (replace(self, after=f"{self.after}_{number}") for number in itertools.count(2))
+        return (replace(self, after=self.after + suffix) for suffix in evaluation_suffixes())
 
     def without(self, dataset: str | None) -> "Name":
         """Return the part that tells models apart, for names that give the data set elsewhere."""
@@ -63,15 +58,7 @@ def validation_series(losses: Values, *folders: str | None) -> Values:
     return {"/".join(filter(None, ["validation", *folders, key])): value for key, value in losses.items()}
 
 
-def _same(one: float, other: float) -> bool:
-    return one == other or (math.isnan(one) and math.isnan(other))
-
-
-def contradicts(values: Mapping[str, float], others: Mapping[str, float]) -> bool:
-    return not all(_same(value, others.get(name, value)) for name, value in values.items())
-
-
-def names_in(stored: Mapping[str, float], results: Values) -> list[Name]:
+def names_in(stored: Values, results: Values) -> list[Name]:
     """Return each name under which `stored` may hold an evaluator's results, in the order of the series."""
     if not results:
         return []
@@ -79,7 +66,7 @@ def names_in(stored: Mapping[str, float], results: Values) -> list[Name]:
     task, slash, rest = lead.partition("/")
     found = []
     for series, value in stored.items():
-        if series.endswith(slash + rest) and _same(value, results[lead]):
+        if series.endswith(slash + rest) and is_same_result(value, results[lead]):
             stem = series.removesuffix(slash + rest)
             before, has_task, after = stem.rpartition(task)
             name = Name(before, after) if has_task else Name(f"{stem}/", omitted=task)
@@ -150,7 +137,7 @@ class EvaluationNames:
         return list(filter(None, map(_read, self._directory.glob("*.json"))))
 
     def _file(self, key: str) -> Path:
-        return self._directory / f"{hashlib.sha256(key.encode(errors='replace')).hexdigest()[:16]}.json"
+        return self._directory / f"{digest(key)}.json"
 
 
 def _create(file: Path, meaning: Meaning) -> bool:
@@ -220,13 +207,14 @@ class Results:
         recorded = self.at(iteration) if is_evaluation else self.own_at(iteration)
         groups: dict[str, Values] = {}
         for name, value in values.items():
-            earlier = self._accounted_for.get(name, ())
-            if not any(_same(value, each) and (at == iteration or not in_training) for at, each in earlier):
+            accounted_for = self._accounted_for.get(name, ())
+            earlier = (each for at, each in accounted_for if at == iteration or not in_training)
+            if not any(is_same_result(value, each) for each in earlier):
                 groups.setdefault(name.rpartition("/")[0] or name, {})[name] = value
         admitted: Values = {}
         for stem, group in groups.items():
-            for number in Name().and_numbered():
-                renamed = {stem + number.after + name[len(stem) :]: value for name, value in group.items()}
+            for suffix in evaluation_suffixes():
+                renamed = {stem + suffix + name[len(stem) :]: value for name, value in group.items()}
                 if not contradicts(renamed, recorded):
                     admitted |= {name: value for name, value in renamed.items() if name not in recorded}
                     break

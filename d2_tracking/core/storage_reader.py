@@ -11,8 +11,8 @@ from detectron2.utils.events import EventStorage
 from ..capture import limits, media
 from ..capture.media import Picture
 from ..capture.scalars import ScalarReader
-from ..journal.records import Scalars, is_headline
-from ..journal.rules import THROUGHPUT, is_loss
+from ..journal.records import Scalars
+from ..journal.rules import THROUGHPUT, evaluated_tasks, is_headline, is_loss
 from ..upstream import trainers
 from .tracked_run import TrackedRun
 
@@ -27,7 +27,7 @@ def holds_training(storage: EventStorage) -> bool:
     People also open and step a storage just to call a model, as for a validation loss.
     """
     histories = dict(storage.histories())
-    of_evaluations = tuple(name.rpartition("/")[0] + "/" for name in filter(is_headline, histories))
+    of_evaluations = evaluated_tasks(histories)
     for name, history in histories.items():
         latest = [iteration for _, iteration in history.values()[-2:]]
         is_own = not (

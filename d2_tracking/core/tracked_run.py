@@ -18,12 +18,13 @@ from ..journal import process, records
 from ..journal.checkpoints import best_to_offer, fingerprint, is_final, is_offered, save_name
 from ..journal.folder import RunFolder, Save
 from ..journal.records import Checkpoint, End, IterationRecord, Record, Scalars, Start, TrackerSettings
+from ..journal.rules import Values
 from ..upstream.configs import Config
 from ..util import warn_once
 from .adoption import Adoption, warn_of_risks
 from .checkpoints import Checkpoints, checkpoint_record
 from .description import Description
-from .naming import EvaluationNames, Results, Values
+from .naming import EvaluationNames, Results
 from .options import Options
 from .outcome import Outcome, shortened
 from .segment_writer import SegmentWriter

@@ -20,9 +20,9 @@ from ..backends.base import Receipt, Refused, Target
 from ..journal.checkpoints import fingerprint, set_aside_path
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress, progress_path
-from ..journal.records import Checkpoint, Entry, File, Image, Scalars, Start, Summary, is_headline
+from ..journal.records import Checkpoint, Entry, File, Image, Scalars, Start, Summary
 from ..journal.redaction import redact
-from ..journal.rules import best_and_last
+from ..journal.rules import best_and_last, is_headline
 from .transfer import Transfer, current_save
 from .upload_queue import QUEUES, UploadQueue, bytes_short, status_is_due, status_mark
 

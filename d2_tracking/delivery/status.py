@@ -10,10 +10,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..journal.folder import RunFolder, is_abandoned
+from ..journal.folder import RunFolder
 from ..journal.output_dir import labels_of, name_of
 from ..journal.progress import Progress
 from ..journal.records import Dropped, Scalars
+from ..journal.rules import is_abandoned
 from ..journal.segment import Damaged
 from ..util import printable
 from .upload_queue import count_pending

@@ -11,9 +11,10 @@ from dataclasses import dataclass, replace
 
 from ..backends import TRACKERS
 from ..backends.base import Receipt, Refused
-from ..journal.folder import RunFolder, RunStatus, is_abandoned
+from ..journal.folder import RunFolder, RunStatus
 from ..journal.progress import Progress
 from ..journal.records import Artifact, Checkpoint, Dropped, Entry, File, Image, Scalars
+from ..journal.rules import is_abandoned
 from ..journal.segment import Damaged, Segment
 
 # What each queue delivers. Images and checkpoints often go to different stores, so each has its own.

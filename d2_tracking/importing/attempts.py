@@ -15,8 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 from ..analysis.redacted_config import RedactedConfig
 from ..journal.checkpoints import is_final
-
-Values: TypeAlias = dict[str, float]
+from ..journal.rules import Values
 
 WRITE_PERIOD = 20  # detectron2's default, in iterations.
 

@@ -1,16 +1,14 @@
 """Reading a file to which a job may still be appending."""
 
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from ..util import without_colours
 from .attempts import Line, Row
 
 L = TypeVar("L", Line, Row)
-
-_COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 
 
 class GrowingFile:
@@ -54,4 +52,4 @@ class GrowingFile:
 
 def to_text(data: bytes) -> str:
     """Return the text without its last newline, its colours, and the holes that a crashed machine leaves."""
-    return _COLOUR.sub(b"", data).decode("utf-8-sig", "replace").lstrip("\0").rstrip("\r\n")
+    return without_colours(data.decode("utf-8-sig", "replace")).lstrip("\0").rstrip("\r\n")

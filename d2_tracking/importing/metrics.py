@@ -1,6 +1,5 @@
 """Reading `metrics.json`, and giving its rows to attempts."""
 
-import hashlib
 import json
 import math
 from collections import Counter
@@ -10,8 +9,9 @@ from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
-from ..journal.records import is_headline
-from .attempts import WRITE_PERIOD, Attempt, Row, Values, likely_start, scalars_key
+from ..journal.rules import Values, evaluated_tasks
+from ..util import digest
+from .attempts import WRITE_PERIOD, Attempt, Row, likely_start, scalars_key
 from .growing_file import GrowingFile, to_text
 
 
@@ -87,9 +87,9 @@ class MetricsReader:
                         start = max(start, current.iteration + 1)
                     current = Attempt(trains=True, start=start)
             if not current.rows:
-                digest = self._digest(row)
-                digests[digest] += 1
-                current.first_row = f"{digest} #{digests[digest]}"
+                row_digest = self._digest(row)
+                digests[row_digest] += 1
+                current.first_row = f"{row_digest} #{digests[row_digest]}"
                 attempts.append(current)
             current.rows.append(row)
             if row.scores:
@@ -99,7 +99,7 @@ class MetricsReader:
     def _digest(self, row: Row) -> str:
         """Return what `imported.json` knows a first row by. Journals hold it, so it must not change."""
         ((_, text),) = self.file.texts([row])
-        return hashlib.sha256(text[text.rfind('{"') :].strip().encode()).hexdigest()[:16]
+        return digest(text[text.rfind('{"') :].strip())
 
     def _take(self, offset: int, line: str) -> None:
         self._line_number += 1
@@ -130,7 +130,7 @@ def _scores(values: Values) -> Values | None:
     """Return those values that an evaluation has put."""
     if "total_loss" not in values:
         return {name: value for name, value in values.items() if "/" in name}
-    tasks = tuple(name.rpartition("/")[0] + "/" for name in values if is_headline(name) or "/AR@" in name)
+    tasks = evaluated_tasks(values)
     return {name: value for name, value in values.items() if name.startswith(tasks)} if tasks else None
 
 

@@ -13,21 +13,31 @@ from pathlib import Path
 
 from ..analysis.redacted_config import RedactedConfig, differences_in_testing
 from ..journal.checkpoints import (
-    MOST_METRICS,
     cached_fingerprint,
     extra_best,
     is_final,
     is_named_best,
     is_offered,
-    overall,
     save_name,
 )
 from ..journal.folder import Save
 from ..journal.records import LOG_LENGTH, Checkpoint, Config, Dropped, End, Log, Origin, Record, Scalars
 from ..journal.redaction import redact
-from ..journal.rules import THROUGHPUT, Points, as_series, best, headlines_of
+from ..journal.rules import (
+    THROUGHPUT,
+    Points,
+    Values,
+    as_series,
+    best,
+    checkpoint_metrics,
+    contradicts,
+    evaluation_suffixes,
+    headlines_of,
+    iterations_of_weights,
+    rewind_at,
+)
 from ..journal.segment import JOB_METRICS
-from .attempts import Attempt, LoggedResult, Setup, Values, numbered_iteration, scalars_key
+from .attempts import Attempt, LoggedResult, Setup, numbered_iteration, scalars_key
 from .directory import JobDirectory
 from .growing_file import to_text
 from .metrics import parse_row
@@ -53,8 +63,7 @@ class RunResults:
 
     def rewind_for(self, training: Attempt) -> int:
         """Return the iteration from which a training abandons what earlier ones have recorded."""
-        # A finished training stamps its final evaluation with the iteration where a longer one resumes.
-        return training.start + (training.start in self._finished_at)
+        return rewind_at(training.start, self._finished_at)
 
     def add(self, job: JobDirectory, attempt: Attempt, end: End | None) -> list[Scalars]:
         """Take the run's next attempt, and return those of its logged results that `metrics.json` lacks."""
@@ -89,13 +98,14 @@ class RunResults:
         if self._config and attempt.config:
             differences = differences_in_testing(self._config.parameters, attempt.config.parameters, False)
         held = self._scores.get(iteration, {})
-        for number in itertools.count(1 + bool(differences)):
-            name = plain if number == 1 else f"{plain}_{number}"
+        as_logged = {series: round(value, 4) for series, value in held.items()}
+        # The plain name is for evaluations with the run's own config.
+        for suffix in itertools.islice(evaluation_suffixes(), bool(differences), None):
+            name = plain + suffix
             values = {f"{name}/{score}": value for score, value in _scores_of(result).items()}
-            is_free = all(
-                f"{held.get(series, value):.4f}" == f"{value:.4f}" for series, value in values.items()
-            )
-            if is_free and self._meanings.setdefault(name, differences) == differences:
+            if contradicts(values, as_logged):
+                continue
+            if self._meanings.setdefault(name, differences) == differences:
                 break
         values |= {f"{name}/AP-{label}": value for label, value in _per_class(result).items()}
         self._scores[iteration] = values | held
@@ -105,9 +115,10 @@ class RunResults:
         return {series: value for series, value in values.items() if series not in held}
 
     def of_checkpoint(self, iteration: int, is_final: bool) -> Values:
-        """Return a checkpoint's overall results. The final ones are stamped one step later."""
-        scores = self._scores.get(iteration, {}) | self._scores.get(iteration + is_final, {})
-        return dict(itertools.islice(overall(scores).items(), MOST_METRICS))
+        scores: Values = {}
+        for evaluated in iterations_of_weights(iteration, is_final):
+            scores |= self._scores.get(evaluated, {})
+        return checkpoint_metrics(scores)
 
     def headline(self) -> tuple[str, Points]:
         series = as_series(Scalars(iteration=at, values=values) for at, values in self._scores.items())

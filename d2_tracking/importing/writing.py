@@ -4,7 +4,6 @@ What is held follows from the journal itself, so an import may be killed at any 
 `imported.json` says only which attempt each imported segment belongs to, and is written before the segment.
 """
 
-import hashlib
 import json
 import math
 from collections import Counter
@@ -19,7 +18,7 @@ from ..journal.folder import RunFolder, Save
 from ..journal.output_dir import OutputDir
 from ..journal.records import Checkpoint, Dropped, End, IterationRecord, Log, Record, Scalars, Start
 from ..journal.segment import IMPORT_NOTE, Segment, write_pulse
-from ..util import replace_file
+from ..util import digest, replace_file
 from .attempts import Attempt, scalars_key
 
 _BATCH = 500
@@ -30,7 +29,7 @@ def take_lease(output_dir: OutputDir) -> DirectoryLease:
     """Take the lease that allows one import at a time for each output directory."""
     name = "import"
     if output_dir.journal_dir:  # Several output directories may share it.
-        name += "-" + hashlib.sha256(output_dir.directory.encode(errors="replace")).hexdigest()[:16]
+        name += "-" + digest(output_dir.directory)
     lease = DirectoryLease(output_dir.journal / name)
     try:
         lease.acquire()

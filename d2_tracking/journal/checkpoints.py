@@ -2,7 +2,6 @@
 
 import glob
 import hashlib
-import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -14,12 +13,11 @@ from .folder import RunFolder, Save
 from .output_dir import directory_of
 from .overview import Overview
 from .records import Checkpoint
+from .rules import checkpoint_metrics, iterations_of_weights
 
 _PIECES = 16
 _PIECE_BYTES = 1 << 12
 _TAIL_BYTES = 1 << 18
-
-MOST_METRICS = 100  # Of one checkpoint's record.
 
 
 def fingerprint(path: Path) -> str:
@@ -91,11 +89,6 @@ def save_name(file: Path, is_in_output_dir: bool) -> str:
     return file.name if is_in_output_dir else f"{file.parent.name}%{file.name}"
 
 
-def overall(results: dict[str, float]) -> dict[str, float]:
-    """Return the finite results without those of single classes, which a hyphen marks."""
-    return {n: v for n, v in results.items() if "-" not in n.rpartition("/")[2] and math.isfinite(v)}
-
-
 def existing_checkpoints(run: Overview) -> list[dict[str, Any]]:
     """Return the saves whose files are still there, and have not been replaced by another run's."""
     found, records, directory = [], run.records(Checkpoint), directory_of(run.folder)
@@ -137,8 +130,7 @@ def _results(run: Overview, save: Save, path: Path) -> dict[str, float]:
     starts = (segment.start for segment in run.folder.trainings() if segment.start.time > save.time)
     if any(start.rewind is not None and start.rewind <= save.iteration for start in starts):
         return {}
-    # The final evaluation is stamped one iteration later.
     is_last = is_final(path) or save.iteration + 1 == run.max_iteration
-    values = run.values_at(save.iteration) | (run.values_at(save.iteration + 1) if is_last else {})
+    values = run.values_at(*iterations_of_weights(save.iteration, is_last))
     tasks = {series.rpartition("/")[0] for series in run.headlines}
-    return overall({name: value for name, value in values.items() if name.rpartition("/")[0] in tasks})
+    return checkpoint_metrics({name: values[name] for name in values if name.rpartition("/")[0] in tasks})

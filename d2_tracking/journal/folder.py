@@ -2,7 +2,6 @@
 
 import calendar
 import json
-import math
 import os
 import re
 import time
@@ -13,8 +12,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..util import is_first_time, logger, replace_file
-from . import clock
-from .records import End, Entry, IterationRecord, Status, TrackerSettings, naming_of
+from . import clock, rules
+from .records import End, IterationRecord, Status, TrackerSettings, naming_of
 from .redaction import redact
 from .segment import JOB_METRICS, Segment
 
@@ -142,16 +141,11 @@ class RunFolder:
         return is_in_both and not _is_same(original, directory)
 
     def abandoned_from(self) -> dict[int, float]:
-        return abandoned_from_by_segment(self.segments())
+        return rules.abandoned_from(self.segments())
 
     def events(self, kind: type[E]) -> Iterator[E]:
         """Yield the events of one kind that no resume has abandoned."""
-        abandoned_from = self.abandoned_from()
-        for segment in self.segments():
-            for _, entries in segment.read(0, (kind.kind,)):
-                for entry in entries:
-                    if isinstance(entry.record, kind) and not is_abandoned(entry, abandoned_from):
-                        yield entry.record
+        return (each for each in rules.kept_records(self.segments(), kind.kind) if isinstance(each, kind))
 
     def note_saved(self, save: Save) -> None:
         (self.path / "saved").mkdir(exist_ok=True)
@@ -204,22 +198,6 @@ def _newest_in(journal: Path) -> int:
         fields = [int(part) for part in re.findall(r"^\d{4}|\d\d", newest[:15])]
         return calendar.timegm(tuple(fields)) * 10**6 + int(newest[16:21], 16)
     return 0
-
-
-def abandoned_from_by_segment(segments: list[Segment]) -> dict[int, float]:
-    """For each segment, the first iteration that a later resume abandoned."""
-    abandoned_from, first_abandoned = {}, math.inf
-    for segment in reversed(segments):
-        abandoned_from[segment.number] = first_abandoned
-        if segment.start.rewind is not None:
-            first_abandoned = min(first_abandoned, segment.start.rewind)
-    return abandoned_from
-
-
-def is_abandoned(entry: Entry, abandoned_from: dict[int, float]) -> bool:
-    if not isinstance(entry.record, IterationRecord):
-        return False
-    return entry.record.iteration >= abandoned_from.get(entry.segment, math.inf)
 
 
 def runs_in(journal: Path, output_dir: str | None = None) -> list[RunFolder]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from .folder import RunFolder, abandoned_from_by_segment, is_abandoned
+from .folder import RunFolder
 from .records import (
     HANG_REPORT,
     Cell,
@@ -20,9 +20,18 @@ from .records import (
     Summary,
     Table,
     Text,
-    is_headline,
 )
-from .rules import Points, as_series, headlines_of, is_loss, is_training_loss
+from .rules import (
+    Points,
+    abandoned_from,
+    as_series,
+    headlines_of,
+    is_abandoned,
+    is_headline,
+    is_loss,
+    is_training_loss,
+    is_validation_total,
+)
 from .segment import Segment, decode_line, line_opening, salvage_line
 
 R = TypeVar("R", bound=Record)
@@ -62,7 +71,7 @@ class Overview:
     def update(self) -> None:
         """Read what the journal has gained since the last call."""
         segments = self.folder.segments()
-        self._abandoned_from = abandoned_from_by_segment(segments)
+        self._abandoned_from = abandoned_from(segments)
         spacing = math.inf if self._is_brief else sum(s.path.stat().st_size for s in segments) / _SAMPLES
         for segment in segments:
             for offset, line in self._chosen_lines(segment, spacing):
@@ -104,9 +113,7 @@ class Overview:
 
     @property
     def validation_losses(self) -> list[str]:
-        return [
-            name for name in self.series if name.startswith("validation/") and name.endswith("/total_loss")
-        ]
+        return list(filter(is_validation_total, self.series))
 
     @property
     def iteration(self) -> int | None:
@@ -119,9 +126,9 @@ class Overview:
     def max_iteration(self) -> int | None:
         return next((each.start.max_iteration for each in reversed(self.folder.trainings())), None)
 
-    def values_at(self, iteration: int) -> dict[str, float]:
-        """Return the scalars at the iteration of an evaluation."""
-        records = (record for record in self.records(Scalars) if record.iteration == iteration)
+    def values_at(self, *iterations: int) -> dict[str, float]:
+        """Return the scalars at the iterations of evaluations."""
+        records = (record for record in self.records(Scalars) if record.iteration in iterations)
         return {name: value for record in records for name, value in record.values.items()}
 
     def has_table(self, name: str) -> bool:

@@ -7,8 +7,7 @@ from html import escape
 from .output_dir import name_of
 from .overview import Overview
 from .progress import urls_of
-from .records import is_headline
-from .rules import Points, finite, is_training_loss
+from .rules import Points, finite, is_headline, is_training_loss
 
 # Each can be read on a light and on a dark page.
 COLOURS = (

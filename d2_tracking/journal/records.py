@@ -270,8 +270,3 @@ def per_class_table(dataset: str, task: str) -> str:
 def is_own_table(name: str) -> bool:
     """Whether the library gives this name to one of its tables or charts. No user's table gets it."""
     return _OWN_TABLE.fullmatch(name) is not None
-
-
-def is_headline(series: str) -> bool:
-    """Whether a series is the one number by which its task is usually judged."""
-    return series.endswith(("/AP", "/mIoU", "/PQ"))

@@ -1,29 +1,39 @@
-"""What a series' name says about it, and the points by which a series is judged.
+"""The rules that live runs, imported runs and the trackers share. Each is written here once.
 
-Live runs, imported runs and the trackers all ask here.
+In order: what a series' name says, which series is the headline, which iterations are of the same weights,
+what a resume abandons, and the next free name.
 """
 
+import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set
 
-from .records import Scalars, is_headline
+from .records import Entry, IterationRecord, Scalars
+from .segment import Segment
 
-# A result for one class, such as `bbox/AP-cat`. The class may be called anything.
-_PER_CLASS = re.compile(r"(^|/)(\w*(AP|AR|IoU|ACC)|min\(IoU, B-Iou\))-")
+Values = dict[str, float]  # By series, at one iteration.
+Point = tuple[int, float]  # An iteration and its value.
+Points = list[Point]
+
+THROUGHPUT = "throughput/images_per_second"
+VALIDATION = "validation/"  # Begins the series of the validation loss.
+
+# A result for one class, such as `bbox/AP-cat`. The class may be called anything, and so may a data set:
+# `AP-10K/keypoints/AP` and `validation/AP-10K/total_loss` are of all classes.
+PER_CLASS_SERIES = re.compile(
+    r"(?!validation/)(?:(?P<task>.*?)/|(?!.*/))(?P<metric>A[PR]\d*|IoU|BoundaryIoU|ACC|min\(IoU, B-Iou\))-.+",
+    re.DOTALL,
+)
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _LOSS_WORDS = {"loss", "losses", "valloss", "validloss"}
 _FACTOR_WORDS = {"scale", "weight", "weights"}  # `loss_scale` multiplies a loss, and is none.
-
-THROUGHPUT = "throughput/images_per_second"
-
-Point = tuple[int, float]  # An iteration and its value.
-Points = list[Point]
+_MOST_CHECKPOINT_METRICS = 100
 
 
 def is_per_class(series: str) -> bool:
     """Return whether a series is an evaluation's result for one class."""
-    return _PER_CLASS.search(series) is not None
+    return PER_CLASS_SERIES.fullmatch(series) is not None
 
 
 def is_loss(series: str) -> bool:
@@ -39,7 +49,25 @@ def is_loss(series: str) -> bool:
 
 def is_training_loss(series: str) -> bool:
     """Return whether a series is a loss other than the validation loss that we compute."""
-    return is_loss(series) and not series.startswith("validation/")
+    return is_loss(series) and not series.startswith(VALIDATION)
+
+
+def is_validation_total(series: str) -> bool:
+    """Return whether a series is the sum of a model's validation losses on one data set."""
+    return series.startswith(VALIDATION) and series.endswith("/total_loss")
+
+
+def is_headline(series: str) -> bool:
+    """Return whether a series is the one number by which its task is usually judged."""
+    return series.endswith(("/AP", "/mIoU", "/PQ"))
+
+
+def evaluated_tasks(series: Iterable[str]) -> tuple[str, ...]:
+    """Return how the results of evaluations begin among these series, such as "bbox/" and "test/segm/".
+
+    `box_proposals` has recalls such as `AR@100`, and no headline.
+    """
+    return tuple({name.rpartition("/")[0] + "/" for name in series if is_headline(name) or "/AR@" in name})
 
 
 def as_series(records: Iterable[Scalars], names: Set[str] | None = None) -> dict[str, Points]:
@@ -71,13 +99,99 @@ def headlines_of(series: Mapping[str, Points]) -> list[str]:
     return sorted(names, key=lambda name: is_stuck(value for _, value in series[name]))
 
 
-def headline_in(results: Mapping[str, float]) -> str | None:
+def headline_in(results: Values) -> str | None:
     """Return the name of one evaluation's headline, if it has one."""
     return next(iter(headlines_of({name: [(0, value)] for name, value in results.items()})), None)
 
 
-def best_and_last(name: str, points: Points) -> dict[str, float]:
+def best_and_last(name: str, points: Points) -> Values:
     """Return what a run's summary says of a headline series."""
-    if (top := best(points)) is None:
+    top = best(points)
+    if top is None:
         return {}
     return {f"{name}_best": top[1], f"{name}_best_iteration": top[0], f"{name}_last": finite(points)[-1][1]}
+
+
+def checkpoint_metrics(results: Values) -> Values:
+    """Return the results that describe a checkpoint: those that are finite and not of a single class.
+
+    If there are too many, the headlines are among those that stay.
+    """
+    overall = [name for name, value in results.items() if math.isfinite(value) and not is_per_class(name)]
+    overall.sort(key=is_headline, reverse=True)
+    return {name: results[name] for name in overall[:_MOST_CHECKPOINT_METRICS]}
+
+
+def iterations_of_weights(iteration: int, is_final: bool) -> range:
+    """Return the iterations at which the weights of a step may have been evaluated.
+
+    `EvalHook` stamps a training's final evaluation with the iteration after the last step.
+    """
+    return range(iteration, iteration + 1 + is_final)
+
+
+def rewind_at(start: int, finished_at: Container[int | None]) -> int:
+    """Return the first iteration that a training from `start` abandons of its run.
+
+    `finished_at` has the `max_iter` of each earlier training that reached it. Such a training's final
+    evaluation sits where a longer one resumes, and stays, since it is of the weights that are resumed.
+    """
+    return iterations_of_weights(start - 1, start in finished_at).stop
+
+
+def abandoned_from(segments: Sequence[Segment]) -> dict[int, float]:
+    """Return, for each segment's number, the first iteration that a later resume has abandoned."""
+    found = {}
+    first_abandoned = math.inf
+    for segment in reversed(segments):
+        found[segment.number] = first_abandoned
+        if segment.start.rewind is not None:
+            first_abandoned = min(first_abandoned, segment.start.rewind)
+    return found
+
+
+def is_abandoned(entry: Entry, abandoned_from: dict[int, float]) -> bool:
+    """Return whether a later resume has abandoned a record. The log and the config are never abandoned."""
+    if not isinstance(entry.record, IterationRecord):
+        return False
+    return entry.record.iteration >= abandoned_from.get(entry.segment, math.inf)
+
+
+def kept_records(segments: Sequence[Segment], *kinds: str) -> Iterator[IterationRecord]:
+    """Yield the records of iterations that none of these segments has abandoned: of some kinds, or all."""
+    first_abandoned = abandoned_from(segments)
+    for segment in segments:
+        for record in segment.records(*kinds):
+            if isinstance(record, IterationRecord) and record.iteration < first_abandoned[segment.number]:
+                yield record
+
+
+def is_same_result(one: float, other: float) -> bool:
+    return one == other or (math.isnan(one) and math.isnan(other))
+
+
+def contradicts(values: Values, recorded: Values) -> bool:
+    """Return whether recording these values would replace others, so that they need another name."""
+    return not all(is_same_result(value, recorded.get(name, value)) for name, value in values.items())
+
+
+def evaluation_suffixes() -> Iterator[str]:
+    """Yield what follows the task in the names of an iteration's evaluations: `bbox`, `bbox_2`, `bbox_3`."""
+    yield ""
+    for number in itertools.count(2):
+        yield f"_{number}"
+
+
+class FreeNames:
+    """Gives out each name once. A repeat of `NAME` gets `NAME (2)`, then `NAME (3)`, and so on."""
+
+    def __init__(self) -> None:
+        self._last_number: dict[str, int] = {}
+
+    def claim(self, name: str) -> str:
+        free = name
+        while free in self._last_number:
+            self._last_number[name] += 1
+            free = f"{name} ({self._last_number[name]})"
+        self._last_number[free] = 1
+        return free

@@ -4,9 +4,8 @@ import json
 import math
 import numbers
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from ..capture.media import copy_of, is_on_host
 from ..core.additions import AddedTable, LeftOut
 from ..journal.records import Cell
 from ..journal.redaction import redactor
+from ..journal.rules import FreeNames
 from ..journal.secret_names import surely_names_a_secret
 
 _ADVICE = "save it, and use put_file"
@@ -40,7 +40,7 @@ class Rows:
             labels, self._rows = _of_frame(rows)
         elif self._fits:
             self._rows = [[row.get(key) for key in labels] for row in rows]
-        self._columns = _distinct(map(_heading, labels)) if self._fits else []
+        self._columns = list(map(FreeNames().claim, map(_heading, labels))) if self._fits else []
         self._is_on_host = True
         self._least_bytes = 0  # What its JSON would take at least.
         for row in self._rows:
@@ -108,14 +108,6 @@ def _length(value: Any) -> int:
 
 def _heading(label: Any) -> str:
     return redactor.text("/".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label))
-
-
-def _distinct(headings: Iterable[str]) -> list[str]:
-    found: dict[str, None] = {}
-    for heading in headings:
-        numbered = (heading if number == 1 else f"{heading} ({number})" for number in count(1))
-        found[next(each for each in numbered if each not in found)] = None
-    return list(found)
 
 
 def _cell(column: str, value: Any) -> Cell:

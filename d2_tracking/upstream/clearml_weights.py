@@ -1,6 +1,5 @@
 """Lets the URL of a model that is registered in ClearML be a config's initial weights."""
 
-import hashlib
 import os
 import re
 from contextlib import suppress
@@ -14,6 +13,7 @@ from iopath.common.file_io import HTTPURLHandler, file_lock, get_cache_dir
 
 from ..backends.base import Unavailable
 from ..backends.clearml import api, storage
+from ..util import digest
 from . import clearml_sdk, configs
 from .configs import Config
 
@@ -63,7 +63,7 @@ def _fetch(url: str) -> str:
     """Return the path of an up-to-date copy."""
     if url.startswith("file://"):
         return url.removeprefix("file://")
-    folder = Path(get_cache_dir(), "clearml", hashlib.sha256(url.encode()).hexdigest()[:16])
+    folder = Path(get_cache_dir(), "clearml", digest(url))
     file = folder / os.path.basename(unquote(url))
     folder.mkdir(0o700, parents=True, exist_ok=True)  # The model is for those who have the credentials.
     with file_lock(str(file)):  # Every rank comes here at once.

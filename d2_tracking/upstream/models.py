@@ -1,6 +1,5 @@
 """Finding models, and telling them and the states of their weights apart by a few values."""
 
-import hashlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import ModuleType
@@ -8,6 +7,8 @@ from typing import Any, TypeAlias
 
 import torch
 from torch.nn import Module, Parameter
+
+from ..util import digest
 
 Model: TypeAlias = Module | Callable[..., Any]  # `inference_on_dataset` takes any callable.
 
@@ -146,7 +147,7 @@ class Weights:
         chosen = [*parameters[:: max(1, len(parameters) // _SAMPLED_PARAMETERS)], *parameters[-1:]]
         self._values = [head(each).to("cpu", copy=True) for each in chosen]
         text = repr([values.tolist() for values in self._values])
-        self.digest = hashlib.sha256(text.encode()).hexdigest()[:16] if chosen else ""
+        self.digest = digest(text) if chosen else ""
 
     def are_those_of(self, model: Model) -> bool:
         """Return whether the model that was sampled still has them, if need be in another precision."""

@@ -1,7 +1,10 @@
-"""What a series' name says about it."""
+"""The rules that live runs, imported runs and the trackers share."""
+
+import math
 
 import pytest
 
+from d2_tracking.journal import rules
 from d2_tracking.journal.rules import is_loss, is_training_loss
 
 LOSSES = [
@@ -28,3 +31,44 @@ def test_a_loss_is_known_by_a_whole_word_outside_the_names_of_classes_and_data_s
 
 def test_the_validation_loss_is_no_training_loss():
     assert is_loss("validation/cells/total_loss") and not is_training_loss("validation/cells/total_loss")
+
+
+OF_ONE_CLASS = [
+    *("bbox/AP-cat", "AP-cat", "val/segm_2/AP-cat/dog", "bbox/AP50-cat", "AP-10K/bbox/AP-red-fox"),
+    *("sem_seg/IoU-road", "sem_seg/BoundaryIoU-road", "sem_seg/min(IoU, B-Iou)-road", "sem_seg/ACC-road"),
+]
+OF_ALL_CLASSES = [
+    *("bbox/AP", "AP-10K/keypoints/AP", "AP-10K/keypoints/AP50", "validation/AP-10K/total_loss"),
+    *("cells-val/bbox/AP", "accuracy/top-1", "bbox/mAP-50"),
+]
+
+
+def test_a_checkpoint_is_described_by_the_results_that_are_of_all_classes():
+    results = dict.fromkeys([*OF_ONE_CLASS, *OF_ALL_CLASSES], 1.0) | {"bbox/APs": math.nan}
+    assert list(filter(rules.is_per_class, results)) == OF_ONE_CLASS
+    assert rules.checkpoint_metrics(results) == dict.fromkeys(OF_ALL_CLASSES, 1.0)
+
+
+def test_the_validation_loss_of_a_data_set_that_is_named_like_a_class_result_is_a_loss():
+    assert is_loss("validation/AP-10K/total_loss")
+
+
+def test_no_number_of_other_results_crowds_a_headline_out_of_a_checkpoints_metrics():
+    results = {f"bbox/F1 of class {number}": 0.5 for number in range(200)} | {"segm/AP": 30.0}
+    metrics = rules.checkpoint_metrics(results)
+    assert (len(metrics), metrics["segm/AP"]) == (100, 30.0)
+
+
+def test_only_the_final_weights_are_also_evaluated_one_iteration_later():
+    assert list(rules.iterations_of_weights(59, is_final=False)) == [59]
+    assert list(rules.iterations_of_weights(59, is_final=True)) == [59, 60]
+
+
+def test_a_resume_abandons_from_its_start_on_but_keeps_the_final_evaluation_of_its_weights():
+    assert rules.rewind_at(40, finished_at={60}) == 40
+    assert rules.rewind_at(60, finished_at={60}) == 61
+
+
+def test_a_name_is_given_once_even_if_a_numbered_one_was_asked_for():
+    asked = ["a", "a (3)", "a", "a", "a (2)", "b"]
+    assert list(map(rules.FreeNames().claim, asked)) == ["a", "a (3)", "a (2)", "a (4)", "a (2) (2)", "b"]

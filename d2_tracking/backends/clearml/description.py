@@ -4,14 +4,13 @@ A parameter's name is its dotted key, and its value is a `str` as it is, or else
 holds the value as it was recorded, and survives both cloning and editing. That shows what a user has edited.
 """
 
-import hashlib
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from ...journal.records import Config
 from ...journal.redaction import redactor
-from ...util import from_text, to_text
+from ...util import digest, from_text, to_text
 from .api import Json
 from .task import TaskClient
 
@@ -80,7 +79,7 @@ def _as_recorded(text: str) -> str:
     text = text.strip()
     if len(text) <= 80 and text.isascii() and text.isprintable():
         return f"Recorded as {text}".strip()
-    return f"Recorded with checksum {hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]}"
+    return f"Recorded with checksum {digest(text)}"
 
 
 class Parameters:

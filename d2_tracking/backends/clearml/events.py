@@ -25,6 +25,8 @@ from ...journal.records import (
     Table,
     Text,
 )
+from ...journal.rules import FreeNames, is_per_class
+from ...util import strict_json
 from .. import display
 from . import names
 from .api import Json
@@ -100,7 +102,7 @@ def to_events(records: Iterable[Record], charts: Charts) -> tuple[list[Json], Co
                 left_out["NaN, infinite or beyond 32-bit floats, which ClearML cannot store"] += 1
                 continue
             # The table of last values takes the first 2,000 series that arrive, so classes come last.
-            (last if names.is_per_class(name) else first).append(event | {"timestamp": timestamp(record)})
+            (last if is_per_class(name) else first).append(event | {"timestamp": timestamp(record)})
     return first + last, left_out
 
 
@@ -170,14 +172,13 @@ def _number(value: float) -> float | None:
 
 
 def _bars(record: Histogram) -> Json:
-    # The outer buckets may reach far beyond the data.
-    right = [max(record.minimum, min(edge, record.maximum)) for edge in record.edges]
-    bars = [bar for bar in zip([record.minimum, *right], right, record.counts, strict=False) if bar[2]]
+    edges = display.bucket_edges(record)
+    bars = [bar for bar in zip(edges, edges[1:], record.counts, strict=False) if bar[2]]
     return {
         "type": "bar",
-        "x": [(low + high) / 2 if math.isfinite(low + high) else None for low, high, _ in bars],
+        "x": strict_json([(low + high) / 2 for low, high, _ in bars]),
         "width": [_number(high - low) or None for low, high, _ in bars],
-        "y": [count if math.isfinite(count) else None for _, _, count in bars],
+        "y": strict_json([count for _, _, count in bars]),
     }
 
 
@@ -197,24 +198,20 @@ def _cell(cell: Cell) -> Any:
 
 
 def _curve(curve: Curve) -> Json:
-    points = [p for p in zip(curve["thresholds"], curve["tp"], curve["fp"], strict=True) if p[1] + p[2]]
-    points = points[::-1] if curve["positives"] else []
+    points = display.curve_points(curve)
     return {
         "type": "scatter",
-        "mode": "lines" if len({point[1:] for point in points}) > 1 else "markers",
+        "mode": "lines" if len({(point.precision, point.recall) for point in points}) > 1 else "markers",
         "name": _text(curve["label"]),
-        "x": [_number(tp / curve["positives"]) for _, tp, _ in points],
-        "y": [_number(tp / (tp + fp)) for _, tp, fp in points],
-        "text": [f"score ≥ {threshold:.3g}" for threshold, _, _ in points],
+        "x": [_number(point.recall) for point in points],
+        "y": [_number(point.precision) for point in points],
+        "text": [f"score ≥ {point.threshold:.3g}" for point in points],
     }
 
 
 def _heatmap(record: Confusion) -> Json:
-    seen: Counter[str] = Counter()
-    labels = []
-    for label in record.labels:  # Equal labels would share a row.
-        seen[label] += 1
-        labels.append(_text(label if seen[label] == 1 else f"{label} ({seen[label]})"))
+    unique = map(FreeNames().claim, record.labels)  # Equal labels would share a row.
+    labels = [_text(label) for label in unique]
     return {
         "type": "heatmap",
         "x": labels,

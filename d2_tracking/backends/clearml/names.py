@@ -4,13 +4,12 @@
 the server keys an event by `title-series`, so that (`a-b`, `c`) would overwrite (`a`, `b-c`).
 """
 
-import hashlib
 import re
 from collections.abc import Callable
 
-from ...journal.rules import is_loss
+from ...journal.rules import PER_CLASS_SERIES, is_loss
+from ...util import digest
 
-_PER_CLASS = re.compile(r"(?:(.*?)/)??(AP|AR|IoU|BoundaryIoU|ACC|min\(IoU, B-Iou\))-.+", re.DOTALL)
 _SCORE = re.compile(r"A[PR](\d*|[smlrcf])(@\d+)?|(m|fw)IoU|[mp]ACC|[PSR]Q(_th|_st)?")
 _TIMES = {"time", "data_time", "rank_data_time"}
 # Within each of these, detectron2's series have one unit.
@@ -30,10 +29,6 @@ def plot_place(name: str) -> tuple[str, str]:
     return _place(name, lambda name: name)
 
 
-def is_per_class(name: str) -> bool:
-    return _PER_CLASS.fullmatch(name) is not None
-
-
 def task_name(name: str) -> str:
     """The server wants three characters, for a task, a model and each part of a project's path."""
     return name.strip().ljust(3, "_")
@@ -48,7 +43,7 @@ def file_name(name: str) -> str:
     safe = re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:60]
     if safe and safe == name:
         return name
-    return f"{safe}.{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:12]}"
+    return f"{safe}.{digest(name, 12)}"
 
 
 def _place(name: str, chart: Callable[[str], str]) -> tuple[str, str]:
@@ -65,8 +60,8 @@ def _place(name: str, chart: Callable[[str], str]) -> tuple[str, str]:
 
 def _scalar_chart(name: str) -> str:
     prefix, _, leaf = name.rpartition("/")
-    if match := _PER_CLASS.fullmatch(name):
-        return f"{match[1] or ''} {match[2]} per class".lstrip()
+    if match := PER_CLASS_SERIES.fullmatch(name):
+        return f"{match['task'] or ''} {match['metric']} per class".lstrip()
     if re.fullmatch(r"machine/gpu\d+", prefix):
         return f"machine GPU {leaf}"
     if prefix == "machine" and leaf.endswith("_percent"):

@@ -5,7 +5,6 @@ analysis imports torch and parses every file under the checkout, data sets' fold
 """
 
 import ast
-import hashlib
 import json
 import os
 import re
@@ -18,6 +17,7 @@ from pathlib import Path
 
 from ...journal.records import Origin, Start
 from ...journal.redaction import REDACTED, redactor, without_credentials
+from ...util import digest
 from .api import Json
 from .settings import DIFF, Settings
 from .task import TaskClient
@@ -167,7 +167,7 @@ def _checksum(value: object) -> str:
     """The server trims texts, and leaves out those that are empty."""
     if isinstance(value, dict):
         value = "".join(f"{key}={_checksum(item)}" for key, item in sorted(value.items()) if item)
-    return hashlib.sha256(str(value or "").strip().encode(errors="replace")).hexdigest()[:16]
+    return digest(str(value or "").strip())
 
 
 def _replayable(arguments: list[str]) -> list[str]:

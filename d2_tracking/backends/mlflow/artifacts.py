@@ -1,7 +1,6 @@
 """Which artifacts records call for, and writing them into a run in the forms that MLflow's UI displays."""
 
 import json
-import math
 import posixpath
 import re
 import tempfile
@@ -9,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from io import BytesIO
 from itertools import groupby, pairwise
 from pathlib import Path
-from typing import Any
 
 import PIL.Image
 from mlflow import MlflowClient
@@ -30,10 +28,10 @@ from ...journal.records import (
     Table,
     Text,
 )
-from ...util import replacing
+from ...util import digest, replacing, strict_json
 from .. import display
 from ..base import Refused, Target
-from .batches import LONGEST_TAG, command_line, digest, legal_path
+from .batches import LONGEST_TAG, command_line, legal_path
 from .outbox import Document
 from .store import translated
 
@@ -47,7 +45,7 @@ _THUMBNAIL = (512, 512)
 def image_path(record: Image | Histogram | PrecisionRecall | Confusion) -> str:
     """Without a suffix. As `log_image` names files for the UI's image charts, but with nothing random."""
     key = legal_path(record.name).replace("/", "~")
-    mark = digest(record.path if isinstance(record, Image) else record.kind)
+    mark = digest(record.path if isinstance(record, Image) else record.kind, 8)
     return f"images/{key}+step+{record.iteration}+timestamp+{int(record.time * 1000)}+{mark}"
 
 
@@ -64,7 +62,7 @@ def documents(entries: Sequence[Entry], target: Target, state_dir: Path) -> Iter
             if record.diff:
                 yield _text(f"{attempt}/diff.txt", record.diff)
         elif isinstance(record, Text):
-            stem = f"{record.iteration:07d}-{digest(repr(record.time))}"
+            stem = f"{record.iteration:07d}-{digest(repr(record.time), 8)}"
             yield f"reports/{legal_path(record.name)}/{stem}.txt", record
         elif isinstance(record, Table):
             yield _table(record)
@@ -101,21 +99,17 @@ def _as_table(chart: Confusion | Histogram | PrecisionRecall) -> tuple[str, Docu
     """Return a chart's numbers, with their path. The picture of a matrix has room for only a few classes."""
     rows: list[list[Cell]]
     if isinstance(chart, Confusion):
-        cells = [
-            (n, true, found) for true, row in enumerate(chart.counts) for found, n in enumerate(row) if n
-        ]
         columns = ["true", "predicted", "count"]
-        rows = [[chart.labels[true], chart.labels[found], n] for n, true, found in sorted(cells)[::-1]]
+        rows = [list(cell) for cell in display.confusions(chart)]
     elif isinstance(chart, Histogram):
         columns = ["up to", "count"]
         rows = [[edge, count] for edge, count in zip(chart.edges, chart.counts, strict=True)]
     else:
         columns = ["class", "threshold", "precision", "recall"]
         rows = [
-            [curve["label"], threshold, tp / (tp + fp), tp / curve["positives"]]
+            [curve["label"], point.threshold, point.precision, point.recall]
             for curve in chart.curves
-            for threshold, tp, fp in zip(curve["thresholds"], curve["tp"], curve["fp"], strict=True)
-            if tp + fp and curve["positives"]
+            for point in display.curve_points(curve)
         ]
     return _table(Table(iteration=chart.iteration, name=chart.name, columns=columns, rows=rows))
 
@@ -171,7 +165,7 @@ class Artifacts:
             put(path, document.text.encode(errors="replace"))
         elif isinstance(document, Table):
             shown = display.table(document)
-            rows = [[_plain(cell) for cell in row] for row in shown.rows]
+            rows = strict_json(shown.rows)  # The UI cannot parse NaN.
             self._put(path, json.dumps({"columns": shown.columns, "data": rows}).encode())
             self._list_table(path)
         elif png := _picture(document):
@@ -204,9 +198,7 @@ class Artifacts:
             "file": name,
             "iteration": record.iteration,
             "classes": record.classes,
-            "metrics": {
-                key: value if math.isfinite(value) else None for key, value in record.metrics.items()
-            },
+            "metrics": strict_json(record.metrics),
         }
         text = json.dumps(facts, indent=2, ensure_ascii=False)
         self._put(f"{folder}/metadata.json", text.encode(errors="replace"))
@@ -278,8 +270,3 @@ def _picture(chart: Confusion | Histogram | PrecisionRecall) -> bytes | None:
 
 def _is_ours(path: str) -> bool:
     return path.startswith("tables/") and posixpath.basename(path).removesuffix(".json").isdigit()
-
-
-def _plain(cell: Any) -> Any:
-    """The UI cannot parse NaN."""
-    return None if isinstance(cell, float) and not math.isfinite(cell) else cell

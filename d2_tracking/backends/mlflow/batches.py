@@ -3,7 +3,6 @@
 Names depend on their input alone, so every uploader arrives at the same ones.
 """
 
-import hashlib
 import math
 import re
 import shlex
@@ -14,6 +13,7 @@ from typing import Any
 from mlflow.entities import Metric, Param, RunTag
 
 from ...journal.records import Config, Entry, Origin, Scalars, Summary
+from ...util import digest
 from .. import display
 from ..display import shortened
 
@@ -46,10 +46,6 @@ def legal_path(name: str) -> str:
     return _rewritten(name, r"[^\w/. -]", _LONGEST_FILE_BYTES)
 
 
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:8]
-
-
 def legal_value(text: str, longest: int) -> str:
     """Protobuf refuses lone surrogates and PostgreSQL NULs. A cut spares the end: tracebacks need it."""
     return shortened(text.replace("\0", "").encode(errors="replace").decode(), longest)
@@ -60,7 +56,7 @@ def _rewritten(name: str, illegal: str, most_bytes: int) -> str:
     text = name.replace("@", "_at_")
     text = re.sub(rf"(?:{illegal}| )+", lambda run: " " if " " in run[0] else "_", text)
     text = "/".join(filter(None, (part.strip("._ ") for part in text.split("/"))))
-    encoded, suffix = text.encode(), f"-{digest(name)}"
+    encoded, suffix = text.encode(), f"-{digest(name, 8)}"
     half = (most_bytes - len(suffix) - len(_CUT)) // 2
     if len(encoded) + len(suffix) > most_bytes:
         text = encoded[:half].decode(errors="ignore") + _CUT + encoded[-half:].decode(errors="ignore")

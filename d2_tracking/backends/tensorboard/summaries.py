@@ -106,13 +106,9 @@ def _confusion(record: r.Confusion) -> str:
     if len(labels) <= _WIDEST_MATRIX:
         rows: list[list[r.Cell]] = [[label, *row] for label, row in zip(labels, record.counts, strict=True)]
         return _table(["true ↓ predicted →", *labels], rows)
-    mistakes = [
-        (count, labels[true], labels[predicted])
-        for true, row in enumerate(record.counts)
-        for predicted, count in enumerate(row)
-        if count and true != predicted
-    ]
-    shown = sorted(mistakes, reverse=True)[:_MOST_CONFUSIONS]
+    cells = display.confusions(record)
+    mistakes = [(count, true, predicted) for true, predicted, count in cells if true != predicted]
+    shown = mistakes[:_MOST_CONFUSIONS]
     note = f"The commonest {len(shown)} of {len(mistakes)} kinds of mistake:"
     return f"{note}\n\n{_table(['count', 'true', 'predicted'], shown)}"
 

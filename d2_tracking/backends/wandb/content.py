@@ -154,11 +154,7 @@ def _precision_recall(record: records.PrecisionRecall) -> Any:
     most = max(2, _MOST_CHART_ROWS // max(1, len(record.curves)))
     rows = []
     for curve in record.curves:
-        points = [
-            [curve["label"], *map(display.rounded, (tp / (tp + fp), tp / curve["positives"], threshold))]
-            for threshold, tp, fp in zip(curve["thresholds"], curve["tp"], curve["fp"], strict=True)
-            if tp + fp and curve["positives"]
-        ][::-1]
+        points = [[curve["label"], *map(display.rounded, point)] for point in display.curve_points(curve)]
         if len(points) > most:
             points = [points[n * (len(points) - 1) // (most - 1)] for n in range(most)]
         rows += points

@@ -1,7 +1,8 @@
 """Our names in W&B's terms. Each depends on its input alone, so it is the same after a restart."""
 
-import hashlib
 import re
+
+from ...util import digest
 
 AXIS = "iteration"
 # In an adopted run `iteration` may be the user's own axis, whose last value their rows inherit.
@@ -30,12 +31,12 @@ def media(name: str) -> str:
         return key
     tail = key.encode()[-_MOST_FILE_BYTES + 20 :].decode(errors="ignore")
     tail = tail if is_path else tail.replace("/", "_")
-    return f"{_ESCAPE}{_digest(name)} {''.join(filter(str.isprintable, tail))}"
+    return f"{_ESCAPE}{digest(name, 8)} {''.join(filter(str.isprintable, tail))}"
 
 
 def marker_column(key: str) -> str:
     """Return the history key of a journal's marker. Two journals may report to one W&B run."""
-    return f"_d2_tracking_{_digest(key)}"
+    return f"_d2_tracking_{digest(key, 8)}"
 
 
 def run_id(key: str) -> str:
@@ -56,8 +57,4 @@ def tags(given: list[str]) -> tuple[str, ...]:
 
 def _legal(name: str, length: int) -> str:
     legal = re.sub(r"[^A-Za-z0-9_.-]", "_", name)
-    return name if legal == name and len(name) <= length else f"{legal[: length - 9]}-{_digest(name)}"
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:8]
+    return name if legal == name and len(name) <= length else f"{legal[: length - 9]}-{digest(name, 8)}"

@@ -7,12 +7,19 @@ from dataclasses import dataclass
 
 from torch.nn import Module
 
-from ...core.naming import Values
 from ...core.options import Options
 from ...core.tracked_run import TrackedRun
 from ...delivery.faults import log_errors
-from ...journal.records import is_headline
-from ...journal.rules import headline_in, is_loss, is_per_class, is_stuck
+from ...journal.rules import (
+    VALIDATION,
+    Values,
+    headline_in,
+    is_headline,
+    is_loss,
+    is_per_class,
+    is_stuck,
+    is_validation_total,
+)
 from ...upstream.models import Model
 from ...util import logger, warn_once
 from .best_model import (
@@ -60,9 +67,8 @@ class Rule:
 
 def _fallback_series(given: Collection[str]) -> str | None:
     """Return what to go by where evaluations give no headline: their one series, or the validation loss."""
-    others = [name for name in given if not name.startswith("validation/")]
-    totals = [name for name in given if name.startswith("validation/") and name.endswith("/total_loss")]
-    return others[0] if len(others) == 1 else next(iter(totals), None)
+    others = [name for name in given if not name.startswith(VALIDATION)]
+    return others[0] if len(others) == 1 else next(filter(is_validation_total, given), None)
 
 
 def _missing_series(monitor: str | None, given: Collection[str]) -> MissingSeries:
@@ -70,7 +76,7 @@ def _missing_series(monitor: str | None, given: Collection[str]) -> MissingSerie
     problem = f"monitor is {monitor!r}, which the evaluation does not give"
     if monitor is None:
         problem = "The evaluation gives no AP, mIoU or PQ, so monitor must name the series to go by"
-    elif monitor.startswith("validation/") and not any(name.startswith("validation/") for name in given):
+    elif monitor.startswith(VALIDATION) and not any(name.startswith(VALIDATION) for name in given):
         problem += " without validation_loss=True (--validation-loss) or a ValidationLossHook"
     return MissingSeries(f"{problem}. It gave: {_listing(given)}.")
 

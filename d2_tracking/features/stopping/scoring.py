@@ -9,9 +9,9 @@ from torch.nn import Module
 from ...core.dispatcher import Order, Subscriber, on
 from ...core.events import Evaluation, ResultsRecorded
 from ...core.job import job
-from ...core.naming import Name, Values
+from ...core.naming import Name
 from ...core.outcome import Outcome
-from ...journal.rules import is_loss
+from ...journal.rules import Values, is_loss
 from ...upstream import configs, trainers
 from ...upstream import events as e
 from ...upstream.events import Loop
