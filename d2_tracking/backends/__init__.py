@@ -13,6 +13,7 @@ from traceback import walk_tb
 from types import ModuleType
 from typing import NamedTuple
 
+from ..journal import records
 from ..journal.redaction import redact
 from .base import Backend
 
@@ -86,24 +87,43 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(int(part or 0) for part in found.groups()) if found else ()
 
 
+Kinds = tuple[type[records.Record], ...]
+
+# Images and checkpoints often go to different stores, so each has a queue. A user's files may be as large as
+# checkpoints, and go to the same stores.
+UPLOADS: dict[str, Kinds] = {"files": (records.Image,), "checkpoints": (records.Checkpoint, records.Artifact)}
+# MLflow keeps these in its artifact store, which may be broken or slow while its metrics arrive.
+_MLFLOW_DOCUMENTS = (
+    *(records.Config, records.Origin, records.Log, records.End, records.Text, records.Table),
+    *(records.Histogram, records.PrecisionRecall, records.Confusion),
+)
+
+
 @dataclass(frozen=True)
 class Tracker:
+    """A tracker that runs can be delivered to. `uploads` names each queue of files, with what it takes."""
+
     label: str
     sdk: Sdk
     backend: str
-    stores_checkpoints: bool = True
+    uploads: dict[str, Kinds]
 
 
 TRACKERS = {
-    "clearml": Tracker("ClearML", Sdk("clearml", "1.18"), "ClearMLBackend"),
+    "clearml": Tracker("ClearML", Sdk("clearml", "1.18"), "ClearMLBackend", UPLOADS),
     "tensorboard": Tracker(
         "TensorBoard",
         Sdk("tensorboard", "2.2.2", ("tb-nightly",)),
         "TensorBoardBackend",
-        stores_checkpoints=False,
+        UPLOADS | {"checkpoints": (records.Artifact,)},
     ),
-    "wandb": Tracker("W&B", Sdk("wandb", "0.31"), "WandbBackend"),
-    "mlflow": Tracker("MLflow", Sdk("mlflow", "2.17.2", ("mlflow-skinny",)), "MLflowBackend"),
+    "wandb": Tracker("W&B", Sdk("wandb", "0.31"), "WandbBackend", UPLOADS),
+    "mlflow": Tracker(
+        "MLflow",
+        Sdk("mlflow", "2.17.2", ("mlflow-skinny",)),
+        "MLflowBackend",
+        UPLOADS | {"documents": _MLFLOW_DOCUMENTS},
+    ),
 }
 WANDB_OFFLINE_MODES = ("offline", "dryrun")
 SWEEP_VALUES = "WANDB_SWEEP_PARAM_PATH"  # `wandb agent` names the file of a trial's values in this variable.

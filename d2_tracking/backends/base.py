@@ -80,7 +80,7 @@ class Backend(ABC):
     def open(self) -> None:
         """Connect, and set `target.id` and `target.url`. With no id yet, create a running run.
 
-        Called first, and again after any failure but `upload`'s. It leaves an existing run's status alone.
+        Called first, and again after any failure but an upload's. It leaves an existing run's status alone.
         """
 
     @abstractmethod
@@ -98,6 +98,12 @@ class Backend(ABC):
         store holds nothing else back. It may follow the final `set_status`, which is then repeated.
         """
 
+    def upload_document(self, entry: Entry) -> None:  # noqa: B027
+        """Deliver as a file a record that `send` gets too, if `TRACKERS` lists its kind under "documents".
+
+        It has a thread of its own, like `upload`.
+        """
+
     @abstractmethod
     def set_status(self, status: Status, reason: str) -> None:
         """Reopen or end the run. Any status may follow any other, or itself.
@@ -108,10 +114,6 @@ class Backend(ABC):
     def poll(self) -> bool:
         """Called every few seconds while training runs. Return True if a user has aborted the run."""
         return False
-
-    def trouble(self) -> str | None:
-        """Say what holds up work that the backend does on a thread of its own. This must not block."""
-        return None
 
     def close(self) -> None:  # noqa: B027
         """Let go of whatever `open` started, and leave the run's status as it is."""

@@ -8,8 +8,8 @@ import math
 import shutil
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,15 +20,16 @@ from ..backends.base import Receipt, Refused, Target
 from ..journal.checkpoints import fingerprint, set_aside_path
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress, progress_path
-from ..journal.records import Checkpoint, Entry, File, Image, Scalars, Start, Summary
+from ..journal.records import Checkpoint, Entry, File, Image, Record, Scalars, Start, Summary
 from ..journal.redaction import redact
 from ..journal.rules import best_and_last, is_headline
-from .transfer import Transfer, current_save
-from .upload_queue import QUEUES, UploadQueue, bytes_short, status_is_due, status_mark
+from .transfer import FileTransfer, Transfer, current_save
+from .upload_queue import UploadQueue, bytes_short, status_is_due, status_mark
 
 _POLL_SECONDS = 2
 _FILES_HEAD_START = 3  # Seconds. After them the final status waits for no upload that may be cut short.
 _MOST_REASONS = 50
+_DOCUMENTS_A_BATCH = 20  # Most are lines of the log, which one upload delivers together.
 
 
 class Delivery:
@@ -52,16 +53,11 @@ class Delivery:
         self._files_waited_since: float | None = None
         self._target = self._make_target(in_process)
         self._backend = backends.load(tracker)(self._target)
-        cursors = self.progress.cursors
+        cursor = self.progress.cursor("points")
         self.points = UploadQueue(
-            "points", folder, cursors["points"], self._send, self._refuse, self._backend.batch_points
+            "points", folder, cursor, self._send, self._refuse, self._backend.batch_points
         )
-        self.files = [
-            UploadQueue(
-                name, folder, cursors[name], partial(self._upload, name), self._refuse, 1, self.points
-            )
-            for name in QUEUES[1:]
-        ]
+        self.files = [self._queue_of_files(*each) for each in backends.TRACKERS[tracker].uploads.items()]
         self.request_seconds = self._backend.request_seconds
         # What a killed uploader had made to upload from. In earlier releases that included checkpoints.
         shutil.rmtree(progress_path(folder, tracker).parent / "outgoing", ignore_errors=True)
@@ -97,9 +93,6 @@ class Delivery:
     def step_files(self, *queues: UploadQueue) -> bool:
         """Step these queues of files, or else all of them. Return False if there was nothing to do."""
         return self.opened and sum(self._step(queue) for queue in queues or self.files) > 0
-
-    def trouble(self) -> str | None:
-        return self._backend.trouble()
 
     def fail(self, queue: UploadQueue) -> None:
         queue.rewind()
@@ -137,6 +130,12 @@ class Delivery:
 
     def close(self) -> None:
         self._backend.close()
+
+    def _queue_of_files(self, name: str, kinds: backends.Kinds) -> UploadQueue:
+        batch_size = _DOCUMENTS_A_BATCH if name == "documents" else 1
+        upload = partial(self._upload, name)
+        cursor = self.progress.cursor(name)
+        return UploadQueue(name, self.folder, cursor, upload, self._refuse, batch_size, kinds, self.points)
 
     def _step(self, queue: UploadQueue) -> bool:
         sent = queue.send()
@@ -188,11 +187,18 @@ class Delivery:
         return self._backend.send(entries)
 
     def _upload(self, queue: str, entries: list[Entry]) -> Receipt | None:
-        (entry,) = entries
-        record = entry.record
-        assert isinstance(record, File)
-        if isinstance(record, Checkpoint) and not backends.TRACKERS[self.tracker].stores_checkpoints:
-            return None
+        for entry in entries:
+            if isinstance(entry.record, File):  # It is a batch by itself.
+                return self._upload_file(queue, entry, entry.record)
+            if self._retired:  # The next holder of the lease may be uploading the same document.
+                break
+            self.progress.settled = False
+            with self._watching(queue, Transfer(_title(entry.record))):
+                self._backend.upload_document(entry)
+            self._has_moved = True
+        return None
+
+    def _upload_file(self, queue: str, entry: Entry, record: File) -> Receipt | None:
         file = self.folder.path / record.path
         moved = set_aside_path(file, self.folder.id)
         if isinstance(record, Checkpoint) and moved.is_file() and fingerprint(moved) == record.fingerprint:
@@ -200,27 +206,32 @@ class Delivery:
         if not file.is_file():
             raise Refused(f"{record.kind} file removed before its upload")
         self.progress.settled = False
-        transfer = Transfer(file, f"the image {record.name!r}" if isinstance(record, Image) else file.name)
-        if not isinstance(record, Checkpoint):
-            return self._watched_upload(queue, transfer, entry, file)
-        with current_save(file) as save:
-            if fingerprint(save) != record.fingerprint:
-                raise Refused("checkpoint replaced by a later save before its upload")
-            return self._watched_upload(queue, transfer, entry, save)
-
-    def _watched_upload(self, queue: str, transfer: Transfer, entry: Entry, file: Path) -> Receipt | None:
-        self.transfers[queue], self.failed_uploads[queue] = transfer, transfer.name
-        try:
+        transfer = FileTransfer(file, _title(record) if isinstance(record, Image) else file.name)
+        with ExitStack() as upload:
+            if isinstance(record, Checkpoint):
+                file = upload.enter_context(current_save(file))
+                if fingerprint(file) != record.fingerprint:
+                    raise Refused("checkpoint replaced by a later save before its upload")
+            upload.enter_context(self._watching(queue, transfer))
             receipt = self._backend.upload(entry, file)
-        except Refused:
-            del self.failed_uploads[queue]
-            raise
-        finally:
-            del self.transfers[queue]
-        del self.failed_uploads[queue]
         if transfer.was_rewritten():  # The record of that save follows, and puts the tracker's file right.
             raise Refused("checkpoint replaced by a later save during its upload")
         return receipt
+
+    @contextmanager
+    def _watching(self, queue: str, transfer: Transfer) -> Iterator[None]:
+        """Show the uploader what is on its way, and leave its name if that fails."""
+        self.transfers[queue] = transfer
+        self.failed_uploads.pop(queue, None)
+        try:
+            yield
+        except Refused:
+            raise
+        except Exception:
+            self.failed_uploads[queue] = transfer.name
+            raise
+        finally:
+            del self.transfers[queue]
 
     def _refuse(self, why: str, count: int) -> None:
         why = display.shortened(redact(why), 200)
@@ -252,6 +263,12 @@ class Delivery:
             refuse=self._refuse,
             answered=self._answered,
         )
+
+
+def _title(record: Record) -> str:
+    """Return what a message calls a record, such as "the log record" or "the table 'evaluations'"."""
+    name = getattr(record, "name", None)
+    return f"the {record.kind} {name!r}" if name else f"the {record.kind} record"
 
 
 def _progress_for(folder: RunFolder, tracker: str) -> Progress:

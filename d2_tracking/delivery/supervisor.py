@@ -237,7 +237,7 @@ class Supervisor:
         if progress.server_cursors:
             logger.info("%s is offline. Deliver this run with: %s", self._label, sync_command(self._folder))
         elif self._outcome != ExitCode.DELIVERED and not has_reached(
-            self._folder, progress, goal_now(self._folder)
+            self._folder, self._tracker, progress, goal_now(self._folder)
         ):
             logger.warning(
                 "%s has not received everything. Deliver what is on disk with: %s",

@@ -14,7 +14,7 @@ from ..journal.folder import RunFolder
 from ..journal.progress import Progress
 from .lease import Lease
 from .supervisor import UploaderProcess, sync_command
-from .upload_queue import QUEUES, bytes_short, count_pending, goal_now, has_reached
+from .upload_queue import bytes_left, count_pending, goal_now, has_reached, queues_of
 from .uploader import UPLOAD_ENDED, Assignment, ExitCode
 
 _RETRIES = 1  # Of an upload that stalls.
@@ -50,7 +50,7 @@ def _prepare(folder: RunFolder, tracker: str, new_run: bool) -> bool:
     check_name(tracker)
     progress = Progress.load(folder, tracker)
     goes_online = progress.turn_to(is_told_to_stay_offline(tracker))
-    if not new_run and has_reached(folder, progress, goal_now(folder)):
+    if not new_run and has_reached(folder, tracker, progress, goal_now(folder)):
         return False
     check_installed(tracker)
     if not os.access(folder.path, os.W_OK):
@@ -73,7 +73,7 @@ def _prepare(folder: RunFolder, tracker: str, new_run: bool) -> bool:
 
 def _deliver(folder: RunFolder, trackers: list[str], console: Console) -> dict[str, int]:
     goal = goal_now(folder)
-    total = sum(goal.values()) * len(QUEUES)
+    totals = {tracker: sum(goal.values()) * len(queues_of(tracker)) for tracker in trackers}
     columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     uploaders: dict[str, UploaderProcess] = {}
     outcomes: dict[str, int] = {}
@@ -83,14 +83,12 @@ def _deliver(folder: RunFolder, trackers: list[str], console: Console) -> dict[s
                 Assignment(str(folder.path), tracker, process.identify(os.getpid()))
             )
         with ProgressBars(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
-            tasks = {tracker: bars.add_task(f"{folder.id} {tracker}", total=total) for tracker in trackers}
+            tasks = {name: bars.add_task(f"{folder.id} {name}", total=totals[name]) for name in trackers}
             while len(outcomes) < len(trackers):
                 time.sleep(0.05)
                 for tracker, uploader in uploaders.items():
-                    cursors = Progress.load(folder, tracker).cursors
-                    bars.update(
-                        tasks[tracker], completed=total - sum(bytes_short(cursors[n], goal) for n in QUEUES)
-                    )
+                    left = bytes_left(tracker, Progress.load(folder, tracker), goal)
+                    bars.update(tasks[tracker], completed=totals[tracker] - left)
                     if (outcome := uploader.outcome()) is None:
                         continue
                     following = uploader.assignment.after(outcome)

@@ -1,4 +1,4 @@
-"""One upload of a file that training may change. The SDKs report no progress, and cannot be interrupted."""
+"""Watching an upload that is under way. The SDKs report no progress, and cannot be interrupted."""
 
 import shutil
 import tempfile
@@ -29,7 +29,27 @@ def current_save(checkpoint: Path) -> Iterator[Path]:
 
 
 class Transfer:
-    """An upload that is under way.
+    """An upload that is under way. Of a small one, only its age is known."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._moved_at = time.monotonic()
+
+    def is_moving(self) -> bool:
+        return self.silence() <= _LOOK_SECONDS
+
+    def describe(self) -> str:
+        return self.name
+
+    def silence(self) -> float:
+        return time.monotonic() - self._moved_at
+
+    def must_end(self) -> bool:
+        return False
+
+
+class FileTransfer(Transfer):
+    """The upload of a file that is on disk already.
 
     It reads the user's own file, since a copy would take room that training may need. So training can
     rewrite, replace or delete the file meanwhile.
@@ -39,12 +59,9 @@ class Transfer:
         self._file = file.resolve()
         self._before = file.stat()
         size = self._before.st_size
-        self.name = f"{name} ({size / 1e6:,.0f} MB)" if size >= 10**6 else name
-        self._moved_at = self._looked_at = time.monotonic()
+        super().__init__(f"{name} ({size / 1e6:,.0f} MB)" if size >= 10**6 else name)
+        self._looked_at = self._moved_at
         self._places: list[int] = []
-
-    def is_moving(self) -> bool:
-        return self.silence() <= _LOOK_SECONDS
 
     def describe(self) -> str:
         """Return the file's name and size, and how much of it has been read, if that shows."""

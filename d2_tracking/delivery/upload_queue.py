@@ -9,18 +9,14 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from ..backends import TRACKERS
+from ..backends import TRACKERS, UPLOADS, Kinds
 from ..backends.base import Receipt, Refused
 from ..journal.folder import RunFolder, RunStatus
 from ..journal.progress import Progress
-from ..journal.records import Artifact, Checkpoint, Dropped, Entry, File, Image, Scalars
+from ..journal.records import Dropped, Entry, File, Scalars
 from ..journal.rules import is_abandoned
 from ..journal.segment import Damaged, Segment
 
-# What each queue delivers. Images and checkpoints often go to different stores, so each has its own.
-# A user's files may be as large as checkpoints, and go to the same stores.
-_FILE_KINDS: dict[str, tuple[type[File], ...]] = {"files": (Image,), "checkpoints": (Checkpoint, Artifact)}
-QUEUES = ("points", *_FILE_KINDS)
 _MOST_UNCONFIRMED = 200  # Batches. Bounds what an SDK that buffers can hold during an outage.
 _MOST_BYTES = 1 << 20
 
@@ -29,22 +25,26 @@ Goal = dict[str, int]  # An offset for each segment.
 DRAIN_SECONDS = 30.0
 
 
+def queues_of(tracker: str) -> dict[str, Kinds]:
+    """Return the kinds of record in each of a tracker's queues. That of points names none."""
+    uploads = TRACKERS[tracker].uploads if tracker in TRACKERS else UPLOADS
+    return {"points": (), **uploads}
+
+
 def _unsent(
-    queue: str, segment: Segment, offset: int, abandoned_from: dict[int, float]
+    kinds: Kinds, segment: Segment, offset: int, abandoned_from: dict[int, float]
 ) -> Iterator[tuple[int, list[Entry]]]:
-    """Like `Segment.read`, with only what this queue should deliver."""
-    kinds = _FILE_KINDS.get(queue, ())
+    """Like `Segment.read`, with only the records of these kinds. Without any, that is all but the files."""
+
+    def is_due(entry: Entry) -> bool:
+        if is_abandoned(entry, abandoned_from):
+            return False
+        if kinds:
+            return isinstance(entry.record, kinds)
+        return not isinstance(entry.record, File | Damaged | Dropped)
+
     for end, entries in segment.read(offset, tuple(kind.kind for kind in kinds)):
-        yield (
-            end,
-            [
-                entry
-                for entry in entries
-                if (isinstance(entry.record, kinds) if kinds else not isinstance(entry.record, File))
-                and not isinstance(entry.record, Damaged | Dropped)
-                and not is_abandoned(entry, abandoned_from)
-            ],
-        )
+        yield end, list(filter(is_due, entries))
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,12 @@ class UploadQueue:
         deliver: Callable[[list[Entry]], Receipt | None],
         refuse: Callable[[str, int], None],
         batch_size: int,
+        kinds: Kinds = (),
         leader: "UploadQueue | None" = None,
     ) -> None:
         self.name = name
         self.healthy = True  # False from a failure until something is confirmed or nothing is left.
+        self._kinds = kinds
         self._leader = leader
         self.sent = dict(cursor)
         self._folder = folder
@@ -94,7 +96,7 @@ class UploadQueue:
             begin = end = self.sent.get(key, 0)
             batch: list[Entry] = []
             size = 0
-            for line_end, entries in _unsent(self.name, segment, begin, abandoned_from):
+            for line_end, entries in _unsent(self._kinds, segment, begin, abandoned_from):
                 size += sum(len(e.record.values) if isinstance(e.record, Scalars) else 1 for e in entries)
                 if batch and size > self._batch_size:
                     break  # A few points over would cost a request of their own.
@@ -179,21 +181,24 @@ def status_is_due(folder: RunFolder, run_status: RunStatus, progress: Progress) 
     return not progress.settled and all(segment.end() for segment in folder.segments())
 
 
-def has_reached(folder: RunFolder, progress: Progress, goal: Goal) -> bool:
-    short = any(bytes_short(progress.cursors[queue], goal) for queue in QUEUES)
-    return not short and not status_is_due(folder, folder.run_status(), progress)
+def bytes_left(tracker: str, progress: Progress, goal: Goal) -> int:
+    """Return how much of the journal a tracker's queues have yet to get through, all together."""
+    return sum(bytes_short(progress.cursor(queue), goal) for queue in queues_of(tracker))
+
+
+def has_reached(folder: RunFolder, tracker: str, progress: Progress, goal: Goal) -> bool:
+    if bytes_left(tracker, progress, goal):
+        return False
+    return not status_is_due(folder, folder.run_status(), progress)
 
 
 def count_pending(folder: RunFolder, tracker: str, progress: Progress) -> int:
-    """Records not yet confirmed. A status that the tracker lacks counts as one."""
+    """Return how many records are not yet confirmed. A status that the tracker lacks counts as one."""
     abandoned_from = folder.abandoned_from()
-    wants_checkpoints = tracker not in TRACKERS or TRACKERS[tracker].stores_checkpoints
-    return status_is_due(folder, folder.run_status(), progress) + sum(
-        wants_checkpoints or not isinstance(entry.record, Checkpoint)
-        for queue in QUEUES
-        for segment in folder.segments()
-        for _, entries in _unsent(
-            queue, segment, progress.cursors[queue].get(str(segment.number), 0), abandoned_from
-        )
-        for entry in entries
-    )
+    pending: set[tuple[int, int]] = set()  # A record may wait in two queues.
+    for queue, kinds in queues_of(tracker).items():
+        for segment in folder.segments():
+            confirmed = progress.cursor(queue).get(str(segment.number), 0)
+            for _, entries in _unsent(kinds, segment, confirmed, abandoned_from):
+                pending.update((entry.segment, entry.offset) for entry in entries)
+    return len(pending) + status_is_due(folder, folder.run_status(), progress)

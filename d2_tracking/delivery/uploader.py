@@ -39,6 +39,7 @@ _PUBLISH_SECONDS = 1
 
 _TICK = 0.25
 _HURRIED_TICK = 0.02
+_DOCUMENTS_TICK = 5  # Each round uploads the last part of the log again.
 
 
 class ExitCode(enum.IntEnum):
@@ -119,7 +120,7 @@ class Uploader:
         )
         if (
             self._goal is not None
-            and has_reached(self._folder, progress, self._goal)
+            and has_reached(self._folder, self._assignment.tracker, progress, self._goal)
             and self._settings_applied(progress)
         ):
             return ExitCode.DELIVERED
@@ -211,7 +212,6 @@ class Uploader:
             delivery.set_problem(
                 "points", f"no answer for {_SILENT_SECONDS} s. Check the server and the network"
             )
-        delivery.set_problem("background", delivery.trouble())
         if any(transfer.must_end() for transfer in list(delivery.transfers.values())):
             return ExitCode.UPLOAD_OUTDATED
         stalled = self._stalled_queues(delivery)
@@ -316,13 +316,25 @@ class Worker:
             self._pause = min(30, max(0.5, (now - self._failing_since) / 10)) if self.failures else 0.5
             with log_errors("deliver", self._failed):
                 stepped = delivery.step_points() if queue is delivery.points else delivery.step_files(queue)
-                self._pause = 0 if stepped else _pause(self._hurried_since)
-                if delivery.opened and queue.healthy:
+                self._pause = 0 if stepped else self._idle_seconds()
+                if self._is_sound():
                     self.failures = 0
                     delivery.set_problem(queue.name, None)
             self.busy_since = None
             if self._wake.wait(self._pause):
                 self._wake.clear()
+
+    def _idle_seconds(self) -> float:
+        if self.queue.name == "documents" and self._delivery.opened and self._hurried_since is None:
+            return _DOCUMENTS_TICK
+        return _pause(self._hurried_since)
+
+    def _is_sound(self) -> bool:
+        """Return whether the queue has no problem. While the points fail, that explains the files too."""
+        points = self._delivery.points
+        if self._delivery.opened:
+            return self.queue.healthy
+        return self.queue is not points and not points.healthy
 
     def _failed(self, error: Exception) -> None:
         delivery, now = self._delivery, time.monotonic()

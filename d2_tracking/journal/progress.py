@@ -20,7 +20,7 @@ class Progress:
     adopted: bool = False
     given_id: str | None = None  # The last id that the training process handed over.
     # For each queue and segment, the offset up to which the tracker has confirmed.
-    # The queues are "points", "files" (images) and "checkpoints".
+    # The queues are "points", "files" (images), "checkpoints" and, for MLflow, "documents".
     cursors: dict[str, dict[str, int]] = field(default_factory=lambda: {"points": {}, "files": {}})
     # While the tracker is in an offline mode of its own: where the cursors stood for its server.
     server_cursors: dict[str, dict[str, int]] | None = None
@@ -48,6 +48,14 @@ class Progress:
             return cls(**{item.name: content[item.name] for item in fields(cls) if item.name in content})
         except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
             return cls(key=folder.id)
+
+    def cursor(self, queue: str) -> dict[str, int]:
+        """Return a queue's cursor, which is changed in place.
+
+        Documents once went with the points, and are known to have arrived only if the run is `settled`.
+        Otherwise they start over, which replaces each file with its like.
+        """
+        return self.cursors.setdefault(queue, dict(self.cursors["points"] if self.settled else {}))
 
     def main_problem(self) -> str:
         """Return the problem to tell the user of, if any. When points fail, that explains the files too."""

@@ -7,9 +7,9 @@ import time
 import PIL.Image
 import pytest
 
-from d2_tracking.backends.base import Unavailable
+from d2_tracking.backends.base import Refused, Unavailable
 from d2_tracking.journal import records as r
-from tests.support.trackers.mlflow import entries
+from tests.support.trackers.mlflow import deliver, entries
 
 STOCK_TITLE = "Left: GT bounding boxes;  Right: Predicted proposals"
 
@@ -76,8 +76,7 @@ def test_a_large_config_arrives_and_a_resume_may_change_it(rig):
     backend = rig.open()
     for segment, limit in enumerate([60, 80, 80, 60], 1):
         config = r.Config(text=f"MAX_ITER: {limit}\n" + "é" * 10_000, parameters=values | {"MAX_ITER": limit})
-        backend.send(entries(config, config, segment=segment))
-    backend.set_status("completed", "")
+        deliver(backend, entries(config, config, segment=segment))
 
     found = rig.tracker.parameters(rig.target.id)
     limits = {key: found.pop(key) for key in list(found) if key.startswith("MAX_ITER")}
@@ -118,21 +117,20 @@ def test_reports_become_tables_pictures_and_files(rig):
         r.PrecisionRecall(iteration=9, name="val/PR", curves=[{"label": label, **curve} for label in labels]),
         r.Confusion(iteration=9, name="val/confusion", labels=labels, counts=[[5, 0, 0, 1], *[[0] * 4] * 3]),
         r.Histogram(iteration=9, name="weights", **spread),
-        r.Histogram(iteration=9, name="diverged", **spread | {"minimum": -math.inf}),
         r.Text(iteration=9, name="hang report", text="rank 1 <waits>"),
     )
-    refused = []
-    rig.target.refuse = lambda why, count: refused.append(why)
     backend = rig.open()
     for _ in range(2):
-        backend.send(batch)
-        backend.set_status("completed", "")
+        deliver(backend, batch)
+    with pytest.raises(Refused, match="a histogram cannot be drawn: its range is not finite"):
+        deliver(
+            backend, entries(r.Histogram(iteration=9, name="diverged", **spread | {"minimum": -math.inf}))
+        )
 
     pictures = {
         name: [step for step, _ in series] for name, series in rig.tracker.images(rig.target.id).items()
     }
     assert pictures == {"val/PR": [9], "val/confusion": [9], "weights": [9]}
-    assert set(refused) == {"a histogram cannot be drawn: its range is not finite"}
     tags = rig.tracker.client.get_run(rig.target.id).data.tags
     files = rig.tracker.files(rig.target.id)
     tables = {
@@ -152,9 +150,9 @@ def test_the_newest_tables_stay_listed_when_their_tag_is_full(rig):
     own = {"path": "mine.json", "type": "table"}
     rig.tracker.client.set_tag(rig.target.id, "mlflow.loggedArtifacts", json.dumps([own]))
     for step in range(12):
-        backend.send(entries(r.Table(iteration=step, name="é" * 74, columns=["a"], rows=[[1]])))
-    backend.send(entries(*(r.Table(iteration=n, name="è" * 74, columns=["a"], rows=[[1]]) for n in range(6))))
-    backend.set_status("completed", "")
+        deliver(backend, entries(r.Table(iteration=step, name="é" * 74, columns=["a"], rows=[[1]])))
+    later = (r.Table(iteration=n, name="è" * 74, columns=["a"], rows=[[1]]) for n in range(6))
+    deliver(backend, entries(*later))
     listed = json.loads(rig.tracker.client.get_run(rig.target.id).data.tags["mlflow.loggedArtifacts"])
     assert listed[0] == own and len(listed) < 19
     assert sum("è" in item["path"] for item in listed) == 6
@@ -162,17 +160,22 @@ def test_the_newest_tables_stay_listed_when_their_tag_is_full(rig):
 
 def test_the_log_is_whole_after_resends_and_a_crash(rig):
     lines = [f"{number} é {'.' * 40_000}\n" for number in range(16)]
-    batch = entries(*(r.Log(iteration=0, text=line) for line in lines))
-    rig.open().send(batch[:2])
-    confirmed = dict(rig.target.memory)
-    rig.open().send(batch[2:5])
-    rig.target.memory = confirmed
+    logs = [r.Log(iteration=0, text=line) for line in lines]
+    deliver(rig.open(), rig.written(*logs[:2]))
+    unconfirmed = rig.written(*logs[2:5])
+    deliver(rig.open(), unconfirmed)
     backend = rig.open()
-    for some in (batch[2:4], batch[2:9], batch[9:]):
-        backend.send(some)
-    backend.set_status("completed", "")
+    deliver(backend, unconfirmed[:2])
+    deliver(backend, unconfirmed + rig.written(*logs[5:]))
     assert rig.tracker.log(rig.target.id) == "".join(lines)
-    assert len(rig.tracker.files(rig.target.id)) == 3
+    assert list(rig.tracker.files(rig.target.id)) == [f"attempt-001/log-00{part}.txt" for part in (1, 2, 3)]
+
+
+def test_a_backlog_of_the_log_costs_one_upload_for_each_part(rig):
+    backend = rig.open()
+    deliver(backend, rig.written(*(r.Log(iteration=n, text="." * 999) for n in range(600))))
+    assert sum("mlflow-artifacts" in path for path in rig.tracker.proxy.requests) == 3
+    assert rig.tracker.log(rig.target.id) == ("." * 999 + "\n") * 600
 
 
 def test_a_checkpoint_comes_with_its_facts_and_a_later_save_replaces_it(rig, tmp_path):
@@ -244,7 +247,7 @@ def test_a_failure_leads_with_its_useful_line_and_its_traceback_ends_the_log(rig
     first = "KeyError: Caught KeyError in DataLoader worker process 1."
     reason = f'{first}\n\nTraceback (most recent call last):\n  File "m.py", line 3, in f\nKeyError: 7\n'
     backend = rig.open()
-    backend.send(entries(r.Log(iteration=0, text="line"), r.End(status="failed", reason=reason)))
+    deliver(backend, rig.written(r.Log(iteration=0, text="line"), r.End(status="failed", reason=reason)))
     backend.set_status("failed", reason)
     useful = "KeyError: 7 (in DataLoader worker process 1)\n"
     assert rig.tracker.status(rig.target.id)[1].startswith(useful)

@@ -5,7 +5,6 @@ import os
 import shlex
 import shutil
 import sys
-import types
 from pathlib import Path
 
 import pytest
@@ -15,10 +14,14 @@ from mlflow.utils import databricks_utils
 from d2_tracking.backends.base import Gone, Refused, Unavailable
 from d2_tracking.backends.mlflow.store import translated
 from d2_tracking.delivery import supervisor
-from d2_tracking.delivery.uploader import Assignment
+from d2_tracking.delivery.upload_queue import count_pending
+from d2_tracking.delivery.uploader import Assignment, ExitCode
 from d2_tracking.journal import process
 from d2_tracking.journal import records as r
-from tests.support.trackers.mlflow import MLflowUnderTest, entries
+from d2_tracking.journal.appender import Appender
+from d2_tracking.journal.folder import RunFolder
+from d2_tracking.journal.progress import Progress
+from tests.support.trackers.mlflow import MLflowUnderTest, deliver, entries
 from tests.support.waiting import wait_for
 
 
@@ -88,133 +91,140 @@ def test_a_wrong_address_in_the_script_can_be_corrected_for_sync(rig):
     assert rig.tracker.runs() == [rig.target.id]
 
 
-def test_scalars_flow_while_the_artifact_store_hangs(rig, monkeypatch):
-    monkeypatch.setattr("d2_tracking.backends.mlflow.outbox._SILENT_SECONDS", 0)
-    backend = rig.open()
-    rig.tracker.proxy.freeze(lambda path, body: "mlflow-artifacts" in path)
-    backend.send(entries(r.Log(iteration=0, text="one\n")))
-    wait_for(lambda: any("mlflow-artifacts" in path for path in rig.tracker.proxy.requests), "an upload")
-    backend.send(entries(r.Log(iteration=1, text="two\n"), r.Scalars(iteration=1, values={"a": 2})))
-    assert rig.tracker.scalars(rig.target.id) == {"a": [(1, 2)]}
-    assert backend.trouble().startswith("the upload of attempt-001/log-001.txt is stuck")
-    rig.tracker.proxy.up()
-    backend.set_status("completed", "")
-    assert backend.trouble() is None
-    assert rig.tracker.log(rig.target.id) == "one\ntwo\n"
-
-
 @pytest.mark.parametrize("is_replaced", [False, True], ids=["same uploader", "next uploader"])
 def test_an_upload_that_is_stored_after_its_time_limit_takes_no_lines_away(rig, monkeypatch, is_replaced):
     backend, proxy = rig.open(), rig.tracker.proxy
+    saved = []
+    rig.target.save = lambda: saved.append(json.dumps(rig.target.memory))
     proxy.freeze(lambda path, body: "mlflow-artifacts" in path and not proxy.held)
-    with monkeypatch.context() as impatient:
+    first = rig.written(r.Log(iteration=0, text="one é\n"))
+    with monkeypatch.context() as impatient, pytest.raises(Unavailable):
         impatient.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
-        backend.send(entries(r.Log(iteration=0, text="one é\n")))
-        wait_for(lambda: proxy.held and not proxy.held[0].is_awaited(), "the upload to be given up")
+        deliver(backend, first)
     if is_replaced:
+        rig.target.memory = json.loads(saved[-1])
         backend = rig.open()
-    for text in ("two\n", "three\n"):
-        backend.send(entries(r.Log(iteration=1, text=text)))
-        backend.set_status("completed", "")
+    deliver(backend, first + rig.written(r.Log(iteration=1, text="two\n")))
+    deliver(backend, rig.written(r.Log(iteration=2, text="three\n")))
     proxy.up()
     wait_for(lambda: proxy.held[0].is_over, "the first upload to be stored")
 
     assert rig.tracker.files(rig.target.id) == {
         "attempt-001/log-001.txt": "one é\n".encode(),
-        "attempt-001/log-001_002.txt": b"two\nthree\n",
+        "attempt-001/log-002.txt": b"two\nthree\n",
     }
 
 
-def test_an_outage_splits_the_log_once_however_often_it_is_tried(rig, clock):
-    backend = rig.open()
+def test_an_outage_splits_the_log_once_however_often_it_is_tried(rig):
+    backend, unconfirmed = rig.open(), []
     rig.tracker.proxy.down()
     for number in range(4):
-        backend.send(entries(r.Log(iteration=number, text=f"{number}\n")))
-        try_the_files_at(backend, clock, 6 * number)
+        unconfirmed += rig.written(r.Log(iteration=number, text=f"{number}\n"))
+        with pytest.raises(Unavailable):
+            backend.upload_document(unconfirmed[0])
     rig.tracker.proxy.up()
-    backend.set_status("completed", "")
+    deliver(backend, unconfirmed)
     assert list(rig.tracker.files(rig.target.id).values()) == [b"0\n", b"1\n2\n3\n"]
 
 
-def test_closing_waits_for_the_upload_under_way(rig):
-    backend, proxy = rig.open(), rig.tracker.proxy
-    proxy.freeze(lambda path, body: "mlflow-artifacts" in path)
-    backend.send(entries(r.Log(iteration=0, text="one\n")))
-    wait_for(lambda: proxy.held, "the upload")
-    upload = backend._outbox._round
-    proxy.up()
-    backend.close()
-    assert upload.done()
+def test_a_part_of_the_log_that_is_refused_is_counted_and_the_next_arrives(rig, monkeypatch):
+    def too_large(*arguments):
+        raise RestException({"error_code": "INVALID_PARAMETER_VALUE", "message": "too large"})
+
+    backend, refused = rig.open(), []
+    rig.target.refuse = lambda why, count: refused.append(count)
+    with monkeypatch.context() as strict:
+        strict.setattr(backend._client, "log_artifact", too_large)
+        deliver(backend, rig.written(*[r.Log(iteration=0, text="." * 50_000)] * 6))
+    deliver(backend, rig.written(r.Log(iteration=1, text="short")))
+    assert refused == [1]
+    assert rig.tracker.files(rig.target.id) == {"attempt-001/log-002.txt": b"short\n"}
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    """The outbox's, which the test sets."""
-    clock = types.SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr("d2_tracking.backends.mlflow.outbox.time", clock)
-    return clock
+def journal(rig, tmp_path):
+    """An open segment of a run that goes to the rig's server."""
+    start = r.Start(trackers={"mlflow": {"project": rig.tracker.project}})
+    journal = Appender(RunFolder.new(tmp_path / "tracking"), start)
+    yield journal
+    journal.close(None)
 
 
-def try_the_files_at(backend, clock, *times):
-    for clock.now in times:
-        backend.poll()
-        wait_for(backend._outbox._round.done, "the round to end")
+def follow(journal):
+    """Start an uploader, on a thread of the test."""
+    assignment = Assignment(str(journal.folder.path), "mlflow", process.identify(os.getpid()), 1, 100)
+    return supervisor.UploaderThread(assignment)
 
 
-def test_an_outage_that_is_over_is_not_reported_for_the_file_that_met_it(rig, clock):
-    backend = rig.open()
-    rig.tracker.proxy.down()
-    backend.send(entries(r.Log(iteration=0, text="one\n")))
-    try_the_files_at(backend, clock, 0, 6, 12)
+def outcome_of(uploader):
+    wait_for(lambda: uploader.outcome() is not None, "the uploader's end")
+    return uploader.outcome()
+
+
+def progress_of(journal):
+    return Progress.load(journal.folder, "mlflow")
+
+
+def test_scalars_and_the_status_flow_while_the_artifact_store_hangs(rig, journal, monkeypatch):
+    monkeypatch.setattr("d2_tracking.delivery.transfer.Transfer.silence", lambda transfer: 20)
+    monkeypatch.setattr("d2_tracking.delivery.delivery._FILES_HEAD_START", 0)
+    rig.tracker.proxy.freeze(lambda path, body: "mlflow-artifacts" in path)
+    journal.append(r.Log(iteration=0, text="one"))
+    uploader = follow(journal)
+    problem = wait_for(lambda: progress_of(journal).problems.get("documents"), "the problem")
+    assert problem.startswith("the upload of the log record is stuck")
+
+    journal.append(r.Log(iteration=1, text="two"), r.Scalars(iteration=1, values={"a": 2}))
+    journal.close(r.End(status="completed"))
+    run = progress_of(journal).id
+    wait_for(lambda: rig.tracker.status(run) == ("completed", ""), "the status")
+    assert rig.tracker.scalars(run) == {"a": [(1, 2)]}
+    assert uploader.outcome() is None
+
     rig.tracker.proxy.up()
-    clock.now = 16
-    assert backend.trouble() is None
-
-    rig.tracker.proxy.freeze()
-    clock.now = 18
-    backend.poll()
-    wait_for(lambda: rig.tracker.proxy.held, "the next try")
-    assert backend.trouble() is None
-    rig.tracker.proxy.up()
-    backend.set_status("completed", "")
-    assert rig.tracker.log(rig.target.id) == "one\n"
+    assert outcome_of(uploader) == ExitCode.DELIVERED
+    assert rig.tracker.log(run) == "one\ntwo\n"
 
 
-def test_a_file_that_keeps_failing_is_reported_until_it_arrives(rig, clock):
-    backend = rig.open()
-    rig.tracker.proxy.down()
-    backend.send(entries(r.Log(iteration=0, text="one\n")))
-    try_the_files_at(backend, clock, 0, 6, 12, 18)
-    assert backend.trouble().startswith("the upload of attempt-001/log-001.txt failed: cannot reach")
-    rig.tracker.proxy.up()
-    try_the_files_at(backend, clock, 24)
-    assert backend.trouble() is None
-
-
-def test_the_wait_for_a_backlog_of_files_reports_each_answer(rig):
-    answers = []
-    rig.target.answered = lambda: answers.append(None)
-    backend = rig.open()
-    backend.send(
-        entries(*(r.Table(iteration=n, name="classes", columns=["n"], rows=[[n]]) for n in range(3)))
-    )
-    backend.set_status("completed", "")
-    assert len(answers) == 3
-
-
-def test_files_outlast_a_broken_artifact_store_and_their_uploader(rig, mlflow_server):
-    backend = rig.open()
-    obstacle = mlflow_server.artifacts / rig.tracker.client.get_run(rig.target.id).info.experiment_id
+def test_documents_outlast_a_broken_artifact_store_and_their_uploader(
+    rig, journal, mlflow_server, monkeypatch
+):
+    monkeypatch.setattr("d2_tracking.delivery.delivery._FILES_HEAD_START", 0)
+    obstacle = mlflow_server.artifacts / rig.tracker.client.create_experiment(rig.tracker.project)
     obstacle.parent.mkdir(exist_ok=True)
     obstacle.touch()
-    backend.send(entries(r.Config(text="A: 1", parameters={}), r.Scalars(iteration=1, values={"a": 2})))
-    with pytest.raises(Unavailable, match="artifact store"):
-        backend.set_status("completed", "")
-    assert rig.tracker.scalars(rig.target.id) == {"a": [(1, 2)]}
-    assert rig.tracker.status(rig.target.id) == ("completed", "")
+    journal.append(r.Config(text="A: 1", parameters={"A": 1}), r.Scalars(iteration=1, values={"a": 2}))
+    journal.close(r.End(status="completed"))
+    assert count_pending(journal.folder, "mlflow", progress_of(journal)) == 5  # Four records and the status.
+
+    assert outcome_of(follow(journal)) == ExitCode.GAVE_UP
+    progress = progress_of(journal)
+    assert progress.main_problem().startswith("the upload of the config record failed: the artifact store")
+    assert rig.tracker.scalars(progress.id) == {"a": [(1, 2)]}
+    assert rig.tracker.parameters(progress.id) == {"A": "1"}
+    assert rig.tracker.status(progress.id) == ("completed", "")
+
     obstacle.unlink()
-    rig.open().set_status("completed", "")
-    assert rig.tracker.config_text(rig.target.id) == "A: 1"
+    assert outcome_of(follow(journal)) == ExitCode.DELIVERED
+    assert rig.tracker.config_text(progress.id) == "A: 1"
+
+
+@pytest.mark.parametrize("is_settled", [True, False], ids=["all had arrived", "a table still waited"])
+def test_a_run_of_a_release_without_a_queue_of_documents_gets_only_what_it_may_lack(rig, journal, is_settled):
+    journal.append(r.Log(iteration=0, text="one"), r.Table(iteration=0, name="t", columns=["a"], rows=[[1]]))
+    journal.close(r.End(status="completed"))
+    assert outcome_of(follow(journal)) == ExitCode.DELIVERED
+    released = progress_of(journal)
+    whole = rig.tracker.files(released.id)
+    del released.cursors["documents"], released.memory["log part 1"]
+    released.settled = is_settled
+    released.save(journal.folder, "mlflow")
+    rig.tracker.proxy.requests.clear()
+
+    assert bool(count_pending(journal.folder, "mlflow", progress_of(journal))) != is_settled
+    assert outcome_of(follow(journal)) == ExitCode.DELIVERED
+    assert sum("mlflow-artifacts" in path for path in rig.tracker.proxy.requests) == (0 if is_settled else 2)
+    assert rig.tracker.files(released.id) == whole
 
 
 @pytest.mark.slow
@@ -226,7 +236,7 @@ def test_the_default_store_is_in_the_jobs_directory_wherever_sync_runs(rig, tmp_
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
     monkeypatch.chdir(elsewhere)
     backend = rig.open()
-    backend.send(entries(r.Log(iteration=0, text="line\n"), r.Scalars(iteration=1, values={"a": 2})))
+    deliver(backend, rig.written(r.Log(iteration=0, text="line\n"), r.Scalars(iteration=1, values={"a": 2})))
     backend.set_status("completed", "")
 
     local = MLflowUnderTest(f"sqlite:///{job}/mlflow.db")
@@ -271,13 +281,14 @@ def test_without_matplotlib_charts_arrive_as_tables_and_hold_nothing_back(rig, m
     curve = r.Curve(label="cat", positives=4, thresholds=[0.5], tp=[2], fp=[6])
     spread = {"minimum": 0, "maximum": 1, "sum": 1, "sum_squares": 1, "edges": [1], "counts": [3]}
     backend = rig.open()
-    backend.send(
+    deliver(
+        backend,
         entries(
             r.Confusion(iteration=1, name="matrix", labels=["cat", "none"], counts=[[1, 2], [0, 0]]),
             r.PrecisionRecall(iteration=1, name="curves", curves=[curve]),
             r.Histogram(iteration=1, name="weights", **spread),
             r.Table(iteration=1, name="behind", columns=["a"], rows=[[1]]),
-        )
+        ),
     )
     backend.set_status("completed", "")
 
@@ -307,8 +318,7 @@ def test_parameters_beyond_a_quota_are_counted_and_the_configs_file_still_arrive
     backend, refused = rig.open(), []
     monkeypatch.setattr(backend._client, "log_batch", full)
     monkeypatch.setattr(rig.target, "refuse", lambda why, count: refused.append(count))
-    backend.send(entries(r.Config(text="A: 1", parameters={"A": 1, "B": 2})))
-    backend.set_status("completed", "")
+    deliver(backend, entries(r.Config(text="A: 1", parameters={"A": 1, "B": 2})))
     assert refused == [2] and rig.tracker.config_text(rig.target.id) == "A: 1"
 
 

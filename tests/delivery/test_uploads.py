@@ -96,7 +96,7 @@ def hours_pass(store, monkeypatch):
     def silence(upload):
         return 10_000 if upload in store.hanging else 0
 
-    monkeypatch.setattr(transfer.Transfer, "silence", silence)
+    monkeypatch.setattr(transfer.FileTransfer, "silence", silence)
     monkeypatch.setattr("d2_tracking.delivery.delivery._FILES_HEAD_START", 0)
 
 
@@ -192,7 +192,7 @@ def test_an_sdk_that_opens_a_checkpoint_twice_reads_the_same_save(store, monkeyp
 def test_an_upload_of_a_held_checkpoint_says_how_far_it_has_come(tmp_path, monkeypatch):
     monkeypatch.setattr(transfer, "_LOOK_SECONDS", -1)
     (file := tmp_path / "model.pth").write_bytes(b"1234")
-    upload = transfer.Transfer(file, file.name)
+    upload = transfer.FileTransfer(file, file.name)
     with transfer.current_save(file) as save, save.open("rb", buffering=0) as reading:
         reading.read(1)
         upload.silence()
@@ -203,7 +203,7 @@ def test_an_upload_of_a_held_checkpoint_says_how_far_it_has_come(tmp_path, monke
 def test_a_pruned_checkpoint_is_let_go_when_its_room_is_needed(tmp_path, monkeypatch, free, must_end):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free))
     (file := tmp_path / "model_0000099.pth").write_bytes(b"weights")
-    upload = transfer.Transfer(file, file.name)
+    upload = transfer.FileTransfer(file, file.name)
     assert not upload.must_end()
     file.unlink()
     assert upload.must_end() == must_end
@@ -214,7 +214,7 @@ def test_an_upload_that_reads_on_is_slow_and_not_stuck(tmp_path, monkeypatch):
     monkeypatch.setattr(transfer, "time", clock)
     (file := tmp_path / "model.pth").write_bytes(b"weights")
     seconds = 0
-    upload = transfer.Transfer(file, file.name)
+    upload = transfer.FileTransfer(file, file.name)
     with file.open("rb", buffering=0) as reading:
         for seconds in (100, 200):  # noqa: B007
             reading.read(1)
@@ -233,6 +233,31 @@ def test_a_failed_upload_is_named_and_its_reason_keeps_its_end(store):
     assert problems[0].endswith("access denied") and len(problems[0]) <= 1000
     store.error = None
     finish(store, following)
+
+
+def test_an_outage_of_the_whole_server_is_not_also_blamed_on_the_upload_that_met_it(store, monkeypatch):
+    """Its problem would outlast the outage, and be taken for a new one."""
+    is_down = threading.Event()
+
+    def answer(self, *arguments):
+        if is_down.is_set():
+            raise Unavailable("the server is down")
+
+    outage = type("Outage", (store.backend(),), {"open": answer, "send": answer})
+    monkeypatch.setattr(backends, "load", lambda name: outage)
+    store.error = Unavailable("the server is down")
+    store.save(b"weights")
+    following = store.follow()
+    wait_for(lambda: "checkpoints" in store.progress.problems, "the upload to fail")
+    is_down.set()
+    store.journal.append(r.Scalars(iteration=1, values={"a": 1}))
+    wait_for(lambda: list(store.progress.problems) == ["points"], "one problem")
+
+    store.error = None
+    store.healthy.set()
+    is_down.clear()
+    finish(store, following)
+    assert store.arrived["model_best"] == b"weights"
 
 
 def test_a_server_that_asks_for_a_pause_is_not_connected_to_again(store, monkeypatch):

@@ -1,12 +1,10 @@
-"""Which artifacts records call for, and writing them into a run in the forms that MLflow's UI displays."""
+"""Writing records into a run's artifacts, in the forms that MLflow's UI displays."""
 
 import json
 import posixpath
 import re
 import tempfile
-from collections.abc import Iterator, Sequence
 from io import BytesIO
-from itertools import groupby, pairwise
 from pathlib import Path
 
 import PIL.Image
@@ -28,15 +26,12 @@ from ...journal.records import (
     Table,
     Text,
 )
-from ...util import digest, replacing, strict_json
+from ...util import digest, strict_json
 from .. import display
 from ..base import Refused, Target
 from .batches import LONGEST_TAG, command_line, legal_path
-from .outbox import Document
-from .store import translated
-
-_LOG_PART_BYTES = 256_000
-_LOG_PART = re.compile(r".*/log-\d+\.txt")
+from .log import LogParts
+from .store import own_folder, translated
 
 _TABLES_TAG = "mlflow.loggedArtifacts"
 _THUMBNAIL = (512, 512)
@@ -49,54 +44,8 @@ def image_path(record: Image | Histogram | PrecisionRecall | Confusion) -> str:
     return f"images/{key}+step+{record.iteration}+timestamp+{int(record.time * 1000)}+{mark}"
 
 
-def documents(entries: Sequence[Entry], target: Target, state_dir: Path) -> Iterator[tuple[str, Document]]:
-    """Say which artifacts a batch of records calls for, and at which paths."""
-    for entry in entries:
-        record, attempt = entry.record, _attempt(target, entry.segment)
-        if isinstance(record, Config):
-            yield _text(f"{attempt}/config.yaml", record.text)
-        elif isinstance(record, Origin):
-            facts = {"command": command_line(record), "directory": record.cwd, "commit": record.commit}
-            facts |= record.environment
-            yield _text(f"{attempt}/command.txt", "".join(f"{k}: {v}\n" for k, v in facts.items() if v))
-            if record.diff:
-                yield _text(f"{attempt}/diff.txt", record.diff)
-        elif isinstance(record, Text):
-            stem = f"{record.iteration:07d}-{digest(repr(record.time), 8)}"
-            yield f"reports/{legal_path(record.name)}/{stem}.txt", record
-        elif isinstance(record, Table):
-            yield _table(record)
-        elif isinstance(record, Histogram | PrecisionRecall | Confusion):
-            yield image_path(record), record
-            if isinstance(record, Confusion):
-                yield _as_table(record)
-    logs = (entry for entry in entries if _log_text(entry) is not None)
-    for segment, group in groupby(logs, lambda entry: entry.segment):
-        yield from _log_parts(segment, list(group), target, state_dir)
-
-
-def _log_text(entry: Entry) -> str | None:
-    record = entry.record
-    if isinstance(record, End) and display.reason_details(record.reason):
-        return display.ending(record.status, record.reason)
-    return record.text if isinstance(record, Log) else None
-
-
-def _attempt(target: Target, segment: int) -> str:
-    # A user may train several times within one run of their own.
-    return f"{target.run_id}/attempt-{segment:03d}" if target.adopted else f"attempt-{segment:03d}"
-
-
-def _text(path: str, text: str) -> tuple[str, Document]:
-    return path, Text(iteration=0, name=path, text=text)
-
-
-def _table(table: Table) -> tuple[str, Document]:
-    return f"tables/{legal_path(table.name)}/{table.iteration:07d}.json", table
-
-
-def _as_table(chart: Confusion | Histogram | PrecisionRecall) -> tuple[str, Document]:
-    """Return a chart's numbers, with their path. The picture of a matrix has room for only a few classes."""
+def _as_table(chart: Confusion | Histogram | PrecisionRecall) -> Table:
+    """Return the numbers that a chart shows."""
     rows: list[list[Cell]]
     if isinstance(chart, Confusion):
         columns = ["true", "predicted", "count"]
@@ -111,67 +60,36 @@ def _as_table(chart: Confusion | Histogram | PrecisionRecall) -> tuple[str, Docu
             for curve in chart.curves
             for point in display.curve_points(curve)
         ]
-    return _table(Table(iteration=chart.iteration, name=chart.name, columns=columns, rows=rows))
-
-
-def _log_parts(
-    segment: int, entries: list[Entry], target: Target, state_dir: Path
-) -> Iterator[tuple[str, Document]]:
-    """Artifacts cannot be appended to, so the log goes in parts, of which the last is sent as it grows."""
-    done, part, size = target.memory.get(f"log {segment}", (0, 1, 0))
-    fresh = [entry for entry in entries if entry.offset > done]
-    if not fresh:
-        return
-    copy = state_dir / f"log-{segment}-{part}.txt"
-    if size and not copy.exists():
-        part, size = part + 1, 0
-    # After a crash the copy may be ahead of what was confirmed.
-    content = bytearray(copy.read_bytes()[:size] if size else b"")
-    parts = {part: content}
-    for entry in fresh:
-        if len(content) >= _LOG_PART_BYTES:
-            part += 1
-            content = parts[part] = bytearray()
-        content += (_log_text(entry) or "").encode(errors="replace").removesuffix(b"\n") + b"\n"
-    for number, text in parts.items():
-        yield _text(f"{_attempt(target, segment)}/log-{number:03d}.txt", text.decode(errors="replace"))
-    state_dir.mkdir(parents=True, exist_ok=True)
-    with replacing(state_dir / f"log-{segment}-{part}.txt") as draft:
-        draft.write_bytes(content)
-    target.memory[f"log {segment}"] = (fresh[-1].offset, part, len(content))
-    if len(parts) > 1:
-        target.save()
-        copy.unlink(missing_ok=True)
+    return Table(iteration=chart.iteration, name=chart.name, columns=columns, rows=rows)
 
 
 class Artifacts:
-    """Uploads one run's texts, tables, pictures, checkpoints and files."""
+    """Uploads one run's log, texts, tables, pictures, checkpoints and files."""
 
-    def __init__(self, client: MlflowClient, uri: str, run_id: str, outgoing: Path, state_dir: Path) -> None:
-        """The SDK uploads only files. They are made in `outgoing`, which the next uploader clears.
-
-        What the next uploader has to know is kept in `state_dir`.
-        """
-        self._outgoing = outgoing
-        self._state_dir = state_dir
+    def __init__(self, client: MlflowClient, uri: str, target: Target) -> None:
         self._client = client
         self._uri = uri
-        self._run_id = run_id
+        self._target = target
+        self._run_id = str(target.id)
+        self._log = LogParts(target, self._put_in_attempt)
         self._has_images = False
 
-    def document(self, path: str, document: Document) -> None:
-        if isinstance(document, Text):
-            put = self._put_growing if _LOG_PART.fullmatch(path) else self._put
-            put(path, document.text.encode(errors="replace"))
-        elif isinstance(document, Table):
-            shown = display.table(document)
-            rows = strict_json(shown.rows)  # The UI cannot parse NaN.
-            self._put(path, json.dumps({"columns": shown.columns, "data": rows}).encode())
-            self._list_table(path)
-        elif png := _picture(document):
-            self.image(path, png)
-        else:
-            self.document(*_as_table(document))
+    def document(self, entry: Entry) -> None:
+        """Make the files that stand for a record, and upload them."""
+        match record := entry.record:
+            case Log() | End():
+                self._log.upload_through(entry)
+            case Config():
+                self._put_in_attempt(entry.segment, "config.yaml", record.text.encode())
+            case Origin():
+                self._origin(record, entry.segment)
+            case Text():
+                stem = f"{record.iteration:07d}-{digest(repr(record.time), 8)}"
+                self._put(f"reports/{legal_path(record.name)}/{stem}.txt", record.text.encode())
+            case Table():
+                self._table(record)
+            case Histogram() | PrecisionRecall() | Confusion():
+                self._chart(record)
 
     def image(self, stem: str, png: bytes) -> None:
         small = BytesIO()
@@ -209,6 +127,28 @@ class Artifacts:
         name = legal_path(file.stem) + file.suffix if is_plain else legal_path(file.name)
         self._upload_as(name, file, f"files/{legal_path(record.name)}/{record.iteration:07d}")
 
+    def _origin(self, origin: Origin, segment: int) -> None:
+        facts = {"command": command_line(origin), "directory": origin.cwd, "commit": origin.commit}
+        lines = [f"{name}: {fact}\n" for name, fact in (facts | origin.environment).items() if fact]
+        self._put_in_attempt(segment, "command.txt", "".join(lines).encode())
+        if origin.diff:
+            self._put_in_attempt(segment, "diff.txt", origin.diff.encode())
+
+    def _table(self, table: Table) -> None:
+        shown = display.table(table)
+        path = f"tables/{legal_path(table.name)}/{table.iteration:07d}.json"
+        rows = strict_json(shown.rows)  # The UI cannot parse NaN.
+        self._put(path, json.dumps({"columns": shown.columns, "data": rows}).encode())
+        self._list_table(path)
+
+    def _chart(self, chart: Confusion | Histogram | PrecisionRecall) -> None:
+        """Upload a chart as a picture. A matrix also gets a table, since its picture has few classes."""
+        png = _picture(chart)
+        if png:
+            self.image(image_path(chart), png)
+        if not png or isinstance(chart, Confusion):
+            self._table(_as_table(chart))
+
     def _upload_as(self, name: str, file: Path, folder: str) -> None:
         if name == file.name:
             return self._upload(file, folder)
@@ -216,27 +156,18 @@ class Artifacts:
             (link := Path(scratch, name)).symlink_to(file.absolute())
             self._upload(link, folder)
 
-    def _put_growing(self, path: str, text: bytes) -> None:
-        """Upload a text that has grown since its last upload.
-
-        A request that got no answer may still be stored after a later one, and would then take the newer
-        lines away. So such a file keeps the length that it had, and the text goes on in another file.
-        """
-        suffix = f".unanswered-{digest(path)}"  # Of empty marker files, each named for a length of the text.
-        unanswered = {int(marker.stem) for marker in self._state_dir.glob(f"*{suffix}")}
-        ends = sorted(end for end in {*unanswered, len(text)} if end <= len(text))
-        for number, (start, end) in enumerate(pairwise([0, *ends]), 1):
-            piece_path = path if number == 1 else f"{path.removesuffix('.txt')}_{number:03d}.txt"
-            marker = self._state_dir / f"{end}{suffix}"
-            marker.touch()  # Beforehand, since the uploader may be killed while it waits.
-            self._put(piece_path, text[start:end])
-            if end not in unanswered:
-                marker.unlink()
+    def _put_in_attempt(self, segment: int, name: str, content: bytes) -> None:
+        path = f"attempt-{segment:03d}/{name}"
+        if self._target.adopted:  # A user may train several times within one run of their own.
+            path = f"{self._target.run_id}/{path}"
+        self._put(path, content)
 
     def _put(self, path: str, content: bytes) -> None:
+        """Upload bytes. The SDK takes only files, so one is made in a folder that each `Delivery` clears."""
         folder, name = posixpath.split(path)
-        self._outgoing.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._outgoing, ignore_cleanup_errors=True) as scratch:
+        outgoing = own_folder(self._target) / "outgoing"
+        outgoing.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=outgoing, ignore_cleanup_errors=True) as scratch:
             file = Path(scratch, name)
             file.write_bytes(content)
             self._upload(file, folder)

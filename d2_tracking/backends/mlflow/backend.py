@@ -9,10 +9,9 @@ from ...journal.folder import RunFolder
 from ...journal.records import Artifact, Checkpoint, Config, Entry, Image, Origin, Status
 from .. import display
 from ..base import Backend, Refused, Target
-from . import batches, runs, store
-from .artifacts import Artifacts, documents, image_path
+from . import batches, runs
+from .artifacts import Artifacts, image_path
 from .batches import legal_value
-from .outbox import Document, Outbox
 from .runs import request_seconds, restore_workspace, wants_machine_statistics
 from .store import translated
 
@@ -28,20 +27,15 @@ class MLflowBackend(Backend):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self._folder = RunFolder(target.directory)
-        self._outbox: Outbox | None = None
-        self._outgoing = store.own_folder(target) / "outgoing"  # `Delivery` clears it at its start.
         self.request_seconds = request_seconds()
         restore_workspace(target)
 
     def open(self) -> None:
         self._uri, self._client = runs.connect(self.target)
         self._id = str(self.target.id)
-        self._state_dir = store.own_folder(self.target) / self._id
-        self._artifacts = Artifacts(self._client, self._uri, self._id, self._outgoing, self._state_dir)
-        self._outbox = self._outbox or Outbox(self._state_dir, self._deliver, self.target.refuse)
+        self._artifacts = Artifacts(self._client, self._uri, self.target)
 
     def send(self, entries: Sequence[Entry]) -> None:
-        assert self._outbox
         with_machine = wants_machine_statistics(self.target)
         with translated(self._uri, refusable=True):
             for metrics in batches.split(batches.metrics(entries, with_machine), 1000):
@@ -51,9 +45,9 @@ class MLflowBackend(Backend):
                     self._log_parameters(entry.record, entry.segment)
                 elif isinstance(entry.record, Origin):
                     self._describe(entry.record)
-        for path, document in documents(entries, self.target, self._state_dir):
-            self._outbox.put(path, document)
-        self._outbox.nudge()
+
+    def upload_document(self, entry: Entry) -> None:
+        self._artifacts.document(entry)
 
     def upload(self, entry: Entry, file: Path) -> None:
         if isinstance(entry.record, Image):
@@ -64,7 +58,6 @@ class MLflowBackend(Backend):
             self._artifacts.file(entry.record, file)
 
     def set_status(self, status: Status, reason: str) -> None:
-        assert self._outbox
         reason = f"{display.reason_line(reason)}\n\n{display.reason_details(reason)}".strip()
         reason = legal_value(reason, batches.LONGEST_TAG)
         with translated(self._uri):
@@ -76,22 +69,6 @@ class MLflowBackend(Backend):
                     self._client.update_run(self._id, _STATUSES[status])
                 else:
                     self._client.set_terminated(self._id, _STATUSES[status], self._end_time())
-        if status != "running":
-            self._outbox.flush()
-
-    def poll(self) -> bool:
-        """MLflow has no way to abort a run, but the last lines of a quiet log are still to go."""
-        assert self._outbox
-        self._outbox.nudge()
-        return False
-
-    def trouble(self) -> str | None:
-        return outbox.trouble() if (outbox := self._outbox) else None
-
-    def close(self) -> None:
-        if self._outbox:
-            self._outbox.close()
-            self._outbox = None
 
     def _log_parameters(self, config: Config, segment: int) -> None:
         """Those that are refused, as beyond a quota, are counted. They are still in the config's file."""
@@ -110,10 +87,6 @@ class MLflowBackend(Backend):
         for key in existing.keys() - environment.keys() if environment else ():
             if key.startswith(batches.ENVIRONMENT):  # Of an earlier attempt, as a scheduler's job is.
                 self._client.delete_tag(self._id, key)
-
-    def _deliver(self, path: str, document: Document) -> None:
-        self._artifacts.document(path, document)
-        self.target.answered()  # A backlog's plots can keep the final `set_status` waiting for minutes.
 
     def _end_time(self) -> int | None:
         """When training ended, however much later it is delivered or evaluated."""

@@ -19,7 +19,9 @@ import pytest
 
 from d2_tracking import backends
 from d2_tracking.backends.base import Target
-from d2_tracking.journal.records import Entry
+from d2_tracking.journal.appender import Appender
+from d2_tracking.journal.folder import RunFolder
+from d2_tracking.journal.records import Entry, Start
 from tests.support.proxy import FaultyProxy
 from tests.support.trackers.base import TrackerUnderTest
 from tests.support.waiting import wait_for
@@ -152,7 +154,7 @@ class MLflowUnderTest(TrackerUnderTest):
         return [b"", *self.files(run, r"(.*/)?attempt-\d+/config\.yaml").values()][-1].decode()
 
     def log(self, run):
-        return b"".join(self.files(run, r"(.*/)?attempt-\d+/log-[\d_]+\.txt").values()).decode()
+        return b"".join(self.files(run, r"(.*/)?attempt-\d+/log-\d+\.txt").values()).decode()
 
     def status(self, run):
         found = self.client.get_run(run)
@@ -193,25 +195,40 @@ class MLflowUnderTest(TrackerUnderTest):
 
 
 class Rig:
-    """Drives the backend directly, with no journal or uploader."""
+    """Drives the backend directly, with no uploader."""
 
     def __init__(self, tracker, directory):
         self.tracker = tracker
         self.target = Target("run", directory / "run", tracker.project, "cells", ["a (b)"], key="run")
         self.target.extra["cwd"] = str(directory)
-        self._backend = None
+        self._journal = None
 
     def open(self):
         """Each call stands for a new uploader, which replaces the last."""
-        self.close()
         self.target.memory = json.loads(json.dumps(self.target.memory))
-        self._backend = backends.load("mlflow")(self.target)
-        self._backend.open()
-        return self._backend
+        backend = backends.load("mlflow")(self.target)
+        backend.open()
+        return backend
+
+    def written(self, *records):
+        """Append records to the run's journal, where the backend reads the log, and return their entries."""
+        folder = RunFolder(self.target.directory)
+        self._journal = self._journal or Appender(folder, Start())
+        (segment,) = folder.segments()
+        before = segment.size()
+        self._journal.append(*records)
+        return [entry for _, line in segment.read(before) for entry in line]
 
     def close(self):
-        if self._backend:
-            self._backend.close()
+        if self._journal:
+            self._journal.close(None)
+
+
+def deliver(backend, batch):
+    """Hand entries to a backend as the queues of points and of documents do."""
+    backend.send(batch)
+    for entry in batch:
+        backend.upload_document(entry)
 
 
 def entries(*records, segment=1):
