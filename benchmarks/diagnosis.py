@@ -4,6 +4,7 @@ import itertools
 import os
 import threading
 import time
+from dataclasses import asdict
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +15,8 @@ from d2_tracking import Run, track
 from d2_tracking.features.hangs.snapshots import Snapshot
 from d2_tracking.features.slowness.pace import PaceWatch
 from d2_tracking.features.slowness.timing import WINDOW_STEPS
-from d2_tracking.ranks.channel import RankChannel, Seat
+from d2_tracking.ranks.channel import RankChannel
+from d2_tracking.ranks.exchange import Seat
 from d2_tracking.ranks.monitor import tick_for
 from d2_tracking.ranks.shared_monitor import monitored
 from tests.support import detector
@@ -99,7 +101,7 @@ def _be_the_other_ranks(line: Line, port: int) -> None:
             channel.news()
             if time.monotonic() - began > 5 * number:  # A window takes as long as the watchdog's period.
                 number += 1
-                channel.write(f"snapshot/{rank}", Snapshot(rank, "step").encode())
+                channel.post("snapshot", asdict(Snapshot(rank, "step")))
                 watch.add(number, 0, timings, 2)
 
     ready = threading.Barrier(RANKS)

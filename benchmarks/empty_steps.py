@@ -18,7 +18,8 @@ from d2_tracking.core.dispatcher import Order, Subscriber, on
 from d2_tracking.core.job import job
 from d2_tracking.features.diagnosis import diagnosed
 from d2_tracking.features.slowness import timing
-from d2_tracking.ranks.channel import RankChannel, Seat
+from d2_tracking.ranks.channel import RankChannel
+from d2_tracking.ranks.exchange import Seat
 from d2_tracking.upstream.events import StepEnded
 from tests.support import detector
 

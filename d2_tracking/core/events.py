@@ -102,4 +102,4 @@ class AbortRequested(Event):
 class QuestionHeard(Event):
     """Another rank asks something, for `Questions.answer`. This comes on a thread that must not wait."""
 
-    question: str
+    question: object

@@ -7,6 +7,7 @@ the monitors see to that. Under any other launcher, the ranks listen for their d
 """
 
 import atexit
+import math
 import multiprocessing.util
 import os
 import sys
@@ -36,8 +37,7 @@ from ..util import CallThread, call_within, logger
 
 _ATTACH_SECONDS = 20
 
-_CHANNEL_NAME, _DISMISSAL_KEY = "clearml", "leaving"
-_TICK = 0.1
+_CHANNEL_NAME = "clearml"
 
 
 class NativeTask(Subscriber):
@@ -258,7 +258,7 @@ def _dismiss_other_ranks() -> None:
     """On the main rank: have the others exit, and give them a moment for it."""
     if _needs_telling():
         channel = RankChannel(_CHANNEL_NAME)
-        channel.announce(_DISMISSAL_KEY, "1")
+        channel.post("dismissal", True)
         channel.close()
 
 
@@ -289,9 +289,8 @@ class _Listener(Subscriber):
             self._thread.join()
 
     def _listen(self) -> None:
-        while not self._done.wait(_TICK) and not self._channel.lost:
-            if self._channel.read([_DISMISSAL_KEY]) == ["1"]:
-                sys.stdout.flush()
-                self._channel.close()
-                os._exit(0)  # The main thread may be in a collective, which the main rank will never join.
+        is_dismissed = self._channel.gather("dismissal", [0], math.inf, self._done.is_set)
         self._channel.close()
+        if is_dismissed:
+            sys.stdout.flush()
+            os._exit(0)  # The main thread may be in a collective, which the main rank will never join.

@@ -22,7 +22,7 @@ from ..core.outcome import Outcome
 from ..delivery.faults import log_errors
 from ..features.hangs.watchdog import watching
 from ..journal.records import TrackerSettings
-from ..ranks.channel import Seat
+from ..ranks.exchange import Seat
 from ..ranks.monitor import Monitor
 from ..ranks.shared_monitor import monitored
 from ..ranks.signals import stop_signals

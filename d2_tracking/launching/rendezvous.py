@@ -25,8 +25,8 @@ import torch.distributed as dist
 from ..capture.cluster import ClusterTask
 from ..core.outcome import Outcome
 from ..delivery.faults import log_errors
-from ..ranks import channel
-from ..ranks.channel import SESSION, peek, put
+from ..ranks import exchange
+from ..ranks.exchange import SESSION, peek, put
 from ..ranks.monitor import Absence, Monitor
 from ..util import call_within, logger, name_ranks
 
@@ -126,7 +126,7 @@ class Caller:
         def read() -> tuple[Any, str]:
             with suppress(*_STORE_ERRORS, OSError):
                 store = self.address.connect(timedelta(seconds=30))
-                return store, channel.peek(store, key)
+                return store, peek(store, key)
             return None, ""
 
         if self._answer is None:
@@ -194,8 +194,8 @@ class Meeting:
         """Tell the other machines of a rank that died without a word. Return the outcome that stands."""
         with log_errors("tell the other machines", lambda error: None):
             if self.address.is_listening():
-                board = channel.board(self.store, self.session, "launch")
-                return Outcome.decode(channel.announce(board, "ending", outcome.encode()))
+                board = exchange.board(self.store, self.session, "launch")
+                return Outcome.decode(exchange.announce(board, "ending", outcome.encode()))
         return outcome
 
 
@@ -277,7 +277,7 @@ class RollCall:
             if peek(store, f"{session}/complete"):
                 rival = Member(**json.loads(peek(store, f"{session}/member/{me.index}") or own))
             else:
-                rival = Member(**json.loads(channel.announce(store, f"{session}/member/{me.index}", own)))
+                rival = Member(**json.loads(exchange.announce(store, f"{session}/member/{me.index}", own)))
                 if rival == me:
                     return self._await_the_rest(store, address, opening)
         except _STORE_ERRORS as error:

@@ -1,1 +1,1 @@
-"""The channel between ranks, the monitor thread, signals, and shutting a rank down."""
+"""The exchange between ranks, the monitor thread, signals, and shutting a rank down."""

@@ -49,17 +49,16 @@ class Lifelines:
         """Those to wait on, before calling `check`."""
         return [*self._peers, *([self._server] if self._server else [])]
 
-    def listen(self) -> str:
-        """On rank 0, return the text with which the others `attach`."""
+    def listen(self) -> tuple[int, str, str]:
+        """On rank 0, return the arguments with which the others `attach`."""
         is_local = self._first_host in ("127.0.0.1", "localhost")
         self._server = socket.create_server(("127.0.0.1" if is_local else "", 0), backlog=MOST_RANKS)
         self._server.setblocking(False)
         self._token = os.urandom(16).hex()
-        return json.dumps([self._server.getsockname()[1], self._token, self._own.host])
+        return self._server.getsockname()[1], self._token, self._own.host
 
-    def attach(self, invitation: str) -> None:
+    def attach(self, port: int, token: str, host: str) -> None:
         """Where a firewall forbids the connection, the job does without."""
-        port, token, host = json.loads(invitation)
         with suppress(OSError):
             line = socket.create_connection((self._first_host, port), 1)
             line.sendall(f"{json.dumps([token, self._own.rank, self._own.host])}\n".encode())

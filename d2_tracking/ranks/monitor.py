@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection, wait
 from types import FrameType
 from typing import Protocol
@@ -22,7 +22,8 @@ from ..delivery.faults import log_errors
 from ..journal import process
 from ..upstream.frames import is_interactive
 from ..util import call_within, logger
-from .channel import RankChannel, Seat
+from .channel import RankChannel
+from .exchange import Seat
 from .lifelines import is_symptom
 from .shutdown import GRACE_SECONDS, Shutdown, end_process
 from .signals import Signals
@@ -82,7 +83,7 @@ class Monitor:
         self._interrupted_at: float | None = None
         self._unexplained: int | None = None
         self._death_seen_at: float | None = None
-        self._question = ""
+        self._question: object = None
         self._thread = threading.Thread(target=self._run, name="d2-monitor", daemon=True)
         self._thread.start()
 
@@ -105,8 +106,8 @@ class Monitor:
         with self._lock:
             if self.shutdown is None:
                 self.connect()
-                standing = self.channel.announce("ending", outcome.encode()) if self.channel else None
-                return self._begin_shutdown(Outcome.decode(standing) if standing else outcome)
+                standing = self.channel.announce("ending", asdict(outcome)) if self.channel else None
+                return self._begin_shutdown(Outcome(**standing) if standing else outcome)
             return self.shutdown
 
     def release(self) -> None:
@@ -114,7 +115,7 @@ class Monitor:
         if self.shutdown and not self.shutdown.released:
             self.shutdown.released = True
             if self.channel and self.channel.rank == 0:
-                self.channel.announce("released", "1")
+                self.channel.announce("released", True)
 
     def tell_whether_training(self) -> None:
         """The end of a process fails the job only if it comes in the middle of training."""
@@ -222,7 +223,7 @@ class Monitor:
                 job.subscribers.emit(QuestionHeard(question))
             with self._lock:
                 if outcome and not self.shutdown:
-                    self._begin_shutdown(Outcome.decode(outcome))
+                    self._begin_shutdown(Outcome(**outcome))
             if self.shutdown and (released or closing):
                 self.shutdown.released = True
             if closing:

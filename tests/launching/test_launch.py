@@ -10,7 +10,7 @@ from d2_tracking.capture import cluster
 from d2_tracking.launching import rendezvous
 from d2_tracking.launching.launch import named_output
 from d2_tracking.launching.rendezvous import Address, addresses_of
-from d2_tracking.ranks.channel import SESSION
+from d2_tracking.ranks.exchange import SESSION
 from tests.support.ranks import srun
 
 

@@ -1,4 +1,3 @@
-import json
 import socket
 
 import pytest
@@ -12,7 +11,7 @@ def lines():
     """Those of ranks 0 and 1, connected."""
     first, second = Lifelines(0, "127.0.0.1"), Lifelines(1, "127.0.0.1")
     first.invitation = first.listen()
-    second.attach(first.invitation)
+    second.attach(*first.invitation)
     yield first, second
     first.close()
     second.close()
@@ -33,7 +32,7 @@ def test_only_a_rank_that_leaves_without_a_goodbye_has_died(lines, leaver, goodb
 
 @pytest.mark.parametrize("text", [b"", b"GET / HTTP/1.0\n", b'["another job", 3, "node"]\n', b"7\n"])
 def test_a_connection_from_outside_the_job_is_no_rank(lines, text):
-    with socket.create_connection(("127.0.0.1", json.loads(lines[0].invitation)[0])) as outsider:
+    with socket.create_connection(("127.0.0.1", lines[0].invitation[0])) as outsider:
         settle(lines[0], 3)
         outsider.sendall(text)
     settle(lines[0], 2)

@@ -63,7 +63,7 @@ class FailureAnalysis:
         if headline := self._reported or self._headline:
             job.causes.name(error, headline)
 
-    def answer(self, question: str) -> None:
+    def answer(self, question: object) -> None:
         def answer() -> None:
             with log_errors("answer another rank"):
                 if questions := self._questions():
@@ -73,7 +73,7 @@ class FailureAnalysis:
 
     def _questions(self) -> Questions | None:
         channel = self._peers.channel
-        return Questions(channel, lambda: bool(self._peers.shutdown)) if channel else None
+        return Questions(channel, lambda: self._peers.shutdown) if channel else None
 
     def _look_into_it(self) -> None:
         with log_errors("explain the failure"):

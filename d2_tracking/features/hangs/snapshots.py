@@ -1,12 +1,11 @@
 """What each rank says of itself in a hang, and what follows from comparing the ranks' collectives."""
 
-import json
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 
 import psutil
 
@@ -49,13 +48,6 @@ class Snapshot:
     # `compared` sets these: by how many collectives it leads the last rank, and lags the first in each group.
     ahead: int = 0
     lags: dict[str, int] = field(default_factory=dict)
-
-    @classmethod
-    def decode(cls, text: str) -> "Snapshot":
-        return cls(**json.loads(text))
-
-    def encode(self) -> str:
-        return json.dumps(asdict(self))
 
     @property
     def behind(self) -> int:
@@ -166,7 +158,7 @@ class SnapshotCollector:
     def __init__(self, channel: RankChannel, silent_seconds: float) -> None:
         self._channel = channel
         self._silent_seconds = silent_seconds
-        self._heard: dict[int, tuple[float, str]] = {}  # Each rank's latest text, and when that was new.
+        self._heard: dict[int, tuple[float, Snapshot]] = {}  # Each rank's latest, and when that was new.
         self._answered = time.monotonic()
 
     @property
@@ -175,19 +167,19 @@ class SnapshotCollector:
 
     def collect(self, ranks: Sequence[int]) -> list[Snapshot] | None:
         """Return the snapshots of these ranks, or None if the store does not answer."""
-        texts = self._channel.read(f"snapshot/{rank}" for rank in ranks)
-        if texts is None:
+        posted = self._channel.latest("snapshot", ranks)
+        if posted is None:
             return None
         now = self._answered = time.monotonic()
-        for rank, text in zip(ranks, texts, strict=True):
-            if rank not in self._heard or self._heard[rank][1] != text:
-                self._heard[rank] = now, text
         snapshots = []
         for rank in ranks:
-            when, text = self._heard[rank]
-            snapshot = Snapshot.decode(text) if text else Snapshot(rank)
+            snapshot = Snapshot(**posted.get(rank, {"rank": rank}))
+            if rank not in self._heard or self._heard[rank][1] != snapshot:
+                self._heard[rank] = now, snapshot
+            when = self._heard[rank][0]
             if now - when > self._silent_seconds:
-                snapshot = replace(snapshot, silence=snapshot.silence or (UNKNOWN if text else _UNGUARDED))
+                why = UNKNOWN if rank in posted else _UNGUARDED
+                snapshot = replace(snapshot, silence=snapshot.silence or why)
             elif now - when > self._silent_seconds / 2:
                 snapshot = replace(snapshot, stalled=0, still=0)  # Too old to convict it on.
             snapshots.append(snapshot)

@@ -1,13 +1,12 @@
 """`WatchdogHook`: a hang is explained."""
 
-import json
 import socket
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from ...capture.log import AS_FINDING
 from ...core.findings import Finding, append_report, output_dir_of
@@ -15,6 +14,7 @@ from ...core.job import job
 from ...core.options import check_options
 from ...core.outcome import Outcome
 from ...delivery.faults import log_errors
+from ...ranks.channel import RankChannel
 from ...ranks.monitor import Absence, Monitor
 from ...ranks.shared_monitor import GuardHook
 from ...upstream import distributed
@@ -75,7 +75,7 @@ class _Watchdog:
         self._beat = 0
         self._collector: SnapshotCollector | None = None
         self._reported_at: float | None = None
-        self._recorded = ""
+        self._recorded: object = None
         self._notice_after = seconds
         self._stillness = Stillness(seconds / 2)
         self._missed_since: float | None = None
@@ -120,7 +120,7 @@ class _Watchdog:
         with self._publishing:
             if self._monitor.channel and not self._has_left:
                 self._has_left = own.silence == LEFT
-                self._monitor.channel.write(f"snapshot/{own.rank}", own.encode())
+                self._monitor.channel.post("snapshot", asdict(own))
 
     def _miss(self, absence: Absence, now: float) -> None:
         """Report ranks that keep the others waiting in `launch`, where there is no channel to ask them on."""
@@ -187,17 +187,17 @@ class _Watchdog:
         leader = collector.collect([0]) if own.rank else [own]
         if leader is None and collector.cut_off:
             return [Snapshot(0, own.phase, silence=_STORE_SILENT), own]
-        if own.rank and not (leader and leader[0].silence and self._deputy() == str(own.rank)):
+        if own.rank and not (leader and leader[0].silence and self._deputy(channel) == own.rank):
             return None
         everyone = collector.collect(range(channel.size))
         if everyone is None:
             return [own] if collector.cut_off and own.phase not in SLOW_PHASES else None
         return [own if snapshot.rank == own.rank else snapshot for snapshot in everyone]
 
-    def _deputy(self) -> str | None:
-        channel = self._monitor.channel
-        assert channel
-        return channel.read_one("deputy") or channel.announce("deputy", str(channel.rank))
+    def _deputy(self, channel: RankChannel) -> int | None:
+        """Return the rank that reports in place of a silent rank 0: the first that has offered to."""
+        deputy: int | None = channel.read("deputy") or channel.announce("deputy", channel.rank)
+        return deputy
 
     def _report(self, snapshots: list[Snapshot], own: Snapshot) -> None:
         channel = self._monitor.channel
@@ -210,7 +210,7 @@ class _Watchdog:
         if own.rank == 0:
             _record(text, culprit(snapshots), own)
         elif channel:
-            channel.write("report", json.dumps([text, culprit(snapshots)]))
+            channel.write("report", [text, culprit(snapshots)])
         if self._abort:
             self._monitor.end(Outcome("failed", f"Training hangs: {headline(snapshots)}.", 1, own.rank))
             if self._collector:
@@ -218,9 +218,10 @@ class _Watchdog:
 
     def _record_for_others(self, own: Snapshot) -> None:
         """Record the report that another rank has made about this one's silence, now that it is back."""
-        written = self._monitor.channel and self._monitor.channel.read_one("report")
+        written = self._monitor.channel and self._monitor.channel.read("report")
         if written and written != self._recorded:
-            self._recorded, (text, rank) = written, json.loads(written)
+            self._recorded = written
+            text, rank = written
             _record(text, rank, own)
 
     def _say(self, text: str, extra: dict[str, bool] | None = None) -> None:

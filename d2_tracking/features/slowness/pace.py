@@ -3,7 +3,6 @@
 On each rank a thread publishes the timings. On rank 0 it also compares them, and reports.
 """
 
-import json
 import math
 import socket
 import statistics
@@ -224,7 +223,7 @@ class PaceWatch:
 
     def _run(self) -> None:
         with log_errors("watch the pace"):
-            self._publish("")  # An earlier training's windows have the same numbers.
+            self._publish(0, None)  # An earlier training's windows have the same numbers.
         machine = _machine()
         for number, iteration, timings, workers in iter(self._queue.get, None):
             if self._is_closed or self._peers.shutdown:
@@ -239,7 +238,7 @@ class PaceWatch:
             window = self.windows.summarise(number, timings)
         self._own = {each: kept for each, kept in self._own.items() if each > number - _KEPT_WINDOWS}
         self._own |= {number: window} if window else {}
-        self._publish(json.dumps([number, machine, list(self._own.items())]))
+        self._publish(number, [machine, list(self._own.items())])
         size = self._peers.channel.size if self._peers.channel else 1
         if self._peers.rank or not window or self._queue.qsize() > 2 or time.monotonic() < self._rested_at:
             return
@@ -265,27 +264,27 @@ class PaceWatch:
         else:
             logger.info("Nothing holds training back any more, as of iteration %d.", iteration)
 
-    def _publish(self, text: str) -> None:
-        if (channel := self._peers.channel) and channel.rank:
-            channel.write(f"pace/{channel.rank}", text)
+    def _publish(self, number: int, said: object) -> None:
+        if self._peers.channel and self._peers.rank:
+            self._peers.channel.post("pace", [number, said])
 
     def _gather(self, number: int) -> dict[int, Said]:
         """Read the other ranks' windows, once they have got as far as this one."""
-        channel, found = self._peers.channel, dict[int, Said]()
-        missing = list(range(1, channel.size)) if channel else []
-        deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.01 + len(missing) / 1000
-        while channel and missing and time.monotonic() < deadline and not self._is_closed:
-            time.sleep(pause)
-            texts = channel.read([f"pace/{rank}" for rank in missing]) or []
-            for rank, text in zip(missing, texts, strict=False):
-                if text and (content := json.loads(text))[0] >= number:
-                    found[rank] = _decoded(content)
-            missing, pause = [rank for rank in missing if rank not in found], min(2 * pause, 1)
-        return found
+        channel = self._peers.channel
+        if channel is None:
+            return {}
+        posted = channel.gather(
+            "pace",
+            channel.others,
+            _PATIENCE_SECONDS,
+            is_over=lambda: self._is_closed,
+            is_current=lambda post: post[0] >= number,
+        )
+        return {rank: _decoded(*said) for rank, (_, said) in posted.items()}
 
 
-def _decoded(content: list[Any]) -> Said:
-    return RankHost(*content[1]), {number: Window(*window) for number, window in content[2]}
+def _decoded(machine: list[Any], windows: list[Any]) -> Said:
+    return RankHost(*machine), {number: Window(*window) for number, window in windows}
 
 
 def _machine() -> RankHost:

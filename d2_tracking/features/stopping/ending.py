@@ -5,11 +5,10 @@ step's wherever one rank evaluates alone, and hang or crash the job. Here a rank
 decision, and the main process acts on one only if all have asked.
 """
 
-import json
-import time
+import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, TypeVar
 
 from detectron2.utils import comm
@@ -19,15 +18,14 @@ from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 from ...core.job import job
 from ...core.outcome import Outcome
 from ...delivery.faults import log_errors
-from ...ranks import channel
-from ...upstream import distributed, frames
+from ...ranks.exchange import Exchange, Seat
+from ...upstream import frames
 from ...upstream.events import Loop
 from ...util import logger, warn_once
 from .judge import MissingSeries
 
 _WAIT_SECONDS = 120.0  # For the other ranks to ask. NCCL gives those that wait in a collective ten minutes.
 _SECOND_WAIT_SECONDS = 5.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25
 _asked: Counter[str] = Counter()  # The trials of a sweep come to the same iterations.
 
 T = TypeVar("T")
@@ -65,57 +63,51 @@ class DecisionChannel:
     """
 
     def __init__(self) -> None:
-        self._rank, self._size = comm.get_rank(), comm.get_world_size()
         self._seconds = _WAIT_SECONDS
-        self._store: Any = None
         self._earlier_cause = job.cause  # The script may have caught an error, and gone on without tracking.
 
     def share(self, occasion: str, decision: Decision) -> Decision:
         """Return the decision that stands. Only the main process's counts, and the others wait for it."""
-        if self._size == 1:
+        if comm.get_world_size() == 1:
             return decision
+        _asked[occasion] += 1
+        topic = f"{occasion}/{_asked[occasion]}"
         with log_errors("reach the other ranks", lambda error: None):
-            key = self._key(occasion)
-            return self._tell(key, decision) if job.is_main else self._ask(key)
+            return self._tell(topic, decision) if job.is_main else self._ask(topic)
         return Decision()
 
-    def _tell(self, key: str, decision: Decision) -> Decision:
-        if decision != Decision() and not self._all_have(f"{key}/asked"):
-            decision, self._seconds = Decision(), _SECOND_WAIT_SECONDS
+    @cached_property
+    def _exchange(self) -> Exchange:
+        return Exchange("stopping", Seat.in_process_group())
+
+    def _tell(self, topic: str, decision: Decision) -> Decision:
+        if decision != Decision() and not self._all_have("asked", topic):
+            decision = Decision()
+            self._seconds = _SECOND_WAIT_SECONDS
             if not self._is_job_ending():
                 warn_once(
                     "Training should stop now, but goes on, since not every rank has asked whether to. "
                     "Evaluate on all ranks, and register EarlyStoppingHook on all."
                 )
-        channel.put(self._store, key, json.dumps(asdict(decision)))
+        self._exchange.post(topic, asdict(decision))
         if decision != Decision():
-            self._all_have(f"{key}/heard")  # The store may end with this process.
+            self._all_have("heard", topic)  # The store may end with this process.
         return decision
 
-    def _ask(self, key: str) -> Decision:
-        self._store.add(f"{key}/asked", 1)
-        if not (text := self._poll(lambda: channel.peek(self._store, key), float("inf"))):
+    def _ask(self, topic: str) -> Decision:
+        self._exchange.post("asked", topic)
+        told = self._exchange.gather(topic, [0], math.inf, self._is_job_ending)
+        if not told:
             return Decision()
-        self._store.add(f"{key}/heard", 1)
-        return Decision(**json.loads(text))
+        self._exchange.post("heard", topic)
+        return Decision(**told[0])
 
-    def _key(self, occasion: str) -> str:
-        _asked[occasion] += 1
-        if self._store is None:
-            store = distributed.default_store()
-            self._store = channel.board(store, channel.attempt_at(store, self._rank, self._size), "stopping")
-        return f"{occasion}/{_asked[occasion]}"
-
-    def _all_have(self, key: str) -> bool:
-        return bool(self._poll(lambda: self._store.add(key, 0) == self._size - 1, self._seconds))
-
-    def _poll(self, look: Callable[[], Any], seconds: float) -> Any:
-        """Return what `look` finds. Give up when the time is over, or the job is ending anyway."""
-        deadline, pause = time.monotonic() + seconds, _FIRST_PAUSE
-        while not (found := look()) and time.monotonic() < deadline and not self._is_job_ending():
-            time.sleep(pause)
-            pause = min(1.5 * pause, _LONGEST_PAUSE)
-        return found
+    def _all_have(self, step: Literal["asked", "heard"], topic: str) -> bool:
+        others = self._exchange.others
+        found = self._exchange.gather(
+            step, others, self._seconds, self._is_job_ending, lambda posted: posted == topic
+        )
+        return len(found) == len(others)
 
     def _is_job_ending(self) -> bool:
         return job.cause not in (None, self._earlier_cause)
