@@ -1,136 +1,216 @@
-"""What all pictures are drawn with: a data set's images, colours, labels, and panels laid out as one picture.
+"""Drawing boxes, masks and keypoints on images, and laying those out with titles and a legend.
 
 All is drawn with Pillow: detectron2's `Visualizer` draws from NumPy's global generator, which on another
-thread would change training.
+thread would change training. Any coordinate may be huge or NaN, as those of a diverged model are.
 """
 
 import colorsys
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.ma  # `np.percentile` would import it late; see `Image.init` below.
-import tifffile
-from detectron2.utils.file_io import PathManager
-from PIL import Image, ImageDraw, ImageFont, ImageOps, UnidentifiedImageError
+import numpy.ma  # `np.percentile` would import it on a thread, and a worker forked meanwhile would hang.
+from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
+from pycocotools import mask as masks
 
-from ..delivery.faults import log_errors
+from ..coco.objects import as_rle
 from ..journal.redaction import redact
-from ..util import warn_once
 
-MISTAKE = (255, 40, 40)
 Colour = tuple[int, ...]
 
-DARK = (30, 30, 30)
-_SIDE = (480, 800)  # A panel's longer side, at least and at most.
-_HEADER, _GAP, _NARROWEST = 40, 6, 280
+MISTAKE = (255, 40, 40)
+MOST_LABELS = 50  # More would hide the image.
 
-_CLIPPED_PERCENT = 0.5  # At each end, so that a few hot pixels do not blacken the rest.
+_DARK = (30, 30, 30)
+_SILVER = (192, 192, 192)
+_MASK_OPACITY = 120
+_FARTHEST = 10_000  # In pixels. On a shape that reaches far beyond, Pillow stalls every thread or crashes.
+_LEAST_KEYPOINT_SCORE = 0.05  # As in detectron2's `Visualizer`.
+_HEADER = 40
+_GAP = 6
+_LEGEND_LINE = 20
 
 
 def class_colour(class_id: int) -> Colour:
-    """Neighbouring classes get distant hues, and none gets the red of mistakes."""
+    """Return a class's colour. Neighbouring classes get distant hues, and none gets the red of mistakes."""
     hue = 0.11 + 0.72 * ((0.3 + class_id * 0.382) % 1)
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.65, 1))
 
 
-def draw_label(image: Image.Image, corner: Sequence[float], text: str, colour: Colour) -> None:
-    """Draw a box's label above its top left corner, or as near to that as the image has room for."""
+def stretched(pixels: NDArray[Any], clipped_percent: float = 0) -> NDArray[np.uint8]:
+    """Return pixels as bytes that use the full range. So many of the darkest and brightest are clipped."""
+    finite = pixels[np.isfinite(pixels)]
+    if not finite.size:
+        return np.zeros(pixels.shape, np.uint8)
+    low = high = 0.0
+    if clipped_percent:
+        low, high = np.percentile(finite.astype(np.float64), [clipped_percent, 100 - clipped_percent])
+    if low == high:
+        low = float(finite.min())
+        high = float(finite.max())
+    values = (pixels.astype(np.float64) - low) * (255 / (high - low or 1))
+    return np.asarray(np.fmax(values, 0).clip(max=255).round(), np.uint8)  # `fmax` makes 0 of NaN.
+
+
+def scaled_size(size: Sequence[int], longer_side: int) -> tuple[int, int]:
+    """Return a width and a height in the same proportion, of which the larger is as given."""
+    scale = longer_side / max(size)
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+@dataclass(frozen=True)
+class Figure:
+    """An object or a detection, in the coordinates of its image at the original size."""
+
+    box: Sequence[float]  # x0, y0, x1, y1. A rotated one has its centre, its size and its angle.
+    class_id: int
+    label: str
+    is_marked: bool  # Whether it is a mistake, and drawn in red.
+    score: float | None = None
+    mask: Any = None  # A bitmap, RLE, or a list of polygons.
+    keypoints: Any = None  # x, y and the visibility, or for a detection the score, of each.
+    limbs: Sequence[Sequence[int]] = ()  # Pairs of keypoints, counted from 0.
+
+    @property
+    def colour(self) -> Colour:
+        return MISTAKE if self.is_marked else class_colour(self.class_id)
+
+    def corners(self, scale: float, size: Sequence[int]) -> NDArray[np.float64]:
+        """Return the four corners of the box on a scaled image, cut to that image's size."""
+        box = np.nan_to_num(np.asarray(self.box, np.float64)).clip(-1e6, 1e6)
+        if len(box) == 4:
+            corners = box[[[0, 1], [2, 1], [2, 3], [0, 3]]]
+        else:
+            angle = np.radians(box[4])  # It is counter-clockwise.
+            turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+            corners = box[:2] + (np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * box[2:4] / 2) @ turn
+        return np.asarray((corners * scale).clip(0, size))
+
+
+def draw_figures(plain: Image.Image, scale: float, figures: Sequence[Figure]) -> Image.Image:
+    """Return a copy of an image with figures on it. The image is `scale` times as large as its original."""
+    image = plain.copy()
     draw = ImageDraw.Draw(image)
-    length = draw.textlength(text, font(11)) + 4
-    x, y = max(0, min(corner[0], image.width - length)), max(0, corner[1] - 13)
-    draw.rectangle([x, y, x + length, y + 13], colour)
-    draw.text((x + 2, y), text, "white" if colour == MISTAKE else "black", font(11))
+    last_pixel = image.width - 1, image.height - 1
+    mistakes_first = sorted(figures, key=lambda figure: not figure.is_marked)
+    for figure in figures:
+        if figure.mask is not None:
+            image.paste(class_colour(figure.class_id), mask=_coverage(figure.mask, scale, image.size))
+    for figure in reversed(mistakes_first):
+        corners = figure.corners(scale, last_pixel)
+        draw.line(corners[[0, 1, 2, 3, 0]].ravel().tolist(), figure.colour, 2)
+        if figure.keypoints is not None:
+            _draw_keypoints(draw, figure, scale)
+    for figure in reversed(mistakes_first[:MOST_LABELS]):
+        _draw_label(image, figure, *figure.corners(scale, last_pixel).min(axis=0))
+    return image
+
+
+def _coverage(mask: Any, scale: float, size: tuple[int, int]) -> Image.Image:
+    """Return how much a mask covers each pixel of a scaled image."""
+    if isinstance(mask, list):
+        covered = Image.new("L", size)
+        for polygon in mask:
+            near = np.nan_to_num(polygon).clip(-_FARTHEST / scale, _FARTHEST / scale)
+            ImageDraw.Draw(covered).polygon((near * scale).tolist(), _MASK_OPACITY)
+        return covered
+    if isinstance(mask, dict):
+        mask = masks.decode(as_rle(mask, *mask["size"]))
+    return Image.fromarray(np.ascontiguousarray(mask > 0) * np.uint8(_MASK_OPACITY)).resize(size)
+
+
+def _draw_keypoints(draw: ImageDraw.ImageDraw, figure: Figure, scale: float) -> None:
+    """Draw those that are labelled, or predicted with some confidence, and the limbs between them."""
+    least = 0 if figure.score is None else _LEAST_KEYPOINT_SCORE
+    seen = {
+        index: ((x + 0.5) * scale, (y + 0.5) * scale)
+        for index, (x, y, visibility) in enumerate(np.reshape(figure.keypoints, (-1, 3)).tolist())
+        if visibility > least and (abs(x) + abs(y)) * scale < _FARTHEST
+    }
+    for one, other in figure.limbs:
+        if one in seen and other in seen:
+            draw.line([seen[one], seen[other]], class_colour(figure.class_id), 2)
+    for x, y in seen.values():
+        draw.ellipse([x - 3, y - 3, x + 3, y + 3], "white", "black")
+
+
+def _draw_label(image: Image.Image, figure: Figure, left: float, top: float) -> None:
+    """Draw a figure's label above its top left corner, or as near to that as the image has room for."""
+    text = _one_line(figure.label)
+    if figure.score is not None:
+        text += f" {figure.score:.2f}"
+    draw = ImageDraw.Draw(image)
+    length = draw.textlength(text, _font(11)) + 4
+    x = max(0, min(left, image.width - length))
+    y = max(0, top - 13)
+    draw.rectangle([x, y, x + length, y + 13], figure.colour)
+    draw.text((x + 2, y), text, "white" if figure.is_marked else "black", _font(11))
+
+
+class Panel(NamedTuple):
+    """An image with two lines of text above it."""
+
+    title: str
+    subtitle: str
+    image: Image.Image
+    subtitle_colour: Colour = _SILVER
+
+
+def sheet(panels: Sequence[Panel], columns: int = 2, narrowest: int = 280) -> Image.Image:
+    """Lay panels out in rows as one picture. None is narrower than `narrowest`, so that its text has room."""
+    width = max(narrowest, *(panel.image.width for panel in panels))
+    height = _HEADER + max(panel.image.height for panel in panels)
+    columns = min(columns, len(panels))
+    rows = math.ceil(len(panels) / columns)
+    whole = Image.new("RGB", (columns * (width + _GAP) - _GAP, rows * height), _DARK)
+    for index, panel in enumerate(panels):
+        cell = Image.new("RGB", (width, height), _DARK)
+        cell.paste(panel.image, (0, _HEADER))
+        draw = ImageDraw.Draw(cell)
+        draw.text((4, 3), _one_line(panel.title), "white", _font(15))
+        draw.text((4, 22), _one_line(panel.subtitle), panel.subtitle_colour, _font(12))
+        whole.paste(cell, (index % columns * (width + _GAP), index // columns * height))
+    return whole
+
+
+def with_legend(picture: Image.Image, classes: Sequence[tuple[str, Colour]]) -> Image.Image:
+    """Return a picture with these classes' names and colours below it."""
+    entries = []
+    x = 4.0
+    y = picture.height + _GAP
+    for name, colour in classes:
+        text = _one_line(name)[:40]
+        length = _font(13).getlength(text) + 32
+        if x + length > picture.width:
+            x = 4
+            y += _LEGEND_LINE
+        entries.append((x, y, text, colour))
+        x += length
+    whole = Image.new("RGB", (picture.width, y + _LEGEND_LINE), _DARK)
+    whole.paste(picture)
+    draw = ImageDraw.Draw(whole)
+    for x, y, text, colour in entries:
+        draw.rectangle([x, y, x + 14, y + 14], colour, _SILVER)
+        draw.text((x + 19, y), text, "white", _font(13))
+    return whole
+
+
+def _one_line(text: str) -> str:
+    return " ".join(redact(text).split())
 
 
 @cache
-def font(size: int) -> Any:
-    """matplotlib, which detectron2 depends on, ships a font with far more letters than Pillow's."""
+def _font(size: int) -> Any:
+    """Return matplotlib's font, which has far more letters than Pillow's. detectron2 needs matplotlib."""
     spec = find_spec("matplotlib")
     file = Path(spec.origin or "" if spec else "").parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"
     try:
         return ImageFont.truetype(str(file) if file.exists() else file.name, size)
     except OSError:
         return ImageFont.load_default()
-
-
-class Panel(NamedTuple):
-    title: str
-    subtitle: str
-    image: Image.Image
-
-
-def panel_size(size: tuple[int, int]) -> tuple[int, int]:
-    """Return the width and height at which an image of this size is shown."""
-    scale = min(max(max(size), _SIDE[0]), _SIDE[1]) / max(size)
-    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
-
-
-def one_line(text: str) -> str:
-    return " ".join(redact(text).split())
-
-
-def sheet(panels: Sequence[Panel]) -> Image.Image:
-    """Put panels of one size in rows of two."""
-    width, height = max(panels[0].image.width, _NARROWEST), panels[0].image.height + _HEADER
-    whole = Image.new("RGB", (2 * width + _GAP, (len(panels) + 1) // 2 * height), DARK)
-    for place, (title, subtitle, image) in enumerate(panels):
-        cell = Image.new("RGB", (width, height), DARK)
-        cell.paste(image, (0, _HEADER))
-        ImageDraw.Draw(cell).text((4, 3), one_line(title), "white", font(15))
-        ImageDraw.Draw(cell).text((4, 22), one_line(subtitle), "silver", font(12))
-        whole.paste(cell, (place % 2 * (width + _GAP), place // 2 * height))
-    return whole
-
-
-# Pillow imports most formats at first use. A loader worker that is forked while the report's thread does so
-# would wait for that import for ever.
-Image.init()
-
-
-def read_photo(file: str, size: tuple[int, int]) -> Image.Image:
-    """Return a data set's image upright, in RGB and at this size. One that cannot be read is grey."""
-    with log_errors("read an image", _warn_of_unreadable), PathManager.open(file, "rb") as stream:
-        pixels = np.load(stream) if file.lower().endswith(".npy") else _decode(stream)
-        return (pixels if isinstance(pixels, Image.Image) else _to_rgb(pixels)).resize(size)
-    return Image.new("RGB", size, "gray")
-
-
-def _warn_of_unreadable(error: Exception) -> None:
-    warn_once(f"Predictions are drawn on grey, since their image cannot be read ({error}).", __name__)
-
-
-def _decode(stream: IO[bytes]) -> Any:
-    """Return an ordinary image as it is, and any other as an array."""
-    try:
-        image = Image.open(stream)
-    except UnidentifiedImageError:  # Pillow knows few of the layouts that satellites and microscopes write.
-        stream.seek(0)
-        return tifffile.imread(stream)
-    has_deep_colours = ";16" in str(image.tile) and len(image.getbands()) > 1  # Pillow keeps the high byte.
-    if has_deep_colours and image.format == "TIFF":
-        stream.seek(0)
-        with log_errors("read all bits", lambda error: None):  # Some compressions need a further package.
-            return tifffile.imread(stream)
-    upright: Any = ImageOps.exif_transpose(image)
-    if has_deep_colours:
-        return np.asarray(upright, np.uint16)
-    return np.asarray(upright) if image.mode[0] in "IF" else upright.convert("RGB")
-
-
-def _to_rgb(pixels: Any) -> Image.Image:
-    """Show the first three channels, or else the first. All but bytes are stretched to the full range."""
-    pixels = np.atleast_3d(np.squeeze(pixels))
-    if pixels.shape[0] < min(pixels.shape[1:]):
-        pixels = np.moveaxis(pixels, 0, -1)
-    pixels = pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0]
-    if pixels.dtype != np.uint8:
-        values = pixels.astype(np.float32)
-        finite = values[np.isfinite(values)]
-        low, high = np.percentile(finite, [_CLIPPED_PERCENT, 100 - _CLIPPED_PERCENT])
-        low, high = (low, high) if low < high else (finite.min(), finite.max())
-        pixels = (np.nan_to_num((values - low) / ((high - low) or 1)).clip(0, 1) * 255).astype(np.uint8)
-    return Image.fromarray(np.ascontiguousarray(pixels)).convert("RGB")

@@ -13,6 +13,7 @@ import PIL.Image
 from torch.utils.data import get_worker_info
 
 from ..capture import limits
+from ..capture.drawing import stretched
 from ..core.additions import AddedFigure, AddedText, Addition, LeftOut, copy_of
 from ..core.job import job
 from ..core.pending_puts import Put
@@ -142,11 +143,7 @@ def _picture_of(figure: Any) -> AddedFigure:
 def _in_colour(image: PIL.Image.Image) -> PIL.Image.Image:
     """Return a copy in RGB, or in RGBA if some of it is transparent."""
     if image.mode.startswith(("I", "F")):  # Pillow would cut depths and scores off at 255.
-        values = np.array(image, dtype=np.float64)
-        finite = values[np.isfinite(values)]
-        low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
-        shares = np.nan_to_num((values - low) / (high - low or 1)).clip(0, 1)
-        image = PIL.Image.fromarray((255 * shares).round().astype(np.uint8))
+        image = PIL.Image.fromarray(stretched(np.array(image)))
     copy = image.convert("RGBA")
     copy.info = {}  # The colour profile of another mode would not fit.
     return copy.convert("RGB") if copy.getchannel("A").getextrema() == (255, 255) else copy

@@ -10,19 +10,29 @@ import numpy as np
 import torch
 from detectron2.structures import PolygonMasks
 from numpy.typing import NDArray
-from PIL import Image, ImageDraw
+from PIL import Image
 
-from ...capture.drawing import MISTAKE, class_colour, draw_label, font
+from ...capture.drawing import (
+    MISTAKE,
+    MOST_LABELS,
+    Figure,
+    Panel,
+    class_colour,
+    draw_figures,
+    scaled_size,
+    sheet,
+    stretched,
+)
 from ...journal.redaction import redact
 from ...upstream import models
 from ...util import replacing
 from .batches import Batch, Inputs, Sample, as_array, instances_of, name_of, printable, samples_in, size_of
 from .evidence import Flaws, Inspector
 
-_SIDE, _HEADER, _GAP = 400, 40, 6
-_COLUMNS, _MOST_SAMPLES = 4, 8
-_MOST_INSTANCES, _MOST_LABELS = 500, 50
-_FARTHEST = 10_000  # In pixels. On a polygon that reaches far beyond, Pillow stalls every thread or crashes.
+_SIDE = 400
+_COLUMNS = 4
+_MOST_SAMPLES = 8
+_MOST_INSTANCES = 500
 
 
 class _HostPickler(pickle.Pickler):
@@ -63,92 +73,77 @@ def draw_batch(batch: Batch, classes: Sequence[str], may_use_device: bool) -> Im
     samples = filter(size_of, samples_in(batch.inputs or ()))
     found = [(sample, inspector.flaws_of(sample)) for sample in samples]
     found.sort(key=lambda pair: not pair[1].texts)
-    drawn = [(each, flaws, painter.paint(each, flaws)) for each, flaws in found[:_MOST_SAMPLES]]
-    if not (panels := [(each, flaws, image) for each, flaws, image in drawn if image]):
-        return None
-    width, height = _SIDE + _GAP, max(image.height for _, _, image in panels) + _HEADER + _GAP
-    rows = -(-len(panels) // _COLUMNS)
-    sheet = Image.new("RGB", (width * min(len(panels), _COLUMNS) - _GAP, height * rows - _GAP), (30, 30, 30))
-    for place, (sample, flaws, image) in enumerate(panels):
-        panel = Image.new("RGB", (_SIDE, height - _GAP), (30, 30, 30))
-        panel.paste(image, (0, _HEADER))
-        name = os.path.basename(name_of(sample).partition("?")[0])  # Without a URL's query.
-        ImageDraw.Draw(panel).text((4, 3), name, "white", font(15))
-        ImageDraw.Draw(panel).text((4, 22), "; ".join(flaws.texts), MISTAKE, font(12))
-        sheet.paste(panel, (place % _COLUMNS * width, place // _COLUMNS * height))
-    return sheet
+    panels = []
+    for sample, flaws in found[:_MOST_SAMPLES]:
+        if image := painter.paint(sample, flaws):
+            name = os.path.basename(name_of(sample).partition("?")[0])  # Without a URL's query.
+            panels.append(Panel(name, "; ".join(flaws.texts), image, MISTAKE))
+    return sheet(panels, _COLUMNS, _SIDE) if panels else None
 
 
 class _Painter:
+    """Draws a sample as the model got it. It reads no tensor on a device that may not be used."""
+
     def __init__(self, batch: Batch, classes: Sequence[str], may_use_device: bool) -> None:
-        self._is_rgb, self._may_use_device = models.takes_rgb(batch.model), may_use_device
-        self._classes = dict(enumerate(classes))
+        self._is_rgb = models.takes_rgb(batch.model)
+        self._may_use_device = may_use_device
+        self._classes = dict(enumerate(map(printable, classes)))
 
     def paint(self, sample: Sample, flaws: Flaws) -> Image.Image | None:
         pixels = self._array(sample["image"])
         if pixels is None or pixels.ndim not in (2, 3) or not pixels.size:
             return None
-        scale = _SIDE / max(pixels.shape[-2:])
-        size = max(1, round(pixels.shape[-1] * scale)), max(1, round(pixels.shape[-2] * scale))
-        image = self._image(pixels.reshape(-1, *pixels.shape[-2:]), size)
-        if (labels := self._array(sample.get("sem_seg"))) is not None and labels.ndim == 2:
-            known, places = np.unique(labels, return_inverse=True)
+        height, width = pixels.shape[-2:]
+        image = self._image(pixels.reshape(-1, height, width), scaled_size((width, height), _SIDE))
+        labels = self._array(sample.get("sem_seg"))
+        if labels is not None and labels.ndim == 2:
+            known, indices = np.unique(labels, return_inverse=True)
             colours = np.array([class_colour(int(each)) for each in np.nan_to_num(known)], np.uint8)
-            image = Image.blend(
-                image, Image.fromarray(colours[places.reshape(labels.shape)]).resize(size), 0.4
-            )
-        self._paint_instances(image, instances_of(sample), scale, flaws)
-        return image
+            painted = Image.fromarray(colours[indices.reshape(labels.shape)])
+            image = Image.blend(image, painted.resize(image.size), 0.4)
+        return draw_figures(image, _SIDE / max(width, height), self._figures(instances_of(sample), flaws))
 
     def _image(self, pixels: NDArray[Any], size: tuple[int, int]) -> Image.Image:
+        """Return channels as an image of this size, with each pixel that is not finite in red."""
         channels = pixels[[0, 0, 0] if len(pixels) < 3 else [0, 1, 2] if self._is_rgb else [2, 1, 0]]
-        finite = np.isfinite(channels)
-        low, high = (float(each(channels[finite])) for each in (np.min, np.max)) if finite.any() else (0, 0)
-        if not (low >= 0 and 8 < high <= 255):  # The mapper has normalised it.
-            channels = (channels.astype(np.float64) - low) * (255 / (high - low or 1))
-        image = Image.fromarray(np.where(finite, channels, 0).astype(np.uint8).transpose(1, 2, 0)).resize(
-            size
-        )
+        is_finite = np.isfinite(channels)
+        finite = channels[is_finite]
+        if not (finite.min(initial=0) >= 0 and 8 < finite.max(initial=0) <= 255):
+            channels = stretched(channels)  # The mapper has normalised it.
+        image = Image.fromarray(np.where(is_finite, channels, 0).astype(np.uint8).transpose(1, 2, 0))
         wrong = Image.fromarray((~np.isfinite(pixels).all(axis=0)).astype(np.float32))
-        marked = np.array(image)  # After resizing, so that a single pixel still shows.
+        marked = np.array(image.resize(size))  # After resizing, so that a single pixel still shows.
         marked[np.array(wrong.resize(size, Image.Resampling.BOX)) > 0] = MISTAKE
         return Image.fromarray(marked)
 
-    def _paint_instances(
-        self, image: Image.Image, fields: dict[str, Any], scale: float, flaws: Flaws
-    ) -> None:
-        boxes, classes = self._array(fields.get("gt_boxes")), self._array(fields.get("gt_classes"))
+    def _figures(self, fields: dict[str, Any], flaws: Flaws) -> list[Figure]:
+        """Return a sample's instances, the flawed ones first. Only the first have masks, which take time."""
+        boxes = self._array(fields.get("gt_boxes"))
         if boxes is None:
-            return
-        masks, draw = fields.get("gt_masks"), ImageDraw.Draw(image)
+            return []
+        classes = self._array(fields.get("gt_classes"))
+        masks = self._masks(fields.get("gt_masks"))
+        figures: list[Figure] = []
+        flawed_first = sorted(range(len(boxes)), key=lambda index: index not in flaws.instances)
+        for index in flawed_first[:_MOST_INSTANCES]:
+            class_id, label = self._class_at(classes, index)
+            mask = masks[index] if masks and len(figures) < MOST_LABELS else None
+            figures.append(Figure(boxes[index], class_id, label, index in flaws.instances, mask=mask))
+        return figures
+
+    def _class_at(self, classes: NDArray[Any] | None, index: int) -> tuple[int, str]:
+        """Return an instance's class id and label. Without readable classes, it has no label."""
+        if classes is None or classes.ndim != 1:
+            return 0, ""
+        class_id = int(np.nan_to_num(classes[index]))
+        return class_id, self._classes.get(class_id, f"class {class_id}")
+
+    def _masks(self, masks: Any) -> list[Any]:
+        """Return each instance's polygons or bitmap, or nothing if they cannot be read."""
+        if isinstance(masks, PolygonMasks):
+            return list(masks.polygons)
         bitmaps = self._array(masks)
-        places = sorted(range(len(boxes)), key=lambda place: place not in flaws.instances)[:_MOST_INSTANCES]
-        for number, place in reversed(list(enumerate(places))):
-            label = int(np.nan_to_num(classes[place])) if classes is not None and classes.ndim == 1 else 0
-            colour = MISTAKE if place in flaws.instances else class_colour(label)
-            if isinstance(masks, PolygonMasks):
-                for polygon in (each for each in masks.polygons[place] if np.isfinite(each).all()):
-                    near = polygon.clip(-_FARTHEST / scale, _FARTHEST / scale)
-                    draw.polygon((near * scale).tolist(), outline=colour)
-            elif bitmaps is not None and bitmaps.ndim == 3 and number < _MOST_LABELS:
-                image.paste(
-                    colour, mask=Image.fromarray((bitmaps[place] > 0) * np.uint8(90)).resize(image.size)
-                )
-            corners = np.clip(np.nan_to_num(_corners(boxes[place])) * scale, 0, np.array(image.size) - 1)
-            draw.line([*map(tuple, corners.tolist()), tuple(corners[0].tolist())], colour, 2)
-            if number < _MOST_LABELS and classes is not None:
-                text = printable(self._classes.get(label, f"class {label}"))
-                draw_label(image, corners.min(axis=0).tolist(), text, colour)
+        return list(bitmaps) if bitmaps is not None and bitmaps.ndim == 3 else []
 
     def _array(self, value: Any) -> NDArray[Any] | None:
         return as_array(value, self._may_use_device)
-
-
-def _corners(box: NDArray[Any]) -> NDArray[np.float64]:
-    """Return the four corners of a box, or of a rotated one, whose angle is counter-clockwise in degrees."""
-    box = np.clip(np.nan_to_num(box.astype(np.float64)), -1e6, 1e6)
-    if len(box) == 4:
-        return np.asarray(box[[[0, 1], [2, 1], [2, 3], [0, 3]]])
-    cos, sin = np.cos(np.radians(box[4])), np.sin(np.radians(box[4]))
-    offsets = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * box[2:4] / 2
-    return np.asarray(box[:2] + offsets @ np.array([[cos, -sin], [sin, cos]]))

@@ -5,7 +5,6 @@
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -24,12 +23,14 @@ from ...core.tracked_run import TrackedRun
 from ...delivery.faults import log_errors
 from ...journal.folder import RunFolder
 from ...journal.records import Cell, Confusion, Curve, PrecisionRecall, Scalars, Table, per_class_table
+from ...journal.rules import FreeNames
 from ...upstream import evaluators
 from ...upstream.evaluators import seeing_matches
 from ...util import is_first_time, logger
 from .error_kinds import ErrorKind, Suspect, error_kinds, suspects
-from .gallery import Gallery, ImageFiles, limbs_of
+from .gallery import Gallery, limbs_of
 from .matching import IOU, Matching, Ranking
+from .photos import ImageFiles
 from .report import PICTURE_BYTES, Report, commonest_classes, confusion_matrix
 
 _ABSENT_CLASSES = (
@@ -214,13 +215,9 @@ def _curve_records(name: str, iteration: int, matching: Matching, names: Sequenc
     shown = [(names[at], matching.rankings[at]) for at in commonest_classes(matching.positives, MOST_CURVES)]
     if len(names) > 1:
         shown.append(("all classes", matching.overall))
-    seen: Counter[str] = Counter()
-    result = []
-    for label, ranking in shown:
-        if ranking.positives:
-            seen[label] += 1  # Trackers tell curves apart by their labels.
-            result.append(_curve(label if seen[label] == 1 else f"{label} ({seen[label]})", ranking))
-    return PrecisionRecall(iteration=iteration, name=name, curves=result)
+    labels = FreeNames()  # Trackers tell curves apart by these.
+    curves = [_curve(labels.claim(label), ranking) for label, ranking in shown if ranking.positives]
+    return PrecisionRecall(iteration=iteration, name=name, curves=curves)
 
 
 def _confusion_record(name: str, iteration: int, matching: Matching, names: Sequence[str]) -> Confusion:

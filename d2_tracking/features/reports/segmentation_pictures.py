@@ -8,28 +8,18 @@ from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageColor, ImageDraw
+from PIL import Image, ImageColor
 
-from ...capture.drawing import (
-    DARK,
-    MISTAKE,
-    Colour,
-    Panel,
-    class_colour,
-    font,
-    one_line,
-    panel_size,
-    read_photo,
-    sheet,
-)
+from ...capture.drawing import MISTAKE, Colour, Panel, class_colour, sheet, with_legend
 from ...capture.media import Picture
 from ...core.segment_writer import SegmentWriter
 from ...journal.redaction import redact
+from .photos import read_photo, shown_size
 from .report import PICTURE_BYTES, PICTURES, spread
 
 MOST_PIXELS = 500_000_000  # That are searched for the worst images, since each file must be read once more.
 _NO_CLASS, _UNMATCHED = (0, 0, 0), (255, 190, 0)
-_MOST_NAMES, _LINE = 24, 20
+_MOST_NAMES = 24
 
 
 @dataclass(frozen=True)
@@ -89,7 +79,7 @@ def add_pictures(
 def _draw(sample: Sample, classes: Classes, wrong: float) -> Picture:
     maps, count = sample.read(), len(classes.names)
     height, width = maps.truth.shape
-    photo = read_photo(sample.file, panel_size((width, height)))
+    photo = read_photo(sample.file, shown_size((width, height)))
     grid = np.ix_(
         *(np.arange(new) * old // new for new, old in ((photo.height, height), (photo.width, width)))
     )
@@ -116,7 +106,8 @@ def _draw(sample: Sample, classes: Classes, wrong: float) -> Picture:
     ]
     sizes = np.bincount(np.append(maps.truth[grid], maps.predicted[grid]), minlength=count)
     largest = np.argsort(-sizes[:count], kind="stable")[:_MOST_NAMES]
-    return Picture(_with_legend(sheet(panels), classes, [place for place in largest if sizes[place]]))
+    legend = [(classes.names[label], classes.colours[label]) for label in largest if sizes[label]]
+    return Picture(with_legend(sheet(panels), legend))
 
 
 def _unmatched(maps: Maps) -> Any:
@@ -133,24 +124,6 @@ def _unmatched(maps: Maps) -> Any:
         if 2 * shared > true_areas[pair >> 32] + predicted_areas[pair & 0xFFFFFFFF] - shared:
             matched.append(pair >> 32)
     return ~np.isin(true, matched)
-
-
-def _with_legend(picture: Image.Image, classes: Classes, shown: Sequence[int]) -> Image.Image:
-    entries, x, y = [], 4.0, picture.height + 6
-    for place in shown:
-        name = one_line(classes.names[place])[:40]
-        length = font(13).getlength(name) + 32
-        if x + length > picture.width:
-            x, y = 4, y + _LINE
-        entries.append((x, y, name, classes.colours[place]))
-        x += length
-    whole = Image.new("RGB", (picture.width, y + _LINE), DARK)
-    whole.paste(picture)
-    draw = ImageDraw.Draw(whole)
-    for x, y, name, colour in entries:
-        draw.rectangle([x, y, x + 14, y + 14], colour, "silver")
-        draw.text((x + 19, y), name, "white", font(13))
-    return whole
 
 
 def colour_at(colours: Any, place: int | None) -> Any:
