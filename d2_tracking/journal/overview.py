@@ -29,8 +29,8 @@ from .rules import (
     is_abandoned,
     is_headline,
     is_loss,
-    is_training_loss,
     is_validation_total,
+    main_loss,
 )
 from .segment import Segment, decode_line, line_opening, salvage_line
 
@@ -108,8 +108,7 @@ class Overview:
     @property
     def loss(self) -> str | None:
         """The name of the training loss."""
-        losses = filter(is_training_loss, self.series)
-        return next((name for name in ("total_loss", "loss", *losses) if name in self.series), None)
+        return main_loss(self.series)
 
     @property
     def validation_losses(self) -> list[str]:

@@ -52,6 +52,13 @@ def is_training_loss(series: str) -> bool:
     return is_loss(series) and not series.startswith(VALIDATION)
 
 
+def main_loss(series: Iterable[str]) -> str | None:
+    """Return the series that stands for the training loss: the total if there is one, or else the first."""
+    losses = list(filter(is_training_loss, series))
+    totals = [name for name in losses if "total" in name]
+    return next((name for name in ("total_loss", "loss", *totals, *losses) if name in losses), None)
+
+
 def is_validation_total(series: str) -> bool:
     """Return whether a series is the sum of a model's validation losses on one data set."""
     return series.startswith(VALIDATION) and series.endswith("/total_loss")

@@ -33,6 +33,20 @@ def test_the_validation_loss_is_no_training_loss():
     assert is_loss("validation/cells/total_loss") and not is_training_loss("validation/cells/total_loss")
 
 
+@pytest.mark.parametrize(
+    ("series", "expected"),
+    [
+        (["loss_cls", "total_loss"], "total_loss"),
+        (["loss_cls", "loss"], "loss"),
+        (["loss_cls", "train/loss_total"], "train/loss_total"),
+        (["validation/total_loss", "lr", "loss_box", "loss_cls"], "loss_box"),
+        (["validation/total_loss", "lr"], None),
+    ],
+)
+def test_the_main_loss_is_the_trainings_total_or_else_its_first(series, expected):
+    assert rules.main_loss(series) == expected
+
+
 OF_ONE_CLASS = [
     *("bbox/AP-cat", "AP-cat", "val/segm_2/AP-cat/dog", "bbox/AP50-cat", "AP-10K/bbox/AP-red-fox"),
     *("sem_seg/IoU-road", "sem_seg/BoundaryIoU-road", "sem_seg/min(IoU, B-Iou)-road", "sem_seg/ACC-road"),

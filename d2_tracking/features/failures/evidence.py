@@ -15,7 +15,7 @@ from torch.nn import Module
 
 from ...capture.media import is_on_host
 from ...journal.records import FindingKind
-from ...journal.rules import is_loss
+from ...journal.rules import main_loss
 from ...upstream import models
 from ...upstream.events import Loop
 from .batches import (
@@ -185,8 +185,8 @@ def _step(batch: Batch, may_use_device: bool) -> Step:
 
 def _history(loop: Loop) -> list[tuple[int, float]]:
     histories = dict(loop.storage.histories())
-    names = sorted(filter(is_loss, histories), key=lambda name: "total" not in name)
-    values = histories[names[0]].values()[-_HISTORY:] if names else []
+    name = main_loss(histories)
+    values = histories[name].values()[-_HISTORY:] if name else []
     return [(int(iteration), float(value)) for value, iteration in values]
 
 
