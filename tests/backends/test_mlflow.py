@@ -122,10 +122,9 @@ def test_reports_become_tables_pictures_and_files(rig):
     backend = rig.open()
     for _ in range(2):
         deliver(backend, batch)
+    diverged = r.Histogram(iteration=9, name="diverged", **spread | {"minimum": -math.inf})
     with pytest.raises(Refused, match="a histogram cannot be drawn: its range is not finite"):
-        deliver(
-            backend, entries(r.Histogram(iteration=9, name="diverged", **spread | {"minimum": -math.inf}))
-        )
+        deliver(backend, entries(diverged))
 
     pictures = {
         name: [step for step, _ in series] for name, series in rig.tracker.images(rig.target.id).items()

@@ -256,6 +256,7 @@ def test_an_outage_of_the_whole_server_is_not_also_blamed_on_the_upload_that_met
     store.error = None
     store.healthy.set()
     is_down.clear()
+    wait_for(lambda: not store.progress.problems, "the recovery")
     finish(store, following)
     assert store.arrived["model_best"] == b"weights"
 
