@@ -191,5 +191,10 @@ def _revived(run: RunFolder, save: Save, start: int, rewind: int) -> tuple[int, 
         return rewind, []
     before = [each for each in segments if each.number < min(detours)]
     branch = min(detours.values())
-    lost = (record for record in kept_records(before) if branch <= record.iteration < rewind)
-    return branch, [record for record in lost if not isinstance(record, Checkpoint)]
+    return branch, [
+        record
+        for record in kept_records(before)
+        if isinstance(record, IterationRecord)
+        and not isinstance(record, Checkpoint)
+        and branch <= record.iteration < rewind
+    ]

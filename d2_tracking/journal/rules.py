@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set
 
-from .records import Entry, IterationRecord, Scalars
+from .records import Entry, IterationRecord, Record, Scalars
 from .segment import Segment
 
 Values = dict[str, float]  # By series, at one iteration.
@@ -164,13 +164,12 @@ def is_abandoned(entry: Entry, abandoned_from: dict[int, float]) -> bool:
     return entry.record.iteration >= abandoned_from.get(entry.segment, math.inf)
 
 
-def kept_records(segments: Sequence[Segment], *kinds: str) -> Iterator[IterationRecord]:
-    """Yield the records of iterations that none of these segments has abandoned: of some kinds, or all."""
+def kept_records(segments: Sequence[Segment], *kinds: str) -> Iterator[Record]:
+    """Yield the records that none of these segments has abandoned: those of some kinds, or all."""
     first_abandoned = abandoned_from(segments)
     for segment in segments:
-        for record in segment.records(*kinds):
-            if isinstance(record, IterationRecord) and record.iteration < first_abandoned[segment.number]:
-                yield record
+        for _, entries in segment.read(0, kinds):
+            yield from (entry.record for entry in entries if not is_abandoned(entry, first_abandoned))
 
 
 def is_same_result(one: float, other: float) -> bool:
