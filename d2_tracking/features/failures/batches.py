@@ -15,6 +15,7 @@ from torch.nn import Module, Parameter
 
 from ...capture.media import is_on_host
 from ...journal.redaction import redact
+from ...util import printable
 
 Sample = Mapping[str, Any]
 Inputs = tuple[Any, ...]  # All that a model was called with.
@@ -45,11 +46,11 @@ def samples_in(inputs: Inputs) -> Sequence[Sample]:
 def name_of(sample: Sample) -> str:
     """Return a sample's file, or else its id, or else the shapes of its tensors."""
     if file := sample.get("file_name"):
-        return printable(", ".join(map(str, file)) if isinstance(file, list | tuple) else str(file))
+        return quotable(", ".join(map(str, file)) if isinstance(file, list | tuple) else str(file))
     if is_on_host(number := sample.get("image_id")) and number is not None:
-        return printable(f"image_id {number}")
+        return quotable(f"image_id {number}")
     shapes = [f"{key} {tuple(value.shape)}" for key, value in sample.items() if torch.is_tensor(value)]
-    return printable(f"a sample with {', '.join(shapes[:3])}") if shapes else NAMELESS
+    return quotable(f"a sample with {', '.join(shapes[:3])}") if shapes else NAMELESS
 
 
 def size_of(sample: Sample) -> tuple[int, int] | None:
@@ -95,9 +96,9 @@ def joined(words: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
-def printable(text: str) -> str:
-    """Hide a file name's secrets, and spell out its line breaks, terminal codes and undecodable bytes."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in redact(text))
+def quotable(text: str) -> str:
+    """Return a user's text, such as a file name, fit for a report: without secrets or terminal codes."""
+    return printable(redact(text))
 
 
 @dataclass(slots=True)

@@ -29,7 +29,7 @@ from .batches import (
     in_brief,
     instances_of,
     name_of,
-    printable,
+    quotable,
     samples_in,
     size_of,
 )
@@ -155,7 +155,7 @@ def describe_all(inputs: Inputs, model: Module, may_use_device: bool) -> list[Sa
 
 def numbers(losses: Mapping[Any, torch.Tensor], may_use_device: bool) -> dict[str, float]:
     return {
-        printable(str(name)): float(value.item())
+        quotable(str(name)): float(value.item())
         for name, value in losses.items()
         if may_use_device or is_on_host(value)
     }

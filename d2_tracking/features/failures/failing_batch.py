@@ -26,7 +26,7 @@ from ...capture.drawing import (
 from ...journal.redaction import redact
 from ...upstream import models
 from ...util import replacing
-from .batches import Batch, Inputs, Sample, as_array, instances_of, name_of, printable, samples_in, size_of
+from .batches import Batch, Inputs, Sample, as_array, instances_of, name_of, quotable, samples_in, size_of
 from .evidence import Flaws, Inspector
 
 _SIDE = 400
@@ -87,7 +87,7 @@ class _Painter:
     def __init__(self, batch: Batch, classes: Sequence[str], may_use_device: bool) -> None:
         self._is_rgb = models.takes_rgb(batch.model)
         self._may_use_device = may_use_device
-        self._classes = dict(enumerate(map(printable, classes)))
+        self._classes = dict(enumerate(map(quotable, classes)))
 
     def paint(self, sample: Sample, flaws: Flaws) -> Image.Image | None:
         pixels = self._array(sample["image"])

@@ -10,7 +10,7 @@ from ...upstream import frames, loaders, steps
 from ...upstream.events import Loop
 from ...upstream.frames import chain_of, frames_of
 from ...upstream.loaders import SampleError
-from .batches import RecentBatches, losses_in, printable, samples_in
+from .batches import RecentBatches, losses_in, quotable, samples_in
 from .evidence import (
     RankEvidence,
     SampleFacts,
@@ -77,9 +77,9 @@ class Failure:
         """The error in one line. For one from a loader's worker, that is the worker's own."""
         if (relayed := loaders.relayed_error(self._frames)) and (lines := _RELAYED.findall(relayed.exc_msg)):
             name = relayed.exc_type.__name__
-            return printable(next((line for line in reversed(lines) if line.startswith(name)), name))[:300]
+            return quotable(next((line for line in reversed(lines) if line.startswith(name)), name))[:300]
         lines = self._message.strip().splitlines()
-        return printable(": ".join([type(self._error).__name__, *lines[:1]]))[:300]
+        return quotable(": ".join([type(self._error).__name__, *lines[:1]]))[:300]
 
     @cached_property
     def may_use_device(self) -> bool:

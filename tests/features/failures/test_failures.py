@@ -174,6 +174,7 @@ def test_an_error_that_the_loop_catches_is_not_reported_nor_blamed_for_a_later_o
         ([{"file_name": "/d/a/1.png"}, {"file_name": Path("/d/b/1.png")}], ", on a/1.png and b/1.png"),
         ([{"file_name": f"{n}.png"} for n in range(6)], ", on 0.png, 1.png, 2.png, 3.png and 2 more"),
         ([{"file_name": "é\n\x1b[2J\udcff.png"}], r", on é\n\x1b[2J\udcff.png"),
+        ([{"file_name": "細胞\u3000001.png"}], ", on 細胞\u3000001.png"),
         (None, ""),
         ([], ""),
     ],
