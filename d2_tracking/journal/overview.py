@@ -22,6 +22,8 @@ from .records import (
     Text,
 )
 from .rules import (
+    HEADLINE_ENDINGS,
+    VALIDATION,
     Points,
     abandoned_from,
     as_series,
@@ -43,9 +45,9 @@ _TABLE = re.compile(
     re.escape(line_opening(Table.kind)) + rb',"time":[^,]*,"iteration":(-?\d+),"name":(".*?"),"columns"'
 )
 _SHORTEST = len(line_opening(Text.kind))
-_HEADLINE = re.compile(rb'/(AP|PQ|mIoU)"')
-_NEWLINE, _P, _U = b"\nPU"
-_VALIDATION = b'"validation/'
+_HEADLINE = re.compile("|".join(f'{ending}"' for ending in HEADLINE_ENDINGS).encode())
+_NEWLINE, _P, _U = b"\nPU"  # Each headline's ending has one of these letters.
+_VALIDATION = f'"{VALIDATION}'.encode()
 
 
 class Overview:

@@ -18,6 +18,7 @@ Points = list[Point]
 
 THROUGHPUT = "throughput/images_per_second"
 VALIDATION = "validation/"  # Begins the series of the validation loss.
+HEADLINE_ENDINGS = ("/AP", "/mIoU", "/PQ")
 
 # A result for one class, such as `bbox/AP-cat`. The class may be called anything, and so may a data set:
 # `AP-10K/keypoints/AP` and `validation/AP-10K/total_loss` are of all classes.
@@ -66,7 +67,7 @@ def is_validation_total(series: str) -> bool:
 
 def is_headline(series: str) -> bool:
     """Return whether a series is the one number by which its task is usually judged."""
-    return series.endswith(("/AP", "/mIoU", "/PQ"))
+    return series.endswith(HEADLINE_ENDINGS)
 
 
 def evaluated_tasks(series: Iterable[str]) -> tuple[str, ...]:
