@@ -87,7 +87,7 @@ class _Painter:
     def __init__(self, batch: Batch, classes: Sequence[str], may_use_device: bool) -> None:
         self._is_rgb = models.takes_rgb(batch.model)
         self._may_use_device = may_use_device
-        self._classes = dict(enumerate(map(quotable, classes)))
+        self._classes = dict(enumerate(classes))
 
     def paint(self, sample: Sample, flaws: Flaws) -> Image.Image | None:
         pixels = self._array(sample["image"])
@@ -136,7 +136,7 @@ class _Painter:
         if classes is None or classes.ndim != 1:
             return 0, ""
         class_id = int(np.nan_to_num(classes[index]))
-        return class_id, self._classes.get(class_id, f"class {class_id}")
+        return class_id, quotable(self._classes.get(class_id, f"class {class_id}"))
 
     def _masks(self, masks: Any) -> list[Any]:
         """Return each instance's polygons or bitmap, or nothing if they cannot be read."""
