@@ -44,7 +44,10 @@ def class_colour(class_id: int) -> Colour:
 
 
 def stretched(pixels: NDArray[Any], clipped_percent: float = 0) -> NDArray[np.uint8]:
-    """Return pixels as bytes that use the full range. So many of the darkest and brightest are clipped."""
+    """Return pixels as bytes that use the full range.
+
+    The darkest `clipped_percent` of them become 0, and as many of the brightest become 255.
+    """
     finite = pixels[np.isfinite(pixels)]
     if not finite.size:
         return np.zeros(pixels.shape, np.uint8)
