@@ -1,5 +1,9 @@
 """The matches and the error kinds, against pycocotools and tidecv."""
 
+import os
+import tempfile
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -53,7 +57,10 @@ def by_tidecv(content, detections, task, limit=100, regions=()):
         predicted.add_detection(
             each["image_id"], each["category_id"], each["score"], each["bbox"], each["segmentation"]
         )
-    run = tidecv.TIDE().evaluate(truth, predicted, mode={"bbox": "bbox", "segm": "mask"}[task])
+    # Without a folder, tidecv creates one in the home directory, and fails if another worker does so too.
+    with mock.patch.dict(os.environ, TIDE_PATH=tempfile.gettempdir()):
+        tide = tidecv.TIDE()
+    run = tide.evaluate(truth, predicted, mode={"bbox": "bbox", "segm": "mask"}[task])
     counts = run.count_errors()
     return [(counts[kind], pytest.approx(gain, abs=1e-9)) for kind, gain in run.fix_main_errors().items()]
 
