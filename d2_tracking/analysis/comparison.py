@@ -2,7 +2,7 @@
 
 import io
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,9 +13,9 @@ from ..journal.output_dir import Directory
 from ..journal.run import Run
 from ..util import printable, strict_json
 from . import bootstrap
-from .compared_runs import At, ComparedRun, compared_runs, differing_keys, untracked_jobs
+from .compared_runs import At, compared_runs, untracked_jobs
 from .comparison_views import html_body, print_comparison
-from .differences import Baseline, Change, Difference, caveats, verdict
+from .differences import Change, ComparisonData, verdict
 
 
 def compare(*runs: Run | Directory, at: At = "last") -> "Comparison":
@@ -31,50 +31,11 @@ def compare(*runs: Run | Directory, at: At = "last") -> "Comparison":
     if any(isinstance(run, list | tuple) for run in runs):
         raise TypeError("Give each run as an argument of its own, as in compare(*runs).")
     found = compared_runs(runs, at)
-    return Comparison(found, at, untracked_jobs(runs, found))
+    return Comparison(found, at, untracked_jobs(runs, found), _progress_bar)
 
 
-class Comparison:
-    """The table of runs is there at once. The intervals take time, and are computed when first needed."""
-
-    def __init__(self, runs: Sequence[ComparedRun], at: At, untracked: Sequence[str]) -> None:
-        self.compared_runs, self.at, self._untracked = runs, at, untracked
-        self.runs = [run.facts() for run in runs]
-        self.config = differing_keys(runs)
-        self.baseline = runs[0].label
-        self._first = Baseline(runs[0], _progress_bar)
-        self._differences: dict[int, list[Difference]] = {}
-
-    def differences_of(self, place: int) -> list[Difference]:
-        """Return how the run at this place in the list differs from the baseline."""
-        if place not in self._differences:
-            self._differences[place] = (
-                list(self._first.differences(self.compared_runs[place])) if place else []
-            )
-        return self._differences[place]
-
-    @property
-    def differences(self) -> list[Difference]:
-        return [each for place in range(len(self.runs)) for each in self.differences_of(place)]
-
-    @property
-    def notes(self) -> list[str]:
-        """Why runs have no difference or config to show, and what the intervals mean."""
-        others = range(1, len(self.runs))
-        said = [] if others else ["There is only this run. Give a second one to compare it with."]
-        if others and not self.compared_runs[0].overview.headlines:
-            said.append(f"The baseline, {self.baseline}, has no evaluation to compare the others with.")
-        elif apart := [self.compared_runs[place].label for place in others if not self.differences_of(place)]:
-            said.append(
-                f"Not evaluated on any data set and task that {self.baseline} was: {', '.join(apart)}."
-            )
-        if unknown := [run.label for run in self.compared_runs if not run.overview.config]:
-            said.append(f"Recorded without a config: {', '.join(unknown)}.")
-        if self._untracked:
-            said.append(
-                f"Left out until `d2-tracking import` makes their runs: {', '.join(self._untracked)}."
-            )
-        return said + caveats(self.differences, self.at)
+class Comparison(ComparisonData):
+    """The result of `compare`. It displays in a notebook, prints, and has `to_dict()`."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return `runs`, `config`, `differences` and `notes`, in values that JSON has."""

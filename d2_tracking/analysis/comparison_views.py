@@ -4,7 +4,7 @@ import csv
 import json
 from collections.abc import Iterator
 from html import escape
-from typing import TYPE_CHECKING, Any, TextIO
+from typing import Any, TextIO
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -14,10 +14,7 @@ from ..journal.overview import Overview
 from ..journal.page import COLOURS, chart
 from ..util import no_formula, printable, strict_json
 from . import output
-from .differences import heading, moved_most, verdict
-
-if TYPE_CHECKING:
-    from .comparison import Comparison
+from .differences import ComparisonData, heading, moved_most, verdict
 
 Grid = list[list[str]]  # The first row has the headings, and the first column says what each row is about.
 _MOST_KEYS_BESIDE = 4
@@ -31,7 +28,7 @@ _PAGE_STYLE = (
 )
 
 
-def _grids(comparison: "Comparison") -> list[Grid]:
+def _grids(comparison: ComparisonData) -> list[Grid]:
     """Return the table of runs. Many differing keys get a table of their own, with a row for each key."""
     runs, config = comparison.runs, comparison.config
     metrics = list(dict.fromkeys(name for run in runs for name in run["metrics"]))
@@ -57,7 +54,7 @@ def _result(run: dict[str, Any], name: str) -> str:
     return output.number(run["metrics"].get(name)) + (f" at {iteration:,}" if is_earlier else "")
 
 
-def print_comparison(comparison: "Comparison", console: Console) -> None:
+def print_comparison(comparison: ComparisonData, console: Console) -> None:
     """Print the table first, and then each difference as soon as it is known."""
     parts = [part for grid in _grids(comparison) for part in _fitted(grid, console.width)]
     for number, (headings, *rows) in enumerate(parts):
@@ -95,7 +92,7 @@ def _fitted(grid: Grid, width: int) -> Iterator[Grid]:
     yield [[row[each] for each in chosen] for row in grid]
 
 
-def html_page(comparison: "Comparison") -> str:
+def html_page(comparison: ComparisonData) -> str:
     """Return a comparison as a file that needs no network."""
     title = escape(f"Runs compared with {comparison.baseline}")
     return (
@@ -106,7 +103,7 @@ def html_page(comparison: "Comparison") -> str:
     )
 
 
-def html_body(comparison: "Comparison") -> str:
+def html_body(comparison: ComparisonData) -> str:
     """Return a comparison as HTML, for a notebook or for `html_page`."""
     parts = [*map(_table, _grids(comparison)), f"<div>{''.join(_charts(comparison))}</div>"]
     for difference in comparison.differences:
@@ -129,7 +126,7 @@ def _table(grid: Grid) -> str:
     return f'<div style="overflow-x:auto;margin:12px 0">{table}</div>'
 
 
-def _charts(comparison: "Comparison") -> Iterator[str]:
+def _charts(comparison: ComparisonData) -> Iterator[str]:
     """Overlay the runs in one chart for each series. A run has the same colour in all of them."""
     drawn = {run.label: Overview(run.overview.folder) for run in comparison.compared_runs[: len(COLOURS)]}
     losses = [name for run in drawn.values() for name in (run.loss, *run.validation_losses) if name]
@@ -139,7 +136,7 @@ def _charts(comparison: "Comparison") -> Iterator[str]:
         yield f"<p>The charts show the first {len(COLOURS)} runs.</p>"
 
 
-def write_csv(comparison: "Comparison", stream: TextIO) -> None:
+def write_csv(comparison: ComparisonData, stream: TextIO) -> None:
     """Write a comparison with a row for each run."""
     rows = []
     for place, run in enumerate(comparison.runs):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import bootstrap, matches
-from .compared_runs import At, ComparedRun
+from .compared_runs import At, ComparedRun, differing_keys
 from .evaluations import RecordedEvaluation, evaluations_of
 from .matches import Matches
 
@@ -190,3 +190,48 @@ def caveats(differences: Sequence[Difference], at: At) -> list[str]:
     if differences and at == "best":
         said.append("Each run's best evaluation was picked on the test images themselves, which flatters it.")
     return said
+
+
+class ComparisonData:
+    """What a comparison shows. The intervals take time, and are computed when they are first needed."""
+
+    def __init__(
+        self, runs: Sequence[ComparedRun], at: At, untracked: Sequence[str], bar: ProgressBar
+    ) -> None:
+        self.compared_runs, self.at, self._untracked = runs, at, untracked
+        self.runs = [run.facts() for run in runs]
+        self.config = differing_keys(runs)
+        self.baseline = runs[0].label
+        self._first = Baseline(runs[0], bar)
+        self._differences: dict[int, list[Difference]] = {}
+
+    def differences_of(self, place: int) -> list[Difference]:
+        """Return how the run at this place in the list differs from the baseline."""
+        if place not in self._differences:
+            self._differences[place] = (
+                list(self._first.differences(self.compared_runs[place])) if place else []
+            )
+        return self._differences[place]
+
+    @property
+    def differences(self) -> list[Difference]:
+        return [each for place in range(len(self.runs)) for each in self.differences_of(place)]
+
+    @property
+    def notes(self) -> list[str]:
+        """Why runs have no difference or config to show, and what the intervals mean."""
+        others = range(1, len(self.runs))
+        said = [] if others else ["There is only this run. Give a second one to compare it with."]
+        if others and not self.compared_runs[0].overview.headlines:
+            said.append(f"The baseline, {self.baseline}, has no evaluation to compare the others with.")
+        elif apart := [self.compared_runs[place].label for place in others if not self.differences_of(place)]:
+            said.append(
+                f"Not evaluated on any data set and task that {self.baseline} was: {', '.join(apart)}."
+            )
+        if unknown := [run.label for run in self.compared_runs if not run.overview.config]:
+            said.append(f"Recorded without a config: {', '.join(unknown)}.")
+        if self._untracked:
+            said.append(
+                f"Left out until `d2-tracking import` makes their runs: {', '.join(self._untracked)}."
+            )
+        return said + caveats(self.differences, self.at)
