@@ -12,13 +12,14 @@ import torch.distributed as dist
 from detectron2.engine import CallbackHook
 
 from d2_tracking import Run, track
+from d2_tracking.core.monitoring import monitored
 from d2_tracking.features.hangs.snapshots import Snapshot
 from d2_tracking.features.slowness.pace import PaceWatch
 from d2_tracking.features.slowness.timing import WINDOW_STEPS
 from d2_tracking.ranks.channel import RankChannel
 from d2_tracking.ranks.exchange import Seat
+from d2_tracking.ranks.membership import Ranks
 from d2_tracking.ranks.monitor import tick_for
-from d2_tracking.ranks.shared_monitor import monitored
 from tests.support import detector
 
 from . import empty_steps, report
@@ -90,7 +91,9 @@ def _be_the_other_ranks(line: Line, port: int) -> None:
 
     def be(rank: int) -> None:
         channel = RankChannel("0", Seat(store, rank, RANKS))
-        watch = PaceWatch(SimpleNamespace(rank=rank, channel=channel, shutdown=None), None)
+        ranks = Ranks()
+        ranks.monitor = SimpleNamespace(channel=channel, shutdown=None)
+        watch = PaceWatch(SimpleNamespace(ranks=ranks))
         waited = 0 if rank == SLOW_RANK else STEP_SECONDS
         timings = [(2 * STEP_SECONDS, 0, [(0.0, waited)])] * WINDOW_STEPS
         ready.wait()

@@ -14,13 +14,16 @@ from detectron2.engine import SimpleTrainer
 from detectron2.utils.events import EventStorage
 from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 
-from d2_tracking.core.dispatcher import Order, Subscriber, on
+from d2_tracking.core.dispatcher import Order, Subscriber, dispatcher, on
 from d2_tracking.core.job import job
-from d2_tracking.features.diagnosis import diagnosed
+from d2_tracking.core.options import Options
+from d2_tracking.features.preemption import LatestCheckpointer
 from d2_tracking.features.slowness import timing
 from d2_tracking.ranks.channel import RankChannel
 from d2_tracking.ranks.exchange import Seat
+from d2_tracking.tracking.features import EveryTraining
 from d2_tracking.upstream.events import StepEnded
+from d2_tracking.upstream.loaders import workers_naming_samples
 from tests.support import detector
 
 from .line import Line
@@ -103,15 +106,17 @@ def time_diagnosis(line: Line, rounds: int) -> None:
     """
     torch.set_num_threads(1)
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    peers = SimpleNamespace(rank=1, channel=RankChannel("cost", Seat(store, 1, 2)), shutdown=None)
+    job.ranks.monitor = SimpleNamespace(channel=RankChannel("cost", Seat(store, 1, 2)), shutdown=None)
     timing._CHANGE = 1e9  # The machine's noise is large beside these steps, and is no change of pace.
 
     def microseconds(loop: Loop, period: int, stride: int | None) -> float:
         with ExitStack() as undo:
-            undo.enter_context(job.subscribers.including(clock := _Clock()))
+            undo.enter_context(dispatcher.including(clock := _Clock()))
             if stride:
                 undo.enter_context(mock.patch.object(timing, "_STRIDE", stride))
-                undo.enter_context(diagnosed(peers))
+                undo.enter_context(workers_naming_samples())
+                diagnosis = EveryTraining(Options(grace_seconds=0), LatestCheckpointer())
+                undo.enter_context(dispatcher.including(diagnosis))
             loop(_Parts(period))
         return 1e6 * (clock.times[1] - clock.times[0]) / (_STEPS - _FIRST_STEPS)
 

@@ -13,7 +13,7 @@ from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 from torch.nn import Identity, Linear
 
 from d2_tracking.core.options import Options
-from d2_tracking.tracking.track import guarded
+from d2_tracking.tracking.features import guarded
 
 STEPS = 100_000
 
@@ -45,9 +45,12 @@ def microseconds(loop, guards):
 
 if __name__ == "__main__":
     for loop in (trainer, plain_loop):
-        added = [microseconds(loop, guarded(Options())) - microseconds(loop, nullcontext()) for _ in range(5)]
+        added = [
+            microseconds(loop, guarded(Options(diagnosis=False))) - microseconds(loop, nullcontext())
+            for _ in range(5)
+        ]
         print(f"{loop.__name__}: {statistics.median(added):.1f} µs a step on the training thread")
-    with guarded(Options()), EventStorage():
+    with guarded(Options(diagnosis=False)), EventStorage():
         began = time.process_time()
         time.sleep(5)
         print(f"monitor thread: {(time.process_time() - began) / 5 * 1e3:.1f} ms of CPU a second")

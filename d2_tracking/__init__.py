@@ -7,15 +7,12 @@ from .integrations import clearml_local_jobs as _local_jobs
 
 if _typing.TYPE_CHECKING:
     from .analysis.comparison import compare
-    from .features.diagnosis import DiagnosisHook
-    from .features.hangs.watchdog import WatchdogHook
-    from .features.preemption import PreemptionHook
-    from .features.reports.evaluator import TrackingEvaluator
-    from .features.stopping.hook import EarlyStoppingHook
     from .features.validation_loss import ValidationLossHook
     from .integrations.clearml_init import init_clearml
     from .journal.run import Run
     from .launching.launch import launch
+    from .tracking.evaluator import TrackingEvaluator
+    from .tracking.hooks import DiagnosisHook, EarlyStoppingHook, PreemptionHook, WatchdogHook
     from .tracking.puts import put_figure, put_file, put_table, put_text
     from .tracking.track import track
     from .writers import ClearMLWriter, MLflowWriter, TensorBoardWriter, WandbWriter
@@ -45,16 +42,16 @@ __all__ = [
 # Loaded on first use, so that `Run`, `sync` and the uploaders never import torch.
 _HOMES = {
     "ClearMLWriter": "writers",
-    "DiagnosisHook": "features.diagnosis",
-    "EarlyStoppingHook": "features.stopping.hook",
+    "DiagnosisHook": "tracking.hooks",
+    "EarlyStoppingHook": "tracking.hooks",
     "MLflowWriter": "writers",
-    "PreemptionHook": "features.preemption",
+    "PreemptionHook": "tracking.hooks",
     "Run": "journal.run",
     "TensorBoardWriter": "writers",
-    "TrackingEvaluator": "features.reports.evaluator",
+    "TrackingEvaluator": "tracking.evaluator",
     "ValidationLossHook": "features.validation_loss",
     "WandbWriter": "writers",
-    "WatchdogHook": "features.hangs.watchdog",
+    "WatchdogHook": "tracking.hooks",
     "compare": "analysis.comparison",
     "init_clearml": "integrations.clearml_init",
     "launch": "launching.launch",

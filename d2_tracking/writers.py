@@ -11,6 +11,7 @@ from detectron2.utils.events import EventWriter, get_event_storage
 from .backends import check_installed
 from .core import adoption
 from .core.clients import Client, Source, examine
+from .core.dispatcher import dispatcher
 from .core.job import job
 from .core.options import Options, check_naming, check_options
 from .delivery.faults import log_errors
@@ -81,7 +82,7 @@ class _Rejoin(HookBase):
     @classmethod
     def add(cls, client: Client, trainer: TrainerBase) -> None:
         hooks = trainers.hooks(trainer)
-        if loop := job.observer.loops.follow(trainer):  # A hook has made the writer, and `hooks` is in use.
+        if loop := dispatcher.loops.follow(trainer):  # A hook has made the writer, and `hooks` is in use.
             with log_errors("begin the run"):
                 job.trainings.join(client, loop)
             return
@@ -95,7 +96,7 @@ class _Rejoin(HookBase):
             for client in self._clients:
                 client.is_closed = False
                 job.acquire(client)
-            if loop := job.observer.loops.follow(self.trainer):
+            if loop := dispatcher.loops.follow(self.trainer):
                 for client in self._clients:
                     job.trainings.join(client, loop)
 

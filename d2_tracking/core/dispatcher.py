@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, TypeVar
 
 from ..delivery.faults import log_errors
-from ..upstream.events import Event
+from ..upstream.events import Event, Loop
 from ..upstream.observer import Observer
 
 Handler = TypeVar("Handler", bound=Callable[..., None])
 S = TypeVar("S", bound="Subscriber")
+_Handling = tuple[Callable[[Any], None], Loop | None, log_errors | None]
 
 
 class Order(enum.IntEnum):
@@ -39,19 +40,27 @@ def on(kind: type[Event], may_raise: bool = False) -> Callable[[Handler], Handle
 
 
 class Subscriber:
-    """A feature. Its methods that are marked with `on` are called on the thread that caused the event."""
+    """Hears the events for which it, or a class that it inherits from, has a method marked with `on`.
+
+    Handlers are called on the thread that caused the event.
+    """
 
     order: ClassVar[Order]
     purpose: ClassVar[str]  # Completes "Tracking could not ...".
+    loop: Loop | None = None  # If it is set, events about any other loop are not heard.
 
 
-class Subscribers:
-    """Upstream is wrapped only as far, and for as long, as some subscriber needs it."""
+class Dispatcher:
+    """Hands each event to the subscribers. Of several of one class, only the latest hears.
+
+    Upstream is wrapped only as far, and for as long, as some subscriber needs it.
+    """
 
     def __init__(self) -> None:
         self.observer = Observer(self.emit)
+        self.loops = self.observer.loops
         self._members: list[Subscriber] = []
-        self._handlers: dict[type[Event], list[tuple[Callable[[Any], None], log_errors | None]]] = {}
+        self._handlers: dict[type[Event], list[_Handling]] = {}
 
     def add(self, subscriber: Subscriber) -> None:
         if subscriber not in self._members:
@@ -69,17 +78,15 @@ class Subscribers:
         finally:
             self.remove(subscriber)
 
-    def find(self, kind: type[S]) -> S | None:
-        """Return the subscriber of this class that came last."""
-        return next((member for member in reversed(self._members) if isinstance(member, kind)), None)
-
-    def handle(self, kind: type[Event]) -> bool:
+    def is_heard(self, kind: type[Event]) -> bool:
         return kind in self._handlers
 
     def emit(self, event: Event) -> None:
         """Call every handler, also after one has raised to stop the job. The first such error goes on."""
         raised: list[BaseException] = []
-        for handler, boundary in self._handlers.get(type(event), ()):
+        for handler, only_loop, boundary in self._handlers.get(type(event), ()):
+            if only_loop and getattr(event, "loop", only_loop) is not only_loop:
+                continue
             try:
                 handler(event)
             except BaseException as error:  # noqa: BLE001 (logged, or raised again below)
@@ -89,12 +96,26 @@ class Subscribers:
             raise raised.pop(0)
 
     def _set(self, members: list[Subscriber]) -> None:
-        handlers: dict[type[Event], list[Any]] = {}
-        for member in sorted(members, key=lambda member: member.order):
-            for name, method in vars(type(member)).items():
-                if kind_and_mode := getattr(method, "handles", None):
-                    kind, may_raise = kind_and_mode
-                    boundary = None if may_raise else log_errors(member.purpose)
-                    handlers.setdefault(kind, []).append((getattr(member, name), boundary))
-        self._members, self._handlers = members, handlers
+        latest = {type(member): member for member in members}
+        hearing = [member for member in members if member is latest[type(member)]]
+        handlers: dict[type[Event], list[_Handling]] = {}
+        for member in sorted(hearing, key=lambda member: member.order):
+            for name, (kind, may_raise) in _marked_methods(type(member)).items():
+                boundary = None if may_raise else log_errors(member.purpose)
+                handlers.setdefault(kind, []).append((getattr(member, name), member.loop, boundary))
+        self._members = members
+        self._handlers = handlers
         self.observer.watch(set(handlers))
+
+
+def _marked_methods(subscriber: type[Subscriber]) -> dict[str, tuple[type[Event], bool]]:
+    """Return what `on` was given for each method. An override without a mark keeps the inherited one."""
+    return {
+        name: method.handles
+        for base in reversed(subscriber.__mro__)
+        for name, method in vars(base).items()
+        if hasattr(method, "handles")
+    }
+
+
+dispatcher = Dispatcher()

@@ -17,6 +17,7 @@ from ..upstream.events import Loop
 from ..upstream.models import Weights
 from ..util import logger
 from .clients import directory_of
+from .dispatcher import dispatcher
 from .events import Evaluation, ResultsRecorded
 from .naming import EvaluationNames, Meaning, Name, names_in
 from .placement import Provenance
@@ -161,9 +162,7 @@ class Evaluations:
                 # What a script has put under the plain name is another measurement, or it would be `given`.
                 occupied = stored if iteration == now and not given else {}
                 values = _record(pending, run, iteration, plain, given, occupied)
-                self._job.subscribers.emit(
-                    ResultsRecorded(run, iteration, values, evaluation, pending.digest)
-                )
+                dispatcher.emit(ResultsRecorded(run, iteration, values, evaluation, pending.digest))
             if not pending.run:
                 self._job.trainings.note_results(pending.loop, run)
                 self._job.end_results(run)

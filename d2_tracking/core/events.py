@@ -1,26 +1,23 @@
-"""The events that come from `Job` and from other ranks, and the `Evaluation` that one of them carries."""
+"""The events that come from `Job` and `launch`, and the `Evaluation` that one of them carries."""
 
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from ..analysis.redacted_config import flatten
 from ..journal.folder import RunFolder
 from ..journal.rules import Values
+from ..ranks.outcome import Outcome
 from ..upstream.configs import Config
 from ..upstream.events import Event
 from ..upstream.models import Model
 from .naming import Name, validation_series
-from .outcome import Outcome
 from .tracked_run import TrackedRun
-
-if TYPE_CHECKING:
-    from .tracked_run import TrackedRun
 
 
 class Attachment(Protocol):
-    def record(self, run: "TrackedRun", iteration: int, name: Name) -> None:
+    def record(self, run: TrackedRun, iteration: int, name: Name) -> None:
         """Is called once the evaluation has its run, iteration and name. The name lacks the data set."""
 
 
@@ -99,7 +96,7 @@ class AbortRequested(Event):
 
 
 @dataclass(frozen=True)
-class QuestionHeard(Event):
-    """Another rank asks something, for `Questions.answer`. This comes on a thread that must not wait."""
+class RanksSpawning(Event):
+    """Our `launch` is about to spawn ranks. Each enters what the functions in `contexts` return."""
 
-    question: object
+    contexts: list[Callable[[], AbstractContextManager[Any]]]

@@ -5,27 +5,30 @@ import multiprocessing.util
 import os
 import threading
 import time
-from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, suppress
-from typing import Any
+from collections.abc import Collection
+from contextlib import suppress
+
+from detectron2.engine import TrainerBase
 
 from ..capture.facts import ConfigSnapshot
 from ..capture.log import Console
 from ..delivery.faults import log_errors
 from ..journal.records import Role, Start
+from ..ranks.membership import Ranks
+from ..ranks.outcome import Causes, Outcome
 from ..upstream import configs, trainers
 from ..upstream.clearml_weights import allow_weights_of
 from ..upstream.configs import Config
 from ..upstream.events import Loop
-from ..upstream.frames import error_in_flight, fatal_error, identity_of
+from ..upstream.frames import fatal_error, identity_of
 from ..util import logger
 from .adoption import Adoption
-from .clients import Client, Clients, Membership, normal_form
-from .dispatcher import Subscribers
+from .clients import Client, Clients, normal_form
+from .dispatcher import dispatcher
 from .evaluations import Evaluations
 from .events import AbortHeard, AbortRequested, RunClosing, RunUsed
+from .feature import Finding, Training
 from .known_runs import KnownRuns, interrupted_attempt, rewind_for
-from .outcome import Causes, Outcome
 from .pending_puts import PendingPuts
 from .placement import CheckpointNotes, Provenance
 from .segment_writer import LateUploads
@@ -42,14 +45,12 @@ class Job:
     """
 
     def __init__(self) -> None:
-        self.subscribers = Subscribers()
-        self.observer = self.subscribers.observer
-        self.clients, self.adoption, self.membership = Clients(), Adoption(), Membership()
+        self.clients, self.adoption, self.ranks = Clients(), Adoption(), Ranks()
         self.runs, self.causes = KnownRuns(self.clients, self.adoption), Causes()
         self.trainings = Trainings(self)
         self.evaluations = Evaluations(self)
         self.puts = PendingPuts(self)
-        self.rank_contexts: list[Callable[[], AbstractContextManager[Any]]] = []  # Spawned ranks enter these.
+        self._followed: Training | None = None
         self.directory: str | None = None  # The output directory that the script has named last,
         self.cfg: Config | None = None  # its config,
         self.cfg_run: TrackedRun | None = None  # and the run that has been trained with that since.
@@ -73,7 +74,11 @@ class Job:
     @property
     def is_main(self) -> bool:
         """Whether this is rank 0, also before the process group is made and after it is destroyed."""
-        return self.membership.is_main
+        return self.ranks.is_main
+
+    @property
+    def rank(self) -> int:
+        return self.ranks.rank
 
     def records(self, directory: str | None = None) -> bool:
         return not self._is_worker and self.is_main and not self.clients.options(directory).disabled
@@ -141,12 +146,45 @@ class Job:
         is_open = bool(self.runs.open)
         is_needed = is_open or any(not self.clients.options(each.directory).disabled for each in self.clients)
         for subscriber in (self.trainings, self._checkpoint_notes, self._trial_checks, self._follow_loggers):
-            (self.subscribers.add if is_needed else self.subscribers.remove)(subscriber)
+            (dispatcher.add if is_needed else dispatcher.remove)(subscriber)
         if is_needed and not is_open and self.is_main:
             self.console.attach()
         else:
             self.console.detach()
             self.console.take()
+
+    # Features.
+
+    def follow(self, loop: Loop) -> Training:
+        """Return the loop's `Training`. Features follow one loop at a time, so those of the last one end."""
+        earlier = self._followed
+        if earlier and earlier.loop is loop:
+            return earlier
+        training = self._followed = Training(loop, self)
+        dispatcher.add(training)
+        loop.during.callback(self.unfollow, training)
+        if earlier:
+            earlier.close()
+        self.causes.forget()
+        return training
+
+    def follow_trainer(self, trainer: TrainerBase) -> Training | None:
+        """Do as `follow` does, for a trainer. Returns None if that has not entered its storage yet."""
+        if getattr(trainer, "storage", None) not in trainers.entered():
+            return None
+        dispatcher.loops.watch(True)  # A hook may be all that there is of ours.
+        loop = dispatcher.loops.follow(trainer)
+        return self.follow(loop) if loop else None
+
+    def unfollow(self, training: Training) -> None:
+        if self._followed is training:
+            self._followed = None
+        training.close()
+
+    def report(self, finding: Finding) -> None:
+        """Record a finding in every open run, from any thread."""
+        for run in self.runs.open:
+            finding.record(run)
 
     # Opening runs.
 
@@ -188,7 +226,7 @@ class Job:
         if start == 0 or is_first:
             with log_errors("describe the job"):
                 run.description.record_sizes(run.segment, start, *self.trainings.model_and_loader(loop))
-        self.subscribers.emit(RunUsed(run.folder))
+        dispatcher.emit(RunUsed(run.folder))
         return run
 
     def begin_results(self, of: Provenance, directory: str, iteration: int, cfg: Config | None) -> TrackedRun:
@@ -206,7 +244,7 @@ class Job:
                     run.folder.note_untracked_training()
         elif run.state is RunState.ADDING:
             run.state = RunState.EVALUATING
-        self.subscribers.emit(RunUsed(run.folder))
+        dispatcher.emit(RunUsed(run.folder))
         self.puts.run_opened(run, iteration)
         return run
 
@@ -239,20 +277,9 @@ class Job:
         self._cause, self._deadline = self._cause or outcome, deadline
 
     @property
-    def cause(self) -> Outcome | None:
-        """Why the guards are ending the tracked work, or have ended the last."""
-        return self._cause
-
-    @property
     def is_failing(self) -> bool:
         """Whether the present work is ending badly. No tensor may be read then: the device may be broken."""
-        return self._cause is not None or self.is_unwinding
-
-    @property
-    def is_unwinding(self) -> bool:
-        """Whether this thread is handling an error that is newer than the present loop."""
-        earlier = [None, *(self.observer.loops.of(storage).earlier_error for storage in trainers.entered())]
-        return not any(error_in_flight() is each for each in earlier)
+        return self._cause is not None or dispatcher.loops.is_unwinding
 
     @property
     def is_busy(self) -> bool:
@@ -297,6 +324,18 @@ class Job:
             self._offer_remaining_checkpoints()
             self._close_idle(None)
 
+    def end_for_good(self, outcome: Outcome) -> None:
+        """Record what a stuck training has left, and end every run. The caller then ends the process."""
+        # It is never released. The main thread may come free when other ranks go, and would reopen the run.
+        self.lock.acquire()
+        loop = dispatcher.loops.training
+        if loop:
+            with log_errors("record"):
+                self.trainings.begin_before_failing(loop)
+            for run in self.trainings.runs_of(loop):
+                self.trainings.write(loop.storage, run.directory)
+        self.end_all(outcome.exception())
+
     def after_fork(self) -> None:
         """Leave the parent its runs. A child forked in a training, as loader workers are, records nothing."""
         self.lock, self._is_worker = threading.RLock(), self._is_worker or bool(trainers.entered())
@@ -323,7 +362,7 @@ class Job:
             self.offer_checkpoints(run, at_last=True)
 
     def _describe(self, run: TrackedRun, cfg: Config | None) -> None:
-        run.describe(cfg, self.clients.wrapper, self.membership.hosts)
+        run.describe(cfg, self.clients.wrapper, self.ranks.hosts)
 
     def _open(self, run: TrackedRun, start: Start, state: RunState | None) -> None:
         """Begin a segment. With no `state`, it only carries the open one on, for another tracker."""
@@ -356,7 +395,7 @@ class Job:
 
     def _await_reports(self, run: TrackedRun) -> None:
         """To the guards, this wait is an evaluation and no hang. It ends when they set a deadline."""
-        with self.observer.evaluating():
+        with dispatcher.observer.evaluating():
             run.segment.await_reports(lambda: self._deadline is not None)
 
     def _close(self, run: TrackedRun) -> None:
@@ -373,7 +412,7 @@ class Job:
         with log_errors("record the checkpoints"):
             keep_final = self.clients.block is not None and run.outcome is None
             run.record(*run.due_checkpoints(keep_final=keep_final))
-        self.subscribers.emit(RunClosing(run, seconds))
+        dispatcher.emit(RunClosing(run, seconds))
         try:
             segment = run.close(max(0, seconds - (time.monotonic() - began)), hurry=deadline is not None)
             self._abort, self.is_waiting = None, True
@@ -391,9 +430,9 @@ class Job:
         if run.state is not RunState.CLOSED:
             outcome = Outcome("stopped", reason, 130)
             run.outcome = run.outcome or outcome
-            self.subscribers.emit(AbortHeard())
-            if self.subscribers.handle(AbortRequested):
-                self.subscribers.emit(AbortRequested(outcome))
+            dispatcher.emit(AbortHeard())
+            if dispatcher.is_heard(AbortRequested):
+                dispatcher.emit(AbortRequested(outcome))
             else:
                 self._abort = outcome
 

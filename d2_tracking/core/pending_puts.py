@@ -10,6 +10,7 @@ from ..capture import limits
 from ..upstream.frames import is_interactive
 from ..util import warn_once
 from .additions import Addition, Holdings, LeftOut
+from .dispatcher import dispatcher
 from .placement import Provenance
 from .segment_writer import ENCODING_SECONDS, SegmentWriter
 from .tracked_run import RunState, TrackedRun
@@ -64,7 +65,7 @@ class PendingPuts:
         return None
 
     def add(self, put: Put) -> None:
-        loop = self._job.observer.loops.training
+        loop = dispatcher.loops.training
         if put.iteration is None and loop and (loop.has_started or loop.storage.iter):
             put = replace(put, iteration=int(loop.storage.iter))
         if runs := self._current_runs():
@@ -109,7 +110,7 @@ class PendingPuts:
     def _current_runs(self) -> list[TrackedRun]:
         """Return the runs that take a put made now. A training has one for each directory of its writers."""
         job = self._job
-        loop = job.observer.loops.training
+        loop = dispatcher.loops.training
         if runs := job.trainings.runs_of(loop):
             return runs
         if self._awaits_next_run or job.evaluations.current or (loop and loop.has_started):

@@ -21,7 +21,7 @@ from ..upstream import models
 from ..upstream.checkpoints import atomic_if_possible
 from ..upstream.events import CheckpointLoaded, CheckpointSaved, CheckpointSaving
 from ..upstream.models import Model, Weights
-from .dispatcher import Order, Subscriber, on
+from .dispatcher import Order, Subscriber, dispatcher, on
 from .tracked_run import RunState
 
 if TYPE_CHECKING:
@@ -279,7 +279,7 @@ class CheckpointNotes(Subscriber):
     @on(CheckpointSaved)
     def _saved(self, event: CheckpointSaved) -> None:
         """A save outside training belongs to the run of its weights, if it is in that run's directory."""
-        job, loop, model = self._job, self._job.observer.loops.training, event.checkpointer.model
+        job, loop, model = self._job, dispatcher.loops.training, event.checkpointer.model
         with job.lock:
             runs, iteration = job.trainings.runs_of(loop), int(loop.storage.iter) if loop else 0
             runs = runs or [run for run in job.runs.open if run.state is RunState.PREPARED]

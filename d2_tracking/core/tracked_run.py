@@ -19,6 +19,7 @@ from ..journal.checkpoints import best_to_offer, fingerprint, is_final, is_offer
 from ..journal.folder import RunFolder, Save
 from ..journal.records import Checkpoint, End, IterationRecord, Record, Scalars, Start, TrackerSettings
 from ..journal.rules import Values
+from ..ranks.outcome import Outcome, shortened
 from ..upstream.configs import Config
 from ..util import warn_once
 from .adoption import Adoption, warn_of_risks
@@ -26,7 +27,6 @@ from .checkpoints import Checkpoints, checkpoint_record
 from .description import Description
 from .naming import EvaluationNames, Results
 from .options import Options
-from .outcome import Outcome, shortened
 from .segment_writer import SegmentWriter
 
 _SECONDS_WHEN_BEHIND = 5

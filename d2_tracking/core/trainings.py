@@ -15,7 +15,7 @@ from ..upstream import events as e
 from ..upstream.events import LoggerSetUp, Loop
 from ..upstream.models import Weights
 from .clients import Client
-from .dispatcher import Order, Subscriber, on
+from .dispatcher import Order, Subscriber, dispatcher, on
 from .placement import Placement, Provenance
 from .storage_reader import StorageReader, holds_only_results, holds_training
 from .tracked_run import RunState, TrackedRun
@@ -59,7 +59,7 @@ class Trainings(Subscriber):
     def reader(self, storage: EventStorage, directory: str) -> StorageReader:
         readers = self._readers.setdefault(storage, {})
         if directory not in readers:
-            stock = trainers.writers(self._job.observer.loops.of(storage).trainer)
+            stock = trainers.writers(dispatcher.loops.of(storage).trainer)
             windows = (trainers.json_window(writer) for writer in stock if isinstance(writer, JSONWriter))
             every_iteration = self._job.clients.options(directory).every_iteration
             readers[directory] = StorageReader(next(windows, _STOCK_WINDOW), every_iteration)
@@ -97,10 +97,10 @@ class Trainings(Subscriber):
             if runs := [run for run in self.runs_of(loop) if directory in (None, run.directory)]:
                 return loop, runs[0]
         if entered and holds_training(entered[-1]):
-            job.subscribers.add(self)  # A `TrackingEvaluator` may be all that there is of ours.
-            loop = job.observer.loops.of(entered[-1])
+            dispatcher.add(self)  # A `TrackingEvaluator` may be all that there is of ours.
+            loop = dispatcher.loops.of(entered[-1])
             return loop, self.begin(loop, directory or job.directory_in_use())
-        loops = job.observer.loops
+        loops = dispatcher.loops
         return loops.of(entered[-1]) if entered and loops.is_watching else None, None
 
     def note_results(self, loop: Loop | None, run: TrackedRun | None) -> None:
@@ -112,7 +112,7 @@ class Trainings(Subscriber):
         """Record what is new in a storage. Without `smoothed`, losses and the like get no point."""
         job = self._job
         with job.lock, log_errors("record"):
-            loop = job.observer.loops.of(storage)
+            loop = dispatcher.loops.of(storage)
             job.evaluations.settle(storage)
             run, reader = self._runs.get(loop, {}).get(directory), self.reader(storage, directory)
             if not (run and run.is_training):
@@ -185,7 +185,7 @@ class Trainings(Subscriber):
     @on(e.CheckpointSaving)
     def _saving(self, event: e.CheckpointSaving) -> None:
         """Begin a plain loop's run now, while `last_checkpoint` still names what it resumed from."""
-        job, loop = self._job, self._job.observer.loops.training
+        job, loop = self._job, dispatcher.loops.training
         if loop and not self.runs_of(loop) and (loop.has_started or holds_training(loop.storage)):
             self.parts["model"] = event.checkpointer.model
             for directory in self._expected_directories():

@@ -1,4 +1,4 @@
-"""`PreemptionHook`: a signal ends in a checkpoint."""
+"""Pre-emption: a signal ends in a checkpoint."""
 
 import os
 import re
@@ -17,11 +17,9 @@ from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 from ..capture import cluster
 from ..core.dispatcher import Order, Subscriber, on
 from ..core.events import AbortRequested
-from ..core.job import job
-from ..core.options import check_options
+from ..core.feature import Feature, Training
 from ..delivery.faults import log_errors
-from ..ranks.monitor import Monitor
-from ..ranks.shared_monitor import GuardHook, monitored
+from ..ranks.monitor import EvaluationInterrupted, EvaluationStuck, Monitor
 from ..ranks.signals import on_main_thread, outlive_signals, stop_signals
 from ..upstream import checkpoints, models, processes, trainers
 from ..upstream.checkpoints import atomic_if_possible, atomic_writes
@@ -32,85 +30,49 @@ from ..upstream.events import (
     HooksStarted,
     Loop,
     StepEnded,
-    StorageEntered,
     TrainingEnded,
-    TrainingStarted,
 )
 from ..util import call_within, logger, warn_once
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"}
 
 
-class PreemptionHook(GuardHook):
-    """Turns SIGTERM, SIGUSR1, SIGINT and SIGHUP into a checkpoint, a `stopped` run and exit 128 + signal.
+class Preemption(Feature):
+    """Saves a checkpoint at the end of a step, once the job must stop, and then raises on every rank."""
 
-    Register it on every rank, anywhere in the list. It has no state, so checkpoints stay as they are.
-    """
-
-    def __init__(
-        self, checkpointer: Checkpointer | PeriodicCheckpointer | None = None, grace_seconds: float = 25
-    ) -> None:
-        """
-        Args:
-            checkpointer: saves the checkpoint. By default the one of the trainer's periodic checkpoints.
-            grace_seconds: the process is gone this long after the signal. 0 leaves signals alone.
-        """
-        check_options({"grace_seconds": grace_seconds}, for_track=True)
-        if checkpointer is not None and not isinstance(checkpointer, Checkpointer | PeriodicCheckpointer):
-            raise TypeError(f"checkpointer must be a Checkpointer, not {type(checkpointer).__name__}.")
-        self._checkpointer = checkpointer
-        self._grace_seconds = grace_seconds
-
-    def _guard(self, loop: Loop, monitor: Monitor) -> None:
-        if not self._grace_seconds:
-            return Preemption.cancel()
-        if (
-            Preemption(loop, self._grace_seconds, self._checkpointer).checkpointer() is None
-            and monitor.rank == 0
-        ):
-            raise ValueError(
-                "PreemptionHook has nothing to save with: give it a checkpointer, "
-                "or register a PeriodicCheckpointer."
-            )
-
-
-class Preemption(Subscriber):
-    """Saves one loop at the end of a step, once the job must stop. A new one takes the place of the last."""
-
-    order, purpose = Order.GUARDS, "guard the training"
+    order = Order.GUARDS
+    purpose = "guard the training"
 
     def __init__(
         self,
-        loop: Loop,
+        training: Training,
+        monitor: Monitor,
         grace_seconds: float,
         given: Checkpointer | PeriodicCheckpointer | None = None,
         last_resort: Callable[[], Checkpointer | None] = lambda: None,
     ) -> None:
-        self.cancel()
-        self.loop, self._given, self._last_resort = loop, given, last_resort
-        self._monitor = monitor = loop.during.enter_context(monitored())
+        """
+        Args:
+            given: what to save with. By default the loop's own checkpointer.
+            last_resort: returns what to save with if the loop shows none.
+        """
+        super().__init__(training)
+        self._monitor = monitor
+        self._given = given
+        self._last_resort = last_resort
         self._has_stopped = self._has_saved_aside = False
         self._saving = threading.Lock()
         self._saved_at: int | None = None  # The iteration of the last periodic checkpoint.
         # Evaluations swap in a moving average of the weights, and seldom swap back when broken off.
         self._sample: _WeightSample | None = None
-        self._undo = undo = loop.during.enter_context(ExitStack())
-        undo.callback(setattr, monitor, "grace_seconds", monitor.grace_seconds)
-        undo.callback(setattr, monitor, "preemption", None)
-        monitor.grace_seconds, monitor.preemption = grace_seconds, self
-        undo.enter_context(monitor.signals.held(over_users=True))
-        undo.enter_context(job.subscribers.including(self))
+        self.undo.enter_context(monitor.granting(grace_seconds, saves=True))
+        self.undo.enter_context(monitor.signals.held(over_users=True))
         if monitor.rank == 0:
             warn_of_batch_shell()
         if on_main_thread():
             rank = os.getpid()
             outlive = partial(outlive_signals, rank, lambda: os.getppid() != rank)
-            undo.enter_context(processes.on_loader_worker_start(outlive))
-
-    @classmethod
-    def cancel(cls) -> None:
-        if active := job.subscribers.find(cls):
-            active._undo.close()
+            self.undo.enter_context(processes.on_loader_worker_start(outlive))
 
     def checkpointer(self) -> Checkpointer | None:
         owner = self._given or self._periodic()
@@ -118,7 +80,8 @@ class Preemption(Subscriber):
             return owner.checkpointer
         return owner or getattr(self.loop.trainer, "checkpointer", None) or self._last_resort()
 
-    def interrupted_in_evaluation(self) -> None:
+    @on(EvaluationInterrupted)
+    def _interrupted(self, event: EvaluationInterrupted) -> None:
         """Count a plain loop's step as complete. A trainer has said so itself by then."""
         loop = self.loop
         # After a `storage.step()`, the storage is at an iteration that has yet to be trained.
@@ -129,7 +92,8 @@ class Preemption(Subscriber):
         ):
             loop.completed = loop.iteration
 
-    def save_aside(self) -> None:
+    @on(EvaluationStuck)
+    def _save_aside(self, event: EvaluationStuck) -> None:
         """Save on another thread, while evaluation waits in a collective, which nothing interrupts."""
 
         def save() -> None:
@@ -143,19 +107,18 @@ class Preemption(Subscriber):
 
     @on(HooksStarted, may_raise=True)
     def _hooks_started(self, event: HooksStarted) -> None:
-        if event.loop is self.loop:
-            if event.error:
-                self._rescue(event.error)
-            elif self._sample or self._monitor.rank == 0:
-                # A kernel's error surfaces at some later call. It does so again in the script's own next one.
-                with log_errors("sample the weights", lambda error: None):
-                    self._sample = self._sample or _WeightSample(self.loop.model)
-                    self._sample.take()
+        if event.error:
+            self._rescue(event.error)
+        elif self._sample or self._monitor.rank == 0:
+            # A kernel's error surfaces at some later call. It does so again in the script's own next one.
+            with log_errors("sample the weights", lambda error: None):
+                self._sample = self._sample or _WeightSample(self.loop.model)
+                self._sample.take()
 
     @on(StepEnded, may_raise=True)
     def _step_ended(self, event: StepEnded) -> None:
         monitor = self._monitor
-        if (monitor.shutdown or monitor.signals.pending) and event.loop is self.loop:
+        if monitor.shutdown or monitor.signals.pending:
             shutdown = monitor.await_shutdown()
             # Other ranks go on until rank 0 has saved, since it may need them to finish its step.
             if shutdown and shutdown.outcome.status == "stopped" and (monitor.rank == 0 or shutdown.released):
@@ -164,9 +127,8 @@ class Preemption(Subscriber):
 
     @on(TrainingEnded, may_raise=True)
     def _ended(self, event: TrainingEnded) -> None:
-        if event.loop is self.loop:
-            with self._undo:
-                self._rescue(event.error)
+        with self.undo:
+            self._rescue(event.error)
 
     @on(CheckpointSaving)
     def _saving_checkpoint(self, event: CheckpointSaving) -> None:
@@ -259,14 +221,17 @@ class _WeightSample:
         return not all(torch.equal(models.head(now).to(then), then) for now, then in pairs)
 
 
-class PreemptEveryLoop(Subscriber):
-    """Starts a `Preemption` for whatever trains inside `track`."""
+class LatestCheckpointer(Subscriber):
+    """Remembers the checkpointer that the script has made last, for a plain loop that steps none."""
 
-    order, purpose = Order.GUARDS, "guard the training"
+    order = Order.GUARDS
+    purpose = "guard the training"
 
-    def __init__(self, grace_seconds: float) -> None:
-        self._grace_seconds = grace_seconds
+    def __init__(self) -> None:
         self._checkpointer: Callable[[], Checkpointer | None] = lambda: None
+
+    def get(self) -> Checkpointer | None:
+        return self._checkpointer()
 
     @on(CheckpointerMade)
     def _checkpointer_made(self, event: CheckpointerMade) -> None:
@@ -274,21 +239,6 @@ class PreemptEveryLoop(Subscriber):
         # One without an optimizer or the like is mostly made just to load weights.
         if made.save_dir and (made.checkpointables or not (earlier and earlier.checkpointables)):
             self._checkpointer = weakref.ref(made)
-
-    @on(StorageEntered)
-    def _entered(self, event: StorageEntered) -> None:
-        """Start early, since a plain loop forks its loader workers before its first step."""
-        if job.subscribers.find(Preemption) is None:
-            self._preempt(event.loop)
-
-    @on(TrainingStarted)
-    def _started(self, event: TrainingStarted) -> None:
-        if (active := job.subscribers.find(Preemption)) is None or active.loop is not event.loop:
-            self._preempt(event.loop)
-
-    def _preempt(self, loop: Loop) -> None:
-        if job.observer.loops.training is loop:
-            Preemption(loop, self._grace_seconds, last_resort=lambda: self._checkpointer())
 
 
 def _save_alone(loop: Loop, checkpointer: Checkpointer, name: str, iteration: int) -> None:

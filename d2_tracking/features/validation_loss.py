@@ -30,13 +30,14 @@ from detectron2.utils import comm
 from torch.nn import Module
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ..core.dispatcher import Order, Subscriber, on
-from ..core.job import job
+from ..core.dispatcher import dispatcher, on
+from ..core.events import Evaluation
+from ..core.feature import EvaluationFeature
 from ..core.naming import validation_series
 from ..delivery.faults import log_errors
 from ..upstream import configs, evaluators, loaders, models, side_effects, trainers
 from ..upstream.configs import Config
-from ..upstream.events import EvaluationEnded
+from ..upstream.events import EvaluationEnded, Loop
 from ..upstream.side_effects import GENERATORS, random_state_preserved, seed_generators
 from ..upstream.trainers import PeriodicEvaluation
 from ..util import logger, warn_once
@@ -110,7 +111,7 @@ class ValidationLossHook(PeriodicEvaluation):
     def _do_eval(self) -> None:
         side_effects.await_metrics(self.trainer)
         model = self.trainer.model if self._model is None else self._model
-        with job.observer.evaluating():
+        with dispatcher.observer.evaluating():
             means = _validation_losses(model, self._get_loaders, self.trainer.iter)
         for dataset, losses in means.items():
             self.trainer.storage.put_scalars(**validation_series(losses, dataset), smoothing_hint=False)
@@ -122,24 +123,39 @@ class ValidationLossHook(PeriodicEvaluation):
         return self._loaders
 
 
-class AddValidationLoss(Subscriber):
-    """Follows each evaluation with the loss on the same images.
+class ValidationLoss(EvaluationFeature):
+    """Follows an evaluation with the loss on the same images.
 
     It decides only by what every rank knows, since all of them must join the collective, or none.
     """
 
-    order, purpose = Order.REPORTS, "record the validation loss"
+    purpose = "record the validation loss"
+
+    def __init__(
+        self, evaluation: Evaluation, loop: Loop | None, last_trainer: TrainerBase | None, cfg: Config | None
+    ) -> None:
+        """
+        Args:
+            loop: the one in which the evaluation happens, if any.
+            last_trainer: lends its mapper, if the loop has no trainer.
+            cfg: the config that the script has set up last, for want of the trainer's or the caller's.
+        """
+        super().__init__(evaluation)
+        self._training_loop = loop
+        self._last_trainer = last_trainer
+        self._cfg = cfg
 
     @on(EvaluationEnded)
     def _ended(self, event: EvaluationEnded) -> None:
-        start, loop = event.start, job.observer.loops.training
+        start = event.start
+        loop = self._training_loop
         trainer = loop.trainer if loop else None
         has_hook = trainers.has_hook(trainer, ValidationLossHook)
         if event.error or has_hook or start.evaluator is None or models.is_tta(start.model):
             return
-        if trainer and job.is_unwinding:  # `EvalHook` evaluates even after an error in the last step.
+        if trainer and event.follows_error:
             return
-        cfg = next((each for each in (configs.of(trainer), start.cfg) if each is not None), job.cfg)
+        cfg = next((each for each in (configs.of(trainer), start.cfg) if each is not None), self._cfg)
         # Someone who evaluates on one rank alone gives it all the images, or tells the evaluator.
         sampler = getattr(getattr(start.loader, "batch_sampler", None), "sampler", None)
         together = isinstance(sampler, InferenceSampler) and all(
@@ -148,7 +164,7 @@ class AddValidationLoss(Subscriber):
         side_effects.await_metrics(trainer)
         means = _validation_losses(
             start.model,
-            lambda: {"": _with_targets(start.loader, trainer or job.observer.loops.last_trainer(), cfg)},
+            lambda: {"": _with_targets(start.loader, trainer or self._last_trainer, cfg)},
             int(loop.storage.iter) if loop else 0,
             together,
         )
@@ -159,8 +175,8 @@ class AddValidationLoss(Subscriber):
             early = {}
         elif early:
             loop.storage.put_scalars(**early, smoothing_hint=False)
-        if evaluation := job.evaluations.current:
-            evaluation.losses, evaluation.provisional = means.get("", {}), list(early)
+        self.evaluation.losses = means.get("", {})
+        self.evaluation.provisional = list(early)
 
 
 def _validation_losses(

@@ -69,11 +69,11 @@ def init_clearml(
         edits.apply_at_setup(cfg)
     directory = examine(cfg)[0]
     clearml_weights.allow_weights_of(cfg)
-    if not job.membership.stays_main:
+    if not job.ranks.stays_main:
         listen_for_dismissal()
         return None
-    if earlier := job.subscribers.find(NativeTask):
-        earlier.close()
+    if NativeTask.current:
+        NativeTask.current.close()
     if users_own := clearml_sdk.open_task():
         return users_own
 

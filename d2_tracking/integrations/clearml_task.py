@@ -17,18 +17,17 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from detectron2.utils import comm
 
 from ..core.clients import Client
-from ..core.dispatcher import Order, Subscriber, on
+from ..core.dispatcher import Order, Subscriber, dispatcher, on
 from ..core.events import AbortHeard, RunClosing
 from ..core.job import job
-from ..core.outcome import Outcome
 from ..delivery.faults import log_errors
 from ..ranks.channel import RankChannel
-from ..ranks.shared_monitor import is_monitored
+from ..ranks.outcome import Outcome
 from ..upstream import clearml_sdk
 from ..upstream.events import TrainingStarted
 from ..upstream.frames import error_in_flight, identity_of
@@ -47,6 +46,7 @@ class NativeTask(Subscriber):
     """
 
     order, purpose = Order.TRACKING, "flush the ClearML task"
+    current: ClassVar["NativeTask | None"] = None
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -60,7 +60,8 @@ class NativeTask(Subscriber):
         self._patches = ExitStack()
         self._patches.enter_context(wrapped(sys, "exit", self._note_exit))
         self._earlier_error = identity_of(error_in_flight())
-        job.subscribers.add(self)
+        NativeTask.current = self
+        dispatcher.add(self)
         # For what is reported after the run has ended. A forked process runs only the second.
         atexit.register(self._at_exit)
         multiprocessing.util.Finalize(None, self._at_exit, exitpriority=99)
@@ -80,7 +81,8 @@ class NativeTask(Subscriber):
         self._patches.close()
         is_earlier = identity_of(error_in_flight()) == self._earlier_error
         job.release(self._client, None if is_earlier else error_in_flight())
-        job.subscribers.remove(self)
+        NativeTask.current = None
+        dispatcher.remove(self)
         if self._on_abort:
             self._on_abort.wait()
         job.adoption.handed_over.pop("clearml", None)
@@ -249,9 +251,9 @@ class AbortCallback:
 
 def listen_for_dismissal() -> None:
     """On a rank other than the main one: until training starts, exit if the main one dismisses it."""
-    if _needs_telling() and not job.subscribers.find(_Listener):
+    if _needs_telling() and not _Listener.is_listening:
         with log_errors(_Listener.purpose):
-            job.subscribers.add(_Listener())
+            dispatcher.add(_Listener())
 
 
 def _dismiss_other_ranks() -> None:
@@ -263,25 +265,28 @@ def _dismiss_other_ranks() -> None:
 
 
 def _needs_telling() -> bool:
-    return comm.get_world_size() > 1 and not is_monitored()
+    return comm.get_world_size() > 1 and job.ranks.monitor is None
 
 
 class _Listener(Subscriber):
     """Waits on a thread for the main rank's word to exit, until training starts."""
 
     order, purpose = Order.TRACKING, "listen to the main rank"
+    is_listening: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self._channel, self._done, self._pid = RankChannel(_CHANNEL_NAME), threading.Event(), os.getpid()
         self._thread = threading.Thread(target=self._listen, name="d2_tracking: ClearML", daemon=True)
         self._thread.start()
+        _Listener.is_listening = True
         atexit.register(self._stop)
         multiprocessing.util.Finalize(None, self._stop, exitpriority=99)
 
     @on(TrainingStarted)
     def _training_started(self, event: TrainingStarted) -> None:
         self._stop()
-        job.subscribers.remove(self)
+        _Listener.is_listening = False
+        dispatcher.remove(self)
 
     def _stop(self) -> None:
         if self._pid == os.getpid():

@@ -13,10 +13,12 @@ import torch
 
 from ..capture import cluster
 from ..capture.cluster import ClusterTask
+from ..core.dispatcher import dispatcher
+from ..core.events import RanksSpawning
 from ..core.job import job
-from ..core.outcome import Stopped
+from ..core.monitoring import monitored
 from ..delivery.supervisor import notebook_credentials
-from ..ranks.shared_monitor import monitored
+from ..ranks.outcome import Stopped
 from ..upstream import distributed
 from ..util import logger
 from . import notebook
@@ -57,7 +59,7 @@ def launch(
     """
     size = num_gpus_per_machine
     _check(main_func, size, num_machines, machine_rank, worker_start_method)
-    given, task = Address.parse(dist_url), None if job.membership.is_apart else cluster.current_task()
+    given, task = Address.parse(dist_url), None if job.ranks.is_apart else cluster.current_task()
     if distributed.has_group():
         return run_joined(task, None, timeout, partial(main_func, *args))
     task = task if task and task.size > 1 else None
@@ -74,10 +76,12 @@ def launch(
             meeting = _meet_tasks(task, 1 if is_rank else size, given, timeout, may_part=num_machines == 1)
         else:
             meeting = _meet_machines(machine_rank, num_machines, size, given, timeout)
-        if job.membership.is_apart and task:
+        if job.ranks.is_apart and task:
             return launch(main_func, size, 1, 0, dist_url, args, timeout, worker_start_method)
         if is_rank:
             return run_joined(task, meeting or dist_url, timeout, partial(main_func, *args))
+        spawning = RanksSpawning([])
+        dispatcher.emit(spawning)
         plan = Plan(
             size,
             task.size if task else num_machines,  # Every task was given the same arguments.
@@ -87,7 +91,7 @@ def launch(
             timeout,
             worker_start_method or _chosen_start_method(),
             job.adoption.for_ranks(),
-            job.rank_contexts,
+            spawning.contexts,
             notebook_credentials(),
         )
         processes = RankProcesses(plan, lambda outcome: meeting.announce(outcome) if meeting else outcome)
@@ -144,7 +148,7 @@ def _meet_tasks(
 ) -> Meeting | None:
     """Return None for a URL that is left to torch. With `may_part`, tasks may prove to be separate jobs."""
     is_at_master = ranks_each == 1 and not task.from_srun
-    job.membership.take(task.rank * ranks_each, [])
+    job.ranks.take(task.rank * ranks_each, [])
     if is_at_master and task.host and task.port:
         addresses = [Address(task.host, task.port)]
     elif given:
@@ -155,10 +159,10 @@ def _meet_tasks(
     me = Member(task.rank, task.size, ranks_each, task.job, output)
     meeting = _meet(me, addresses, timeout, is_borrowed=is_at_master and task.has_agents_store)
     if meeting.is_apart:
-        job.membership.stand_apart()
+        job.ranks.stand_apart()
         logger.warning("srun's tasks name different output directories, so each is a job of its own.")
     else:
-        job.membership.take(task.rank * ranks_each, meeting.hosts)
+        job.ranks.take(task.rank * ranks_each, meeting.hosts)
     return meeting
 
 

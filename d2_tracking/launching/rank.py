@@ -17,14 +17,14 @@ from detectron2.utils import comm
 
 from ..capture.cluster import ClusterTask
 from ..core.job import job
+from ..core.monitoring import monitored
 from ..core.options import Options
-from ..core.outcome import Outcome
 from ..delivery.faults import log_errors
 from ..features.hangs.watchdog import watching
 from ..journal.records import TrackerSettings
 from ..ranks.exchange import Seat
 from ..ranks.monitor import Monitor
-from ..ranks.shared_monitor import monitored
+from ..ranks.outcome import Outcome
 from ..ranks.signals import stop_signals
 from ..upstream import distributed
 from . import notebook
@@ -62,7 +62,7 @@ def run_spawned(
     except (EOFError, OSError):
         return
     rank, size = plan.machine_rank * plan.size + local_rank, plan.machines * plan.size
-    job.membership.take(rank, plan.hosts)
+    job.ranks.take(rank, plan.hosts)
     # The launcher shows the traceback of the rank that failed first, and the others' are noise.
     with log_errors("run", _exit_after), ExitStack() as undo:
         monitor = undo.enter_context(monitored(fatal=True, launcher=launcher))
@@ -105,7 +105,7 @@ def run_joined(
             monitor.connect()
             if not distributed.has_local_group():
                 _create_local_groups(task.machine if task else os.uname().nodename)
-        job.membership.take(comm.get_rank(), job.membership.hosts)  # For when the group is gone.
+        job.ranks.take(comm.get_rank(), job.ranks.hosts)  # For when the group is gone.
         with distributed.cpu_ddp_allowed():
             main()
 
@@ -115,8 +115,7 @@ def watched_start(monitor: Monitor) -> Iterator[None]:
     """Watch the ranks' meeting, which comes before any hook. Inside `track`, that block's options hold."""
     with ExitStack() as undo:
         if not job.clients.block:
-            options = Options.resolve({})
-            undo.enter_context(watching(monitor, options.hang_seconds, options.on_hang))
+            undo.enter_context(watching(monitor, Options.resolve({}), job))
         yield
 
 

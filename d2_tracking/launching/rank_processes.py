@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from ..capture.cluster import usable_cores
-from ..core.outcome import Outcome, signal_name
+from ..ranks.outcome import Outcome, signal_name
 from ..ranks.shutdown import FAILURE_SECONDS, GRACE_SECONDS
 from ..ranks.signals import Signals, blocked, is_users, keep_exit_code, on_main_thread, stop_signals
 from ..upstream import processes

@@ -23,11 +23,11 @@ from urllib.parse import urlsplit
 import torch.distributed as dist
 
 from ..capture.cluster import ClusterTask
-from ..core.outcome import Outcome
 from ..delivery.faults import log_errors
 from ..ranks import exchange
 from ..ranks.exchange import SESSION, peek, put
 from ..ranks.monitor import Absence, Monitor
+from ..ranks.outcome import Outcome
 from ..util import call_within, logger, name_ranks
 
 LOOPBACK = "127.0.0.1"

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
@@ -163,18 +163,3 @@ class Questions:
             channel.post(f"result/{number}", result)
             channel.write("rounds", number + 1)
         return result
-
-
-class Peers(Protocol):
-    """The guards' monitor is one. It emits `QuestionHeard`."""
-
-    @property
-    def rank(self) -> int: ...
-
-    @property
-    def channel(self) -> RankChannel | None:
-        """None in a job of one process."""
-
-    @property
-    def shutdown(self) -> object:
-        """Something true once the job is known to end."""

@@ -6,26 +6,25 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection, wait
 from types import FrameType
-from typing import Protocol
 
 from detectron2.utils import comm
 
-from ..core.events import QuestionHeard
-from ..core.job import job
-from ..core.outcome import Outcome
 from ..delivery.faults import log_errors
 from ..journal import process
+from ..upstream.events import Event, Loop
 from ..upstream.frames import is_interactive
+from ..upstream.observer import Observer
 from ..util import call_within, logger
 from .channel import RankChannel
 from .exchange import Seat
 from .lifelines import is_symptom
-from .shutdown import GRACE_SECONDS, Shutdown, end_process
+from .outcome import Outcome
+from .shutdown import GRACE_SECONDS, MonitoredJob, Shutdown
 from .signals import Signals
 from .stacks import StackPosition
 
@@ -45,12 +44,26 @@ class Absence:
     is_spokesman: bool  # Whether it is the one to say so.
 
 
-class Saver(Protocol):
-    """What the monitor needs of the guard that saves the present training."""
+@dataclass(frozen=True)
+class MonitorTicked(Event):
+    """The monitor thread has woken, as it does every 0.2 to 1.5 seconds until the job ends."""
 
-    def save_aside(self) -> None: ...
+    training_loop: Loop | None
 
-    def interrupted_in_evaluation(self) -> None: ...
+
+@dataclass(frozen=True)
+class QuestionHeard(Event):
+    """Another rank asks something, for `Questions.answer`. It comes on the monitor thread, so do not wait."""
+
+    question: object
+
+
+class EvaluationStuck(Event):
+    """The job must stop, and its evaluation waits in a collective. It comes on the monitor thread."""
+
+
+class EvaluationInterrupted(Event):
+    """The job must stop, and the signal handler is about to raise in the middle of an evaluation."""
 
 
 def tick_for(ranks: int) -> float:
@@ -65,16 +78,17 @@ class Monitor:
     store from those of earlier ones. Code gets the process's monitor from `monitored`.
     """
 
-    def __init__(self, name: str, launcher: Connection | None) -> None:
+    def __init__(self, name: str, launcher: Connection | None, job: MonitoredJob, observer: Observer) -> None:
         self.shutdown: Shutdown | None = None
-        self.grace_seconds = GRACE_SECONDS
-        self.preemption: Saver | None = None
-        self.watchers: list[Callable[[], None]] = []  # Only the last is called, at every tick.
         self.channel: RankChannel | None = None
         self.absence: Absence | None = None
         self.signals = Signals(self._interrupt)
         self.closing = False
         self._name = name
+        self._job = job
+        self._observer = observer
+        self._grace_seconds = GRACE_SECONDS
+        self._is_saved_on_stop = False  # Whether a feature saves a checkpoint when the job must stop.
         self.has_launcher = launcher is not None
         self._launcher = launcher
         self._owner = threading.get_ident()
@@ -89,11 +103,22 @@ class Monitor:
 
     @property
     def rank(self) -> int:
-        return self.channel.rank if self.channel else job.membership.rank or 0
+        return self.channel.rank if self.channel else self._job.rank
 
     def position(self) -> StackPosition:
-        training = job.observer.loops.training
-        return StackPosition.of_thread(training.thread if training else self._owner)
+        training = self._observer.loops.training
+        return StackPosition.of_thread(training.thread if training else self._owner, self._observer)
+
+    @contextmanager
+    def granting(self, seconds: float, saves: bool = False) -> Iterator[None]:
+        """Inside the block, give a stop this long. With `saves`, it waits for a checkpoint and `release`."""
+        before = self._grace_seconds, self._is_saved_on_stop
+        self._grace_seconds = seconds
+        self._is_saved_on_stop |= saves
+        try:
+            yield
+        finally:
+            self._grace_seconds, self._is_saved_on_stop = before
 
     def connect(self, seat: Seat | None = None) -> None:
         """Open the channel to the other ranks: at the given seat, or else if there is a process group."""
@@ -121,7 +146,7 @@ class Monitor:
         """The end of a process fails the job only if it comes in the middle of training."""
         with self._telling:
             if self.channel:
-                self.channel.lifelines.tell(job.observer.loops.training is not None)
+                self.channel.lifelines.tell(self._observer.loops.training is not None)
 
     def await_shutdown(self) -> Shutdown | None:
         self._known.wait(_NEWS_SECONDS)
@@ -140,7 +165,7 @@ class Monitor:
     def carry_on(self) -> None:
         """Forget the stop, since a notebook may catch the interrupt and go on to other work."""
         if self.shutdown:
-            job.conclude(self.shutdown.outcome, None)
+            self._job.conclude(self.shutdown.outcome, None)
         self.shutdown = self._interrupted_at = None
         self.signals.forget()
         self._known.clear()
@@ -220,7 +245,7 @@ class Monitor:
             outcome, released, closing, question = news
             if question != self._question:
                 self._question = question
-                job.subscribers.emit(QuestionHeard(question))
+                self._observer.emit(QuestionHeard(question))
             with self._lock:
                 if outcome and not self.shutdown:
                     self._begin_shutdown(Outcome(**outcome))
@@ -231,15 +256,14 @@ class Monitor:
 
     def _watch(self) -> None:
         if not self.shutdown:
-            for watcher in self.watchers[-1:]:
-                watcher()
+            self._observer.emit(MonitorTicked(self._observer.loops.training))
 
     def _enforce(self) -> None:
         if not (shutdown := self.shutdown) or self.closing:
             return
         position = self.position()
-        if self._awaits_step(shutdown) and position.in_inference and position.waiting and self.preemption:
-            self.preemption.save_aside()
+        if self._awaits_step(shutdown) and position.in_inference and position.waiting:
+            self._observer.emit(EvaluationStuck())
         overdue = shutdown.is_overdue(self._awaits_step(shutdown), position.phase == "checkpoint")
         if is_interactive():
             shutdown.released |= overdue
@@ -253,34 +277,34 @@ class Monitor:
                 )
             if shutdown.outcome.status == "stopped":  # submitit requeues from its handler.
                 call_within(min(3, shutdown.seconds / 10), self.signals.pass_on)
-            end_process(shutdown.outcome, shutdown.deadline, self._hang_up)
+            shutdown.end_process(self._hang_up)
         elif shutdown.outcome.status == "stopped":
             self.signals.nudge()
 
     def _interrupt(self, frame: FrameType | None) -> None:
         """Raise in the signal handler if that loses nothing. The training that is unwound then saves."""
-        shutdown, preemption = self.shutdown, self.preemption
+        shutdown = self.shutdown
         if not shutdown or self.closing or not (shutdown.outcome.status == "stopped" or is_interactive()):
             return
-        position = StackPosition.of_frame(frame)
+        position = StackPosition.of_frame(frame, self._observer)
         # Our own code holds locks and files. Only its reports and its wait for delivery may be broken off.
-        is_delicate = position.is_in_own_code and not position.in_inference and not job.is_waiting
-        if is_delicate or position.is_logging or position.phase == "checkpoint" or job.is_busy:
+        is_delicate = position.is_in_own_code and not position.in_inference and not self._job.is_waiting
+        if is_delicate or position.is_logging or position.phase == "checkpoint" or self._job.is_busy:
             return
         if self._awaits_step(shutdown):
-            if not (position.in_inference and self.rank == 0 and preemption):
+            if not (position.in_inference and self.rank == 0):
                 return
-            preemption.interrupted_in_evaluation()
+            self._observer.emit(EvaluationInterrupted())
         elif shutdown.unwinding and not position.in_inference:  # Stopping in the last step starts one.
             return
         shutdown.unwinding = True
         raise shutdown.outcome.exception()
 
     def _awaits_step(self, shutdown: Shutdown) -> bool:
-        return self.preemption is not None and not shutdown.released
+        return self._is_saved_on_stop and not shutdown.released
 
     def _begin_shutdown(self, outcome: Outcome) -> Shutdown:
-        shutdown = Shutdown(outcome, self.grace_seconds)
+        shutdown = Shutdown(outcome, self._grace_seconds, self._job)
         shutdown.explain(self.rank, self._awaits_step(shutdown))
         has_lost_main = self.channel and (peer := self.channel.lifelines.dead) and peer.rank == outcome.rank
         if has_lost_main and self.rank == 1 and not self.has_launcher:

@@ -7,14 +7,12 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
-from ..core.job import job
-from ..core.outcome import Outcome
-from ..delivery.faults import log_errors
 from ..upstream import processes
 from ..upstream.checkpoints import discard_drafts
 from ..util import call_within, logger
+from .outcome import Outcome
 from .signals import drop_dead_terminal
 
 GRACE_SECONDS = 25.0
@@ -26,10 +24,28 @@ HANGUP_ADVICE = (
 _MOMENT = 2.0  # For a main thread that is not stuck to come out by itself.
 
 
+class MonitoredJob(Protocol):
+    """What the monitor needs of `Job`, whose docstrings say more."""
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def is_busy(self) -> bool: ...
+
+    @property
+    def is_waiting(self) -> bool: ...
+
+    def conclude(self, outcome: Outcome, deadline: float | None) -> None: ...
+
+    def end_for_good(self, outcome: Outcome) -> None: ...
+
+
 class Shutdown:
     """Holds why the job ends, and the deadlines by which this rank must save, deliver and exit."""
 
-    def __init__(self, outcome: Outcome, grace_seconds: float) -> None:
+    def __init__(self, outcome: Outcome, grace_seconds: float, job: MonitoredJob) -> None:
+        self._job = job
         self.outcome = outcome
         self.seconds = grace_seconds if outcome.status == "stopped" else FAILURE_SECONDS
         self.unwinding = False  # Whether an exception is taking the main thread out already.
@@ -44,7 +60,7 @@ class Shutdown:
         return self._began + max(0.8 * self.seconds, self.seconds - 3)
 
     def conclude(self) -> None:
-        job.conclude(self.outcome, self.deadline)
+        self._job.conclude(self.outcome, self.deadline)
 
     def explain(self, rank: int, will_save: bool) -> None:
         outcome = self.outcome
@@ -76,31 +92,20 @@ class Shutdown:
             return now > self._began + max(0.6 * self.seconds, self.seconds - 7)
         return now > self._waited + min(_MOMENT, self.seconds / 2)
 
-
-def end_process(outcome: Outcome, deadline: float, farewell: Callable[[], None]) -> NoReturn:
-    """End the runs by the monotonic `deadline`, call `farewell`, and exit without unwinding any thread."""
-    job.conclude(outcome, deadline)
-    # The main thread may be stuck with any lock in its hands, so every part gets a limit.
-    call_within(max(deadline - time.monotonic(), 0) + 2, lambda: _end_runs(outcome))
-    call_within(3, farewell)
-    call_within(1, _flush)
-    call_within(1, discard_drafts)
-    call_within(1, processes.release_resources)
-    for child in multiprocessing.active_children():
-        with suppress(OSError):
-            child.kill()
-    os._exit(outcome.exit_code)
-
-
-def _end_runs(outcome: Outcome) -> None:
-    # For good. The main thread may come free when other ranks go, and would reopen the run.
-    job.lock.acquire()
-    if loop := job.observer.loops.training:
-        with log_errors("record"):
-            job.trainings.begin_before_failing(loop)
-        for run in job.trainings.runs_of(loop):
-            job.trainings.write(loop.storage, run.directory)
-    job.end_all(outcome.exception())
+    def end_process(self, farewell: Callable[[], None]) -> NoReturn:
+        """End the runs by the deadline, call `farewell`, and exit without unwinding any thread."""
+        self.conclude()
+        # The main thread may be stuck with any lock in its hands, so every part gets a limit.
+        seconds_left = max(self.deadline - time.monotonic(), 0)
+        call_within(seconds_left + 2, lambda: self._job.end_for_good(self.outcome))
+        call_within(3, farewell)
+        call_within(1, _flush)
+        call_within(1, discard_drafts)
+        call_within(1, processes.release_resources)
+        for child in multiprocessing.active_children():
+            with suppress(OSError):
+                child.kill()
+        os._exit(self.outcome.exit_code)
 
 
 def _flush() -> None:

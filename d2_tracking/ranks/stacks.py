@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from itertools import dropwhile, islice, takewhile
 from types import FrameType
 
-from ..core.job import job
+from detectron2.engine import HookBase
+
 from ..journal.redaction import redact
 from ..upstream import frames, trainers
+from ..upstream.observer import Observer
 
 _LIBRARIES = {"torch", "torchvision", "detectron2", "fvcore", "iopath", "numpy", "PIL", "cv2"}
 _FRAMEWORK = {"detectron2", "fvcore"}
@@ -27,13 +29,14 @@ class StackPosition:
     waiting: str | None  # The collective that it is in, or "backward".
     in_inference: bool  # So the weights are those of a finished step.
     calls: list[Call]  # The innermost first.
+    hooks: list[HookBase]  # The trainer's, so that a call can be named as a hook's method.
 
     @classmethod
-    def of_thread(cls, ident: int) -> "StackPosition":
-        return cls.of_frame(sys._current_frames().get(ident))
+    def of_thread(cls, ident: int, observer: Observer) -> "StackPosition":
+        return cls.of_frame(sys._current_frames().get(ident), observer)
 
     @classmethod
-    def of_frame(cls, frame: FrameType | None) -> "StackPosition":
+    def of_frame(cls, frame: FrameType | None, observer: Observer) -> "StackPosition":
         calls = []
         while frame:
             code = frame.f_code
@@ -42,17 +45,16 @@ class StackPosition:
             )
             frame = frame.f_back
         names = [(module, function) for module, _, _, function in calls]
-        phases = {frames.phase_of(*name) for name in names} | {
-            "evaluation" if job.observer.evaluations else None
-        }
+        phases = {frames.phase_of(*name) for name in names} | {"evaluation" if observer.evaluations else None}
         phase = next((phase for phase in ("checkpoint", "evaluation", "data") if phase in phases), None)
         waiting = next(filter(None, (frames.collective(*name) for name in names)), None)
-        return cls(
-            phase, waiting, phase == "evaluation" and any(frames.is_inference(*name) for name in names), calls
-        )
+        in_inference = phase == "evaluation" and any(frames.is_inference(*name) for name in names)
+        loop = observer.loops.training
+        hooks = trainers.hooks(loop.trainer) if loop and loop.trainer else []
+        return cls(phase, waiting, in_inference, calls, hooks)
 
     @classmethod
-    def of_recorded(cls, recorded: list[tuple[str, int, str]]) -> "StackPosition":
+    def of_recorded(cls, recorded: list[tuple[str, int, str]], hooks: list[HookBase]) -> "StackPosition":
         """Take the frames that torch's flight recorder has kept, which name files and no modules."""
         spaces = {name: getattr(module, "__dict__", {}) for name, module in list(sys.modules.items())}
         modules = {str(space.get("__file__")): name for name, space in spaces.items()}
@@ -60,7 +62,7 @@ class StackPosition:
             (modules.get(file, "importlib" if file.startswith("<frozen") else ""), file, line, function)
             for file, line, function in recorded
         ]
-        return cls(None, None, False, calls)
+        return cls(None, None, False, calls, hooks)
 
     @property
     def is_logging(self) -> bool:
@@ -94,9 +96,7 @@ class StackPosition:
         return "\n".join(lines)
 
     def _hook(self) -> str:
-        training = job.observer.loops.training
-        hooks = trainers.hooks(training.trainer) if training and training.trainer else []
-        names = (frames.hook_method(hooks, *call[1:]) for call in reversed(self.calls))
+        names = (frames.hook_method(self.hooks, *call[1:]) for call in reversed(self.calls))
         return next(filter(None, names), "")
 
 

@@ -1,4 +1,4 @@
-"""What a `track` block does that a writer does not: it finds output directories, writes and evaluations."""
+"""What a `track` block does that a writer does not: it finds output directories and writes."""
 
 import os
 import weakref
@@ -9,8 +9,7 @@ from detectron2.utils.events import JSONWriter
 from torch import is_grad_enabled
 
 from ..core.clients import directory_of, normal_form
-from ..core.dispatcher import Order, Subscriber, on
-from ..core.events import Evaluation
+from ..core.dispatcher import Order, Subscriber, dispatcher, on
 from ..core.job import job
 from ..core.storage_reader import holds_training
 from ..upstream import configs, trainers
@@ -34,7 +33,7 @@ class FollowTrainings(Subscriber):
 
     @on(e.ConfigChosen, may_raise=True)
     def _config_chosen(self, event: e.ConfigChosen) -> None:
-        if not job.trainings.runs_of(job.observer.loops.training):
+        if not job.trainings.runs_of(dispatcher.loops.training):
             job.use(directory_of(event.cfg) or job.directory_in_use(), event.cfg)
             self._json_writer = lambda: None
             if event.by_setup:
@@ -48,7 +47,7 @@ class FollowTrainings(Subscriber):
     @on(e.JsonWriterMade)
     def _json_writer_made(self, event: e.JsonWriterMade) -> None:
         self._json_writer = weakref.ref(event.writer)
-        if job.is_main and not job.trainings.runs_of(job.observer.loops.training):
+        if job.is_main and not job.trainings.runs_of(dispatcher.loops.training):
             job.use(self._directory_for(event.writer))
             job.trainings.is_announced = True
 
@@ -74,8 +73,8 @@ class FollowTrainings(Subscriber):
     @on(e.StockWriting)
     def _stock_writing(self, event: e.StockWriting) -> None:
         if isinstance(event.writer, JSONWriter) and job.is_main:
-            self._with_writer.add(job.observer.loops.of(event.storage))
-            runs = job.trainings.runs_of(job.observer.loops.training)
+            self._with_writer.add(dispatcher.loops.of(event.storage))
+            runs = job.trainings.runs_of(dispatcher.loops.training)
             directory = runs[0].directory if runs else self._directory_for(event.writer)
             if not runs and directory != job.directory:
                 job.use(directory)
@@ -117,24 +116,3 @@ class FollowTrainings(Subscriber):
         if job.directory and job.clients.output_dir(job.directory).holds(Path(path).absolute()):
             return job.directory
         return normal_form(os.path.dirname(path) or ".")
-
-
-class FollowEvaluations(Subscriber):
-    """Records each call of `inference_on_dataset`."""
-
-    order, purpose = Order.RECORDING, "record an evaluation"
-
-    def __init__(self) -> None:
-        self._under_way: list[Evaluation] = []
-
-    @on(e.EvaluationStarted)
-    def _started(self, event: e.EvaluationStarted) -> None:
-        evaluation = Evaluation(event.model, event.dataset, event.cfg, visible_configs=event.visible_configs)
-        self._under_way.append(evaluation)
-        job.evaluations.start(evaluation)
-
-    @on(e.EvaluationEnded)
-    def _ended(self, event: e.EvaluationEnded) -> None:
-        evaluation = self._under_way.pop()
-        evaluation.take_results(event.results)
-        job.evaluations.finish(evaluation, event.error)

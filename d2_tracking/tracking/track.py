@@ -8,34 +8,23 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ..backends import SWEEP_VALUES
 from ..core.clients import Client
-from ..core.dispatcher import Order, Subscriber, on
-from ..core.events import RunUsed
+from ..core.dispatcher import Order, Subscriber, dispatcher, on
+from ..core.events import RanksSpawning, RunUsed
 from ..core.job import job
 from ..core.options import Options, merge_options
-from ..features.diagnosis import diagnosed
-from ..features.hangs.watchdog import watching
-from ..features.preemption import PreemptEveryLoop, Preemption
-from ..features.reports.evaluator import AddReports
-from ..features.stopping.hook import stopping_early
-from ..features.stopping.judge import Rule
-from ..features.validation_loss import AddValidationLoss
 from ..integrations.edits import ApplyEdits, ApplySweep
 from ..journal.folder import RunFolder
 from ..journal.records import TrackerSettings
 from ..journal.run import Run
 from ..launching.launch import launch
-from ..ranks.monitor import Monitor
-from ..ranks.shared_monitor import monitored
-from ..ranks.signals import leave_requeue_to_the_rank
-from ..upstream import processes
 from ..upstream.events import LaunchCalled
-from ..upstream.frames import is_interactive
 from ..util import logger
-from .following import FollowEvaluations, FollowTrainings
+from .features import EveryEvaluation, guarded
+from .following import FollowTrainings
 from .request import TrackRequest, make_request
 
 _NO_WORK = (
@@ -75,7 +64,8 @@ def track(
 def tracking(request: TrackRequest) -> Iterator[Run]:
     """Enter a block. One inside another, as when `main()` has one and is launched from one, widens that."""
     with ExitStack() as undo:
-        if block := job.subscribers.find(Block):
+        block = Block.current
+        if block:
             block.widen(request)
         else:
             block = undo.enter_context(Block(request).installed())
@@ -86,6 +76,7 @@ class Block(Subscriber):
     """Is a client of the job, and subscribes the features that its options ask for."""
 
     order, purpose = Order.TRACKING, "follow the job"
+    current: ClassVar["Block | None"] = None
 
     def __init__(self, request: TrackRequest) -> None:
         self._request = request
@@ -96,14 +87,6 @@ class Block(Subscriber):
         self._sweep = ApplySweep(is_unchanged=bool(request.wrapper))
         self._features = ExitStack()
 
-    def __call__(self) -> AbstractContextManager[Run]:
-        return tracking(self._request)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Reach a spawned rank as "enter the same block", with whatever inner blocks have added by then."""
-        self._has_ranks = True
-        return partial, (tracking, self._request)
-
     @contextmanager
     def installed(self) -> Iterator["Block"]:
         with ExitStack() as undo:
@@ -113,10 +96,10 @@ class Block(Subscriber):
                     self._request = replace(self._request, mailbox=mailbox.name)
                     undo.callback(self._close_mailbox)
             job.acquire(self._client)
-            undo.enter_context(job.subscribers.including(self))
+            Block.current = self
+            undo.callback(setattr, Block, "current", None)
+            undo.enter_context(dispatcher.including(self))
             undo.push(lambda kind, error, trace: self._end(error))
-            job.rank_contexts.append(self)
-            undo.callback(job.rank_contexts.remove, self)
             undo.push(self._features)  # The guards tell other ranks of an error.
             self._start_features()
             yield self
@@ -145,6 +128,12 @@ class Block(Subscriber):
     def _launch_called(self, event: LaunchCalled) -> None:
         event.launchers.append(launch)
 
+    @on(RanksSpawning)
+    def _ranks_spawning(self, event: RanksSpawning) -> None:
+        """Have each rank enter the same block, with whatever inner blocks have added by now."""
+        self._has_ranks = True
+        event.contexts.append(partial(tracking, self._request))
+
     @on(RunUsed)
     def _run_used(self, event: RunUsed) -> None:
         self._folder = event.folder
@@ -155,23 +144,12 @@ class Block(Subscriber):
     def _start_features(self) -> None:
         options = Options.resolve(self._request.options)
         self._features.close()
-        wanted = [
-            (ApplyEdits(self._client), True),
-            (self._trainings, True),
-            (FollowEvaluations(), True),
-            (AddReports(), options.evaluation_report),
-            (AddValidationLoss(), options.validation_loss),
-        ]
-        for subscriber, is_wanted in wanted:
-            if is_wanted and not options.disabled:
-                self._features.enter_context(job.subscribers.including(subscriber))
-        # These two decide what is trained, and so hold also if nothing is recorded.
-        if os.environ.get(SWEEP_VALUES):
-            self._features.enter_context(job.subscribers.including(self._sweep))
-        self._features.enter_context(stopping_early(Rule(options)))
-        monitor = self._features.enter_context(guarded(options))
-        if options.diagnosis and not options.disabled:
-            self._features.enter_context(diagnosed(monitor))
+        if not options.disabled:
+            for subscriber in (ApplyEdits(self._client), self._trainings, EveryEvaluation(options)):
+                self._features.enter_context(dispatcher.including(subscriber))
+        if os.environ.get(SWEEP_VALUES):  # It decides what is trained, and so holds if nothing is recorded.
+            self._features.enter_context(dispatcher.including(self._sweep))
+        self._features.enter_context(guarded(options))
 
     def _end(self, error: BaseException | None) -> None:
         has_missed = job.records() and not (self._has_ranks or job.runs.open or self.locate())
@@ -186,21 +164,3 @@ class Block(Subscriber):
     def _close_mailbox(self) -> None:
         self.locate()
         self._request = replace(self._request, mailbox=None)
-
-
-@contextmanager
-def guarded(options: Options) -> Iterator[Monitor]:
-    """Guard the block. Even with both guards off, a rank's failure reaches the other ranks and the run."""
-    with ExitStack() as undo:
-        monitor = undo.enter_context(monitored())
-        if options.hang_seconds:
-            undo.enter_context(watching(monitor, options.hang_seconds, options.on_hang))
-        if options.grace_seconds:
-            undo.callback(setattr, monitor, "grace_seconds", monitor.grace_seconds)
-            monitor.grace_seconds = options.grace_seconds
-            if not is_interactive():  # Between trainings, a kernel's signals are the kernel's.
-                undo.enter_context(monitor.signals.held(over_users=False))
-            undo.enter_context(processes.on_loader_worker_start(leave_requeue_to_the_rank))
-            undo.callback(Preemption.cancel)
-            undo.enter_context(job.subscribers.including(PreemptEveryLoop(options.grace_seconds)))
-        yield monitor

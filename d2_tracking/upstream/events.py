@@ -229,6 +229,7 @@ class EvaluationEnded(Event):
     start: EvaluationStarted
     results: Mapping[str, Any]
     error: BaseException | None = None
+    follows_error: bool = False  # `EvalHook` evaluates even after an error in the last step.
 
 
 @dataclass(frozen=True)

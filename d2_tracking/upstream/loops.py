@@ -34,6 +34,12 @@ class Loops:
         loops = [each for each in map(self._open.get, trainers.entered()[:]) if each and not each.has_ended]
         return next((loop for loop in reversed(loops) if loop.has_started), loops[0] if loops else None)
 
+    @property
+    def is_unwinding(self) -> bool:
+        """Whether this thread is handling an error that is newer than the open loops."""
+        earlier = [None, *(self.of(storage).earlier_error for storage in trainers.entered())]
+        return not any(error_in_flight() is each for each in earlier)
+
     def watch(self, is_watching: bool) -> None:
         self.is_watching = is_watching
         while self._open and not is_watching:

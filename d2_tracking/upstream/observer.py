@@ -31,7 +31,7 @@ class Observer:
     def __init__(self, emit: Callable[[e.Event], None]) -> None:
         self.loops = loops = Loops(emit)
         self.evaluations = 0  # How many are under way.
-        self._emit = emit
+        self.emit = emit
         self._is_making_trainer = False
         self._installed: dict[tuple[Any, str], ExitStack] = {}
         evaluations = (e.EvaluationStarted, e.EvaluationEnded)
@@ -80,24 +80,24 @@ class Observer:
             self.evaluations -= 1
 
     def _launch(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        self._emit(event := e.LaunchCalled([original]))
+        self.emit(event := e.LaunchCalled([original]))
         return event.launchers[-1](*args, **kwargs)
 
     def _set_up(self, original: Original, cfg: configs.Config, *args: Any, **kwargs: Any) -> Any:
         if configs.is_config(cfg):
-            self._emit(e.ConfigChosen(cfg, by_setup=True))
+            self.emit(e.ConfigChosen(cfg, by_setup=True))
         return original(cfg, *args, **kwargs)
 
     def _set_up_logger(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         made = original(*args, **kwargs)
-        self._emit(e.LoggerSetUp())
+        self.emit(e.LoggerSetUp())
         return made
 
     def _make_trainer(
         self, original: Original, trainer: DefaultTrainer, cfg: configs.Config, *args: Any, **kwargs: Any
     ) -> None:
         if configs.is_config(cfg):
-            self._emit(e.ConfigChosen(cfg, by_setup=False))
+            self.emit(e.ConfigChosen(cfg, by_setup=False))
         self._is_making_trainer = True  # A plain loop may borrow its model and loader, and not its writers.
         try:
             original(trainer, cfg, *args, **kwargs)
@@ -105,14 +105,14 @@ class Observer:
             self._is_making_trainer = False
 
     def _build_loader(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        self._emit(e.LoaderBuilt(loader := original(*args, **kwargs)))
+        self.emit(e.LoaderBuilt(loader := original(*args, **kwargs)))
         return loader
 
     def _make_checkpointer(
         self, original: Original, checkpointer: Checkpointer, *args: Any, **kwargs: Any
     ) -> None:
         original(checkpointer, *args, **kwargs)
-        self._emit(e.CheckpointerMade(checkpointer))
+        self.emit(e.CheckpointerMade(checkpointer))
 
     def _load(self, original: Original, checkpointer: Checkpointer, path: Any, *args: Any, **kw: Any) -> Any:
         rest = original(checkpointer, path, *args, **kw)
@@ -122,7 +122,7 @@ class Observer:
             file = Path(os.path.abspath(path))
             is_own = file.parent == Path(os.path.abspath(checkpointer.save_dir or ""))
             resumes = is_own and bool(checkpointer.checkpointables) and not initial
-            self._emit(e.CheckpointLoaded(checkpointer.model, file, _iteration_in(rest), initial, resumes))
+            self.emit(e.CheckpointLoaded(checkpointer.model, file, _iteration_in(rest), initial, resumes))
         return rest
 
     def _save(self, original: Original, checkpointer: Checkpointer, name: str, **state: Any) -> Any:
@@ -133,9 +133,9 @@ class Observer:
             loop.model = checkpointer.model
         save, result = partial(original, checkpointer, name, **state), None
         with ExitStack() as during:
-            self._emit(e.CheckpointSaving(checkpointer, file, during, save))
+            self.emit(e.CheckpointSaving(checkpointer, file, during, save))
             result = save()
-        self._emit(e.CheckpointSaved(checkpointer, file, _iteration_in(state)))
+        self.emit(e.CheckpointSaved(checkpointer, file, _iteration_in(state)))
         return result
 
     def _put(
@@ -146,22 +146,22 @@ class Observer:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        self._emit(e.MediaPut(buffer(storage)))
+        self.emit(e.MediaPut(buffer(storage)))
         return original(storage, *args, **kwargs)
 
     def _clear(self, original: Original, storage: EventStorage) -> Any:
-        self._emit(e.MediaClearing(storage))
+        self.emit(e.MediaClearing(storage))
         return original(storage)
 
     def _make_json_writer(self, original: Original, writer: JSONWriter, *args: Any, **kwargs: Any) -> None:
         original(writer, *args, **kwargs)
         if not self._is_making_trainer:
-            self._emit(e.JsonWriterMade(writer))
+            self.emit(e.JsonWriterMade(writer))
 
     def _write(self, original: Original, writer: EventWriter) -> Any:
         with ExitStack() as during:
             if entered := trainers.entered():
-                self._emit(e.StockWriting(writer, entered[-1], during))
+                self.emit(e.StockWriting(writer, entered[-1], during))
             return original(writer)
 
     def _evaluate(self, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -179,12 +179,16 @@ class Observer:
         with self.evaluating():
             try:
                 with start.during:
-                    self._emit(start)
+                    self.emit(start)
                     results = original(*args, **kwargs)
             except BaseException as error:
-                self._emit(e.EvaluationEnded(start, {}, error))
+                self.emit(e.EvaluationEnded(start, {}, error))
                 raise
-            self._emit(e.EvaluationEnded(start, results if isinstance(results, Mapping) else {}))
+            self.emit(
+                e.EvaluationEnded(
+                    start, results if isinstance(results, Mapping) else {}, None, self.loops.is_unwinding
+                )
+            )
         return results
 
 

@@ -1,12 +1,12 @@
 """Seeing inside a step: how long a trainer waits for its batch, what the model is given, and what it returns.
 
-These go straight to one listener, since an event would cost a step more than all that is done with it. The
+These go straight to their listeners, since an event would cost a step more than all that is done with it. The
 model's call is wrapped on its class. A hook on the model itself would be copied and pickled with it.
 """
 
 import threading
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -38,6 +38,13 @@ _BOUNDARY = log_errors("note a batch")
 def _is_tracing() -> bool:
     """Return whether `torch.jit.trace` or `torch.export` records this call, and would record ours with it."""
     return bool(torch.jit.is_tracing() or _is_exporting())
+
+
+def terms_in(output: Any) -> Mapping[str, Any]:
+    """Return the losses, by name, among what a model has returned."""
+    if isinstance(output, list | tuple):  # Semi-supervised projects return the losses and more.
+        output = next((each for each in output if isinstance(each, Mapping)), None)
+    return output if isinstance(output, Mapping) else {"total_loss": output}
 
 
 def after_own_gradients(call: Callable[[], None]) -> None:
@@ -86,23 +93,39 @@ def around_trainers_metrics(around: Around) -> AbstractContextManager[None]:
 
 
 class Forwards:
-    """Tells one listener of each call of the model that is part of a training step, until it is closed."""
+    """Tells its listeners of each call of the model that is part of a training step."""
 
-    def __init__(self, loop: Loop, listener: Listener) -> None:
-        self._loop, self._listener = loop, listener
+    def __init__(self, loop: Loop) -> None:
+        self.has_seen_a_call = False
+        self._loop = loop
+        self._listeners: list[Listener] = []
         self._models: dict[int, Module] = {}
         self._wrappers = ExitStack()
         self._is_inside = False
 
+    @contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        """Have the listener called inside the block. The model is wrapped once, however many listen."""
+        self._listeners.append(listener)
+        try:
+            self.find_models()
+            yield
+        finally:
+            self._listeners.remove(listener)
+            if not self._listeners:
+                self._unwrap()
+
     def find_models(self) -> None:
         """Follow the trainer's model, or else those that the code around the loop holds by now."""
+        if not self._listeners:
+            return
         loop = self._loop
         around = models.held_by(list(loop.frame.f_globals.values())) if loop.frame else []
         found = models.outermost(models.held_by([loop.model]))
         found = found or models.outermost(models.held_by([*loop.models(), *around]))
         if self._models.keys() == set(map(id, found)):
             return  # New wrappers would have compiled code compile again.
-        self.close()
+        self._unwrap()
         self._models = {id(model): model for model in found}
         # The compiler calls objects of its own class inside a graph, where it would trace our wrapper.
         # torch leaves their `forward` out of pickles and copies.
@@ -111,7 +134,7 @@ class Forwards:
         for kind in {type(model) for model in found if not models.is_compiled(model)}:
             self._wrappers.enter_context(wrapped(kind, "__call__", self._call))
 
-    def close(self) -> None:
+    def _unwrap(self) -> None:
         self._models = {}
         self._wrappers.close()
 
@@ -130,17 +153,19 @@ class Forwards:
         ):
             return original(model, *args, **kwargs)
         inputs = (*args, *kwargs.values()) if kwargs else args
-        self._is_inside = True
+        self._is_inside = self.has_seen_a_call = True
         try:
             output = original(model, *args, **kwargs)
         except Exception as error:
-            with _BOUNDARY:
-                self._listener(model, inputs, None, error)
+            for listener in self._listeners:
+                with _BOUNDARY:
+                    listener(model, inputs, None, error)
             raise
         finally:
             self._is_inside = False
         try:
-            self._listener(model, inputs, output, None)
+            for listener in self._listeners:
+                listener(model, inputs, output, None)
         except Exception as error:  # noqa: BLE001 (logged)
             _BOUNDARY.swallows(error)
         return output

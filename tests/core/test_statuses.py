@@ -13,9 +13,9 @@ from detectron2.utils.events import EventStorage, JSONWriter
 
 from d2_tracking import Run, TensorBoardWriter, track
 from d2_tracking.core.job import job
-from d2_tracking.core.outcome import Outcome
 from d2_tracking.core.segment_writer import SegmentWriter
 from d2_tracking.core.tracked_run import RunState
+from d2_tracking.ranks.outcome import Outcome
 from tests.support.scripts import Net, Trainer, aps, config, evaluate, loaded, plain_loop, raising, runs
 
 pytestmark = pytest.mark.usefixtures("in_process")

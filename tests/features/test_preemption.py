@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from d2_tracking import PreemptionHook, WatchdogHook
 from d2_tracking.core.options import Options
-from d2_tracking.tracking.track import guarded
+from d2_tracking.tracking.features import guarded
 from tests.support.ranks import CountingTrainer, Numbers, assert_quiet, at, last_checkpoint
 from tests.support.waiting import wait_for
 

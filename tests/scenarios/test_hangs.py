@@ -15,7 +15,7 @@ from detectron2.utils import comm
 
 import d2_tracking
 from d2_tracking import Run
-from d2_tracking.ranks.shared_monitor import monitored
+from d2_tracking.core.monitoring import monitored
 from tests.support import nccl
 from tests.support.checks import only_run
 from tests.support.ranks import CountingTrainer, assert_quiet, at, plain_loop, start_ranks

@@ -9,6 +9,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 
 from d2_tracking.capture import origin
 from d2_tracking.core import segment_writer
+from d2_tracking.core.dispatcher import dispatcher
 from d2_tracking.core.job import job
 from tests.features.reports import scenes
 
@@ -30,8 +31,9 @@ class _NoUploader:
 def new_process():
     """Ends what is open, as the exit would, and has the job forget all that it knows."""
     job.end_all(None)
-    job.observer.watch(set())
+    dispatcher.observer.watch(set())
     job.console.detach()
+    dispatcher.__init__()
     job.__init__()
 
 

@@ -10,8 +10,7 @@ from detectron2.utils.events import EventStorage
 
 import d2_tracking
 from d2_tracking import TensorBoardWriter, track
-from d2_tracking.core.dispatcher import Order, Subscriber, on
-from d2_tracking.core.job import job
+from d2_tracking.core.dispatcher import Order, Subscriber, dispatcher, on
 from d2_tracking.delivery.faults import fault_log, log_errors
 from d2_tracking.upstream import events
 from tests.support.scripts import Net, Trainer, config, evaluate, plain_loop, raising
@@ -31,7 +30,7 @@ def listener(heard, kinds=KINDS, order=Order.RECORDING, may_raise=False):
 
 def hear(script):
     heard = []
-    with job.subscribers.including(listener(heard.append)), suppress(KeyError):
+    with dispatcher.including(listener(heard.append)), suppress(KeyError):
         script()
     return heard
 
@@ -39,7 +38,7 @@ def hear(script):
 def depths():
     """For each name in the table, through how many wrappers of ours a call goes."""
     found = {}
-    for _, owner, name, _, _ in job.observer.table:
+    for _, owner, name, _, _ in dispatcher.observer.table:
         function = getattr(vars(owner)[name], "fset", vars(owner)[name])
         function = function.__wrapped__ if hasattr(function, "cache_info") else function
         found[f"{owner.__name__}.{name}"] = 0
@@ -59,7 +58,7 @@ def test_each_name_is_wrapped_once_whatever_is_switched_on():
         writer = TensorBoardWriter(trainer)
         trainer.fit()
         writer.close()
-    assert len(seen[0]) == len(job.observer.table) and set(seen[0].values()) == {1}
+    assert len(seen[0]) == len(dispatcher.observer.table) and set(seen[0].values()) == {1}
     assert set(depths().values()) == {0} and not {"after_step", "after_train"} & vars(trainer).keys()
 
 
@@ -145,7 +144,7 @@ def test_subscribers_hear_in_their_order_and_all_hear_though_one_stops_the_job()
         return listener(handle, [events.TrainingEnded], order)
 
     for order in reversed(Order):
-        job.subscribers.add(hearing(order))
+        dispatcher.add(hearing(order))
     with pytest.raises(SystemExit), EventStorage():
         pass
     assert heard == [
@@ -157,7 +156,7 @@ def test_subscribers_hear_in_their_order_and_all_hear_though_one_stops_the_job()
         Order.GUARDS,
         Order.RECORDING,
     ]
-    assert not job.observer.loops.training
+    assert not dispatcher.loops.training
 
 
 @pytest.mark.faults("listen")
@@ -165,7 +164,7 @@ def test_a_subscribers_bug_costs_one_warning_and_its_traceback_is_kept(caplog):
     def buggy(event):
         raise ValueError("token=hunter2hunter2")
 
-    with job.subscribers.including(listener(buggy, [events.StepEnded])):
+    with dispatcher.including(listener(buggy, [events.StepEnded])):
         assert plain_loop(stop=3)
     assert caplog.text.count("Tracking could not listen (ValueError") == 1 and str(fault_log()) in caplog.text
     kept = fault_log().read_text()
@@ -182,7 +181,7 @@ def test_with_no_room_for_the_fault_log_the_warning_has_the_traceback(caplog, mo
 
 def test_an_error_that_is_meant_for_the_script_reaches_it():
     refusing = listener(lambda event: {}[event.by_setup], [events.ConfigChosen], may_raise=True)
-    with job.subscribers.including(refusing), pytest.raises(KeyError):
+    with dispatcher.including(refusing), pytest.raises(KeyError):
         default_setup(config(), None)
 
 

@@ -15,19 +15,20 @@ from functools import partial
 from typing import Any
 
 from PIL import Image
+from torch.nn import Module
 
 from ...capture import facts
 from ...capture.facts import ConfigSnapshot
 from ...capture.log import AS_FINDING
-from ...core.findings import Finding, Outlet, append_report, output_dir_of, report_path
-from ...core.job import job
+from ...core.dispatcher import Order, on
+from ...core.feature import Feature, Finding, Training, append_report, report_path
 from ...delivery.faults import log_errors
-from ...ranks.channel import Peers, Questions
-from ...upstream import configs
-from ...upstream.events import Loop
+from ...ranks.channel import Questions
+from ...ranks.monitor import QuestionHeard
+from ...upstream.events import HooksStarted, StepEnded, TrainingEnded
 from ...util import call_within, logger, warn_once
 from . import non_finite
-from .batches import Batch, RecentBatches
+from .batches import Batch, Inputs, RecentBatches
 from .evidence import Verdict, gather_evidence
 from .failing_batch import draw_batch, save_batch
 from .failure import Failure
@@ -37,43 +38,70 @@ _OWN_SECONDS = 2.0  # For the disk, within one of those.
 _TOTAL_SECONDS = 12.0
 
 
-class FailureAnalysis:
+class FailureAnalysis(Feature):
     """Explains the failure of one training, and answers other ranks that are explaining theirs.
 
-    All its work is on threads, so that no disk or device can hold the error back.
+    In a step it only keeps the batch. All other work is on threads, so that no disk or device can hold the
+    error back.
     """
 
-    def __init__(self, loop: Loop, batches: RecentBatches, peers: Peers, outlet: Outlet) -> None:
-        self._loop, self._batches, self._peers, self._outlet = loop, batches, peers, outlet
+    order = Order.DIAGNOSIS
+    purpose = "diagnose the training"
+
+    def __init__(self, training: Training) -> None:
+        super().__init__(training)
+        self._ranks = training.ranks
+        self._batches = RecentBatches()
         self._failure: Failure | None = None  # While this rank is looking into one.
         self._has_raised = False
         self._headline = ""
         self._reported = ""  # On rank 0, the headline of the report that stands.
         self._lock = threading.Lock()
+        self.undo.callback(self._batches.clear)
+        self.undo.enter_context(training.forwards.listening(self._forward_ended))
 
-    def explain(self, error: Exception) -> None:
+    def _forward_ended(self, model: Module, inputs: Inputs, output: Any, error: Exception | None) -> None:
+        self._batches.add(self.loop.step or self.loop.iteration, model, inputs, output, error)
+
+    @on(HooksStarted)
+    def _hooks_started(self, event: HooksStarted) -> None:
+        if isinstance(event.error, Exception):
+            self._explain(event.error)
+        self._batches.free_device_memory()
+
+    @on(StepEnded)
+    def _step_ended(self, event: StepEnded) -> None:
+        self._batches.free_device_memory()
+
+    @on(TrainingEnded)
+    def _ended(self, event: TrainingEnded) -> None:
+        if isinstance(event.error, Exception):
+            self._explain(event.error)
+
+    def _explain(self, error: Exception) -> None:
         """Report on an error that leaves the training, and name its cause for the run's reason."""
-        if self._has_raised or self._peers.shutdown:
+        if self._has_raised or self._ranks.are_ending():
             return
-        self._has_raised, self._failure = True, Failure(error, self._loop, self._batches, self._peers.rank)
+        self._has_raised, self._failure = True, Failure(error, self.loop, self._batches, self._ranks.rank)
         try:
             call_within(_TOTAL_SECONDS, self._look_into_it)
         finally:
             self._failure = None
         if headline := self._reported or self._headline:
-            job.causes.name(error, headline)
+            self.training.name_cause(error, headline)
 
-    def answer(self, question: object) -> None:
+    @on(QuestionHeard)
+    def _asked(self, event: QuestionHeard) -> None:
         def answer() -> None:
             with log_errors("answer another rank"):
                 if questions := self._questions():
-                    questions.answer(question, self._respond)
+                    questions.answer(event.question, self._respond)
 
         call_within(0, answer)
 
     def _questions(self) -> Questions | None:
-        channel = self._peers.channel
-        return Questions(channel, lambda: self._peers.shutdown) if channel else None
+        channel = self._ranks.channel
+        return Questions(channel, self._ranks.are_ending) if channel else None
 
     def _look_into_it(self) -> None:
         with log_errors("explain the failure"):
@@ -86,7 +114,7 @@ class FailureAnalysis:
                 self._headline = questions.lead(lead, _TOTAL_SECONDS - 1) if questions else lead()
 
     def _lead(self, failure: Failure, verdict: Verdict | None) -> str:
-        rank, size = self._peers.rank, self._peers.channel.size if self._peers.channel else 1
+        rank, size = self._ranks.rank, self._ranks.size
         if verdict is None:
             others = self._ask([each for each in range(size) if each != rank], {"for": "evidence"})
             verdict = non_finite.judge(failure.evidence, list(filter(None, others.values())), size)
@@ -104,11 +132,11 @@ class FailureAnalysis:
 
     def _show_batch(self, owner: int, key: int, iteration: int, has_main: bool) -> None:
         if exhibit := self._ask([owner], {"for": "exhibit", "key": key}).get(owner):
-            receiver = 0 if has_main else self._peers.rank
+            receiver = 0 if has_main else self._ranks.rank
             self._ask([receiver], {"for": "picture", "iteration": iteration, **exhibit})
 
     def _ask(self, ranks: list[int], request: dict[str, Any]) -> dict[int, Any]:
-        if ranks == [self._peers.rank]:
+        if ranks == [self._ranks.rank]:
             return {ranks[0]: self._respond(request)}
         questions = self._questions()
         return questions.ask(ranks, request, _ANSWER_SECONDS) if questions and ranks else {}
@@ -120,7 +148,7 @@ class FailureAnalysis:
             if request["for"] == "evidence" and failure and failure.is_non_finite:
                 return failure.evidence
             if request["for"] == "evidence":
-                return gather_evidence(self._peers.rank, self._loop, self._batches, may_use_device=False)
+                return gather_evidence(self._ranks.rank, self.loop, self._batches, may_use_device=False)
             if request["for"] == "exhibit":
                 batch = next((each for each in self._batches.kept if id(each) == request["key"]), None)
                 return self._exhibit(batch, bool(failure and failure.may_use_device)) if batch else None
@@ -132,10 +160,10 @@ class FailureAnalysis:
 
     def _exhibit(self, batch: Batch, may_use_device: bool) -> dict[str, str]:
         """Save a batch on this machine. Return where, and its picture."""
-        where = f" on {socket.gethostname()}" if self._peers.channel else ""
+        where = f" on {socket.gethostname()}" if self._ranks.channel else ""
 
         def save() -> str:
-            path = report_path(self._directory(), f"failing_batch_rank{self._peers.rank}.pkl")
+            path = report_path(self.training.output_dir, f"failing_batch_rank{self._ranks.rank}.pkl")
             save_batch(batch.inputs or (), path, may_use_device)
             return f"The batch of iteration {batch.iteration} is saved{where} as {path}"
 
@@ -157,7 +185,7 @@ class FailureAnalysis:
             if self._reported:
                 return self._reported
             self._reported = finding.text.partition("\n")[0]
-        self._outlet.add_finding(finding)
+        self.training.report(finding)
         call_within(_OWN_SECONDS, lambda: self._write_down(finding.text, AS_FINDING))
         return self._reported
 
@@ -165,20 +193,16 @@ class FailureAnalysis:
         """Follow the report with where the batch is saved, and with its picture, which is in base64."""
         png = base64.b64decode(picture or "")
         if png:
-            self._outlet.add_picture(iteration, Image.open(io.BytesIO(png)).copy())
+            self.training.report_picture("failing batch", iteration, Image.open(io.BytesIO(png)).copy())
         call_within(_OWN_SECONDS, lambda: self._write_down(note, png=png))
 
     def _write_down(self, text: str, extra: dict[str, bool] | None = None, png: bytes = b"") -> None:
         logger.error("%s", text, extra=extra)
         with log_errors("write", lambda error: warn_once(f"The failure report was not written: {error}")):
-            append_report(self._directory(), "failure_report.txt", text)
+            append_report(self.training.output_dir, "failure_report.txt", text)
             if png:
-                report_path(self._directory(), "failing_batch.png").write_bytes(png)
-
-    def _directory(self) -> str | None:
-        runs = job.trainings.runs_of(self._loop)
-        return runs[0].directory if runs else output_dir_of(self._loop) or job.directory
+                report_path(self.training.output_dir, "failing_batch.png").write_bytes(png)
 
     def _classes(self) -> list[str]:
-        cfg = configs.of(self._loop.trainer) or job.cfg
+        cfg = self.training.config
         return [] if cfg is None else facts.class_names(ConfigSnapshot(cfg).datasets("train"))

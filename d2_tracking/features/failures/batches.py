@@ -15,6 +15,7 @@ from torch.nn import Module, Parameter
 
 from ...capture.media import is_on_host
 from ...journal.redaction import redact
+from ...upstream.steps import terms_in
 from ...util import printable
 
 Sample = Mapping[str, Any]
@@ -179,9 +180,3 @@ def losses_in(output: Any) -> Losses:
         }
     except RuntimeError:  # A broken GPU raises at any call, and does so again at the script's own next one.
         return {}
-
-
-def terms_in(output: Any) -> Mapping[str, Any]:
-    if isinstance(output, _LISTS):  # Semi-supervised projects return the losses and more.
-        output = next((each for each in output if isinstance(each, _MAPPINGS)), None)
-    return output if isinstance(output, _MAPPINGS) else {"total_loss": output}

@@ -142,7 +142,7 @@ class Stillness:
             return replace(snapshot, is_partial=snapshot.still < self._patience + _READING_SECONDS)
         if not (unfinished := self._reading.result()):
             return replace(snapshot, unfinished=None if unfinished is None else "")
-        caller = StackPosition.of_recorded(unfinished[0].frames)
+        caller = StackPosition.of_recorded(unfinished[0].frames, position.hooks)
         return replace(snapshot, unfinished=unfinished[0].operation, called_at=caller.place())
 
 

@@ -1,4 +1,7 @@
-"""`WatchdogHook`: a hang is explained."""
+"""The watchdog, which explains a hang.
+
+A job can also hang before and between trainings, so the watchdog follows a block and not one `Training`.
+"""
 
 import socket
 import sys
@@ -7,16 +10,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from typing import Protocol
 
 from ...capture.log import AS_FINDING
-from ...core.findings import Finding, append_report, output_dir_of
-from ...core.job import job
-from ...core.options import check_options
-from ...core.outcome import Outcome
+from ...core.dispatcher import Order, Subscriber, dispatcher, on
+from ...core.feature import Finding, append_report
+from ...core.options import Options
 from ...delivery.faults import log_errors
 from ...ranks.channel import RankChannel
-from ...ranks.monitor import Absence, Monitor
-from ...ranks.shared_monitor import GuardHook
+from ...ranks.monitor import Absence, Monitor, MonitorTicked
+from ...ranks.outcome import Outcome
 from ...upstream import distributed
 from ...upstream.events import Loop
 from ...util import logger, name_ranks
@@ -27,47 +30,41 @@ _PAUSE_SECONDS = 10  # A longer gap between two looks: the whole process was sto
 _STORE_SILENT = "it hosts the store, so no other rank can be asked"
 
 
-class WatchdogHook(GuardHook):
-    """Says which rank holds a stuck job up, and where: in the log, `hang_report.txt` and the tracker.
+class Outlet(Protocol):
+    """Where a hang report goes."""
 
-    Register it on every rank, anywhere in the list. Slow start-up, evaluation and saving are not hangs.
-    """
+    @property
+    def directory(self) -> str | None: ...
 
-    def __init__(self, hang_seconds: float = 300, on_hang: str = "report") -> None:
-        """
-        Args:
-            hang_seconds: how long no rank may make progress. 0 switches the watchdog off.
-            on_hang: "report", or "abort" to also end every rank and mark the run failed.
-        """
-        check_options({"hang_seconds": hang_seconds, "on_hang": on_hang}, for_track=True)
-        self._hang_seconds, self._on_hang = hang_seconds, on_hang
-
-    def _guard(self, loop: Loop, monitor: Monitor) -> None:
-        loop.during.enter_context(watching(monitor, self._hang_seconds, self._on_hang, output_dir_of(loop)))
+    def report(self, finding: Finding) -> None: ...
 
 
 @contextmanager
-def watching(monitor: Monitor, seconds: float, on_hang: str, directory: str | None = None) -> Iterator[None]:
-    """Watch the block, in place of any watchdog that is there already."""
-    watchdog = _Watchdog(monitor, seconds, on_hang == "abort", directory)
-    look = watchdog.look if seconds else lambda: None
-    monitor.watchers.append(look)
-    try:
+def watching(
+    monitor: Monitor, options: Options, outlet: Outlet, directory: str | None = None
+) -> Iterator[None]:
+    """Watch the block, in place of any watchdog that is there already. `directory` overrides the outlet's."""
+    with dispatcher.including(_Watchdog(monitor, options, outlet, directory)) as watchdog:
         yield
-    finally:
-        monitor.watchers.remove(look)
-    if seconds and not monitor.watchers:
+    if options.hang_seconds and not dispatcher.is_heard(MonitorTicked):
         watchdog.sign_off()
 
 
-class _Watchdog:
+class _Watchdog(Subscriber):
     """Publishes this rank's snapshots, and reports when no rank gets any further.
 
     It runs on the monitor thread. All it gets from training is a count of steps.
     """
 
-    def __init__(self, monitor: Monitor, seconds: float, abort: bool, directory: str | None) -> None:
-        self._monitor, self._seconds, self._abort, self._directory = monitor, seconds, abort, directory
+    order = Order.GUARDS
+    purpose = "guard the job"
+
+    def __init__(self, monitor: Monitor, options: Options, outlet: Outlet, directory: str | None) -> None:
+        self._monitor = monitor
+        self._seconds = seconds = options.hang_seconds
+        self._abort = options.on_hang == "abort"
+        self._outlet = outlet
+        self._directory = directory
         self._period = min(seconds / 20, 5)
         self._looked = self._stepped = self._moved = time.monotonic()
         self._published = (0.0, "")  # When, and in which phase.
@@ -89,11 +86,14 @@ class _Watchdog:
                 Snapshot(monitor.rank, "idle", silence=LEFT, counts=distributed.collective_counts())
             )
 
-    def look(self) -> None:
+    @on(MonitorTicked)
+    def _look(self, event: MonitorTicked) -> None:
+        if not self._seconds or self._monitor.closing:
+            return
         now, channel = time.monotonic(), self._monitor.channel
         if absence := self._monitor.absence:
             return self._miss(absence, now)
-        own = self._observe(now)
+        own = self._observe(event.training_loop, now)
         if now - self._published[0] < self._period and own.phase == self._published[1]:
             return
         self._published = now, own.phase
@@ -138,8 +138,8 @@ class _Watchdog:
         if self._abort:
             self._monitor.end(Outcome("failed", text, 1, self._monitor.rank))
 
-    def _observe(self, now: float) -> Snapshot:
-        training, position = job.observer.loops.training, self._monitor.position()
+    def _observe(self, training: Loop | None, now: float) -> Snapshot:
+        position = self._monitor.position()
         phase = position.phase or "step"
         if phase not in SLOW_PHASES:
             if training is None:
@@ -208,7 +208,7 @@ class _Watchdog:
             self._say(text, AS_FINDING)
             self._write_file(text)
         if own.rank == 0:
-            _record(text, culprit(snapshots), own)
+            self._record(text, culprit(snapshots), own)
         elif channel:
             channel.write("report", [text, culprit(snapshots)])
         if self._abort:
@@ -222,7 +222,7 @@ class _Watchdog:
         if written and written != self._recorded:
             self._recorded = written
             text, rank = written
-            _record(text, rank, own)
+            self._record(text, rank, own)
 
     def _say(self, text: str, extra: dict[str, bool] | None = None) -> None:
         logger.warning("%s", text, extra=extra)
@@ -231,9 +231,7 @@ class _Watchdog:
 
     def _write_file(self, text: str) -> None:
         with log_errors("write the hang report"):
-            append_report(self._directory or job.directory, "hang_report.txt", text)
+            append_report(self._directory or self._outlet.directory, "hang_report.txt", text)
 
-
-def _record(text: str, rank: int | None, own: Snapshot) -> None:
-    for run in job.runs.open:
-        Finding("hang", rank, own.iteration or 0, text).record(run)
+    def _record(self, text: str, rank: int | None, own: Snapshot) -> None:
+        self._outlet.report(Finding("hang", rank, own.iteration or 0, text))

@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 
 from ...capture.cluster import usable_cores
 from ...capture.log import AS_FINDING
-from ...core.findings import Finding, Outlet
+from ...core.feature import Finding, Training
 from ...delivery.faults import log_errors
-from ...journal.records import FindingKind
-from ...ranks.channel import Peers
+from ...journal.records import FindingKind, Scalars
 from ...util import logger, name_ranks
 from .timing import Timing, Window, Windows
 
@@ -200,10 +199,11 @@ Said = tuple[RankHost, dict[int, Window]]  # By one rank. The windows are number
 class PaceWatch:
     """Takes one training's timings from the training thread, and does all the work on a thread of its own."""
 
-    def __init__(self, peers: Peers, outlet: Outlet) -> None:
-        self._peers, self._outlet = peers, outlet
+    def __init__(self, training: Training) -> None:
+        self._training = training
+        self._ranks = training.ranks
         self._queue: SimpleQueue[tuple[int, int, list[Timing], int | None] | None] = SimpleQueue()
-        self.windows = Windows(peers.channel is not None)
+        self.windows = Windows(self._ranks.channel is not None)
         self._own: dict[int, Window] = {}
         self._standing: Bottleneck | None = None
         self._rested_at = 0.0
@@ -226,7 +226,7 @@ class PaceWatch:
             self._publish(0, None)  # An earlier training's windows have the same numbers.
         machine = _machine()
         for number, iteration, timings, workers in iter(self._queue.get, None):
-            if self._is_closed or self._peers.shutdown:
+            if self._is_closed or self._ranks.are_ending():
                 continue
             with log_errors("watch the pace"):
                 self._take(number, iteration, timings, machine._replace(workers=workers))
@@ -239,8 +239,8 @@ class PaceWatch:
         self._own = {each: kept for each, kept in self._own.items() if each > number - _KEPT_WINDOWS}
         self._own |= {number: window} if window else {}
         self._publish(number, [machine, list(self._own.items())])
-        size = self._peers.channel.size if self._peers.channel else 1
-        if self._peers.rank or not window or self._queue.qsize() > 2 or time.monotonic() < self._rested_at:
+        size = self._ranks.size
+        if self._ranks.rank or not window or self._queue.qsize() > 2 or time.monotonic() < self._rested_at:
             return
         said = {0: (machine, self._own), **self._gather(number)}
         self._rested_at = time.monotonic() + _REST_PER_RANK * size if size > 8 and number > 1 else 0
@@ -249,7 +249,7 @@ class PaceWatch:
 
     def _compare(self, number: int, iteration: int, said: dict[int, Said], size: int) -> None:
         latest = [windows[number] for _, windows in said.values() if number in windows]
-        self._outlet.add_scalars(iteration, pace_series(latest))
+        self._training.record(Scalars(iteration=iteration, values=pace_series(latest)))
         reports = {
             rank: RankPace(machine, windows[number - 1], windows[number])
             for rank, (machine, windows) in said.items()
@@ -260,17 +260,18 @@ class PaceWatch:
         self._standing = found
         if found:
             logger.warning("%s", found.text, extra=AS_FINDING)
-            self._outlet.add_finding(Finding(found.kind, found.rank, iteration, found.text))
+            self._training.report(Finding(found.kind, found.rank, iteration, found.text))
         else:
             logger.info("Nothing holds training back any more, as of iteration %d.", iteration)
 
     def _publish(self, number: int, said: object) -> None:
-        if self._peers.channel and self._peers.rank:
-            self._peers.channel.post("pace", [number, said])
+        channel = self._ranks.channel
+        if channel and channel.rank:
+            channel.post("pace", [number, said])
 
     def _gather(self, number: int) -> dict[int, Said]:
         """Read the other ranks' windows, once they have got as far as this one."""
-        channel = self._peers.channel
+        channel = self._ranks.channel
         if channel is None:
             return {}
         posted = channel.gather(

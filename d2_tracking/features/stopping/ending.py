@@ -15,10 +15,11 @@ from detectron2.utils import comm
 from detectron2.utils.events import CommonMetricPrinter, EventWriter
 from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 
-from ...core.job import job
-from ...core.outcome import Outcome
+from ...core.feature import Training
 from ...delivery.faults import log_errors
 from ...ranks.exchange import Exchange, Seat
+from ...ranks.membership import Ranks
+from ...ranks.outcome import Outcome
 from ...upstream import frames
 from ...upstream.events import Loop
 from ...util import logger, warn_once
@@ -62,9 +63,9 @@ class DecisionChannel:
     If the store fails, every decision is to go on: the next collective will say what is wrong.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._seconds = _WAIT_SECONDS
-        self._earlier_cause = job.cause  # The script may have caught an error, and gone on without tracking.
 
     def share(self, occasion: str, decision: Decision) -> Decision:
         """Return the decision that stands. Only the main process's counts, and the others wait for it."""
@@ -73,7 +74,7 @@ class DecisionChannel:
         _asked[occasion] += 1
         topic = f"{occasion}/{_asked[occasion]}"
         with log_errors("reach the other ranks", lambda error: None):
-            return self._tell(topic, decision) if job.is_main else self._ask(topic)
+            return self._tell(topic, decision) if self._ranks.is_main else self._ask(topic)
         return Decision()
 
     @cached_property
@@ -84,7 +85,7 @@ class DecisionChannel:
         if decision != Decision() and not self._all_have("asked", topic):
             decision = Decision()
             self._seconds = _SECOND_WAIT_SECONDS
-            if not self._is_job_ending():
+            if not self._ranks.are_ending():
                 warn_once(
                     "Training should stop now, but goes on, since not every rank has asked whether to. "
                     "Evaluate on all ranks, and register EarlyStoppingHook on all."
@@ -96,7 +97,7 @@ class DecisionChannel:
 
     def _ask(self, topic: str) -> Decision:
         self._exchange.post("asked", topic)
-        told = self._exchange.gather(topic, [0], math.inf, self._is_job_ending)
+        told = self._exchange.gather(topic, [0], math.inf, self._ranks.are_ending)
         if not told:
             return Decision()
         self._exchange.post("heard", topic)
@@ -105,18 +106,16 @@ class DecisionChannel:
     def _all_have(self, step: Literal["asked", "heard"], topic: str) -> bool:
         others = self._exchange.others
         found = self._exchange.gather(
-            step, others, self._seconds, self._is_job_ending, lambda posted: posted == topic
+            step, others, self._seconds, self._ranks.are_ending, lambda posted: posted == topic
         )
         return len(found) == len(others)
 
-    def _is_job_ending(self) -> bool:
-        return job.cause not in (None, self._earlier_cause)
 
-
-def final_checkpoints(loop: Loop) -> list[tuple[Checkpointer, str]]:
+def final_checkpoints(training: Training) -> list[tuple[Checkpointer, str]]:
     """Return each checkpointer that would save this rank's final checkpoint, with that one's name."""
+    loop = training.loop
     periodic = loop.periodic_checkpointers() or _held(loop, PeriodicCheckpointer)
-    if periodic or not job.is_main:
+    if periodic or not training.ranks.is_main:
         return [(each.checkpointer, f"{each.file_prefix}_final") for each in periodic]
     others = [each for each in _held(loop, Checkpointer) if each.save_dir]
     # One without an optimizer or the like is mostly made just to load weights.
@@ -124,24 +123,18 @@ def final_checkpoints(loop: Loop) -> list[tuple[Checkpointer, str]]:
     return [(each, "model_final") for each in others[:1]]
 
 
-def save_and_write(loop: Loop, iteration: int) -> None:
+def save_and_write(training: Training, iteration: int) -> None:
     """Save the final checkpoint, and call a plain loop's writers. A trainer's hooks call its own."""
+    loop = training.loop
     if loop.trainer:
         loop.trainer.iter = iteration  # Its state says where to resume, and it may be a step further.
-    if not (checkpoints := final_checkpoints(loop)) and job.is_main:
+    if not (checkpoints := final_checkpoints(training)) and training.ranks.is_main:
         logger.warning("No final checkpoint is saved, since this training has no checkpointer.")
     for checkpointer, name in checkpoints:
         checkpointer.save(name, **loop.extra_state | {"iteration": iteration})
     for writer in [] if loop.trainer else _held(loop, EventWriter):
         if not isinstance(writer, CommonMetricPrinter):  # It divides by 0 if it writes twice in one step.
             writer.write()
-
-
-def leave(loop: Loop, iteration: int, reason: str) -> None:
-    """Have the loop left. Every rank calls this at the same point."""
-    for run in job.trainings.runs_of(loop):
-        run.why_early = reason
-    loop.ends_after = iteration
 
 
 def _held(loop: Loop, kind: type[T]) -> list[T]:

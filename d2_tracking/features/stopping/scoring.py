@@ -4,17 +4,15 @@ from collections.abc import Callable
 
 from detectron2.engine import BestCheckpointer
 from detectron2.utils.events import EventStorage
-from torch.nn import Module
 
-from ...core.dispatcher import Order, Subscriber, on
+from ...core.dispatcher import Order, on
 from ...core.events import Evaluation, ResultsRecorded
-from ...core.job import job
+from ...core.feature import Feature, Training
 from ...core.naming import Name
-from ...core.outcome import Outcome
 from ...journal.rules import Values, is_loss
+from ...ranks.outcome import Outcome
 from ...upstream import configs, trainers
 from ...upstream import events as e
-from ...upstream.events import Loop
 from ...upstream.models import Model, Weights
 from ...util import logger, warn_once
 from . import ending
@@ -79,7 +77,7 @@ def is_occasional(storage: EventStorage, series: str) -> bool:
     return bool(next(earlier, None) != storage.iter - 1)
 
 
-class Scoring(Subscriber):
+class Scoring(Feature):
     """Turns each step's evaluations into one score for the judge.
 
     It exists on the main process only, from the moment when it is known where training starts.
@@ -87,9 +85,15 @@ class Scoring(Subscriber):
 
     order, purpose = Order.STOPPING, "follow the scores"
 
-    def __init__(self, loop: Loop, rule: Rule, start: int) -> None:
-        self.judge = Judge(rule, _directory(loop), start, _checkpointed(loop))
-        self._loop, self._start = loop, start
+    def __init__(self, training: Training, rule: Rule, start: int) -> None:
+        super().__init__(training)
+        loop = self.loop
+        checkpointers = [checkpointer for checkpointer, _ in ending.final_checkpoints(training)]
+        directories = [*(each.save_dir for each in checkpointers), training.output_dir]
+        directory = next((str(each) for each in directories if each), None)
+        checkpointed = next((each.model for each in checkpointers), None)
+        self.judge = Judge(rule, directory, start, checkpointed)
+        self._start = start
         self._periods = trainers.evaluation_periods(loop.trainer) if loop.trainer else []
         self._results: StepResults | None = None  # Of the evaluations that have not been judged yet.
         self._evaluated: int | None = None  # The iteration of the last that have.
@@ -105,8 +109,8 @@ class Scoring(Subscriber):
 
     @on(e.EvaluationEnded)
     def _evaluation_ended(self, event: e.EvaluationEnded) -> None:
-        if event.error is None and not job.is_unwinding:
-            evaluation = job.evaluations.current or Evaluation(event.start.model, event.start.dataset)
+        if event.error is None and not event.follows_error:
+            evaluation = self.training.evaluation or Evaluation(event.start.model, event.start.dataset)
             evaluation.take_results(event.results)
             self._results = self._results or StepResults(self.judge.copy_of)
             self._results.add(evaluation, self.judge.saves_best)
@@ -126,8 +130,8 @@ class Scoring(Subscriber):
 
     def score(self, iteration: int, is_last: bool = False) -> str:
         """Count the evaluations of this iteration's weights. Returns the reason to stop if there is one."""
-        judge, loop, follows_evaluation = self.judge, self._loop, self._evaluated == iteration - 1
-        job.evaluations.settle(loop.storage)
+        judge, loop, follows_evaluation = self.judge, self.loop, self._evaluated == iteration - 1
+        self.training.record_evaluations()
         results, self._results, self._evaluated = self._results or StepResults(judge.copy_of), None, iteration
         if judge.has_judged(iteration):
             return ""
@@ -146,9 +150,9 @@ class Scoring(Subscriber):
             judge.save()
             return ""
         score = Score(int(loop.storage.iter), value)
-        model, runs = job.trainings.model_and_loader(loop)[0], job.trainings.runs_of(loop)
+        model = self.training.model
         judge.keep_if_best(
-            score, iteration, lambda: results.weights_for(str(judge.series), value, model), runs
+            score, iteration, lambda: results.weights_for(str(judge.series), value, model), self.training.runs
         )
         try:
             if (reason := judge.reason_to_stop(score)) and not is_last:
@@ -169,7 +173,7 @@ class Scoring(Subscriber):
 
     def finish(self) -> None:
         """Count what was evaluated at the planned end of training, and say so if nothing ever was."""
-        loop = self._loop
+        loop = self.loop
         self.score_last(self._start - 1 if loop.completed is None else loop.completed)
         is_whole = loop.periodic is not None and not self._start  # A plain loop, from its first step on.
         if not self._has_results and (is_whole or any(loop.steps >= p for p in self._periods)):
@@ -179,21 +183,9 @@ class Scoring(Subscriber):
 
     def _is_evaluation_planned(self) -> bool:
         """Return False only if that is known. A plain loop without a config may evaluate at any step."""
-        loop, cfg = self._loop, job.cfg
+        loop, cfg = self.loop, self.training.config
         if not loop.trainer and cfg is None:
             return True
         periods = self._periods if loop.trainer else [configs.evaluation_period(cfg)]
         limit = loop.max_iteration or configs.max_iteration(cfg) or float("inf")
         return any(0 < period < limit for period in periods)
-
-
-def _checkpointed(loop: Loop) -> Module | None:
-    return next((checkpointer.model for checkpointer, _ in ending.final_checkpoints(loop)), None)
-
-
-def _directory(loop: Loop) -> str | None:
-    """Return where the loop's checkpoints are, or else the rest of its output."""
-    saved_in = [checkpointer.save_dir for checkpointer, _ in ending.final_checkpoints(loop)]
-    tracked_in = [run.directory for run in job.trainings.runs_of(loop)]
-    named = [configs.output_dir(configs.of(loop.trainer)), job.clients.block and job.directory]
-    return next((str(each) for each in (*saved_in, *tracked_in, *named) if each), None)

@@ -1,6 +1,6 @@
-"""`TrackingEvaluator`, and the subscriber that adds reports to every evaluation inside `track`."""
+"""`TrackingEvaluator`, which records the evaluation report without `track`, or beside any evaluator."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from numbers import Integral
@@ -10,22 +10,19 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
-from ...core.clients import Source, examine
-from ...core.dispatcher import Order, Subscriber, on
-from ...core.events import Evaluation
-from ...core.job import job
-from ...delivery.faults import log_errors
-from ...journal.run import REPORT_ADVICE
-from ...upstream import evaluators
-from ...upstream.configs import Config
-from ...upstream.evaluators import around_next_evaluate, seeing_inputs
-from ...upstream.events import EvaluationEnded, EvaluationStarted
-from ...util import warn_once
-from .detection import DetectionReport
-from .panoptic import PanopticReport
-from .report import Report
-from .semantic import SemanticReport
-from .standalone_scoring import Scorer, Share
+from ..core.clients import Source, examine
+from ..core.events import Evaluation
+from ..core.job import job
+from ..delivery.faults import log_errors
+from ..features.reports.detection import DetectionReport
+from ..features.reports.feature import reports_for
+from ..features.reports.report import Report
+from ..features.reports.semantic import SemanticReport
+from ..features.reports.standalone_scoring import Scorer, Share
+from ..upstream import evaluators
+from ..upstream.configs import Config
+from ..upstream.evaluators import around_next_evaluate
+from ..util import warn_once
 
 _NEEDS = (
     'It needs outputs with "instances" or "sem_seg", and their labels in the data set. '
@@ -153,42 +150,3 @@ class TrackingEvaluator(DatasetEvaluator):
         evaluation.attachments += reports
         job.evaluations.start(evaluation)
         job.evaluations.finish(evaluation)
-
-
-class AddReports(Subscriber):
-    """Fills reports from what detectron2's evaluators gather and compute anyway."""
-
-    order, purpose = Order.REPORTS, "add the evaluation report"
-
-    def __init__(self) -> None:
-        self._reports: list[Report] | None = None  # None unless it is for this subscriber to report.
-
-    @on(EvaluationStarted)
-    def _started(self, event: EvaluationStarted) -> None:
-        listed = list(evaluators.members(event.evaluator))
-        if job.records() and not any(isinstance(each, TrackingEvaluator) for each in listed):
-            self._reports = []
-            for report, evaluator in reports_for(listed):
-                self._reports.append(report)
-                event.during.enter_context(seeing_inputs(evaluator, report.note_files))
-                event.during.enter_context(report.following(evaluator))
-
-    @on(EvaluationEnded)
-    def _ended(self, event: EvaluationEnded) -> None:
-        reports, self._reports = self._reports, None
-        if reports is None or not (evaluation := job.evaluations.current):
-            return
-        evaluation.attachments += filter(None, reports)
-        if event.results and not any(report or report.has_failed for report in reports):
-            kinds = dict.fromkeys(type(each).__name__ for each in evaluators.members(event.start.evaluator))
-            warn_once(f"The results of {' and '.join(kinds)} get no evaluation report. {REPORT_ADVICE}")
-
-
-def reports_for(listed: Iterable[DatasetEvaluator]) -> list[tuple[Report, DatasetEvaluator]]:
-    """Return a new report for the first evaluator of each kind on each data set."""
-    found: dict[tuple[type[Report], str], tuple[Report, DatasetEvaluator]] = {}
-    for evaluator in listed:
-        for kind in (DetectionReport, SemanticReport, PanopticReport):
-            if isinstance(evaluator, kind.follows) and (dataset := evaluators.dataset_name(evaluator)):
-                found.setdefault((kind, dataset), (kind(dataset), evaluator))
-    return list(found.values())

@@ -7,16 +7,17 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from typing import ClassVar
 
-from detectron2.engine import HookBase, TrainerBase
+from detectron2.engine import TrainerBase
 
-from ..core.dispatcher import Order, Subscriber, on
-from ..core.job import job
-from ..core.outcome import Outcome
+from ..ranks.monitor import Monitor
+from ..ranks.outcome import Outcome
 from ..upstream import distributed, processes
-from ..upstream.events import EvaluationEnded, HooksStarted, Loop, TrainingEnded
+from ..upstream.events import EvaluationEnded, HooksStarted, TrainingEnded
 from ..upstream.frames import is_interactive
-from .monitor import Monitor
+from .dispatcher import Order, Subscriber, dispatcher, on
+from .job import job
 
 
 class monitored:
@@ -30,7 +31,7 @@ class monitored:
         self._fatal, self._launcher = fatal, launcher
 
     def __enter__(self) -> Monitor:
-        shared = job.subscribers.find(_SharedMonitor)
+        shared = _SharedMonitor.current
         self._shared = shared if shared and not shared.monitor.closing else _SharedMonitor(self._launcher)
         self._shared.users += 1
         self._shared.monitor.connect()
@@ -58,18 +59,17 @@ class monitored:
                 raise shutdown.outcome.exception() from None
 
 
-def is_monitored() -> bool:
-    return job.subscribers.find(_SharedMonitor) is not None
-
-
 class _SharedMonitor(Subscriber):
     """Tells the job when an error is only the effect of another rank's end, before the run takes it."""
 
     order, purpose = Order.GUARDS, "find the first cause"
+    current: ClassVar["_SharedMonitor | None"] = None
     _ordinals = itertools.count()  # Every rank goes through the same blocks, so their numbers agree.
 
     def __init__(self, launcher: Connection | None) -> None:
-        self.monitor = Monitor("launch" if launcher else str(next(self._ordinals)), launcher)
+        name = "launch" if launcher else str(next(self._ordinals))
+        self.monitor = job.ranks.monitor = Monitor(name, launcher, job, dispatcher.observer)
+        _SharedMonitor.current = self
         self.users = 0
         self._left_training: int | None = None  # The id of the error that did.
         self._worker_check = ExitStack()
@@ -77,10 +77,11 @@ class _SharedMonitor(Subscriber):
         self._variables = ExitStack()
         self._variables.enter_context(distributed.cuda_errors_left_to_python())
         logging.getLogger(TrainerBase.__module__).addFilter(self._is_worth_logging)
-        job.subscribers.add(self)
+        dispatcher.add(self)
 
     def close(self) -> None:
-        job.subscribers.remove(self)
+        _SharedMonitor.current = job.ranks.monitor = None
+        dispatcher.remove(self)
         self._variables.close()
         logging.getLogger(TrainerBase.__module__).removeFilter(self._is_worth_logging)
         if is_interactive() or not self.monitor.shutdown:  # Else the signal may yet reach a worker.
@@ -107,7 +108,7 @@ class _SharedMonitor(Subscriber):
 
     @on(EvaluationEnded)
     def _evaluation_ended(self, event: EvaluationEnded) -> None:
-        if job.observer.loops.training is None:
+        if dispatcher.loops.training is None:
             self._name_the_cause(event.error)
 
     @on(TrainingEnded)
@@ -116,7 +117,7 @@ class _SharedMonitor(Subscriber):
             self.monitor.tell_whether_training()
         if event.loop.has_started and event.error:
             self._left_training = id(event.error)
-        if event.loop.has_started or job.observer.loops.training is None:
+        if event.loop.has_started or dispatcher.loops.training is None:
             self._name_the_cause(event.error)
 
     def _name_the_cause(self, error: BaseException | None) -> None:
@@ -143,33 +144,12 @@ class _SharedMonitor(Subscriber):
 
 def _forget_after_fork() -> None:
     """Retire the monitor in a forked child, whose signals must not be taken for the parent's."""
-    if (shared := job.subscribers.find(_SharedMonitor)) and not shared.monitor.closing:
-        shared.monitor.closing = True
-        shared.monitor.signals.close()
-        if shared.monitor.channel:
-            shared.monitor.channel.lifelines.close(goodbye=False)
+    monitor = job.ranks.monitor
+    if monitor and not monitor.closing:
+        monitor.closing = True
+        monitor.signals.close()
+        if monitor.channel:
+            monitor.channel.lifelines.close(goodbye=False)
 
 
 os.register_at_fork(after_in_child=_forget_after_fork)
-
-
-class GuardHook(HookBase):
-    """Calls `_guard` once in each training, as soon as the trainer has entered its storage."""
-
-    _is_due = False
-
-    def before_train(self) -> None:
-        with ExitStack() as undo:
-            monitor = undo.enter_context(monitored())
-            loop = job.observer.loops.follow(self.trainer)
-            self._is_due = loop is None
-            if loop:
-                loop.during.enter_context(undo.pop_all())
-                self._guard(loop, monitor)
-
-    def before_step(self) -> None:
-        if self._is_due:
-            self.before_train()
-
-    def _guard(self, loop: Loop, monitor: Monitor) -> None:
-        raise NotImplementedError

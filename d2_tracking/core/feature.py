@@ -1,0 +1,242 @@
+"""`Feature`, the `Training` that it is handed, and the `Finding` that it may report."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+
+from PIL import Image
+from torch.nn import Module
+
+from ..capture.media import Picture
+from ..delivery.faults import log_errors
+from ..journal.records import HANG_REPORT, FindingKind, Record, Text
+from ..journal.redaction import redact
+from ..upstream import configs
+from ..upstream.configs import Config
+from ..upstream.events import Event, Loop, StepEnded, TrainingStarted
+from ..upstream.steps import Forwards
+from .dispatcher import Order, Subscriber, dispatcher, on
+from .events import Evaluation, RunUsed
+from .tracked_run import TrackedRun
+
+if TYPE_CHECKING:
+    from .job import Job
+
+F = TypeVar("F", bound="Feature")
+P = ParamSpec("P")
+
+_NAMES = {"hang": HANG_REPORT, "slow_rank": "slowness report", "slow_data": "slowness report"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a feature has found to be wrong with a training."""
+
+    kind: FindingKind
+    rank: int | None  # None if it is about all ranks, or none stands out.
+    iteration: int
+    text: str
+
+    def record(self, run: TrackedRun) -> None:
+        """Put it into a run, from any thread. No lock is taken, since a stuck thread may hold it."""
+        name = _NAMES.get(self.kind, "failure report")
+        run.record(
+            Text(iteration=self.iteration, name=name, text=self.text, finding=self.kind, rank=self.rank)
+        )
+
+
+class Feature(Subscriber):
+    """Follows one training on one rank. `Training.add` makes it, for `track` or for the feature's hook.
+
+    It hears the events of its own loop, and those that are about no loop, such as `CheckpointSaved`:
+
+        class StopAfterAnHour(Feature):
+            order = Order.STOPPING
+            purpose = "watch the time"
+
+            def __init__(self, training: Training) -> None:
+                super().__init__(training)
+                self._began = time.monotonic()
+
+            @on(StepEnded)
+            def _step_ended(self, event: StepEnded) -> None:
+                if time.monotonic() - self._began > 3600:
+                    self.training.stop("stopped after an hour")
+
+    Whatever it enters on `undo` is left when the training ends, or when another of its class replaces it.
+    """
+
+    loop: Loop
+
+    def __init__(self, training: "Training") -> None:
+        self.training = training
+        self.loop = training.loop
+        self.undo = self.loop.during.enter_context(ExitStack())
+
+
+class EvaluationFeature(Subscriber):
+    """Follows one call of `inference_on_dataset` on one rank, and adds to its `Evaluation` when it ends."""
+
+    order = Order.REPORTS
+
+    def __init__(self, evaluation: Evaluation) -> None:
+        self.evaluation = evaluation
+
+
+class Training(Subscriber):
+    """All that a feature may touch: one loop, its config and directory, the other ranks, and its runs.
+
+    Every rank has one, but only the main rank's has runs. On the others, `record` and `report` do nothing.
+    """
+
+    order = Order.TRACKING
+    purpose = "follow the training"
+    loop: Loop
+
+    def __init__(self, loop: Loop, job: "Job") -> None:
+        self.loop = loop
+        self.ranks = job.ranks
+        self.forwards = Forwards(loop)
+        self._job = job
+        self._features: dict[object, Feature] = {}  # By class.
+        self._unreported: list[Callable[[TrackedRun], None]] = []
+        self._reporting = threading.Lock()
+
+    @property
+    def config(self) -> Config | None:
+        """The trainer's config, or else the one that the script has set up last."""
+        return configs.of(self.loop.trainer) or self._job.cfg
+
+    @property
+    def output_dir(self) -> str | None:
+        """The run's directory. With no run, that of the trainer, its checkpointer, or a writer or block."""
+        for run in self.runs:
+            return run.directory
+        checkpointer = getattr(self.loop.trainer or self.loop.periodic, "checkpointer", None)
+        own = configs.output_dir(configs.of(self.loop.trainer)) or getattr(checkpointer, "save_dir", None)
+        clients = self._job.clients
+        if not own and (clients.block or clients.waiting_writers()):
+            return self._job.directory
+        return own or None
+
+    @property
+    def model(self) -> Module | None:
+        """The model that is trained, as far as that is known."""
+        return self._job.trainings.model_and_loader(self.loop)[0]
+
+    @property
+    def runs(self) -> list[TrackedRun]:
+        """One for each directory of its writers. A plain loop has none until it writes, saves or fails."""
+        return self._job.trainings.runs_of(self.loop)
+
+    @property
+    def evaluation(self) -> Evaluation | None:
+        """The evaluation that is under way, if it is going to be recorded."""
+        return self._job.evaluations.current
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether it is ending badly. Read no tensor then: that raises after a CUDA error, or blocks."""
+        return self._job.is_failing
+
+    def record(self, *records: Record) -> None:
+        """Append records to the runs that are open now. Any thread may call this."""
+        for run in self.runs:
+            run.record(*records)
+
+    def report(self, finding: Finding) -> None:
+        """Record a finding, now or when the run opens. Any thread may call this."""
+        self._report(finding.record)
+
+    def report_picture(self, name: str, iteration: int, picture: Image.Image) -> None:
+        """Record a picture that belongs to a finding, as `report` does."""
+        size = 3 * picture.width * picture.height
+        self._report(lambda run: run.segment.add_image(name, iteration, lambda: Picture(picture), size))
+
+    def name_cause(self, error: BaseException, headline: str) -> None:
+        """Have the run's reason begin with the headline, if this error ends the run."""
+        self._job.causes.name(error, headline)
+
+    def stop(self, reason: str, after: int | None = None) -> None:
+        """Leave the loop as if it had run to its end. Every rank must call this in the same step.
+
+        Args:
+            reason: is kept with the run, which counts as completed.
+            after: the last iteration that was trained. By default that of the last step.
+        """
+        for run in self.runs:
+            run.why_early = reason
+        self.loop.ends_after = self.loop.completed if after is None else after
+
+    def record_evaluations(self) -> None:
+        """Record this iteration's evaluations now, with `ResultsRecorded`, instead of at the next write."""
+        self._job.evaluations.settle(self.loop.storage)
+
+    def emit(self, event: Event) -> None:
+        """Hand an event of the feature's own to whoever subscribes to it."""
+        dispatcher.emit(event)
+
+    def add(
+        self, kind: Callable[Concatenate["Training", P], F], *args: P.args, **kwargs: P.kwargs
+    ) -> F | None:
+        """Start a feature, in place of any other of its class. If it fails to start, warn and return None."""
+        self.remove(kind)
+        with log_errors("start a feature"):
+            feature = kind(self, *args, **kwargs)
+            self._features[kind] = feature
+            feature.undo.enter_context(dispatcher.including(feature))
+            return feature
+        return None
+
+    def remove(self, kind: object) -> None:
+        """End the feature of this class, if there is one."""
+        feature = self._features.pop(kind, None)
+        if feature:
+            feature.undo.close()
+
+    def close(self) -> None:
+        """End all features, the latest first, and hear no more events."""
+        for kind in reversed(list(self._features)):
+            self.remove(kind)
+        dispatcher.remove(self)
+
+    @on(TrainingStarted)
+    def _started(self, event: TrainingStarted) -> None:
+        self.forwards.find_models()
+
+    @on(StepEnded)
+    def _step_ended(self, event: StepEnded) -> None:
+        if self.loop.steps == 1 and not self.forwards.has_seen_a_call:
+            self.forwards.find_models()  # A plain loop's checkpointer has shown its model by now.
+
+    @on(RunUsed)
+    def _run_used(self, event: RunUsed) -> None:
+        self._flush([run for run in self._job.runs.open if run.is_training and run.folder is event.folder])
+
+    def _report(self, record: Callable[[TrackedRun], None]) -> None:
+        with self._reporting:
+            self._unreported.append(record)
+        self._flush(self.runs)
+
+    def _flush(self, runs: list[TrackedRun]) -> None:
+        with self._reporting:
+            while runs and self._unreported:
+                record = self._unreported.pop(0)
+                for run in runs:
+                    record(run)
+
+
+def report_path(directory: str | None, name: str) -> Path:
+    """Return a path in the output directory, or in the working directory if that is remote or unknown."""
+    path = Path("." if not directory or "://" in str(directory) else directory, name).absolute()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def append_report(directory: str | None, name: str, text: str) -> None:
+    with report_path(directory, name).open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {redact(text)}\n\n")

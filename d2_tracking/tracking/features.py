@@ -1,0 +1,132 @@
+"""Starting the features that a `track` block's options ask for, in each training and each evaluation."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from ..core.dispatcher import Order, Subscriber, dispatcher, on
+from ..core.events import Evaluation
+from ..core.feature import Training
+from ..core.job import job
+from ..core.monitoring import monitored
+from ..core.options import Options
+from ..delivery.faults import log_errors
+from ..features.failures.analysis import FailureAnalysis
+from ..features.hangs.watchdog import watching
+from ..features.preemption import LatestCheckpointer, Preemption
+from ..features.reports.feature import Reports
+from ..features.slowness.feature import Slowness
+from ..features.stopping.feature import EarlyStopping, LateScores
+from ..features.stopping.judge import Rule
+from ..features.validation_loss import ValidationLoss
+from ..ranks.signals import leave_requeue_to_the_rank
+from ..upstream import evaluators, processes
+from ..upstream import events as e
+from ..upstream.frames import is_interactive
+from ..upstream.loaders import workers_naming_samples
+from .evaluator import TrackingEvaluator
+
+
+@contextmanager
+def guarded(options: Options) -> Iterator[None]:
+    """Guard the block, and give each training in it its features.
+
+    Even with all of them off, a rank's failure reaches the other ranks and the run.
+    """
+    with ExitStack() as undo:
+        monitor = undo.enter_context(monitored())
+        checkpointers = LatestCheckpointer()
+        if options.hang_seconds:
+            undo.enter_context(watching(monitor, options, job))
+        if options.grace_seconds:
+            undo.enter_context(monitor.granting(options.grace_seconds))
+            if not is_interactive():  # Between trainings, a kernel's signals are the kernel's.
+                undo.enter_context(monitor.signals.held(over_users=False))
+            undo.enter_context(processes.on_loader_worker_start(leave_requeue_to_the_rank))
+            undo.enter_context(dispatcher.including(checkpointers))
+        if options.diagnosis and not options.disabled:
+            undo.enter_context(workers_naming_samples())
+        if Rule(options).has_effect:
+            undo.enter_context(dispatcher.including(LateScores()))
+        every_training = undo.enter_context(dispatcher.including(EveryTraining(options, checkpointers)))
+        undo.callback(every_training.close)
+        yield
+
+
+class EveryTraining(Subscriber):
+    """Adds the features to the `Training` of each loop that may train."""
+
+    order = Order.TRACKING
+    purpose = "follow the training"
+
+    def __init__(self, options: Options, checkpointers: LatestCheckpointer) -> None:
+        self._options = options
+        self._checkpointers = checkpointers
+        self._training: Training | None = None
+
+    def close(self) -> None:
+        """End the features of a loop that outlasts the block."""
+        if self._training:
+            job.unfollow(self._training)
+
+    @on(e.StorageEntered)
+    def _entered(self, event: e.StorageEntered) -> None:
+        """Start early: a plain loop forks its loader workers, and may train, before it moves its storage."""
+        self._follow(event.loop)
+
+    @on(e.TrainingStarted)
+    def _started(self, event: e.TrainingStarted) -> None:
+        self._follow(event.loop)
+
+    def _follow(self, loop: e.Loop) -> None:
+        if dispatcher.loops.training is not loop:
+            return
+        training = job.follow(loop)
+        if training is not self._training:
+            self._training = training
+            self._add_features(training)
+
+    def _add_features(self, training: Training) -> None:
+        options = self._options
+        if options.diagnosis and not options.disabled:
+            training.add(Slowness)
+            training.add(FailureAnalysis)
+        # These decide what is trained and saved, and so hold also if nothing is recorded.
+        rule = Rule(options)
+        if rule.has_effect:
+            training.add(EarlyStopping, rule)
+        if options.grace_seconds:
+            monitor = training.loop.during.enter_context(monitored())
+            training.add(Preemption, monitor, options.grace_seconds, last_resort=self._checkpointers.get)
+
+
+class EveryEvaluation(Subscriber):
+    """Records each call of `inference_on_dataset`, with what its features add to it."""
+
+    order = Order.RECORDING
+    purpose = "record an evaluation"
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._under_way: list[tuple[Evaluation, ExitStack]] = []  # Each with its features' subscriptions.
+
+    @on(e.EvaluationStarted)
+    def _started(self, event: e.EvaluationStarted) -> None:
+        evaluation = Evaluation(event.model, event.dataset, event.cfg, visible_configs=event.visible_configs)
+        features = ExitStack()
+        self._under_way.append((evaluation, features))
+        if self._options.validation_loss:  # First, since it must join a collective whatever fails below.
+            loops = dispatcher.loops
+            loss = ValidationLoss(evaluation, loops.training, loops.last_trainer(), job.cfg)
+            features.enter_context(dispatcher.including(loss))
+        job.evaluations.start(evaluation)
+        is_reported = any(isinstance(each, TrackingEvaluator) for each in evaluators.members(event.evaluator))
+        if self._options.evaluation_report and job.evaluations.current is evaluation and not is_reported:
+            with log_errors(Reports.purpose):
+                features.enter_context(dispatcher.including(Reports(evaluation, event)))
+
+    @on(e.EvaluationEnded)
+    def _ended(self, event: e.EvaluationEnded) -> None:
+        evaluation, features = self._under_way.pop()
+        features.close()
+        evaluation.take_results(event.results)
+        job.evaluations.finish(evaluation, event.error)
