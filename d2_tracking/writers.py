@@ -62,7 +62,7 @@ class TrackerWriter(EventWriter):
                 with log_errors("use a writer again"):
                     job.acquire(client)
             client.is_spent = client.is_closed = False
-            job.trainings.write(storage, self._directory)
+            job.write(storage, self._directory)
             job.interrupt_if_aborted()
 
     def close(self) -> None:
@@ -84,7 +84,7 @@ class _Rejoin(HookBase):
         hooks = trainers.hooks(trainer)
         if loop := dispatcher.loops.follow(trainer):  # A hook has made the writer, and `hooks` is in use.
             with log_errors("begin the run"):
-                job.trainings.join(client, loop)
+                job.join(client, loop)
             return
         if not trainers.has_hook(trainer, cls):
             trainer.register_hooks([cls()])
@@ -98,7 +98,7 @@ class _Rejoin(HookBase):
                 job.acquire(client)
             if loop := dispatcher.loops.follow(self.trainer):
                 for client in self._clients:
-                    job.trainings.join(client, loop)
+                    job.join(client, loop)
 
 
 class ClearMLWriter(TrackerWriter):

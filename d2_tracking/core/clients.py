@@ -1,4 +1,4 @@
-"""Who has asked for recording, with which trackers and options, and whether this rank records."""
+"""Who has asked for recording, with which trackers and options, and what the script has set up."""
 
 import os
 import weakref
@@ -9,12 +9,16 @@ from typing import Any, TypeAlias
 
 from detectron2.engine import TrainerBase
 from detectron2.utils.events import EventWriter
+from torch.nn import Module
+from torch.utils.data import DataLoader
 
 from ..journal.output_dir import OutputDir
 from ..journal.records import TrackerSettings
+from ..ranks.membership import Ranks
 from ..upstream import configs, trainers
 from ..upstream.configs import Config
-from .adoption import journal_under_agent
+from ..upstream.events import Loop
+from .adoption import Adoption, journal_under_agent
 from .options import Options, merge_options
 
 Source: TypeAlias = TrainerBase | Config | str | os.PathLike[str]
@@ -108,6 +112,40 @@ class Clients:
             for tracker, naming in client.trackers.items():
                 found[tracker] = found.get(tracker, TrackerSettings()) | naming
         return found
+
+
+class Setup:
+    """What the script has asked for and made so far, which says whether and where its work is recorded."""
+
+    def __init__(self) -> None:
+        self.clients = Clients()
+        self.adoption = Adoption()
+        self.ranks = Ranks()
+        self.directory: str | None = None  # The output directory that the script has named last,
+        self.cfg: Config | None = None  # and its config.
+        self.latest: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # Model, loader.
+        self.is_worker = False  # Whether this process was forked in a training, as loader workers are.
+
+    def records(self, directory: str | None = None) -> bool:
+        """Return whether this process records what is done in a directory."""
+        return not self.is_worker and self.ranks.is_main and not self.clients.options(directory).disabled
+
+    def directory_in_use(self) -> str:
+        return self.directory or normal_form("output")
+
+    def config_of(self, directory: str, loop: Loop | None = None) -> Config | None:
+        """Return the trainer's config, else the one set up for the directory, else the latest writer's."""
+        found = [loop and configs.of(loop.trainer)]
+        if directory == self.directory:
+            found.append(self.cfg)
+        found += [client.cfg for client in reversed(self.clients.of(directory))]
+        return next((cfg for cfg in found if cfg is not None), None)
+
+    def model_of(self, loop: Loop) -> Module | None:
+        return self.latest.get("model") if loop.model is None else loop.model
+
+    def loader_of(self, loop: Loop) -> DataLoader | None:
+        return getattr(loop.trainer, "data_loader", self.latest.get("loader"))
 
 
 def normal_form(directory: str | os.PathLike[str]) -> str:

@@ -48,6 +48,16 @@ class Subscriber:
     order: ClassVar[Order]
     purpose: ClassVar[str]  # Completes "Tracking could not ...".
     loop: Loop | None = None  # If it is set, events about any other loop are not heard.
+    handlers: ClassVar[dict[str, tuple[type[Event], bool]]]  # What `on` was given, by the method's name.
+
+    def __init_subclass__(cls) -> None:
+        """Collect the marks of all base classes, so that an override without one is still a handler."""
+        cls.handlers = {
+            name: method.handles
+            for base in reversed(cls.__mro__)
+            for name, method in vars(base).items()
+            if hasattr(method, "handles")
+        }
 
 
 class Dispatcher:
@@ -100,22 +110,12 @@ class Dispatcher:
         hearing = [member for member in members if member is latest[type(member)]]
         handlers: dict[type[Event], list[_Handling]] = {}
         for member in sorted(hearing, key=lambda member: member.order):
-            for name, (kind, may_raise) in _marked_methods(type(member)).items():
+            for name, (kind, may_raise) in member.handlers.items():
                 boundary = None if may_raise else log_errors(member.purpose)
                 handlers.setdefault(kind, []).append((getattr(member, name), member.loop, boundary))
         self._members = members
         self._handlers = handlers
         self.observer.watch(set(handlers))
-
-
-def _marked_methods(subscriber: type[Subscriber]) -> dict[str, tuple[type[Event], bool]]:
-    """Return what `on` was given for each method. An override without a mark keeps the inherited one."""
-    return {
-        name: method.handles
-        for base in reversed(subscriber.__mro__)
-        for name, method in vars(base).items()
-        if hasattr(method, "handles")
-    }
 
 
 dispatcher = Dispatcher()

@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
 
 from detectron2.engine import EvalHook
 from detectron2.utils.events import EventStorage
@@ -16,15 +16,15 @@ from ..upstream.configs import Config
 from ..upstream.events import Loop
 from ..upstream.models import Weights
 from ..util import logger
-from .clients import directory_of
+from . import routing
+from .clients import Setup, directory_of
 from .dispatcher import dispatcher
 from .events import Evaluation, ResultsRecorded
 from .naming import EvaluationNames, Meaning, Name, names_in
+from .pending_puts import PendingPuts
 from .placement import Provenance
+from .runs import Runs
 from .tracked_run import TrackedRun
-
-if TYPE_CHECKING:
-    from .job import Job
 
 
 @dataclass(eq=False)
@@ -43,8 +43,13 @@ class _Pending:
 class Evaluations:
     """Inside a storage, results wait until it is clear under which name the script puts them there."""
 
-    def __init__(self, job: "Job") -> None:
-        self._job = job
+    def __init__(self, setup: Setup, runs: Runs, puts: PendingPuts) -> None:
+        # The loops that have evaluated outside training, with the run of their last results.
+        # If such a loop is written later, it holds results for that run.
+        self.outside_training: WeakKeyDictionary[Loop, TrackedRun | None] = WeakKeyDictionary()
+        self._setup = setup
+        self._runs = runs
+        self._puts = puts
         self._under_way: list[_Pending] = []
         self._waiting: list[_Pending] = []
 
@@ -53,62 +58,60 @@ class Evaluations:
         """The evaluation that is under way, to which features may add."""
         return self._under_way[-1].evaluation if self._under_way else None
 
-    def start(self, evaluation: Evaluation) -> None:
-        """Find out whose weights are evaluated. That is done first, since a failure may spoil the device."""
-        job = self._job
-        directory = evaluation.directory or directory_of(evaluation.cfg) or job.directory_in_use()
-        with job.lock:
-            if not job.records(directory):
-                return
-            loop, run = job.trainings.under_way(evaluation.directory)
-            # `EvalHook` evaluates even after an error in the last step.
-            is_readable = not (run and job.is_failing)
-            frozen = self._frozen_file(evaluation, loop) if run and loop and is_readable else None
-            if frozen:
-                provenance = Provenance(f"a second model ({frozen.name})", is_other=True)
-            elif run and loop:
-                provenance = Provenance(
-                    "the model in training", part=models.path_in(evaluation.model, loop.model)
-                )
-            else:
-                self.settle(loop.storage if loop else None)
-                job.trainings.note_results(loop, None)
-                job.expect_work()
-                cfg = job.cfg if evaluation.cfg is None else evaluation.cfg
-                provenance = job.runs.provenance(
-                    evaluation.model, directory, [cfg, *evaluation.visible_configs]
-                )
-                if evaluation.directory and provenance.directory not in (None, directory):
-                    provenance = Provenance(provenance.description, provenance.iteration)
-                evaluation.cfg = self._config_in_use(evaluation, provenance)
-            digest = Weights(evaluation.model).digest if is_readable else ""
-            self._under_way.append(
-                _Pending(evaluation, digest, directory, loop, provenance, run, bool(frozen))
+    def start(
+        self, evaluation: Evaluation, directory: str, loop: Loop | None, run: TrackedRun | None
+    ) -> None:
+        """Find out whose weights are evaluated. That is done first, since a failure may spoil the device.
+
+        `loop` is the one in which the evaluation happens, and `run` is that loop's if it trains.
+        """
+        # `EvalHook` evaluates even after an error in the last step.
+        is_readable = not (run and self._runs.is_failing)
+        frozen = self._frozen_file(evaluation, loop) if run and loop and is_readable else None
+        if frozen:
+            provenance = Provenance(f"a second model ({frozen.name})", is_other=True)
+        elif run and loop:
+            provenance = Provenance(
+                "the model in training", part=models.path_in(evaluation.model, loop.model)
             )
+        else:
+            if loop:
+                self.settle(loop.storage)
+                self.outside_training[loop] = None
+            self._runs.expect_work()
+            cfg = self._setup.cfg if evaluation.cfg is None else evaluation.cfg
+            provenance = routing.provenance_of(
+                self._runs.known, evaluation.model, directory, [cfg, *evaluation.visible_configs]
+            )
+            if evaluation.directory and provenance.directory not in (None, directory):
+                provenance = Provenance(provenance.description, provenance.iteration)
+            evaluation.cfg = self._config_in_use(evaluation, provenance)
+        digest = Weights(evaluation.model).digest if is_readable else ""
+        self._under_way.append(_Pending(evaluation, digest, directory, loop, provenance, run, bool(frozen)))
 
     def finish(self, evaluation: Evaluation, error: BaseException | None = None) -> None:
         """Record it, now or when its storage moves on. An error fails a run that only evaluates."""
-        with self._job.lock:
+        with self._runs.lock:
             pending = next((each for each in self._under_way if each.evaluation is evaluation), None)
             if pending is None:
                 return
             self._under_way.remove(pending)
             if error is not None:
                 if not pending.run and not pending.provenance.run_exists:
-                    self._job.end_results(self._open(pending, pending.provenance.iteration or 0), error)
+                    self._runs.end_results(self._open(pending, pending.provenance.iteration or 0), error)
             elif evaluation.results or evaluation.losses or evaluation.attachments:
                 if pending.loop and evaluation.iteration is None:
                     self._waiting.append(pending)
                 else:
                     self._record_all([pending], {})
-            elif not pending.run and self._job.puts.is_waiting:  # Its evaluator may only put pictures.
-                self._job.end_results(self._open(pending, pending.provenance.iteration or 0))
+            elif not pending.run and self._puts.is_waiting:  # Its evaluator may only put pictures.
+                self._runs.end_results(self._open(pending, pending.provenance.iteration or 0))
 
-    def settle(self, storage: EventStorage | None) -> None:
+    def settle(self, storage: EventStorage) -> None:
         """Record those that wait in a storage. It must still be at their iteration."""
         if not self._waiting:  # As before nearly every step.
             return
-        with self._job.lock:
+        with self._runs.lock:
             due = [each for each in self._waiting if each.loop and each.loop.storage is storage]
             self._waiting = [each for each in self._waiting if each not in due]
             for name in (name for each in due for name in each.evaluation.provisional):
@@ -121,22 +124,28 @@ class Evaluations:
         is_second = (
             bool(loop.steps) if loop.model is None else not models.is_part_of(evaluation.model, loop.model)
         )
-        return self._job.runs.placement.file_of(evaluation.model) if is_second else None
+        return self._runs.known.placement.file_of(evaluation.model) if is_second else None
 
     def _config_in_use(self, evaluation: Evaluation, provenance: Provenance) -> Config | None:
         """Return the config that says how the model is tested, unless it may be another training's."""
         if evaluation.cfg is not None:
             return evaluation.cfg
-        job, visible = self._job, evaluation.visible_configs
+        visible = evaluation.visible_configs
         naming_the_file = (cfg for cfg in visible if provenance.is_in(Path(configs.weights(cfg))))
-        of_the_run = (cfg for cfg in visible if job.cfg is None and directory_of(cfg) == provenance.directory)
+        of_the_run = (
+            cfg for cfg in visible if self._setup.cfg is None and directory_of(cfg) == provenance.directory
+        )
         if found := [*naming_the_file] or [*of_the_run]:
             return found[0] if len(found) == 1 else None
-        trained = job.cfg_run.folder.path if job.cfg_run else None
-        return job.cfg if not (trained and provenance.folder) or trained == provenance.folder.path else None
+        trained = self._runs.trained_with_cfg.folder.path if self._runs.trained_with_cfg else None
+        return (
+            self._setup.cfg
+            if not (trained and provenance.folder) or trained == provenance.folder.path
+            else None
+        )
 
     def _record_all(self, due: list[_Pending], stored: Values) -> None:
-        if not self._job.is_failing:
+        if not self._runs.is_failing:
             _tell_models_apart(due)
         found = {each: names_in(stored, each.evaluation.results) for each in due}
 
@@ -164,12 +173,13 @@ class Evaluations:
                 values = _record(pending, run, iteration, plain, given, occupied)
                 dispatcher.emit(ResultsRecorded(run, iteration, values, evaluation, pending.digest))
             if not pending.run:
-                self._job.trainings.note_results(pending.loop, run)
-                self._job.end_results(run)
+                if pending.loop:
+                    self.outside_training[pending.loop] = run
+                self._runs.end_results(run)
 
     def _open(self, pending: _Pending, iteration: int) -> TrackedRun:
         cfg = pending.evaluation.cfg
-        return self._job.begin_results(pending.provenance, pending.directory, iteration, cfg)
+        return self._runs.begin_results(pending.provenance, pending.directory, iteration, cfg)
 
 
 def _tell_models_apart(due: list[_Pending]) -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..analysis.redacted_config import flatten
-from ..journal.folder import RunFolder
 from ..journal.rules import Values
 from ..ranks.outcome import Outcome
 from ..upstream.configs import Config
@@ -59,9 +58,22 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class RunUsed(Event):
-    """A training or an evaluation goes into this run."""
+    """A training from this iteration, or an evaluation at it, goes into this open run."""
 
-    folder: RunFolder
+    run: TrackedRun
+    iteration: int
+
+
+class RunOpened(Event):
+    """A segment has been begun."""
+
+
+class RunClosed(Event):
+    """A run has ended, and the wait for its delivery is over."""
+
+
+class LoopRecorded(Event):
+    """All of a loop that has ended is in its runs."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from PIL import Image
 from torch.nn import Module
@@ -19,12 +19,12 @@ from ..upstream import configs
 from ..upstream.configs import Config
 from ..upstream.events import Event, Loop, StepEnded, TrainingStarted
 from ..upstream.steps import Forwards
+from .clients import Setup
 from .dispatcher import Order, Subscriber, dispatcher, on
+from .evaluations import Evaluations
 from .events import Evaluation, RunUsed
+from .runs import Runs
 from .tracked_run import TrackedRun
-
-if TYPE_CHECKING:
-    from .job import Job
 
 F = TypeVar("F", bound="Feature")
 P = ParamSpec("P")
@@ -54,18 +54,14 @@ class Feature(Subscriber):
 
     It hears the events of its own loop, and those that are about no loop, such as `CheckpointSaved`:
 
-        class StopAfterAnHour(Feature):
+        class TrialRun(Feature):
             order = Order.STOPPING
-            purpose = "watch the time"
-
-            def __init__(self, training: Training) -> None:
-                super().__init__(training)
-                self._began = time.monotonic()
+            purpose = "end the trial run"
 
             @on(StepEnded)
             def _step_ended(self, event: StepEnded) -> None:
-                if time.monotonic() - self._began > 3600:
-                    self.training.stop("stopped after an hour")
+                if self.loop.steps == 100:
+                    self.training.stop("a trial run ends after 100 steps")
 
     Whatever it enters on `undo` is left when the training ends, or when another of its class replaces it.
     """
@@ -97,11 +93,13 @@ class Training(Subscriber):
     purpose = "follow the training"
     loop: Loop
 
-    def __init__(self, loop: Loop, job: "Job") -> None:
+    def __init__(self, loop: Loop, setup: Setup, runs: Runs, evaluations: Evaluations) -> None:
         self.loop = loop
-        self.ranks = job.ranks
+        self.ranks = setup.ranks
         self.forwards = Forwards(loop)
-        self._job = job
+        self._setup = setup
+        self._runs = runs
+        self._evaluations = evaluations
         self._features: dict[object, Feature] = {}  # By class.
         self._unreported: list[Callable[[TrackedRun], None]] = []
         self._reporting = threading.Lock()
@@ -109,7 +107,7 @@ class Training(Subscriber):
     @property
     def config(self) -> Config | None:
         """The trainer's config, or else the one that the script has set up last."""
-        return configs.of(self.loop.trainer) or self._job.cfg
+        return configs.of(self.loop.trainer) or self._setup.cfg
 
     @property
     def output_dir(self) -> str | None:
@@ -118,30 +116,30 @@ class Training(Subscriber):
             return run.directory
         checkpointer = getattr(self.loop.trainer or self.loop.periodic, "checkpointer", None)
         own = configs.output_dir(configs.of(self.loop.trainer)) or getattr(checkpointer, "save_dir", None)
-        clients = self._job.clients
+        clients = self._setup.clients
         if not own and (clients.block or clients.waiting_writers()):
-            return self._job.directory
+            return self._setup.directory
         return own or None
 
     @property
     def model(self) -> Module | None:
         """The model that is trained, as far as that is known."""
-        return self._job.trainings.model_and_loader(self.loop)[0]
+        return self._setup.model_of(self.loop)
 
     @property
     def runs(self) -> list[TrackedRun]:
         """One for each directory of its writers. A plain loop has none until it writes, saves or fails."""
-        return self._job.trainings.runs_of(self.loop)
+        return self._runs.of_loop(self.loop)
 
     @property
     def evaluation(self) -> Evaluation | None:
         """The evaluation that is under way, if it is going to be recorded."""
-        return self._job.evaluations.current
+        return self._evaluations.current
 
     @property
     def is_failing(self) -> bool:
         """Whether it is ending badly. Read no tensor then: that raises after a CUDA error, or blocks."""
-        return self._job.is_failing
+        return self._runs.is_failing
 
     def record(self, *records: Record) -> None:
         """Append records to the runs that are open now. Any thread may call this."""
@@ -159,7 +157,7 @@ class Training(Subscriber):
 
     def name_cause(self, error: BaseException, headline: str) -> None:
         """Have the run's reason begin with the headline, if this error ends the run."""
-        self._job.causes.name(error, headline)
+        self._runs.causes.name(error, headline)
 
     def stop(self, reason: str, after: int | None = None) -> None:
         """Leave the loop as if it had run to its end. Every rank must call this in the same step.
@@ -174,7 +172,7 @@ class Training(Subscriber):
 
     def record_evaluations(self) -> None:
         """Record this iteration's evaluations now, with `ResultsRecorded`, instead of at the next write."""
-        self._job.evaluations.settle(self.loop.storage)
+        self._evaluations.settle(self.loop.storage)
 
     def emit(self, event: Event) -> None:
         """Hand an event of the feature's own to whoever subscribes to it."""
@@ -215,14 +213,15 @@ class Training(Subscriber):
 
     @on(RunUsed)
     def _run_used(self, event: RunUsed) -> None:
-        self._flush([run for run in self._job.runs.open if run.is_training and run.folder is event.folder])
+        self._flush()
 
     def _report(self, record: Callable[[TrackedRun], None]) -> None:
         with self._reporting:
             self._unreported.append(record)
-        self._flush(self.runs)
+        self._flush()
 
-    def _flush(self, runs: list[TrackedRun]) -> None:
+    def _flush(self) -> None:
+        runs = self.runs
         with self._reporting:
             while runs and self._unreported:
                 record = self._unreported.pop(0)

@@ -90,7 +90,7 @@ class _SharedMonitor(Subscriber):
 
     def fail(self, error: BaseException | None) -> None:
         monitor = self.monitor
-        outcome = job.causes.outcome_of(error, monitor.rank)
+        outcome = job.outcome_of(error, monitor.rank)
         if outcome and outcome.is_agreed and not (monitor.has_launcher and monitor.rank == 0):
             return  # Only the launcher has yet to hear of it, and not before rank 0 has ended the run.
         if outcome and (monitor.channel or monitor.shutdown or monitor.has_launcher):
@@ -102,7 +102,7 @@ class _SharedMonitor(Subscriber):
         """Announce an error in the last step at once: `EvalHook` still evaluates, and no rank answers."""
         monitor, loop, error = self.monitor, event.loop, event.error
         is_doomed = error and monitor.channel and loop.iteration + 1 == loop.max_iteration
-        outcome = job.causes.outcome_of(error, monitor.rank) if is_doomed else None
+        outcome = job.outcome_of(error, monitor.rank) if is_doomed else None
         if outcome and not monitor.explains(error):
             monitor.end(outcome)
 

@@ -3,20 +3,19 @@
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 from ..capture import limits
 from ..upstream.frames import is_interactive
 from ..util import warn_once
 from .additions import Addition, Holdings, LeftOut
-from .dispatcher import dispatcher
+from .clients import Setup
+from .dispatcher import Order, Subscriber, dispatcher, on
+from .events import RunUsed
 from .placement import Provenance
+from .runs import Runs
 from .segment_writer import ENCODING_SECONDS, SegmentWriter
 from .tracked_run import RunState, TrackedRun
-
-if TYPE_CHECKING:
-    from .job import Job
 
 
 @dataclass(frozen=True)
@@ -35,15 +34,23 @@ class Put:
             self.content.discard()
 
 
-class PendingPuts:
+class PendingPuts(Subscriber):
     """Gives a put to the open run, else to the last run, else keeps it for the next.
 
     The last run stops taking puts when the script sets up or starts other work, whose run is not open yet.
     All methods are called under the job's lock.
     """
 
-    def __init__(self, job: "Job") -> None:
-        self._job = job
+    order = Order.RECORDING
+    purpose = "record tables, texts, figures and files"
+
+    def __init__(self, setup: Setup, runs: Runs) -> None:
+        self._setup = setup
+        self._runs = runs
+        self.forget()
+
+    def forget(self) -> None:
+        """Start with no puts and no last run, as a forked child must."""
         self._waiting: list[Put] = []
         self._overflow = 0  # How many puts found no room among those that wait.
         self._last: TrackedRun | None = None
@@ -55,34 +62,34 @@ class PendingPuts:
     def is_waiting(self) -> bool:
         return bool(self._waiting)
 
-    def folder_for_copies(self) -> Path | None:
+    def folder_for_copies(self, is_evaluating: bool) -> Path | None:
         """Return where a put made now can keep a file. If nothing is tracked, warn and return None."""
-        if runs := self._current_runs():
+        if runs := self._current_runs(is_evaluating):
             return runs[0].folder.path
-        if self._last or any(self._job.clients) or self._job.evaluations.current:
+        if self._last or any(self._setup.clients) or is_evaluating:
             return Path(tempfile.gettempdir())
         _warn_of_no_run()
         return None
 
-    def add(self, put: Put) -> None:
+    def add(self, put: Put, is_evaluating: bool) -> None:
         loop = dispatcher.loops.training
         if put.iteration is None and loop and (loop.has_started or loop.storage.iter):
             put = replace(put, iteration=int(loop.storage.iter))
-        if runs := self._current_runs():
+        if runs := self._current_runs(is_evaluating):
             self._record([put], runs)
         elif _has_room([*self._waiting, put]):
             self._waiting.append(put)
-            self._job.watch_exit()
         else:
             self._overflow += 1
             put.discard()
 
-    def run_opened(self, run: TrackedRun, iteration: int) -> None:
+    @on(RunUsed)
+    def _run_used(self, event: RunUsed) -> None:
         """Give the waiting puts, and later ones, to the run of a training or evaluation that has begun."""
-        self._last = run
-        self._evaluated_at = None if run.is_training else iteration
+        self._last = event.run
+        self._evaluated_at = None if event.run.is_training else event.iteration
         self._awaits_next_run = False
-        self._record_waiting(run)
+        self._record_waiting(event.run)
 
     def expect_next_run(self) -> None:
         """Keep further puts for the work that the script is setting up, unless a training is under way."""
@@ -93,27 +100,26 @@ class PendingPuts:
 
     def flush(self, has_failed: bool = False) -> None:
         """Record the puts whose run never came: in the output directory's last run, or else in a new one."""
-        job = self._job
         if not self._waiting:
             return
-        last = next((run for run in job.runs.open if run.state is RunState.PREPARED), self._last)
-        if last and last.directory == job.directory:
+        last = next((run for run in self._runs.known.open if run.state is RunState.PREPARED), self._last)
+        if last and last.directory == self._setup.directory:
             if _exists(last):
                 self._record_waiting(last)
-        elif job.directory and not has_failed:
-            job.end_results(job.begin_results(Provenance("unknown"), job.directory, 0, None))
+        elif self._setup.directory and not has_failed:
+            run = self._runs.begin_results(Provenance("unknown"), self._setup.directory, 0, None)
+            self._runs.end_results(run)
         self._overflow = 0
         while self._waiting:
             self._waiting.pop().discard()
             _warn_of_no_run()
 
-    def _current_runs(self) -> list[TrackedRun]:
+    def _current_runs(self, is_evaluating: bool) -> list[TrackedRun]:
         """Return the runs that take a put made now. A training has one for each directory of its writers."""
-        job = self._job
         loop = dispatcher.loops.training
-        if runs := job.trainings.runs_of(loop):
+        if runs := self._runs.of_loop(loop):
             return runs
-        if self._awaits_next_run or job.evaluations.current or (loop and loop.has_started):
+        if self._awaits_next_run or is_evaluating or (loop and loop.has_started):
             return []
         return [self._last] if self._last and _exists(self._last) else []
 
@@ -140,8 +146,8 @@ class PendingPuts:
                 put.discard()
         if runs[0].state is RunState.ADDING:
             runs[0].segment.work.wait(ENCODING_SECONDS)
-            if is_interactive() and not self._job.clients.block:  # No block or exit would close the run.
-                self._job.end_adding()
+            if is_interactive() and not self._setup.clients.block:  # No block or exit would close the run.
+                self._runs.end_adding()
 
     def _record_one(self, put: Put, run: TrackedRun) -> None:
         iteration = self._iteration_of(run) if put.iteration is None else put.iteration
@@ -158,7 +164,7 @@ class PendingPuts:
 
     def _reopen(self, run: TrackedRun) -> None:
         if run.state is RunState.CLOSED:
-            self._job.reopen(run, self._iteration_of(run))
+            self._runs.reopen(run, self._iteration_of(run), RunState.ADDING)
 
     def _iteration_of(self, run: TrackedRun) -> int:
         if run is self._last and self._evaluated_at is not None:

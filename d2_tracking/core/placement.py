@@ -1,7 +1,4 @@
-"""Which run a model's weights belong to, and which run a resumed training continues.
-
-To tell that, every load and every save of a checkpoint is noted.
-"""
+"""Which run a model's weights belong to, and which run a resumed training continues."""
 
 import os
 import weakref
@@ -9,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fvcore.common.checkpoint import Checkpointer
 from torch.nn import Module
@@ -18,14 +14,8 @@ from ..journal.checkpoints import fingerprint
 from ..journal.folder import DEFAULT_JOURNAL, RunFolder, Save
 from ..journal.output_dir import OutputDir
 from ..upstream import models
-from ..upstream.checkpoints import atomic_if_possible
-from ..upstream.events import CheckpointLoaded, CheckpointSaved, CheckpointSaving
+from ..upstream.events import CheckpointLoaded, Loop
 from ..upstream.models import Model, Weights
-from .dispatcher import Order, Subscriber, dispatcher, on
-from .tracked_run import RunState
-
-if TYPE_CHECKING:
-    from .job import Job
 
 
 @dataclass(frozen=True)
@@ -255,50 +245,32 @@ def _fingerprint(file: Path) -> str:
     return ""
 
 
-class CheckpointNotes(Subscriber):
-    """Tells the job's runs of each checkpoint that is loaded or saved."""
+class TrainedModels:
+    """Samples the models in sight when it is made, which should be early in the training."""
 
-    order, purpose = Order.RECORDING, "record a checkpoint"
+    def __init__(self, in_sight: list[Module], is_late: bool) -> None:
+        self._is_late = is_late  # Whether steps have been taken already.
+        self._before = weakref.WeakKeyDictionary({model: Weights(model) for model in in_sight})
 
-    def __init__(self, job: "Job") -> None:
-        self._job = job
+    def at_end(self, loop: Loop, placement: Placement, failed: bool) -> tuple[list[Module], list[Module]]:
+        """Return the trained model, and others such as its average. After a failure, no tensor is read."""
+        candidates = (model for model in loop.models() if not placement.is_untouched(model, failed))
+        changed = [model for model in candidates if self._has_changed(model, failed)]
+        if loop.model is not None:
+            own = [loop.model]
+        else:
+            own = list(filter(models.has_gradients, changed)) or list(filter(models.was_updated, changed))
+        return own, [model for model in changed if not any(models.is_part_of(model, each) for each in own)]
 
-    @on(CheckpointLoaded)
-    def _loaded(self, event: CheckpointLoaded) -> None:
-        job = self._job
-        if job.records() and isinstance(event.model, Module):
-            with job.lock:
-                job.trainings.parts["model"], job.just_trained = event.model, []
-                job.runs.note_load(event, job.directory_in_use())
-
-    @on(CheckpointSaving)
-    def _saving(self, event: CheckpointSaving) -> None:
-        """Keep a save from rewriting a file that an uploader may be reading."""
-        event.during.enter_context(atomic_if_possible(event.checkpointer, event.again))
-
-    @on(CheckpointSaved)
-    def _saved(self, event: CheckpointSaved) -> None:
-        """A save outside training belongs to the run of its weights, if it is in that run's directory."""
-        job, loop, model = self._job, dispatcher.loops.training, event.checkpointer.model
-        with job.lock:
-            runs, iteration = job.trainings.runs_of(loop), int(loop.storage.iter) if loop else 0
-            runs = runs or [run for run in job.runs.open if run.state is RunState.PREPARED]
-            if not runs and job.records():
-                found = job.runs.provenance(model, job.directory_in_use())
-                directory = str(found.directory)
-                if found.run_exists and job.clients.output_dir(directory).holds(event.file):
-                    runs, iteration = [job.runs.at(found.folder, directory)], found.iteration or 0
-            if not runs:
-                return
-            iteration = iteration if event.iteration is None else event.iteration
-            trained = model if loop is None or loop.model is None else loop.model
-            digest, others = Weights(model).digest, _second_models(event.checkpointer, trained)
-            for run in runs:
-                run.note_saved(event.file, iteration, digest, others)
-                job.offer_checkpoints(run)
+    def _has_changed(self, model: Module, failed: bool) -> bool:
+        if (failed or self._is_late) and models.was_updated(model):
+            return True
+        if model not in self._before:  # It was made during the training, as by a hook.
+            return not self._is_late
+        return not failed and not self._before[model].are_those_of(model)
 
 
-def _second_models(checkpointer: Checkpointer, trained: Module) -> list[str]:
+def second_models(checkpointer: Checkpointer, trained: Module) -> list[str]:
     """Return the digests of the models that a checkpointer saves and that are not the trained one."""
     saved = models.held_by([checkpointer.model, *checkpointer.checkpointables.values()])
     if models.path_in(trained, checkpointer.model):  # It saves the student in an ensemble with its teacher.

@@ -33,7 +33,7 @@ _SECONDS_WHEN_BEHIND = 5
 
 
 class RunState(enum.Enum):
-    """`docs/architecture.md` shows the ways between these. Only `Job` takes them."""
+    """`docs/architecture.md` shows the ways between these. Only `Runs` takes them."""
 
     CLOSED = enum.auto()  # No segment is open.
     PREPARED = enum.auto()  # `init_clearml` has opened it for the training that is to come.
@@ -45,7 +45,7 @@ class RunState(enum.Enum):
 
 
 class TrackedRun:
-    """Holds a run's open segment, its state and its outcome, for `Job`, which decides on them."""
+    """Holds a run's open segment, its state and its outcome, for `Runs`, which decides on them."""
 
     def __init__(self, folder: RunFolder, directory: str, options: Options, results: Results) -> None:
         self.folder, self.directory, self.options = folder, directory, options

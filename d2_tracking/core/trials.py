@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 
@@ -23,11 +23,9 @@ from ..backends.clearml.description import SCALED, WORLD_SIZE, Parameters, means
 from ..upstream import clearml_sdk, configs
 from ..upstream.events import CheckpointLoaded, TrainingStarted
 from ..util import to_text
-from .clients import normal_form
+from .clients import Setup, normal_form
 from .dispatcher import Order, Subscriber, on
-
-if TYPE_CHECKING:
-    from .job import Job
+from .placement import Placement
 
 _PATIENCE_SECONDS = 20
 _OPTIMIZER_TAG = "optimization"  # ClearML's optimizer gives it to each of its trials.
@@ -46,8 +44,9 @@ class TrialChecks(Subscriber):
 
     order, purpose = Order.EDITS, "check the trial"
 
-    def __init__(self, job: "Job") -> None:
-        self._job = job
+    def __init__(self, setup: Setup, placement: Placement) -> None:
+        self._setup = setup
+        self._placement = placement
         self._has_passed = False  # A trial's later trainings, as in a second stage, may differ.
 
     @on(CheckpointLoaded, may_raise=True)
@@ -62,14 +61,16 @@ class TrialChecks(Subscriber):
 
     @on(TrainingStarted, may_raise=True)
     def _started(self, event: TrainingStarted) -> None:
-        job, task = self._job, self._clone()
-        is_in_sweep = os.environ.get(SWEEP_VALUES) and (job.clients.block or self._reports_to("wandb"))
+        task = self._clone()
+        is_in_sweep = os.environ.get(SWEEP_VALUES) and (
+            self._setup.clients.block or self._reports_to("wandb")
+        )
         if self._has_passed or not (task or is_in_sweep):
             return
-        cfg = job.config_of(job.directory_in_use(), event.loop)
+        cfg = self._setup.config_of(self._setup.directory_in_use(), event.loop)
         trained = dict(flatten(configs.plain(cfg or {})))
         if task:
-            _check_clone(task, trained, is_applied=task in job.adoption.edited_tasks)
+            _check_clone(task, trained, is_applied=task in self._setup.adoption.edited_tasks)
         if is_in_sweep:
             _check_sweep(trained)
         self._has_passed = True
@@ -78,12 +79,12 @@ class TrialChecks(Subscriber):
         return os.environ.get("CLEARML_TASK_ID") if self._reports_to("clearml") else None
 
     def _reports_to(self, tracker: str) -> bool:
-        return self._job.records() and any(tracker in client.trackers for client in self._job.clients)
+        return self._setup.records() and any(tracker in client.trackers for client in self._setup.clients)
 
     def _check_resume(self, checkpoint: Path, tracker: str, trial: str | None) -> None:
         """Let a trial resume only its own run, as after it was queued again."""
-        output_dir = self._job.clients.output_dir(normal_form(checkpoint.parent))
-        run, _ = self._job.runs.placement.last_saver(output_dir)
+        output_dir = self._setup.clients.output_dir(normal_form(checkpoint.parent))
+        run, _ = self._placement.last_saver(output_dir)
         starts = [segment.start for segment in run.trainings()] if run else []
         if {start.trackers.get(tracker, {}).get("id") for start in starts} != {trial}:
             raise ValueError(

@@ -73,7 +73,7 @@ def _apply_clone(cfg: Config, task: str) -> None:
         cfg, texts, f"ClearML task {task} has {{}} under Hyperparameters, {SECTION}, but {{}}."
     )
     job.adoption.edited_tasks.add(task)
-    if applied and job.is_main:
+    if applied and job.ranks.is_main:
         # As a warning, because the log may not be set up yet.
         logger.warning("Edited in ClearML: %s", applied)
 
@@ -130,7 +130,7 @@ def _apply_trial(cfg: Config, values: dict[str, Any]) -> None:
         if key in known or not ("wandb" in sys.modules or f"--{key}" in flags)
     }
     applied = _apply_values(cfg, texts, "W&B's sweep has {}, but {}.")
-    if applied and job.is_main:
+    if applied and job.ranks.is_main:
         # As a warning, because the log may not be set up yet.
         logger.warning("From W&B's sweep: %s", applied)
 

@@ -124,7 +124,7 @@ class TrackingEvaluator(DatasetEvaluator):
 
     def _has_a_run(self) -> bool:
         is_known = self._directory or job.directory or job.clients.block
-        if job.is_main and not is_known:
+        if job.ranks.is_main and not is_known:
             warn_once(
                 "TrackingEvaluator has no run to report to. Evaluate under `track`, add one of "
                 "d2_tracking's writers, or give it `source=cfg`."
@@ -140,7 +140,7 @@ class TrackingEvaluator(DatasetEvaluator):
         model, self._model = self._model, None
         if not reports:
             return
-        observed = job.evaluations.current
+        observed = job.evaluation
         if observed and self._iteration is None and self._directory in (None, job.directory_in_use()):
             observed.attachments += reports
             return
@@ -148,5 +148,5 @@ class TrackingEvaluator(DatasetEvaluator):
         evaluation = Evaluation(model, self._dataset_name, cfg, self._directory, self._iteration, False)
         evaluation.take_results(self._results)
         evaluation.attachments += reports
-        job.evaluations.start(evaluation)
-        job.evaluations.finish(evaluation)
+        job.start_evaluation(evaluation)
+        job.finish_evaluation(evaluation)

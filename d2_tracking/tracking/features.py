@@ -116,11 +116,11 @@ class EveryEvaluation(Subscriber):
         self._under_way.append((evaluation, features))
         if self._options.validation_loss:  # First, since it must join a collective whatever fails below.
             loops = dispatcher.loops
-            loss = ValidationLoss(evaluation, loops.training, loops.last_trainer(), job.cfg)
+            loss = ValidationLoss(evaluation, loops.training, loops.last_trainer(), job.config)
             features.enter_context(dispatcher.including(loss))
-        job.evaluations.start(evaluation)
+        job.start_evaluation(evaluation)
         is_reported = any(isinstance(each, TrackingEvaluator) for each in evaluators.members(event.evaluator))
-        if self._options.evaluation_report and job.evaluations.current is evaluation and not is_reported:
+        if self._options.evaluation_report and job.evaluation is evaluation and not is_reported:
             with log_errors(Reports.purpose):
                 features.enter_context(dispatcher.including(Reports(evaluation, event)))
 
@@ -129,4 +129,4 @@ class EveryEvaluation(Subscriber):
         evaluation, features = self._under_way.pop()
         features.close()
         evaluation.take_results(event.results)
-        job.evaluations.finish(evaluation, event.error)
+        job.finish_evaluation(evaluation, event.error)

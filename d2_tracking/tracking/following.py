@@ -25,7 +25,7 @@ class FollowTrainings(Subscriber):
     order, purpose = Order.TRACKING, "follow the training"
 
     def __init__(self) -> None:
-        self.has_seen_a_loop = job.trainings.is_announced = False
+        self.has_seen_a_loop = False
         self._is_set_up = False  # From `default_setup` to the end of the training that follows.
         self._json_writer: Callable[[], JSONWriter | None] = lambda: None  # The latest outside a trainer.
         self._with_writer: weakref.WeakSet[Loop] = weakref.WeakSet()
@@ -33,28 +33,27 @@ class FollowTrainings(Subscriber):
 
     @on(e.ConfigChosen, may_raise=True)
     def _config_chosen(self, event: e.ConfigChosen) -> None:
-        if not job.trainings.runs_of(dispatcher.loops.training):
+        if not job.directory_of(dispatcher.loops.training):
             job.use(directory_of(event.cfg) or job.directory_in_use(), event.cfg)
             self._json_writer = lambda: None
             if event.by_setup:
                 self._is_set_up = directory_of(event.cfg) is not None
-                job.console.take()
+                job.forget_log()
 
     @on(e.LoaderBuilt)
     def _loader_built(self, event: e.LoaderBuilt) -> None:
-        job.trainings.parts["loader"] = event.loader
+        job.note_loader(event.loader)
 
     @on(e.JsonWriterMade)
     def _json_writer_made(self, event: e.JsonWriterMade) -> None:
         self._json_writer = weakref.ref(event.writer)
-        if job.is_main and not job.trainings.runs_of(dispatcher.loops.training):
-            job.use(self._directory_for(event.writer))
-            job.trainings.is_announced = True
+        if job.ranks.is_main and not job.directory_of(dispatcher.loops.training):
+            job.announce_loop(self._directory_for(event.writer))
 
     @on(e.TrainingStarted)
     def _started(self, event: e.TrainingStarted) -> None:
         self.has_seen_a_loop = True
-        if (trainer := event.loop.trainer) is None or not job.is_main:
+        if (trainer := event.loop.trainer) is None or not job.ranks.is_main:
             return
         ours = [client.directory for client in job.clients if client.serves(trainer)]
         stock = [writer for writer in trainers.writers(trainer) if isinstance(writer, JSONWriter)]
@@ -63,23 +62,23 @@ class FollowTrainings(Subscriber):
         cfg = configs.of(trainer)
         directory = ours[0] if ours else directory_of(cfg)
         job.use(directory := directory or self._directory_for(stock[0] if stock else None), cfg)
-        job.trainings.begin(event.loop, directory)
+        job.begin_training(event.loop, directory)
 
     @on(e.MediaPut)
     def _media_put(self, event: e.MediaPut) -> None:
-        if not job.is_main:  # Models put images on every rank, but only the main one has writers.
+        if not job.ranks.is_main:  # Models put images on every rank, but only the main one has writers.
             event.buffer.clear()
 
     @on(e.StockWriting)
     def _stock_writing(self, event: e.StockWriting) -> None:
-        if isinstance(event.writer, JSONWriter) and job.is_main:
+        if isinstance(event.writer, JSONWriter) and job.ranks.is_main:
             self._with_writer.add(dispatcher.loops.of(event.storage))
-            runs = job.trainings.runs_of(dispatcher.loops.training)
-            directory = runs[0].directory if runs else self._directory_for(event.writer)
-            if not runs and directory != job.directory:
-                job.use(directory)
-            job.trainings.reader(event.storage, directory).scalars.window = trainers.json_window(event.writer)
-            job.trainings.write(event.storage, directory)
+            directory = job.directory_of(dispatcher.loops.training)
+            if directory is None:
+                directory = self._directory_for(event.writer)
+                if directory != job.directory:
+                    job.use(directory)
+            job.write(event.storage, directory, trainers.json_window(event.writer))
 
     @on(e.StepEnded)
     def _step_ended(self, event: e.StepEnded) -> None:
@@ -93,11 +92,11 @@ class FollowTrainings(Subscriber):
     def _ended(self, event: e.TrainingEnded) -> None:
         if event.error is None and (not event.loop.trainer or event.loop.ends_after is not None):
             self._write_unasked(event.loop)
-        if job.trainings.runs_of(event.loop):
+        if job.directory_of(event.loop):
             self._is_set_up = False
 
     def _write_unasked(self, loop: Loop) -> None:
-        if loop in self._with_writer or not job.is_main:
+        if loop in self._with_writer or not job.ranks.is_main:
             return
         if not loop.trainer:
             writer = self._json_writer()
@@ -105,8 +104,7 @@ class FollowTrainings(Subscriber):
                 return
             if loop not in self._with_gradients or not holds_training(loop.storage):
                 return
-        runs = job.trainings.runs_of(loop)
-        job.trainings.write(loop.storage, runs[0].directory if runs else job.directory_in_use())
+        job.write(loop.storage, job.directory_of(loop) or job.directory_in_use())
 
     def _directory_for(self, writer: JSONWriter | None) -> str:
         """Return the directory in use if the writer can belong to it, or else the writer's own."""

@@ -93,15 +93,14 @@ def _checked(name: str, iteration: Any) -> int | None:
 def _put(things: str, name: str, iteration: int | None, take: Callable[[Path], Addition]) -> None:
     """Record what `take` returns. It is given a folder for copies, and called without the job's lock."""
     with log_errors(f"record {things}"):
-        if not job.is_main or job.clients.options(job.directory).disabled:
+        if not job.ranks.is_main or job.clients.options(job.directory).disabled:
             return
         if get_worker_info() is not None or not job.records(job.directory):
             return warn_once(
                 "What a loader worker or another child process gives to put_table, put_text, put_figure or "
                 "put_file is not recorded. Call them in the training process, as from a hook."
             )
-        with job.lock:
-            folder = job.puts.folder_for_copies()
+        folder = job.folder_for_copies()
         if folder is None:
             return
         errors: list[Exception] = []
@@ -112,8 +111,7 @@ def _put(things: str, name: str, iteration: int | None, take: Callable[[Path], A
         for error in errors:  # A new exception, since the frames of this one hold the script's data.
             unreadable = f"{things} that cannot be read", f"{type(error).__name__}: {error}"
             content = LeftOut(*((error.what, error.detail) if isinstance(error, LeftOut) else unreadable))
-        with job.lock:
-            job.puts.add(Put(redact(name).encode(errors="replace").decode(), iteration, content))
+        job.put(Put(redact(name).encode(errors="replace").decode(), iteration, content))
 
 
 def _check_figure(figure: object) -> None:

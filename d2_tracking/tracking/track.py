@@ -136,10 +136,10 @@ class Block(Subscriber):
 
     @on(RunUsed)
     def _run_used(self, event: RunUsed) -> None:
-        self._folder = event.folder
+        self._folder = event.run.folder
         if self._request.mailbox:
             with suppress(OSError), open(self._request.mailbox, "r+b") as file:
-                file.truncate(file.write(os.fsencode(event.folder.path)))
+                file.truncate(file.write(os.fsencode(event.run.folder.path)))
 
     def _start_features(self) -> None:
         options = Options.resolve(self._request.options)
@@ -152,7 +152,7 @@ class Block(Subscriber):
         self._features.enter_context(guarded(options))
 
     def _end(self, error: BaseException | None) -> None:
-        has_missed = job.records() and not (self._has_ranks or job.runs.open or self.locate())
+        has_missed = job.records() and not (self._has_ranks or job.open_runs or self.locate())
         job.release(self._client, error)
         # A script that exits before it has done anything may only have printed its usage.
         if has_missed and (self._trainings.has_seen_a_loop or not isinstance(error, SystemExit)):

@@ -20,6 +20,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from d2_tracking import Run, track
+from d2_tracking.core import routing
+from d2_tracking.core.job import job
 from d2_tracking.journal import records
 from d2_tracking.journal.folder import runs_in
 from tests.support.in_process import new_process
@@ -174,6 +176,22 @@ class Script(RuleBasedStateMachine):
     def nothing_else_changes(self):
         assert not self.changes()
 
+    @invariant()
+    def choosing_a_run_changes_nothing(self):
+        known = job._runs.known
+
+        def state():
+            memory = known.by_folder, known.trained, known.untrained
+            return [dict(each) for each in memory], [*known.just_trained], sorted(Path().rglob("*"))
+
+        before = state()
+        for directory in map(os.path.realpath, DIRECTORIES):
+            routing.for_init_clearml(known, directory, True, "training")
+            for owned in self.models[-1:]:
+                routing.for_training(known, directory, owned.iteration + 1, owned.thing)
+                routing.for_results(known, routing.provenance_of(known, owned.thing, directory), directory)
+        assert state() == before
+
     @staticmethod
     def pick(choice, options):
         return [*options][choice % len(options)] if options else None
@@ -218,7 +236,7 @@ def test_the_outcome_does_not_depend_on_hash_order_or_addresses(start, tmp_path)
         "with open(f'{sys.argv[1]}.json', 'w') as file:\n"
         "    json.dump(play(3), file)\n"
     )
-    for job in [start.script("play.py", seed, env={"PYTHONHASHSEED": seed}) for seed in (1, 2)]:
-        job.wait()
+    for each in [start.script("play.py", seed, env={"PYTHONHASHSEED": seed}) for seed in (1, 2)]:
+        each.wait()
     first, second = (json.loads((tmp_path / f"{seed}.json").read_text()) for seed in (1, 2))
     assert len(first) > 10 and second == first

@@ -254,7 +254,7 @@ def test_at_a_prompt_a_late_put_leaves_no_run_open(monkeypatch):
     monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
     WithWriter(config()).fit()
     put_text("late", "")
-    assert (texts(), job.runs.open) == ([("late", 40)], [])
+    assert (texts(), job.open_runs) == ([("late", 40)], [])
 
 
 def test_a_writer_made_by_a_hook_does_not_turn_late_puts_away():

@@ -135,7 +135,7 @@ def test_an_error_between_two_storages_of_one_loop_is_the_loops():
         writer = JSONWriter("out/metrics.json")
         for first in (0, 20):
             plain_loop(start=first, stop=first + 20, saves=False, writers=[writer])
-        assert [run.state for run in job.runs.open] == [RunState.WAITING]
+        assert [run.state for run in job.open_runs] == [RunState.WAITING]
         raise OSError("the next epoch's data is gone")
     assert statuses() == ["failed"]
 
@@ -187,9 +187,9 @@ def test_evaluations_wait_only_briefly_for_a_tracker_that_is_behind(monkeypatch)
 def test_nothing_is_open_once_training_or_an_evaluation_has_returned(train):
     with track():
         model = train("out")
-        assert not job.runs.open
+        assert not job.open_runs
         evaluate(model, 1)
-        assert not job.runs.open
+        assert not job.open_runs
         shutil.rmtree("out")
         train("next")
     assert not os.path.exists("out") and statuses("next") == ["completed"]

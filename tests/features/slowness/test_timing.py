@@ -102,7 +102,7 @@ def test_steps_that_an_evaluation_report_slows_down_are_no_finding(clock):
     is_finished = threading.Event()
 
     def after_step(trainer):
-        reports = job.runs.open[0].segment.reports
+        reports = job.open_runs[0].segment.reports
         if trainer.iter == 10:
             scripts.evaluate(scripts.Net(), 1)
             reports.submit("report", is_finished.wait)
