@@ -42,6 +42,8 @@ def _is_tracing() -> bool:
 
 def terms_in(output: Any) -> Mapping[str, Any]:
     """Return the losses, by name, among what a model has returned."""
+    if type(output) is dict:  # As a rule. It is recognised much faster than a `Mapping`.
+        return output
     if isinstance(output, list | tuple):  # Semi-supervised projects return the losses and more.
         output = next((each for each in output if isinstance(each, Mapping)), None)
     return output if isinstance(output, Mapping) else {"total_loss": output}

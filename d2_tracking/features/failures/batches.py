@@ -171,11 +171,10 @@ def losses_in(output: Any) -> Losses:
 
     A replayed CUDA graph writes the next step's losses to the same memory. Copying waits for no device.
     """
-    terms = output if type(output) is dict else terms_in(output)
     try:
         return {
             name: value.data.clone()
-            for name, value in terms.items()
+            for name, value in terms_in(output).items()
             if isinstance(value, Tensor) and value.numel() == 1
         }
     except RuntimeError:  # A broken GPU raises at any call, and does so again at the script's own next one.
