@@ -70,7 +70,7 @@ def for_training(known: KnownRuns, directory: str, start: int, model: Module | N
         if run.state is RunState.PREPARED and run.directory == directory and not run.has_trained:
             return Choice(run.folder, directory)
     output_dir = known.setup.clients.output_dir(directory)
-    if start == 0:
+    if start <= 0:  # A loop that steps its storage first may start it at -1.
         return Choice(_interrupted_attempt(output_dir) or _baseline(known, directory, model), directory)
     earlier = known.trained[directory].folder if directory in known.trained else None
     folder, save = known.placement.to_continue(output_dir, start, model, earlier)

@@ -16,7 +16,18 @@ from d2_tracking.core.job import job
 from d2_tracking.core.segment_writer import SegmentWriter
 from d2_tracking.core.tracked_run import RunState
 from d2_tracking.ranks.outcome import Outcome
-from tests.support.scripts import Net, Trainer, aps, config, evaluate, loaded, plain_loop, raising, runs
+from tests.support.scripts import (
+    Net,
+    Trainer,
+    aps,
+    config,
+    evaluate,
+    iterations,
+    loaded,
+    plain_loop,
+    raising,
+    runs,
+)
 
 pytestmark = pytest.mark.usefixtures("in_process")
 NEVER = raising(None, None)
@@ -233,3 +244,16 @@ def test_a_finished_trials_model_can_be_freed(train):
         freed, model = weakref.ref(model), None
         gc.collect()
         assert freed() is None
+
+
+def test_a_loop_that_starts_at_minus_one_and_steps_first_resumes_no_run():
+    with track():
+        plain_loop(stop=20)
+    with track():
+        writer = JSONWriter("out/metrics.json")
+        with EventStorage(-1) as storage:
+            for _ in range(10):
+                storage.step()
+                storage.put_scalar("total_loss", 1.0)
+            writer.write()
+    assert sorted(iterations(run) for run in runs()) == [[9], [19]]
