@@ -112,8 +112,9 @@ class Training(Subscriber):
     @property
     def output_dir(self) -> str | None:
         """The run's directory. With no run, that of the trainer, its checkpointer, or a writer or block."""
-        for run in self.runs:
-            return run.directory
+        recorded_in = self._runs.directory_of(self.loop)
+        if recorded_in:
+            return recorded_in
         checkpointer = getattr(self.loop.trainer or self.loop.periodic, "checkpointer", None)
         own = configs.output_dir(configs.of(self.loop.trainer)) or getattr(checkpointer, "save_dir", None)
         clients = self._setup.clients

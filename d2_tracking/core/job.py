@@ -1,4 +1,4 @@
-"""`Job`: the process's one piece of global state, through which everything is recorded."""
+"""`Job`: the process's one object through which everything is recorded."""
 
 import atexit
 import multiprocessing.util
@@ -186,7 +186,7 @@ class Job(Subscriber):
 
     def directory_of(self, loop: Loop | None) -> str | None:
         """Return where a loop is being recorded, or None if it has no run."""
-        return next((run.directory for run in self._runs.of_loop(loop)), None)
+        return self._runs.directory_of(loop)
 
     def write(self, storage: EventStorage, directory: str, window: int | None = None) -> None:
         """Record what is new in a storage. From now on, losses are smoothed over `window` iterations."""

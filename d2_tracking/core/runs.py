@@ -54,6 +54,10 @@ class Runs:
             return []
         return [run for run in self.by_loop.get(loop, {}).values() if run.is_training]
 
+    def directory_of(self, loop: Loop | None) -> str | None:
+        """Return where a loop is being recorded, or None if it has no run."""
+        return next((run.directory for run in self.of_loop(loop)), None)
+
     def start_afresh(self) -> None:
         """Keep what has happened so far from deciding about results of unknown origin."""
         self.known.placement.start_afresh()

@@ -136,6 +136,8 @@ class Block(Subscriber):
 
     @on(RunUsed)
     def _run_used(self, event: RunUsed) -> None:
+        if event.run.folder is self._folder and not self._has_ranks:
+            return  # The mailbox names it already, as when a loop opens a storage for each step.
         self._folder = event.run.folder
         if self._request.mailbox:
             with suppress(OSError), open(self._request.mailbox, "r+b") as file:

@@ -110,7 +110,8 @@ class Forwards:
         """Have the listener called inside the block. The model is wrapped once, however many listen."""
         self._listeners.append(listener)
         try:
-            self.find_models()
+            if len(self._listeners) == 1:
+                self.find_models()
             yield
         finally:
             self._listeners.remove(listener)
