@@ -1,6 +1,7 @@
-"""Saving checkpoints so that they are complete or absent, and finding state that no rank can save alone.
+"""Saving checkpoints atomically, and saving from one rank while the others are elsewhere.
 
-fvcore writes both a checkpoint and `last_checkpoint` in place.
+fvcore writes a checkpoint and `last_checkpoint` in place, so a kill during a save leaves half a file. Here,
+each goes to a *draft* beside its final path, which is renamed once it is complete.
 """
 
 import os
@@ -25,7 +26,7 @@ from .models import search
 from .patches import Original, wrapped, wrapped_for
 
 _ABANDONED_SECONDS = 10  # A draft that nobody has written to for so long is that of a killed process.
-_TURN_SECONDS = 60
+_TURN_SECONDS = 60  # How long a save in place waits for the drafts of other processes to be finished.
 _open_drafts: set[Path] = set()
 
 # By name, since they come from several libraries, which need not be installed.
@@ -38,7 +39,8 @@ _SHARDED_OPTIMIZERS = {"ZeroRedundancyOptimizer", "OSS", "DistributedFusedAdam",
 def atomic_writes(checkpointer: Checkpointer) -> Iterator["AtomicPaths"]:
     """Make each file that the checkpointer writes inside the block complete or absent."""
     paths = checkpointer.path_manager
-    checkpointer.path_manager = atomic = paths if isinstance(paths, AtomicPaths) else AtomicPaths(paths)
+    atomic = paths if isinstance(paths, AtomicPaths) else AtomicPaths(paths)
+    checkpointer.path_manager = atomic
     try:
         yield atomic
     finally:
@@ -49,8 +51,8 @@ def atomic_writes(checkpointer: Checkpointer) -> Iterator["AtomicPaths"]:
 def atomic_if_possible(checkpointer: Checkpointer, save_again: Callable[[], object]) -> Iterator[None]:
     """Make the block's save atomic. If its draft cannot be written, save in place, as without us.
 
-    A draft needs room beside the file that it replaces, and beside the drafts of other processes. One of
-    those may also take it for abandoned, as after the job was suspended.
+    A draft needs disk space beside the file that it replaces, and beside the drafts of other processes.
+    Another process may also delete a draft as abandoned, as happens after the job was suspended.
     """
     if isinstance(checkpointer.path_manager, AtomicPaths):
         yield
@@ -75,7 +77,7 @@ def atomic_if_possible(checkpointer: Checkpointer, save_again: Callable[[], obje
 
 
 def discard_drafts() -> None:
-    """Remove what this process is writing, since it is about to exit in the middle of that."""
+    """Delete this process's unfinished drafts. Call this before exiting in the middle of a save."""
     for draft in list(_open_drafts):
         with suppress(OSError):
             draft.unlink()
@@ -117,7 +119,8 @@ class AtomicPaths:
             _open_drafts.add(draft)
             try:
                 with self._paths.open(str(draft), mode) as file:
-                    yield (writing := _Draft(file))
+                    writing = _Draft(file)
+                    yield writing
                     if writing.error:
                         raise writing.error
                     file.flush()
@@ -131,7 +134,10 @@ class AtomicPaths:
 
 
 class _Draft:
-    """A file that keeps a failed write to itself. torch would hide the error, and 1.13 aborts the process."""
+    """A file that stores the first `OSError` of a write in `error`, and does not raise it.
+
+    `torch.save` would replace that error by one of its own, and torch 1.13 would abort the process.
+    """
 
     def __init__(self, file: IO[Any]) -> None:
         self.error: OSError | None = None
@@ -162,22 +168,23 @@ class NeedsOtherRanks(Exception):
 
 
 def sharded_model(models: Iterable[Module]) -> str | None:
-    """Return the name of what shards any of the models."""
+    """Return the name of a class, such as FSDP's, that shards one of the models. None if there is none."""
     for model in models:
         for thing in (*model.modules(), *model.parameters()):
-            if names := _class_names(thing) & (_SHARDED_MODULES | _SHARDED_TENSORS):
+            names = _class_names(thing) & (_SHARDED_MODULES | _SHARDED_TENSORS)
+            if names:
                 return min(names)
     return None
 
 
 def sharded_optimizers(holders: Iterable[object]) -> list[Optimizer]:
-    """Return the sharded optimizers among these things and their attributes, as in an inner trainer."""
+    """Return the sharded optimizers among these objects and their attributes, three levels deep."""
     return search(holders, lambda thing: bool(_class_names(thing) & _SHARDED_OPTIMIZERS), depth=3)
 
 
 @contextmanager
 def without_state(optimizers: Iterable[Optimizer]) -> Iterator[None]:
-    """Have the optimizers' `state_dict` give only their settings, which load as if no step had been taken."""
+    """Leave the per-parameter state out of the optimizers' `state_dict`. The rest loads as a fresh start."""
 
     def settings(optimizer: Optimizer, original: Original, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return {**Optimizer.state_dict(optimizer), "state": {}}
@@ -192,7 +199,7 @@ def without_state(optimizers: Iterable[Optimizer]) -> Iterator[None]:
 def no_collectives() -> Iterator[None]:
     """Keep this thread out of collectives, which would pair with whatever the other ranks are doing.
 
-    A barrier is passed over, and any other raises `NeedsOtherRanks`.
+    A barrier is skipped. Any other collective raises `NeedsOtherRanks`.
     """
     thread = threading.get_ident()
 
@@ -201,7 +208,7 @@ def no_collectives() -> Iterator[None]:
 
     # Every collective begins with this check, also one that a script has imported by name.
     def check(original: Callable[[Any], bool], group: Any) -> bool:
-        caller = sys._getframe(2)
+        caller = sys._getframe(2)  # Frame 1 is the wrapper that `wrapped` has made.
         name = frames.collective(caller.f_globals["__name__"], caller.f_code.co_name)
         if name and threading.get_ident() == thread:
             raise NeedsOtherRanks(name)

@@ -1,4 +1,4 @@
-"""The private side of ClearML's SDK, inside a training process. Importing this does not import it."""
+"""Using the private names of ClearML's SDK in a training process. This module does not import the SDK."""
 
 import ctypes
 import multiprocessing
@@ -62,8 +62,9 @@ def _has(*names: str) -> bool:
 
 
 def choices() -> dict[str, str]:
-    """Return what the script has chosen through `Task.add_requirements` and its like, for the backend."""
-    if (task_class := getattr(sys.modules.get("clearml"), "Task", None)) is None:
+    """Return what the script has set by `Task.add_requirements` and similar calls, for the backend."""
+    task_class = _task_class()
+    if task_class is None:
         return {}
     if not _has(*(f"clearml:Task.{name}" for name in _CHOICES)):
         return {}
@@ -80,14 +81,21 @@ def choices() -> dict[str, str]:
             warn_once(f"ClearML gets the script's imports in place of the requirements file: {error}.")
     if standalone:
         found["standalone"] = "1"
-    if images := getattr(getattr(open_task(), "_logger", None), "_default_upload_destination", None):
-        found["image_destination"] = str(images)
+    task_logger = getattr(open_task(), "_logger", None)
+    destination = getattr(task_logger, "_default_upload_destination", None)
+    if destination:
+        found["image_destination"] = str(destination)
     return found
 
 
 def open_task() -> Any | None:
     """Return the open task. Unlike `Task.current_task()`, this never calls `Task.init`."""
-    return getattr(getattr(sys.modules.get("clearml"), "Task", None), "_Task__main_task", None)
+    return getattr(_task_class(), "_Task__main_task", None)
+
+
+def _task_class() -> Any:
+    """Return `clearml.Task`, or None if the SDK has not been imported."""
+    return getattr(sys.modules.get("clearml"), "Task", None)
 
 
 def captures_stdout() -> bool:
@@ -97,6 +105,7 @@ def captures_stdout() -> bool:
 
 @contextmanager
 def tensorboard_capture_paused() -> Iterator[None]:
+    """Keep a task from `Task.init` from copying what is written to TensorBoard inside the block."""
     binding = sys.modules.get("clearml.binding.frameworks.tensorflow_bind")
     patch: Any = getattr(binding, "PatchSummaryToEventTransformer", None)
     is_known = binding and _has(f"{binding.__name__}:PatchSummaryToEventTransformer._current_task")
@@ -131,24 +140,29 @@ def give_silent_logger() -> None:
 
 @contextmanager
 def side_effects_undone() -> Iterator[None]:
-    """Put back what the SDK changes in the process, on any thread, while the block imports or calls it."""
-    method, leave, excepthook = multiprocessing.get_start_method(allow_none=True), sys.exit, sys.excepthook
-    stream = random.getstate()
+    """Restore the process-wide state that the SDK changes while the block imports or calls it."""
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    exit_function = sys.exit
+    excepthook = sys.excepthook
+    random_state = random.getstate()
     try:
         yield
     finally:
-        random.setstate(stream)  # The SDK draws the ids of its callbacks from it.
-        multiprocessing.set_start_method(method, force=True)  # The SDK's thread pools pin an unset one.
-        sys.exit, sys.excepthook = leave, excepthook
+        random.setstate(random_state)  # The SDK draws the ids of its callbacks from it.
+        multiprocessing.set_start_method(start_method, force=True)  # The SDK's thread pools pin an unset one.
+        sys.exit = exit_function
+        sys.excepthook = excepthook
 
 
 def attach(id: str) -> Any:
-    """Open a task as if in a subprocess of its owner, where the SDK leaves its status alone."""
+    """Open an existing task as a subprocess of its owner would, so that the SDK leaves its status alone."""
     os.environ[_OWNER] = f"0:{id}"
     # Should the variable be gone before it is read, these still make no second task.
     task = init(reuse_last_task_id=id, continue_last_task=0)
-    if not task.output_uri and (default := _default_output_uri(task)):
-        task.output_uri = default
+    if not task.output_uri:
+        default = _default_output_uri(task)
+        if default:
+            task.output_uri = default
     return task
 
 
@@ -180,10 +194,12 @@ def init(**arguments: Any) -> Any:
 
 
 def _unhook() -> None:
+    """Switch off the SDK's exit handler, and its patches of `os.fork` and `multiprocessing`."""
     from clearml import Task
     from clearml.binding.environ_bind import PatchOsFork
 
-    if hooks := Task._Task__exit_hook:
+    hooks = Task._Task__exit_hook
+    if hooks:
         hooks.update_callback(None)  # Its exit handler waits for the server for ever.
     PatchOsFork.patch_fork(None)  # It would start threads and hook signals in each forked loader worker.
     PatchOsFork.unpatch_process_run()
@@ -193,7 +209,8 @@ def _unhook() -> None:
 def exit_prevented() -> Iterator[None]:
     """Keep the SDK from ending the process on the spot, with `os._exit`."""
     module: Any = sys.modules["clearml.task"]
-    leave, module.leave_process = module.leave_process, lambda *arguments: None
+    leave = module.leave_process
+    module.leave_process = lambda *arguments: None
     try:
         yield
     finally:
@@ -207,7 +224,7 @@ def ask_agent_to_wait(task: Any, seconds: float) -> None:
 
 
 def interrupt(thread: Thread) -> None:
-    """End a thread inside the SDK, which repeats a failed request for ever, after any `Exception`."""
+    """Raise `SystemExit` in a thread that is inside the SDK, which retries after any `Exception` for ever."""
     if thread.ident and thread.is_alive():
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
 

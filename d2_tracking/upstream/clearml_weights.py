@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from detectron2.utils.file_io import PathHandler, PathManager
+from detectron2.utils.file_io import PathManager
 from iopath.common.file_io import HTTPURLHandler, file_lock, get_cache_dir
 
 from ..backends.base import Unavailable
@@ -29,16 +29,18 @@ def allow_weights_of(cfg: Config | None) -> None:
 
 
 def _is_left_to_us(url: str) -> bool:
-    """A handler that the script has registered, as for s3://, has credentials of its own."""
-    return all(type(handler) is HTTPURLHandler for handler in _handlers_of(url))
+    """Return whether no handler but the stock one claims the URL. The script's own has its credentials."""
+    handlers = [handler for prefix, handler in PathManager._path_handlers.items() if url.startswith(prefix)]
+    return all(type(handler) is HTTPURLHandler for handler in handlers)
 
 
 class _ModelHandler(HTTPURLHandler):
-    """Answers for one URL alone."""
+    """Downloads one model's URL with ClearML's credentials, when `PathManager` is asked for it."""
 
     def __init__(self, url: str) -> None:
         super().__init__()
-        self._url, self._copy = url, ""
+        self._url = url
+        self._copy = ""  # The path of the download.
 
     def _get_supported_prefixes(self) -> list[str]:
         return [self._url]
@@ -60,7 +62,7 @@ class _ModelHandler(HTTPURLHandler):
 
 
 def _fetch(url: str) -> str:
-    """Return the path of an up-to-date copy."""
+    """Download a model into iopath's cache, unless an up-to-date copy is there. Return the local path."""
     if url.startswith("file://"):
         return url.removeprefix("file://")
     folder = Path(get_cache_dir(), "clearml", digest(url))
@@ -69,11 +71,7 @@ def _fetch(url: str) -> str:
     with file_lock(str(file)):  # Every rank comes here at once.
         if not url.startswith("http"):
             return storage.download_by_driver(url)
-        (connection := api.Api()).connect()
+        connection = api.Api()
+        connection.connect()
         storage.Storage(connection).download(url, file)
     return str(file)
-
-
-def _handlers_of(path: str) -> list[PathHandler]:
-    """Return the registered handlers whose prefixes match a path."""
-    return [handler for prefix, handler in PathManager._path_handlers.items() if path.startswith(prefix)]

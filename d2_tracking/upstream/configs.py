@@ -22,15 +22,20 @@ def is_config(value: object) -> bool:
     return isinstance(value, Mapping)
 
 
+def if_config(value: Any) -> Config | None:
+    """Return the value if it is a config, and otherwise None."""
+    return value if is_config(value) else None
+
+
 def among(things: Iterable[Any]) -> list[Config]:
-    """Return the yacs configs and LazyConfigs among these things, each once."""
-    return [*{id(each): each for each in things if issubclass(type(each), CfgNode | DictConfig)}.values()]
+    """Return the yacs configs and LazyConfigs among these objects, each once."""
+    by_id = {id(each): each for each in things if issubclass(type(each), CfgNode | DictConfig)}
+    return list(by_id.values())
 
 
 def of(trainer: object) -> Config | None:
     """Return a trainer's config, or None if it has none."""
-    cfg = getattr(trainer, "cfg", None)
-    return cfg if is_config(cfg) else None
+    return if_config(getattr(trainer, "cfg", None))
 
 
 def output_dir(cfg: Config | None) -> str | None:
@@ -55,10 +60,12 @@ def test_sets(cfg: Config) -> list[str]:
 
 
 def weights(cfg: Config | None) -> str:
+    """Return the path or URL of the initial weights, or "" if there are none."""
     return str(_first(cfg, "MODEL.WEIGHTS", "train.init_checkpoint") or "")
 
 
 def _first(cfg: Config | None, *keys: str) -> Any:
+    """Return the value of the first dotted key that is set and not empty or 0, or else None."""
     for key in keys:
         node: Any = cfg
         with suppress(OmegaConfBaseException):  # An interpolation that cannot be resolved gives no value.
@@ -78,19 +85,23 @@ def yacs_defaults() -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """Convert to JSON's types. Interpolations stay unresolved, since they can read the environment."""
+    """Convert a config, or a value in one, to JSON's types.
+
+    Interpolations stay unresolved, since they can read secrets from the environment.
+    """
     if isinstance(value, DictConfig | ListConfig):
         value = OmegaConf.to_container(value, resolve=False)
     if isinstance(value, type) or (callable(value) and hasattr(value, "__qualname__")):
         return f"{value.__module__}.{value.__qualname__}"
     if isinstance(value, partial):
-        value = {"partial": value.func, **({"args": value.args} if value.args else {}), **value.keywords}
+        positional = {"args": value.args} if value.args else {}
+        value = {"partial": value.func, **positional, **value.keywords}
     elif dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(k): _target(item) if k == "_target_" else plain(item) for k, item in value.items()}
+        return {str(key): _plain_item(key, item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | range):
         return [plain(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
@@ -102,11 +113,17 @@ def plain(value: Any) -> Any:
     return f"<{type(value).__qualname__}>"
 
 
-def _target(value: Any) -> Any:
-    """Name a target as `LazyConfig.save` does, by the outermost package that has it, but import nothing."""
-    if callable(value) and hasattr(value, "__qualname__"):
-        modules, (outer, *inner) = str(value.__module__).split("."), value.__qualname__.split(".")
-        for package in (".".join(modules[:count]) for count in range(1, len(modules))):
+def _plain_item(key: object, value: Any) -> Any:
+    """Convert one value of a mapping, as `plain` does.
+
+    A `_target_` is named by the outermost package that exports it, as in `LazyConfig.save`. Unlike that, this
+    imports nothing.
+    """
+    if key == "_target_" and callable(value) and hasattr(value, "__qualname__"):
+        modules = str(value.__module__).split(".")
+        outer, *inner = value.__qualname__.split(".")
+        for count in range(1, len(modules)):
+            package = ".".join(modules[:count])
             with suppress(KeyError, AttributeError):
                 if reduce(getattr, inner, sys.modules[package].__dict__[outer]) is value:
                     return f"{package}.{value.__qualname__}"
@@ -117,11 +134,12 @@ class Leaf:
     """One value of a config, which can be read and replaced."""
 
     def __init__(self, node: Any, key: Any) -> None:
-        self._node, self._key = node, key
+        self._node = node
+        self._key = key
         self.strict = isinstance(node, CfgNode)  # yacs keeps each key's type.
 
     def example(self) -> Any:
-        """Return a value of the type that belongs here."""
+        """Return the present value, to show which type a new one needs. None if it cannot be resolved."""
         with suppress(OmegaConfBaseException):  # A missing value, or an interpolation that leads nowhere.
             value = self._node[self._key]
             return value if isinstance(value, tuple) else plain(value)
@@ -136,6 +154,7 @@ class Leaf:
 
 
 def leaves(node: Any, prefix: str = "") -> Iterator[tuple[str, Leaf]]:
+    """Yield each value of a config with its dotted key. Interpolations are not followed."""
     for key in list(node):
         is_opaque = isinstance(node, DictConfig) and (
             OmegaConf.is_interpolation(node, key) or OmegaConf.is_missing(node, key)

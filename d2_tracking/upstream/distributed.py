@@ -1,4 +1,4 @@
-"""The private side of process groups, and what torch knows of this rank's collectives.
+"""Using the private names of process groups, and asking torch about this rank's collectives.
 
 Any thread may ask about the collectives, also during a hang.
 """
@@ -19,7 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .patches import wrapped
 
-_BUFFER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+_BUFFER_SIZE = "TORCH_FR_BUFFER_SIZE"
+_NCCL_BUFFER_SIZE = "TORCH_NCCL_TRACE_BUFFER_SIZE"
 _RETHROW = "TORCH_NCCL_RETHROW_CUDA_ERRORS"
 
 
@@ -32,7 +33,11 @@ def has_local_group() -> bool:
 
 
 def create_local_group(machines: list[list[int]]) -> None:
-    """Make each machine's group, in a collective. `machines` lists the ranks of each."""
+    """Give detectron2 a process group for each machine. Every rank must call this.
+
+    Args:
+        machines: the global ranks on each machine.
+    """
     size = len(machines[0])
     even = [list(range(first, first + size)) for first in range(0, dist.get_world_size(), size)]
     if machines == even and hasattr(comm, "create_local_process_group"):
@@ -66,6 +71,8 @@ def cpu_ddp_allowed() -> AbstractContextManager[None]:
 
 @dataclass(frozen=True)
 class Unfinished:
+    """A collective that this rank has queued, and that has not ended."""
+
     operation: str  # Such as "all_reduce of 6 values".
     frames: list[tuple[str, int, str]]  # The file, line and function of each call, the innermost first.
 
@@ -75,9 +82,12 @@ def collective_counts() -> dict[str, int]:
 
     Only differences between ranks mean anything, since older gloo starts from a random number.
     """
+    if not has_group():
+        return {}
     found = {}
-    names = getattr(getattr(distributed_c10d, "_world", None), "pg_names", distributed_c10d._pg_names)
-    for group, name in list(names.items()) if has_group() else ():
+    world = getattr(distributed_c10d, "_world", None)
+    names = getattr(world, "pg_names", distributed_c10d._pg_names)
+    for group, name in list(names.items()):
         with suppress(RuntimeError, AttributeError):  # Not every backend counts.
             found[str(name)] = int(group._get_sequence_number_for_group())
     return found
@@ -85,9 +95,11 @@ def collective_counts() -> dict[str, int]:
 
 def switch_recorder_on() -> None:
     """Have torch's flight recorder follow the groups made from now on, unless the user has set it up."""
-    if os.environ.keys().isdisjoint(_BUFFER_SIZES) and torch.__version__ >= (2, 5):
-        is_for_nccl_only = not hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
-        os.environ[_BUFFER_SIZES[is_for_nccl_only]] = "2000"  # What newer versions keep for NCCL unasked.
+    is_set_up = _BUFFER_SIZE in os.environ or _NCCL_BUFFER_SIZE in os.environ
+    if not is_set_up and torch.__version__ >= (2, 5):
+        records_any_backend = hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
+        variable = _BUFFER_SIZE if records_any_backend else _NCCL_BUFFER_SIZE
+        os.environ[variable] = "2000"  # As many collectives as newer versions keep for NCCL by default.
 
 
 @contextmanager
@@ -115,9 +127,7 @@ def unfinished_collective() -> list[Unfinished] | None:
             entries += pickle.loads(getattr(torch._C._distributed_c10d, name)()).get("entries", ())
     if not entries or not all("retired" in entry and "profiling_name" in entry for entry in entries):
         return None
-    # On gloo, `state` stays "scheduled" for ever.
-    ended = [each["retired"] or each.get("state") == "completed" or each.get("is_p2p") for each in entries]
-    waiting = (entry for entry, has_ended in zip(entries, ended, strict=True) if not has_ended)
+    waiting = filter(_is_waiting_collective, entries)
     return [
         Unfinished(
             _operation(entry["profiling_name"], entry.get("input_sizes", ())),
@@ -127,8 +137,17 @@ def unfinished_collective() -> list[Unfinished] | None:
     ]
 
 
+def _is_waiting_collective(entry: dict[str, Any]) -> bool:
+    """Return whether an entry of the flight recorder has not ended, and is no send or receive."""
+    has_ended = entry["retired"] or entry.get("state") == "completed"  # gloo's `state` stays "scheduled".
+    return not has_ended and not entry.get("is_p2p")
+
+
 def _operation(profiling_name: str, sizes: list[list[int]]) -> str:
-    name, values = profiling_name.rpartition(":")[2], sum(map(math.prod, sizes))
+    name = profiling_name.rpartition(":")[2]
     if "barrier" in name:
         return "barrier"
-    return f"{name} of {values} value{'s' * (values != 1)}" if values else name
+    values = sum(map(math.prod, sizes))
+    if values == 0:
+        return name
+    return f"{name} of 1 value" if values == 1 else f"{name} of {values} values"

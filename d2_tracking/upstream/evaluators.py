@@ -23,6 +23,7 @@ from detectron2.evaluation import (
 from pycocotools.cocoeval import Params
 
 from . import configs
+from .frames import function_locals
 from .patches import Original, diverted, wrapped, wrapped_for
 
 Annotation = dict[str, Any]
@@ -31,7 +32,7 @@ _ANY_CATEGORY = -1  # pycocotools' id for the only category of an evaluation wit
 
 
 def members(evaluator: Any) -> Iterator[Any]:
-    """Yield the single evaluators in whatever `inference_on_dataset` takes."""
+    """Yield the single evaluators in a `DatasetEvaluators`, a list, one evaluator or None."""
     if isinstance(evaluator, DatasetEvaluators):
         evaluator = evaluator._evaluators
     if isinstance(evaluator, list | tuple):
@@ -42,24 +43,25 @@ def members(evaluator: Any) -> Iterator[Any]:
 
 
 def surroundings() -> tuple[list[DatasetEvaluator], Any, Any]:
-    """In `reset`, return the evaluators listed with the caller, the model and the config, if they show.
+    """Return the evaluators, the model and the config of the `inference_on_dataset` that is under way.
 
-    detectron2 tells an evaluator none of them.
+    detectron2 tells an evaluator none of them, so they are read from the stack. Call this from an evaluator's
+    `reset`. What cannot be found there is empty or None.
     """
     listed: list[DatasetEvaluator] = []
-    model = cfg = None
     frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_name != "inference_on_dataset":
         owner = frame.f_locals.get("self") if frame.f_code.co_name == "reset" else None
-        listed = list(members(owner)) if isinstance(owner, DatasetEvaluators) else listed
+        if isinstance(owner, DatasetEvaluators):
+            listed = list(members(owner))
         frame = frame.f_back
-    if frame:
-        model, caller = frame.f_locals.get("model"), frame.f_back
-        cfg = caller.f_locals.get("cfg") if caller and caller.f_locals is not caller.f_globals else None
-    return listed, model, cfg if configs.is_config(cfg) else None
+    if frame is None:
+        return listed, None, None
+    return listed, frame.f_locals.get("model"), configs.if_config(function_locals(frame.f_back).get("cfg"))
 
 
 def dataset_name(evaluator: DatasetEvaluator) -> str | None:
+    """Return the name of the data set that an evaluator scores, or None if it keeps none."""
     name = getattr(evaluator, "_dataset_name", None) or getattr(evaluator, "dataset_name", None)
     name = name or getattr(getattr(evaluator, "_metadata", None), "name", None)
     return name if isinstance(name, str) else None
@@ -74,12 +76,8 @@ def ground_truth(evaluator: DatasetEvaluator) -> Any:
     return evaluator._lvis_api if isinstance(evaluator, LVISEvaluator) else evaluator._coco_api
 
 
-def _tasks_with_results(evaluator: DatasetEvaluator) -> set[str]:
-    return set(getattr(evaluator, "_results", ()))
-
-
 def pixel_counts(evaluator: SemSegEvaluator) -> Any:
-    """Return pixels by true and predicted class, without those that have the ignore label."""
+    """Return the confusion matrix, with a row for each true class. Ignored pixels are left out."""
     return np.array(evaluator._conf_matrix).T[:-1, :-1]
 
 
@@ -89,7 +87,7 @@ def semantic_classes(evaluator: SemSegEvaluator) -> tuple[list[str], int]:
 
 
 def predicted_regions(evaluator: SemSegEvaluator) -> dict[str, list[tuple[int, Any]]]:
-    """Return each image file's predicted classes with their RLE masks. All ranks' are there on rank 0."""
+    """Return each image file's predicted classes with their RLE masks. Rank 0 has those of all ranks."""
     places = {key: place for place, key in (evaluator._contiguous_id_to_dataset_id or {}).items()}
     regions: dict[str, list[tuple[int, Any]]] = {}
     for each in getattr(evaluator, "_predictions", ()):
@@ -115,7 +113,8 @@ def seeing_matches(evaluator: DatasetEvaluator, seen: Callable[[str, Any], None]
 
     def derive(original: Original, coco_eval: Any, *args: Any, **kwargs: Any) -> Any:
         results = original(coco_eval, *args, **kwargs)
-        seen(args[0] if args else kwargs.get("iou_type", "bbox"), coco_eval)
+        task = args[0] if args else kwargs.get("iou_type", "bbox")
+        seen(task, coco_eval)
         return results
 
     def run(original: Original, evaluation: Any) -> Any:
@@ -130,12 +129,13 @@ def seeing_matches(evaluator: DatasetEvaluator, seen: Callable[[str, Any], None]
     else:
         with wrapped(sys.modules["lvis"].LVISEval, "run", run):
             yield
-        for task in sorted({"bbox", "segm"} & _tasks_with_results(evaluator) - done):
-            seen(task, None)
+        for task in ("bbox", "segm"):
+            if task in getattr(evaluator, "_results", ()) and task not in done:
+                seen(task, None)
 
 
 def seeing_panoptic_quality(seen: Callable[..., None]) -> AbstractContextManager[None]:
-    """Hand `seen` the result of panopticapi's `pq_compute` and then its four paths, while they exist."""
+    """Call `seen` with the result and the path arguments of `pq_compute`, before those files are deleted."""
 
     def compute(original: Original, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
@@ -148,44 +148,50 @@ def seeing_panoptic_quality(seen: Callable[..., None]) -> AbstractContextManager
 def around_next_evaluate(
     evaluator: DatasetEvaluator, around: Callable[[Callable[[], Any]], Any]
 ) -> ExitStack:
-    """Send the evaluator's next `evaluate()` through `around`. Closing the result calls that off."""
+    """Send the evaluator's next `evaluate()` through `around`. Close the returned stack to cancel this."""
+    undo = ExitStack()
 
     def evaluate(original: Original, *args: Any, **kwargs: Any) -> Any:
         undo.close()
         return around(lambda: original(*args, **kwargs))
 
-    (undo := ExitStack()).enter_context(wrapped_for(evaluator, "evaluate", evaluate))
+    undo.enter_context(wrapped_for(evaluator, "evaluate", evaluate))
     return undo
 
 
 @dataclass(frozen=True)
 class FinishedEvaluation:
-    """One task as the evaluator saw it. This refers to the evaluator's own data, so do not keep it."""
+    """What a `COCOeval` or `LVISEval` has computed for one task, such as "bbox".
+
+    The fields refer to the evaluator's own data, so copy what is needed and do not keep this.
+    """
 
     task: str
-    images: list[Any]  # Ids, like the next.
-    categories: list[Any]
+    images: list[Any]  # Their ids.
+    categories: list[Any]  # Their ids.
     objects: list[Annotation]  # Each has `ignore` set if it does not count.
     detections: list[Annotation]
     # By image id and category id: the IoU of each detection, by falling score, with each object.
     overlaps: Mapping[tuple[Any, Any], Any]
-    thresholds: Sequence[float]
+    thresholds: Sequence[float]  # Of IoU.
     recall_points: Sequence[float]
     precision: Any  # By threshold, recall point and category; -1 for a category with no object.
-    areas: Sequence[float]  # The least and the greatest that count.
-    limit: int  # Of an image's detections of one category.
+    areas: Sequence[float]  # The least and the greatest area of an object that counts.
+    limit: int  # How many detections of one category count in an image.
     has_crowds: bool = True
     # LVIS's: by image id, the only categories whose false detections count there.
     verified: Mapping[Any, set[Any]] | None = None
 
 
 def read_cocoeval(evaluation: Any) -> FinishedEvaluation:
+    """Read a `COCOeval` or `LVISEval` on which `accumulate` has run."""
     return _read_lvis(evaluation) if hasattr(evaluation, "lvis_gt") else _read_coco(evaluation)
 
 
 def cocoeval_of_nothing(truth: Any, task: str) -> FinishedEvaluation:
-    """Stand in for an evaluation of no detections, which neither pycocotools nor the LVIS API takes."""
-    params, categories = Params(task), sorted(truth.cats)
+    """Make the evaluation of a model that has detected nothing. pycocotools and LVIS refuse to run one."""
+    params = Params(task)
+    categories = sorted(truth.cats)
     objects = [
         {**each, "ignore": each.get("iscrowd") or (task == "keypoints" and not each.get("num_keypoints"))}
         for each in truth.anns.values()
@@ -195,17 +201,17 @@ def cocoeval_of_nothing(truth: Any, task: str) -> FinishedEvaluation:
     precision = np.zeros((len(params.iouThrs), len(params.recThrs), len(categories)))
     precision[..., [category not in present for category in categories]] = -1
     return FinishedEvaluation(
-        task,
-        sorted(truth.imgs),
-        categories,
-        objects,
-        [],
-        {},
-        params.iouThrs,
-        params.recThrs,
-        precision,
-        params.areaRng[0],
-        params.maxDets[-1],
+        task=task,
+        images=sorted(truth.imgs),
+        categories=categories,
+        objects=objects,
+        detections=[],
+        overlaps={},
+        thresholds=params.iouThrs,
+        recall_points=params.recThrs,
+        precision=precision,
+        areas=params.areaRng[0],
+        limit=params.maxDets[-1],
     )
 
 
@@ -218,28 +224,30 @@ def fastest_cocoeval() -> Any:
 def _read_coco(evaluation: Any) -> FinishedEvaluation:
     params = evaluation.params
     categories = np.asarray(params.catIds).tolist()
-    objects, detections = (each.dataset["annotations"] for each in (evaluation.cocoGt, evaluation.cocoDt))
+    objects = evaluation.cocoGt.dataset["annotations"]
+    detections = evaluation.cocoDt.dataset["annotations"]
     if not params.useCats:
         joined = list(evaluation._paramsEval.catIds)  # `accumulate` overwrites those in `params`.
-        objects, detections = (_as_one_category(each, joined) for each in (objects, detections))
+        objects = _as_one_category(objects, joined)
+        detections = _as_one_category(detections, joined)
         categories = [_ANY_CATEGORY]
     return FinishedEvaluation(
-        params.iouType,
-        np.asarray(params.imgIds).tolist(),
-        categories,
-        objects,
-        detections,
-        evaluation.ious,
-        params.iouThrs,
-        params.recThrs,
-        evaluation.eval["precision"][..., 0, -1],
-        params.areaRng[0],
-        params.maxDets[-1],
+        task=params.iouType,
+        images=np.asarray(params.imgIds).tolist(),
+        categories=categories,
+        objects=objects,
+        detections=detections,
+        overlaps=evaluation.ious,
+        thresholds=params.iouThrs,
+        recall_points=params.recThrs,
+        precision=evaluation.eval["precision"][..., 0, -1],
+        areas=params.areaRng[0],
+        limit=params.maxDets[-1],
     )
 
 
 def _as_one_category(entries: list[Annotation], categories: list[Any]) -> list[Annotation]:
-    """Return copies, in the order in which pycocotools joins the categories to compute their overlaps."""
+    """Return copies of the annotations that all have one category, in the order of pycocotools' IoUs."""
     places = {key: place for place, key in enumerate(categories)}
     evaluated = [each for each in entries if each["category_id"] in places]
     evaluated.sort(key=lambda each: places[each["category_id"]])
@@ -247,23 +255,24 @@ def _as_one_category(entries: list[Annotation], categories: list[Any]) -> list[A
 
 
 def _read_lvis(evaluation: Any) -> FinishedEvaluation:
-    params, truth = evaluation.params, evaluation.lvis_gt
+    params = evaluation.params
+    truth = evaluation.lvis_gt
     verified = {}
     for key, image in truth.imgs.items():
         present = {each["category_id"] for each in truth.img_ann_map.get(key, ())}
         verified[key] = (present | set(image["neg_category_ids"])) - set(image["not_exhaustive_category_ids"])
     return FinishedEvaluation(
-        params.iou_type,
-        np.asarray(params.img_ids).tolist(),
-        np.asarray(params.cat_ids).tolist(),
-        truth.dataset["annotations"],
-        evaluation.lvis_dt.dataset["annotations"],
-        evaluation.ious,
-        params.iou_thrs,
-        params.rec_thrs,
-        evaluation.eval["precision"][..., 0],
-        params.area_rng[0],
-        sys.maxsize,  # `LVISResults` has applied the limit.
+        task=params.iou_type,
+        images=np.asarray(params.img_ids).tolist(),
+        categories=np.asarray(params.cat_ids).tolist(),
+        objects=truth.dataset["annotations"],
+        detections=evaluation.lvis_dt.dataset["annotations"],
+        overlaps=evaluation.ious,
+        thresholds=params.iou_thrs,
+        recall_points=params.rec_thrs,
+        precision=evaluation.eval["precision"][..., 0],
+        areas=params.area_rng[0],
+        limit=sys.maxsize,  # `LVISResults` has applied the limit.
         has_crowds=False,
         verified=verified,
     )

@@ -15,7 +15,8 @@
     TrainingEnded
 
 A trainer and a plain loop give the same ones. Checkpoints and evaluations may also come outside training.
-An event with `during` comes before its call, which runs inside the contexts that subscribers enter there.
+An event with a field `during` comes before the call that it is about. A context that a handler enters by
+`event.during.enter_context(...)` is left when that call ends. `core/events.py` has the events about runs.
 """
 
 import threading
@@ -41,10 +42,13 @@ from .models import Model, held_by
 
 @dataclass(eq=False)
 class Loop:
-    """A trainer's training, a plain loop, or a storage that was opened only so that a model can be called.
+    """The state of one `with EventStorage(...)` block.
 
-    The observer keeps the fields current. Subscribers read them, and may add to `during`. One that sets
-    `ends_after` at `StepStarted` or `StepEnded` has the block left, as if the loop had run to its end.
+    The block is a trainer's training, a plain loop (one written by hand, without a trainer), or a storage
+    that was opened only so that a model can be called.
+
+    The observer keeps the fields current. Subscribers read them, and may enter contexts on `during`.
+    `Training.stop` sets `ends_after`, and the block is then left as if the loop had run to its end.
     """
 
     storage: EventStorage
@@ -55,20 +59,21 @@ class Loop:
     has_ended: bool = False
     first_step: int | None = None  # A loop may set an iteration other than `start` before it begins.
     step: int | None = None  # The iteration of the step that has started and not yet ended.
-    steps: int = 0  # How many have ended.
+    steps: int = 0  # How many steps have ended in this block. A resumed training counts from 0 again.
     completed: int | None = None  # The iteration that the weights belong to.
     ends_after: int | None = None  # The last iteration, if that is sooner than the script has planned.
-    in_hooks: bool = False  # Whether a trainer's hooks run after a step, or have been broken off there.
+    in_hooks: bool = False  # Whether a trainer is in `after_step` or `after_train`, or has raised there.
     periodic: PeriodicCheckpointer | None = None  # The one that a plain loop steps.
     extra_state: dict[str, Any] = field(default_factory=dict)  # What the loop adds to its checkpoints.
     during: ExitStack = field(default_factory=ExitStack)  # Is closed after `TrainingEnded`.
-    frame: FrameType | None = None  # That of the `with` statement.
+    frame: FrameType | None = None  # The frame that holds the `with` statement.
     thread: int = field(default_factory=threading.get_ident)
     # Training may be started from an `except` block, whose error is then not the training's.
     earlier_error: BaseException | None = field(default_factory=error_in_flight)
 
     @property
     def iteration(self) -> int:
+        """The iteration that the trainer, or else the storage, is at."""
         return int((self.trainer or self.storage).iter)
 
     def release(self) -> None:
@@ -82,36 +87,41 @@ class Loop:
         self.extra_state = {}
 
     def models(self) -> list[Module]:
-        """Return the models that the trainer and its hooks hold, or else the code around the loop."""
+        """Return the models that the trainer and its hooks hold, or those in a plain loop's variables."""
         if self.trainer:
             return held_by([self.trainer, *trainers.hooks(self.trainer)], depth=2)
-        return held_by(frames.values_in(self.frame) if self.frame else [], depth=1)
+        variables = frames.values_in(self.frame) if self.frame else []
+        return held_by(variables, depth=1)
 
     def periodic_checkpointers(self) -> list[PeriodicCheckpointer]:
-        """Return those of this rank. As a rule only the main process's trainer has one."""
+        """Return this rank's `PeriodicCheckpointer`s. `DefaultTrainer` has one only on the main process."""
         found = trainers.hooks(self.trainer) if self.trainer else [self.periodic]
         return [each for each in found if isinstance(each, PeriodicCheckpointer)]
 
     @property
     def max_iteration(self) -> int | None:
+        """The `max_iter` of the trainer or of a plain loop's `PeriodicCheckpointer`, if there is one."""
         limit = getattr(self.trainer or self.periodic, "max_iter", None)
         return None if limit is None else int(limit)
 
 
 class Event:
-    """Something that has happened, or is about to."""
+    """The base class of all events. `core.dispatcher.Subscriber` shows how to handle one."""
 
 
 @dataclass(frozen=True)
 class LaunchCalled(Event):
-    """detectron2's `launch` is called. A function that is added to `launchers` is called in its place."""
+    """detectron2's `launch` is called. A handler may append a function to `launchers` to run in its place."""
 
     launchers: list[Callable[..., Any]]
 
 
 @dataclass(frozen=True)
 class ConfigChosen(Event):
-    """`default_setup`, or else `DefaultTrainer`, is about to use a config. It may still be edited."""
+    """A config is about to be used, and may still be edited.
+
+    `by_setup` is True if `default_setup` is about to use it, and False if `DefaultTrainer.__init__` is.
+    """
 
     cfg: Config
     by_setup: bool
@@ -131,14 +141,19 @@ class LoaderBuilt(Event):
 
 @dataclass(frozen=True)
 class CheckpointerMade(Event):
+    """A `Checkpointer` has been constructed."""
+
     checkpointer: Checkpointer
 
 
 @dataclass(frozen=True)
 class CheckpointLoaded(Event):
-    """`initial` says that a training starts from these weights without taking the rest of the state.
+    """A checkpointer has loaded a file into its model.
 
-    `resumes` says that it takes the rest too, from a file in the checkpointer's own directory.
+    Attributes:
+        iteration: the one that the file names, if any.
+        initial: a training takes only the weights, and not the optimizer's or scheduler's state.
+        resumes: a training takes that state too, from a file in the checkpointer's own directory.
     """
 
     model: Module
@@ -150,42 +165,45 @@ class CheckpointLoaded(Event):
 
 @dataclass(frozen=True)
 class JsonWriterMade(Event):
-    """A `JSONWriter` has been made outside `DefaultTrainer`. That is all that announces a plain loop."""
+    """A `JSONWriter` has been made outside `DefaultTrainer`: the only sign that a plain loop will follow."""
 
     writer: JSONWriter
 
 
 @dataclass(frozen=True)
 class StorageEntered(Event):
-    """A storage's block has begun. Whether it will train is not known yet."""
+    """A `with EventStorage(...)` block has begun. Whether it will train is not known yet."""
 
     loop: Loop
 
 
 @dataclass(frozen=True)
 class TrainingStarted(Event):
-    """A trainer is about to call its hooks, or a plain loop moves its storage for the first time."""
+    """A trainer is about to call `before_train`, or a plain loop first sets its storage's iteration."""
 
     loop: Loop
 
 
 @dataclass(frozen=True)
 class StepStarted(Event):
-    """The storage is about to move on, and is still at the iteration before."""
+    """The step `loop.step` begins. `storage.iter` is about to be set, and still has its previous value."""
 
     loop: Loop
 
 
 @dataclass(frozen=True)
 class MediaPut(Event):
-    """An image or a histogram is about to be put."""
+    """An image or a histogram is about to be put. `buffer` is the storage's list that it will join."""
 
     buffer: list[Any]
 
 
 @dataclass(frozen=True)
 class HooksStarted(Event):
-    """A trainer is about to call `after_step`, or if `final`, `after_train`, which also follows an error."""
+    """A trainer is about to call its hooks' `after_step`, or their `after_train` if `final` is set.
+
+    detectron2 also calls `after_train` when training has raised. `error` is then that exception.
+    """
 
     loop: Loop
     final: bool = False
@@ -194,7 +212,10 @@ class HooksStarted(Event):
 
 @dataclass(frozen=True)
 class CheckpointSaving(Event):
-    """This process is about to write a checkpoint. A context that swallows its error must call `again`."""
+    """This process is about to write a checkpoint.
+
+    A context on `during` that swallows the save's error must call `again`, which repeats the save.
+    """
 
     checkpointer: Checkpointer
     file: Path
@@ -204,6 +225,8 @@ class CheckpointSaving(Event):
 
 @dataclass(frozen=True)
 class CheckpointSaved(Event):
+    """This process has written a checkpoint. `iteration` is the one saved in it, if any."""
+
     checkpointer: Checkpointer
     file: Path
     iteration: int | None
@@ -216,7 +239,7 @@ class EvaluationStarted(Event):
     model: Model
     dataset: str | None
     cfg: Config | None
-    visible_configs: list[Config]  # All that the caller has, also as globals, which may be stale.
+    visible_configs: list[Config]  # Every config among the caller's locals and globals. Some may be stale.
     loader: DataLoader
     evaluator: DatasetEvaluator | list[DatasetEvaluator] | None
     during: ExitStack
@@ -250,9 +273,10 @@ class MediaClearing(Event):
 
 @dataclass(frozen=True)
 class StepEnded(Event):
-    """The weights are those of `loop.completed`, and a trainer's hooks have run.
+    """The step `loop.completed` is over: the weights are updated, and a trainer's hooks have run.
 
-    A plain loop's step ends when it steps its `PeriodicCheckpointer`, or else when its storage moves on.
+    A plain loop's step ends when it steps its `PeriodicCheckpointer`, or else when the next step begins.
+    So the last step of a plain loop without such a checkpointer gives no `StepEnded`.
     """
 
     loop: Loop
@@ -260,7 +284,7 @@ class StepEnded(Event):
 
 @dataclass(frozen=True)
 class TrainingEnded(Event):
-    """A storage's block is being left, also one that never trained."""
+    """A `with EventStorage(...)` block is being left, whether or not it has trained."""
 
     loop: Loop
     error: BaseException | None

@@ -1,10 +1,15 @@
-"""Reading stacks: what upstream's functions say about a rank, and exceptions that nobody passes to us."""
+"""Reading stack frames and exceptions.
+
+The names of upstream's functions on a stack show what a rank is doing. detectron2 passes no exception to
+hooks or writers, so the one that ends a training has to be read from the interpreter.
+"""
 
 import inspect
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
+from typing import Any
 
 _HOOK_METHODS = ("before_train", "before_step", "after_backward", "after_step", "after_train")
 _INFERENCE = {
@@ -39,11 +44,12 @@ _DDP_COLLECTIVES = {
 
 
 def is_inference(module: str, function: str) -> bool:
+    """Return whether the function is `inference_on_dataset` or the method by which `EvalHook` evaluates."""
     return (module, function) in _INFERENCE
 
 
 def phase_of(module: str, function: str) -> str | None:
-    """Return "checkpoint", "evaluation" or "data", if a call of this function belongs to one."""
+    """Return what a rank inside this function is busy with: "checkpoint", "evaluation", "data" or None."""
     if (module, function) in (("fvcore.common.checkpoint", "save"), ("torch.serialization", "save")):
         return "checkpoint"
     # `do_test` is what detectron2's tools, and their many copies, call it.
@@ -64,12 +70,22 @@ def collective(module: str, function: str) -> str | None:
 
 
 def hook_method(hooks: Iterable[object], file: str, line: int, function: str) -> str:
-    """Return a name such as "MyHook.after_step" if the line is in a method of one of the hooks."""
-    for kind in {kind for hook in hooks for kind in type(hook).__mro__} if function in _HOOK_METHODS else ():
-        code = getattr(inspect.unwrap(vars(kind).get(function, int)), "__code__", None)
-        if code and code.co_filename == file and any(line == each[2] for each in code.co_lines()):
+    """Return a name such as "MyHook.after_step" if the line is in a method of one of the hooks, else ""."""
+    if function not in _HOOK_METHODS:
+        return ""
+    for kind in {kind for hook in hooks for kind in type(hook).__mro__}:
+        method = inspect.unwrap(vars(kind).get(function, int))  # `int` stands for none: it has no code.
+        code = getattr(method, "__code__", None)
+        if code and code.co_filename == file and any(line == number for _, _, number in code.co_lines()):
             return f"{kind.__name__}.{function}"
     return ""
+
+
+def function_locals(frame: FrameType | None) -> Mapping[str, Any]:
+    """Return a function's local variables. Code at a module's top level has none: its names may be stale."""
+    if frame is None or frame.f_locals is frame.f_globals:
+        return {}
+    return frame.f_locals
 
 
 def values_in(frame: FrameType) -> list[object]:
@@ -78,10 +94,11 @@ def values_in(frame: FrameType) -> list[object]:
     Before Python 3.13, a function's `f_locals` is a copy that stays with the frame. It is emptied again,
     unless the function holds it too, as it does after calling `locals()`.
     """
-    variables, code = frame.f_locals, frame.f_code
+    variables = frame.f_locals
     values = list(variables.values())
-    if code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict and sys.getrefcount(variables) == 3:
-        for name in code.co_varnames:
+    is_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(variables) is dict
+    if is_copy and sys.getrefcount(variables) == 3:  # The frame's reference, ours, and this call's.
+        for name in frame.f_code.co_varnames:
             variables.pop(name, None)
     return values
 
@@ -100,17 +117,18 @@ def error_in_flight() -> BaseException | None:
 
 
 def fatal_error() -> BaseException | None:
-    """In an exit handler, return the exception that ends the process, if one can be seen."""
-    return error_in_flight() or (None if is_interactive() else getattr(sys, "last_value", None))
+    """Return the exception that ends the process, if an exit handler can see one."""
+    uncaught = None if is_interactive() else getattr(sys, "last_value", None)
+    return error_in_flight() or uncaught
 
 
 def identity_of(error: BaseException | None) -> object:
-    """Return a value by which an error is known again. Keeping the error would keep a step's activations."""
+    """Return a value that recognises an error later, without keeping its frames and their tensors alive."""
     return id(error), type(error), str(error)  # Built-in exceptions take no weak reference.
 
 
 def chain_of(error: BaseException | None) -> Iterator[BaseException]:
-    """Yield an error, and then those that have led to it."""
+    """Yield an error, then its cause or context, and so on."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -119,8 +137,9 @@ def chain_of(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def frames_of(error: BaseException | None) -> list[FrameType]:
-    """Return the frames that an error has left so far, the outermost first."""
-    return [frame for frame, _ in traceback.walk_tb(error.__traceback__ if error else None)]
+    """Return the frames of an error's traceback, the outermost first."""
+    trace = error.__traceback__ if error else None
+    return [frame for frame, _ in traceback.walk_tb(trace)]
 
 
 def is_interactive() -> bool:

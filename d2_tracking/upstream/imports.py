@@ -1,6 +1,6 @@
-"""Being told when someone else imports a package, and explaining that detectron2 is missing.
+"""Running a function when the script imports a package, and explaining a missing detectron2.
 
-detectron2 cannot be a dependency of ours, so pip does not see to it.
+detectron2 is not on PyPI, so pip cannot install it as our dependency.
 """
 
 import sys
@@ -16,7 +16,7 @@ _COME_WITH_DETECTRON2 = ("detectron2", "fvcore", "numpy", "omegaconf", "pycocoto
 
 @contextmanager
 def needing_detectron2(who: str, modules: Sequence[str] = _COME_WITH_DETECTRON2) -> Iterator[None]:
-    """Explain an `ImportError` of the block that is due to a missing detectron2."""
+    """If the block fails to import one of `modules`, say that `who` needs detectron2 and how to get it."""
     try:
         yield
     except ModuleNotFoundError as error:
@@ -32,7 +32,7 @@ def needing_detectron2(who: str, modules: Sequence[str] = _COME_WITH_DETECTRON2)
 
 @contextmanager
 def after_import(package: str, then: Callable[[], None]) -> Iterator[None]:
-    """Do as `when_imported` does, until the block is left."""
+    """Call `then` if the package is imported already, or as soon as the block imports it."""
     cancel = when_imported(package, then)
     try:
         yield
@@ -41,7 +41,7 @@ def after_import(package: str, then: Callable[[], None]) -> Iterator[None]:
 
 
 def when_imported(package: str, then: Callable[[], None]) -> Callable[[], None]:
-    """Call `then` when the package's `__init__` has run, before the import goes on. Return a cancel."""
+    """Call `then` as soon as the package's `__init__` has run. Return a function that cancels this."""
     finder = _Finder(package, then)
     if package in sys.modules:
         then()
@@ -51,17 +51,23 @@ def when_imported(package: str, then: Callable[[], None]) -> Callable[[], None]:
 
 
 class _Finder(MetaPathFinder):
+    """Lets the other finders locate one package, and puts a `_Loader` around the loader that they give."""
+
     def __init__(self, package: str, then: Callable[[], None]) -> None:
-        self._package, self._then = package, then
+        self._package = package
+        self._then = then
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name != self._package:
             return None
-        others = (other for other in sys.meta_path if other is not self and hasattr(other, "find_spec"))
-        spec = next(filter(None, (other.find_spec(name, path, target) for other in others)), None)
-        if spec:
-            spec.loader = _Loader(spec.loader, self._loaded)  # type: ignore[assignment]
-        return spec
+        for other in sys.meta_path:
+            if other is self or not hasattr(other, "find_spec"):
+                continue
+            spec = other.find_spec(name, path, target)
+            if spec:
+                spec.loader = _Loader(spec.loader, self._loaded)  # type: ignore[assignment]
+                return spec
+        return None
 
     def retire(self) -> None:
         with suppress(ValueError):
@@ -73,8 +79,11 @@ class _Finder(MetaPathFinder):
 
 
 class _Loader:
+    """Has the real loader run a module, and then calls `loaded`. The module never sees this loader."""
+
     def __init__(self, real: Any, loaded: Callable[[], None]) -> None:
-        self._real, self._loaded = real, loaded
+        self._real = real
+        self._loaded = loaded
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)

@@ -1,6 +1,7 @@
-"""The inside of torch's and detectron2's data loaders, and on which sample one has failed.
+"""Looking inside torch's and detectron2's data loaders, and finding the sample on which one has failed.
 
-torch sends on only the text of a worker's traceback.
+A worker sends the training process only the text of its traceback. So the sample has to be found in the
+worker, which `SampleError` does.
 """
 
 import inspect
@@ -18,7 +19,7 @@ from torch.utils.data._utils import worker
 
 from ..delivery.faults import log_errors
 from .frames import error_in_flight, frames_of
-from .patches import Around, wrapped
+from .patches import Around, Original, wrapped
 
 _DYING_SECONDS = 2
 _NAME_KEYS = ("file_name", "image_id")
@@ -26,16 +27,18 @@ _NAME_KEYS = ("file_name", "image_id")
 
 def innermost_dataset(loader: Any) -> Any:
     """Return the records under the loader's layers of batching, sampling and mapping."""
-    while (inner := _layer_below(loader)) is not None:
-        loader = inner
-    return loader
+    inner = _layer_below(loader)
+    return loader if inner is None else innermost_dataset(inner)
 
 
 def mapped(loader: Any) -> tuple[Any, Callable[[Any], Any]] | None:
     """Return a loader's records and their mapper, or None if it has no `MapDataset`."""
     while loader is not None and not hasattr(loader, "_map_func"):
         loader = _layer_below(loader)
-    return None if loader is None else (loader._dataset, getattr(loader._map_func, "_obj", loader._map_func))
+    if loader is None:
+        return None
+    mapper = getattr(loader._map_func, "_obj", loader._map_func)  # Out of its `PicklableWrapper`.
+    return loader._dataset, mapper
 
 
 def around_fetching(around: Around) -> AbstractContextManager[None]:
@@ -45,22 +48,6 @@ def around_fetching(around: Around) -> AbstractContextManager[None]:
 
 def workers_of(iterator: Any) -> int:
     return int(iterator._num_workers)
-
-
-def _starting_workers_with(start: Callable[..., None]) -> AbstractContextManager[None]:
-    """Have each new worker call `start` with the loader's own `worker_init_fn` and the worker's id."""
-
-    def construct(
-        original: Callable[..., None], iterator: Any, loader: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        own = loader.worker_init_fn
-        loader.worker_init_fn = partial(start, own)
-        try:
-            original(iterator, loader, *args, **kwargs)
-        finally:
-            loader.worker_init_fn = own
-
-    return wrapped(dataloader._MultiProcessingDataLoaderIter, "__init__", construct)
 
 
 def _layer_below(loader: Any) -> Any:
@@ -94,19 +81,18 @@ def worker_signal(frames: list[FrameType]) -> int | None:
 def record_being_mapped(frames: list[FrameType]) -> dict[str, str] | None:
     """Return the `file_name` or `image_id` of the sample on which an error's frames were working."""
     # The variables of a generator, such as the one that groups samples, hold those that came before.
-    inner = [each for each in dropwhile(lambda each: not _is_of_a_loader(each), frames) if not _yields(each)]
-    if reading := [frame for frame in inner if frame.f_code.co_name == "read_image"]:
-        return {"file_name": str(reading[0].f_locals.get("file_name"))}
+    from_loader = dropwhile(lambda frame: not _is_of_a_loader(frame), frames)
+    inner = [frame for frame in from_loader if not frame.f_code.co_flags & inspect.CO_GENERATOR]
+    for frame in inner:
+        if frame.f_code.co_name == "read_image":
+            return {"file_name": str(frame.f_locals.get("file_name"))}
     for frame in inner:
         values = list(frame.f_locals.values())
-        for value in [*values, *(each[0] for each in values if type(each) is tuple and each)]:
+        first_arguments = [each[0] for each in values if type(each) is tuple and each]  # As in `*args`.
+        for value in values + first_arguments:
             if isinstance(value, dict) and any(key in value for key in _NAME_KEYS):
                 return {key: str(value[key]) for key in _NAME_KEYS if key in value}
     return None
-
-
-def _yields(frame: FrameType) -> bool:
-    return bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
 
 
 def _is_of_a_loader(frame: FrameType) -> bool:
@@ -114,7 +100,7 @@ def _is_of_a_loader(frame: FrameType) -> bool:
 
 
 class SampleError(ExceptionWrapper):
-    """Takes the place of torch's wrapper in a worker, and raises the same error in the training process."""
+    """Carries a worker's error to the training process as torch's wrapper does, with the failing sample."""
 
     record: dict[str, str] | None = None
 
@@ -126,10 +112,20 @@ class SampleError(ExceptionWrapper):
 
 def workers_naming_samples() -> AbstractContextManager[None]:
     """Have the workers that start inside the block send a `SampleError`."""
-    return _starting_workers_with(_start_worker)
+
+    def construct(original: Original, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        own = loader.worker_init_fn
+        loader.worker_init_fn = partial(_start_worker, own)
+        try:
+            original(iterator, loader, *args, **kwargs)
+        finally:
+            loader.worker_init_fn = own
+
+    return wrapped(dataloader._MultiProcessingDataLoaderIter, "__init__", construct)
 
 
 def _start_worker(own: Callable[[int], None] | None, number: int) -> None:
+    """Install `SampleError` in a new worker, and call the loader's own `worker_init_fn`."""
     worker.ExceptionWrapper = SampleError
     if own:
         own(number)

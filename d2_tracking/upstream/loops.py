@@ -19,28 +19,35 @@ from .patches import Original, calling_frame, wrapped_for
 
 
 class Loops:
-    """Keeps a `Loop` for each open storage. The methods that take `original` are wrappers."""
+    """Keeps a `Loop` for each open `EventStorage`, and emits the events of its steps.
+
+    The methods that take `original` are wrappers, which the `Observer` installs.
+    """
 
     def __init__(self, emit: Callable[[e.Event], None]) -> None:
         self.is_watching = False
         self._emit = emit
         self._open: dict[EventStorage, Loop] = {}
         self.last_trainer: Callable[[], TrainerBase | None] = lambda: None
-        self._early_trainer: weakref.ref[TrainerBase] | None = None
+        self._early_trainer: weakref.ref[TrainerBase] | None = None  # It has yet to enter its storage.
 
     @property
     def training(self) -> Loop | None:
-        """The innermost loop that has started, or else the outermost. Any thread may ask."""
+        """The innermost open loop that has started, or else the outermost open one. Any thread may ask."""
         loops = [each for each in map(self._open.get, trainers.entered()[:]) if each and not each.has_ended]
-        return next((loop for loop in reversed(loops) if loop.has_started), loops[0] if loops else None)
+        for loop in reversed(loops):
+            if loop.has_started:
+                return loop
+        return loops[0] if loops else None
 
     @property
     def is_unwinding(self) -> bool:
-        """Whether this thread is handling an error that is newer than the open loops."""
+        """Whether this thread is handling an exception that was raised after the open loops began."""
         earlier = [None, *(self.of(storage).earlier_error for storage in trainers.entered())]
         return not any(error_in_flight() is each for each in earlier)
 
     def watch(self, is_watching: bool) -> None:
+        """Say whether loops are followed. When that ends, forget the open ones and close their `during`."""
         self.is_watching = is_watching
         while self._open and not is_watching:
             loop = self._open.popitem()[1]
@@ -57,7 +64,8 @@ class Loops:
         storage = getattr(trainer, "storage", None)
         if storage not in trainers.entered():
             return None
-        if (loop := self.of(storage)).trainer is None:
+        loop = self.of(storage)
+        if loop.trainer is None:
             self._start_trainer(loop, trainer.register_hooks.__self__)  # Hooks are given a proxy.
         return loop
 
@@ -70,8 +78,9 @@ class Loops:
         entered = original(storage)
         loop = self._open[storage] = Loop(storage, int(storage.iter), frame=calling_frame())
         self._emit(e.StorageEntered(loop))
-        early, self._early_trainer = self._early_trainer, None
-        if early and (trainer := early()):
+        trainer = self._early_trainer() if self._early_trainer else None
+        self._early_trainer = None
+        if trainer:
             self._start_trainer(loop, trainer)
         return entered
 
@@ -86,19 +95,23 @@ class Loops:
     def step_checkpointer(
         self, original: Original, periodic: PeriodicCheckpointer, iteration: int, **state: Any
     ) -> None:
-        loop = self._own(trainers.entered()[-1]) if trainers.entered() else None
+        loop = self._started_loop(trainers.entered()[-1]) if trainers.entered() else None
         if loop is None or loop.trainer:
             return original(periodic, iteration, **state)  # type: ignore[no-any-return]
-        loop.periodic, loop.extra_state, loop.model = periodic, state, periodic.checkpointer.model
+        loop.model = periodic.checkpointer.model
+        loop.periodic = periodic
+        loop.extra_state = state
         original(periodic, iteration, **state)
         return self._end_step(loop, int(iteration))
 
     def exit(self, original: Original, storage: EventStorage, kind: Any, error: Any, trace: Any) -> bool:
         loop = self.of(storage)
-        if has_ended_early := isinstance(error, EndOfLoop) and loop.ends_after is not None:
+        has_ended_early = isinstance(error, EndOfLoop) and loop.ends_after is not None
+        if has_ended_early:
             kind = error = trace = None
-        loop.has_ended, loop.frame = True, calling_frame()
-        with ExitStack() as at_last:
+        loop.frame = calling_frame()
+        loop.has_ended = True
+        with ExitStack() as at_last:  # These run from the last to the first, also if a handler raises.
             at_last.callback(original, storage, kind, error, trace)
             at_last.callback(loop.release)
             at_last.callback(self._open.pop, storage, None)
@@ -106,9 +119,14 @@ class Loops:
             self._emit(e.TrainingEnded(loop, error))
         return has_ended_early
 
-    def _own(self, storage: EventStorage) -> Loop | None:
-        """Return the storage's loop and start it, unless it serves another training or another thread."""
-        loop = self._open.get(storage) or (self.of(storage) if storage in trainers.entered() else None)
+    def _started_loop(self, storage: EventStorage) -> Loop | None:
+        """Return the storage's loop, and start it if need be.
+
+        Returns None if the storage is not open, was opened by another thread, or lies in another training.
+        """
+        loop = self._open.get(storage)
+        if loop is None and storage in trainers.entered():
+            loop = self.of(storage)
         if loop is None or loop.has_ended or loop.thread != threading.get_ident():
             return None
         if not loop.has_started:
@@ -119,28 +137,36 @@ class Loops:
         return loop
 
     def _move(self, storage: EventStorage, iteration: int) -> None:
-        if (loop := self._own(storage)) is None or loop.step == iteration:
+        """Start the step of this iteration. In a plain loop, that ends the step before."""
+        loop = self._started_loop(storage)
+        if loop is None or loop.step == iteration:
             return
         if loop.step is not None and not loop.trainer:
             self._end_step(loop, loop.step)
-        loop.step, loop.first_step = iteration, iteration if loop.first_step is None else loop.first_step
+        if loop.first_step is None:
+            loop.first_step = iteration
+        loop.step = iteration
         self._emit(e.StepStarted(loop))
         if loop.ends_after is not None:
             _leave(loop, loop.ends_after)
 
     def _end_step(self, loop: Loop, iteration: int) -> None:
-        loop.step, loop.completed, loop.steps = None, iteration, loop.steps + 1
+        loop.step = None
+        loop.completed = iteration
+        loop.steps += 1
         self._emit(e.StepEnded(loop))
         if loop.ends_after is not None:
             _leave(loop, loop.ends_after)
 
     def _start_trainer(self, loop: Loop, trainer: TrainerBase) -> None:
-        # Not as a hook. Its place in the list would decide whether the scheduler has stepped,
+        # A hook of ours would not do. Its place in the list would decide whether the scheduler has stepped,
         # and when the final evaluation raises, later hooks get no `after_train`.
         loop.during.enter_context(wrapped_for(trainer, "after_step", partial(self._after_step, loop)))
         loop.during.enter_context(wrapped_for(trainer, "after_train", partial(self._after_train, loop)))
         self.last_trainer = weakref.ref(trainer)
-        loop.trainer, loop.model, loop.has_started = trainer, getattr(trainer, "model", None), True
+        loop.model = getattr(trainer, "model", None)
+        loop.trainer = trainer
+        loop.has_started = True
         self._emit(e.TrainingStarted(loop))
 
     def _after_step(self, loop: Loop, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -158,13 +184,14 @@ class Loops:
         self._emit(event)
         event.loop.in_hooks = True
         result = original(*args, **kwargs)
-        event.loop.in_hooks = False  # Not after an error, which is when it matters.
+        event.loop.in_hooks = False  # It stays set after an error, to show that a hook has raised.
         return result
 
 
 def _leave(loop: Loop, last: int) -> NoReturn:
-    """Leave the loop. A trainer's `after_train` is called first, so that its hooks see no exception."""
-    if trainer := loop.trainer:
+    """Raise `EndOfLoop`. A trainer's `after_train` is called first, so that its hooks see no exception."""
+    trainer = loop.trainer
+    if trainer:
         try:
             _after_last_step(trainer, last)
         finally:  # `train()` calls it again on its way out.
@@ -173,9 +200,10 @@ def _leave(loop: Loop, last: int) -> NoReturn:
 
 
 def _after_last_step(trainer: TrainerBase, last: int) -> None:
-    """Call `after_train` as if training had been meant to end with this step, which is evaluated already.
+    """Call `after_train` as if `last` had been the final iteration all along.
 
-    Hooks tell success from failure by comparing `iter` with `max_iter`.
+    Hooks tell success from failure by comparing `iter` with `max_iter`, so both are set. Hooks that have just
+    evaluated this step are kept from evaluating it again.
     """
     with ExitStack() as undo:
         undo.callback(setattr, trainer, "max_iter", trainer.max_iter)
@@ -186,4 +214,8 @@ def _after_last_step(trainer: TrainerBase, last: int) -> None:
 
 
 def _close(contexts: ExitStack, error: BaseException | None) -> None:
-    contexts.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
+    """Leave the contexts as a `with` statement does, showing them the error if there is one."""
+    if error:
+        contexts.__exit__(type(error), error, error.__traceback__)
+    else:
+        contexts.close()

@@ -1,4 +1,4 @@
-"""Finding models, and telling them and the states of their weights apart by a few values."""
+"""Finding models among a script's objects, asking about them, and recognising their weights by a sample."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -18,13 +18,13 @@ _SAMPLED_PARAMETERS = 16
 
 
 def module_of(model: Model | None) -> Module | None:
-    """Return the module that computes for a model, a predictor or a model's method."""
+    """Return the `nn.Module` behind a model, a predictor or a model's bound method, or else None."""
     holders = (model, getattr(model, "__self__", None), getattr(model, "model", None))
     return next((holder for holder in holders if isinstance(holder, Module)), None)
 
 
 def unwrapped(model: Module) -> Module:
-    """Return the model inside DDP, `torch.compile`, a moving average or test-time augmentation."""
+    """Return the model inside DDP, `torch.compile`, an EMA or test-time augmentation."""
     while len(model._modules) == 1:
         name, inner = next(iter(model._modules.items()))
         if name not in ("module", "_orig_mod") and not is_tta(model):
@@ -35,7 +35,8 @@ def unwrapped(model: Module) -> Module:
 
 def parameters_of(model: Model | None) -> list[Parameter]:
     """Return a model's parameters, without sharded ones, since reading those is a collective."""
-    if (module := module_of(model)) is None:
+    module = module_of(model)
+    if module is None:
         return []
     return [each for each in module.parameters() if type(each) is Parameter and not each.is_meta]
 
@@ -46,8 +47,9 @@ def head(parameter: Parameter) -> torch.Tensor:
 
 
 def is_part_of(part: Model | None, whole: Model | None) -> bool:
-    """Return whether the two compute with the same tensors, as a model and its DDP wrapper do."""
-    return any(last is each for last in parameters_of(part)[-1:] for each in parameters_of(whole))
+    """Return whether `whole` has the last parameter of `part`, as a DDP wrapper has its model's."""
+    parameters = parameters_of(part)
+    return bool(parameters) and any(each is parameters[-1] for each in parameters_of(whole))
 
 
 def is_tta(model: Model | None) -> bool:
@@ -75,25 +77,27 @@ def has_gradients(model: Module) -> bool:
 
 
 def was_updated(model: Module) -> bool:
-    """Return whether an optimizer or a moving average shows to have been at work on it."""
+    """Return whether a model's gradients or write counts show that an optimizer or an EMA has updated it."""
     return has_gradients(model) or max(writes(model), default=0) > _WRITES_OF_AN_UNTRAINED
 
 
 def is_compiled(model: Module) -> bool:
-    """Return whether this is what `torch.compile` has put around a model."""
+    """Return whether the module is a wrapper that `torch.compile` has returned."""
     return "_orig_mod" in model._modules
 
 
 def outermost(candidates: list[Module]) -> list[Module]:
-    """Return those that have weights and can be called, and are not part of another such."""
+    """Return the candidates that have a `forward` and parameters, without those that are parts of others."""
     whole = [model for model in candidates if type(model).forward is not Module.forward or is_compiled(model)]
     whole = [model for model in whole if next(model.parameters(), None) is not None]
-    parts = {id(part) for model in whole if whole[1:] for part in model.modules() if part is not model}
+    if len(whole) < 2:
+        return whole
+    parts = {id(part) for model in whole for part in model.modules() if part is not model}
     return [model for model in whole if id(model) not in parts]
 
 
 def class_count(model: Module) -> int | None:
-    """Return how many classes of objects a model knows, if it says so."""
+    """Return the `num_classes` of a model's ROI heads, or else of any of its parts. None if there is none."""
     heads = [part for name, part in model.named_modules() if name.endswith("roi_heads")]
     counts = [vars(part).get("num_classes") for part in heads or model.modules()]
     return max((count for count in counts if isinstance(count, int)), default=None)
@@ -103,26 +107,27 @@ def segmentation_labels(model: Module) -> tuple[int, int] | None:
     """Return the number of classes of a model's semantic segmentation, and the label that it ignores."""
     for head in (part for name, part in model.named_modules() if name.endswith("sem_seg_head")):
         count = getattr(getattr(head, "predictor", None), "out_channels", None)
-        if isinstance(count, int) and isinstance(ignored := vars(head).get("ignore_value"), int):
+        ignored = vars(head).get("ignore_value")
+        if isinstance(count, int) and isinstance(ignored, int):
             return count, ignored
     return None
 
 
 def takes_rgb(model: Module) -> bool:
-    """Return whether the model says that it does. detectron2's default is BGR."""
+    """Return whether the model's `input_format` is RGB. detectron2's default is BGR."""
     return any(vars(part).get("input_format") == "RGB" for part in model.modules())
 
 
 def held_by(things: Iterable[object], depth: int = 0) -> list[Module]:
-    """Return the models among these things, and among their attributes down to this depth."""
+    """Return the models among these objects, and among their attributes down to this depth."""
     return search(things, lambda thing: issubclass(type(thing), Module), depth)
 
 
 def search(things: Iterable[object], is_wanted: Callable[[object], bool], depth: int) -> list[Any]:
-    """Return those that are wanted among these things, and among their attributes down to this depth.
+    """Return the objects that `is_wanted` accepts, among these and their attributes down to this depth.
 
-    Models, classes and Python modules are not looked into. The search goes by type, and past `__getattr__`,
-    so that no lazy object wakes. `is_wanted` must do the same.
+    Models, classes and Python modules are not looked into. The search reads only `type()` and `__dict__`,
+    since `isinstance` or `getattr` would make a lazy proxy load its target. `is_wanted` must do the same.
     """
     found = []
     for thing in things:
@@ -150,7 +155,7 @@ class Weights:
         self.digest = digest(text) if chosen else ""
 
     def are_those_of(self, model: Model) -> bool:
-        """Return whether the model that was sampled still has them, if need be in another precision."""
+        """Return whether the sampled model still has these weights, allowing for a cast such as `half()`."""
         now = Weights(model)
         pairs = zip(self._values, now._values, strict=False)
         return now.digest == self.digest or all(

@@ -1,4 +1,7 @@
-"""The table of what is wrapped, and the wrappers. Each passes its call on unchanged, but for `launch`."""
+"""The `Observer`, which turns calls of detectron2 and fvcore into events.
+
+Each wrapper passes its call on unchanged. The exception is `launch`, which a subscriber may replace.
+"""
 
 import inspect
 import os
@@ -7,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from detectron2.data import build
@@ -19,6 +23,7 @@ from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 from ..delivery.faults import log_errors
 from . import configs, evaluators, trainers
 from . import events as e
+from .frames import function_locals
 from .loops import Loops
 from .patches import Original, calling_frame, diverted, wrapped
 
@@ -26,11 +31,15 @@ _OF_LOOPS = (e.StorageEntered, e.TrainingStarted, e.StepStarted, e.HooksStarted,
 
 
 class Observer:
-    """Wraps as much of upstream as the wanted events need, and hands each event to `emit`."""
+    """Wraps the names that the wanted events come from, and hands each event to `emit`.
+
+    A row of `table` says how to wrap, the class or module, the name, the wrapper, and the events that need
+    the wrapper. A wrapper is called with the original function and then with the call's own arguments.
+    """
 
     def __init__(self, emit: Callable[[e.Event], None]) -> None:
         self.loops = loops = Loops(emit)
-        self.evaluations = 0  # How many are under way.
+        self.evaluations = 0  # How many evaluations are under way.
         self.emit = emit
         self._is_making_trainer = False
         self._installed: dict[tuple[Any, str], ExitStack] = {}
@@ -80,7 +89,8 @@ class Observer:
             self.evaluations -= 1
 
     def _launch(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        self.emit(event := e.LaunchCalled([original]))
+        event = e.LaunchCalled([original])
+        self.emit(event)
         return event.launchers[-1](*args, **kwargs)
 
     def _set_up(self, original: Original, cfg: configs.Config, *args: Any, **kwargs: Any) -> Any:
@@ -98,14 +108,16 @@ class Observer:
     ) -> None:
         if configs.is_config(cfg):
             self.emit(e.ConfigChosen(cfg, by_setup=False))
-        self._is_making_trainer = True  # A plain loop may borrow its model and loader, and not its writers.
+        # A trainer's `JSONWriter` announces no plain loop. Scripts also make trainers only for their models.
+        self._is_making_trainer = True
         try:
             original(trainer, cfg, *args, **kwargs)
         finally:
             self._is_making_trainer = False
 
     def _build_loader(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        self.emit(e.LoaderBuilt(loader := original(*args, **kwargs)))
+        loader = original(*args, **kwargs)
+        self.emit(e.LoaderBuilt(loader))
         return loader
 
     def _make_checkpointer(
@@ -115,23 +127,26 @@ class Observer:
         self.emit(e.CheckpointerMade(checkpointer))
 
     def _load(self, original: Original, checkpointer: Checkpointer, path: Any, *args: Any, **kw: Any) -> Any:
-        rest = original(checkpointer, path, *args, **kw)
+        extra_state = original(checkpointer, path, *args, **kw)
         if path:
             restored = args[0] if args else kw.get("checkpointables")
             initial = bool(checkpointer.checkpointables) and restored == []
             file = Path(os.path.abspath(path))
             is_own = file.parent == Path(os.path.abspath(checkpointer.save_dir or ""))
             resumes = is_own and bool(checkpointer.checkpointables) and not initial
-            self.emit(e.CheckpointLoaded(checkpointer.model, file, _iteration_in(rest), initial, resumes))
-        return rest
+            iteration = _iteration_in(extra_state)
+            self.emit(e.CheckpointLoaded(checkpointer.model, file, iteration, initial, resumes))
+        return extra_state
 
     def _save(self, original: Original, checkpointer: Checkpointer, name: str, **state: Any) -> Any:
         if not (checkpointer.save_dir and checkpointer.save_to_disk):
             return original(checkpointer, name, **state)
         file = Path(os.path.abspath(checkpointer.save_dir), f"{name}.pth")
-        if (loop := self.loops.training) and loop.model is None and checkpointer.checkpointables:
+        loop = self.loops.training
+        if loop and loop.model is None and checkpointer.checkpointables:
             loop.model = checkpointer.model
-        save, result = partial(original, checkpointer, name, **state), None
+        save = partial(original, checkpointer, name, **state)
+        result = None  # It stays so if a subscriber's context swallows the save's error and saves again.
         with ExitStack() as during:
             self.emit(e.CheckpointSaving(checkpointer, file, during, save))
             result = save()
@@ -160,22 +175,14 @@ class Observer:
 
     def _write(self, original: Original, writer: EventWriter) -> Any:
         with ExitStack() as during:
-            if entered := trainers.entered():
-                self.emit(e.StockWriting(writer, entered[-1], during))
+            storages = trainers.entered()
+            if storages:
+                self.emit(e.StockWriting(writer, storages[-1], during))
             return original(writer)
 
     def _evaluate(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(evaluation.inference_on_dataset).bind(*args, **kwargs).arguments
-        frame, evaluator = calling_frame(), given["evaluator"]
-        outer = frame.f_globals if frame else {}
-        inner = frame.f_locals if frame and frame.f_locals is not outer else {}
-        # An evaluator need not know its data set, but `DefaultTrainer.test` and its many copies do.
-        names = [*map(evaluators.dataset_name, evaluators.members(evaluator)), inner.get("dataset_name")]
-        dataset = next((name for name in names if isinstance(name, str)), None)
-        cfg = inner["cfg"] if configs.is_config(inner.get("cfg")) else None
-        visible = configs.among([*inner.values(), *outer.values()])
-        model, loader = given["model"], given["data_loader"]
-        start = e.EvaluationStarted(model, dataset, cfg, visible, loader, evaluator, ExitStack())
+        arguments = inspect.signature(evaluation.inference_on_dataset).bind(*args, **kwargs).arguments
+        start = _describe_evaluation(arguments, calling_frame())
         with self.evaluating():
             try:
                 with start.during:
@@ -184,16 +191,33 @@ class Observer:
             except BaseException as error:
                 self.emit(e.EvaluationEnded(start, {}, error))
                 raise
-            self.emit(
-                e.EvaluationEnded(
-                    start, results if isinstance(results, Mapping) else {}, None, self.loops.is_unwinding
-                )
-            )
+            named_results = results if isinstance(results, Mapping) else {}
+            self.emit(e.EvaluationEnded(start, named_results, None, self.loops.is_unwinding))
         return results
 
 
+def _describe_evaluation(arguments: Mapping[str, Any], caller: FrameType | None) -> e.EvaluationStarted:
+    """Make the event for a call of `inference_on_dataset`, from its arguments and its caller's variables."""
+    global_names = caller.f_globals if caller else {}
+    local_names = function_locals(caller)
+    evaluator = arguments["evaluator"]
+    # An evaluator need not know its data set, but `DefaultTrainer.test` and its many copies do.
+    names = [*map(evaluators.dataset_name, evaluators.members(evaluator)), local_names.get("dataset_name")]
+    return e.EvaluationStarted(
+        model=arguments["model"],
+        dataset=next((name for name in names if isinstance(name, str)), None),
+        cfg=configs.if_config(local_names.get("cfg")),
+        visible_configs=configs.among([*local_names.values(), *global_names.values()]),
+        loader=arguments["data_loader"],
+        evaluator=evaluator,
+        during=ExitStack(),
+    )
+
+
 def _iteration_in(state: Any) -> int | None:
-    """Return the iteration that a checkpoint's extra state gives. Users put anything under that key."""
-    with log_errors("read a checkpoint's iteration", lambda error: None):
-        return int(state["iteration"] if "iteration" in state else state["trainer"]["iteration"])
+    """Return the iteration in a checkpoint's extra state, or None if that holds no number under the key."""
+    with log_errors("read a checkpoint's iteration", lambda error: None):  # Users save anything there.
+        if "iteration" in state:
+            return int(state["iteration"])
+        return int(state["trainer"]["iteration"])
     return None

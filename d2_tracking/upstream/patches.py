@@ -1,6 +1,15 @@
-"""Wrapping a function, method or property setter, and putting it back.
+"""Context managers that wrap someone else's function, method or property setter, and then put it back.
 
-The wraps for a `--coco` file's masks are here too, since loader workers need them and have no observer.
+    def count(original, *args, **kwargs):
+        calls.append(args)
+        return original(*args, **kwargs)
+
+    with wrapped(Checkpointer, "save", count):
+        trainer.train()
+
+Use `wrapped` for a class or module, `wrapped_for` for one object, and `diverted` for a function that others
+may have imported by name. The two wraps for a `--coco` file's masks are here too, since loader workers need
+them and have no observer.
 """
 
 import functools
@@ -21,9 +30,10 @@ _replaced: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 class _Switch(list[Around]):
-    """Holds a wrapper's `around` while that is in force. A pickled copy is empty.
+    """A list that holds a wrapper's `around` function until the wrapper is removed.
 
     cloudpickle and dill pickle a script's classes by value, and with them any wrapper on their methods.
+    This list pickles as an empty one, so the copied wrapper only passes calls on.
     """
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
@@ -33,8 +43,8 @@ class _Switch(list[Around]):
 @contextmanager
 def wrapped(owner: Any, name: str, around: Around) -> Iterator[None]:
     """Send calls of a class's or module's attribute through `around`. For one object, use `wrapped_for`."""
-    own = vars(owner).get(name)
-    original: Any = own.fset if isinstance(own, property) else getattr(owner, name)
+    before = vars(owner).get(name)  # None if the attribute is inherited.
+    original: Any = before.fset if isinstance(before, property) else getattr(owner, name)
     switch = _Switch([around])
 
     @functools.wraps(original)
@@ -43,16 +53,16 @@ def wrapped(owner: Any, name: str, around: Around) -> Iterator[None]:
             return call(original, *args, **kwargs)
         return original(*args, **kwargs)
 
-    placed = own.setter(wrapper) if isinstance(own, property) else wrapper
+    placed = before.setter(wrapper) if isinstance(before, property) else wrapper
     setattr(owner, name, placed)
     try:
         yield
     finally:
         switch.clear()
         if vars(owner).get(name) is placed:
-            _restore(owner, name, own)
+            _restore(owner, name, before)
         else:  # Someone has wrapped ours, which now only passes calls on.
-            _replaced[wrapper] = own
+            _replaced[wrapper] = before
 
 
 def wrapped_for(instance: Any, name: str, around: Around) -> AbstractContextManager[None]:
@@ -62,17 +72,19 @@ def wrapped_for(instance: Any, name: str, around: Around) -> AbstractContextMana
     """
     method = inspect.getattr_static(instance, name)
     if name in vars(instance) or not isinstance(method, types.FunctionType):
-        return wrapped(instance, name, around)  # It is no ordinary method, so a class's wrapper is not met.
+        return wrapped(instance, name, around)  # Calls of this attribute would miss a wrapper on the class.
 
     def call(original: Original, caller: Any, /, *args: Any, **kwargs: Any) -> Any:
         if caller is instance:
             return around(types.MethodType(original, caller), *args, **kwargs)
         return original(caller, *args, **kwargs)
 
-    return wrapped(next(kind for kind in type(instance).__mro__ if name in vars(kind)), name, call)
+    defining_class = next(kind for kind in type(instance).__mro__ if name in vars(kind))
+    return wrapped(defining_class, name, call)
 
 
 def _restore(owner: Any, name: str, attribute: Any) -> None:
+    """Put an attribute back, skipping wrappers that are switched off. None stands for an inherited one."""
     while isinstance(attribute, types.FunctionType) and attribute in _replaced:
         attribute = _replaced[attribute]
     if attribute is None:
@@ -83,9 +95,10 @@ def _restore(owner: Any, name: str, attribute: Any) -> None:
 
 @contextmanager
 def diverted(owner: Any, name: str, around: Around) -> Iterator[None]:
-    """Do as `wrapped` does, but exchange the function's code, which reaches every reference to it.
+    """Send calls of a function through `around`, also those made through references taken earlier.
 
     Scripts import functions by name before we run, and a `with` statement looks up `__exit__` on entry.
+    `wrapped` would miss both, so this exchanges the code object inside the function.
     """
     function = vars(owner)[name]
     if hasattr(function, "cache_info"):  # Only the calls that an `lru_cache` lets through are seen.
@@ -95,19 +108,21 @@ def diverted(owner: Any, name: str, around: Around) -> Iterator[None]:
             yield
         return
     original = types.FunctionType(function.__code__, function.__globals__, name, function.__defaults__)
-    original.__kwdefaults__, original.__annotations__ = function.__kwdefaults__, function.__annotations__
+    original.__kwdefaults__ = function.__kwdefaults__
+    original.__annotations__ = function.__annotations__
     function.__code__ = _trampoline.__code__
     function.__kwdefaults__ = {"_d2_tracking_call": functools.partial(around, original)}
     function.__wrapped__ = original
     try:
         yield
     finally:
-        function.__code__, function.__kwdefaults__ = original.__code__, original.__kwdefaults__
+        function.__code__ = original.__code__
+        function.__kwdefaults__ = original.__kwdefaults__
         del function.__wrapped__
 
 
 def calling_frame() -> types.FrameType | None:
-    """In the wrapper of a diverted function, return the frame that called that function."""
+    """Return the frame that called the innermost diverted function, or None outside such a call."""
     frame: types.FrameType | None = sys._getframe()
     while frame and frame.f_code is not _trampoline.__code__:
         frame = frame.f_back

@@ -1,4 +1,4 @@
-"""The private side of `multiprocessing`, and of the worker processes of torch's data loaders."""
+"""Using the private names of `multiprocessing`, and of the worker processes of torch's data loaders."""
 
 import multiprocessing
 import multiprocessing.util
@@ -16,9 +16,9 @@ from .patches import wrapped
 
 
 def start_resource_tracker() -> bool:
-    """Start `multiprocessing`'s resource tracker, and return whether there was none.
+    """Start `multiprocessing`'s resource tracker. Return False if it was running already.
 
-    It inherits this thread's signal mask.
+    The tracker's process inherits this thread's signal mask.
     """
     tracker: Any = resource_tracker._resource_tracker
     missing = tracker._fd is None
@@ -29,7 +29,9 @@ def start_resource_tracker() -> bool:
 def stop_resource_tracker() -> None:
     """Stop the resource tracker. Unlike its own `_stop`, this gives up if a process still holds its pipe."""
     tracker: Any = resource_tracker._resource_tracker
-    pipe, pid, tracker._fd, tracker._pid = tracker._fd, tracker._pid, None, None
+    pipe = tracker._fd
+    pid = tracker._pid
+    tracker._fd = tracker._pid = None
     with suppress(OSError, TypeError):
         os.close(pipe)
         deadline = time.monotonic() + 2
@@ -41,7 +43,7 @@ def stop_resource_tracker() -> None:
 def start_method_kept() -> Iterator[None]:
     """Put the start method back after the block.
 
-    Spawning a process fixes it, after which the script's own `set_start_method` would raise.
+    Spawning a process pins the start method, and the script's own `set_start_method` would then raise.
     """
     method = multiprocessing.get_start_method(allow_none=True)
     try:
@@ -60,12 +62,12 @@ def release_resources() -> None:
 
 
 def pass_to_children(value: object) -> None:
-    """Have a value pickled for every process that this one starts, ahead of its target."""
+    """Have each process that this one spawns unpickle the value, before it unpickles its target."""
     multiprocessing.current_process()._config["d2_tracking"] = value  # type: ignore[attr-defined]
 
 
 def override_pickling(reduce: Callable[[Any], Any]) -> None:
-    """Show `reduce` whatever goes to another process. It may answer NotImplemented."""
+    """Let `reduce` pickle each object for other processes. It returns NotImplemented for the usual way."""
     ForkingPickler.reducer_override = staticmethod(reduce)  # type: ignore[assignment, method-assign]
 
 
@@ -80,5 +82,5 @@ def on_loader_worker_start(started: Callable[[], None]) -> AbstractContextManage
 
 
 def around_loader_worker_check(around: Callable[[Callable[[], None]], None]) -> AbstractContextManager[None]:
-    """Wrap the check that raises from torch's SIGCHLD handler."""
+    """Wrap the check by which torch's SIGCHLD handler raises when a loader worker has died."""
     return wrapped(signal_handling, "_error_if_any_worker_fails", around)

@@ -1,4 +1,7 @@
-"""What a forward pass in training mode touches, and keeping training from noticing one of ours."""
+"""Hiding the side effects of the extra forward passes that compute the validation loss.
+
+A forward pass in training mode changes buffers, draws random numbers, puts scalars, and may call other ranks.
+"""
 
 import random
 import threading
@@ -20,7 +23,7 @@ GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.G
 
 
 def is_noisy(module: torch.nn.Module) -> bool:
-    """Return whether its training mode keeps statistics, talks to other ranks or drops activations."""
+    """Return whether a layer is a batch norm, a dropout or the like, which should stay in eval mode."""
     return isinstance(module, _NOISY) or type(module).__name__ in ("DropPath", "StochasticDepth")
 
 
@@ -31,7 +34,8 @@ class ModelState:
     """
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._tables = [(t, dict(t)) for module in model.modules() for t in (vars(module), module._buffers)]
+        tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
+        self._tables = [(table, dict(table)) for table in tables]
         self._buffers = [[buffer, buffer.clone(), buffer._version] for buffer in model.buffers()]
 
     def restore(self, thorough: bool = False) -> None:
@@ -61,7 +65,10 @@ def scratch_storage(iteration: int) -> Iterator[None]:
 
 
 def alone() -> AbstractContextManager[None]:
-    """Hide the process group from this thread. DETR's losses all-reduce, which uneven shards deadlock on."""
+    """Hide the process group from this thread.
+
+    DETR's losses call `all_reduce`, which deadlocks if the ranks have different numbers of batches.
+    """
     thread = threading.get_ident()
     if not distributed.has_group():
         return nullcontext()
@@ -75,9 +82,10 @@ def await_metrics(trainer: TrainerBase | None) -> None:
 
     detectron2's main branch can do that on a thread, which uses the current storage and a collective.
     """
-    executor = getattr(getattr(trainer, "_trainer", trainer), "concurrent_executor", None)
+    inner_trainer = getattr(trainer, "_trainer", trainer)
+    executor = getattr(inner_trainer, "concurrent_executor", None)
     if executor is not None and not executor._shutdown:
-        executor.submit(int).result()
+        executor.submit(int).result()  # It has one worker, so this empty task ends last.
 
 
 @contextmanager
@@ -96,7 +104,7 @@ def random_state_preserved() -> Iterator[None]:
 
 
 def seed_generators(value: int, own: Sequence[Any] = ()) -> None:
-    """Seed the global generators with the value, and each of those given with another that depends on it."""
+    """Seed the global generators with `value`, and each generator in `own` with a seed derived from it."""
     for generator in (random, np.random, *_torch_generators()):
         _seed_one(generator, value)
     seeds = np.random.SeedSequence(value).generate_state(len(own)).tolist()

@@ -1,7 +1,7 @@
 """Seeing inside a step: how long a trainer waits for its batch, what the model is given, and what it returns.
 
-These go straight to their listeners, since an event would cost a step more than all that is done with it. The
-model's call is wrapped on its class. A hook on the model itself would be copied and pickled with it.
+Listeners are called directly, since dispatching an event would take longer than their own work. The model's
+call is wrapped on its class, since a forward hook would be copied and pickled with the model.
 """
 
 import threading
@@ -29,7 +29,7 @@ _is_compiling: Callable[[], bool] = getattr(
 )
 _is_exporting: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", lambda: False)
 
-# It is given the model, all its arguments, and what it has returned or else raised.
+# Is called as listener(model, arguments, output, error). After an error, the output is None.
 Listener = Callable[[Module, tuple[Any, ...], Any, Exception | None], None]
 
 _BOUNDARY = log_errors("note a batch")
@@ -50,36 +50,42 @@ def terms_in(output: Any) -> Mapping[str, Any]:
 
 
 def after_own_gradients(call: Callable[[], None]) -> None:
-    """In a backward pass, have `call` made once this rank has computed, before DDP waits for others."""
+    """Run `call` when the backward pass under way has this rank's gradients, before DDP waits for others."""
     torch.autograd.Variable._execution_engine.queue_callback(call)
 
 
 def before_optimizer_steps(call: Callable[[], None]) -> AbstractContextManager[object]:
-    """Have `call` made before the step of any optimizer. torch 1.13 cannot."""
+    """Run `call` before each step of any optimizer. On torch 1.13, which has no such hook, do nothing."""
+
+    def hook(*arguments: object) -> None:
+        if not _is_compiling():
+            call()
+
     register = getattr(optimizer, "register_optimizer_step_pre_hook", None)
-    return register(lambda *_: None if _is_compiling() else call()) if register else nullcontext()
+    return register(hook) if register else nullcontext()
 
 
 def gathered_losses(frames: list[FrameType]) -> list[dict[str, float]]:
-    """Return each rank's losses, if these are the frames of the trainer's error about their average."""
-    is_trainers = frames and frames[-1].f_code.co_name in ("write_metrics", "_write_metrics")
-    gathered = frames[-1].f_locals.get("all_metrics_dict", ()) if is_trainers else ()
+    """Return each rank's losses from the frames of the trainer's "Loss became infinite or NaN", else []."""
+    if not frames or frames[-1].f_code.co_name not in ("write_metrics", "_write_metrics"):
+        return []
+    gathered = frames[-1].f_locals.get("all_metrics_dict", ())
     return [{str(name): float(value) for name, value in losses.items()} for losses in gathered]
 
 
 def failed_to_fetch(frames: list[FrameType]) -> bool:
-    """Return whether an error has come out of whatever a stock trainer takes its batches from."""
-    return any(
-        (frame.f_globals.get("__name__"), frame.f_code.co_name)
-        == ("detectron2.engine.train_loop", "run_step")
-        and "start" in frame.f_locals
-        and "data" not in frame.f_locals
-        for frame in frames
-    )
+    """Return whether an error was raised while a stock trainer's `run_step` was fetching its batch."""
+    for frame in frames:
+        function = (frame.f_globals.get("__name__"), frame.f_code.co_name)
+        is_step = function == ("detectron2.engine.train_loop", "run_step")
+        # `run_step` sets `start` just before it fetches `data`.
+        if is_step and "start" in frame.f_locals and "data" not in frame.f_locals:
+            return True
+    return False
 
 
 def evaluated_inputs(frames: list[FrameType]) -> Any:
-    """Return the batch that `inference_on_dataset` was at, or None."""
+    """Return the batch on which `inference_on_dataset` has failed, or None for an error from elsewhere."""
     inferring = (frame for frame in frames if frame.f_code.co_name == "inference_on_dataset")
     return next((frame.f_locals["inputs"] for frame in inferring if "inputs" in frame.f_locals), None)
 
@@ -95,7 +101,10 @@ def around_trainers_metrics(around: Around) -> AbstractContextManager[None]:
 
 
 class Forwards:
-    """Tells its listeners of each call of the model that is part of a training step."""
+    """Tells its listeners of each forward pass of the model in a training step.
+
+    Calls without gradients, from a trainer's hooks or from another thread are no part of a step.
+    """
 
     def __init__(self, loop: Loop) -> None:
         self.has_seen_a_call = False
@@ -107,7 +116,7 @@ class Forwards:
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
-        """Have the listener called inside the block. The model is wrapped once, however many listen."""
+        """Call the listener after each forward pass in the block. All listeners share one wrapper."""
         self._listeners.append(listener)
         try:
             if len(self._listeners) == 1:
@@ -119,19 +128,20 @@ class Forwards:
                 self._unwrap()
 
     def find_models(self) -> None:
-        """Follow the trainer's model, or else those that the code around the loop holds by now."""
+        """Wrap the loop's model. If that is not known, wrap the models in the script's variables."""
         if not self._listeners:
             return
         loop = self._loop
-        around = models.held_by(list(loop.frame.f_globals.values())) if loop.frame else []
         found = models.outermost(models.held_by([loop.model]))
-        found = found or models.outermost(models.held_by([*loop.models(), *around]))
+        if not found:
+            global_values = list(loop.frame.f_globals.values()) if loop.frame else []
+            found = models.outermost(models.held_by([*loop.models(), *global_values]))
         if self._models.keys() == set(map(id, found)):
             return  # New wrappers would have compiled code compile again.
         self._unwrap()
         self._models = {id(model): model for model in found}
-        # The compiler calls objects of its own class inside a graph, where it would trace our wrapper.
-        # torch leaves their `forward` out of pickles and copies.
+        # A compiled model is wrapped on the object, since the compiler also calls objects of that class
+        # inside a graph, where it would trace our wrapper. torch leaves this `forward` out of pickles.
         for model in filter(models.is_compiled, found):
             self._wrappers.enter_context(wrapped(model, "forward", partial(self._call_compiled, model)))
         for kind in {type(model) for model in found if not models.is_compiled(model)}:

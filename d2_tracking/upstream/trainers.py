@@ -1,4 +1,4 @@
-"""The private side of `EventStorage`, the stock writers, trainers and their evaluation hooks."""
+"""Using the private names of `EventStorage`, detectron2's writers, trainers and their evaluation hooks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ def entered() -> list[EventStorage]:
 
 
 def first_iteration(storage: EventStorage) -> int:
-    """Return the earliest iteration that the storage shows a trace of."""
+    """Return the earliest iteration of any scalar in the storage, or the present one if that is earlier."""
     firsts = (history.values()[0][1] for history in list(storage.histories().values()) if history.values())
     return int(min([storage.iter, *firsts]))
 
@@ -29,8 +29,10 @@ def puts_since(history: HistoryBuffer, seen: int) -> tuple[int, list[tuple[float
     count = history._count
     if count == seen:
         return count, []
-    # From the front while the buffer is not full: main's metrics thread may be appending just now.
-    return count, history._data[seen:count] if count <= history._max_length else history._data[seen - count :]
+    if count <= history._max_length:
+        # Counted from the front, since the metrics thread of detectron2 main may be appending just now.
+        return count, history._data[seen:count]
+    return count, history._data[seen - count :]
 
 
 def put_now(storage: EventStorage) -> dict[str, float]:
@@ -66,10 +68,14 @@ def has_hook(trainer: TrainerBase | None, kind: type[HookBase]) -> bool:
 
 
 def writers(trainer: TrainerBase | None) -> Iterator[EventWriter]:
-    return (each for hook in (hooks(trainer) if trainer else ()) for each in getattr(hook, "_writers", ()))
+    """Yield the writers of a trainer's `PeriodicWriter` hooks."""
+    if trainer:
+        for hook in hooks(trainer):
+            yield from getattr(hook, "_writers", ())
 
 
 def json_window(writer: JSONWriter) -> int:
+    """Return over how many values the writer smooths."""
     return int(writer._window_size)
 
 
@@ -83,7 +89,7 @@ def is_closed(writer: JSONWriter) -> bool:
 
 
 class PeriodicEvaluation(HookBase):
-    """The base of our own hooks that evaluate. It is no `EvalHook`, but shares its private names."""
+    """The base class of our hooks that evaluate. They have `EvalHook`'s private names, to be read alike."""
 
     _period: int
 
@@ -102,14 +108,14 @@ def due_evaluations(trainer: TrainerBase, iteration: int) -> list[EvalHook | Per
 
 
 def evaluate_now(trainer: TrainerBase) -> None:
-    """Have those hooks evaluate that are due after the step of the trainer's iteration."""
+    """Run the periodic evaluations that are due at the trainer's present iteration."""
     for hook in due_evaluations(trainer, trainer.iter):
         hook._do_eval()
 
 
 @contextmanager
 def set_back(trainer: TrainerBase, iteration: int) -> Iterator[None]:
-    """Put the trainer and its storage at an earlier iteration, unseen by whoever watches the storage."""
+    """Put the trainer and its storage at an earlier iteration inside the block, without any event."""
     before = trainer.iter, trainer.storage._iter
     trainer.iter = trainer.storage._iter = iteration
     try:
