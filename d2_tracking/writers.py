@@ -1,4 +1,4 @@
-"""The `EventWriter`s."""
+"""The four `EventWriter`s, one for each tracker."""
 
 import os
 import weakref
@@ -19,7 +19,15 @@ from .upstream import trainers
 
 
 class TrackerWriter(EventWriter):
-    """An `EventWriter` that records into the journal. Each subclass names the tracker that gets the run."""
+    """An `EventWriter` that sends training to a tracker. Each subclass names its tracker.
+
+        class Trainer(DefaultTrainer):
+            def build_writers(self):
+                return [*super().build_writers(), ClearMLWriter(self)]
+
+    `write` only appends to a journal on the local disk. An uploader process sends that to the tracker, so
+    training never waits for the network, and no rank imports the tracker's SDK.
+    """
 
     _tracker: ClassVar[str]
 
@@ -32,7 +40,7 @@ class TrackerWriter(EventWriter):
         tags: Iterable[str] | None = None,
         **options: Any,
     ) -> None:
-        """Make it on any rank; only the main one records. Nothing is started until training is.
+        """Make a writer on any rank; only the main one records. The run begins when training does.
 
         Args:
             source: a trainer, a config (yacs or LazyConfig) or an output directory.
@@ -56,14 +64,16 @@ class TrackerWriter(EventWriter):
 
     def write(self) -> None:
         """Put what is new in the current storage into the journal. Called by `PeriodicWriter`, or by you."""
-        client, storage = self._client, get_event_storage()
-        if client.pid == os.getpid():
-            if client not in job.clients:
-                with log_errors("use a writer again"):
-                    job.acquire(client)
-            client.is_spent = client.is_closed = False
-            job.write(storage, self._directory)
-            job.interrupt_if_aborted()
+        client = self._client
+        storage = get_event_storage()
+        if client.pid != os.getpid():  # This is a copy in a forked child.
+            return
+        if client not in job.clients:
+            with log_errors("use a writer again"):
+                job.acquire(client)
+        client.is_spent = client.is_closed = False
+        job.write(storage, self._directory)
+        job.interrupt_if_aborted()
 
     def close(self) -> None:
         """End the run once training has left its storage, and wait for its delivery."""
@@ -74,15 +84,20 @@ class TrackerWriter(EventWriter):
 
 
 class _Rejoin(HookBase):
-    """Brings a trainer's writers back when it trains once more. It has no state to be checkpointed."""
+    """Begins the run of a trainer's writers at each `train()`, also after an earlier one has closed them.
+
+    It has no state, so checkpoints stay as they are.
+    """
 
     def __init__(self) -> None:
         self._clients: list[Client] = []
 
     @classmethod
     def add(cls, client: Client, trainer: TrainerBase) -> None:
+        """Add a writer's client to the trainer's one hook of this class, and register that if need be."""
         hooks = trainers.hooks(trainer)
-        if loop := dispatcher.loops.follow(trainer):  # A hook has made the writer, and `hooks` is in use.
+        loop = dispatcher.loops.follow(trainer)
+        if loop:  # A hook has made the writer during training, so the list of hooks must not change.
             with log_errors("begin the run"):
                 job.join(client, loop)
             return
@@ -96,7 +111,8 @@ class _Rejoin(HookBase):
             for client in self._clients:
                 client.is_closed = False
                 job.acquire(client)
-            if loop := dispatcher.loops.follow(self.trainer):
+            loop = dispatcher.loops.follow(self.trainer)
+            if loop:
                 for client in self._clients:
                     job.join(client, loop)
 

@@ -63,7 +63,18 @@ DEFAULT_PROJECT = "detectron2"
 
 
 class Backend(ABC):
-    """Talks to one tracker about one run.
+    """Talks to one tracker about one run. Without its threads and retries, the uploader's loop is:
+
+        backend = MyBackend(target)
+        backend.open()
+        backend.set_status("running", "")
+        for entries in batches_of_the_journal:
+            backend.send(entries)
+            backend.poll()
+        for entry, file in images_artifacts_and_checkpoints:
+            backend.upload(entry, file)
+        backend.set_status("completed", "")
+        backend.close()
 
     Calls may block, but every request needs a time limit and none may be retried: the loop retries.
     After a crash or a lost reply the same entries come again, with the same times but perhaps in other

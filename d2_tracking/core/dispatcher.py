@@ -1,4 +1,4 @@
-"""Handing events to subscribers, in a fixed order."""
+"""The `Subscriber`, which handles events, and the process's one `dispatcher`, which delivers them."""
 
 import enum
 from collections.abc import Callable, Iterator
@@ -11,19 +11,23 @@ from ..upstream.observer import Observer
 
 Handler = TypeVar("Handler", bound=Callable[..., None])
 S = TypeVar("S", bound="Subscriber")
+# A bound handler, the only loop that it hears of, and what logs its errors unless it may raise.
 _Handling = tuple[Callable[[Any], None], Loop | None, log_errors | None]
 
 
 class Order(enum.IntEnum):
-    """Who hears of an event first. Subscribers of one kind hear in the order in which they subscribed."""
+    """A subscriber's turn at each event, from the first to the last.
 
-    EDITS = enum.auto()  # They change a config before anyone reads it.
-    TRACKING = enum.auto()  # The block says where things go.
-    REPORTS = enum.auto()  # They add to an evaluation before it is recorded.
-    DIAGNOSIS = enum.auto()  # It explains an error before other ranks are told of it.
-    STOPPING = enum.auto()  # It counts an evaluation before a signal ends the job in the same step.
-    GUARDS = enum.auto()  # They save, and name the first cause, before the run ends.
-    RECORDING = enum.auto()
+    Subscribers with the same order take their turns as they subscribed.
+    """
+
+    EDITS = enum.auto()  # An agent's or a sweep's values change a config before anyone reads it.
+    TRACKING = enum.auto()  # `track` chooses the output directory and starts the features.
+    REPORTS = enum.auto()  # Features that only observe. They add to an evaluation before it is recorded.
+    DIAGNOSIS = enum.auto()  # An error is explained before the other ranks are told of it.
+    STOPPING = enum.auto()  # Early stopping counts an evaluation before a signal ends the job in that step.
+    GUARDS = enum.auto()  # Pre-emption saves, and the first cause of a failure is named, before the run ends.
+    RECORDING = enum.auto()  # `Job` opens runs, records into them and ends them.
 
 
 def on(kind: type[Event], may_raise: bool = False) -> Callable[[Handler], Handler]:
@@ -40,9 +44,22 @@ def on(kind: type[Event], may_raise: bool = False) -> Callable[[Handler], Handle
 
 
 class Subscriber:
-    """Hears the events for which it, or a class that it inherits from, has a method marked with `on`.
+    """The base class of everything that handles events. A method marked with `on` is a handler:
 
-    Handlers are called on the thread that caused the event.
+        class PrintSaves(Subscriber):
+            order = Order.REPORTS
+            purpose = "print the saves"
+
+            @on(CheckpointSaved)
+            def _saved(self, event: CheckpointSaved) -> None:
+                print(event.file)
+
+        with dispatcher.including(PrintSaves()):  # `Checkpointer.save` is wrapped inside this block.
+            trainer.train()
+
+    `upstream/events.py` lists detectron2's events in their order, and `core/events.py` those about runs.
+    A handler is called on the thread that caused the event. If it raises, the user gets one warning and
+    training goes on. Subclasses inherit handlers.
     """
 
     order: ClassVar[Order]
@@ -51,7 +68,7 @@ class Subscriber:
     handlers: ClassVar[dict[str, tuple[type[Event], bool]]]  # What `on` was given, by the method's name.
 
     def __init_subclass__(cls) -> None:
-        """Collect the marks of all base classes, so that an override without one is still a handler."""
+        """Collect the handlers of all base classes. An override is a handler without being marked again."""
         cls.handlers = {
             name: method.handles
             for base in reversed(cls.__mro__)
@@ -61,9 +78,10 @@ class Subscriber:
 
 
 class Dispatcher:
-    """Hands each event to the subscribers. Of several of one class, only the latest hears.
+    """Hands each event to the subscribers that handle it, in their `Order`.
 
-    Upstream is wrapped only as far, and for as long, as some subscriber needs it.
+    Of several subscribers of one class, only the latest gets events. A name of detectron2's is wrapped only
+    while some subscriber handles an event that comes from it.
     """
 
     def __init__(self) -> None:
@@ -82,6 +100,7 @@ class Dispatcher:
 
     @contextmanager
     def including(self, subscriber: S) -> Iterator[S]:
+        """Hand events to the subscriber inside the block."""
         self.add(subscriber)
         try:
             yield subscriber
@@ -89,10 +108,11 @@ class Dispatcher:
             self.remove(subscriber)
 
     def is_heard(self, kind: type[Event]) -> bool:
+        """Return whether any subscriber handles this kind of event."""
         return kind in self._handlers
 
     def emit(self, event: Event) -> None:
-        """Call every handler, also after one has raised to stop the job. The first such error goes on."""
+        """Call every handler of the event, and then raise the first error that was not merely logged."""
         raised: list[BaseException] = []
         for handler, only_loop, boundary in self._handlers.get(type(event), ()):
             if only_loop and getattr(event, "loop", only_loop) is not only_loop:
@@ -106,6 +126,7 @@ class Dispatcher:
             raise raised.pop(0)
 
     def _set(self, members: list[Subscriber]) -> None:
+        """Replace the subscribers. The tables are built anew, since another thread may be in `emit`."""
         latest = {type(member): member for member in members}
         hearing = [member for member in members if member is latest[type(member)]]
         handlers: dict[type[Event], list[_Handling]] = {}

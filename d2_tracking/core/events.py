@@ -1,4 +1,4 @@
-"""The events that come from `Job` and `launch`, and the `Evaluation` that one of them carries."""
+"""The events about runs, which come from `Job` and `launch`, and the `Evaluation` that features add to."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
@@ -16,20 +16,22 @@ from .tracked_run import TrackedRun
 
 
 class Attachment(Protocol):
+    """Something that is recorded with an evaluation, such as its report."""
+
     def record(self, run: TrackedRun, iteration: int, name: Name) -> None:
-        """Is called once the evaluation has its run, iteration and name. The name lacks the data set."""
+        """Record it, once the evaluation has its run, iteration and name. `name` lacks the data set."""
 
 
 @dataclass(eq=False)
 class Evaluation:
-    """Collects an evaluation's results, and what features add to them, until it is recorded."""
+    """One pass of a model over a test set: its results and what features add, until it is recorded."""
 
     model: Model | None
     dataset: str | None
     cfg: Config | None = None
-    directory: str | None = None  # Set if the user has said where it goes,
-    iteration: int | None = None  # or at which iteration.
-    records_results: bool = True  # Otherwise they serve only to find its name.
+    directory: str | None = None  # Set only if the user has named the output directory.
+    iteration: int | None = None  # Set only if the user has named the iteration.
+    records_results: bool = True  # If False, `results` serve only to find the evaluation's name.
     visible_configs: list[Config] = field(default_factory=list)  # See `EvaluationStarted`.
     results: Values = field(default_factory=dict)  # By the evaluator's own names, such as "bbox/AP".
     losses: Values = field(default_factory=dict)  # The validation loss, by the model's own names.
@@ -37,35 +39,39 @@ class Evaluation:
     attachments: list[Attachment] = field(default_factory=list)
 
     def take_results(self, results: Mapping[str, Any] | None) -> None:
+        """Add the numbers among an evaluator's nested results."""
         for name, value in flatten(results or {}, separator="/"):
             with suppress(TypeError, ValueError, RuntimeError):  # Evaluators also return arrays and text.
                 self.results[name] = float(value)
 
     @property
     def tasks(self) -> list[str]:
-        """The first parts of the results' names, such as "bbox". There is always one."""
+        """The evaluated tasks, such as "bbox". Results without any give their first name, or "model"."""
         tasks = [name.partition("/")[0] for name in self.results if "/" in name]
         return list(dict.fromkeys(tasks or list(self.results)[:1] or ["model"]))
 
     def result_series(self, name: Name) -> Values:
+        """Return the results by the names of their series in a run that calls this evaluation `name`."""
         return {name.series(result): value for result, value in self.results.items()}
 
     def loss_series(self, name: Name, with_dataset: bool) -> Values:
+        """Return the validation losses by the names of their series, as `result_series` does."""
         label = name.without(self.dataset)
         model = label.series(self.tasks[0]) if label != Name() else None
-        return validation_series(self.losses, self.dataset if with_dataset else None, model)
+        dataset = self.dataset if with_dataset else None
+        return validation_series(self.losses, dataset, model)
 
 
 @dataclass(frozen=True)
 class RunUsed(Event):
-    """A training from this iteration, or an evaluation at it, goes into this open run."""
+    """An open run gets a training that starts at `iteration`, or an evaluation of that iteration."""
 
     run: TrackedRun
     iteration: int
 
 
 class RunOpened(Event):
-    """A segment has been begun."""
+    """A run has been opened, which adds a segment to its journal."""
 
 
 class RunClosed(Event):
@@ -73,23 +79,23 @@ class RunClosed(Event):
 
 
 class LoopRecorded(Event):
-    """All of a loop that has ended is in its runs."""
+    """A loop has ended, and everything in its storage has been recorded."""
 
 
 @dataclass(frozen=True)
 class ResultsRecorded(Event):
-    """An evaluation has its run, iteration and name. `values` are its series, as the run calls them."""
+    """An evaluation has been recorded. `values` are its results, by the names of their series in the run."""
 
     run: TrackedRun
     iteration: int
     values: Values
     evaluation: Evaluation
-    weights: str  # The digest of those that were evaluated.
+    weights: str  # The digest of the evaluated weights.
 
 
 @dataclass(frozen=True)
 class RunClosing(Event):
-    """A run is about to end. Its subscribers and its delivery have `seconds` between them."""
+    """A run is about to end. The handlers of this event and the run's delivery share `seconds`."""
 
     run: TrackedRun
     seconds: float
@@ -97,18 +103,22 @@ class RunClosing(Event):
 
 @dataclass(frozen=True)
 class AbortHeard(Event):
-    """Comes just before `AbortRequested`, for those who want to know of it and will not stop the job."""
+    """Comes just before `AbortRequested`, for subscribers that only take note and do not stop the job."""
 
 
 @dataclass(frozen=True)
 class AbortRequested(Event):
-    """A user has aborted the run in a tracker. This comes on a thread of ours."""
+    """A user has aborted the run in a tracker. A handler must stop the job, and runs on a thread of ours."""
 
     outcome: Outcome
 
 
 @dataclass(frozen=True)
 class RanksSpawning(Event):
-    """Our `launch` is about to spawn ranks. Each enters what the functions in `contexts` return."""
+    """Our `launch` is about to spawn ranks.
+
+    A handler may append a picklable function to `contexts`. Each rank calls it, and runs `main` inside the
+    context manager that it returns.
+    """
 
     contexts: list[Callable[[], AbstractContextManager[Any]]]

@@ -42,7 +42,7 @@ class Finding:
     text: str
 
     def record(self, run: TrackedRun) -> None:
-        """Put it into a run, from any thread. No lock is taken, since a stuck thread may hold it."""
+        """Record the finding in a run. Any thread may, since this does not need the job's lock."""
         name = _NAMES.get(self.kind, "failure report")
         run.record(
             Text(iteration=self.iteration, name=name, text=self.text, finding=self.kind, rank=self.rank)
@@ -52,7 +52,7 @@ class Finding:
 class Feature(Subscriber):
     """Follows one training on one rank. `Training.add` makes it, for `track` or for the feature's hook.
 
-    It hears the events of its own loop, and those that are about no loop, such as `CheckpointSaved`:
+    It gets the events of its own loop, and those that are about no loop, such as `CheckpointSaved`:
 
         class TrialRun(Feature):
             order = Order.STOPPING
@@ -63,7 +63,8 @@ class Feature(Subscriber):
                 if self.loop.steps == 100:
                     self.training.stop("a trial run ends after 100 steps")
 
-    Whatever it enters on `undo` is left when the training ends, or when another of its class replaces it.
+    A context that it enters on `self.undo` is left when the training ends, or when another feature of its
+    class replaces it. docs/architecture.md says how to add a feature.
     """
 
     loop: Loop
@@ -111,7 +112,11 @@ class Training(Subscriber):
 
     @property
     def output_dir(self) -> str | None:
-        """The run's directory. With no run, that of the trainer, its checkpointer, or a writer or block."""
+        """The run's output directory.
+
+        Without a run, as on other ranks, it is that of the trainer's config or of the checkpointer, or else
+        the one that a writer or `track` would record in. None if there is no such directory.
+        """
         recorded_in = self._runs.directory_of(self.loop)
         if recorded_in:
             return recorded_in
@@ -124,12 +129,15 @@ class Training(Subscriber):
 
     @property
     def model(self) -> Module | None:
-        """The model that is trained, as far as that is known."""
+        """The model that is trained, or None while a plain loop has not shown it."""
         return self._setup.model_of(self.loop)
 
     @property
     def runs(self) -> list[TrackedRun]:
-        """One for each directory of its writers. A plain loop has none until it writes, saves or fails."""
+        """The open runs that record this training: one for each output directory of its writers.
+
+        A plain loop has none until it writes, saves or fails.
+        """
         return self._runs.of_loop(self.loop)
 
     @property
@@ -139,7 +147,10 @@ class Training(Subscriber):
 
     @property
     def is_failing(self) -> bool:
-        """Whether it is ending badly. Read no tensor then: that raises after a CUDA error, or blocks."""
+        """Whether an error or a signal is ending the job.
+
+        Read no tensor then. After a CUDA error that raises, and behind a stuck collective it blocks.
+        """
         return self._runs.is_failing
 
     def record(self, *records: Record) -> None:
@@ -157,7 +168,7 @@ class Training(Subscriber):
         self._report(lambda run: run.segment.add_image(name, iteration, lambda: Picture(picture), size))
 
     def name_cause(self, error: BaseException, headline: str) -> None:
-        """Have the run's reason begin with the headline, if this error ends the run."""
+        """Explain an error. If it ends the run, the reason for the run's status begins with `headline`."""
         self._runs.causes.name(error, headline)
 
     def stop(self, reason: str, after: int | None = None) -> None:
@@ -172,11 +183,11 @@ class Training(Subscriber):
         self.loop.ends_after = self.loop.completed if after is None else after
 
     def record_evaluations(self) -> None:
-        """Record this iteration's evaluations now, with `ResultsRecorded`, instead of at the next write."""
+        """Record this iteration's evaluations now, not at the next write. Each gives `ResultsRecorded`."""
         self._evaluations.settle(self.loop.storage)
 
     def emit(self, event: Event) -> None:
-        """Hand an event of the feature's own to whoever subscribes to it."""
+        """Hand an event that the feature has defined to its subscribers."""
         dispatcher.emit(event)
 
     def add(
@@ -198,7 +209,7 @@ class Training(Subscriber):
             feature.undo.close()
 
     def close(self) -> None:
-        """End all features, the latest first, and hear no more events."""
+        """End all features, the latest first, and unsubscribe from events."""
         for kind in reversed(list(self._features)):
             self.remove(kind)
         dispatcher.remove(self)
@@ -238,5 +249,6 @@ def report_path(directory: str | None, name: str) -> Path:
 
 
 def append_report(directory: str | None, name: str, text: str) -> None:
+    """Append a text to a report file in the output directory, with the time and without secrets."""
     with report_path(directory, name).open("a", encoding="utf-8", errors="backslashreplace") as file:
         file.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] {redact(text)}\n\n")

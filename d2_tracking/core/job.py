@@ -37,7 +37,7 @@ from .trials import TrialChecks
 class Job(Subscriber):
     """Routes trainings, evaluations and puts to runs, for writers, `track` and `init_clearml`.
 
-    A writer, for example, makes these calls:
+    Those three are its *clients*: they say which trackers and options are wanted. A writer makes these calls:
 
         job.acquire(client)            # when it is made: these trackers are wanted,
         job.use(directory, cfg)        # in this output directory
@@ -45,7 +45,8 @@ class Job(Subscriber):
         job.release(client)            # at `close()`
 
     Its parts are private, and none of them knows the job. `Trainings`, `Evaluations` and `PendingPuts` say
-    when work needs a run, and `Runs` alone opens and ends one.
+    when work needs a run, and `Runs` alone opens and ends one. Features never see the job: `follow` gives
+    them a `Training`. Each process has one instance, `job`, but only the main rank's opens runs.
     """
 
     order = Order.RECORDING
@@ -100,6 +101,7 @@ class Job(Subscriber):
         return self._runs.known.open
 
     def records(self, directory: str | None = None) -> bool:
+        """Return whether this process is the main rank, and tracking is not disabled for the directory."""
         return self._setup.records(directory)
 
     def directory_in_use(self) -> str:
@@ -109,7 +111,7 @@ class Job(Subscriber):
         return self._setup.config_of(directory)
 
     def acquire(self, client: Client) -> None:
-        """Add a client, or take note of its changes. Raises ValueError for options that cannot hold."""
+        """Add a client, or apply its changed settings. Raises ValueError if they clash with an open run's."""
         with self._runs.lock:
             affected = [run for run in self.open_runs if client.directory in (None, run.directory)]
             for run in affected:
@@ -125,14 +127,15 @@ class Job(Subscriber):
             self._refresh()
 
     def release(self, client: Client, error: BaseException | None = None) -> None:
-        """Remove a client. `error` is the one with which a block is left, or a task is closed."""
+        """Remove a client, and end the runs that it has kept open.
+
+        Args:
+            error: the exception with which a `track` block is left, or a ClearML task is closed.
+        """
         with self._runs.lock:
             try:
                 if client.directory is None:
-                    self.end_all(error, {writer.directory for writer in self.clients.waiting_writers()})
-                    self._setup.cfg = None
-                    self._runs.start_afresh()
-                    self._puts.forget_last_run()
+                    self._end_block(error)
                 elif client.keeps_run_open or not self.clients.keep_runs_open:
                     if client.directory == self.directory and not (client.is_spent or self.clients.block):
                         self._puts.flush()
@@ -142,7 +145,7 @@ class Job(Subscriber):
                 self._refresh()
 
     def use(self, directory: str, cfg: Config | None = None) -> None:
-        """Take note that the script turns to an output directory. Raises ValueError for a remote one."""
+        """Make this the output directory of the work that follows. Raises ValueError for a remote one."""
         with self._runs.lock:
             self.clients.output_dir(directory)
             allow_weights_of(cfg)
@@ -159,7 +162,12 @@ class Job(Subscriber):
             self._puts.expect_next_run()
 
     def prepare(self, directory: str, resume: bool, role: Role) -> TrackedRun:
-        """Open the run before any trainer exists. Writers made later join it. `role` is for a resumed one."""
+        """Open a run before any trainer exists, for `init_clearml`. Writers that are made later join it.
+
+        Args:
+            resume: continue the directory's run, if it has one.
+            role: what the new segment of a continued run is for.
+        """
         with self._runs.lock:
             return self._runs.prepare(directory, resume, role)
 
@@ -170,6 +178,7 @@ class Job(Subscriber):
     # Trainings.
 
     def note_loader(self, loader: DataLoader) -> None:
+        """Remember the latest training loader, from which the next run reads facts about its data."""
         self._setup.latest["loader"] = loader
 
     def announce_loop(self, directory: str) -> None:
@@ -178,6 +187,7 @@ class Job(Subscriber):
         self._trainings.is_announced = True
 
     def begin_training(self, loop: Loop, directory: str) -> None:
+        """Open the run of a loop in this directory, unless it has one."""
         self._trainings.begin(loop, directory)
 
     def join(self, client: Client, loop: Loop) -> None:
@@ -195,6 +205,7 @@ class Job(Subscriber):
         self._trainings.write(storage, directory)
 
     def interrupt_if_aborted(self) -> None:
+        """Raise if a user has aborted a run in a tracker, and no guard is there to stop the job."""
         self._runs.interrupt_if_aborted()
 
     # Evaluations and puts.
@@ -205,6 +216,7 @@ class Job(Subscriber):
         return self._evaluations.current
 
     def start_evaluation(self, evaluation: Evaluation) -> None:
+        """Begin to follow an evaluation, before its inference. Does nothing unless this process records."""
         directory = evaluation.directory or directory_of(evaluation.cfg) or self.directory_in_use()
         with self._runs.lock:
             if self.records(directory):
@@ -212,14 +224,16 @@ class Job(Subscriber):
                 self._evaluations.start(evaluation, directory, loop, run)
 
     def finish_evaluation(self, evaluation: Evaluation, error: BaseException | None = None) -> None:
+        """Record an evaluation's results, now or once the script has put them into its storage."""
         self._evaluations.finish(evaluation, error)
 
     def folder_for_copies(self) -> Path | None:
-        """Return where a put made now can keep a file. If nothing is tracked, warn and return None."""
+        """Return the folder in which `put_file` keeps its copy. If nothing is tracked, warn and give None."""
         with self._runs.lock:
             return self._puts.folder_for_copies(is_evaluating=self.evaluation is not None)
 
     def put(self, put: Put) -> None:
+        """Record a `put_*` call in the open run, or else in the last run, or else in the next."""
         with self._runs.lock:
             self._puts.add(put, is_evaluating=self.evaluation is not None)
             if self._puts.is_waiting:
@@ -228,7 +242,7 @@ class Job(Subscriber):
     # Features.
 
     def follow(self, loop: Loop) -> Training:
-        """Return the loop's `Training`. Features follow one loop at a time, so those of the last one end."""
+        """Return the loop's `Training`. Features follow one loop at a time, so an earlier loop's end here."""
         earlier = self._followed
         if earlier and earlier.loop is loop:
             return earlier
@@ -241,14 +255,15 @@ class Job(Subscriber):
         return training
 
     def follow_trainer(self, trainer: TrainerBase) -> Training | None:
-        """Do as `follow` does, for a trainer. Returns None if that has not entered its storage yet."""
+        """Return a trainer's `Training`, or None if the trainer has not entered its storage yet."""
         if getattr(trainer, "storage", None) not in trainers.entered():
             return None
-        dispatcher.loops.watch(True)  # A hook may be all that there is of ours.
+        dispatcher.loops.watch(True)  # With only a hook of ours in use, nothing has subscribed to loops yet.
         loop = dispatcher.loops.follow(trainer)
         return self.follow(loop) if loop else None
 
     def unfollow(self, training: Training) -> None:
+        """End a training's features."""
         if self._followed is training:
             self._followed = None
         training.close()
@@ -275,19 +290,23 @@ class Job(Subscriber):
 
     @property
     def is_busy(self) -> bool:
-        """Whether an exception raised in this thread now would leave a record half made."""
+        """Whether this thread is in the middle of recording, so that a signal handler must not raise."""
         return self._runs.lock._is_owned() and not self.is_waiting  # type: ignore[attr-defined]
 
     def outcome_of(self, error: BaseException | None, rank: int = 0) -> Outcome | None:
-        """Return what an exception means, with the cause that a feature has named for it."""
+        """Return the status and reason for a run that ends with this exception. None means completed."""
         return self._runs.causes.outcome_of(error, rank)
 
     def conclude(self, outcome: Outcome, deadline: float | None) -> None:
-        """Say why the present work ends, and by which monotonic time delivery must."""
+        """Set the outcome with which the open runs will end. This takes no lock, so any thread may call it.
+
+        Args:
+            deadline: the `time.monotonic()` at which the wait for delivery must be over.
+        """
         self._runs.conclude(outcome, deadline)
 
     def end_all(self, error: BaseException | None, but_for: Collection[str | None] = ()) -> None:
-        """End what is open, because its block or process ends. Trainings in the given directories go on."""
+        """End the open runs, because the block or process ends. Trainings in `but_for` directories go on."""
         with self._runs.lock, log_errors("end the run"):
             self._trainings.end_all(error, but_for)
             outcome = self._runs.outcome_for(error)
@@ -297,7 +316,7 @@ class Job(Subscriber):
 
     def end_for_good(self, outcome: Outcome) -> None:
         """Record what a stuck training has left, and end every run. The caller then ends the process."""
-        # It is never released. The main thread may come free when other ranks go, and would reopen the run.
+        # The lock is never released: the main thread may wake when other ranks go, and would reopen the run.
         self._runs.lock.acquire()
         loop = dispatcher.loops.training
         if loop:
@@ -308,7 +327,7 @@ class Job(Subscriber):
         self.end_all(outcome.exception())
 
     def after_fork(self) -> None:
-        """Leave the parent its runs. A child forked in a training, as loader workers are, records nothing."""
+        """Forget the parent's runs in a forked child. One forked in a training is a worker, and is silent."""
         self._setup.is_worker |= bool(trainers.entered())
         self._runs.forget()
         self._trainings.forget()
@@ -335,7 +354,7 @@ class Job(Subscriber):
         self._refresh()
 
     def _refresh(self) -> None:
-        """Watch training, and keep the log, for as long as anyone may record."""
+        """Subscribe the recorders while any client may record, and collect the log while no run is open."""
         is_open = bool(self.open_runs)
         is_needed = is_open or any(not self.clients.options(each.directory).disabled for each in self.clients)
         for recorder in self._recorders:
@@ -350,7 +369,7 @@ class Job(Subscriber):
             self.forget_log()
 
     def _start_block(self) -> None:
-        """Forget the past, but for the directory that a waiting writer or `init_clearml` has named."""
+        """Reset the job for a new `track` block. A directory that a writer or `init_clearml` named stays."""
         self._runs.start_afresh()
         self._runs.known.just_trained = []
         self._puts.forget_last_run()
@@ -359,6 +378,13 @@ class Job(Subscriber):
         if not self.clients.waiting_writers() and not self.open_runs:
             self._setup.directory = self._setup.cfg = None
             self._runs.expect_work()
+
+    def _end_block(self, error: BaseException | None) -> None:
+        """End a `track` block's runs. A training that has a writer of its own goes on."""
+        self.end_all(error, {writer.directory for writer in self.clients.waiting_writers()})
+        self._setup.cfg = None
+        self._runs.start_afresh()
+        self._puts.forget_last_run()
 
     def _watch_exit(self) -> None:
         """Have `end_all` called when the process ends."""
@@ -372,7 +398,10 @@ class Job(Subscriber):
             multiprocessing.util.Finalize(None, self._at_exit, exitpriority=100)
 
     def _at_exit(self) -> None:
-        self.end_all(None if identity_of(fatal_error()) == self._old_error else fatal_error())
+        error = fatal_error()
+        if identity_of(error) == self._old_error:  # It is older than the run.
+            error = None
+        self.end_all(error)
         self._runs.finish_late_uploads()
         is_unused = self._has_unused_writer and not self._runs.known.by_folder
         if is_unused and self.ranks.is_main and self._exit_pid == os.getpid():

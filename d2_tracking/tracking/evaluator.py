@@ -54,15 +54,17 @@ class TrackingEvaluator(DatasetEvaluator):
             raise ValueError(f"iteration must be a whole number, 0 or more, not {iteration!r}.")
         given: tuple[str | None, Config | None] = (None, None) if source is None else examine(source)
         self._directory, self._cfg = given
-        self._dataset_name, self._iteration = dataset_name, None if iteration is None else int(iteration)
+        self._dataset_name = dataset_name
+        self._iteration = None if iteration is None else int(iteration)
         self._model = self._callers_cfg = None
         self._scorer = Scorer(dataset_name)
         self._following = ExitStack()
-        self._share: Share | None = None  # None after a fault: half a report would mislead.
+        # This rank's predictions. None after an error in collecting them, since half a report would mislead.
+        self._share: Share | None = None
         self._begin([])
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy follows no other evaluator until it is reset."""
+        """Leave the wrappers on other evaluators out of a copy. Its `reset` makes its own."""
         return vars(self) | {"_following": ExitStack()}
 
     def reset(self) -> None:
@@ -74,7 +76,8 @@ class TrackingEvaluator(DatasetEvaluator):
 
     def process(self, inputs: Any, outputs: Any) -> None:
         self._detection.note_files(inputs)
-        if self._gathers and (share := self._share):
+        share = self._share
+        if self._gathers and share:
             self._share = None
             with log_errors("collect predictions for the report"):
                 for image, output in zip(inputs, outputs, strict=False):
@@ -82,7 +85,8 @@ class TrackingEvaluator(DatasetEvaluator):
                 self._share = share
 
     def evaluate(self) -> dict[str, Any]:
-        share, self._share = self._share, None
+        share = self._share
+        self._share = None
         with log_errors("report an evaluation"):
             # Every rank gets here whatever went wrong before, and whether or not there is a run.
             shares = comm.gather(share) if self._gathers else []
@@ -94,11 +98,13 @@ class TrackingEvaluator(DatasetEvaluator):
         return {}
 
     def _begin(self, partners: list[tuple[Report, DatasetEvaluator]]) -> None:
+        """Prepare for an evaluation. `partners` are the evaluators beside this one, each with its report."""
         self._following.close()  # It is left open by an inference that failed.
         self._reports = [report for report, _ in partners]
         followed = {type(report): report for report in self._reports}
         self._detection: Any = followed.get(DetectionReport, DetectionReport(self._dataset_name))
-        self._has_partners, self._gathers = bool(partners), DetectionReport not in followed
+        self._has_partners = bool(partners)
+        self._gathers = DetectionReport not in followed  # No partner scores detections, so we do.
         self._share = Share(self._dataset_name, wants_pixels=SemanticReport not in followed)
         self._results: dict[str, Any] = {}
         self._awaited = len(partners) + 1  # Calls of `evaluate()`: theirs and ours, in any order.
@@ -106,7 +112,7 @@ class TrackingEvaluator(DatasetEvaluator):
             self._following.enter_context(around_next_evaluate(other, partial(self._follow, report, other)))
 
     def _follow(self, report: Report, other: DatasetEvaluator, evaluate: Callable[[], Any]) -> Any:
-        """Stands in for the other evaluator's `evaluate()`."""
+        """Run a partner's `evaluate()` while its report copies what that computes."""
         with ExitStack() as following:
             with log_errors("follow an evaluator"):
                 if self._has_a_run():
@@ -116,6 +122,7 @@ class TrackingEvaluator(DatasetEvaluator):
         return results
 
     def _count_one_done(self, results: Any) -> None:
+        """Note that an `evaluate()` has returned. After the last, hand the reports in."""
         with log_errors("report an evaluation"):
             self._awaited -= 1
             self._results |= results or {}
@@ -123,6 +130,7 @@ class TrackingEvaluator(DatasetEvaluator):
                 self._hand_in([report for report in self._reports if report])
 
     def _has_a_run(self) -> bool:
+        """Return whether this process would record a report. Warn if nothing says where it should go."""
         is_known = self._directory or job.directory or job.clients.block
         if job.ranks.is_main and not is_known:
             warn_once(
@@ -132,12 +140,17 @@ class TrackingEvaluator(DatasetEvaluator):
         return bool(is_known) and job.records(self._directory or job.directory)
 
     def _sigmas(self) -> Sequence[float]:
+        """Return the config's tolerances for keypoints. They are empty for COCO's own."""
         cfg = job.config_of(job.directory_in_use()) if self._cfg is None else self._cfg
-        return (cfg.get("TEST") or {}).get("KEYPOINT_OKS_SIGMAS", ()) if cfg is not None else ()
+        if cfg is None:
+            return ()
+        test_settings = cfg.get("TEST") or {}
+        return test_settings.get("KEYPOINT_OKS_SIGMAS", ())  # type: ignore[no-any-return]
 
     def _hand_in(self, reports: list[Report]) -> None:
-        """Add the reports to the evaluation that `track` records, or else make them one of its own."""
-        model, self._model = self._model, None
+        """Add the reports to the evaluation that `track` is recording, or else record them as a new one."""
+        model = self._model
+        self._model = None
         if not reports:
             return
         observed = job.evaluation
@@ -145,7 +158,9 @@ class TrackingEvaluator(DatasetEvaluator):
             observed.attachments += reports
             return
         cfg = self._callers_cfg if self._cfg is None else self._cfg
-        evaluation = Evaluation(model, self._dataset_name, cfg, self._directory, self._iteration, False)
+        evaluation = Evaluation(
+            model, self._dataset_name, cfg, self._directory, self._iteration, records_results=False
+        )
         evaluation.take_results(self._results)
         evaluation.attachments += reports
         job.start_evaluation(evaluation)

@@ -28,9 +28,9 @@ from .evaluator import TrackingEvaluator
 
 @contextmanager
 def guarded(options: Options) -> Iterator[None]:
-    """Guard the block, and give each training in it its features.
+    """Watch the block for hangs and signals, and start the features of each training in it.
 
-    Even with all of them off, a rank's failure reaches the other ranks and the run.
+    The monitor thread runs even with every option off, so that a rank's failure reaches the other ranks.
     """
     with ExitStack() as undo:
         monitor = undo.enter_context(monitored())
@@ -70,7 +70,10 @@ class EveryTraining(Subscriber):
 
     @on(e.StorageEntered)
     def _entered(self, event: e.StorageEntered) -> None:
-        """Start early: a plain loop forks its loader workers, and may train, before it moves its storage."""
+        """Start the features early, since a plain loop may fork loader workers before `TrainingStarted`.
+
+        It may also take its first step before it sets the storage's iteration.
+        """
         self._follow(event.loop)
 
     @on(e.TrainingStarted)
@@ -114,7 +117,7 @@ class EveryEvaluation(Subscriber):
         evaluation = Evaluation(event.model, event.dataset, event.cfg, visible_configs=event.visible_configs)
         features = ExitStack()
         self._under_way.append((evaluation, features))
-        if self._options.validation_loss:  # First, since it must join a collective whatever fails below.
+        if self._options.validation_loss:  # It comes first: every rank must join its collective.
             loops = dispatcher.loops
             loss = ValidationLoss(evaluation, loops.training, loops.last_trainer(), job.config)
             features.enter_context(dispatcher.including(loss))

@@ -1,4 +1,4 @@
-"""What a `track` block does that a writer does not: it finds output directories and writes."""
+"""Recording trainings under `track`, where no writer of ours names the directory or calls `write`."""
 
 import os
 import weakref
@@ -16,13 +16,17 @@ from ..upstream import configs, trainers
 from ..upstream import events as e
 from ..upstream.events import Loop
 
-_PERIOD = 20
+_PERIOD = 20  # That of `DefaultTrainer`'s `PeriodicWriter`.
 
 
 class FollowTrainings(Subscriber):
-    """Records whenever a `JSONWriter` writes, or at the stock period in a training that has no writer."""
+    """Finds each training's output directory, and records whenever its `JSONWriter` writes.
 
-    order, purpose = Order.TRACKING, "follow the training"
+    A training without any writer is recorded every 20 iterations.
+    """
+
+    order = Order.TRACKING
+    purpose = "follow the training"
 
     def __init__(self) -> None:
         self.has_seen_a_loop = False
@@ -53,7 +57,8 @@ class FollowTrainings(Subscriber):
     @on(e.TrainingStarted)
     def _started(self, event: e.TrainingStarted) -> None:
         self.has_seen_a_loop = True
-        if (trainer := event.loop.trainer) is None or not job.ranks.is_main:
+        trainer = event.loop.trainer
+        if trainer is None or not job.ranks.is_main:
             return
         ours = [client.directory for client in job.clients if client.serves(trainer)]
         stock = [writer for writer in trainers.writers(trainer) if isinstance(writer, JSONWriter)]
@@ -61,7 +66,9 @@ class FollowTrainings(Subscriber):
             self._with_writer.add(event.loop)
         cfg = configs.of(trainer)
         directory = ours[0] if ours else directory_of(cfg)
-        job.use(directory := directory or self._directory_for(stock[0] if stock else None), cfg)
+        if not directory:
+            directory = self._directory_for(stock[0]) if stock else job.directory_in_use()
+        job.use(directory, cfg)
         job.begin_training(event.loop, directory)
 
     @on(e.MediaPut)
@@ -96,6 +103,7 @@ class FollowTrainings(Subscriber):
             self._is_set_up = False
 
     def _write_unasked(self, loop: Loop) -> None:
+        """Record a loop that has no writer. A plain loop must have gradients and a loss, to be a training."""
         if loop in self._with_writer or not job.ranks.is_main:
             return
         if not loop.trainer:
@@ -106,9 +114,13 @@ class FollowTrainings(Subscriber):
                 return
         job.write(loop.storage, job.directory_of(loop) or job.directory_in_use())
 
-    def _directory_for(self, writer: JSONWriter | None) -> str:
-        """Return the directory in use if the writer can belong to it, or else the writer's own."""
-        path = trainers.json_path(writer) if writer else None
+    def _directory_for(self, writer: JSONWriter) -> str:
+        """Return the output directory of the training that a `JSONWriter` writes for.
+
+        That is the directory in use if `default_setup` has named it, or if the writer's file is remote or
+        lies inside it. Otherwise it is the folder of that file.
+        """
+        path = trainers.json_path(writer)
         if path is None or "://" in path or self._is_set_up:
             return job.directory_in_use()
         if job.directory and job.clients.output_dir(job.directory).holds(Path(path).absolute()):

@@ -24,7 +24,10 @@ from ..upstream.loaders import workers_naming_samples
 
 
 class FeatureHook(HookBase):
-    """Calls `_start` once in each training, as soon as the trainer has entered its storage."""
+    """The base class of hooks that start features. A subclass calls `training.add` in its `_start`.
+
+    `_start` is called once in each training, as soon as the trainer has entered its storage.
+    """
 
     _is_due = False
 

@@ -85,13 +85,19 @@ def _checked(name: str, iteration: Any) -> int | None:
         return None
     if isinstance(iteration, bool) or not hasattr(iteration, "__index__"):
         raise TypeError(f"iteration must be an int or None, not {type(iteration).__name__}.")
-    if not 0 <= (number := operator.index(iteration)) <= _LAST_ITERATION:
+    number = operator.index(iteration)
+    if not 0 <= number <= _LAST_ITERATION:
         raise ValueError(f"iteration must be from 0 to 2**63 - 1, not {number}.")
     return number
 
 
 def _put(things: str, name: str, iteration: int | None, take: Callable[[Path], Addition]) -> None:
-    """Record what `take` returns. It is given a folder for copies, and called without the job's lock."""
+    """Record a put, or count it as left out if it cannot be read or is past a limit.
+
+    Args:
+        things: its kind in the plural, for messages.
+        take: copies the script's data, given a folder for files. It is called without the job's lock.
+    """
     with log_errors(f"record {things}"):
         if not job.ranks.is_main or job.clients.options(job.directory).disabled:
             return
@@ -109,8 +115,10 @@ def _put(things: str, name: str, iteration: int | None, take: Callable[[Path], A
                 raise LeftOut(f"names longer than {limits.NAME_LENGTH} characters")
             content: Addition | LeftOut = take(folder)
         for error in errors:  # A new exception, since the frames of this one hold the script's data.
-            unreadable = f"{things} that cannot be read", f"{type(error).__name__}: {error}"
-            content = LeftOut(*((error.what, error.detail) if isinstance(error, LeftOut) else unreadable))
+            if isinstance(error, LeftOut):
+                content = LeftOut(error.what, error.detail)
+            else:
+                content = LeftOut(f"{things} that cannot be read", f"{type(error).__name__}: {error}")
         job.put(Put(redact(name).encode(errors="replace").decode(), iteration, content))
 
 
@@ -127,13 +135,14 @@ def _check_figure(figure: object) -> None:
 
 
 def _picture_of(figure: Any) -> AddedFigure:
-    """Draw or copy it now, and leave it as it is. Raises `LeftOut` if it is too large."""
+    """Return a picture of a figure or image, without changing that. Raises `LeftOut` if it is too large."""
     is_image = isinstance(figure, PIL.Image.Image)
     width, height = figure.size if is_image else figure.get_size_inches() * figure.dpi
     if width * height > limits.IMAGE_PIXELS:
         raise LeftOut(f"images of more than {limits.IMAGE_PIXELS} pixels")
     if not is_image:
-        figure.savefig(png := io.BytesIO(), format="png", dpi="figure", pil_kwargs={"compress_level": 0})
+        png = io.BytesIO()
+        figure.savefig(png, format="png", dpi="figure", pil_kwargs={"compress_level": 0})
         figure = PIL.Image.open(png)
     return AddedFigure(_in_colour(figure))
 

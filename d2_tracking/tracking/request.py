@@ -12,11 +12,11 @@ from ..journal.records import TrackerSettings
 
 @dataclass(frozen=True)
 class TrackRequest:
-    """What a block was asked for. A launcher passes it on to its ranks."""
+    """The trackers and options of a `track` block. `launch` pickles them, and each rank enters the same."""
 
     trackers: dict[str, TrackerSettings]
     options: dict[str, Any]
-    wrapper: tuple[str, ...] = ()  # See `Origin`.
+    wrapper: tuple[str, ...] = ()  # Under `d2-tracking run`, Python's arguments before the script's path.
     mailbox: str | None = None  # A file in which the main rank tells the launcher where the run is.
 
 
@@ -27,6 +27,7 @@ def make_request(
     tags: Iterable[str] | None,
     options: dict[str, Any],
 ) -> TrackRequest:
+    """Check the arguments of `track`. Raises for a wrong one, and for a tracker that is not installed."""
     trackers = list(to) if isinstance(to, Iterable) and not isinstance(to, str) else [to]
     if not trackers:
         raise ValueError("`to` names no tracker. To record nothing, give disabled=True.")

@@ -19,7 +19,10 @@ from .request import TrackRequest, make_request
 def prepare(
     command: Sequence[str], flags: Sequence[str], datasets: Sequence[Sequence[str]], **arguments: Any
 ) -> Callable[[], None]:
-    """Check the call, and return a function that runs the script. So a wrong call is no failing script."""
+    """Check the arguments of `d2-tracking run`, and return a function that runs the script.
+
+    The two steps are apart so that the command can tell its own usage errors from the script's exceptions.
+    """
     script = os.path.abspath(command[0])
     if not os.path.isfile(script):
         raise FileNotFoundError(
@@ -32,10 +35,10 @@ def prepare(
 
 
 def _run(script: str, request: TrackRequest, datasets: list[registration.CheckedDataset]) -> None:
-    """Begin tracking only when the script imports detectron2.
+    """Run the script, and begin tracking at the moment when it imports detectron2.
 
-    Its first lines may choose which one, or set variables that are read only on import, such as
-    DETECTRON2_DATASETS and OMP_NUM_THREADS.
+    Importing detectron2 any earlier would be wrong. The script's first lines may choose which copy is used,
+    or set variables that are read only on import, such as DETECTRON2_DATASETS and OMP_NUM_THREADS.
     """
 
     def begin() -> None:

@@ -23,9 +23,10 @@ _ADVICE = "save it, and use put_file"
 
 
 class Rows:
-    """What `put_table` was given. Making one checks every type, and reads no tensor.
+    """The rows that `put_table` was given.
 
-    A table that is past a limit is not looked into further, so that it is refused at once.
+    The constructor runs on every rank. It checks each cell's type, and reads no tensor. It stops looking at a
+    table that is past a limit, so that refusing one is quick. Only the main rank calls `table`.
     """
 
     def __init__(self, rows: Any) -> None:
@@ -64,6 +65,7 @@ class Rows:
         return AddedTable(self._columns, rows, size)
 
     def _check(self, value: Any, column: str) -> None:
+        """Raise TypeError for a value that cannot be a cell. Note its size, and whether it is on a GPU."""
         self._least_bytes += _length(value)
         if value is None or isinstance(value, str | int | float) or self._least_bytes > limits.TABLE_BYTES:
             return
@@ -72,7 +74,8 @@ class Rows:
         elif isinstance(value, np.ndarray) and value.dtype == object:
             self._check(list(value.flat), column)
         elif isinstance(value, Mapping | list | tuple | set | frozenset):
-            for item in value.values() if isinstance(value, Mapping) else value:
+            items = value.values() if isinstance(value, Mapping) else value
+            for item in items:
                 self._check(item, column)
         elif not (isinstance(value, numbers.Number) or _is_missing(value) or _has_text(value)):
             raise TypeError(
@@ -89,8 +92,9 @@ def _keys(rows: Sequence[Any]) -> list[Any]:
 
 
 def _of_frame(frame: Any) -> tuple[list[Any], list[list[Any]]]:
-    """Return labels and rows. The index leads them, unless it is only the rows' numbers."""
-    index, levels = frame.index, range(frame.index.nlevels)
+    """Return a DataFrame's column labels and rows. The index comes first, unless it only counts the rows."""
+    index = frame.index
+    levels = range(index.nlevels)
     if index.nlevels == 1 and index.name is None and list(index) == list(range(len(index))):
         levels = range(0)
     labels = ["index" if index.names[level] is None else index.names[level] for level in levels]
@@ -107,10 +111,14 @@ def _length(value: Any) -> int:
 
 
 def _heading(label: Any) -> str:
-    return redactor.text("/".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label))
+    """Return a column's name. The levels of a pandas `MultiIndex` are joined with slashes."""
+    if isinstance(label, tuple):
+        label = "/".join(filter(None, map(str, label)))
+    return redactor.text(str(label))
 
 
 def _cell(column: str, value: Any) -> Cell:
+    """Return a value as a cell. Lists and dicts become JSON, and a secret's column is redacted."""
     plain = _plain(value)
     if surely_names_a_secret(column):
         plain = redactor.value(column, plain)
@@ -131,10 +139,13 @@ def _plain(value: Any) -> Any:
         return int(value) if abs(int(value)) < 1 << 63 else str(value)
     if isinstance(value, numbers.Real | Decimal):
         number = float(value)
-        return number if math.isfinite(number) else None if math.isnan(number) else str(number)
+        if math.isnan(number):
+            return None
+        return number if math.isfinite(number) else str(number)
     if isinstance(value, torch.Tensor | np.ndarray | np.bool_):
         array = copy_of(value)
-        return _plain(array.item() if array.size == 1 else array.tolist())
+        unpacked = array.item() if array.size == 1 else array.tolist()
+        return _plain(unpacked)
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset):

@@ -62,7 +62,10 @@ def track(
 
 @contextmanager
 def tracking(request: TrackRequest) -> Iterator[Run]:
-    """Enter a block. One inside another, as when `main()` has one and is launched from one, widens that."""
+    """Enter a `track` block. Inside another block, only add the request's trackers and options to that one.
+
+    Blocks nest when `main()` calls `track` and is itself launched from a block.
+    """
     with ExitStack() as undo:
         block = Block.current
         if block:
@@ -73,9 +76,14 @@ def tracking(request: TrackRequest) -> Iterator[Run]:
 
 
 class Block(Subscriber):
-    """Is a client of the job, and subscribes the features that its options ask for."""
+    """The outermost `track` block of a process: a client of the job, which starts the block's features.
 
-    order, purpose = Order.TRACKING, "follow the job"
+    Around `launch`, the block and the run are in different processes. So the main rank writes the run's path
+    into a temporary file, the *mailbox*, from which the launcher's `Run` reads it.
+    """
+
+    order = Order.TRACKING
+    purpose = "follow the job"
     current: ClassVar["Block | None"] = None
 
     def __init__(self, request: TrackRequest) -> None:
@@ -89,6 +97,7 @@ class Block(Subscriber):
 
     @contextmanager
     def installed(self) -> Iterator["Block"]:
+        """Track what happens inside the `with` statement, and end the open runs when it is left."""
         with ExitStack() as undo:
             if self._request.mailbox is None:
                 with suppress(OSError):
@@ -105,7 +114,9 @@ class Block(Subscriber):
             yield self
 
     def widen(self, request: TrackRequest) -> None:
-        before, trackers = self._request, dict(self._request.trackers)
+        """Add the trackers and options of an inner block. They stay until this block ends."""
+        before = self._request
+        trackers = dict(before.trackers)
         for tracker, naming in request.trackers.items():
             trackers[tracker] = naming | trackers.get(tracker, TrackerSettings())
         self._request = replace(
@@ -118,9 +129,13 @@ class Block(Subscriber):
 
     def locate(self) -> RunFolder | None:
         """Return the latest run of this process, or of the main rank that it has launched."""
+        mailbox = self._request.mailbox
+        if not mailbox:
+            return self._folder
         with suppress(OSError):
-            path = os.fsdecode(Path(self._request.mailbox).read_bytes()) if self._request.mailbox else ""
-            if path and not (self._folder and str(self._folder.path) == path):
+            path = os.fsdecode(Path(mailbox).read_bytes())
+            is_known = self._folder and str(self._folder.path) == path
+            if path and not is_known:
                 self._folder = RunFolder(Path(path))
         return self._folder
 
@@ -154,14 +169,24 @@ class Block(Subscriber):
         self._features.enter_context(guarded(options))
 
     def _end(self, error: BaseException | None) -> None:
-        has_missed = job.records() and not (self._has_ranks or job.open_runs or self.locate())
+        has_no_run = job.records() and not (self._has_ranks or job.open_runs or self.locate())
         job.release(self._client, error)
-        # A script that exits before it has done anything may only have printed its usage.
-        if has_missed and (self._trainings.has_seen_a_loop or not isinstance(error, SystemExit)):
-            reason = _NO_LOSS if self._trainings.has_seen_a_loop else _NO_WORK
-            reason = f"{type(error).__name__} came before any training or evaluation" if error else reason
-            say = partial(print, file=sys.stderr) if self._request.wrapper else logger.warning
-            say(f"d2-tracking: nothing was recorded: {reason}.")
+        if has_no_run:
+            self._say_why_nothing_was_recorded(error)
+
+    def _say_why_nothing_was_recorded(self, error: BaseException | None) -> None:
+        has_seen_a_loop = self._trainings.has_seen_a_loop
+        if isinstance(error, SystemExit) and not has_seen_a_loop:
+            return  # The script may only have printed its usage.
+        if error:
+            reason = f"{type(error).__name__} came before any training or evaluation"
+        else:
+            reason = _NO_LOSS if has_seen_a_loop else _NO_WORK
+        message = f"d2-tracking: nothing was recorded: {reason}."
+        if self._request.wrapper:
+            print(message, file=sys.stderr)
+        else:
+            logger.warning(message)
 
     def _close_mailbox(self) -> None:
         self.locate()
