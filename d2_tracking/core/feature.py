@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -29,7 +30,16 @@ from .tracked_run import TrackedRun
 F = TypeVar("F", bound="Feature")
 P = ParamSpec("P")
 
-_NAMES = {"hang": HANG_REPORT, "slow_rank": "slowness report", "slow_data": "slowness report"}
+# The name under which trackers show each kind of finding.
+FINDING_TITLES: dict[FindingKind, str] = {
+    "hang": HANG_REPORT,
+    "non_finite": "failure report",
+    "out_of_memory": "failure report",
+    "bad_sample": "failure report",
+    "slow_rank": "slowness report",
+    "slow_data": "slowness report",
+}
+_MOST_WAITING = 10_000  # Calls of `record` and `report` that wait for a run. Most ranks never get one.
 
 
 @dataclass(frozen=True)
@@ -43,7 +53,7 @@ class Finding:
 
     def record(self, run: TrackedRun) -> None:
         """Record the finding in a run. Any thread may, since this does not need the job's lock."""
-        name = _NAMES.get(self.kind, "failure report")
+        name = FINDING_TITLES[self.kind]
         run.record(
             Text(iteration=self.iteration, name=name, text=self.text, finding=self.kind, rank=self.rank)
         )
@@ -102,8 +112,8 @@ class Training(Subscriber):
         self._runs = runs
         self._evaluations = evaluations
         self._features: dict[object, Feature] = {}  # By class.
-        self._unreported: list[Callable[[TrackedRun], None]] = []
-        self._reporting = threading.Lock()
+        self._waiting: deque[Callable[[TrackedRun], None]] = deque(maxlen=_MOST_WAITING)
+        self._waiting_lock = threading.Lock()
 
     @property
     def config(self) -> Config | None:
@@ -129,7 +139,10 @@ class Training(Subscriber):
 
     @property
     def model(self) -> Module | None:
-        """The model that is trained, or None while a plain loop has not shown it."""
+        """The model that is trained. In a plain loop it is None until a checkpointer has shown the model.
+
+        `loop.models()` gives all the models in such a loop's variables.
+        """
         return self._setup.model_of(self.loop)
 
     @property
@@ -154,18 +167,17 @@ class Training(Subscriber):
         return self._runs.is_failing
 
     def record(self, *records: Record) -> None:
-        """Append records to the runs that are open now. Any thread may call this."""
-        for run in self.runs:
-            run.record(*records)
+        """Append records to the training's runs, now or when they open. Any thread may call this."""
+        self._for_each_run(lambda run: run.record(*records))
 
     def report(self, finding: Finding) -> None:
-        """Record a finding, now or when the run opens. Any thread may call this."""
-        self._report(finding.record)
+        """Record a finding, as `record` does. Log its text too, with `extra=capture.log.AS_FINDING`."""
+        self._for_each_run(finding.record)
 
     def report_picture(self, name: str, iteration: int, picture: Image.Image) -> None:
         """Record a picture that belongs to a finding, as `report` does."""
         size = 3 * picture.width * picture.height
-        self._report(lambda run: run.segment.add_image(name, iteration, lambda: Picture(picture), size))
+        self._for_each_run(lambda run: run.segment.add_image(name, iteration, lambda: Picture(picture), size))
 
     def name_cause(self, error: BaseException, headline: str) -> None:
         """Explain an error. If it ends the run, the reason for the run's status begins with `headline`."""
@@ -227,16 +239,17 @@ class Training(Subscriber):
     def _run_used(self, event: RunUsed) -> None:
         self._flush()
 
-    def _report(self, record: Callable[[TrackedRun], None]) -> None:
-        with self._reporting:
-            self._unreported.append(record)
+    def _for_each_run(self, record: Callable[[TrackedRun], None]) -> None:
+        """Call `record` with each of the training's runs, as soon as it has any."""
+        with self._waiting_lock:
+            self._waiting.append(record)
         self._flush()
 
     def _flush(self) -> None:
         runs = self.runs
-        with self._reporting:
-            while runs and self._unreported:
-                record = self._unreported.pop(0)
+        with self._waiting_lock:
+            while runs and self._waiting:
+                record = self._waiting.popleft()
                 for run in runs:
                     record(run)
 

@@ -31,7 +31,10 @@ _NO_WORK = (
     "no training or evaluation was seen. Tracking follows trainers, loops that move an EventStorage on, and "
     "inference_on_dataset. In ranks that the script spawns itself, use d2_tracking.track"
 )
-_NO_LOSS = "a loop moved its EventStorage on, but put no loss or other value of its own at each step"
+_NO_LOSS = (
+    "a loop moved its EventStorage on, but either its writers never wrote, "
+    "or it has none and put no loss or other value of its own at each step"
+)
 
 
 def track(

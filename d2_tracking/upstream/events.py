@@ -14,7 +14,9 @@
         HooksStarted (a trainer's, with `final`)
     TrainingEnded
 
-A trainer and a plain loop give the same ones. Checkpoints and evaluations may also come outside training.
+A plain loop has no hooks, and its last step may lack its end. Checkpoints and evaluations may also come
+outside training.
+
 An event with a field `during` comes before the call that it is about. A context that a handler enters by
 `event.during.enter_context(...)` is left when that call ends. `core/events.py` has the events about runs.
 """

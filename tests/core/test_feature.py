@@ -1,16 +1,19 @@
 """What a feature can count on: which events it hears, when it ends, and what its `Training` does."""
 
+import re
 import signal
+from typing import get_args
 
 import pytest
 from detectron2.utils.events import EventStorage
 
 from d2_tracking import PreemptionHook, Run, track
 from d2_tracking.core.dispatcher import Order, Subscriber, dispatcher, on
-from d2_tracking.core.feature import Feature, Finding
+from d2_tracking.core.feature import FINDING_TITLES, Feature, Finding
 from d2_tracking.core.job import job
-from d2_tracking.journal.records import Scalars
+from d2_tracking.journal.records import FindingKind, Scalars
 from d2_tracking.upstream import events
+from tests.support.jobs import ROOT
 from tests.support.scripts import Trainer, config, plain_loop
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -127,6 +130,24 @@ def test_a_finding_waits_for_a_plain_loops_run():
     with track(), starting(start):
         plain_loop(stop=20)
     assert [finding["text"] for finding in Run.open("out").findings] == ["early"]
+
+
+def test_every_kind_of_finding_has_a_title():
+    assert set(FINDING_TITLES) == set(get_args(FindingKind))
+
+
+@pytest.mark.parametrize(
+    "train",
+    [plain_loop, lambda out: Trainer(config(out, "SOLVER.MAX_ITER", 40)).fit()],
+    ids=["loop", "trainer"],
+)
+def test_the_architecture_pages_example_records_also_before_the_first_write(train):
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    module = {"__name__": "d2_tracking.features.threads"}
+    exec(re.search(r"(?s)```python\n(.*?)```", page)[1], module)
+    with track(), starting(lambda training: training.add(module["CountThreads"])):
+        train("out")
+    assert [iteration for iteration, _ in Run.open("out").metrics()["threads"]] == [9, 19, 29, 39]
 
 
 def test_a_block_inside_a_step_leaves_a_hooks_feature_at_work():
