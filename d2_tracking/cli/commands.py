@@ -112,9 +112,7 @@ def handle_import(args: argparse.Namespace) -> int:
     except (ValueError, TypeError) as error:
         return complain(error)
     if args.name and args.directories[1:]:
-        return complain(
-            ValueError("--name is for one directory. Without it, each run is named after its own.")
-        )
+        return complain("--name is for one directory. Without it, each run is named after its own.")
     for tracker in args.to or ():
         check_installed(tracker)
     request = ImportRequest(tuple(args.to or ()), naming, options.journal_dir, options.checkpoints)
@@ -159,7 +157,7 @@ def _plain_console() -> Console:
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def complain(error: Exception) -> int:
+def complain(error: Exception | str) -> int:
     print(f"d2-tracking: {error}", file=sys.stderr)
     return 2
 
@@ -191,7 +189,7 @@ def _readable(folders: list[RunFolder]) -> list[RunFolder]:
                 Progress.load(folder, tracker)
             found.append(folder)
         except OSError as error:
-            complain(OSError(f"Skipping a run that cannot be read: {folder.path} ({error.strerror})."))
+            complain(f"Skipping a run that cannot be read: {folder.path} ({error.strerror}).")
         except NewerFormatError as error:
             complain(error)
     return found

@@ -69,13 +69,9 @@ def _apply_clone(cfg: Config, task: str) -> None:
     leaves = dict(configs.leaves(cfg))
     if SCALED & texts.keys() and WORLD_SIZE in leaves:
         _scale_as_recorded(cfg, leaves, parameters)
-    applied = _apply_values(
-        cfg, texts, f"ClearML task {task} has {{}} under Hyperparameters, {SECTION}, but {{}}."
-    )
+    complaint = f"ClearML task {task} has {{}} under Hyperparameters, {SECTION}, but {{}}."
+    _apply_values(cfg, texts, "Edited in ClearML", complaint)
     job.adoption.edited_tasks.add(task)
-    if applied and job.ranks.is_main:
-        # As a warning, because the log may not be set up yet.
-        logger.warning("Edited in ClearML: %s", applied)
 
 
 def _scale_as_recorded(cfg: Config, leaves: dict[str, configs.Leaf], parameters: Parameters) -> None:
@@ -129,14 +125,11 @@ def _apply_trial(cfg: Config, values: dict[str, Any]) -> None:
         for key, value in values.items()
         if key in known or not ("wandb" in sys.modules or f"--{key}" in flags)
     }
-    applied = _apply_values(cfg, texts, "W&B's sweep has {}, but {}.")
-    if applied and job.ranks.is_main:
-        # As a warning, because the log may not be set up yet.
-        logger.warning("From W&B's sweep: %s", applied)
+    _apply_values(cfg, texts, "From W&B's sweep", "W&B's sweep has {}, but {}.")
 
 
-def _apply_values(cfg: Config, texts: Mapping[str, str], complaint: str) -> str:
-    """Set the values of these dotted keys, and return the changes as a line for the log.
+def _apply_values(cfg: Config, texts: Mapping[str, str], heading: str, complaint: str) -> None:
+    """Set the values of these dotted keys, and log the changes under a heading.
 
     Raises ValueError with `complaint`, whose two fields take the edit and what is wrong with it.
     """
@@ -150,7 +143,9 @@ def _apply_values(cfg: Config, texts: Mapping[str, str], complaint: str) -> str:
             _set(leaves, key, text, now.get(key))
         except ValueError as error:
             raise ValueError(complaint.format(applied[-1], error)) from None
-    return "; ".join(applied)
+    if applied and job.ranks.is_main:
+        # As a warning, because the log may not be set up yet.
+        logger.warning("%s: %s", heading, "; ".join(applied))
 
 
 def _set(leaves: dict[str, configs.Leaf], key: str, text: str, now: Any) -> None:

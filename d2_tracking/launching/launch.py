@@ -69,8 +69,7 @@ def launch(
         return None
     if not is_rank:
         _check_gpus(size)
-    by_value = not is_rank and notebook.needs_parcel(main_func)
-    parcel = notebook.pack(main_func, args) if by_value else b""
+    parcel = notebook.pack(main_func, args) if not is_rank and notebook.needs_parcel(main_func) else b""
     try:
         if task:
             meeting = _meet_tasks(task, 1 if is_rank else size, given, timeout, may_part=num_machines == 1)
@@ -95,7 +94,7 @@ def launch(
             notebook_credentials(),
         )
         processes = RankProcesses(plan, lambda outcome: meeting.announce(outcome) if meeting else outcome)
-        processes.run(None if by_value else (main_func, args), parcel)
+        processes.run(None if parcel else (main_func, args), parcel)
     finally:
         meeting = None  # A notebook keeps the frames of a traceback, and with them the port.
     return _pass_on_outcome(processes)

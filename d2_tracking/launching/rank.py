@@ -4,8 +4,8 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -110,13 +110,11 @@ def run_joined(
             main()
 
 
-@contextmanager
-def watched_start(monitor: Monitor) -> Iterator[None]:
+def watched_start(monitor: Monitor) -> AbstractContextManager[object]:
     """Watch the ranks' meeting, which comes before any hook. Inside `track`, that block's options hold."""
-    with ExitStack() as undo:
-        if not job.clients.block:
-            undo.enter_context(watching(monitor, Options.resolve({}), job))
-        yield
+    if job.clients.block:
+        return nullcontext()
+    return watching(monitor, Options.resolve({}), job)
 
 
 def _create_local_groups(machine: str) -> None:

@@ -31,13 +31,11 @@ from ..ranks.outcome import Outcome
 from ..util import call_within, logger, name_ranks
 
 LOOPBACK = "127.0.0.1"
-_STORE_ERRORS = (RuntimeError, ConnectionError)
 _JOB_PORTS = range(20000, 30000)  # Below those that Linux hands out for outgoing connections.
 _CHOICES = 4
 _ONE_FIRST_MACHINE = "Only one machine may have --machine-rank 0, which is the default."
 
 _SESSION_SECONDS = 10  # A host opens its session right after its store.
-_PORT_CURE = "Give this job a port of its own with --dist-url tcp://HOST:PORT or MASTER_PORT"
 
 
 @dataclass(frozen=True)
@@ -94,12 +92,12 @@ def addresses_of(task: ClusterTask, given: Address) -> list[Address]:
     return [Address(host, _JOB_PORTS[zlib.crc32(seed) % len(_JOB_PORTS)]) for seed in seeds]
 
 
-def _host(addresses: Sequence[Address], timeout: timedelta, may_move: bool) -> tuple[Any, Address]:
-    """Return the store, which serves for as long as it is referred to, and where it is."""
+def _host(addresses: Sequence[Address], timeout: timedelta, may_move: bool) -> Any:
+    """Return the store, which serves for as long as it is referred to."""
     for address in addresses:
         if (store := _serve(address, timeout)) is not None:
             _check_is_own(store, address, timeout)
-            return store, replace(address, port=store.port)
+            return store
     if not may_move:
         raise OSError(
             errno.EADDRINUSE,
@@ -109,7 +107,7 @@ def _host(addresses: Sequence[Address], timeout: timedelta, may_move: bool) -> t
         )
     store = _serve(replace(address, port=0), timeout)
     logger.warning("Port %d is taken, so this job uses port %d.", address.port, store.port)
-    return store, replace(address, port=store.port)
+    return store
 
 
 class Caller:
@@ -120,13 +118,13 @@ class Caller:
         self.is_taken = False  # Whether anything listened at the last try.
         self._answer: Future[tuple[Any, str]] | None = None
 
-    def ask(self, key: str) -> tuple[Any, str]:
-        """Return the store and the key's text, which is empty until there is an answer."""
+    def ask(self) -> tuple[Any, str]:
+        """Return the store and the session's text, which is empty until there is an answer."""
 
         def read() -> tuple[Any, str]:
-            with suppress(*_STORE_ERRORS, OSError):
+            with suppress(RuntimeError, OSError):
                 store = self.address.connect(timedelta(seconds=30))
-                return store, peek(store, key)
+                return store, peek(store, SESSION)
             return None, ""
 
         if self._answer is None:
@@ -222,9 +220,10 @@ class RollCall:
     def _call(self, addresses: Sequence[Address]) -> Meeting:
         me, session = self._me, os.urandom(8).hex()
         if self._is_borrowed:
-            store, address = addresses[0].connect(self._timeout), addresses[0]
+            store = addresses[0].connect(self._timeout)
         else:
-            store, address = _host(addresses, self._timeout, may_move=me.count == 1)
+            store = _host(addresses, self._timeout, may_move=me.count == 1)
+        address = replace(addresses[0], port=store.port)
         put(store, SESSION, json.dumps([session, asdict(me)]))
         members = {0: me}
         while missing := [index for index in range(me.count) if index not in members]:
@@ -246,7 +245,7 @@ class RollCall:
         callers, unopened_since = [Caller(address) for address in addresses], None
         while True:
             for caller in callers:
-                store, text = caller.ask(SESSION)
+                store, text = caller.ask()
                 first = Member(**json.loads(text)[1]) if text else None
                 if first and self._is_ours(first):
                     store.set_timeout(self._timeout)
@@ -280,7 +279,7 @@ class RollCall:
                 rival = Member(**json.loads(exchange.announce(store, f"{session}/member/{me.index}", own)))
                 if rival == me:
                     return self._await_the_rest(store, address, opening)
-        except _STORE_ERRORS as error:
+        except (RuntimeError, ConnectionError) as error:
             raise RuntimeError(f"Rank 0 left {address} before all ranks had met. See its output.") from error
         if self._is_borrowed or rival == me:  # It is the last attempt's, or this script's last launch's.
             return None
@@ -315,5 +314,5 @@ class RollCall:
     def _stranger(self, address: Address, what: str, question: str = "") -> OSError:
         return OSError(
             f"{address} {what}, and this is rank {self._me.index * self._me.ranks_each} of {self._me.party}. "
-            f"{question}{_PORT_CURE}."
+            f"{question}Give this job a port of its own with --dist-url tcp://HOST:PORT or MASTER_PORT."
         )
