@@ -1,7 +1,9 @@
-"""Imported only by the fork server of a rank, and before anything that starts a thread.
+"""Prepares the fork server from which a spawned rank starts its loader workers.
 
-A signal to the whole job must not end the loader workers while the rank finishes its step. And they
-must end with the rank, which torch cannot see to, since their parent is the fork server.
+Only the fork server imports this module, and it does so before anything that starts a thread.
+
+A signal to the whole job must not end the workers while the rank finishes its step. But they must end with
+the rank. torch cannot see to that, since their parent is the fork server.
 """
 
 import gc
@@ -15,12 +17,16 @@ from ..ranks.signals import outlive_signals, stop_signals
 
 
 def _in_worker(_: object) -> None:
-    if (rank := multiprocessing.parent_process()) and rank.pid:
+    rank = multiprocessing.parent_process()
+    if rank and rank.pid:
         outlive_signals(rank.pid, lambda: not rank.is_alive())
 
 
 def _preload() -> None:
-    """Collections take a fifth of the import's time. In a worker they would copy the shared pages too."""
+    """Import torch and detectron2 once for all workers, and keep the garbage collector off their objects.
+
+    Garbage collection takes a fifth of the import's time. In a worker it would also copy the shared pages.
+    """
     gc.disable()
     try:
         for name in ("torch", "detectron2.data", "detectron2.engine"):

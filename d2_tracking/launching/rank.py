@@ -1,4 +1,4 @@
-"""The life of one rank, whether `launch` spawned it or another launcher did."""
+"""The rank's side of `launch`: joining the process group and calling the script's main function."""
 
 import multiprocessing
 import os
@@ -35,64 +35,88 @@ Context = Callable[[], AbstractContextManager[Any]]
 
 @dataclass(frozen=True)
 class Plan:
-    """What the ranks of one machine have in common."""
+    """The settings that a launcher gives to each rank that it spawns."""
 
-    size: int  # On each machine.
+    size: int  # The number of ranks on each machine.
     machines: int
     machine_rank: int
-    meeting: Address | str  # Or a URL that is left to torch.
+    address: Address | str  # That of the store, or a URL that is left to torch.
     hosts: list[str]
     timeout: timedelta
     worker_start_method: str | None
-    handed_over: dict[str, TrackerSettings]
-    contexts: list[Context]
+    handed_over: dict[str, TrackerSettings]  # Active runs and settings of the SDKs in the launcher.
+    contexts: list[Context]  # Blocks that each rank enters around the main function, such as `track`'s.
     variables: dict[str, str]  # For the ranks' environment.
+
+    def rank_of(self, local_rank: int) -> int:
+        """Return the global rank of one of this machine's ranks."""
+        return self.machine_rank * self.size + local_rank
 
 
 def run_spawned(
     plan: Plan, local_rank: int, launcher: Connection, output: Sequence[Connection], call: Any
 ) -> None:
-    """Be a spawned rank, whose stop signals start out blocked. With no `call`, the launcher sends it."""
+    """Run a rank that our launcher has spawned. The process starts with its stop signals blocked.
+
+    Args:
+        launcher: the pipe to the launcher.
+        output: pipes for stdout and stderr under a notebook. Otherwise empty.
+        call: the main function and its arguments. If None, they come pickled through `launcher`.
+    """
     notebook.redirect(output)
     os.environ.update(plan.variables)
     job.adoption.handed_over.update(plan.handed_over)
     _choose_start_method(plan.worker_start_method)
     try:
-        parcel = launcher.recv_bytes()
+        pickled_call = launcher.recv_bytes()
     except (EOFError, OSError):
         return
-    rank, size = plan.machine_rank * plan.size + local_rank, plan.machines * plan.size
+    rank = plan.rank_of(local_rank)
+    size = plan.machines * plan.size
     job.ranks.take(rank, plan.hosts)
-    # The launcher shows the traceback of the rank that failed first, and the others' are noise.
-    with log_errors("run", _exit_after), ExitStack() as undo:
+    # The launcher shows the traceback of the rank that failed first, so a rank exits without one.
+    with log_errors("run", _exit_quietly), ExitStack() as undo:
         monitor = undo.enter_context(monitored(fatal=True, launcher=launcher))
         undo.enter_context(monitor.signals.held(over_users=False))
         monitor.tell_launcher("ready")
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
-        main_func, args = call or notebook.unpack(parcel)
-        store = plan.meeting.connect(plan.timeout) if isinstance(plan.meeting, Address) else None
-        monitor.connect(Seat(store, rank, size, is_at_own_launcher=plan.machine_rank == 0) if store else None)
+        main_func, args = call or notebook.unpack(pickled_call)
+        store = url = seat = None
+        if isinstance(plan.address, Address):
+            store = plan.address.connect(plan.timeout)
+            seat = Seat(store, rank, size, is_at_own_launcher=plan.machine_rank == 0)
+        else:
+            url = plan.address
+        monitor.connect(seat)
         undo.enter_context(distributed.cpu_ddp_allowed())
         for context in plan.contexts:
             undo.enter_context(context())
         with watched_start(monitor):
-            _init_group(rank, size, local_rank, plan.timeout, store, None if store else str(plan.meeting))
+            _init_group(rank, size, local_rank, plan.timeout, store, url)
             monitor.connect()
-            distributed.create_local_group([list(range(n, n + plan.size)) for n in range(0, size, plan.size)])
+            machines = [list(range(first, first + plan.size)) for first in range(0, size, plan.size)]
+            distributed.create_local_group(machines)
             comm.synchronize()
         main_func(*args)
     # As in detectron2, the group is not destroyed: under NCCL that blocks for ever if one rank skips it.
 
 
-def _exit_after(error: Exception) -> None:
-    """Exit with no traceback. What all ranks have agreed on is no failure, and rank 0 tells the launcher."""
-    sys.exit(0 if (outcome := Outcome.by_error(error)) and outcome.is_agreed else 1)
+def _exit_quietly(error: Exception) -> None:
+    """Exit with code 1 and no traceback."""
+    outcome = Outcome.by_error(error)
+    if outcome and outcome.is_agreed:
+        sys.exit(0)  # An end that all ranks have agreed on is no failure. Rank 0 tells the launcher of it.
+    sys.exit(1)
 
 
 def run_joined(
     task: ClusterTask | None, meeting: Meeting | str | None, timeout: timedelta, main: Callable[[], Any]
 ) -> None:
-    """Be a rank that another launcher has started. With no `meeting` or URL, the group exists already."""
+    """Run `main` in a rank that another launcher has started, after making any missing process groups.
+
+    `meeting` is the result of the roll call, or a URL that is left to torch. It is None if the default group
+    exists already.
+    """
     with monitored(fatal=True) as monitor, monitor.signals.held(over_users=False):
         with watched_start(monitor):
             if task and isinstance(meeting, Meeting):
@@ -104,39 +128,51 @@ def run_joined(
                 _init_group(task.rank, task.size, task.local_rank, timeout, None, meeting)
             monitor.connect()
             if not distributed.has_local_group():
-                _create_local_groups(task.machine if task else os.uname().nodename)
-        job.ranks.take(comm.get_rank(), job.ranks.hosts)  # For when the group is gone.
+                machine = task.machine if task else os.uname().nodename
+                _create_local_groups(machine)
+        job.ranks.take(comm.get_rank(), job.ranks.hosts)  # In case the script destroys the group.
         with distributed.cpu_ddp_allowed():
             main()
 
 
 def watched_start(monitor: Monitor) -> AbstractContextManager[object]:
-    """Watch the ranks' meeting, which comes before any hook. Inside `track`, that block's options hold."""
+    """Return a block with a watchdog, for the ranks' meeting, which comes before any hook.
+
+    Inside `track` the block does nothing, so that `track`'s watchdog and options hold.
+    """
     if job.clients.block:
         return nullcontext()
     return watching(monitor, Options.resolve({}), job)
 
 
 def _create_local_groups(machine: str) -> None:
-    names = comm.all_gather(machine)
-    machines = [[rank for rank, name in enumerate(names) if name == each] for each in dict.fromkeys(names)]
-    distributed.create_local_group(machines)
+    """Make a process group for the ranks of each machine. `machine` names this rank's."""
+    ranks_by_machine: dict[str, list[int]] = {}
+    for rank, name in enumerate(comm.all_gather(machine)):
+        ranks_by_machine.setdefault(name, []).append(rank)
+    distributed.create_local_group(list(ranks_by_machine.values()))
     comm.synchronize()
 
 
 def _init_group(
     rank: int, size: int, local_rank: int, timeout: timedelta, store: Any, url: str | None
 ) -> None:
-    if gpus := torch.cuda.is_available():
-        torch.cuda.set_device(local_rank % torch.cuda.device_count())  # srun may show each task only its own.
-    backend = "nccl" if gpus else "gloo"
+    """Make the default process group from a store or a URL, with NCCL if there are GPUs and else gloo."""
+    backend = "gloo"
+    if torch.cuda.is_available():
+        backend = "nccl"
+        # srun may show each task only its own GPU.
+        torch.cuda.set_device(local_rank % torch.cuda.device_count())
     distributed.switch_recorder_on()
     dist.init_process_group(backend, url, timeout=timeout, world_size=size, rank=rank, store=store)
 
 
 def _choose_start_method(method: str | None) -> None:
-    """Replace the inherited "spawn", under which every loader worker imports torch anew."""
+    """Set how this rank starts its loader workers, by default from a fork server.
+
+    A spawned rank inherits "spawn", under which every worker would import torch anew.
+    """
     if method is None and multiprocessing.get_start_method() != "spawn":
-        return  # The script has chosen, while this rank imported it.
+        return  # The script has set a start method while this rank imported it.
     multiprocessing.set_start_method(method or "forkserver", force=True)
     multiprocessing.set_forkserver_preload([f"{__package__}.forkserver"])

@@ -1,4 +1,4 @@
-"""`Outcome`: how a training, an evaluation or a whole job ends if not well, and the reason given for it."""
+"""`Outcome`: the status, reason and exit code of a training, evaluation or job that fails or is stopped."""
 
 import json
 import os
@@ -19,51 +19,56 @@ class Stopped(SystemExit):
 
 
 class TrialPruned(Exception):
-    """Stands in for Optuna's exception of that name, in a process that has not imported it."""
+    """Stands in for Optuna's exception of that name, in a process that has not imported Optuna."""
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Ranks and launchers pass it to each other. Of several, the first stands: the others are its effects."""
+    """Why work has failed or was stopped.
+
+    Ranks and launchers pass outcomes to each other. The first one counts, since later ones are its effects.
+    """
 
     status: Status
     reason: str
-    code: int  # For the process to exit with.
-    rank: int = 0  # Where it began.
-    raised: bool = False  # Whether `reason` holds a traceback.
+    code: int  # The exit code. See also `exit_code`.
+    rank: int = 0  # The rank on which the trouble began.
+    raised: bool = False  # Whether `launch` raises an error for it, as for a traceback or a killed rank.
     in_training: bool = False  # Whether it is an error that left that rank's training.
     pruned_by: str = ""  # "module:class" of a `TrialPruned`. It ends a trial, and the script's sweep goes on.
-    is_agreed: bool = False  # Whether every rank raises it by itself, and so needs no telling.
+    is_agreed: bool = False  # Whether every rank raises it by itself, so that no rank needs to be told.
 
     @classmethod
     def by_signal(cls, number: int) -> "Outcome":
+        """Return the outcome of a job that a signal has stopped."""
         return cls("stopped", signal_name(number), 128 + number)
 
     @classmethod
     def by_error(cls, error: BaseException | None, rank: int = 0) -> "Outcome | None":
-        """Return what an exception means, or None if it is no sign of trouble."""
-        if isinstance(known := getattr(error, "outcome", None), Outcome):
-            return known
+        """Return the outcome that an exception stands for, or None for a clean exit or no exception."""
+        attached = getattr(error, "outcome", None)
+        if isinstance(attached, Outcome):
+            return attached
         if isinstance(error, KeyboardInterrupt):
             return cls("stopped", "SIGINT (KeyboardInterrupt)", 128 + signal.SIGINT, rank)
         if error is None or isinstance(error, GeneratorExit):
             return None
-        if any(kind.__name__ == TrialPruned.__name__ for kind in type(error).__mro__):
+        kind = type(error)
+        if any(base.__name__ == TrialPruned.__name__ for base in kind.__mro__):
             reason = shortened(f"pruned: {error}".removesuffix(": "))
-            return cls(
-                "stopped", reason, 1, rank, pruned_by=f"{type(error).__module__}:{type(error).__name__}"
-            )
-        where = f"rank {rank}: " if rank else ""
+            return cls("stopped", reason, 1, rank, pruned_by=f"{kind.__module__}:{kind.__name__}")
+        prefix = f"rank {rank}: " if rank else ""
         if isinstance(error, SystemExit):
             if error.code in (None, 0):
                 return None
             code = error.code if isinstance(error.code, int) else 1
-            if cause := cls.by_error(error.__context__, rank):  # torch's spawn turns errors into exit codes.
+            cause = cls.by_error(error.__context__, rank)  # torch's spawn turns errors into exit codes.
+            if cause:
                 return cls(cause.status, cause.reason, code, rank)
-            return cls("failed", f"{where}exited with {error.code!r}", code, rank)
-        summary = redact(f"{type(error).__name__}: {error}").splitlines()[0][:500]
-        reason = f"{where}{summary}\n\n{''.join(traceback.format_exception(error))}"
-        return cls("failed", shortened(reason), 1, rank, raised=True)
+            return cls("failed", f"{prefix}exited with {error.code!r}", code, rank)
+        summary = redact(f"{kind.__name__}: {error}").splitlines()[0][:500]
+        trace = "".join(traceback.format_exception(error))
+        return cls("failed", shortened(f"{prefix}{summary}\n\n{trace}"), 1, rank, raised=True)
 
     @classmethod
     def decode(cls, text: str) -> "Outcome":
@@ -74,31 +79,42 @@ class Outcome:
 
     @property
     def stops_process(self) -> bool:
-        """Whether the whole process has been told to stop, as by a signal."""
+        """Whether the whole process was told to stop, as by a signal, and not just one trial."""
         return self.status == "stopped" and not self.pruned_by
 
     @property
     def exit_code(self) -> int:
-        """`wandb agent` ends a trial with SIGTERM, and yet gives up after three exit codes above 0."""
-        is_agents = self.code == 128 + signal.SIGTERM and self.stops_process and os.environ.get(SWEEP_VALUES)
-        return 0 if is_agents else self.code
+        """The code with which the process exits: `code`, but 0 after SIGTERM in a W&B sweep.
+
+        `wandb agent` ends a trial with SIGTERM, and yet gives up after three exit codes above 0.
+        """
+        is_terminated = self.code == 128 + signal.SIGTERM and self.stops_process
+        if is_terminated and os.environ.get(SWEEP_VALUES):
+            return 0
+        return self.code
 
     def exception(self, interrupt: bool = False) -> BaseException:
-        """Return an exception that ends the job, and for which `by_error` gives this outcome back."""
+        """Return the exception that ends the job with this outcome. `by_error` gives the outcome back.
+
+        That is `TrialPruned` for a pruned trial, `KeyboardInterrupt` in a notebook or with `interrupt`, and
+        otherwise `Stopped`.
+        """
         if self.pruned_by:
             module, _, name = self.pruned_by.partition(":")
             kind = getattr(sys.modules.get(module), name, TrialPruned)
             return self.attach(kind(self.reason.partition(": ")[2]))
-        is_interrupt = interrupt or is_interactive()
-        return self.attach(KeyboardInterrupt(self.reason) if is_interrupt else Stopped(self.exit_code))
+        if interrupt or is_interactive():
+            return self.attach(KeyboardInterrupt(self.reason))
+        return self.attach(Stopped(self.exit_code))
 
     def attach(self, error: BaseException) -> BaseException:
-        """Return the error, for which `by_error` gives this outcome from now on."""
+        """Mark an error so that `by_error` gives this outcome for it, and return the error."""
         vars(error)["outcome"] = self
         return error
 
 
 def signal_name(number: int) -> str:
+    """Return a name such as "SIGTERM", or "signal 42" if Python has no name for the number."""
     try:
         return signal.Signals(number).name
     except ValueError:
@@ -106,7 +122,7 @@ def signal_name(number: int) -> str:
 
 
 def shortened(reason: str) -> str:
-    """Cut a long reason in its middle, since a traceback's last lines matter most."""
+    """Redact a reason, and cut out its middle if it is too long. A traceback's last lines matter most."""
     reason = redact(reason)
     if len(reason) <= limits.REASON_LENGTH:
         return reason
@@ -114,26 +130,34 @@ def shortened(reason: str) -> str:
 
 
 class Causes:
-    """Remembers the headline that diagnosis has given to the latest error.
+    """Remembers the cause that diagnosis has found for the latest error, to head that error's outcome.
 
-    The error itself is neither changed nor kept: its traceback holds a GPU's memory.
+    The error itself is neither changed nor kept, since its traceback holds GPU memory.
     """
 
     def __init__(self) -> None:
-        self._named: tuple[object, str] | None = None
+        self._diagnosis: tuple[object, str] | None = None  # The error's identity, and the headline.
 
     def name(self, error: BaseException, headline: str) -> None:
-        self._named = identity_of(error), headline
+        """Remember a one-line cause for an error."""
+        self._diagnosis = identity_of(error), headline
 
     def forget(self) -> None:
-        self._named = None
+        self._diagnosis = None
 
     def outcome_of(self, error: BaseException | None, rank: int = 0) -> Outcome | None:
-        """Do as `Outcome.by_error` does. A named error, or one that it has led to, gets the headline."""
-        outcome, named = Outcome.by_error(error, rank), self._named
-        if not (outcome and named and outcome.status == "failed") or outcome.reason.startswith(named[1]):
+        """Return the outcome of an error, as `Outcome.by_error` does.
+
+        If the error is the diagnosed one, or follows from it, the reason starts with the headline.
+        """
+        outcome = Outcome.by_error(error, rank)
+        diagnosis = self._diagnosis
+        if not outcome or not diagnosis or outcome.status != "failed":
             return outcome
-        if not any(identity_of(each) == named[0] for each in chain_of(error)):
+        identity, headline = diagnosis
+        if outcome.reason.startswith(headline):
+            return outcome
+        if not any(identity_of(cause) == identity for cause in chain_of(error)):
             return outcome
         reason = outcome.reason.removeprefix(f"rank {rank}: ")
-        return replace(outcome, reason=shortened(f"{named[1]}\n\n{reason}"))
+        return replace(outcome, reason=shortened(f"{headline}\n\n{reason}"))

@@ -1,4 +1,4 @@
-"""One rank's way out, once the job is known to end: who waits for whom and for how long, and the exit."""
+"""Shutting one rank down once the job is known to end: its deadlines, and the forced exit."""
 
 import multiprocessing
 import os
@@ -16,16 +16,16 @@ from .outcome import Outcome
 from .signals import drop_dead_terminal
 
 GRACE_SECONDS = 25.0
-FAILURE_SECONDS = 20.0  # To end the run after a failure. torchrun and torch's spawn kill after 30.
+FAILURE_SECONDS = 20.0  # The time to end the run after a failure. torchrun and torch's spawn kill after 30.
 HANGUP_ADVICE = (
     "The terminal was closed. To keep a job running without one, start it with "
     "`setsid nohup python ... &`, or with sbatch; torchrun needs the `setsid`."
 )
-_MOMENT = 2.0  # For a main thread that is not stuck to come out by itself.
+_UNWIND_SECONDS = 2.0  # The time for a main thread that is not stuck to start unwinding by itself.
 
 
 class MonitoredJob(Protocol):
-    """What the monitor needs of `Job`, whose docstrings say more."""
+    """The part of `Job` that the monitor uses. `Job` documents each member."""
 
     @property
     def rank(self) -> int: ...
@@ -48,57 +48,71 @@ class Shutdown:
         self._job = job
         self.outcome = outcome
         self.seconds = grace_seconds if outcome.status == "stopped" else FAILURE_SECONDS
-        self.unwinding = False  # Whether an exception is taking the main thread out already.
-        self.saving = False
-        self.released = outcome.status == "failed"  # Whether no checkpoint is awaited any more.
-        self._began = self._waited = time.monotonic()
+        self.unwinding = False  # Whether an exception is unwinding the main thread already.
+        self.saving = False  # Whether the last checkpoint is being saved.
+        self.released = outcome.status == "failed"  # Whether this rank no longer waits for a checkpoint.
+        self._began = time.monotonic()
+        self._excused_at = self._began  # When the main thread last had a reason to take its time.
         self.conclude()
 
     @property
     def deadline(self) -> float:
-        """When the wait for delivery ends. The rest of the time is for the process to exit."""
+        """The monotonic time at which the wait for delivery ends. It leaves the process time to exit."""
         return self._began + max(0.8 * self.seconds, self.seconds - 3)
 
     def conclude(self) -> None:
+        """Give the job the outcome and the deadline."""
         self._job.conclude(self.outcome, self.deadline)
 
     def explain(self, rank: int, will_save: bool) -> None:
+        """Log on rank 0 why the job ends. After SIGHUP, every rank first lets go of the dead terminal."""
         outcome = self.outcome
-        if hung_up := outcome.code == 128 + signal.SIGHUP:
+        advice = ""
+        if outcome.code == 128 + signal.SIGHUP:
             drop_dead_terminal()
-        if rank == 0 and outcome.status == "stopped":
-            plan = f"saving a checkpoint and stopping within {self.seconds:g} s" if will_save else "stopping"
-            logger.warning("%s: %s.%s", outcome.reason, plan, f" {HANGUP_ADVICE}" if hung_up else "")
-        elif rank == 0 and outcome.rank != 0 and outcome.raised:  # That rank or its launcher shows the error.
+            advice = f" {HANGUP_ADVICE}"
+        if rank != 0:
+            return
+        if outcome.status == "stopped":
+            plan = "stopping"
+            if will_save:
+                plan = f"saving a checkpoint and stopping within {self.seconds:g} s"
+            logger.warning("%s: %s.%s", outcome.reason, plan, advice)
+        elif outcome.rank != 0 and outcome.raised:  # That rank or its launcher shows the error.
             logger.error("Ending the job, since rank %d has raised an error.", outcome.rank)
-        elif rank == 0 and outcome.rank != 0:
+        elif outcome.rank != 0:
             logger.error("Ending the job. %s", outcome.reason)
 
     def hurry(self) -> None:
-        """Stop waiting for a checkpoint, as after a second Ctrl-C."""
-        self.released, self.seconds = True, 2.0
+        """Stop waiting for a checkpoint and leave within two seconds, as after a second Ctrl-C."""
+        self.released = True
+        self.seconds = 2.0
         self._began = time.monotonic()
-        self._waited = self._began - _MOMENT
+        self._excused_at = self._began - _UNWIND_SECONDS
         self.conclude()
 
     def is_overdue(self, awaits_step: bool, saving: bool) -> bool:
-        """Return whether the main thread has had its time, so that the monitor must end the process."""
+        """Return whether the main thread has run out of time, so that the monitor must end the process.
+
+        A thread that is unwinding or saving gets most of the grace period. A step that is awaited gets less,
+        which leaves time to end the run. Otherwise the thread gets only a moment.
+        """
         now = time.monotonic()
         if self.unwinding or self.saving or saving:
-            self._waited = now
+            self._excused_at = now
             return now > self._began + max(0.9 * self.seconds, self.seconds - 2)
         if awaits_step:
-            self._waited = now
+            self._excused_at = now
             return now > self._began + max(0.6 * self.seconds, self.seconds - 7)
-        return now > self._waited + min(_MOMENT, self.seconds / 2)
+        return now > self._excused_at + min(_UNWIND_SECONDS, self.seconds / 2)
 
-    def end_process(self, farewell: Callable[[], None]) -> NoReturn:
-        """End the runs by the deadline, call `farewell`, and exit without unwinding any thread."""
+    def end_process(self, close_channel: Callable[[], None]) -> NoReturn:
+        """End the runs by the deadline, clean up, and exit without unwinding any thread."""
         self.conclude()
-        # The main thread may be stuck with any lock in its hands, so every part gets a limit.
+        # The main thread may be stuck while it holds any lock, so every call gets a time limit.
         seconds_left = max(self.deadline - time.monotonic(), 0)
         call_within(seconds_left + 2, lambda: self._job.end_for_good(self.outcome))
-        call_within(3, farewell)
+        call_within(3, close_channel)
         call_within(1, _flush)
         call_within(1, discard_drafts)
         call_within(1, processes.release_resources)

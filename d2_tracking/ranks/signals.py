@@ -1,4 +1,8 @@
-"""Getting signals to the monitor thread: Python's handlers do not run while a rank is in a collective."""
+"""Handling the signals that stop a job, in ranks and in their loader workers.
+
+Python runs no handler while a rank is in a collective. So each signal also reaches the monitor thread,
+through the pipe that is given to `signal.set_wakeup_fd`.
+"""
 
 import os
 import signal
@@ -11,72 +15,85 @@ from typing import Any
 from ..capture import cluster
 from ..upstream.frames import is_interactive
 
-_NUDGE = signal.SIGURG  # Ignored by default, so a late one does no harm.
-_DEFAULTS = (signal.SIG_DFL, signal.default_int_handler)
+# The monitor sends this signal to make the main thread run our handler. It is ignored by default, so it does
+# no harm if it arrives after the handler is gone.
+_NUDGE = signal.SIGURG
+_DEFAULT_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
+
+_Layer = dict[int, Any]  # The handlers that one `Signals.held` block has replaced, by signal number.
 
 
 def stop_signals() -> tuple[signal.Signals, ...]:
+    """Return the signals that stop a job. Under submitit, its requeue signal is among them."""
     usual = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
     requeue = cluster.requeue_signal()
-    return usual if requeue is None or requeue in usual else (*usual, requeue)
+    if requeue is None or requeue in usual:
+        return usual
+    return (*usual, requeue)
 
 
 def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def is_users(handler: Any) -> bool:
-    return callable(handler) and handler not in _DEFAULTS and not isinstance(handler, Signals)
+def is_user_handler(handler: Any) -> bool:
+    """Return whether a signal handler is a function that is neither Python's default nor ours."""
+    return callable(handler) and handler not in _DEFAULT_HANDLERS and not isinstance(handler, Signals)
 
 
 @contextmanager
 def blocked() -> Iterator[None]:
-    """Hold the stop signals back. Processes started inside inherit the mask."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
+    """Block the stop signals on this thread. Processes that are started inside inherit the mask."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 class Signals:
-    """The handler of the stop signals. It calls `interrupt` on the main thread, and that may raise."""
+    """Our handler of the stop signals, and the pipe through which the monitor thread learns of them.
+
+    The handler calls `interrupt` on the main thread, with the interrupted frame. That call may raise.
+    """
 
     def __init__(self, interrupt: Callable[[FrameType | None], None]) -> None:
-        self.pending: int | None = None  # Seen by the main thread. The monitor hears of it a moment later.
-        self.is_stopping = False  # Whether the job is, for a signal to this rank or to another.
-        self.pipe, self._wake = os.pipe()
+        self.pending: int | None = None  # The first stop signal for which the handler has run.
+        self.is_stopping = False  # Whether the job is stopping, for a signal to this rank or to another.
+        self.pipe, self._wakeup_fd = os.pipe()
         os.set_blocking(self.pipe, False)
-        os.set_blocking(self._wake, False)
+        os.set_blocking(self._wakeup_fd, False)
         self._interrupt = interrupt
-        self._layers: list[dict[int, Any]] = []
-        self._other_wake = -1
+        self._layers: list[_Layer] = []
+        self._previous_wakeup_fd = -1
+        self._received: list[int] = []
         self._passed_on: set[int] = set()
-        self._heard: list[int] = []
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if number != _NUDGE:
             self.pending = self.pending or number
-            self._heard.append(number)
+            self._received.append(number)
         self._interrupt(frame)
 
     @contextmanager
     def held(self, over_users: bool) -> Iterator[None]:
-        """Handle the signals inside the block. Off the main thread, Python allows no handlers.
+        """Install our handler for the block. Off the main thread, where Python allows none, do nothing.
 
-        Ignored signals stay ignored. submitit's is always taken, since its handler exits with no checkpoint.
+        Ignored signals stay ignored. A handler of the user's is replaced only with `over_users`. submitit's
+        is always replaced, since it exits without a checkpoint. If its signal has come, a replaced handler
+        is called by the end of the block.
         """
         if not on_main_thread():
             yield
             return
         if not self._layers:
-            self._other_wake = signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
-        layer: dict[int, Any] = {}
+            self._previous_wakeup_fd = signal.set_wakeup_fd(self._wakeup_fd, warn_on_full_buffer=False)
+        layer: _Layer = {}
         self._layers.append(layer)
         for number in (*stop_signals(), _NUDGE):
             handler = signal.getsignal(number)
-            is_wanted = (over_users and number != _NUDGE) or number == cluster.requeue_signal()
-            if handler in _DEFAULTS or (is_wanted and is_users(handler)):
+            may_override = (over_users and number != _NUDGE) or number == cluster.requeue_signal()
+            if handler in _DEFAULT_HANDLERS or (may_override and is_user_handler(handler)):
                 layer[number] = signal.signal(number, self)
         try:
             yield
@@ -89,59 +106,80 @@ class Signals:
                 self._restore(layer)
 
     def arrived(self) -> list[tuple[int, bool]]:
-        """Return each stop signal since the last call, and whether it is ours to act on."""
+        """Read the pipe. Return each stop signal since the last call, and whether our handler has it."""
         numbers = b""
         with suppress(BlockingIOError):
             numbers = os.read(self.pipe, 1024)
-        if self._other_wake >= 0 and numbers.strip(b"\0"):  # An event loop's, as in a kernel.
+        numbers = numbers.replace(b"\0", b"")  # `wake` writes those.
+        if self._previous_wakeup_fd >= 0 and numbers:  # An event loop awaits them too, as in a notebook.
             with suppress(OSError):
-                os.write(self._other_wake, numbers.replace(b"\0", b""))
+                os.write(self._previous_wakeup_fd, numbers)
         found = [(number, signal.getsignal(number) is self) for number in numbers if number in stop_signals()]
-        self._heard += [number for number, ours in found if ours]
+        self._received += [number for number, is_ours in found if is_ours]
         return found
 
     def wake(self) -> None:
+        """Wake the thread that waits on the pipe, without a signal."""
         with suppress(OSError):
-            os.write(self._wake, b"\0")
+            os.write(self._wakeup_fd, b"\0")
 
     def nudge(self) -> bool:
-        """Have `interrupt` called, also out of a sleep. Returns whether that can be done."""
-        if ours := signal.getsignal(_NUDGE) is self:
-            signal.pthread_kill(threading.main_thread().ident or 0, _NUDGE)
-        return ours
+        """Make the main thread call `interrupt`, even if it sleeps. Return False if we have no handler."""
+        if signal.getsignal(_NUDGE) is not self:
+            return False
+        signal.pthread_kill(threading.main_thread().ident or 0, _NUDGE)
+        return True
 
-    def pass_on(self, *also: int, layers: list[dict[int, Any]] | None = None) -> None:
-        """Call the handlers of the user's that ours has replaced, once for each signal that came."""
-        for number in dict.fromkeys([*also, *self._heard]):
-            handlers = (layer.get(number) for layer in (self._layers if layers is None else layers))
-            if (handler := next(filter(is_users, handlers), None)) and number not in self._passed_on:
+    def pass_on(self, *also: int, layers: list[_Layer] | None = None) -> None:
+        """Call the user's handlers that ours has replaced, at most once for each signal.
+
+        Args:
+            also: signals to pass on besides those that this process has received.
+            layers: where to look for the user's handlers. By default, in all open `held` blocks.
+        """
+        for number in dict.fromkeys([*also, *self._received]):
+            searched = self._layers if layers is None else layers
+            replaced = (layer.get(number) for layer in searched)
+            handler = next(filter(is_user_handler, replaced), None)
+            if handler and number not in self._passed_on:
                 self._passed_on.add(number)
                 handler(number, None)
 
     def forget(self) -> None:
-        self.pending, self.is_stopping, self._heard, self._passed_on = None, False, [], set()
+        """Forget the signals that have come so far."""
+        self.pending = None
+        self.is_stopping = False
+        self._received = []
+        self._passed_on = set()
 
     def close(self) -> None:
         """Put the earlier handlers back, and close the pipe."""
         while self._layers and on_main_thread():
             self._restore(self._layers[-1])
-        pipe, wake, self._wake = self.pipe, self._wake, -1
-        os.close(pipe)
-        os.close(wake)
+        wakeup_fd = self._wakeup_fd
+        self._wakeup_fd = -1
+        os.close(self.pipe)
+        os.close(wakeup_fd)
 
-    def _restore(self, layer: dict[int, Any]) -> None:
+    def _restore(self, layer: _Layer) -> None:
+        """Undo a `held` block, but keep a handler or wake-up descriptor that other code has set since."""
         if not any(layer is other for other in self._layers):
             return
         for number, handler in layer.items():
             if signal.getsignal(number) is self:
                 signal.signal(number, handler)
         self._layers = [other for other in self._layers if other is not layer]
-        if not self._layers and (newer := signal.set_wakeup_fd(self._other_wake)) != self._wake:
-            signal.set_wakeup_fd(newer)
+        if not self._layers:
+            replaced_fd = signal.set_wakeup_fd(self._previous_wakeup_fd)
+            if replaced_fd != self._wakeup_fd:
+                signal.set_wakeup_fd(replaced_fd)
 
 
 def outlive_signals(parent: int, is_orphan: Callable[[], bool]) -> None:
-    """Have a loader worker go on serving through signals meant for the job, and end with its rank."""
+    """Make this loader worker survive the signals that are meant for the job, and end with its rank.
+
+    The worker exits on a SIGTERM from the process `parent`, or once `is_orphan()` is true.
+    """
     if not hasattr(signal, "sigtimedwait"):
         return
 
@@ -149,7 +187,7 @@ def outlive_signals(parent: int, is_orphan: Callable[[], bool]) -> None:
         while not is_orphan():
             received = signal.sigtimedwait(stop_signals(), 0.5)
             if received and received.si_pid == parent and received.si_signo == signal.SIGTERM:
-                break  # `Process.terminate`
+                break  # The rank has called `Process.terminate`.
         os._exit(0)
 
     signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
@@ -157,25 +195,30 @@ def outlive_signals(parent: int, is_orphan: Callable[[], bool]) -> None:
 
 
 def keep_exit_code() -> None:
-    """In a task that is stopping, ignore the SIGTERM with which srun may answer the exit of another task.
+    """Ignore SIGTERM in an srun task that is stopping, so that the task exits with its own code.
 
-    The batch script decides by the exit code whether to requeue. SLURM's SIGKILL still follows.
+    srun may answer the exit of one task with a SIGTERM to the others, and the batch script decides by the
+    exit code whether to requeue. SLURM's SIGKILL still follows.
     """
     if cluster.is_srun_step() and on_main_thread() and not is_interactive():
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 def leave_requeue_to_the_rank() -> None:
-    """In a loader worker, ignore submitit's signal. Its inherited handler would requeue before the save."""
-    if (number := cluster.requeue_signal()) and number != signal.SIGTERM:
+    """Ignore submitit's signal in a loader worker, whose inherited handler would requeue before the save."""
+    number = cluster.requeue_signal()
+    if number and number != signal.SIGTERM:
         signal.signal(number, signal.SIG_IGN)
 
 
 def drop_dead_terminal() -> None:
-    """Send output nowhere after a hang-up, when every `print` would raise and the exit code be 120."""
+    """Redirect stdout and stderr to /dev/null if their terminal has hung up.
+
+    Otherwise every `print` would raise, and the exit code would be 120.
+    """
     for descriptor in (1, 2):
         try:
             os.write(descriptor, b"")
         except OSError:
-            with open(os.devnull, "wb") as nowhere:
-                os.dup2(nowhere.fileno(), descriptor)
+            with open(os.devnull, "wb") as devnull:
+                os.dup2(devnull.fileno(), descriptor)
