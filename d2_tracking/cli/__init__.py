@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from ..backends import TRACKERS
 from ..core.options import OPTIONS, SWITCH
@@ -26,15 +26,17 @@ _DIRECTORY_HELP = "a job's OUTPUT_DIR, its journal_dir, or a parent of several"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = sys.argv[1:] if arguments is None else arguments
+    """Run the command in `arguments`, by default those of the process, and return its exit code."""
+    if arguments is None:
+        arguments = sys.argv[1:]
     parser = argparse.ArgumentParser(prog="d2-tracking", description="Experiment tracking for detectron2.")
     commands = parser.add_subparsers(dest="command", required=True)
     for add_command in (_add_run, _add_show, _add_compare, _add_import, _add_status, _add_sync):
         add_command(commands)
     args = parser.parse_args(arguments)
-    if args.command == "run":  # What the script raises is its own.
+    if args.command == "run":  # The script's errors must not be caught below.
         return handle_run(args, flags=arguments[1 : -len(args.script)])
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack letters of a class's name.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack the letters of a class's name.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code: int = args.handle(args)
@@ -69,12 +71,15 @@ def _add_run(commands: Commands) -> None:
         help="register a COCO-format data set; repeatable",
     )
     for name, option in OPTIONS.items():
+        flag = "--" + name.replace("_", "-")
+        help = option.metadata["help"]
+        if option.default is not None:
+            help += f"; default: {option.default}"
         kind = option.metadata["kind"]
-        how: dict[str, Any] = {"type": kind.parse, "metavar": kind.metavar, "choices": kind.choices}
         if kind is SWITCH:
-            how = {"action": argparse.BooleanOptionalAction}
-        default = "" if option.default is None else f"; default: {option.default}"
-        command.add_argument(f"--{name.replace('_', '-')}", help=option.metadata["help"] + default, **how)
+            command.add_argument(flag, help=help, action=argparse.BooleanOptionalAction)
+        else:
+            command.add_argument(flag, help=help, type=kind.parse, metavar=kind.metavar, choices=kind.choices)
     command.add_argument(
         "script", nargs=argparse.PARSER, metavar="SCRIPT", help="a Python file and its arguments"
     )

@@ -1,4 +1,8 @@
-"""What each command does. A handler takes the parsed arguments and returns the exit code."""
+"""The handlers of the commands. Each takes the parsed arguments and returns the exit code.
+
+The code is 0 for success, 1 if a run was left out or not fully delivered, and 2 for an error. A module that
+only one command needs is imported in its handler, so that the others start quickly and without NumPy.
+"""
 
 import argparse
 import json
@@ -20,11 +24,13 @@ from ..util import printable
 
 
 def handle_run(args: argparse.Namespace, flags: Sequence[str]) -> int:
-    from ..tracking import script  # The other commands need none of it.
+    """Run a script under `track`. `flags` are the words of the command line between `run` and the script."""
+    from ..tracking import script
 
+    command = args.script[1:] if args.script[0] == "--" else args.script
     try:
         run = script.prepare(
-            args.script[1:] if args.script[0] == "--" else args.script,
+            command,
             flags,
             args.coco,
             to=args.to or "tensorboard",
@@ -40,39 +46,38 @@ def handle_run(args: argparse.Namespace, flags: Sequence[str]) -> int:
 
 
 def handle_show(args: argparse.Namespace) -> int:
-    from ..analysis.show import show  # A job that `run` starts needs none of it.
+    from ..analysis.show import show
 
     if args.watch:
         _wait_for_a_run(args.directory)
-    folders, is_whole = _chosen_runs([args.directory], args.run)
+    folders, has_all = _chosen_runs([args.directory], args.run)
     if not folders:
         return 2
     show(folders[-1], _plain_console(), args.watch, args.json)
-    return 0 if is_whole else 1
+    return 0 if has_all else 1
 
 
 def _wait_for_a_run(directory: str) -> None:
-    """A job that is queued or starting has no run yet, and may have no directory."""
+    """Wait until the directory holds a run. A job that is queued or starting may have no directory yet."""
 
-    def is_to_come() -> bool:
-        return not runs_below(directory) if os.path.isdir(directory) else not os.path.exists(directory)
+    def must_wait() -> bool:
+        if os.path.isdir(directory):
+            return not runs_below(directory)
+        return not os.path.exists(directory)
 
-    if is_to_come():
+    if must_wait():
         print(f"Waiting for a run in {printable(directory)}.", file=sys.stderr)
-    while is_to_come():
+    while must_wait():
         time.sleep(1)
 
 
 def handle_compare(args: argparse.Namespace) -> int:
     from ..analysis.comparison import compare
-    from ..analysis.comparison_views import (  # The other commands start without NumPy.
-        html_page,
-        print_comparison,
-        write_csv,
-    )
+    from ..analysis.comparison_views import html_page, print_comparison, write_csv
 
-    # A single path is no pattern, and need not be searched twice.
-    directories = list(filter(_has_runs, args.directories)) if args.directories[1:] else args.directories
+    directories = args.directories
+    if len(directories) > 1:  # A single path is not from a shell's pattern, and need not be searched twice.
+        directories = [directory for directory in directories if _has_runs(directory)]
     if not directories:
         return 2
     try:
@@ -93,7 +98,10 @@ def handle_compare(args: argparse.Namespace) -> int:
 
 
 def _has_runs(directory: str) -> bool:
-    """Complain of a path that has no run, since a shell's pattern matches those too. A missing one raises."""
+    """Return whether a path holds runs, and print a message if it does not.
+
+    That is no error, since a shell's pattern also matches other paths. A path that does not exist is.
+    """
     try:
         return bool(runs_meant_by(directory))
     except FileNotFoundError as error:
@@ -104,18 +112,20 @@ def _has_runs(directory: str) -> bool:
 
 
 def handle_import(args: argparse.Namespace) -> int:
-    from ..importing.command import import_directories  # The other commands need none of it.
+    from ..importing.command import import_directories
     from ..importing.importer import ImportRequest
 
     try:
-        naming, options = check_naming(args.project, args.name, args.tags), Options.resolve({})
+        naming = check_naming(args.project, args.name, args.tags)
+        options = Options.resolve({})
     except (ValueError, TypeError) as error:
         return complain(error)
-    if args.name and args.directories[1:]:
+    if args.name and len(args.directories) > 1:
         return complain("--name is for one directory. Without it, each run is named after its own.")
-    for tracker in args.to or ():
+    trackers = tuple(args.to or ())
+    for tracker in trackers:
         check_installed(tracker)
-    request = ImportRequest(tuple(args.to or ()), naming, options.journal_dir, options.checkpoints)
+    request = ImportRequest(trackers, naming, options.journal_dir, options.checkpoints)
     console = _plain_console()
     try:
         return import_directories(args.directories, request, args.follow, console, complain)
@@ -125,31 +135,31 @@ def handle_import(args: argparse.Namespace) -> int:
 
 
 def handle_status(args: argparse.Namespace) -> int:
-    folders, is_whole = _chosen_runs(args.directories)
+    folders, has_all = _chosen_runs(args.directories)
     if not folders:
         return 2
     if args.json:
         print(json.dumps([status.describe(folder) for folder in folders], indent=2))
     else:
         status.print_status(folders, _plain_console())
-    return 0 if is_whole else 1
+    return 0 if has_all else 1
 
 
 def handle_sync(args: argparse.Namespace) -> int:
-    folders, is_whole = _chosen_runs(args.directories, args.run)
+    folders, has_all = _chosen_runs(args.directories, args.run)
     for tracker in args.to:
         check_installed(tracker)
     if not folders:
         return 2
     console = _plain_console()
     try:
-        is_complete = sync(folders, args.to, args.new_run, console)
+        is_delivered = sync(folders, args.to, args.new_run, console)
     except KeyboardInterrupt:
         console.print("Interrupted. Run the same command, without --new-run, to go on from here.")
         raise
     for folder in folders:
         status.print_losses(folder, status.survey(folder)[1], console)
-    return 0 if is_complete and is_whole else 1
+    return 0 if is_delivered and has_all else 1
 
 
 def _plain_console() -> Console:
@@ -158,29 +168,33 @@ def _plain_console() -> Console:
 
 
 def complain(error: Exception | str) -> int:
+    """Print an error as one line, and return the exit code for errors."""
     print(f"d2-tracking: {error}", file=sys.stderr)
     return 2
 
 
 def _chosen_runs(directories: Sequence[str], id: str | None = None) -> tuple[list[RunFolder], bool]:
-    """Return the runs that the directories stand for, oldest first, and whether none had to be left out."""
+    """Return the readable runs in the directories, oldest first, or only the run with this id.
+
+    The second value is False if a directory or a run had to be left out. Each of those gets a message.
+    """
     found: list[RunFolder] = []
-    is_whole = True
+    has_all = True
     for directory in directories:
         try:
             found += runs_meant_by(directory)
-        except FileNotFoundError as error:  # A shell's pattern also matches what is no run.
+        except FileNotFoundError as error:  # A shell's pattern also matches paths that hold no run.
             complain(error)
-            is_whole = False
+            has_all = False
     if not found:
         return [], False
     found = with_id(oldest_first(found), id, directories)
     usable = _readable(found)
-    return usable, is_whole and len(usable) == len(found)
+    return usable, has_all and len(usable) == len(found)
 
 
 def _readable(folders: list[RunFolder]) -> list[RunFolder]:
-    """Return those runs that can be read, and complain of each other one."""
+    """Return the runs that can be read, and print a message for each of the others."""
     found = []
     for folder in folders:
         try:

@@ -1,1 +1,1 @@
-"""What a tracker's own tools ask of a job: `init_clearml`, an agent's edits, and W&B sweeps."""
+"""Support for trackers' own tools: ClearML's `Task`, agent and optimizer, and W&B sweeps."""

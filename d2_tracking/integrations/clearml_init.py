@@ -1,4 +1,4 @@
-"""`init_clearml`: the SDK's own `Task`, for the task that the uploader creates and ends."""
+"""`init_clearml`: gives the script ClearML's `Task` for the task that our uploader creates and ends."""
 
 import logging
 import os
@@ -24,12 +24,12 @@ from ..upstream import clearml_sdk, clearml_weights, configs
 from ..upstream.configs import Config
 from ..util import logger
 from . import edits
-from .clearml_task import NativeTask, listen_for_dismissal
+from .clearml_task import NativeTask, listen_for_exit_request
 
 if TYPE_CHECKING:
     from clearml import Task
 
-_CREATION_SECONDS = 60  # The uploader reports a server that is down, or silent, well before.
+_CREATION_SECONDS = 60  # The uploader reports a server that is down or silent much sooner.
 
 
 def init_clearml(
@@ -62,26 +62,36 @@ def init_clearml(
     if not disabled:
         check_installed("clearml")
     with clearml_sdk.side_effects_undone():
-        if (spec := find_spec("clearml")) and spec.origin:
+        spec = find_spec("clearml")
+        if spec and spec.origin:  # A mere folder of that name has no origin.
             clearml_sdk.give_silent_logger()
         if disabled:
             return None
         edits.apply_at_setup(cfg)
-    directory = examine(cfg)[0]
+    directory, _ = examine(cfg)
     clearml_weights.allow_weights_of(cfg)
     if not job.ranks.stays_main:
-        listen_for_dismissal()
+        listen_for_exit_request()
         return None
     if NativeTask.current:
         NativeTask.current.close()
-    if users_own := clearml_sdk.open_task():
-        return users_own
+    users_task = clearml_sdk.open_task()
+    if users_task:
+        return users_task
+    return _open_task(cfg, directory, naming, bool(resume))
 
-    found = job.adoption.discover("clearml")
-    job.acquire(client := Client({"clearml": naming}, {}, directory, cfg, keeps_run_open=True))
+
+def _open_task(cfg: Config, directory: str, naming: TrackerSettings, resume: bool) -> "Task | None":
+    """Open the job's run, and return the SDK's `Task` for it. Warn and return None if that fails."""
+    discovered = job.adoption.discover("clearml")
+    client = Client({"clearml": naming}, {}, directory, cfg, keeps_run_open=True)
+    job.acquire(client)
     job.use(directory, cfg)
-    # By the convention of `default_argument_parser`. An evaluation leaves a training's status alone.
-    run = job.prepare(directory, bool(resume), "evaluation" if "--eval-only" in sys.argv else "training")
+    # That flag is `default_argument_parser`'s. An evaluation leaves a training's status alone.
+    if "--eval-only" in sys.argv:
+        run = job.prepare(directory, resume, "evaluation")
+    else:
+        run = job.prepare(directory, resume, "training")
     native = NativeTask(client)
     try:
         clearml_sdk.check_can_open()
@@ -89,18 +99,19 @@ def init_clearml(
         logger.warning("init_clearml returns None: %s. What is given to ClearML's Logger is lost.", error)
         return None
     if adoption.is_offline("clearml"):
-        given = run.folder.trackers().get("clearml", naming)
+        settings = run.folder.trackers().get("clearml", naming)
         return native.open_offline(
-            project_name=project_name(given.get("project", DEFAULT_PROJECT)),
-            task_name=task_name(given.get("name") or os.path.basename(directory)),
-            tags=given.get("tags"),
+            project_name=project_name(settings.get("project", DEFAULT_PROJECT)),
+            task_name=task_name(settings.get("name") or os.path.basename(directory)),
+            tags=settings.get("tags"),
         )
     progress = _wait_for_task(run)
-    if progress and progress.id and found.get("id") in (None, progress.id):
-        job.adoption.handed_over["clearml"] = found | TrackerSettings(id=progress.id)
+    if progress and progress.id and discovered.get("id") in (None, progress.id):
+        job.adoption.handed_over["clearml"] = discovered | TrackerSettings(id=progress.id)
         if not logger.isEnabledFor(logging.INFO):  # The log is not set up yet, so the URL went unseen.
             print(f"ClearML: {progress.url}", file=sys.stderr)
-        if task := native.attach(progress.id):
+        task = native.attach(progress.id)
+        if task:
             return task
     logger.warning(
         "init_clearml returns None, since it could not open the task. Training goes on, and the writers' "
@@ -110,22 +121,31 @@ def init_clearml(
 
 
 def _wait_for_task(run: TrackedRun) -> Progress | None:
-    """Wait until the task runs and has its parameters, with which `Task.connect` would race."""
-    folder, deadline = run.folder, time.monotonic() + _CREATION_SECONDS
+    """Wait until the uploader has started the task and sent its parameters, and return its progress.
+
+    The script's `Task.connect` would race with those parameters. Returns None if the uploader reports a new
+    problem with its points, or has not started the task in time.
+    """
+    folder = run.folder
+    deadline = time.monotonic() + _CREATION_SECONDS
     if not folder.segments():
         return None  # The journal cannot be written.
-    earlier = Progress.load(folder, "clearml").problems  # Another job's, until the new uploader has started.
+    # Until the new uploader has started, the recorded problems are an earlier job's.
+    stale_problems = Progress.load(folder, "clearml").problems
     run.segment.work.finish(_CREATION_SECONDS)
-    goal, ready = goal_now(folder), None
+    goal = goal_now(folder)
+    started = None
     while time.monotonic() < deadline:
-        progress, run_status = Progress.load(folder, "clearml"), folder.run_status()
-        if progress.problems != earlier:
-            earlier = {}
+        progress = Progress.load(folder, "clearml")
+        run_status = folder.run_status()
+        if progress.problems != stale_problems:
+            stale_problems = {}
             if "points" in progress.problems:
                 return None
-        if progress.url and (run_status.status != "running" or progress.status == status_mark(run_status)):
-            ready = progress
-        if ready and not bytes_short(progress.cursors["points"], goal):
+        must_start = run_status.status == "running" and progress.status != status_mark(run_status)
+        if progress.url and not must_start:
+            started = progress
+        if started and not bytes_short(progress.cursors["points"], goal):
             break
         time.sleep(0.05)
-    return ready
+    return started

@@ -1,7 +1,8 @@
 """Lets ClearML's local optimizer and pipelines start a task whose script path has arguments.
 
-An agent splits that path into words. The SDK's local runner gives Python all of it as one file name, but
-it runs a diff that is no patch as a script. So it gets, in memory, a script that starts the real command.
+An agent splits that path into words, but the SDK's local runner gives it to Python as one file name. However,
+if a task's diff is not a patch, the runner runs the diff as a script. So while the task is launched, its diff
+is replaced, in memory only, with a script that starts the real command.
 """
 
 import os
@@ -38,23 +39,32 @@ def _wrap() -> None:
 
 
 def _launch(job: Any, original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Call `LocalClearmlJob.launch`, with the starter script in place if the script path has arguments."""
     script = job.task.data.script
     if " " not in (script.entry_point or "").strip() or os.path.isfile(script.entry_point):
         return original(job, *args, **kwargs)
-    arguments, before = shlex.split(script.entry_point), (script.diff, script.working_dir)
+    before = script.diff, script.working_dir
+    _insert_starter(script)
+    try:
+        return original(job, *args, **kwargs)
+    finally:
+        script.diff, script.working_dir = before
+
+
+def _insert_starter(script: Any) -> None:
+    """Replace the diff in a task's `script` section with the starter, and set where the starter runs."""
+    arguments = shlex.split(script.entry_point)
     folder, _, name = (script.working_dir or ".").partition(":")
     if script.repository:
         script.working_dir = os.path.join(_checkout(), folder)
         script.diff = _STARTER.format(arguments=arguments, name="", text="")
     else:
+        # Without a repository, the diff holds the text of the script that has this name.
         name = name or arguments[0]
-        name = name if script.diff and name in arguments else ""
+        if not script.diff or name not in arguments:
+            name = ""
         script.working_dir = "."
         script.diff = _STARTER.format(arguments=arguments, name=name, text=script.diff)
-    try:
-        return original(job, *args, **kwargs)
-    finally:
-        script.diff, script.working_dir = before
 
 
 def _checkout() -> str:

@@ -1,9 +1,9 @@
-"""The SDK's `Task` in the training process, with its abort callback and `execute_remotely`.
+"""The ClearML SDK's `Task` in the training process, with its abort callback and `execute_remotely`.
 
-Any of the SDK's calls can block for ever, so ours have a time limit.
+Any call into the SDK can block for ever, so ours have a time limit.
 
 When the main rank calls `execute_remotely`, every rank must end with code 0. Under `track` and our `launch`
-the monitors see to that. Under any other launcher, the ranks listen for their dismissal here.
+the monitors see to that. Under any other launcher, the other ranks listen here for a request to exit.
 """
 
 import atexit
@@ -35,7 +35,6 @@ from ..upstream.patches import Original, wrapped
 from ..util import CallThread, call_within, logger
 
 _ATTACH_SECONDS = 20
-
 _CHANNEL_NAME = "clearml"
 
 
@@ -45,7 +44,8 @@ class NativeTask(Subscriber):
     It lives from `init_clearml` to `task.close()` or the exit, and keeps the job's run open meanwhile.
     """
 
-    order, purpose = Order.TRACKING, "flush the ClearML task"
+    order = Order.TRACKING
+    purpose = "flush the ClearML task"
     current: ClassVar["NativeTask | None"] = None
 
     def __init__(self, client: Client) -> None:
@@ -53,34 +53,37 @@ class NativeTask(Subscriber):
         self._task: Any = None
         self._sdk_close: Callable[[], None] | None = None
         self._on_abort: AbortCallback | None = None
-        self._declared: Outcome | None = None  # How the script has said that the task ends.
-        self._offline = self._closed = self._stuck = False
-        self._calls = CallThread("ClearML")  # Now, since Python 3.12 starts no thread while it exits.
-        self._exit: Outcome | None = None  # What the script's last `sys.exit` means.
+        self._declared_outcome: Outcome | None = None  # From `mark_failed` or `execute_remotely`.
+        self._exit_outcome: Outcome | None = None  # From the script's last `sys.exit`.
+        self._is_offline = False
+        self._is_closed = False
+        self._is_stuck = False  # Whether a call into the SDK has run out of time.
+        # The thread is started ahead of need, since Python 3.12 starts none while it exits.
+        self._calls = CallThread("ClearML")
         self._patches = ExitStack()
         self._patches.enter_context(wrapped(sys, "exit", self._note_exit))
         self._earlier_error = identity_of(error_in_flight())
         NativeTask.current = self
         dispatcher.add(self)
-        # For what is reported after the run has ended. A forked process runs only the second.
-        atexit.register(self._at_exit)
-        multiprocessing.util.Finalize(None, self._at_exit, exitpriority=99)
+        _call_at_exit(self._at_exit)
 
     def attach(self, id: str) -> Any | None:
+        """Return the SDK's `Task` for a task that exists on the server, or None if it cannot be opened."""
         return self._open(lambda: clearml_sdk.attach(id))
 
     def open_offline(self, **naming: Any) -> Any | None:
-        self._offline = True
+        """Return a new `Task` in the SDK's offline mode, or None if it cannot be opened."""
+        self._is_offline = True
         return self._open(lambda: clearml_sdk.init(reuse_last_task_id=False, **naming))
 
     def close(self) -> None:
-        """Stands in for `Task.close`, which would leave the task running."""
-        if self._closed:
+        """Release the run and close the SDK's task. Replaces `Task.close`, which would leave it running."""
+        if self._is_closed:
             return
-        self._closed, seconds = True, self._drain_seconds
+        seconds = self._drain_seconds
+        self._is_closed = True
         self._patches.close()
-        is_earlier = identity_of(error_in_flight()) == self._earlier_error
-        job.release(self._client, None if is_earlier else error_in_flight())
+        job.release(self._client, self._new_error())
         NativeTask.current = None
         dispatcher.remove(self)
         if self._on_abort:
@@ -92,23 +95,29 @@ class NativeTask(Subscriber):
         self._task = None
         self._calls.close()
 
+    def _new_error(self) -> BaseException | None:
+        """Return the exception that is being handled, unless it already was when the task was opened."""
+        error = error_in_flight()
+        return None if identity_of(error) == self._earlier_error else error
+
     @property
     def _drain_seconds(self) -> float:
         return job.clients.options(self._client.directory).first_wait
 
     @on(RunClosing)
     def _run_closing(self, event: RunClosing) -> None:
-        """Flush now, since an ended task takes no more artifacts or models."""
-        event.run.outcome = event.run.outcome or self._declared
+        """Set the run's outcome, and flush the SDK, since an ended task takes no artifacts or models."""
+        event.run.outcome = event.run.outcome or self._declared_outcome
         if not threading.main_thread().is_alive():  # The process is exiting.
-            event.run.outcome = event.run.outcome or self._exit
+            event.run.outcome = event.run.outcome or self._exit_outcome
         if self._on_abort:
             self._on_abort.wait(event.seconds / 2)
-        self._flush(event.seconds / (4 if self._on_abort else 2))
+        share = 0.25 if self._on_abort else 0.5
+        self._flush(event.seconds * share)
 
     @on(TrainingStarted)
     def _training_started(self, event: TrainingStarted) -> None:
-        self._exit = None  # The script has caught it.
+        self._exit_outcome = None  # The script has caught the `SystemExit`.
 
     @on(AbortHeard)
     def _abort_heard(self, event: AbortHeard) -> None:
@@ -121,16 +130,21 @@ class NativeTask(Subscriber):
             original(code)
         except SystemExit as error:
             if threading.current_thread() is threading.main_thread():
-                self._exit = Outcome.by_error(error)
+                self._exit_outcome = Outcome.by_error(error)
             raise
 
     def _register_abort_callback(
         self, callback_function: Callable[[], Any] | None, callback_execution_timeout: float = 30.0
     ) -> None:
-        """Stands in for the SDK's, which kills every process after the call, before a checkpoint is saved."""
+        """Set the function to call on Abort. Replaces `Task.register_abort_callback`.
+
+        The SDK would kill every process after the callback, before a checkpoint is saved.
+        """
         seconds = float(callback_execution_timeout)
-        self._on_abort = None if callback_function is None else AbortCallback(callback_function, seconds)
-        if self._on_abort:
+        if callback_function is None:
+            self._on_abort = None
+        else:
+            self._on_abort = AbortCallback(callback_function, seconds)
             clearml_sdk.ask_agent_to_wait(self._task, seconds)
 
     def _mark_failed(
@@ -141,8 +155,9 @@ class NativeTask(Subscriber):
         status_message: str | None = None,
         force: bool = False,
     ) -> Any:
-        """Fail the run too, in the journal and in every other tracker."""
-        self._declared = Outcome("failed", status_reason or status_message or "task.mark_failed()", 1)
+        """Call `Task.mark_failed`, and have the run end as failed in the journal and every other tracker."""
+        reason = status_reason or status_message or "task.mark_failed()"
+        self._declared_outcome = Outcome("failed", reason, 1)
         return mark(ignore_errors, status_reason, status_message, force)
 
     def _execute_remotely(
@@ -152,22 +167,27 @@ class NativeTask(Subscriber):
         clone: bool = False,
         exit_process: bool = True,
     ) -> Any:
-        """End the job in good order. The SDK would end this process alone, and leave other ranks waiting."""
+        """Call `Task.execute_remotely`, and end every rank with code 0.
+
+        The SDK would end this process alone, and leave the other ranks waiting.
+        """
         if not exit_process or "CLEARML_TASK_ID" in os.environ:
             return execute(queue_name, clone, exit_process)
         outcome = Outcome("stopped", "task.execute_remotely()", 0)
-        before, self._declared = self._declared, outcome
+        previous = self._declared_outcome
+        self._declared_outcome = outcome
         try:
             with clearml_sdk.exit_prevented():
                 execute(queue_name, clone, exit_process)
         except BaseException:
-            self._declared = before
+            self._declared_outcome = previous
             raise
         self.close()
-        _dismiss_other_ranks()
+        _request_exit_of_other_ranks()
         raise outcome.exception()
 
     def _open(self, init: Callable[[], Any]) -> Any | None:
+        """Return the task that `init` opens on the SDK's thread, or None if that fails or takes too long."""
         given_up = threading.Event()
 
         def run() -> Any:
@@ -180,26 +200,31 @@ class NativeTask(Subscriber):
 
         with clearml_sdk.side_effects_undone():
             opening = self._calls.call_within(_ATTACH_SECONDS, run)
-        self._task = opening.result() if opening.done() and not opening.exception() else None
+        if opening.done() and not opening.exception():
+            self._task = opening.result()
         if self._task is None:
             given_up.set()
             clearml_sdk.interrupt(self._calls.thread)
             clearml_sdk.forget_task()
             return None
-        task = self._task
-        self._sdk_close, task.close = task.close, self.close
+        self._replace_methods(self._task)
+        return self._task
+
+    def _replace_methods(self, task: Any) -> None:
+        self._sdk_close = task.close
+        task.close = self.close
         task.register_abort_callback = self._register_abort_callback
         task.mark_failed = partial(self._mark_failed, task.mark_failed)
         task.execute_remotely = partial(self._execute_remotely, task.execute_remotely)
-        return task
 
     def _at_exit(self) -> None:
-        if self._closed or self._client.pid != os.getpid():
+        """Send what the script has reported to the SDK since the run ended."""
+        if self._is_closed or self._client.pid != os.getpid():
             return
-        self._closed = True
+        self._is_closed = True
         if self._on_abort:
             self._on_abort.wait()
-        if self._offline and self._sdk_close:
+        if self._is_offline and self._sdk_close:
             # Closing an offline task packs its session.
             self._wait_for(self._sdk_close, max(self._drain_seconds, _ATTACH_SECONDS))
         else:
@@ -210,37 +235,41 @@ class NativeTask(Subscriber):
             self._wait_for(lambda: self._task.flush(wait_for_uploads=True), seconds)
 
     def _wait_for(self, action: Callable[[], Any], seconds: float) -> None:
-        if self._stuck:
+        """Make a call into the SDK with a time limit. After one call has run out of time, make no more."""
+        if self._is_stuck:
             return
-        if (call := self._calls.call_within(seconds, action)).done():
+        call = self._calls.call_within(seconds, action)
+        if call.done():
             with log_errors(self.purpose):
                 call.result()
         else:
-            self._stuck = True
+            self._is_stuck = True
             logger.warning(
                 "ClearML's Logger has not sent everything after %.0f s. The rest of it may be lost.", seconds
             )
 
 
 class AbortCallback:
-    """Calls the user's function on a thread of its own, as the SDK does, while training stops."""
+    """The user's function for an Abort. As in the SDK, it runs on its own thread while training stops."""
 
     def __init__(self, function: Callable[[], Any], seconds: float) -> None:
         if not callable(function):
             raise TypeError(f"callback_function must be a function, not {function!r}.")
         if not seconds > 0:
             raise ValueError(f"callback_execution_timeout must be a positive number, not {seconds}.")
-        self._function, self._seconds = function, seconds
+        self._function = function
+        self._seconds = seconds
         self._call: Future[None] | None = None
         self._deadline = 0.0
 
     def start(self) -> None:
+        """Start the function, unless it has been started before."""
         if self._call is None:
             self._deadline = time.monotonic() + self._seconds
             self._call = call_within(0, self._run)
 
     def wait(self, seconds: float = float("inf")) -> None:
-        """If it has started, wait until it returns, its own time is up, or `seconds` have passed."""
+        """If the function has started, wait until it returns, its timeout is up, or `seconds` have passed."""
         if self._call:
             wait([self._call], max(0, min(seconds, self._deadline - time.monotonic())))
 
@@ -249,43 +278,52 @@ class AbortCallback:
             self._function()
 
 
-def listen_for_dismissal() -> None:
-    """On a rank other than the main one: until training starts, exit if the main one dismisses it."""
-    if _needs_telling() and not _Listener.is_listening:
-        with log_errors(_Listener.purpose):
-            dispatcher.add(_Listener())
+def listen_for_exit_request() -> None:
+    """Have this rank exit if the main rank calls `execute_remotely` before training starts."""
+    if _has_unmonitored_ranks() and not _ExitListener.is_listening:
+        with log_errors(_ExitListener.purpose):
+            dispatcher.add(_ExitListener())
 
 
-def _dismiss_other_ranks() -> None:
-    """On the main rank: have the others exit, and give them a moment for it."""
-    if _needs_telling():
+def _request_exit_of_other_ranks() -> None:
+    """On the main rank, tell the listening ranks to exit. Closing the channel waits a moment for them."""
+    if _has_unmonitored_ranks():
         channel = RankChannel(_CHANNEL_NAME)
         channel.post("dismissal", True)
         channel.close()
 
 
-def _needs_telling() -> bool:
+def _has_unmonitored_ranks() -> bool:
     return comm.get_world_size() > 1 and job.ranks.monitor is None
 
 
-class _Listener(Subscriber):
-    """Waits on a thread for the main rank's word to exit, until training starts."""
+def _call_at_exit(function: Callable[[], None]) -> None:
+    """Have a function called when the process exits. It may be called twice."""
+    atexit.register(function)
+    # A process that `multiprocessing` has forked runs only these finalizers.
+    multiprocessing.util.Finalize(None, function, exitpriority=99)
 
-    order, purpose = Order.TRACKING, "listen to the main rank"
+
+class _ExitListener(Subscriber):
+    """Waits on a thread for the main rank's request to exit, until training starts."""
+
+    order = Order.TRACKING
+    purpose = "listen to the main rank"
     is_listening: ClassVar[bool] = False
 
     def __init__(self) -> None:
-        self._channel, self._done, self._pid = RankChannel(_CHANNEL_NAME), threading.Event(), os.getpid()
+        self._channel = RankChannel(_CHANNEL_NAME)
+        self._done = threading.Event()
+        self._pid = os.getpid()
         self._thread = threading.Thread(target=self._listen, name="d2_tracking: ClearML", daemon=True)
         self._thread.start()
-        _Listener.is_listening = True
-        atexit.register(self._stop)
-        multiprocessing.util.Finalize(None, self._stop, exitpriority=99)
+        _ExitListener.is_listening = True
+        _call_at_exit(self._stop)
 
     @on(TrainingStarted)
     def _training_started(self, event: TrainingStarted) -> None:
         self._stop()
-        _Listener.is_listening = False
+        _ExitListener.is_listening = False
         dispatcher.remove(self)
 
     def _stop(self) -> None:
@@ -294,8 +332,8 @@ class _Listener(Subscriber):
             self._thread.join()
 
     def _listen(self) -> None:
-        is_dismissed = self._channel.gather("dismissal", [0], math.inf, self._done.is_set)
+        request = self._channel.gather("dismissal", [0], math.inf, self._done.is_set)
         self._channel.close()
-        if is_dismissed:
+        if request:
             sys.stdout.flush()
             os._exit(0)  # The main thread may be in a collective, which the main rank will never join.

@@ -1,7 +1,7 @@
 """Applying the values of a cloned ClearML task, or of a W&B sweep's trial, to the config.
 
-They come as text, and get the types that the config has. Each rank reads them for itself, so a script that
-sets up on one rank alone meets no collective.
+The values come as text, and take the types of those that they replace. Each rank reads them for itself,
+with no collective, since a script may set up a config on one rank alone.
 """
 
 import ast
@@ -27,13 +27,14 @@ from ..upstream.configs import Config
 from ..upstream.events import ConfigChosen
 from ..util import from_text, logger, to_text
 
-_PLACEHOLDER = re.compile(r"<[A-Za-z_][\w.]*>")  # See `configs.plain`.
+_PLACEHOLDER = re.compile(r"<[A-Za-z_][\w.]*>")  # What `configs.plain` puts in place of an object.
 
 
 class ApplyEdits(Subscriber):
-    """Edits the configs that are used inside a `track` block, if that reports to ClearML."""
+    """Applies a cloned task's edits to the configs used inside a `track` block that reports to ClearML."""
 
-    order, purpose = Order.EDITS, "apply the edits"
+    order = Order.EDITS
+    purpose = "apply the edits"
 
     def __init__(self, block: Client) -> None:
         self._block = block
@@ -44,28 +45,32 @@ class ApplyEdits(Subscriber):
             return
         if event.by_setup:
             apply_at_setup(event.cfg)
-        elif (task := os.environ.get("CLEARML_TASK_ID")) and not job.adoption.edited_configs:
-            # A trainer's config may be a copy of one that was set up and edited.
+            return
+        # This is a trainer's config, which may be a copy of a config that was set up and edited.
+        task = os.environ.get("CLEARML_TASK_ID")
+        if task and not job.adoption.edited_configs:
             _apply_clone(event.cfg, task)
 
 
 def apply_at_setup(cfg: Config) -> None:
-    """Edit a config once, so that what the script computes from the edits afterwards stands."""
-    done = job.adoption.edited_configs
-    if (task := os.environ.get("CLEARML_TASK_ID")) and not any(cfg is other for other in done):
+    """Under clearml-agent, apply the cloned task's edits to a config that is being set up.
+
+    Each config is edited only once, so that values which the script then computes from the edits are kept.
+    """
+    edited = job.adoption.edited_configs
+    task = os.environ.get("CLEARML_TASK_ID")
+    if task and not any(cfg is other for other in edited):
         _apply_clone(cfg, task)
-        done.append(cfg)
+        edited.append(cfg)
 
 
 def _apply_clone(cfg: Config, task: str) -> None:
-    """Under clearml-agent, apply what was edited in the cloned task to the config."""
+    """Apply a cloned task's edits: its environment variables, then `Args/opts`, then its config values."""
     parameters = trials.clearml_clone(task).parameters
-    os.environ.update(
-        {name: text for name, text in parameters.edited_variables.items() if REDACTED not in text}
-    )
+    os.environ.update(_without_redacted(parameters.edited_variables))
     if parameters.opts:
         _merge_opts(cfg, parameters.opts)
-    texts = {key: text for key, text in parameters.edits.items() if REDACTED not in text}
+    texts = _without_redacted(parameters.edits)
     leaves = dict(configs.leaves(cfg))
     if SCALED & texts.keys() and WORLD_SIZE in leaves:
         _scale_as_recorded(cfg, leaves, parameters)
@@ -74,9 +79,18 @@ def _apply_clone(cfg: Config, task: str) -> None:
     job.adoption.edited_tasks.add(task)
 
 
+def _without_redacted(texts: Mapping[str, str]) -> dict[str, str]:
+    return {key: text for key, text in texts.items() if REDACTED not in text}
+
+
 def _scale_as_recorded(cfg: Config, leaves: dict[str, configs.Leaf], parameters: Parameters) -> None:
-    """Scale the config for the recorded number of GPUs, or the trainer would scale the edits once more."""
-    recorded = parameters.items.get(WORLD_SIZE, {}).get("description", "").rpartition(" ")[2]
+    """Auto-scale the config for the number of GPUs that the original task has recorded.
+
+    A task shows the values after `DefaultTrainer`'s scaling, so its edits are scaled already. Without this,
+    the trainer would scale them a second time.
+    """
+    description = parameters.items.get(WORLD_SIZE, {}).get("description", "")
+    recorded = description.rpartition(" ")[2]  # A parameter's description ends with its recorded value.
     if recorded.isdigit() and int(recorded):
         scaled = dict(configs.leaves(DefaultTrainer.auto_scale_workers(cfg, int(recorded))))
         for key in SCALED:
@@ -84,25 +98,30 @@ def _scale_as_recorded(cfg: Config, leaves: dict[str, configs.Leaf], parameters:
 
 
 def _merge_opts(cfg: Config, text: str) -> None:
-    def complain(error: Exception) -> None:
+    """Merge the `Args/opts` of a task from `Task.init` into the config. Raises ValueError if that fails."""
+
+    def refuse(error: Exception) -> None:
         raise ValueError(
             "Args/opts of this ClearML task must be a list such as ['SOLVER.BASE_LR', '0.01'], or "
             f"['train.max_iter=90'] for a LazyConfig ({redact(str(error))})."
         ) from None
 
-    with log_errors("apply Args/opts", complain):
+    with log_errors("apply Args/opts", refuse):
         configs.merge_opts(cfg, [str(word) for word in ast.literal_eval(text)])
 
 
 class ApplySweep(Subscriber):
     """Writes a W&B sweep's values into each config that the script sets up.
 
-    `is_unchanged` says that the script runs under `d2-tracking run`. A script that imports wandb may read
-    `wandb.config` itself. So the keys that its config lacks are left to it, and all keys if it has also
-    entered `track` itself.
+    A script that imports wandb may read `wandb.config` itself. So the keys that its config lacks are left to
+    the script. If it has also entered `track` itself, all keys are.
+
+    Args:
+        is_unchanged: whether the script runs under `d2-tracking run`.
     """
 
-    order, purpose = Order.EDITS, "apply the sweep's values"
+    order = Order.EDITS
+    purpose = "apply the sweep's values"
 
     def __init__(self, is_unchanged: bool) -> None:
         self._is_unchanged = is_unchanged
@@ -110,21 +129,26 @@ class ApplySweep(Subscriber):
 
     @on(ConfigChosen, may_raise=True)
     def _config_chosen(self, event: ConfigChosen) -> None:
-        # A trainer's config may be a copy of one that was set up, and then changed by the script.
-        is_done = any(event.cfg is each for each in self._edited) if event.by_setup else self._edited
-        if not is_done and (self._is_unchanged or "wandb" not in sys.modules):
+        if "wandb" in sys.modules and not self._is_unchanged:
+            return
+        if not event.by_setup:
+            # A trainer's config may be a copy of an edited config, which the script has changed since.
+            if not self._edited:
+                _apply_trial(event.cfg, trials.sweep_values())
+        elif not any(event.cfg is other for other in self._edited):
             _apply_trial(event.cfg, trials.sweep_values())
-            self._edited += [event.cfg] if event.by_setup else []
+            self._edited.append(event.cfg)
 
 
 def _apply_trial(cfg: Config, values: dict[str, Any]) -> None:
-    """Under `wandb agent`, apply the trial's values to the config."""
-    known, flags = dict(configs.leaves(cfg)), {word.partition("=")[0] for word in sys.argv[1:]}
-    texts = {
-        key: to_text(value)
-        for key, value in values.items()
-        if key in known or not ("wandb" in sys.modules or f"--{key}" in flags)
-    }
+    """Apply a trial's values to the config. An unknown key is an error, unless the script may read it."""
+    leaves = dict(configs.leaves(cfg))
+    flags = {word.partition("=")[0] for word in sys.argv[1:]}
+    texts = {}
+    for key, value in values.items():
+        script_may_read = "wandb" in sys.modules or f"--{key}" in flags
+        if key in leaves or not script_may_read:
+            texts[key] = to_text(value)
     _apply_values(cfg, texts, "From W&B's sweep", "W&B's sweep has {}, but {}.")
 
 
@@ -133,14 +157,15 @@ def _apply_values(cfg: Config, texts: Mapping[str, str], heading: str, complaint
 
     Raises ValueError with `complaint`, whose two fields take the edit and what is wrong with it.
     """
-    leaves, now = dict(configs.leaves(cfg)), dict(flatten(configs.plain(cfg)))
+    leaves = dict(configs.leaves(cfg))
+    current = dict(flatten(configs.plain(cfg)))
     applied = []
     for key, text in texts.items():
-        if key in now and text == to_text(now[key]):
+        if key in current and text == to_text(current[key]):
             continue
         applied.append(f"{key} = {redactor.value(key, text)}")
         try:
-            _set(leaves, key, text, now.get(key))
+            _set(leaves, key, text, current.get(key))
         except ValueError as error:
             raise ValueError(complaint.format(applied[-1], error)) from None
     if applied and job.ranks.is_main:
@@ -148,12 +173,18 @@ def _apply_values(cfg: Config, texts: Mapping[str, str], heading: str, complaint
         logger.warning("%s: %s", heading, "; ".join(applied))
 
 
-def _set(leaves: dict[str, configs.Leaf], key: str, text: str, now: Any) -> None:
+def _set(leaves: dict[str, configs.Leaf], key: str, text: str, current: Any) -> None:
+    """Set one key of the config from a text. Raises ValueError with a clause that says what is wrong."""
     if key not in leaves:
-        close = get_close_matches(key, leaves, 1)
-        raise ValueError("the config has no such key" + (f" (the closest is {close[0]})" if close else ""))
-    if any(mark in text for mark in _PLACEHOLDER.findall(to_text(now))) and not isinstance(now, str):
+        closest = get_close_matches(key, leaves, 1)
+        hint = f" (the closest is {closest[0]})" if closest else ""
+        raise ValueError(f"the config has no such key{hint}")
+    placeholders = _PLACEHOLDER.findall(to_text(current))
+    if any(placeholder in text for placeholder in placeholders) and not isinstance(current, str):
         raise ValueError("it holds objects that only the config file can make")
     leaf = leaves[key]
     is_interpolation = not leaf.strict and "${" in text and not text.lstrip().startswith(("[", "{"))
-    leaf.set(text if is_interpolation else from_text(text, leaf.example(), leaf.strict))
+    if is_interpolation:
+        leaf.set(text)
+    else:
+        leaf.set(from_text(text, leaf.example(), leaf.strict))
