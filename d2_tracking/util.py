@@ -75,14 +75,17 @@ def digest(text: str, length: int = 16) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:length]
 
 
-def strict_json(value: Any) -> Any:
-    """Return a copy of nested values in which None stands for NaN and the infinities, which JSON lacks."""
+def strict_json(value: Any, substitute: Callable[[float], Any] = lambda number: None) -> Any:
+    """Return a copy of nested values without NaN and the infinities, which JSON lacks.
+
+    Each becomes what `substitute` returns for it, by default None.
+    """
     if isinstance(value, dict):
-        return {key: strict_json(item) for key, item in value.items()}
+        return {key: strict_json(item, substitute) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [strict_json(item) for item in value]
+        return [strict_json(item, substitute) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
-        return None
+        return substitute(value)
     return value
 
 

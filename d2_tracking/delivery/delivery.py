@@ -8,7 +8,7 @@ import math
 import shutil
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -20,11 +20,11 @@ from ..backends.base import Receipt, Refused, Target
 from ..journal.checkpoints import fingerprint, set_aside_path
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress, progress_path
-from ..journal.records import Checkpoint, Entry, File, Image, Record, Scalars, Start, Summary
+from ..journal.records import Checkpoint, Entry, File, Image, Record, Scalars, Start, Summary, TrackerSettings
 from ..journal.redaction import redact
 from ..journal.rules import best_and_last, is_headline
 from .transfer import FileTransfer, Transfer, current_save
-from .upload_queue import UploadQueue, bytes_short, status_is_due, status_mark
+from .upload_queue import UploadQueue, bytes_short, goal_now, status_is_due, status_mark
 
 _POLL_SECONDS = 2
 _FILES_HEAD_START = 3  # Seconds. After them the final status waits for no upload that may be cut short.
@@ -38,7 +38,8 @@ class Delivery:
     def __init__(self, folder: RunFolder, tracker: str, in_process: bool = False) -> None:
         self.folder = folder
         self.tracker = tracker
-        self.progress = _progress_for(folder, tracker)
+        settings = folder.trackers().get(tracker, {})
+        self.progress = _progress_for(folder, tracker, settings)
         self.opened = False
         self.answered_at = 0.0  # See `Target.answered`.
         self.is_awaited = False  # Whether a process waits for this delivery to end.
@@ -51,7 +52,7 @@ class Delivery:
         self._polled = 0.0
         self._has_moved = False
         self._files_waited_since: float | None = None
-        self._target = self._make_target(in_process)
+        self._target = self._make_target(settings, in_process)
         self._backend = backends.load(tracker)(self._target)
         cursor = self.progress.cursor("points")
         self.points = UploadQueue(
@@ -145,7 +146,7 @@ class Delivery:
         return sent
 
     def _all_is_sent(self) -> bool:
-        if any(self.points.sent.get(str(s.number), 0) < s.size() for s in self.folder.segments()):
+        if bytes_short(self.points.sent, goal_now(self.folder)):
             return False
         if self._files_are_sent():
             return True
@@ -244,8 +245,7 @@ class Delivery:
         self.answered_at = time.monotonic()
         self._has_moved = True
 
-    def _make_target(self, in_process: bool) -> Target:
-        settings = self.folder.trackers().get(self.tracker, {})
+    def _make_target(self, settings: TrackerSettings, in_process: bool) -> Target:
         return Target(
             run_id=self.folder.id,
             directory=self.folder.path,
@@ -271,9 +271,8 @@ def _title(record: Record) -> str:
     return f"the {record.kind} {name!r}" if name else f"the {record.kind} record"
 
 
-def _progress_for(folder: RunFolder, tracker: str) -> Progress:
+def _progress_for(folder: RunFolder, tracker: str, settings: TrackerSettings) -> Progress:
     progress = Progress.load(folder, tracker)
-    settings = folder.trackers().get(tracker, {})
     given = settings.get("id")
     if given and given not in (progress.given_id, progress.id):
         # The user resumed inside another run of the tracker, which gets the whole history.
@@ -284,7 +283,7 @@ def _progress_for(folder: RunFolder, tracker: str) -> Progress:
     return progress
 
 
-def _with_summary(entries: Sequence[Entry], known: dict[str, dict[str, float]]) -> list[Entry]:
+def _with_summary(entries: list[Entry], known: dict[str, dict[str, float]]) -> list[Entry]:
     """Updates `known`, and adds a `Summary` after the entries if they changed it."""
     touched: set[str] = set()
     for entry in entries:
@@ -302,5 +301,5 @@ def _with_summary(entries: Sequence[Entry], known: dict[str, dict[str, float]]) 
     for name in sorted(touched):
         values |= best_and_last(name, sorted((int(at), value) for at, value in known[name].items()))
     if not values:
-        return list(entries)
+        return entries
     return [*entries, replace(entries[-1], record=Summary(time=entries[-1].record.time, values=values))]

@@ -40,15 +40,14 @@ def survey(folder: RunFolder) -> tuple[int | None, Counter[str]]:
     missing: Counter[str] = Counter()
     abandoned_from = folder.abandoned_from()
     for segment in folder.segments():
-        for _, entries in segment.read():
-            for entry in entries:
-                record = entry.record
-                if isinstance(record, Scalars) and not is_abandoned(entry, abandoned_from):
-                    last = max(record.iteration, last or 0)
-                elif isinstance(record, Dropped):
-                    missing.update(record.counts)
-                elif isinstance(record, Damaged):
-                    missing[f"damaged line in {segment.path.name}"] += 1
+        for entry in segment.entries():
+            record = entry.record
+            if isinstance(record, Scalars) and not is_abandoned(entry, abandoned_from):
+                last = max(record.iteration, last or 0)
+            elif isinstance(record, Dropped):
+                missing.update(record.counts)
+            elif isinstance(record, Damaged):
+                missing[f"damaged line in {segment.path.name}"] += 1
         if segment.end() and segment.size() < segment.path.stat().st_size:
             missing[f"torn last line in {segment.path.name}"] += 1
     return last, missing

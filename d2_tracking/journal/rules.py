@@ -169,8 +169,9 @@ def kept_records(segments: Sequence[Segment], *kinds: str) -> Iterator[Record]:
     """Yield the records that none of these segments has abandoned: those of some kinds, or all."""
     first_abandoned = abandoned_from(segments)
     for segment in segments:
-        for _, entries in segment.read(0, kinds):
-            yield from (entry.record for entry in entries if not is_abandoned(entry, first_abandoned))
+        for entry in segment.entries(*kinds):
+            if not is_abandoned(entry, first_abandoned):
+                yield entry.record
 
 
 def is_same_result(one: float, other: float) -> bool:

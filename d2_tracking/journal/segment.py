@@ -1,7 +1,6 @@
 """Reading the file that one process appended to. Each record is one line of strict JSON, with a checksum."""
 
 import json
-import math
 import os
 import re
 import time
@@ -10,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
 
+from ..util import strict_json
 from . import process, records
 from .records import End, Entry, Record, Scalars, Start, Status
 
@@ -37,8 +36,8 @@ def encode_line(record: records.Record) -> bytes:
     content = {"kind": record.kind, **vars(record)}
     try:
         text = _to_json(content)
-    except ValueError:
-        text = _to_json(_spell_out(content))
+    except ValueError:  # JSON has no NaN or infinity, so they become the strings that `float` reads back.
+        text = _to_json(strict_json(content, json.dumps))
     body = text[:-1].encode("utf-8", "replace")
     return body + _CLOSING % zlib.crc32(body)
 
@@ -69,17 +68,6 @@ def salvage_line(line: bytes) -> records.Record | None:
         if record := decode_line(line[opening.start() :]):
             return record
     return None
-
-
-def _spell_out(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become the strings that `float` reads back."""
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    if isinstance(value, dict):
-        return {key: _spell_out(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_spell_out(item) for item in value]
-    return value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,8 +117,13 @@ class Segment:
                     found = [record] if record else [Damaged(), salvage_line(line)]
                 yield offset, [Entry(self.number, offset, record) for record in found if record]
 
-    def records(self, *kinds: str) -> Iterator[Record]:
-        return (entry.record for _, entries in self.read(0, kinds) for entry in entries)
+    def entries(self, *kinds: str, offset: int = 0) -> Iterator[Entry]:
+        """Yield the entries that `read` finds, one at a time."""
+        for _, entries in self.read(offset, kinds):
+            yield from entries
+
+    def records(self, *kinds: str, offset: int = 0) -> Iterator[Record]:
+        return (entry.record for entry in self.entries(*kinds, offset=offset))
 
     def scalars_at(self, iteration: int) -> dict[str, float]:
         mark, found = b'"iteration":%d,"values"' % iteration, {}
@@ -152,16 +145,15 @@ class Segment:
         return 0
 
     def latest_time(self) -> float:
-        tail = (
-            entry.record for _, entries in self.read(max(0, self.size() - _TAIL_BYTES)) for entry in entries
-        )
+        tail = self.records(offset=max(0, self.size() - _TAIL_BYTES))
         return max([self.start.time, *(record.time for record in tail if not isinstance(record, Damaged))])
 
     def written_end(self) -> End | None:
         if self._end is None and (size := self.path.stat().st_size) != self._searched:
             self._searched = size
-            for _, entries in self.read(max(0, size - _TAIL_BYTES), (End.kind,)):
-                self._end = next((e.record for e in entries if isinstance(e.record, End)), self._end)
+            for record in self.records(End.kind, offset=max(0, size - _TAIL_BYTES)):
+                if isinstance(record, End):
+                    self._end = record
         if self._end is None and (pulse := self._pulse()) < 0:
             status, lost = divmod(-int(pulse), _MOST_LOST)
             reason = f"the disk never took its last {lost} records"
