@@ -1,6 +1,6 @@
-"""Small tools that every layer uses: the logger, text, files and calls with a time limit.
+"""Helpers that every layer uses: the logger, text conversions, atomic writes and calls with a time limit.
 
-They need the standard library alone.
+This module imports only the standard library.
 """
 
 import ast
@@ -15,7 +15,6 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
-from itertools import groupby
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -23,7 +22,7 @@ from typing import Any, TypeVar
 # A child of detectron2's logger, so that our messages land in the training log.
 logger = logging.getLogger("detectron2.tracking")
 
-_said: set[Hashable] = set()
+_said: set[Hashable] = set()  # The keys that `is_first_time` has seen.
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -37,10 +36,15 @@ _TYPE_NAMES = {
     dict: "a dict",
 }
 
-_MOST_RANGES = 6
+_MAX_RANGES = 6
 
-DRAFT_PREFIX = ".draft-"  # A draft does not bear its file's name, by which TensorBoard would load it.
-PRIVATE, PUBLIC = 0o600, 0o666  # Modes for a new file. The umask still applies.
+# Begins the name of the temporary file of `replacing`. The final file's name is left out of that name,
+# because TensorBoard would recognise an event file by it and load the draft.
+DRAFT_PREFIX = ".draft-"
+
+# Modes for a new file. The umask still applies.
+PRIVATE = 0o600
+PUBLIC = 0o666
 
 _ACL = "system.posix_acl_access"
 
@@ -48,21 +52,21 @@ T = TypeVar("T")
 
 
 def is_first_time(key: Hashable) -> bool:
-    """Return True once in this process for each key."""
+    """Return True the first time that this process passes a key, and False afterwards."""
     is_new = key not in _said
     _said.add(key)
     return is_new
 
 
 def warn_once(message: str, key: Hashable = None) -> None:
-    """Log a warning, unless one with the same key, or else the same text, has been logged before."""
+    """Log a warning once per process for each `key`, which defaults to the message."""
     if is_first_time(key or message):
         logger.warning("%s", message)
 
 
 def printable(text: str) -> str:
-    """Spell out line breaks, escape sequences and whatever else a terminal would obey."""
-    return _CONTROL_CHARACTER.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Escape line breaks and other control characters, so that a terminal shows them and obeys none."""
+    return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def without_colours(text: str) -> str:
@@ -71,7 +75,7 @@ def without_colours(text: str) -> str:
 
 
 def digest(text: str, length: int = 16) -> str:
-    """Return the first hexadecimal digits of a text's SHA-256. Journals and trackers hold these."""
+    """Return the first hexadecimal digits of a text's SHA-256. Journals and trackers store the result."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:length]
 
 
@@ -90,8 +94,10 @@ def strict_json(value: Any, substitute: Callable[[float], Any] = lambda number: 
 
 
 def no_formula(text: str) -> str:
-    """Put an apostrophe before a text that a spreadsheet would compute."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] in ("\t", "\r") else text
+    """Put an apostrophe before a text that a spreadsheet would evaluate as a formula."""
+    if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")):
+        return f"'{text}"
+    return text
 
 
 def to_text(value: Any) -> str:
@@ -100,38 +106,61 @@ def to_text(value: Any) -> str:
 
 
 def from_text(text: str, like: Any, strict: bool) -> Any:
-    """The value that replaces `like`. Unless `strict`, None fits any type, and a fraction an `int`."""
+    """Parse a text as a new value for a config key whose current value is `like`.
+
+    Raise `ValueError` if the type does not fit. Any type may replace None. Unless `strict`, None may also
+    replace any type, and a fraction may replace an `int`.
+    """
     if isinstance(like, str):
         return text
     value: Any = _LITERALS.get(text.strip().lower(), text)
     with suppress(ValueError, TypeError, SyntaxError):
         value = ast.literal_eval(text.strip())
-    kind, wanted = (list if isinstance(each, tuple) else type(each) for each in (value, like))
     if like is None or (value is None and not strict):
         return value
-    if kind is wanted or (kind, wanted) == (int, float):
+    given = _config_type(value)
+    wanted = _config_type(like)
+    if given is wanted or (given is int and wanted is float):
         return type(like)(value)
-    if (kind, wanted) == (float, int) and (value.is_integer() or not strict):
-        return int(value) if value.is_integer() else value
-    raise ValueError(f"it must be {_TYPE_NAMES.get(wanted, f'of type {wanted.__name__}')}")
+    if given is float and wanted is int:
+        if value.is_integer():
+            return int(value)
+        if not strict:
+            return value
+    description = _TYPE_NAMES.get(wanted, f"of type {wanted.__name__}")
+    raise ValueError(f"it must be {description}")
+
+
+def _config_type(value: Any) -> type:
+    """Return a value's type, counting a tuple as a list."""
+    return list if isinstance(value, tuple) else type(value)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """Return a text such as "ranks 0-2, 5"."""
+    """Describe ranks for a message, as in "rank 3" or "ranks 0-2, 5". A long list ends in "and N more"."""
     numbers = sorted(ranks)
-    runs = [
-        [rank for _, rank in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    ]
-    ranges = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_RANGES]]
-    more = sum(map(len, runs[_MOST_RANGES:]))
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(ranges)}{f' and {more} more' if more else ''}"
+    ranges: list[list[int]] = []
+    for rank in numbers:
+        if ranges and rank == ranges[-1][-1] + 1:
+            ranges[-1].append(rank)
+        else:
+            ranges.append([rank])
+    text = ", ".join(map(_name_range, ranges[:_MAX_RANGES]))
+    omitted = sum(map(len, ranges[_MAX_RANGES:]))
+    if omitted:
+        text += f" and {omitted} more"
+    return f"ranks {text}" if len(numbers) > 1 else f"rank {text}"
+
+
+def _name_range(ranks: list[int]) -> str:
+    return f"{ranks[0]}-{ranks[-1]}" if len(ranks) > 1 else str(ranks[0])
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to. It is renamed to `path` when the block ends, unless the block raises.
+    """Write a file atomically: yield a temporary path, and rename it to `path` when the block ends.
 
-    A file that is replaced keeps its permissions.
+    If the block raises, `path` is left as it was. A file that is replaced keeps its permissions.
     """
     draft = path.with_name(DRAFT_PREFIX + os.urandom(6).hex())
     try:
@@ -150,12 +179,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def replace_file(path: Path, text: str) -> None:
+    """Write a text file atomically, in UTF-8."""
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
 def state_directory() -> Path:
-    """Return the folder for what we keep for this user, apart from any output directory."""
+    """Return the user's folder for files that belong to no output directory, such as the fault log."""
     return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "d2-tracking")
 
 
@@ -167,19 +197,24 @@ def is_public(file: Path) -> bool:
 
 
 def _copy_permissions(source: Path, copy: Path) -> None:
+    """Give `copy` the group, access control list and mode of `source`."""
     status = source.stat()
     mode = stat.S_IMODE(status.st_mode)
     try:
         os.chown(copy, -1, status.st_gid)
-    except PermissionError:  # The rights of the file's group must not pass to another.
-        return copy.chmod(mode & ~stat.S_IRWXG)
+    except PermissionError:  # The copy is in another group, which must not get the rights of the source's.
+        copy.chmod(mode & ~stat.S_IRWXG)
+        return
     with suppress(OSError):
         os.setxattr(copy, _ACL, os.getxattr(source, _ACL))
     copy.chmod(mode)
 
 
 class CallThread:
-    """Makes calls in order on one daemon thread. An executor's thread would keep the process from exiting."""
+    """A daemon thread that makes calls in order, so that the caller can stop waiting for one that blocks.
+
+    `ThreadPoolExecutor` does not do, because a blocked call on its thread keeps the process from exiting.
+    """
 
     def __init__(self, name: str) -> None:
         self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
@@ -187,14 +222,14 @@ class CallThread:
         self.thread.start()
 
     def call_within(self, seconds: float, call: Callable[[], T]) -> Future[T]:
-        """Wait at most `seconds` for the call. If the future is not done by then, the call still goes on."""
+        """Queue a call, wait at most `seconds` for it, and return its future. A late call still goes on."""
         future: Future[T] = Future()
         self._calls.put((call, future))
         wait([future], seconds)
         return future
 
     def close(self) -> None:
-        """Let the thread end once it has made the calls that wait."""
+        """Let the thread end once it has made the queued calls."""
         self._calls.put(None)
 
     def _serve(self) -> None:
@@ -206,7 +241,7 @@ class CallThread:
 
 
 def call_within(seconds: float, call: Callable[[], T]) -> Future[T]:
-    """Do as `CallThread.call_within` does, on a thread that makes this call alone."""
+    """Make a call on a new thread, wait at most `seconds`, and return its future. A late call goes on."""
     thread = CallThread("a call with a time limit")
     try:
         return thread.call_within(seconds, call)

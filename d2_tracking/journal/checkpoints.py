@@ -1,4 +1,7 @@
-"""Which checkpoints matter, telling their saves apart, and finding a run's own on disk with their results."""
+"""Checkpoint files: fingerprinting them, choosing which to upload, and finding those that a run saved.
+
+A checkpoint is "offered" when it gets a `Checkpoint` record, which makes the uploaders send it.
+"""
 
 import glob
 import hashlib
@@ -21,7 +24,10 @@ _TAIL_BYTES = 1 << 18
 
 
 def fingerprint(path: Path) -> str:
-    """The size, the tail and a few samples. torch saves a zip, whose tail lists its members' checksums."""
+    """Return a text that identifies a checkpoint's content, without reading the whole file.
+
+    It covers the size, a few samples and the tail. torch saves a zip, whose tail lists each member's CRC.
+    """
     digest = hashlib.sha256()
     with path.open("rb") as file:
         size = file.seek(0, os.SEEK_END)
@@ -34,13 +40,14 @@ def fingerprint(path: Path) -> str:
 
 
 def cached_fingerprint(path: Path) -> str:
-    """Return `fingerprint`, reading the file again only once it has changed. It is for callers that poll."""
+    """Return a file's `fingerprint`, reading the file again only if it has changed. Use this for polling."""
     stat = path.stat()
     return _fingerprint_of_version(path, stat.st_size, stat.st_ctime_ns)
 
 
 @lru_cache(maxsize=1024)
 def _fingerprint_of_version(path: Path, size: int, changed: int) -> str:
+    """Return a file's `fingerprint`. `size` and `changed` only serve as the cache's key."""
     return fingerprint(path)
 
 
@@ -63,18 +70,25 @@ def set_aside_path(file: Path, run_id: str) -> Path:
 
 
 def extra_best(scores: Mapping[Path, float]) -> Path | None:
-    """Return the checkpoint with the highest score, unless `is_offered` gives the trackers a best one anyway.
+    """Return the checkpoint with the highest score, to be uploaded besides those that `is_offered` accepts.
 
-    `scores` has 0 for a file without one. A tie goes to the final checkpoint, and else to the first.
+    Return None if a file is named as the best, if the final checkpoint scores highest, or if no file has
+    a score, which `scores` shows as 0. A tie goes to the final checkpoint, and otherwise to the first.
     """
     if any(is_named_best(file) for file in scores):
         return None
-    best = max(filter(scores.get, scores), key=lambda file: (scores[file], is_final(file)), default=None)
-    return None if best is None or is_final(best) else best
+    scored = filter(scores.get, scores)
+    best = max(scored, key=lambda file: (scores[file], is_final(file)), default=None)
+    if best is None or is_final(best):
+        return None
+    return best
 
 
 def best_to_offer(folder: RunFolder) -> dict[str, Any] | None:
-    """Return the `extra_best` of a run's `existing_checkpoints` by its headline, if it has no record."""
+    """Return the run's best checkpoint on disk by its headline metric, as an item of `existing_checkpoints`.
+
+    Return None if `extra_best` chooses none, or if that checkpoint has been offered already.
+    """
     run = Overview(folder)
     headline = next(iter(run.headlines), "")
     existing = {Path(each["path"]): each for each in existing_checkpoints(run)}
@@ -85,48 +99,66 @@ def best_to_offer(folder: RunFolder) -> dict[str, Any] | None:
 
 
 def save_name(file: Path, is_in_output_dir: bool) -> str:
-    """Return the name under which a run notes a save. One in another folder is noted as FOLDER%NAME."""
+    """Return the name of a checkpoint's `Save`: the file's, or FOLDER%NAME if it is in another folder."""
     return file.name if is_in_output_dir else f"{file.parent.name}%{file.name}"
 
 
 def existing_checkpoints(run: Overview) -> list[dict[str, Any]]:
-    """Return the saves whose files are still there, and have not been replaced by another run's."""
-    found, records, directory = [], run.records(Checkpoint), directory_of(run.folder)
+    """Return the checkpoints that a run saved and that are still on disk unchanged, the earliest first.
+
+    Each has `name`, `path`, `iteration` and `metrics`.
+    """
+    found = []
+    records = run.records(Checkpoint)
+    directory = directory_of(run.folder)
     for save in sorted(run.folder.saves(), key=lambda save: (save.iteration, save.time)):
-        name = Path(save.name.rpartition("%")[2]).stem
-        offers = [each for each in records if (each.name, each.iteration) == (name, save.iteration)]
-        offers = [each for each in offers if save.fingerprint in ("", each.fingerprint)][-1:]
-        known = save.fingerprint or (offers[0].fingerprint if offers else "")
-        places = _places(save, directory, [run.folder.path / each.path for each in offers])
-        places = (each for place in places for each in (place, set_aside_path(place, run.folder.id)))
-        if path := next((place for place in places if _holds(place, known)), None):
-            metrics = (offers[0].metrics if offers else {}) or _results(run, save, path)
-            found.append(
-                {"name": path.stem, "path": str(path), "iteration": save.iteration, "metrics": metrics}
-            )
+        record = _record_of(save, records)
+        path = _find_file(run.folder, directory, save, record)
+        if path is None:
+            continue
+        recorded = record.metrics if record else {}
+        metrics = recorded or _evaluated_metrics(run, save, path)
+        found.append({"name": path.stem, "path": str(path), "iteration": save.iteration, "metrics": metrics})
     return found
 
 
-def _places(save: Save, directory: Path, offered: list[Path]) -> Iterator[Path]:
-    """Yield where the file may be, as far as its `save_name` and its records tell."""
+def _record_of(save: Save, records: list[Checkpoint]) -> Checkpoint | None:
+    """Return the latest record that offered a save, or None if it was never offered."""
+    name = Path(save.name.rpartition("%")[2]).stem
+    for record in reversed(records):
+        has_same_content = save.fingerprint in ("", record.fingerprint)
+        if record.name == name and record.iteration == save.iteration and has_same_content:
+            return record
+    return None
+
+
+def _find_file(run: RunFolder, directory: Path, save: Save, record: Checkpoint | None) -> Path | None:
+    """Return the file that holds a save, or None if it is gone. Without a fingerprint, any content counts."""
+    expected = record.fingerprint if record else save.fingerprint
+    for place in _possible_places(run, directory, save, record):
+        for path in (place, set_aside_path(place, run.id)):
+            with suppress(OSError):
+                if path.exists() and (not expected or expected == cached_fingerprint(path)):
+                    return path
+    return None
+
+
+def _possible_places(
+    run: RunFolder, directory: Path, save: Save, record: Checkpoint | None
+) -> Iterator[Path]:
+    """Yield the paths at which a save's file may be, going by its `save_name` and its record."""
     yield directory / save.name
-    yield from (Path(os.path.normpath(path)) for path in offered)
+    if record:
+        yield Path(os.path.normpath(run.path / record.path))
     folder, is_outside, name = save.name.rpartition("%")
     if is_outside:
-        yield from (directory / folder / name, directory.parent / folder / name)
+        yield directory / folder / name
+        yield directory.parent / folder / name
         yield from directory.glob(f"*/{glob.escape(folder)}/{glob.escape(name)}")
 
 
-def _holds(path: Path, known: str) -> bool:
-    with suppress(OSError):
-        if not known:
-            return path.exists()
-        return known == cached_fingerprint(path)
-    return False
-
-
-def _results(run: Overview, save: Save, path: Path) -> dict[str, float]:
-    """Return the evaluations at a checkpoint's iteration, unless a resume has trained that one anew."""
+def _evaluated_metrics(run: Overview, save: Save, path: Path) -> dict[str, float]:
+    """Return the results at a checkpoint's iteration, or none if a later resume has retrained that step."""
     starts = (segment.start for segment in run.folder.trainings() if segment.start.time > save.time)
     if any(start.rewind is not None and start.rewind <= save.iteration for start in starts):
         return {}

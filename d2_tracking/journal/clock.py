@@ -1,35 +1,42 @@
-"""The time that records carry. Trackers order by it, so it never goes back, even if the wall clock does."""
+"""The clock that stamps records.
+
+Trackers order records by their times, so this clock never goes back, even if the wall clock does.
+"""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-_last = (0.0, time.monotonic())  # The latest time that was given, and when.
+_last = (0.0, time.monotonic())  # The latest result of `now`, and the monotonic clock at that moment.
 _past: ContextVar[float | None] = ContextVar("past", default=None)
 
 
 def now() -> float:
-    """Return the wall clock's time. After that steps back, go on at half speed until it has caught up."""
+    """Return the time in epoch seconds.
+
+    After the wall clock steps back, the result advances at half speed until the wall clock has caught up.
+    """
     global _last
-    if (past := _past.get()) is not None:
+    past = _past.get()
+    if past is not None:
         return past
-    given, at = _last
-    moment = time.monotonic()
-    result = max(time.time(), given + (moment - at) / 2)
-    _last = result, moment
+    last_result, last_monotonic = _last
+    monotonic = time.monotonic()
+    result = max(time.time(), last_result + (monotonic - last_monotonic) / 2)
+    _last = result, monotonic
     return result
 
 
 def move_past(earlier: float) -> None:
-    """Make all later times follow one that another process recorded, perhaps by another clock."""
+    """Make `now` return only times after `earlier`, which may come from another machine's clock."""
     global _last
     _last = max(now(), earlier + 0.001), time.monotonic()  # Trackers keep milliseconds.
 
 
 @contextmanager
 def standing_at(moment: float) -> Iterator[None]:
-    """Have `now` give this time on the calling thread, for recording what happened earlier."""
+    """Make `now` return `moment` on this thread during the block, to record what happened in the past."""
     token = _past.set(moment)
     try:
         yield

@@ -18,7 +18,7 @@ Directory = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class OutputDir:
-    """An output directory, and where its journal is."""
+    """A job's output directory and its runs, which are in its `tracking` folder or in `journal_dir`."""
 
     directory: str
     journal_dir: str | None = None
@@ -32,7 +32,10 @@ class OutputDir:
 
     @classmethod
     def around(cls, checkpoint: Path) -> Iterator["OutputDir"]:
-        """Yield the output directory with runs that a checkpoint lies in or just below, if there is one."""
+        """Yield the output directories with a journal that a checkpoint lies in, or up to two levels below.
+
+        If the checkpoint is a link, the folder of its target is tried too.
+        """
         for folder in [*checkpoint.parents[:3], checkpoint.resolve().parent]:
             if os.path.exists(folder / DEFAULT_JOURNAL) or os.path.exists(folder / POINTER):
                 yield cls(os.path.realpath(folder))
@@ -42,6 +45,7 @@ class OutputDir:
         return Path(self.journal_dir or Path(self.directory, DEFAULT_JOURNAL))
 
     def new_run(self, id: str | None = None) -> RunFolder:
+        """Choose the folder of a new run. With a `journal_dir`, add it to the directory's pointer file."""
         run = RunFolder(self.journal / id) if id else RunFolder.new(self.journal)
         if self.journal_dir and "://" not in self.directory:
             with suppress(OSError):
@@ -49,8 +53,12 @@ class OutputDir:
         return run
 
     def branch(self, copied: RunFolder) -> RunFolder:
-        """Make a run that was copied into this directory a new one, which no tracker has yet."""
-        run, directory = RunFolder.new(copied.path.parent), Path(self.directory)
+        """Turn a run that was copied into this directory into a new run with the same history.
+
+        Its delivery starts over, so that each tracker gets a new run and the original's is left alone.
+        """
+        run = RunFolder.new(copied.path.parent)
+        directory = Path(self.directory)
         if copied.path in journal.pointers(directory):  # Only the pointer was copied.
             shutil.copytree(copied.path, run.path)
             journal.point_to(run, directory, instead_of=copied.path)
@@ -65,13 +73,15 @@ class OutputDir:
         return run
 
     def last_checkpoint(self) -> Path | None:
+        """Return the path that the checkpointer's `last_checkpoint` file names, or None without that file."""
         with suppress(OSError, ValueError):
             return Path(self.directory, Path(self.directory, "last_checkpoint").read_text().strip())
         return None
 
     def holds(self, file: Path) -> bool:
         """Return whether a file is in the directory, or in a subfolder that is not another job's."""
-        folder, own = file.parent.resolve(), Path(self.directory)
+        folder = file.parent.resolve()
+        own = Path(self.directory)
         # A subfolder may be a link to a scratch disk.
         above = (parent.resolve() for parent in Path(os.path.abspath(file)).parents)
         is_inside = folder.is_relative_to(own) or own in above
@@ -86,22 +96,28 @@ class OutputDir:
         found = journal.runs_pointed_to(Path(self.directory))
         with suppress(OSError):
             found += journal.runs_in(Path(self.directory, DEFAULT_JOURNAL))
-            found += journal.runs_in(self.journal, self.directory) if self.journal_dir else []
+            if self.journal_dir:
+                found += journal.runs_in(self.journal, self.directory)
         return journal.oldest_first(found)[::-1]
 
     def latest_run(self) -> RunFolder | None:
-        """Return the latest run that has trained, or else the latest.
+        """Return the journal's latest run that has trained or, if none has, its latest run.
 
-        If a later one cannot be used, return None: it may be the one that is meant.
+        Return None if there is no run. Also return None if a later run exists that this job cannot add to,
+        since the user may mean that run.
         """
         runs = [run for run in self.runs() if run.path.parent == self.journal]
-        latest = next(filter(RunFolder.has_training, runs), runs[0] if runs else None)
-        listed = journal.pointers(Path(self.directory)) if self.journal_dir else self.journal.glob("2*")
-        others = {path.name for path in listed if os.path.lexists(path)} - {run.id for run in runs}
-        return latest if latest and latest.id > max(others, default="") else None
+        if not runs:
+            return None
+        latest = next(filter(RunFolder.has_training, runs), runs[0])
+        # Each run's id begins with the year.
+        listed = pointers(Path(self.directory)) if self.journal_dir else self.journal.glob("2*")
+        unusable = {path.name for path in listed if os.path.lexists(path)} - {run.id for run in runs}
+        return latest if latest.id > max(unusable, default="") else None
 
 
 def _is_usable(run: RunFolder) -> bool:
+    """Return whether this job may add to a run: its folder is writable, and its format is not newer."""
     try:
         run.check_format()
     except NewerFormatError as error:
@@ -124,36 +140,44 @@ def runs_below(directory: Directory) -> list[RunFolder]:
     """
     top = Path(directory).expanduser().resolve()
     if not top.is_dir():
-        return find_runs(directory)  # It says what is wrong with the path.
+        return find_runs(directory)  # Raises an error that says what is wrong with the path.
     found: list[RunFolder] = []
-    waiting, seen = [top], {top, *top.parents}
+    waiting = [top]
+    seen = {top, *top.parents}
     while waiting:
         path = waiting.pop()
         with suppress(OSError), os.scandir(path) as entries:
             runs = own_runs(path)
             found += runs
-            seen.update(each for run in runs for each in (run.path, run.path.parent))
-            for entry in entries:
-                if not entry.name.startswith(".") and _is_directory(entry):
-                    below = Path(entry).resolve() if entry.is_symlink() else Path(entry)
-                    if below not in seen:
-                        seen.add(below)
-                        waiting.append(below)
+            for run in runs:
+                seen.update([run.path, run.path.parent])
+            for entry in filter(_is_visible_directory, entries):
+                below = Path(entry)
+                if entry.is_symlink():
+                    below = below.resolve()
+                if below not in seen:
+                    seen.add(below)
+                    waiting.append(below)
     return oldest_first(found)
 
 
 def runs_meant_by(directory: Directory) -> list[RunFolder]:
-    """Return every run in or below a directory. Having none is an error, which says why."""
+    """Return every run in or below a directory. Without any, raise a `FileNotFoundError` that says why."""
     return runs_below(directory) or find_runs(directory)
 
 
 def with_id(
     folders: Sequence[RunFolder], id: str | None, directories: Iterable[Directory]
 ) -> list[RunFolder]:
-    """Return the run that has this id, or without an id, all of them."""
-    if chosen := [folder for folder in folders if id in (None, folder.id)]:
+    """Return the runs that have this id, or all if `id` is None.
+
+    Without any, raise a `FileNotFoundError` that names `directories`, where the runs were looked for.
+    """
+    chosen = [folder for folder in folders if id in (None, folder.id)]
+    if chosen:
         return chosen
-    where, known = ", ".join(map(str, directories)), ", ".join(folder.id for folder in folders)
+    where = ", ".join(map(str, directories))
+    known = ", ".join(folder.id for folder in folders)
     raise FileNotFoundError(f"{where} holds no run {id!r}. It has: {known}.")
 
 
@@ -165,26 +189,35 @@ def name_of(folder: RunFolder) -> str:
 
 def directory_of(folder: RunFolder) -> Path:
     """Return the run's output directory, which may have moved together with its journal."""
-    recorded, journal = Path(folder.output_dir()), folder.path.parent
+    recorded = Path(folder.output_dir())
+    journal = folder.path.parent
     is_inside = journal.name == DEFAULT_JOURNAL and folder.path not in pointers(recorded)
     return journal.parent if is_inside else recorded
 
 
 def labels_of(folders: Sequence[RunFolder]) -> list[str]:
-    """Return each run's name. Runs that share one get their directory in front, or else their id behind."""
+    """Return a unique label for each run: the first of NAME, DIRECTORY/NAME and NAME ID that is its own."""
     names = [name_of(folder) for folder in folders]
-    placed = []
+    long_names = []
     for name, folder in zip(names, folders, strict=True):
         directory = directory_of(folder)
-        placed.append(f"{(directory.parent if directory.name == name else directory).name}/{name}")
-    by_name, by_place = Counter(names), Counter(placed)
-    return [
-        name if by_name[name] == 1 else place if by_place[place] == 1 else f"{name} {folder.id}"
-        for name, place, folder in zip(names, placed, folders, strict=True)
-    ]
+        if directory.name == name:
+            directory = directory.parent
+        long_names.append(f"{directory.name}/{name}")
+    name_counts = Counter(names)
+    long_name_counts = Counter(long_names)
+    labels = []
+    for name, long_name, folder in zip(names, long_names, folders, strict=True):
+        if name_counts[name] == 1:
+            labels.append(name)
+        elif long_name_counts[long_name] == 1:
+            labels.append(long_name)
+        else:
+            labels.append(f"{name} {folder.id}")
+    return labels
 
 
-def _is_directory(entry: os.DirEntry[str]) -> bool:
+def _is_visible_directory(entry: os.DirEntry[str]) -> bool:
     with suppress(OSError):  # A link may lead in a circle.
-        return entry.is_dir()
+        return not entry.name.startswith(".") and entry.is_dir()
     return False

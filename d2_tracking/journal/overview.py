@@ -1,4 +1,4 @@
-"""A run at a glance, read quickly however long the run is."""
+"""Reading a long run quickly, by parsing only a sample of its scalars. `show`, `compare` and `Run` use it."""
 
 import json
 import math
@@ -38,32 +38,35 @@ from .segment import Segment, decode_line, line_opening, salvage_line
 
 R = TypeVar("R", bound=Record)
 
-_SAMPLES = 500  # So many lines of scalars are parsed for the curves, at even distances.
-_LATEST = 12  # So many at the end of each segment are parsed too.
+_SAMPLES = 500  # How many lines of scalars are parsed for the curves, at even distances.
+_LATEST = 12  # How many lines of scalars at the end of each segment are parsed too.
 _SCALARS = line_opening(Scalars.kind)
 _TABLE = re.compile(
     re.escape(line_opening(Table.kind)) + rb',"time":[^,]*,"iteration":(-?\d+),"name":(".*?"),"columns"'
 )
-_SHORTEST = len(line_opening(Text.kind))
+_PREFIX_BYTES = len(line_opening(Text.kind))  # So much of a line's start tells the wanted kinds apart.
 _HEADLINE = re.compile("|".join(f'{ending}"' for ending in HEADLINE_ENDINGS).encode())
 _NEWLINE, _P, _U = b"\nPU"  # Each headline's ending has one of these letters.
 _VALIDATION = f'"{VALIDATION}'.encode()
 
 
 class Overview:
-    """Holds a run's evaluations and latest values in full, and a sample of its other scalars.
+    """A partial reading of a run: all its evaluations and latest values, and a sample of its other scalars.
 
-    A brief one is for listing many runs. Its series are the headlines and the latest losses, and it has no
-    texts or checkpoints.
+    It also has the config, summaries, tables, texts and checkpoints. `is_brief` reads less, for listing many
+    runs: the series are only the headline metrics and the latest losses, and texts and checkpoints are left
+    out.
     """
 
     def __init__(self, folder: RunFolder, is_brief: bool = False) -> None:
         self.folder = folder
         self.series: dict[str, Points] = {}
         self._is_brief = is_brief
-        kinds = [Table.kind, Config.kind, Summary.kind, *([] if is_brief else [Text.kind, Checkpoint.kind])]
-        self._marks = {line_opening(kind)[:_SHORTEST] for kind in kinds}
-        self._offsets: dict[int, int] = {}
+        kinds = [Table.kind, Config.kind, Summary.kind]
+        if not is_brief:
+            kinds += [Text.kind, Checkpoint.kind]
+        self._prefixes = {line_opening(kind)[:_PREFIX_BYTES] for kind in kinds}
+        self._offsets: dict[int, int] = {}  # How far each segment has been read.
         self._entries: list[Entry] = []
         # Tables are large and few are wanted, so only their places are noted: by name, then by iteration.
         self._tables: dict[str, dict[int, tuple[Segment, int]]] = {}
@@ -74,23 +77,22 @@ class Overview:
         """Read what the journal has gained since the last call."""
         segments = self.folder.segments()
         self._abandoned_from = abandoned_from(segments)
-        spacing = math.inf if self._is_brief else sum(s.path.stat().st_size for s in segments) / _SAMPLES
+        spacing = math.inf
+        if not self._is_brief:
+            spacing = sum(segment.path.stat().st_size for segment in segments) / _SAMPLES
         for segment in segments:
             for offset, line in self._chosen_lines(segment, spacing):
-                if table := _TABLE.match(line):
-                    with suppress(ValueError):
-                        places = self._tables.setdefault(json.loads(table[2]), {})
-                        places[int(table[1])] = segment, offset - len(line)
-                elif record := decode_line(line) or salvage_line(line):
-                    self._entries.append(Entry(segment.number, offset, record))
+                self._add_line(segment, offset, line)
         kept = (entry for entry in self._entries if not is_abandoned(entry, self._abandoned_from))
         self._entries = sorted(kept, key=lambda entry: (entry.segment, entry.offset))
         scalars = self.records(Scalars)
         names = set().union(*(record.values for record in scalars))
-        self.series = as_series(scalars, set(filter(_is_listed, names)) if self._is_brief else None)
+        if self._is_brief:
+            names = {name for name in names if is_headline(name) or is_loss(name)}
+        self.series = as_series(scalars, names)
 
     def records(self, kind: type[R], segment: Segment | None = None) -> list[R]:
-        """Return the records of one kind that were read and that no resume has abandoned."""
+        """Return the parsed records of one kind that no resume has abandoned, from one segment or all."""
         entries = (entry for entry in self._entries if segment is None or entry.segment == segment.number)
         return [entry.record for entry in entries if isinstance(entry.record, kind)]
 
@@ -104,56 +106,87 @@ class Overview:
 
     @property
     def headlines(self) -> list[str]:
-        """The series by which the run's evaluations are judged. The first is the run's headline."""
+        """The names of the AP, mIoU and PQ series. The first is the run's headline metric."""
         return headlines_of(self.series)
 
     @property
     def loss(self) -> str | None:
-        """The name of the training loss."""
+        """The name of the training loss, or None if the run has none."""
         return main_loss(self.series)
 
     @property
     def validation_losses(self) -> list[str]:
+        """The names of the total validation losses."""
         return list(filter(is_validation_total, self.series))
 
     @property
     def iteration(self) -> int | None:
-        """The latest iteration of training. A final evaluation sits one later, and does not count."""
-        if loss := self.loss:
+        """The iteration of the last training loss or, without one, of the last scalar.
+
+        The loss is preferred because detectron2 records the final evaluation one iteration later.
+        """
+        loss = self.loss
+        if loss:
             return self.series[loss][-1][0]
         return max((record.iteration for record in self.records(Scalars)), default=None)
 
     @property
     def max_iteration(self) -> int | None:
-        return next((each.start.max_iteration for each in reversed(self.folder.trainings())), None)
+        """The `max_iter` of the latest training, or None if that is not known."""
+        trainings = self.folder.trainings()
+        return trainings[-1].start.max_iteration if trainings else None
 
     def values_at(self, *iterations: int) -> dict[str, float]:
-        """Return the scalars at the iterations of evaluations."""
-        records = (record for record in self.records(Scalars) if record.iteration in iterations)
-        return {name: value for record in records for name, value in record.values.items()}
+        """Return the scalars at these iterations. Only evaluations are sure to have been parsed."""
+        values: dict[str, float] = {}
+        for record in self.records(Scalars):
+            if record.iteration in iterations:
+                values |= record.values
+        return values
 
     def has_table(self, name: str) -> bool:
         return name in self._tables
 
     def table(self, name: str, iteration: int) -> list[dict[str, Cell]]:
         """Return the rows that a table has at exactly this iteration, if any."""
-        if (place := self._tables.get(name, {}).get(iteration)) is None:
+        place = self._tables.get(name, {}).get(iteration)
+        if place is None:
             return []
+        segment, offset = place
         if place not in self._rows:
-            _, entries = next(place[0].read(place[1]))
-            self._rows[place] = [
-                row for e in entries if isinstance(e.record, Table) for row in rows_of(e.record)
-            ]
-        return self._rows[place] if iteration < self._abandoned_from[place[0].number] else []
+            _, entries = next(segment.read(offset))
+            record = entries[-1].record  # A damaged line may still end in a whole record.
+            self._rows[place] = rows_of(record) if isinstance(record, Table) else []
+        if iteration >= self._abandoned_from[segment.number]:
+            return []
+        return self._rows[place]
+
+    def _add_line(self, segment: Segment, offset: int, line: bytes) -> None:
+        """Parse and keep the line that ends at `offset`. Of a table, only note the place."""
+        table = _TABLE.match(line)
+        if table:
+            with suppress(ValueError):
+                places = self._tables.setdefault(json.loads(table[2]), {})
+                places[int(table[1])] = segment, offset - len(line)
+            return
+        record = decode_line(line) or salvage_line(line)
+        if record:
+            self._entries.append(Entry(segment.number, offset, record))
 
     def _chosen_lines(self, segment: Segment, spacing: float) -> Iterator[tuple[int, bytes]]:
-        """Yield those new lines that are worth parsing, which is nearly all the cost of reading."""
+        """Yield a segment's new lines that are worth parsing, each with the offset at which it ends.
+
+        Parsing is nearly all the cost of reading. So of the scalars, only these are chosen: one line every
+        `spacing` bytes, the lines of evaluations, and the last few.
+        """
         offset = self._offsets.get(segment.number, 0)
         sample_at = offset + spacing if offset else 0
-        passed: deque[tuple[int, bytes]] = deque(maxlen=_LATEST)
-        # This loop runs for every line, where an index, a slice and the search for one rare letter are
-        # several times as fast as `startswith` and the search for a word.
-        marks, length, is_brief = self._marks, len(_SCALARS), self._is_brief
+        last_skipped: deque[tuple[int, bytes]] = deque(maxlen=_LATEST)
+        # This loop runs for every line. An index, a slice and the search for one rare letter are several
+        # times as fast as `startswith` and the search for a word.
+        prefixes = self._prefixes
+        length = len(_SCALARS)
+        is_brief = self._is_brief
         with segment.path.open("rb", buffering=1 << 17) as file:
             file.seek(offset)
             for line in file:
@@ -161,26 +194,23 @@ class Overview:
                     break
                 offset += len(line)
                 if line[:length] != _SCALARS:
-                    if line[:_SHORTEST] in marks:
+                    if line[:_PREFIX_BYTES] in prefixes:
                         yield offset, line
                 elif offset >= sample_at:
                     sample_at = offset + spacing
                     yield offset, line
-                elif ((_P in line or _U in line) and _HEADLINE.search(line)) or (
-                    not is_brief and _VALIDATION in line
-                ):
+                elif (_P in line or _U in line) and _HEADLINE.search(line):  # noqa: SIM114 (two reasons)
+                    yield offset, line
+                elif not is_brief and _VALIDATION in line:
                     yield offset, line
                 else:
-                    passed.append((offset, line))
-        yield from passed
+                    last_skipped.append((offset, line))
+        yield from last_skipped
         self._offsets[segment.number] = offset
 
 
-def _is_listed(series: str) -> bool:
-    return is_headline(series) or is_loss(series)
-
-
 def findings_in(texts: Iterable[Text]) -> list[dict[str, Any]]:
+    """Return the texts that are findings, in the form of `Run.findings`."""
     return [
         {"kind": text.finding or "hang", "rank": text.rank, "iteration": text.iteration, "text": text.text}
         for text in texts
@@ -189,4 +219,5 @@ def findings_in(texts: Iterable[Text]) -> list[dict[str, Any]]:
 
 
 def rows_of(table: Table) -> list[dict[str, Cell]]:
+    """Return each row of a table as a dict by column name."""
     return [dict(zip(table.columns, row, strict=True)) for row in table.rows]

@@ -1,37 +1,47 @@
-"""A run as HTML for notebooks, with curves as inline SVG, which needs no script, library or network."""
+"""Showing a run as HTML in a notebook. Curves are inline SVG, which needs no script, library or network."""
 
 import math
 from collections.abc import Mapping
 from html import escape
+from itertools import chain
 
 from .output_dir import name_of
 from .overview import Overview
 from .progress import urls_of
 from .rules import Points, finite, is_headline, is_training_loss
 
-# Each can be read on a light and on a dark page.
+# Each colour is legible on both a light and a dark page.
 COLOURS = (
     *("#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd"),
     *("#17becf", "#e377c2", "#8c564b", "#bcbd22", "#7f7f7f"),
 )
-_WIDTH, _HEIGHT, _LEFT, _TOP, _RIGHT = 330, 170, 50, 10, 25
-_MOST_DOTS = 30  # A curve with no more points than this shows each.
+
+# The size of a chart's plot area and the margins around it, in pixels.
+_WIDTH = 330
+_HEIGHT = 170
+_LEFT = 50
+_TOP = 10
+_RIGHT = 25
+_BOTTOM_EDGE = _TOP + _HEIGHT
+
+_MAX_DOTS = 30  # A curve with up to this many points has a dot on each. A longer one has a dot on its last.
 
 
 def to_html(run: Overview) -> str:
-    folder, run_status = run.folder, run.folder.run_status()
+    """Return a run's name, status and links, with charts of its losses and evaluations."""
+    folder = run.folder
+    run_status = folder.run_status()
     parts = [f"<p>Run <b>{escape(name_of(folder))}</b> ({folder.id}): {escape(run_status.status)}</p>"]
     if run_status.reason:
         parts.append(f"<pre>{escape(run_status.reason)}</pre>")
     for tracker, url in urls_of(folder).items():
         text = escape(url)
-        link = (
-            f'<a href="{text}">{text}</a>'
-            if url.startswith(("http://", "https://"))
-            else f"<code>{text}</code>"
-        )
+        if url.startswith(("http://", "https://")):
+            link = f'<a href="{text}">{text}</a>'
+        else:
+            link = f"<code>{text}</code>"
         parts.append(f"<div>{escape(tracker)}: {link}</div>")
-    # The totals come first, since a chart has room for only so many.
+    # The totals come first, since a chart leaves out the series beyond its last colour.
     terms = filter(is_training_loss, run.series)
     losses = {name: run.series[name] for name in [run.loss, *run.validation_losses, *terms] if name}
     scores = {name: points for name, points in run.series.items() if is_headline(name.removesuffix("50"))}
@@ -39,55 +49,65 @@ def to_html(run: Overview) -> str:
 
 
 def chart(title: str, series: Mapping[str, Points]) -> str:
-    """Return a figure with a legend, or nothing if no value is finite.
+    """Return an HTML figure with a curve for each series and a legend, or "" if no value is finite.
 
-    A series gets the colour of its place, so an empty one keeps the colours of the next ones as they are.
-    Those beyond the last colour are left out.
+    A series' position in `series` decides its colour, also if a series before it is empty. The series beyond
+    the last colour are left out.
     """
-    listed = zip(COLOURS, series.items(), strict=False)
-    shown = [
-        (colour, name, finite(points), points[-1][1]) for colour, (name, points) in listed if finite(points)
-    ]
-    if not shown:
+    curves = {}
+    legend = []
+    for colour, (name, points) in zip(COLOURS, series.items(), strict=False):
+        drawn = finite(points)
+        if drawn:
+            curves[colour] = drawn
+            _, last = points[-1]
+            legend.append(
+                f'<div><span style="color:{colour}">&#9632;</span> {escape(name)}: {last:.4g}</div>'
+            )
+    if not curves:
         return ""
-    everything = [point for _, _, points, _ in shown for point in points]
-    across = _ticks(0, max(4, *(x for x, _ in everything)))
-    up = _ticks(min(0, *(y for _, y in everything)), max(y for _, y in everything))
-
-    def place(x: float, y: float) -> tuple[float, float]:
-        share = (y - up[0]) / (up[-1] - up[0])
-        return round(_LEFT + _WIDTH * x / across[-1], 1), round(_TOP + _HEIGHT * (1 - share), 1)
-
-    shapes, legend, bottom = [], [], _TOP + _HEIGHT
-    for tick in up:
-        y = place(0, tick)[1]
-        shapes += [
-            f'<path d="M{_LEFT} {y}h{_WIDTH}" stroke="currentColor" opacity="0.15"/>',
-            f'<text x="{_LEFT - 5}" y="{y + 4}" text-anchor="end">{tick:.3g}</text>',
-        ]
-    for tick in across:
-        shapes.append(
-            f'<text x="{place(tick, 0)[0]}" y="{bottom + 15}" text-anchor="middle">{tick:,.0f}</text>'
-        )
-    shapes.append(f'<text x="{_LEFT + _WIDTH / 2}" y="{bottom + 30}" text-anchor="middle">iteration</text>')
-    for colour, name, points, last in shown:
-        xy = [place(*point) for point in points]
-        path = " ".join(f"{x},{y}" for x, y in xy)
-        shapes.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>')
-        dots = xy if len(xy) <= _MOST_DOTS else xy[-1:]
-        shapes += [f'<circle cx="{x}" cy="{y}" r="2.5" fill="{colour}"/>' for x, y in dots]
-        legend.append(f'<div><span style="color:{colour}">&#9632;</span> {escape(name)}: {last:.4g}</div>')
     if len(series) > len(COLOURS):
         legend.append(f"<div>{len(series) - len(COLOURS)} more are not drawn.</div>")
     width = _LEFT + _WIDTH + _RIGHT
     return (
         f'<figure style="display:inline-block;vertical-align:top;margin:8px 0;width:{width}px">'
         f'<figcaption style="margin-left:{_LEFT}px"><b>{escape(title)}</b></figcaption>'
-        f'<svg width="{width}" height="{bottom + 36}" font-size="11" fill="currentColor">'
-        f"{''.join(shapes)}</svg>"
+        f'<svg width="{width}" height="{_BOTTOM_EDGE + 36}" font-size="11" fill="currentColor">'
+        f"{_plot(curves)}</svg>"
         f'<div style="margin-left:{_LEFT}px;font-size:12px;overflow-wrap:anywhere">{"".join(legend)}</div>'
         "</figure>"
     )
+
+
+def _plot(curves: dict[str, Points]) -> str:
+    """Return the SVG elements of the axes and the curves, which are given by colour."""
+    iterations, values = zip(*chain(*curves.values()), strict=True)
+    x_ticks = _ticks(0, max(4, *iterations))
+    y_ticks = _ticks(min(0, *values), max(values))
+
+    def to_x(iteration: float) -> float:
+        return round(_LEFT + _WIDTH * iteration / x_ticks[-1], 1)
+
+    def to_y(value: float) -> float:
+        share = (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
+        return round(_TOP + _HEIGHT * (1 - share), 1)
+
+    svg = ""
+    for tick in y_ticks:
+        y = to_y(tick)
+        svg += f'<path d="M{_LEFT} {y}h{_WIDTH}" stroke="currentColor" opacity="0.15"/>'
+        svg += f'<text x="{_LEFT - 5}" y="{y + 4}" text-anchor="end">{tick:.3g}</text>'
+    for tick in x_ticks:
+        svg += f'<text x="{to_x(tick)}" y="{_BOTTOM_EDGE + 15}" text-anchor="middle">{tick:,.0f}</text>'
+    svg += f'<text x="{_LEFT + _WIDTH / 2}" y="{_BOTTOM_EDGE + 30}" text-anchor="middle">iteration</text>'
+    for colour, points in curves.items():
+        pixels = [(to_x(iteration), to_y(value)) for iteration, value in points]
+        path = " ".join(f"{x},{y}" for x, y in pixels)
+        svg += f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
+        dots = pixels if len(pixels) <= _MAX_DOTS else pixels[-1:]
+        for x, y in dots:
+            svg += f'<circle cx="{x}" cy="{y}" r="2.5" fill="{colour}"/>'
+    return svg
 
 
 def _ticks(low: float, high: float) -> list[float]:
@@ -96,4 +116,5 @@ def _ticks(low: float, high: float) -> list[float]:
     power = 10 ** math.floor(math.log10(quarter))
     step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= 0.66 * quarter)
     first = math.floor(low / step)
-    return [n * step for n in range(first, max(math.ceil(high / step), first + 1) + 1)]
+    last = max(math.ceil(high / step), first + 1)
+    return [n * step for n in range(first, last + 1)]

@@ -1,4 +1,4 @@
-"""How far one tracker has got with one run."""
+"""The state of a run's delivery to a tracker, which is kept in `delivery/TRACKER/progress.json`."""
 
 import copy
 import json
@@ -12,37 +12,44 @@ from .folder import RunFolder
 
 @dataclass
 class Progress:
-    """What one tracker has confirmed of a run. Its uploader saves this beside the run."""
+    """What one tracker has confirmed of one run, and what stands in the way of the rest.
 
-    key: str  # See `Target`.
+    The uploader that holds the lease saves it. The training process, `sync` and `status` read it. The fields
+    are the file's keys. `backends.base.Target` describes `key`, `id`, `url`, `adopted` and `memory`.
+    """
+
+    key: str
     id: str | None = None
     url: str | None = None
     adopted: bool = False
-    given_id: str | None = None  # The last id that the training process handed over.
+    given_id: str | None = None  # The last id of a tracker's run that the training process asked for.
     # For each queue and segment, the offset up to which the tracker has confirmed.
     # The queues are "points", "files" (images), "checkpoints" and, for MLflow, "documents".
     cursors: dict[str, dict[str, int]] = field(default_factory=lambda: {"points": {}, "files": {}})
-    # While the tracker is in an offline mode of its own: where the cursors stood for its server.
+    # Set while the SDK is in its offline mode: the cursors as far as the server has confirmed them.
     server_cursors: dict[str, dict[str, int]] | None = None
-    status: str = ""  # The last one sent, as "<segment>:<status>".
+    status: str = ""  # The last status that was sent, as "<segment>:<status>".
     settled: bool = False  # Whether nothing was sent after a final status.
-    refused: dict[str, int] = field(default_factory=dict)
+    refused: dict[str, int] = field(default_factory=dict)  # Counts by reason.
     problems: dict[str, str] = field(default_factory=dict)  # By queue, while they last.
     gone: bool = False  # Whether the problem is that the tracker's run was deleted or locked.
     aborted: int | None = None  # The segment during which a user aborted the run.
     moves: int = 0  # Once the job waits for delivery, this grows for as long as that makes progress.
-    uploading: str = ""  # What is on its way then, for the log.
+    uploading: str = ""  # During that wait, describes the uploads in progress for the log.
     headline: dict[str, dict[str, float]] = field(default_factory=dict)  # {series: {iteration: value}}
     memory: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for cursors in filter(None, [self.cursors, self.server_cursors]):
-            # Checkpoints once shared the images' queue.
+            # In the files of older releases, the images' cursor also stands for the checkpoints.
             cursors.setdefault("checkpoints", dict(cursors.get("files", {})))
 
     @classmethod
     def load(cls, folder: RunFolder, tracker: str) -> "Progress":
-        """Without a readable file, delivery starts over, which backends make harmless."""
+        """Read a tracker's progress. If the file is missing or damaged, return a fresh one.
+
+        Delivery then starts over, which is harmless because backends show no record twice.
+        """
         try:
             content = json.loads(progress_path(folder, tracker).read_bytes())
             return cls(**{item.name: content[item.name] for item in fields(cls) if item.name in content})
@@ -50,32 +57,43 @@ class Progress:
             return cls(key=folder.id)
 
     def cursor(self, queue: str) -> dict[str, int]:
-        """Return a queue's cursor, which is changed in place.
+        """Return a queue's cursor, for the caller to change in place.
 
-        Documents once went with the points, and are known to have arrived only if the run is `settled`.
-        Otherwise they start over, which replaces each file with its like.
+        Older releases sent documents with the points and saved no cursor for them. Those are known to have
+        arrived only if the run is `settled`. Otherwise they are sent again, which rewrites the same files.
         """
-        return self.cursors.setdefault(queue, dict(self.cursors["points"] if self.settled else {}))
+        initial = self.cursors["points"] if self.settled else {}
+        return self.cursors.setdefault(queue, dict(initial))
 
     def main_problem(self) -> str:
-        """Return the problem to tell the user of, if any. When points fail, that explains the files too."""
-        return (self.problems.get("points") or next(iter(self.problems.values()), "")).rstrip(".")
+        """Return the problem to show the user, or "". The points' comes first, as it explains the others."""
+        problem = self.problems.get("points") or next(iter(self.problems.values()), "")
+        return problem.rstrip(".")
 
     def turn_to(self, offline: bool) -> bool:
-        """Returns whether the cursors have gone back."""
+        """Follow the SDK into or out of its offline mode. Return whether the cursors were moved back.
+
+        The server lacks what was sent offline, so going online returns to the server's cursors.
+        """
         if offline:
             self.server_cursors = self.server_cursors or copy.deepcopy(self.cursors)
-        if offline or self.server_cursors is None:
+            return False
+        if self.server_cursors is None:
             return False
         self.go_back_to(self.server_cursors)
         return True
 
     def go_back_to(self, cursors: dict[str, dict[str, int]]) -> None:
-        """A queue that is not given starts over. In place, since the queues hold these very cursors."""
+        """Move the cursors back, so that later records and the status are sent again.
+
+        A queue that is not in `cursors` starts over. The dicts change in place, since the queues share them.
+        """
         for queue, cursor in self.cursors.items():
             cursor.clear()
             cursor.update(cursors.get(queue, {}))
-        self.server_cursors, self.status, self.settled = None, "", False
+        self.server_cursors = None
+        self.status = ""
+        self.settled = False
 
     def save(self, folder: RunFolder, tracker: str) -> None:
         path = progress_path(folder, tracker)

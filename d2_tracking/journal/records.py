@@ -1,4 +1,4 @@
-"""What a journal's lines can say. Changing a field here changes the format."""
+"""The kinds of record that a journal holds, one to a line. Changing a field here changes the format."""
 
 import re
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ Role = Literal["training", "evaluation"]
 FindingKind = Literal["hang", "non_finite", "out_of_memory", "bad_sample", "slow_rank", "slow_data"]
 Cell = str | int | float | None
 
-HANG_REPORT = "hang report"  # The name of such a `Text`. In older journals, nothing else marks it a finding.
+HANG_REPORT = "hang report"  # Names a hang's `Text`. In older journals, only this marks it as a finding.
 PER_CLASS = "/per class"  # Ends the name of a table that has a row for each class.
 LOG_LENGTH = 50_000  # The log is cut into `Log` records of about this many characters at most.
 _OWN_TABLE = re.compile(
@@ -22,7 +22,7 @@ _OWN_TABLE = re.compile(
 
 
 class ProcessId(TypedDict):
-    """Enough to tell later, on the same machine, whether this very process still runs."""
+    """Identifies a process, so that `process.is_alive` can later tell whether it still runs."""
 
     host: str
     boot: str
@@ -31,24 +31,25 @@ class ProcessId(TypedDict):
 
 
 class TrackerSettings(TypedDict, total=False):
-    """What the training process knows about one tracker. Never a credential."""
+    """The settings that the training process passes to one tracker's uploader. They hold no credential."""
 
     project: str
     name: str
     tags: list[str]
-    id: str  # The tracker's run exists already: report to it.
+    id: str  # An existing run in the tracker to report to.
     adopted: bool  # The user opened that run, so its status is not ours to set.
-    extra: dict[str, str]  # Known to that tracker's backend alone.
+    extra: dict[str, str]  # Settings that only this tracker's backend understands.
 
 
 def naming_of(settings: TrackerSettings) -> TrackerSettings:
-    """The part that suits any tracker."""
-    return cast(
-        TrackerSettings, {key: value for key, value in settings.items() if key in ("project", "name", "tags")}
-    )
+    """Return only the project, name and tags, which apply to any tracker."""
+    naming = {key: value for key, value in settings.items() if key in ("project", "name", "tags")}
+    return cast(TrackerSettings, naming)
 
 
 class Box(TypedDict):
+    """One box of an `Overlay`."""
+
     xyxy: list[float]  # In pixels of the overlay's picture.
     class_id: int
     label: str
@@ -56,14 +57,17 @@ class Box(TypedDict):
 
 
 class Overlay(TypedDict):
-    """An image with nothing drawn on it, for trackers that draw boxes themselves."""
+    """An image with nothing drawn on it, and its boxes by layer, for trackers that draw boxes themselves."""
 
     path: str
     layers: dict[str, list[Box]]
 
 
 class Curve(TypedDict):
-    """Counts at ascending score thresholds. Precision is tp / (tp + fp); recall is tp / positives."""
+    """A precision-recall curve, as counts at ascending score thresholds.
+
+    Precision is tp / (tp + fp), and recall is tp / positives.
+    """
 
     label: str
     positives: int
@@ -74,6 +78,8 @@ class Curve(TypedDict):
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
+    """The base of all records. `kind` names the subclass in the journal, and `time` is in epoch seconds."""
+
     kind: ClassVar[str]
     time: float = field(default_factory=now)
 
@@ -112,11 +118,12 @@ class Origin(Record):
     cwd: str = ""
     python: str = ""
     script: str = ""  # Absolute; empty in a notebook.
-    root: str = ""  # Of the git checkout that holds the script. It and the next three are empty without one.
+    root: str = ""  # The root of the script's git checkout. Without one, this and the next three are empty.
     repository: str = ""
     branch: str = ""
     commit: str = ""
-    diff: str = ""  # Without a checkout, the script's whole text. Empty if it holds a secret.
+    # The uncommitted changes or, without a checkout, the script's whole text. Empty if that holds a secret.
+    diff: str = ""
     # Where this attempt ran, by short names such as `hosts`, `torch` or `scheduler_job`.
     environment: dict[str, str] = field(default_factory=dict)
     module: str = ""  # The script's name as a module, if `python -m` started it.
@@ -157,7 +164,7 @@ class Dropped(Record):
 
 @dataclass(frozen=True, kw_only=True)
 class IterationRecord(Record):
-    """Belongs to one iteration, so a resume from an earlier one abandons it."""
+    """A record that belongs to one iteration. A resume from that iteration or an earlier one abandons it."""
 
     iteration: int
 
@@ -211,13 +218,13 @@ class Text(IterationRecord):
     kind = "text"
     name: str
     text: str
-    finding: FindingKind | None = None  # Set if it says what is wrong with the training,
-    rank: int | None = None  # and if that is one rank's doing.
+    finding: FindingKind | None = None  # Set if the text says what is wrong with the training.
+    rank: int | None = None  # Set if the finding blames one rank.
 
 
 @dataclass(frozen=True, kw_only=True)
 class File(IterationRecord):
-    """Stands for a file. `path` is relative to the run's folder."""
+    """A record that refers to a file to upload. `path` is relative to the run's folder."""
 
     name: str
     path: str
@@ -255,7 +262,7 @@ class Artifact(File):
 
 @dataclass(frozen=True)
 class Entry:
-    """A record and its place. Within a segment, `offset` (where its line ends) only grows."""
+    """A record and its place in the run: its segment's number, and the byte offset where its line ends."""
 
     segment: int
     offset: int
@@ -263,10 +270,10 @@ class Entry:
 
 
 def per_class_table(dataset: str, task: str) -> str:
-    """The name of the `Table` that `Run.per_class` reads."""
+    """Return the name of the `Table` that `Run.per_class` reads."""
     return f"{dataset}/{task}{PER_CLASS}"
 
 
 def is_own_table(name: str) -> bool:
-    """Whether the library gives this name to one of its tables or charts. No user's table gets it."""
+    """Return whether a name is reserved for the library's own tables and charts."""
     return _OWN_TABLE.fullmatch(name) is not None

@@ -1,7 +1,8 @@
 """Keeping secrets out of everything that we write, and so off every tracker.
 
 The process has one `redactor`. Every record passes it on its way into the journal, and so does every line
-that we log. Code that shortens, escapes or draws a text calls `redact` first: part of a secret goes unseen.
+that we log. Code that shortens, escapes or draws a text must call `redact` first, because a secret that was
+cut or altered is no longer recognised.
 """
 
 import logging
@@ -9,7 +10,7 @@ import os
 import re
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,9 +20,11 @@ from .secret_names import is_secret, is_secret_anywhere, names_a_secret, surely_
 
 REDACTED = "<redacted>"
 _SHORTEST = 6  # A shorter secret is hidden beside its name only: elsewhere it would match innocent text.
-_SHORTEST_PART = 12
+_SHORTEST_PART = 12  # A word of a longer secret is also hidden by itself from this length on.
 
-_MOST_SIGNATURES = 100  # A data set may have one for each image, and in its URL each is found anyway.
+# How many signatures of URLs are remembered. A data set may have a signed URL for each image, and a signature
+# inside its URL is found without being remembered.
+_MAX_SIGNATURES = 100
 # Fields that lead to a file, a process or a tracker's run, or hold code. A placeholder would break them, so
 # whoever fills them leaves secrets out.
 _VERBATIM = {"path", "fingerprint", "sha256", "process", "trackers", "diff"}
@@ -29,10 +32,12 @@ _NOT_A_VALUE = {"", "none", "null", "true", "false", REDACTED}
 
 # A secret that is a plain word or number is hidden where it stands alone, and not in a name or a path.
 _ORDINARY = re.compile(r"[A-Za-z][a-z]{,10}|\d{1,11}")
+
+# Each of the next six patterns has two groups: the text before the secret, and the secret.
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)([^\s/]+)(?=@)")
 _URL_TOKEN = re.compile(r"(https?://)([^\s/:@]+)(?=@)")
 _URL_QUERY = re.compile(r"([?&](?:key|sig|signature|x-(?:amz|goog)-signature)=)([^\s&'\"]+)", re.IGNORECASE)
-# The rest of such an address is its password. One with no long word in it is a page about webhooks.
+# The path of a webhook's URL is its password. A URL without a long word in its path is a page about webhooks.
 _WEBHOOK = re.compile(
     r"(https?://(?:hooks\.[\w.-]+/|[\w./-]*?\bwebhook\w*[\w.-]*/|api\.telegram\.org/bot))"
     r"((?=[\w/:@.-]*[A-Za-z0-9]{16})[\w/:@.-]*[\w-])"
@@ -41,38 +46,53 @@ _KNOWN_SHAPE = re.compile(
     r"(\b)((?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abp]-)(?=[a-z_-]*[A-Z0-9])[\w-]{20,}|AKIA[0-9A-Z]{16})"
 )
 _BEARER = re.compile(r"(\bBearer |Authorization['\"]?: ['\"]?(?:Basic|Token) )([\w.~+/=-]{8,})")
+
 _FLAG = re.compile(r"--?[\w.-]+")
-_CONFIG_KEY = re.compile(r"[A-Z][A-Z_]*(\.\w+)*|[\w.]+\.\w+=.*")  # It ends the values of a flag.
+_FLAG_OR_KEY = re.compile(r"--?[\w.-]+|[A-Z][\w.]*")  # An argument that may name the next argument.
+_CONFIG_KEY = re.compile(r"[A-Z][A-Z_]*(\.\w+)*|[\w.]+\.\w+=.*")  # A config override ends a flag's values.
 _NAME = re.compile(r"(?<![\w.-])([\w.-]+)(['\"]?[ \t]*[:=][ \t]*|['\"], (?=['\"]))")
 _VALUE = re.compile(r"'((?:[^'\n]|'')*)'|\"([^\"\n]*)\"|([^\s,;&'\"(){}\[\]]+)")
 _LITERAL = re.compile(r"(?<![\w.-])([\w.-]+)(?:['\"]\]?)?[ \t]*(?:: \w+ )?[:=][ \t]*['\"]([^'\"\s{}]+)['\"]")
 
 
 def without_credentials(url: str) -> str:
-    """The URL stays usable, which it would not with a placeholder in it. ssh needs its user's name."""
+    """Remove the login and the secret query fields from a URL.
+
+    Unlike a redacted URL, the result can still be used. An ssh URL keeps its user name, which ssh needs.
+    """
     scheme, separator, rest = url.partition("://")
     host, slash, rest = rest.partition("/")
     user, at, host = host.rpartition("@")
-    login = user.partition(":")[0] + at if scheme == "ssh" else ""
-    place, _, query = f"{host}{slash}{rest}".partition("?")
-    kept = "&".join(field for field in query.split("&") if not _is_credential(*field.partition("=")[::2]))
-    return f"{scheme}{separator}{login}{place}{'?' if kept else ''}{kept}"
+    login = ""
+    if scheme == "ssh":
+        login = user.partition(":")[0] + at
+    address, _, query = f"{host}{slash}{rest}".partition("?")
+    query = "&".join(field for field in query.split("&") if not _is_credential(field))
+    if query:
+        address += f"?{query}"
+    return f"{scheme}{separator}{login}{address}"
 
 
 class Redactor:
-    """Finds secrets by their names and shapes, and from then on hides them wherever they turn up."""
+    """Replaces secrets with `REDACTED`.
+
+    A secret is recognised by the name beside it, or by its shape. The redactor then learns it, and hides it
+    wherever else it appears.
+    """
 
     def __init__(self) -> None:
         self._secrets: set[str] = set()
-        self._signatures: deque[str] = deque(maxlen=_MOST_SIGNATURES)
+        self._signatures: deque[str] = deque(maxlen=_MAX_SIGNATURES)
         self._clean_series: set[str] = set()  # Names that hold no secret, so that `write()` need not look.
         self._command: list[str] = []
         self.read_process()
 
     def read_process(self) -> None:
-        """Learn the secrets in the environment and the command line. Scripts set variables at any time."""
-        values = ((name, os.environ.get(name, "")) for name in os.environ if names_a_secret(name))
-        self._learn(value for name, value in values if is_secret_anywhere(name, value))
+        """Learn the secrets in the environment and the command line, which a script can change any time."""
+        for name in filter(names_a_secret, os.environ):
+            value = os.environ.get(name, "")
+            if is_secret_anywhere(name, value):
+                self._learn(value)
         if self._command != sys.argv:
             self._command = list(sys.argv)
             self.arguments(self._command)
@@ -91,16 +111,21 @@ class Redactor:
         return record
 
     def finds_secret_in(self, code: str) -> bool:
-        """One that is known, has a well-known shape, or is a literal assigned to a telling name."""
+        """Return whether source code holds a secret.
+
+        That is a secret which is known or has a well-known shape, or a literal assigned to a secret's name.
+        """
         self.read_process()
-        self.text(code)
-        return self._without_known(code) != code or any(
+        self.text(code)  # Learns the secrets that have a well-known shape.
+        if self._without_known(code) != code:
+            return True
+        return any(
             len(value) >= _SHORTEST and _is_set(value) and is_secret_anywhere(name, value)
             for name, value in _LITERAL.findall(code)
         )
 
     def value(self, name: str, value: Any) -> Any:
-        """A config's value, of JSON's types, under its dotted name."""
+        """Return a config's value with its secrets hidden. `name` is its dotted key; its types are JSON's."""
         if isinstance(value, Mapping):
             return {key: self.value(f"{name}.{key}", item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -108,19 +133,24 @@ class Redactor:
                 return [value[0], self.value(value[0], value[1])]
             return [self.value(name, item) for item in value]
         if isinstance(value, str | int) and _is_set(str(value)) and is_secret(name, str(value)):
-            self._learn([str(value)] if is_secret_anywhere(name, str(value)) else [])
+            if is_secret_anywhere(name, str(value)):
+                self._learn(str(value))
             return REDACTED
-        return self.text(value) if isinstance(value, str) else value
+        return self._hidden(value)
 
     def arguments(self, arguments: Sequence[str]) -> list[str]:
-        """Covers `--token X`, `--tokens X Y`, `--token=X`, yacs's `KEY X` and LazyConfig's `key=X`."""
+        """Return a command line with its secrets hidden.
+
+        This covers `--token X`, `--tokens X Y`, `--token=X`, yacs's `KEY X` and LazyConfig's `key=X`.
+        """
         result: list[str] = []
-        previous = flag = ""
+        previous = ""
+        flag = ""  # The flag whose values are being read.
         for argument in arguments:
             name, equals, value = argument.partition("=")
             if argument.startswith("-") or _CONFIG_KEY.fullmatch(argument):
                 flag = ""
-            if re.fullmatch(r"--?[\w.-]+|[A-Z][\w.]*", previous) and not argument.startswith("--"):
+            if _FLAG_OR_KEY.fullmatch(previous) and not argument.startswith("--"):
                 result.append(self.value(previous, argument))
             elif names_a_secret(flag):
                 result.append(self.value(flag, argument))
@@ -129,20 +159,22 @@ class Redactor:
             else:
                 result.append(self.text(argument))
             previous = argument
-            flag = argument if _FLAG.fullmatch(argument) else flag
+            if _FLAG.fullmatch(argument):
+                flag = argument
+        # A secret that was learnt from a later argument may also stand in an earlier one.
         return [self._without_known(argument) for argument in result]
 
     def text(self, text: str) -> str:
-        """Hide what has a secret's shape, stands beside a secret's name, or has been met as a secret."""
+        """Return a text with its secrets hidden: by their shape, by the name beside them, or as learnt."""
         for pattern in (_URL_PASSWORD, _URL_TOKEN, _URL_QUERY, _WEBHOOK, _KNOWN_SHAPE, _BEARER):
-            text = pattern.sub(self._hide, text)
+            text = pattern.sub(self._hide_match, text)
         for secret in self._longest_first():
-            if " " in secret:  # Beside its name, only the first word would go.
+            if " " in secret:  # `_without_named_secrets` would hide only its first word.
                 text = text.replace(secret, REDACTED)
         return self._without_known(_without_named_secrets(text))
 
     def _without_known(self, text: str) -> str:
-        """Hide only the secrets met so far."""
+        """Hide only the secrets that have been learnt."""
         for secret in self._longest_first():
             if secret in text and _ORDINARY.fullmatch(secret):
                 text = re.sub(rf"(?<![\w/.-]){secret}(?![\w/-]|\.\w)", REDACTED, text)
@@ -154,27 +186,29 @@ class Redactor:
         return sorted([*self._secrets, *self._signatures], key=len, reverse=True)
 
     def _hidden(self, value: Any) -> Any:
+        """Return nested values with `text` applied to each string in them, dict keys included."""
         if isinstance(value, dict):
             return {self._hidden(key): self._hidden(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self._hidden(item) for item in value]
         return self.text(value) if isinstance(value, str) else value
 
-    def _hide(self, match: re.Match[str]) -> str:
+    def _hide_match(self, match: re.Match[str]) -> str:
+        """Return the replacement for a match of one of the patterns in `text`, and learn its secret."""
         before, secret = match.groups()
         if match.re is _KNOWN_SHAPE and not _is_generated(secret):
             return match[0]
         if match.re is _URL_QUERY:
             self._signatures.extend(_forms_of(secret).difference(self._signatures))
-        elif match.re is not _URL_TOKEN or len(secret) >= 20:  # A short one is a user's name.
-            self._learn([secret])
+        elif match.re is not _URL_TOKEN or len(secret) >= 20:  # A short login is only a user name.
+            self._learn(secret)
         return before + REDACTED
 
-    def _learn(self, values: Iterable[str]) -> None:
-        for forms in map(_forms_of, values):
-            if not forms <= self._secrets:
-                self._secrets.update(forms)
-                self._clean_series.clear()
+    def _learn(self, secret: str) -> None:
+        forms = _forms_of(secret)
+        if not forms <= self._secrets:
+            self._secrets.update(forms)
+            self._clean_series.clear()
 
 
 def redact(text: str) -> str:
@@ -184,6 +218,7 @@ def redact(text: str) -> str:
 
 
 def _texts_in(value: Any) -> Iterator[str]:
+    """Yield every string in nested values, dict keys included. A list of numbers is skipped at once."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
@@ -194,11 +229,15 @@ def _texts_in(value: Any) -> Iterator[str]:
 
 
 def _without_named_secrets(text: str) -> str:
-    """Hide the values in `name=value`, `name: value` and `'name', 'value'` whose names are telling."""
-    parts, done = [], 0
+    """Hide the values in `name=value`, `name: value` and `'name', 'value'` if the name is a secret's."""
+    parts = []
+    done = 0  # How much of the text is in `parts`.
     for name in _NAME.finditer(text):
-        if name.end() > done and names_a_secret(name[1]) and (value := _VALUE.match(text, name.end())):
-            group = value.lastindex or 0
+        if name.end() <= done or not names_a_secret(name[1]):
+            continue
+        value = _VALUE.match(text, name.end())
+        if value:
+            group = value.lastindex or 0  # The value without its quotes.
             if _is_secret_in_text(name[1], value[group]):
                 parts += [text[done : value.start(group)], REDACTED]
                 done = value.end(group)
@@ -212,28 +251,34 @@ def _is_secret_in_text(name: str, value: str) -> bool:
 
 
 def _forms_of(secret: str) -> set[str]:
-    """Return the texts by which a secret may show. There are none if it is too short to be told."""
+    """Return the forms in which a secret may appear in a text, or none if it is too short to recognise."""
     if len(secret) < _SHORTEST or not _is_set(secret):
         return set()
     # YAML, in which detectron2 logs the config, doubles quotes, folds long values and indents lines.
     whole = {secret, secret.replace("'", "''")}
-    parts = {part for form in whole for part in form.split()}
+    parts = set(" ".join(whole).split())
     parts.add(secret.rpartition("/")[2])  # What is left of a URL's secret in a file's base name.
     return whole | {part for part in parts if len(part) >= _SHORTEST_PART}
 
 
-def _is_credential(field: str, value: str) -> bool:
-    """SQLAlchemy takes a whole connection string, password included, as `odbc_connect`."""
-    return field == "odbc_connect" or is_secret(field, value) or (names_a_secret(field) and value.isdigit())
+def _is_credential(field: str) -> bool:
+    """Return whether a `name=value` field of a URL's query holds a credential."""
+    name, _, value = field.partition("=")
+    if name == "odbc_connect":  # SQLAlchemy takes a whole connection string there, password included.
+        return True
+    return is_secret(name, value) or (names_a_secret(name) and value.isdigit())
 
 
 def _is_generated(token: str) -> bool:
-    """Data sets and folders are called `hf_...` and `sk-...` too, but consist of words and numbers."""
+    """Return whether a match of `_KNOWN_SHAPE` is a real token.
+
+    Data sets and folders are called `hf_...` and `sk-...` too, but their names consist of words and numbers.
+    """
+    if not token.startswith(("hf_", "sk-")):
+        return True
     parts = re.findall(r"[^\W_]{14,}", token)
     words = r"(([A-Z]?[a-z]{3,}|[A-Z]{3,}|v)\d*)+"
-    return not token.startswith(("hf_", "sk-")) or any(
-        len(part) >= 24 or not re.fullmatch(words, part) for part in parts
-    )
+    return any(len(part) >= 24 or not re.fullmatch(words, part) for part in parts)
 
 
 def _is_set(value: str) -> bool:
@@ -241,7 +286,9 @@ def _is_set(value: str) -> bool:
 
 
 def _redact_line(line: logging.LogRecord) -> bool:
-    line.msg, line.args = redact(line.getMessage()), ()
+    """Hide the secrets in a line that we log. As a logging filter, it lets every line through."""
+    line.msg = redact(line.getMessage())
+    line.args = ()
     return True
 
 

@@ -1,7 +1,8 @@
 """The rules that live runs, imported runs and the trackers share. Each is written here once.
 
-In order: what a series' name says, which series is the headline, which iterations are of the same weights,
-what a resume abandons, and the next free name.
+They say, in this order: what a series' name means, which series is the headline, which iterations are of
+the same weights, what a resume abandons, and which name is free next. A series is all the points of one
+scalar. A headline is the metric by which a task is usually judged: AP, mIoU or PQ.
 """
 
 import itertools
@@ -17,7 +18,7 @@ Point = tuple[int, float]  # An iteration and its value.
 Points = list[Point]
 
 THROUGHPUT = "throughput/images_per_second"
-VALIDATION = "validation/"  # Begins the series of the validation loss.
+VALIDATION = "validation/"  # Begins the names of the validation loss's series.
 HEADLINE_ENDINGS = ("/AP", "/mIoU", "/PQ")
 
 # A result for one class, such as `bbox/AP-cat`. The class may be called anything, and so may a data set:
@@ -28,8 +29,8 @@ PER_CLASS_SERIES = re.compile(
 )
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _LOSS_WORDS = {"loss", "losses", "valloss", "validloss"}
-_FACTOR_WORDS = {"scale", "weight", "weights"}  # `loss_scale` multiplies a loss, and is none.
-_MOST_CHECKPOINT_METRICS = 100
+_FACTOR_WORDS = {"scale", "weight", "weights"}  # `loss_scale` multiplies a loss, and is not a loss itself.
+_MAX_CHECKPOINT_METRICS = 100
 
 
 def is_per_class(series: str) -> bool:
@@ -54,10 +55,13 @@ def is_training_loss(series: str) -> bool:
 
 
 def main_loss(series: Iterable[str]) -> str | None:
-    """Return the series that stands for the training loss: the total if there is one, or else the first."""
+    """Return the name of the total training loss, or else of the first loss. None if there is no loss."""
     losses = list(filter(is_training_loss, series))
     totals = [name for name in losses if "total" in name]
-    return next((name for name in ("total_loss", "loss", *totals, *losses) if name in losses), None)
+    for name in ("total_loss", "loss", *totals, *losses):
+        if name in losses:
+            return name
+    return None
 
 
 def is_validation_total(series: str) -> bool:
@@ -66,24 +70,28 @@ def is_validation_total(series: str) -> bool:
 
 
 def is_headline(series: str) -> bool:
-    """Return whether a series is the one number by which its task is usually judged."""
+    """Return whether a series is a task's AP, mIoU or PQ."""
     return series.endswith(HEADLINE_ENDINGS)
 
 
 def evaluated_tasks(series: Iterable[str]) -> tuple[str, ...]:
-    """Return how the results of evaluations begin among these series, such as "bbox/" and "test/segm/".
+    """Return the prefixes of the evaluation results among these series, such as "bbox/" and "test/segm/".
 
-    `box_proposals` has recalls such as `AR@100`, and no headline.
+    A task is recognised by its headline. `box_proposals` has none, so recalls such as `AR@100` count too.
     """
     return tuple({name.rpartition("/")[0] + "/" for name in series if is_headline(name) or "/AR@" in name})
 
 
 def as_series(records: Iterable[Scalars], names: Set[str] | None = None) -> dict[str, Points]:
-    """Return the points of these names, or of all, in the order of their iterations."""
+    """Group scalars into series sorted by iteration: those in `names`, or all if that is None.
+
+    Of two points with the same name and iteration, the later one stands.
+    """
     series: dict[str, dict[int, float]] = {}
     for record in records:
-        for name in record.values if names is None else filter(names.__contains__, record.values):
-            series.setdefault(name, {})[record.iteration] = record.values[name]
+        for name, value in record.values.items():
+            if names is None or name in names:
+                series.setdefault(name, {})[record.iteration] = value
     return {name: sorted(points.items()) for name, points in series.items()}
 
 
@@ -92,8 +100,9 @@ def finite(points: Points) -> Points:
 
 
 def best(points: Points, is_loss: bool = False) -> Point | None:
-    """Return the earliest point with the highest finite value, or for a loss the lowest."""
-    return max(finite(points), key=lambda point: -point[1] if is_loss else point[1], default=None)
+    """Return the earliest point with the highest finite value (for a loss, the lowest), or None."""
+    choose = min if is_loss else max
+    return choose(finite(points), key=lambda point: point[1], default=None)
 
 
 def is_stuck(values: Iterable[float]) -> bool:
@@ -108,16 +117,19 @@ def headlines_of(series: Mapping[str, Points]) -> list[str]:
 
 
 def headline_in(results: Values) -> str | None:
-    """Return the name of one evaluation's headline, if it has one."""
-    return next(iter(headlines_of({name: [(0, value)] for name, value in results.items()})), None)
+    """Return the name of the headline among one evaluation's results, or None."""
+    series = {name: [(0, value)] for name, value in results.items()}
+    return next(iter(headlines_of(series)), None)
 
 
 def best_and_last(name: str, points: Points) -> Values:
-    """Return what a run's summary says of a headline series."""
+    """Return the summary's entries for a headline series, or none if it has no finite value."""
     top = best(points)
     if top is None:
         return {}
-    return {f"{name}_best": top[1], f"{name}_best_iteration": top[0], f"{name}_last": finite(points)[-1][1]}
+    iteration, value = top
+    _, last = finite(points)[-1]
+    return {f"{name}_best": value, f"{name}_best_iteration": iteration, f"{name}_last": last}
 
 
 def checkpoint_metrics(results: Values) -> Values:
@@ -127,7 +139,7 @@ def checkpoint_metrics(results: Values) -> Values:
     """
     overall = [name for name, value in results.items() if math.isfinite(value) and not is_per_class(name)]
     overall.sort(key=is_headline, reverse=True)
-    return {name: results[name] for name in overall[:_MOST_CHECKPOINT_METRICS]}
+    return {name: results[name] for name in overall[:_MAX_CHECKPOINT_METRICS]}
 
 
 def iterations_of_weights(iteration: int, is_final: bool) -> range:
@@ -139,10 +151,11 @@ def iterations_of_weights(iteration: int, is_final: bool) -> range:
 
 
 def rewind_at(start: int, finished_at: Container[int | None]) -> int:
-    """Return the first iteration that a training from `start` abandons of its run.
+    """Return the first iteration of a run's history that a training which begins at `start` abandons.
 
-    `finished_at` has the `max_iter` of each earlier training that reached it. Such a training's final
-    evaluation sits where a longer one resumes, and stays, since it is of the weights that are resumed.
+    `finished_at` has the `max_iter` of each earlier training that ran to its end. The final evaluation of
+    such a training is recorded at `max_iter`, where a longer training resumes. That evaluation is kept,
+    since it is of the weights that are resumed.
     """
     return iterations_of_weights(start - 1, start in finished_at).stop
 
@@ -166,7 +179,7 @@ def is_abandoned(entry: Entry, abandoned_from: dict[int, float]) -> bool:
 
 
 def kept_records(segments: Sequence[Segment], *kinds: str) -> Iterator[Record]:
-    """Yield the records that none of these segments has abandoned: those of some kinds, or all."""
+    """Yield the segments' records of these kinds, or of all, that no resume among them has abandoned."""
     first_abandoned = abandoned_from(segments)
     for segment in segments:
         for entry in segment.entries(*kinds):
@@ -175,16 +188,17 @@ def kept_records(segments: Sequence[Segment], *kinds: str) -> Iterator[Record]:
 
 
 def is_same_result(one: float, other: float) -> bool:
+    """Return whether two values are equal, or both NaN."""
     return one == other or (math.isnan(one) and math.isnan(other))
 
 
 def contradicts(values: Values, recorded: Values) -> bool:
-    """Return whether recording these values would replace others, so that they need another name."""
+    """Return whether any of `values` differs from the recorded value of its name, and so would replace it."""
     return not all(is_same_result(value, recorded.get(name, value)) for name, value in values.items())
 
 
 def evaluation_suffixes() -> Iterator[str]:
-    """Yield what follows the task in the names of an iteration's evaluations: `bbox`, `bbox_2`, `bbox_3`."""
+    """Yield the suffixes that tell several evaluations of one task apart: `bbox`, `bbox_2`, `bbox_3`."""
     yield ""
     for number in itertools.count(2):
         yield f"_{number}"
@@ -197,6 +211,7 @@ class FreeNames:
         self._last_number: dict[str, int] = {}
 
     def claim(self, name: str) -> str:
+        """Return `name`, or its next numbered form if it is taken, and mark the result as taken."""
         free = name
         while free in self._last_number:
             self._last_number[name] += 1

@@ -1,4 +1,4 @@
-"""Reading a run back."""
+"""`Run`, the public class for reading a recorded or live run from its journal."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -22,10 +22,28 @@ REPORT_ADVICE = (
 
 
 class Run:
-    """A run's journal. Every attribute is read when asked for, so a live run stays current.
+    """A read-only view of one run: its status, config, metrics, tables and checkpoints.
 
-    Get one from `Run.open`, `Run.find` or `track`. That of `track` is empty, with None for `id`, `name` and
-    `status`, until something has been recorded, and on every rank but the main one.
+    Get a run from `Run.open`, `Run.find` or `track`. Reading it needs no tracker, torch or detectron2::
+
+        >>> from d2_tracking import Run
+        >>> run = Run.open("output/lr0.02")
+        >>> run.status
+        'completed'
+        >>> run.config["SOLVER.BASE_LR"]
+        0.02
+        >>> run.metrics()["total_loss"]
+        [(19, 1.93), (39, 1.59)]
+        >>> run.summary["bbox/AP_best"]
+        42.69
+        >>> [run.name for run in Run.find("output")]
+        ['lr0.02', 'lr0.005']
+
+    Every member reads the journal when it is used, so a live run stays current. What a resume has abandoned
+    is left out.
+
+    The run that `track` yields is empty until something has been recorded, and stays empty on every rank but
+    the main one. An empty run has None for `id`, `name` and `status`.
     """
 
     def __init__(self, locate: Callable[[], RunFolder | None]) -> None:
@@ -33,7 +51,7 @@ class Run:
 
     @classmethod
     def open(cls, directory: Directory, id: str | None = None) -> "Run":
-        """The latest run of an output directory or a journal directory, or the one called `id`."""
+        """Return the latest run of an output directory or a journal directory, or the run with this `id`."""
         return cls._at(with_id(find_runs(directory), id, [directory])[-1])
 
     @classmethod
@@ -42,8 +60,11 @@ class Run:
 
         A run in a newer format than this version reads is left out, with a warning.
         """
+        folders = []
+        for directory in directories:
+            folders += runs_below(directory)
         runs = []
-        for folder in oldest_first([folder for each in directories for folder in runs_below(each)]):
+        for folder in oldest_first(folders):
             try:
                 runs.append(cls._at(folder))
             except NewerFormatError as error:
@@ -57,6 +78,7 @@ class Run:
 
     @property
     def id(self) -> str | None:
+        """The name of the run's folder in the journal. Ids sort by age."""
         folder = self._folder()
         return folder.id if folder else None
 
@@ -79,7 +101,8 @@ class Run:
         That is the parameter counts and, for a series such as "bbox/AP", also "bbox/AP_best",
         "bbox/AP_best_iteration" and "bbox/AP_last".
         """
-        if (folder := self._folder()) is None:
+        folder = self._folder()
+        if folder is None:
             return {}
         latest: dict[str, tuple[int, float]] = {}
         for record in folder.events(Scalars):
@@ -117,7 +140,7 @@ class Run:
 
     @property
     def urls(self) -> dict[str, str]:
-        """By tracker, for those that have been reached. TensorBoard's is the folder for `--logdir`."""
+        """The run's address in each tracker that was reached. TensorBoard's is the folder for `--logdir`."""
         folder = self._folder()
         return urls_of(folder) if folder else {}
 
@@ -125,34 +148,37 @@ class Run:
     def findings(self) -> list[dict[str, Any]]:
         """The reports of hangs, failures and slowness, oldest first, without those that a resume abandoned.
 
-        Each has `kind`, `rank` (None unless it is about one), `iteration` and `text`.
+        Each has `kind`, `rank` (None unless one rank is blamed), `iteration` and `text`.
         """
         return findings_in(self._events(Text))
 
     def metrics(self) -> dict[str, list[tuple[int, float]]]:
-        """`{name: [(iteration, value), ...]}`, without the points that a resume abandoned."""
+        """Return `{name: [(iteration, value), ...]}`, without the points that a resume abandoned."""
         return as_series(self._events(Scalars))
 
     def table(self, name: str) -> list[dict[str, Cell]]:
-        """The table of this name at its latest iteration, a dict for each row."""
+        """Return a table at its latest iteration, as a dict for each row. Raise `KeyError` without one."""
         tables = {table.name: table for table in sorted(self._events(Table), key=lambda each: each.iteration)}
-        if table := tables.get(name):
-            return rows_of(table)
+        if name in tables:
+            return rows_of(tables[name])
         raise KeyError(f"This run has no table {name!r}. It has: {', '.join(tables) or 'none'}.")
 
     def per_class(self, dataset: str, task: str = "bbox") -> list[dict[str, Cell]]:
-        """The per-class table of the latest evaluation, a dict for each class."""
+        """Return the latest evaluation's results, as a dict for each class. Raise `KeyError` without any."""
         tables = {table.name: table for table in self._events(Table)}
+        table = tables.get(per_class_table(dataset, task))
+        if table:
+            return rows_of(table)
         # A script that evaluates one model may have given its results a name of its own.
         pattern = rf"{re.escape(dataset)}/.*{re.escape(task)}(?!_\d|_TTA).*{PER_CLASS}"
         renamed = [table for name, table in tables.items() if re.fullmatch(pattern, name)]
-        if table := tables.get(per_class_table(dataset, task), renamed[0] if len(renamed) == 1 else None):
-            return rows_of(table)
+        if len(renamed) == 1:
+            return rows_of(renamed[0])
         known = [name.removesuffix(PER_CLASS) for name in tables if name.endswith(PER_CLASS)]
-        raise KeyError(
-            f"This run has no per-class table for data set {dataset!r} and task {task!r}. "
-            + (f"It has: {', '.join(known)}." if known else f"It has no evaluation report. {REPORT_ADVICE}")
-        )
+        problem = f"This run has no per-class table for data set {dataset!r} and task {task!r}."
+        if known:
+            raise KeyError(f"{problem} It has: {', '.join(known)}.")
+        raise KeyError(f"{problem} It has no evaluation report. {REPORT_ADVICE}")
 
     def __repr__(self) -> str:
         return f"Run(id={self.id!r}, status={self.status!r})"
@@ -162,12 +188,16 @@ class Run:
         return to_html(Overview(folder)) if folder else None
 
     def _folder(self) -> RunFolder | None:
+        """Return the run's folder, or None while the run is empty."""
         folder = self._locate()
-        return folder if folder and folder.segments() else None
+        if folder and folder.segments():
+            return folder
+        return None
 
     def _events(self, kind: type[E]) -> Iterator[E]:
         folder = self._folder()
-        return folder.events(kind) if folder else iter(())
+        if folder:
+            yield from folder.events(kind)
 
 
 def folder_of(run: Run) -> RunFolder | None:
