@@ -1,4 +1,4 @@
-"""An uploader process. `UploaderProcess` starts it."""
+"""The entry point of an uploader process. `UploaderProcess` starts it, with an `Assignment` as JSON."""
 
 import json
 import os
@@ -17,7 +17,8 @@ def main() -> None:
     assignment = Assignment(**json.loads(sys.argv[1]))
     uploader = Uploader(assignment)
 
-    # Schedulers signal every process of a job. Training may then save and end, and that must arrive.
+    # Schedulers signal every process of a job. Training may then save a checkpoint and end the run, which
+    # must still be delivered. So these signals are ignored, except for a second SIGTERM.
     def outlive(number: int, frame: FrameType | None) -> None:
         if number == signal.SIGTERM:
             signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

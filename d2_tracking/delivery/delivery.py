@@ -1,7 +1,7 @@
-"""The steps that bring one tracker up to date with one run. `uploader` decides when to take them.
+"""The steps that bring one tracker up to date with one run. `Uploader` decides when to take them.
 
-The best and last value of each headline metric are derived on the way out, from a few points kept beside the
-cursor. So they survive a resume without anyone rereading the journal.
+The best and last value of each headline metric are computed here while sending, from the points kept in
+`Progress.headline`. So they stay right after a resume, without rereading the journal.
 """
 
 import math
@@ -26,21 +26,25 @@ from ..journal.rules import best_and_last, is_headline
 from .transfer import FileTransfer, Transfer, current_save
 from .upload_queue import UploadQueue, bytes_short, goal_now, status_is_due, status_mark
 
-_POLL_SECONDS = 2
-_FILES_HEAD_START = 3  # Seconds. After them the final status waits for no upload that may be cut short.
-_MOST_REASONS = 50
+_POLL_SECONDS = 2  # How often the tracker is asked whether a user has aborted the run.
+_FILES_HEAD_START = 3  # Seconds that the final status waits for uploads that may not get to finish.
+_MAX_REASONS = 50  # Refusals for further reasons are counted together.
 _DOCUMENTS_A_BATCH = 20  # Most are lines of the log, which one upload delivers together.
 
 
 class Delivery:
-    """For the holder of the lease. Each queue may be stepped on a thread of its own."""
+    """Sends one run's records and status to one tracker's backend, and saves the progress.
+
+    Only the holder of the `Lease` may make one. Each call of `step_points` or `step_files` sends at most one
+    batch of a queue, and raises what the backend raises. Each queue may be stepped on a thread of its own.
+    """
 
     def __init__(self, folder: RunFolder, tracker: str, in_process: bool = False) -> None:
         self.folder = folder
         self.tracker = tracker
         settings = folder.trackers().get(tracker, {})
         self.progress = _progress_for(folder, tracker, settings)
-        self.opened = False
+        self.opened = False  # Whether the backend is connected.
         self.answered_at = 0.0  # See `Target.answered`.
         self.is_awaited = False  # Whether a process waits for this delivery to end.
         self.has_no_limit = False  # Whether that wait lasts for as long as delivery moves.
@@ -50,7 +54,7 @@ class Delivery:
         self._retired = False
         self._has_set_status = False  # Since `open`. W&B takes a run for running again at each connection.
         self._polled = 0.0
-        self._has_moved = False
+        self._has_moved = False  # Since the last `publish_movement`.
         self._files_waited_since: float | None = None
         self._target = self._make_target(settings, in_process)
         self._backend = backends.load(tracker)(self._target)
@@ -58,58 +62,57 @@ class Delivery:
         self.points = UploadQueue(
             "points", folder, cursor, self._send, self._refuse, self._backend.batch_points
         )
-        self.files = [self._queue_of_files(*each) for each in backends.TRACKERS[tracker].uploads.items()]
+        uploads = backends.TRACKERS[tracker].uploads
+        self.files = [self._queue_of_files(name, kinds) for name, kinds in uploads.items()]
         self.request_seconds = self._backend.request_seconds
-        # What a killed uploader had made to upload from. In earlier releases that included checkpoints.
+        # A killed uploader leaves its temporary files there. Older releases put copies of checkpoints there.
         shutil.rmtree(progress_path(folder, tracker).parent / "outgoing", ignore_errors=True)
 
     def step_points(self) -> bool:
-        """False if there was nothing to do."""
+        """Connect if need be, and send a batch of points or the status. Return False if nothing was due."""
         if not self.opened:
-            self._backend.open()
-            emptied, self._target.emptied = self._target.emptied, False
-            if emptied:
-                # An offline folder that was lost takes nothing from the server.
-                self.progress.go_back_to(self.progress.server_cursors or {})
-            if self.progress.turn_to(self._target.offline) or emptied:
-                for queue in (self.points, *self.files):
-                    queue.rewind()
-            self.opened, self._has_set_status = True, False
-            self.save()
+            self._open()
         run_status = self.folder.run_status()
         running = run_status.status == "running"
         self._target.hurried = self.is_awaited or not running
         if running and self.progress.status != status_mark(run_status):
             self._set_status()
         sent = self._step(self.points)
-        if running:  # Also after a batch: with a slow server there is always another.
+        if running:  # Poll after a batch too, since with a slow server there is always another batch.
             self._poll(run_status.segment)
         if sent or running:
             return sent
-        if status_is_due(self.folder, run_status, self.progress) and self._all_is_sent():
+        if status_is_due(self.folder, run_status, self.progress) and self._may_send_final_status():
             self._set_status()
             return True
         return False
 
     def step_files(self, *queues: UploadQueue) -> bool:
-        """Step these queues of files, or else all of them. Return False if there was nothing to do."""
-        return self.opened and sum(self._step(queue) for queue in queues or self.files) > 0
+        """Send a batch of each of these queues of files, or of all. Return False if nothing was sent."""
+        if not self.opened:
+            return False
+        sent = [self._step(queue) for queue in queues or self.files]
+        return any(sent)
 
     def fail(self, queue: UploadQueue) -> None:
+        """Rewind a queue whose step has raised. After a failure of the points, connect again too."""
         queue.rewind()
         if queue is self.points:
             self.opened = False
 
     def set_problem(self, queue: str, problem: str | None) -> None:
-        problem = problem and display.shortened(redact(problem), 1000)
+        """Save a queue's problem for the user to see. None says that the problem is over."""
+        if problem:
+            problem = display.shortened(redact(problem), 1000)
         with self._lock:
             if self.progress.problems.get(queue) != problem:
                 self.progress.problems.pop(queue, None)
-                self.progress.problems |= {queue: problem} if problem else {}
+                if problem:
+                    self.progress.problems[queue] = problem
                 self.save()
 
     def publish_movement(self) -> None:
-        """If anything has been delivered since the last call, tell those who wait for this delivery."""
+        """Raise `Progress.moves` if delivery has advanced since the last call, so that the job waits on."""
         transfers = self._moving_transfers()
         if transfers or self._has_moved:
             self._has_moved = False
@@ -118,19 +121,40 @@ class Delivery:
             self.save()
 
     def save(self) -> None:
+        """Write the progress to disk, unless this delivery is retired."""
         with self._lock, suppress(OSError):  # On a full disk, delivery goes on from memory.
-            self.progress.id, self.progress.url = self._target.id, self._target.url
+            self.progress.id = self._target.id
+            self.progress.url = self._target.url
             if not self._retired:
                 self.progress.save(self.folder, self.tracker)
 
     def retire(self) -> None:
-        """Before the lease goes: a call that returns late must not overwrite the next holder's progress."""
+        """Save the progress for the last time, before the lease is released.
+
+        A backend's call that returns later must not overwrite the progress of the lease's next holder.
+        """
         with self._lock:
             self.save()
             self._retired = True
 
     def close(self) -> None:
         self._backend.close()
+
+    def _open(self) -> None:
+        """Connect, and move the cursors back if the tracker lacks records that it has confirmed."""
+        self._backend.open()
+        emptied = self._target.emptied
+        self._target.emptied = False
+        if emptied:
+            # If only the SDK's offline folder was lost, the server still has what it has confirmed.
+            self.progress.go_back_to(self.progress.server_cursors or {})
+        went_online = self.progress.turn_to(self._target.offline)
+        if went_online or emptied:
+            for queue in (self.points, *self.files):
+                queue.rewind()
+        self.opened = True
+        self._has_set_status = False
+        self.save()
 
     def _queue_of_files(self, name: str, kinds: backends.Kinds) -> UploadQueue:
         batch_size = _DOCUMENTS_A_BATCH if name == "documents" else 1
@@ -145,18 +169,23 @@ class Delivery:
             self.save()
         return sent
 
-    def _all_is_sent(self) -> bool:
+    def _may_send_final_status(self) -> bool:
+        """Return whether all points are sent, and the files are sent too or have had their head start.
+
+        A status that goes ahead of the files is sent once, and is repeated when they have been sent.
+        """
         if bytes_short(self.points.sent, goal_now(self.folder)):
             return False
         if self._files_are_sent():
             return True
         if self._files_waited_since is None or self._is_completing():
             self._files_waited_since = time.monotonic()
-        changed = not self._has_set_status or self.progress.status != status_mark(self.folder.run_status())
-        return changed and time.monotonic() - self._files_waited_since > _FILES_HEAD_START
+        if self._has_set_status and self.progress.status == status_mark(self.folder.run_status()):
+            return False
+        return time.monotonic() - self._files_waited_since > _FILES_HEAD_START
 
     def _is_completing(self) -> bool:
-        """Return whether "completed" would come before a model that is on its way and will be waited for."""
+        """Return whether the run has completed, and the job will wait for an upload that is still moving."""
         is_moving = bool(self._moving_transfers())
         return self.has_no_limit and is_moving and self.folder.run_status().status == "completed"
 
@@ -168,13 +197,15 @@ class Delivery:
 
     def _set_status(self) -> None:
         run_status = self.folder.run_status()
-        final = run_status.status != "running" and self._files_are_sent()
+        is_settled = run_status.status != "running" and self._files_are_sent()
         self._backend.set_status(run_status.status, run_status.reason)
-        self.progress.status, self.progress.settled = status_mark(run_status), final
+        self.progress.status = status_mark(run_status)
+        self.progress.settled = is_settled
         self._has_set_status = True
         self.save()
 
     def _poll(self, segment: int) -> None:
+        """Ask the tracker now and then whether a user has aborted the run, and save that for `Supervisor`."""
         if time.monotonic() - self._polled > _POLL_SECONDS and self.progress.aborted != segment:
             self._polled = time.monotonic()
             if self._backend.poll():
@@ -188,8 +219,9 @@ class Delivery:
         return self._backend.send(entries)
 
     def _upload(self, queue: str, entries: list[Entry]) -> Receipt | None:
+        """Upload a batch of any queue but the points: either one file, or several documents."""
         for entry in entries:
-            if isinstance(entry.record, File):  # It is a batch by itself.
+            if isinstance(entry.record, File):
                 return self._upload_file(queue, entry, entry.record)
             if self._retired:  # The next holder of the lease may be uploading the same document.
                 break
@@ -200,6 +232,7 @@ class Delivery:
         return None
 
     def _upload_file(self, queue: str, entry: Entry, record: File) -> Receipt | None:
+        """Upload a record's file. Raise `Refused` if the file is gone, or is no longer the recorded save."""
         file = self.folder.path / record.path
         moved = set_aside_path(file, self.folder.id)
         if isinstance(record, Checkpoint) and moved.is_file() and fingerprint(moved) == record.fingerprint:
@@ -207,7 +240,8 @@ class Delivery:
         if not file.is_file():
             raise Refused(f"{record.kind} file removed before its upload")
         self.progress.settled = False
-        transfer = FileTransfer(file, _title(record) if isinstance(record, Image) else file.name)
+        name = _title(record) if isinstance(record, Image) else file.name
+        transfer = FileTransfer(file, name)
         with ExitStack() as upload:
             if isinstance(record, Checkpoint):
                 file = upload.enter_context(current_save(file))
@@ -215,13 +249,13 @@ class Delivery:
                     raise Refused("checkpoint replaced by a later save before its upload")
             upload.enter_context(self._watching(queue, transfer))
             receipt = self._backend.upload(entry, file)
-        if transfer.was_rewritten():  # The record of that save follows, and puts the tracker's file right.
+        if transfer.was_rewritten():  # The later save has its own record, whose upload replaces this one.
             raise Refused("checkpoint replaced by a later save during its upload")
         return receipt
 
     @contextmanager
     def _watching(self, queue: str, transfer: Transfer) -> Iterator[None]:
-        """Show the uploader what is on its way, and leave its name if that fails."""
+        """List an upload in `transfers` during the block, and in `failed_uploads` if the block fails."""
         self.transfers[queue] = transfer
         self.failed_uploads.pop(queue, None)
         try:
@@ -238,7 +272,8 @@ class Delivery:
         why = display.shortened(redact(why), 200)
         with self._lock:
             refused = self.progress.refused
-            why = why if why in refused or len(refused) < _MOST_REASONS else "other reasons"
+            if why not in refused and len(refused) >= _MAX_REASONS:
+                why = "other reasons"
             refused[why] = refused.get(why, 0) + count
 
     def _answered(self) -> None:
@@ -272,6 +307,7 @@ def _title(record: Record) -> str:
 
 
 def _progress_for(folder: RunFolder, tracker: str, settings: TrackerSettings) -> Progress:
+    """Load a tracker's progress, or start over if the settings name another of the tracker's runs."""
     progress = Progress.load(folder, tracker)
     given = settings.get("id")
     if given and given not in (progress.given_id, progress.id):
@@ -284,7 +320,10 @@ def _progress_for(folder: RunFolder, tracker: str, settings: TrackerSettings) ->
 
 
 def _with_summary(entries: list[Entry], known: dict[str, dict[str, float]]) -> list[Entry]:
-    """Updates `known`, and adds a `Summary` after the entries if they changed it."""
+    """Return the entries, followed by a `Summary` of the headline metrics that they have changed.
+
+    `known` is `Progress.headline`. It gains the entries' points, and loses those that a resume abandons.
+    """
     touched: set[str] = set()
     for entry in entries:
         record = entry.record
@@ -299,7 +338,10 @@ def _with_summary(entries: list[Entry], known: dict[str, dict[str, float]]) -> l
                     touched.add(name)
     values: dict[str, float] = {}
     for name in sorted(touched):
-        values |= best_and_last(name, sorted((int(at), value) for at, value in known[name].items()))
+        series = sorted((int(at), value) for at, value in known[name].items())
+        values |= best_and_last(name, series)
     if not values:
         return entries
-    return [*entries, replace(entries[-1], record=Summary(time=entries[-1].record.time, values=values))]
+    last = entries[-1]
+    summary = Summary(time=last.record.time, values=values)
+    return [*entries, replace(last, record=summary)]

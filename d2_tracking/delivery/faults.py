@@ -1,4 +1,4 @@
-"""The one place that catches broad exceptions, so that no fault of tracking reaches training."""
+"""`log_errors`, the one place that catches broad exceptions, so that no bug of ours stops a training."""
 
 import os
 import time
@@ -10,14 +10,15 @@ from types import TracebackType
 from ..journal.redaction import redact
 from ..util import is_first_time, logger, state_directory
 
-_MOST_BYTES = 1 << 20
+_MAX_LOG_BYTES = 1 << 20  # A larger fault log is started afresh.
 
 
 class log_errors:
-    """Swallows any `Exception` that the block raises.
+    """A context manager that swallows any `Exception` that its block raises.
 
-    Where errors are to be expected, `on_error` is given each. Without it, an error is taken for a bug of
-    ours: there is one warning, and its traceback is added to the fault log.
+    Where errors are expected, pass `on_error`, which is called with each. Without it, an error is taken for
+    a bug of ours: it is logged as "Tracking could not {doing}", and its traceback is added to the fault log.
+    That happens once for each `doing` and type of error.
     """
 
     def __init__(self, doing: str, on_error: Callable[[Exception], None] | None = None) -> None:
@@ -31,7 +32,10 @@ class log_errors:
         return error is not None and self.swallows(error)
 
     def swallows(self, error: BaseException) -> bool:
-        """Treat an error as the block would. Code that runs in every step saves two calls by this."""
+        """Handle an error as if the block had raised it. Return False if the caller must raise it again.
+
+        Code that runs in every step calls this from an `except`, which saves the two calls of a `with`.
+        """
         if not isinstance(error, Exception):
             return False
         if self._on_error:
@@ -43,17 +47,19 @@ class log_errors:
 
 
 def fault_log() -> Path:
-    """Return the file of tracebacks. It is the user's, not a run's, since most processes have no run."""
+    """Return the file of tracebacks. It is kept per user and not per run, as most processes have no run."""
     return state_directory() / "faults.log"
 
 
 def _keep_traceback(message: str, error: Exception) -> str:
-    """Return where the traceback now is, or the traceback itself if it could not be written."""
-    path, trace = fault_log(), "".join(traceback.format_exception(error))
+    """Add a traceback to the fault log and return a sentence on where it is, or else return the traceback."""
+    path = fault_log()
+    trace = "".join(traceback.format_exception(error))
     entry = f"[{time.strftime('%Y-%m-%d %H:%M:%S')}] process {os.getpid()}: {message}\n{trace}\n"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        mode = "w" if path.exists() and path.stat().st_size > _MOST_BYTES else "a"
+        is_full = path.exists() and path.stat().st_size > _MAX_LOG_BYTES
+        mode = "w" if is_full else "a"
         with path.open(mode, encoding="utf-8", errors="backslashreplace") as file:
             file.write(redact(entry))
     except OSError:

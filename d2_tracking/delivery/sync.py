@@ -17,12 +17,17 @@ from .supervisor import UploaderProcess, sync_command
 from .upload_queue import bytes_left, count_pending, goal_now, has_reached, queues_of
 from .uploader import UPLOAD_ENDED, Assignment, ExitCode
 
-_RETRIES = 1  # Of an upload that stalls.
+_RETRIES = 1  # How often an uploader is replaced after an upload has stalled.
 
 
 def sync(folders: Sequence[RunFolder], to: Sequence[str], new_run: bool, console: Console) -> bool:
-    """True if nothing that the journals held when it began is still pending."""
-    complete, had_everything = True, False
+    """Deliver runs to the trackers in `to`, or else to their own, and print the result for each.
+
+    With `new_run`, each is delivered from its beginning to a new run of the tracker. Return True if
+    everything that the journals held at the start has been delivered.
+    """
+    complete = True
+    had_everything = False  # Whether a tracker that may have other servers or projects was up to date.
     for folder in folders:
         trackers = []
         if not (to or folder.trackers()):
@@ -33,20 +38,25 @@ def sync(folders: Sequence[RunFolder], to: Sequence[str], new_run: bool, console
                     trackers.append(tracker)
                 else:
                     _report(folder, tracker, ExitCode.DELIVERED, console)
-                    had_everything |= tracker != "tensorboard"  # That one has no other place.
+                    if tracker != "tensorboard":
+                        had_everything = True
             except (ValueError, ImportError, OSError) as error:
                 console.print(f"{folder.id} {tracker}: not delivered. {error}")
                 complete = False
         for tracker, outcome in _deliver(folder, trackers, console).items():
             _report(folder, tracker, outcome, console)
-            complete &= outcome == ExitCode.DELIVERED
+            if outcome != ExitCode.DELIVERED:
+                complete = False
     if to and had_everything:
         console.print("A run stays where it was first sent. For another server or project, add --new-run.")
     return complete
 
 
 def _prepare(folder: RunFolder, tracker: str, new_run: bool) -> bool:
-    """Whether there is something to deliver."""
+    """Return whether there is something to deliver, and raise an error if it cannot be delivered.
+
+    The saved progress is reset for `new_run`, and moved back when a run that was sent offline goes online.
+    """
     check_name(tracker)
     progress = Progress.load(folder, tracker)
     goes_online = progress.turn_to(is_told_to_stay_offline(tracker))
@@ -72,6 +82,7 @@ def _prepare(folder: RunFolder, tracker: str, new_run: bool) -> bool:
 
 
 def _deliver(folder: RunFolder, trackers: list[str], console: Console) -> dict[str, int]:
+    """Run an uploader for each tracker, with progress bars, and return their exit codes by tracker."""
     goal = goal_now(folder)
     totals = {tracker: sum(goal.values()) * len(queues_of(tracker)) for tracker in trackers}
     columns = (TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
@@ -79,9 +90,8 @@ def _deliver(folder: RunFolder, trackers: list[str], console: Console) -> dict[s
     outcomes: dict[str, int] = {}
     try:
         for tracker in trackers:
-            uploaders[tracker] = UploaderProcess(
-                Assignment(str(folder.path), tracker, process.identify(os.getpid()))
-            )
+            assignment = Assignment(str(folder.path), tracker, process.identify(os.getpid()))
+            uploaders[tracker] = UploaderProcess(assignment)
         with ProgressBars(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
             tasks = {name: bars.add_task(f"{folder.id} {name}", total=totals[name]) for name in trackers}
             while len(outcomes) < len(trackers):
@@ -89,7 +99,8 @@ def _deliver(folder: RunFolder, trackers: list[str], console: Console) -> dict[s
                 for tracker, uploader in uploaders.items():
                     left = bytes_left(tracker, Progress.load(folder, tracker), goal)
                     bars.update(tasks[tracker], completed=totals[tracker] - left)
-                    if (outcome := uploader.outcome()) is None:
+                    outcome = uploader.outcome()
+                    if outcome is None:
                         continue
                     following = uploader.assignment.after(outcome)
                     if outcome in UPLOAD_ENDED and following.stalls <= _RETRIES:
@@ -103,6 +114,7 @@ def _deliver(folder: RunFolder, trackers: list[str], console: Console) -> dict[s
 
 
 def _report(folder: RunFolder, tracker: str, outcome: int, console: Console) -> None:
+    """Print how the delivery to one tracker has ended, and what the user can do about it."""
     progress = Progress.load(folder, tracker)
     if outcome == ExitCode.DELIVERED and (progress.server_cursors or not progress.url):
         cure = "`wandb sync`" if progress.adopted else "`wandb online`, unset WANDB_MODE, and sync again"

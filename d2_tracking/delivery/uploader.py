@@ -1,4 +1,8 @@
-"""The loop that delivers one run to one tracker, with a thread for each queue, and the rules for its end."""
+"""The loop that delivers one run to one tracker, with a thread for each queue, and the rules for its end.
+
+An uploader first follows a live run. When its segment ends or its parent dies, it drains: it takes what the
+journal holds then as its goal, and exits once it has reached that or has to give up.
+"""
 
 import enum
 import os
@@ -31,30 +35,31 @@ from .upload_queue import (
 )
 
 _SILENT_SECONDS = 15  # A call that takes longer is reported.
-_STUCK_SECONDS = 180  # One that takes this long ends the uploader, to be replaced by a new one.
-_MOST_DOUBLINGS = 3  # Of the time that an upload gets, once for each that has stalled.
-_LAST_CHANCE_SECONDS = 2  # At the end, for a tracker that is known not to answer.
-_CLOSE_SECONDS = 3
-_PUBLISH_SECONDS = 1
+_STUCK_SECONDS = 180  # A call that takes this long ends the uploader, which is then replaced.
+_MAX_DOUBLINGS = 3  # Each stall doubles the time that an upload gets, up to this many times.
+_LAST_CHANCE_SECONDS = 2  # How long to drain to a tracker that is known to be down.
+_CLOSE_SECONDS = 3  # How long to wait for the backend to close.
+_PUBLISH_SECONDS = 1  # How often a draining uploader shows that it is making progress.
 
+# The seconds between two rounds of a loop that has nothing to do.
 _TICK = 0.25
 _HURRIED_TICK = 0.02
-_DOCUMENTS_TICK = 5  # Each round uploads the last part of the log again.
+_DOCUMENTS_TICK = 5  # Longer, since each round uploads the last part of the log again.
 
 
 class ExitCode(enum.IntEnum):
     """How an uploader ended. An uploader process exits with it."""
 
     DELIVERED = 0
-    GAVE_UP = 10
-    GONE = 11
-    STUCK = 12
+    GAVE_UP = 10  # The time ran out, the tracker kept failing, or nobody waits any more.
+    GONE = 11  # The run was deleted, in the journal or in the tracker, or the tracker has locked it.
+    STUCK = 12  # A call to the tracker never returned, or the uploader itself failed.
     UNSUITABLE = 13  # The SDK cannot be imported, or lacks a name that we use.
-    UPLOAD_STALLED = 14
-    UPLOAD_OUTDATED = 15
+    UPLOAD_STALLED = 14  # An upload made no progress for too long.
+    UPLOAD_OUTDATED = 15  # Training rewrote or deleted the file being uploaded; see `Transfer.must_end`.
 
 
-# Ending the uploader is the only way to end an upload. After these, a new one goes on.
+# Ending the uploader is the only way to end an upload. After these exits, a new uploader takes over.
 UPLOAD_ENDED = (ExitCode.UPLOAD_STALLED, ExitCode.UPLOAD_OUTDATED)
 
 
@@ -65,66 +70,73 @@ class Assignment:
     folder: str
     tracker: str
     parent: ProcessId
-    segment: int | None = None  # Follow the run until this one ends. None: deliver what is there now.
-    drain_seconds: float | None = 0  # After that segment's end. None: for as long as delivery moves.
+    segment: int | None = None  # Follow the run until this segment ends. None: deliver what is there now.
+    drain_seconds: float | None = 0  # The time limit after that end. None: for as long as delivery moves.
     restarted: bool = False
     stalls: int = 0  # How many earlier uploaders have ended with `UPLOAD_STALLED`.
 
     def after(self, outcome: int | None) -> "Assignment":
-        """Return the assignment of the uploader that replaces one which ended so."""
-        return replace(self, restarted=True, stalls=self.stalls + (outcome == ExitCode.UPLOAD_STALLED))
+        """Return the assignment of the uploader that replaces one which exited with `outcome`."""
+        stalls = self.stalls
+        if outcome == ExitCode.UPLOAD_STALLED:
+            stalls += 1
+        return replace(self, restarted=True, stalls=stalls)
 
 
 class Uploader:
-    """`run` only watches, so that it returns on time whatever the SDK does on the workers' threads."""
+    """Carries out an `Assignment`: takes the lease, runs a `Worker` for each queue, and decides when to end.
+
+    The workers talk to the tracker, and `run` only watches them. So it returns on time, also if they block.
+    While another process holds the lease, `run` watches that process's progress instead.
+    """
 
     def __init__(self, assignment: Assignment) -> None:
         self._assignment = assignment
         self._folder = RunFolder(Path(assignment.folder))
-        self._lease = Lease(self._folder, assignment.tracker)
-        self._delivery: Delivery | None = None
-        self._workers: list[Worker] = []
-        self._goal: Goal | None = None  # Set when the end begins.
-        self._ending_since = 0.0
-        self._movement = Movement(Progress.load(self._folder, assignment.tracker))
+        self._tracker = assignment.tracker
+        self._lease = Lease(self._folder, self._tracker)
+        self._delivery: Delivery | None = None  # Set while this uploader holds the lease.
+        self._workers: list[Worker] = []  # The first delivers the points.
+        self._goal: Goal | None = None  # Set when draining begins.
+        self._draining_since = 0.0
+        self._movement = Movement(Progress.load(self._folder, self._tracker))
         self._published_at = 0.0
-        self._known_down = False
-        self._modules, self._imported_at = 0, 0.0
+        self._known_down = False  # Whether the points have been failing since before draining began.
+        self._module_count = 0
+        self._imported_at = 0.0  # When the number of imported modules last changed.
         self._stop = threading.Event()
 
     def stop(self) -> None:
+        """Make `run` give up. This may be called from any thread."""
         self._stop.set()
 
     def run(self) -> ExitCode:
+        """Deliver until the assignment is done or cannot go on, and return which it was."""
         try:
-            while (outcome := self._check()) is None:
-                if self._stop.wait(_pause(None if self._goal is None else self._ending_since)):
+            while True:
+                outcome = self._check()
+                if outcome is not None:
+                    return outcome
+                pause = _TICK if self._goal is None else _hurried_pause(self._draining_since)
+                if self._stop.wait(pause):
                     return ExitCode.GAVE_UP
-            return outcome
         finally:
             self._let_go(_CLOSE_SECONDS)
 
     def _check(self) -> ExitCode | None:
+        """Do one round of `run`. Return the exit code, or None to go on."""
         if not self._folder.segments():
             return ExitCode.GONE
         now = time.monotonic()
         orphaned = process.is_alive(self._assignment.parent) is False
         if self._goal is None and (orphaned or self._segment_has_ended()):
-            self._begin_the_end(now)
+            self._begin_draining(now)
         if self._delivery and not self._lease.renew():
             self._let_go(0)
-        progress = (
-            self._delivery.progress
-            if self._delivery
-            else Progress.load(self._folder, self._assignment.tracker)
-        )
-        if (
-            self._goal is not None
-            and has_reached(self._folder, self._assignment.tracker, progress, self._goal)
-            and self._settings_applied(progress)
-        ):
+        progress = self._delivery.progress if self._delivery else Progress.load(self._folder, self._tracker)
+        if self._is_delivered(progress):
             return ExitCode.DELIVERED
-        if self._assignment.segment is None and orphaned:
+        if self._assignment.segment is None and orphaned:  # `sync` has died.
             return ExitCode.GAVE_UP
         self._movement.note(progress)
         if self._assignment.segment and self._goal is not None and self._is_out_of_time(now):
@@ -135,21 +147,23 @@ class Uploader:
             with log_errors("start delivering", self._cannot_start):
                 self._start_workers()
             return None if self._delivery else ExitCode.UNSUITABLE
-        if self._goal is not None and progress.problems and now - self._ending_since > _LAST_CHANCE_SECONDS:
+        if self._goal is not None and progress.problems and now - self._draining_since > _LAST_CHANCE_SECONDS:
             return ExitCode.GAVE_UP  # Whoever holds the lease is failing too.
         return None
 
     def _is_out_of_time(self, now: float) -> bool:
-        waited, limit = now - self._ending_since, self._assignment.drain_seconds
+        waited = now - self._draining_since
+        limit = self._assignment.drain_seconds
         if limit is None:
             return waited > DRAIN_SECONDS and not self._movement.is_recent
         return waited > limit
 
-    def _settings_applied(self, progress: Progress) -> bool:
-        return self._folder.trackers().get(self._assignment.tracker, {}).get("id") in (
-            None,
-            progress.given_id,
-        )
+    def _is_delivered(self, progress: Progress) -> bool:
+        """Return whether the goal is reached. If the training named a tracker's run, only that counts."""
+        if self._goal is None or not has_reached(self._folder, self._tracker, progress, self._goal):
+            return False
+        settings = self._folder.trackers().get(self._tracker, {})
+        return settings.get("id") in (None, progress.given_id)
 
     def _segment_has_ended(self) -> bool:
         return self._assignment.segment is None or any(
@@ -157,13 +171,14 @@ class Uploader:
             for segment in self._folder.segments()
         )
 
-    def _begin_the_end(self, now: float) -> None:
+    def _begin_draining(self, now: float) -> None:
+        """Mark the segments of killed processes as dead, and take what the journal holds as the goal."""
         for segment in self._folder.segments():
             owner = segment.start.process
             if owner and process.is_alive(owner) is False and not segment.written_end():
                 segment.mark_dead()
         self._goal = goal_now(self._folder)
-        self._ending_since = now
+        self._draining_since = now
         self._known_down = bool(self._delivery and "points" in self._delivery.progress.problems)
         self._hurry()
 
@@ -175,7 +190,8 @@ class Uploader:
 
     def _start_workers(self) -> None:
         in_process = self._assignment.parent["pid"] == os.getpid()
-        self._delivery = delivery = Delivery(self._folder, self._assignment.tracker, in_process)
+        delivery = Delivery(self._folder, self._tracker, in_process)
+        self._delivery = delivery
         delivery.has_no_limit = self._assignment.drain_seconds is None
         delivery.progress.gone = False
         if not self._assignment.restarted:
@@ -189,22 +205,26 @@ class Uploader:
             self._hurry()
 
     def _cannot_start(self, error: Exception) -> None:
+        """Save the reason why the backend could not be loaded, for the user to see."""
         if isinstance(error, OSError | MemoryError):
-            raise error  # That may pass, so another uploader gets to try.
-        tracker = self._assignment.tracker
-        sdk = TRACKERS[tracker].sdk
+            raise error  # Such an error may be temporary, so another uploader gets to try.
+        sdk = TRACKERS[self._tracker].sdk
         problem = sdk.explain(error) or f"delivery cannot start ({type(error).__name__}: {error})"
-        report_problem(self._folder, tracker, problem)
+        report_problem(self._folder, self._tracker, problem)
 
     def _check_workers(self, delivery: Delivery, now: float) -> ExitCode | None:
+        """Report calls and uploads that hang. Return the exit code if the workers cannot go on, else None."""
         points = self._workers[0]
         if any(worker.gone for worker in self._workers):
             return ExitCode.GONE
         if points.unsuitable:
             return ExitCode.UNSUITABLE
         # On a busy machine or a slow disk, an SDK takes longer to import than a server may take to answer.
-        if self._modules != (modules := len(sys.modules)):
-            self._modules, self._imported_at = modules, now
+        # So the silence counts from the last import.
+        module_count = len(sys.modules)
+        if module_count != self._module_count:
+            self._module_count = module_count
+            self._imported_at = now
         silent = now - max(points.busy_since or now, delivery.answered_at, self._imported_at)
         if silent > max(_STUCK_SECONDS, delivery.request_seconds + _SILENT_SECONDS):
             return ExitCode.STUCK
@@ -220,11 +240,11 @@ class Uploader:
         if now - self._published_at > _PUBLISH_SECONDS:
             self._published_at = now
             delivery.publish_movement()
-        return self._check_the_end(delivery, self._goal, stalled, now)
+        return self._check_draining(delivery, self._goal, stalled, now)
 
     def _stalled_queues(self, delivery: Delivery) -> set[str]:
-        """Report each upload that is silent, and return the queues of those that have had their time."""
-        doublings = min(self._assignment.stalls, _MOST_DOUBLINGS)
+        """Report each upload that makes no progress. Return the queues whose upload has run out of time."""
+        doublings = min(self._assignment.stalls, _MAX_DOUBLINGS)
         patience = (delivery.request_seconds + _SILENT_SECONDS) * 2**doublings
         stalled = set()
         for queue, transfer in list(delivery.transfers.items()):
@@ -236,63 +256,67 @@ class Uploader:
                 stalled.add(queue)
         return stalled
 
-    def _check_the_end(
+    def _check_draining(
         self, delivery: Delivery, goal: Goal, stalled: set[str], now: float
     ) -> ExitCode | None:
-        """Give up once every queue that is short of the goal has failed or stalled."""
+        """Return an exit code if the points keep failing, or if only failed or stalled files are left."""
         points, *files = self._workers
         progress = delivery.progress
-        self._known_down &= "points" in progress.problems
-        if (
-            self._known_down
-            and not delivery.points.waiting
-            and now - self._ending_since > _LAST_CHANCE_SECONDS
-        ):
+        if "points" not in progress.problems:
+            self._known_down = False
+        had_last_chance = now - self._draining_since > _LAST_CHANCE_SECONDS
+        if self._known_down and not delivery.points.waiting and had_last_chance:
             return ExitCode.GAVE_UP
 
         def has_failed(worker: Worker) -> bool:
-            return worker.failures > 2 and worker.failed_at > self._ending_since
+            return worker.failures > 2 and worker.failed_at > self._draining_since
 
         if has_failed(points):
             return ExitCode.GAVE_UP
-        short = [worker for worker in files if bytes_short(progress.cursors[worker.queue.name], goal)]
-        only_files_left = (
+        unfinished = [worker for worker in files if bytes_short(progress.cursors[worker.queue.name], goal)]
+        points_are_done = (
             not bytes_short(progress.cursors["points"], goal)
             and progress.status == status_mark(self._folder.run_status())
             and not points.failures
         )
-        if short and only_files_left and all(has_failed(w) or w.queue.name in stalled for w in short):
+        if not unfinished or not points_are_done:
+            return None
+        if all(has_failed(worker) or worker.queue.name in stalled for worker in unfinished):
             return ExitCode.UPLOAD_STALLED if stalled else ExitCode.GAVE_UP
         return None
 
     def _let_go(self, patience: float) -> None:
-        delivery, self._delivery = self._delivery, None
+        """Stop the workers, give the backend at most `patience` seconds to close, and release the lease."""
+        delivery = self._delivery
+        self._delivery = None
         for worker in self._workers:
             worker.stop()
         self._workers = []
         if delivery:
-            call_within(min(patience, 0.2) if delivery.progress.problems else patience, delivery.close)
+            if delivery.progress.problems:
+                patience = min(patience, 0.2)
+            call_within(patience, delivery.close)
             delivery.retire()
         self._lease.release()
 
 
 def report_problem(folder: RunFolder, tracker: str, problem: str) -> None:
-    """Leave word of why there is no delivery. Nobody reads an uploader's output."""
+    """Save in the progress file why delivery is impossible, since an uploader's own output is discarded."""
     progress = Progress.load(folder, tracker)
     progress.problems = {"points": redact(problem)}
     progress.save(folder, tracker)
 
 
 class Worker:
-    """Delivers one queue on a thread, and pauses longer the longer that keeps failing."""
+    """A thread that delivers one queue. After a failure it tries again, less often the longer that lasts."""
 
     def __init__(self, delivery: Delivery, queue: UploadQueue) -> None:
         self.queue = queue
-        self.gone = False
+        self.gone = False  # Whether the tracker's run was deleted or locked.
         self.unsuitable = False  # Whether the SDK lacks something, so that trying again is of no use.
-        self.failures = 0
+        self.failures = 0  # In a row.
         self.failed_at = 0.0
-        self.busy_since: float | None = None
+        self.busy_since: float | None = None  # When the current step began. None between steps.
         self._delivery = delivery
         self._failing_since = 0.0
         self._pause = 0.0
@@ -302,42 +326,61 @@ class Worker:
         threading.Thread(target=self._run, name=f"d2_tracking {queue.name}", daemon=True).start()
 
     def hurry(self) -> None:
+        """Cut the current pause short, and keep the next ones short, since a process is waiting."""
         self._hurried_since = time.monotonic()
         self._wake.set()
 
     def stop(self) -> None:
+        """Let the thread end after its current step, without waiting for that."""
         self._stopped = True
         self._wake.set()
 
     def _run(self) -> None:
-        delivery, queue = self._delivery, self.queue
         while not self._stopped and not self.gone:
-            self.busy_since = now = time.monotonic()
-            self._pause = min(30, max(0.5, (now - self._failing_since) / 10)) if self.failures else 0.5
+            self.busy_since = time.monotonic()
+            self._pause = self._retry_seconds(self.busy_since)  # This stands if the step fails.
             with log_errors("deliver", self._failed):
-                stepped = delivery.step_points() if queue is delivery.points else delivery.step_files(queue)
-                self._pause = 0 if stepped else self._idle_seconds()
+                self._pause = 0 if self._step() else self._idle_seconds()
                 if self._is_sound():
                     self.failures = 0
-                    delivery.set_problem(queue.name, None)
+                    self._delivery.set_problem(self.queue.name, None)
             self.busy_since = None
             if self._wake.wait(self._pause):
                 self._wake.clear()
 
+    def _step(self) -> bool:
+        if self.queue is self._delivery.points:
+            return self._delivery.step_points()
+        return self._delivery.step_files(self.queue)
+
+    def _retry_seconds(self, now: float) -> float:
+        """Return the pause after a failure: a tenth of the time spent failing, from 0.5 to 30 seconds."""
+        if not self.failures:
+            return 0.5
+        return min(30, max(0.5, (now - self._failing_since) / 10))
+
     def _idle_seconds(self) -> float:
-        if self.queue.name == "documents" and self._delivery.opened and self._hurried_since is None:
+        if self._hurried_since is not None:
+            return _hurried_pause(self._hurried_since)
+        if self.queue.name == "documents" and self._delivery.opened:
             return _DOCUMENTS_TICK
-        return _pause(self._hurried_since)
+        return _TICK
 
     def _is_sound(self) -> bool:
-        """Return whether the queue has no problem. While the points fail, that explains the files too."""
+        """Return whether the queue has no problem of its own.
+
+        While the points fail and the backend is not connected, a queue of files reports no second problem.
+        """
         points = self._delivery.points
         if self._delivery.opened:
             return self.queue.healthy
         return self.queue is not points and not points.healthy
 
     def _failed(self, error: Exception) -> None:
-        delivery, now = self._delivery, time.monotonic()
+        """Handle an error of a step: rewind the queue, count the failure, and report it if it matters."""
+        delivery = self._delivery
+        now = time.monotonic()
+        is_gone = isinstance(error, Gone)
         if isinstance(error, Busy):  # The connection is sound, so it stays.
             self.queue.rewind()
             self._pause = max(self._pause, min(60, error.seconds))
@@ -345,23 +388,31 @@ class Worker:
             delivery.fail(self.queue)
         if not self.failures:
             self._failing_since = now
-        delivery.progress.gone |= isinstance(error, Gone)
-        lack = TRACKERS[delivery.tracker].sdk.explain(error)
+        if is_gone:
+            delivery.progress.gone = True
+        sdk_problem = TRACKERS[delivery.tracker].sdk.explain(error)
         # One failure may be a lost reply or a restarting server, which nobody needs to hear of.
-        if self.failures or lack or isinstance(error, Gone | Busy):
-            plain = isinstance(error, Gone | Unavailable)
-            problem = lack or (str(error) if plain else f"{type(error).__name__}: {error}")
-            if (name := delivery.failed_uploads.pop(self.queue.name, None)) and not isinstance(error, Gone):
-                problem = f"the upload of {name} failed: {problem}"
+        if self.failures or sdk_problem or isinstance(error, Gone | Busy):
+            problem = sdk_problem or _describe(error)
+            upload = delivery.failed_uploads.pop(self.queue.name, None)
+            if upload and not is_gone:
+                problem = f"the upload of {upload} failed: {problem}"
             delivery.set_problem(self.queue.name, problem)
         self.failures += 1
         self.failed_at = now
-        self.gone = isinstance(error, Gone)
-        self.unsuitable = bool(lack) and self.queue is delivery.points
+        self.gone = is_gone
+        self.unsuitable = bool(sdk_problem) and self.queue is delivery.points
 
 
-def _pause(hurried_since: float | None) -> float:
-    """Short when the end begins, then longer: behind a long backlog, polling takes CPU from sending."""
-    if hurried_since is None:
-        return _TICK
+def _describe(error: Exception) -> str:
+    if isinstance(error, Gone | Unavailable):  # A backend has written its message for the user.
+        return str(error)
+    return f"{type(error).__name__}: {error}"
+
+
+def _hurried_pause(hurried_since: float) -> float:
+    """Return the pause between rounds while draining.
+
+    It is short at first and then grows, since behind a long backlog polling takes CPU from sending.
+    """
     return min(_TICK, max(_HURRIED_TICK, (time.monotonic() - hurried_since) / 50))
