@@ -401,7 +401,7 @@ class Worker:
         self.failures += 1
         self.failed_at = now
         self.gone = is_gone
-        self.unsuitable = bool(sdk_problem) and self.queue is delivery.points
+        self.unsuitable = bool(sdk_problem)
 
 
 def _describe(error: Exception) -> str:
