@@ -209,8 +209,8 @@ class _WeightSample:
     """A few weights. It is cheap enough for every step, and waits for no device until it is compared."""
 
     def __init__(self, model: torch.nn.Module | None) -> None:
-        trained = [each for each in models.parameters_of(model) if each.requires_grad]
-        self._parameters = trained[:1] + trained[1:][-1:]
+        self._parameters = [each for each in models.parameters_of(model) if each.requires_grad]
+        del self._parameters[1:-1]
         self._values: list[torch.Tensor] = []
 
     def take(self) -> None:

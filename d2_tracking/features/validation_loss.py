@@ -168,15 +168,15 @@ class ValidationLoss(EvaluationFeature):
             int(loop.storage.iter) if loop else 0,
             together,
         )
+        if not means:
+            return
         # Hooks such as `BestCheckpointer` read the storage before the evaluation has its name.
         is_one_of_several = cfg is not None and start.dataset and len(configs.test_sets(cfg)) > 1
-        early = validation_series(means[""], start.dataset if is_one_of_several else None) if means else {}
-        if not (loop and loop.has_started) or early.keys() & trainers.put_now(loop.storage).keys():
-            early = {}
-        elif early:
+        early = validation_series(means[""], start.dataset if is_one_of_several else None)
+        if loop and loop.has_started and early.keys().isdisjoint(trainers.put_now(loop.storage)):
             loop.storage.put_scalars(**early, smoothing_hint=False)
-        self.evaluation.losses = means.get("", {})
-        self.evaluation.provisional = list(early)
+            self.evaluation.provisional = list(early)
+        self.evaluation.losses = means[""]
 
 
 def _validation_losses(

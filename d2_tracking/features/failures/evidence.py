@@ -21,7 +21,6 @@ from ...upstream.events import Loop
 from .batches import (
     NAMELESS,
     Batch,
-    Inputs,
     RecentBatches,
     Sample,
     as_array,
@@ -148,11 +147,6 @@ def describe(sample: Mapping[str, Any], flaws: list[str]) -> SampleFacts:
     return SampleFacts(name=name_of(sample), size=size_of(sample), instances=count_of(sample), flaws=flaws)
 
 
-def describe_all(inputs: Inputs, model: Module, may_use_device: bool) -> list[SampleFacts]:
-    inspector = Inspector(model, may_use_device)
-    return [describe(sample, inspector.flaws_of(sample).texts) for sample in samples_in(inputs)]
-
-
 def numbers(losses: Mapping[Any, torch.Tensor], may_use_device: bool) -> dict[str, float]:
     return {
         quotable(str(name)): float(value.item())
@@ -173,7 +167,8 @@ def _step(batch: Batch, may_use_device: bool) -> Step:
     if inputs is None:
         samples = [describe({"file_name": file}, []) for file in batch.files if file]
     else:
-        samples = describe_all(inputs, batch.model, may_use_device)
+        inspector = Inspector(batch.model, may_use_device)
+        samples = [describe(sample, inspector.flaws_of(sample).texts) for sample in samples_in(inputs)]
     return Step(
         iteration=batch.iteration,
         samples=samples,

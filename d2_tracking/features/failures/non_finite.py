@@ -97,7 +97,7 @@ def judge(own: RankEvidence, others: Sequence[RankEvidence], ranks: int) -> Verd
         [
             _cause_in(step),
             course,
-            _where(first, blamed, hosts, ranks),
+            _where(blamed, first.losses, hosts, ranks),
             *(batch_listings(step, first.previous) if step else []),
         ],
         (first.rank, step["key"]) if step and step["key"] else None,
@@ -153,7 +153,7 @@ def _spoilt_by(
             cause + flaw_lines(step["samples"]),
             _weights(spoilt).strip(),
             course,
-            _where(_RankAtOnset(first.rank, step, None, step["losses"]), suspects, hosts, len(hosts)),
+            _where(suspects, step["losses"], hosts, len(hosts)),
             *(batch_listings(first.step, step) if first.step else batch_listings(step, None)),
         ],
         (first.rank, step["key"]),
@@ -191,9 +191,10 @@ def _weights(spoilt: list[str]) -> str:
     return f"Weights were already non-finite: {spoilt[0]}{more}. " if spoilt else ""
 
 
-def _where(first: _RankAtOnset, blamed: list[_RankAtOnset], hosts: dict[int, str], ranks: int) -> str:
+def _where(blamed: list[_RankAtOnset], values: dict[str, float], hosts: dict[int, str], ranks: int) -> str:
     """Say whose batches follow, with that rank's losses, and which ranks fare alike."""
-    losses = ", ".join(f"{name} {value:.4g}" for name, value in first.losses.items())
+    first = blamed[0]
+    losses = ", ".join(f"{name} {value:.4g}" for name, value in values.items())
     sentences = [f"The losses were {losses}."] if losses else []
     if ranks > 1:
         host = f" on {hosts[first.rank]}" if first.rank in hosts else ", which has not answered"

@@ -14,9 +14,7 @@ _NONE_DIFFERS = (
 
 
 def headline(snapshots: Sequence[Snapshot]) -> str:
-    suspicion = _suspicion(snapshots)
-    groups = _grouped(snapshots, _state, suspicion)
-    is_tie = _is_tie(groups, suspicion)
+    groups, is_tie = _groups_by_state(snapshots)
     shown, others = _selection(groups)
     clauses = [_clause(group, is_first=group is shown[0], is_tie=is_tie) for group in shown]
     opening = "no rank stands out: " if is_tie else ""
@@ -25,9 +23,8 @@ def headline(snapshots: Sequence[Snapshot]) -> str:
 
 def culprit(snapshots: Sequence[Snapshot]) -> int | None:
     """Return the rank that the report begins with, if it stands out alone."""
-    suspicion = _suspicion(snapshots)
-    groups = _grouped(snapshots, _state, suspicion)
-    return groups[0][0].rank if len(groups[0]) == 1 and not _is_tie(groups, suspicion) else None
+    groups, is_tie = _groups_by_state(snapshots)
+    return groups[0][0].rank if len(groups[0]) == 1 and not is_tie else None
 
 
 def report(snapshots: Sequence[Snapshot]) -> str:
@@ -84,8 +81,11 @@ def _grouped(
     return sorted(groups.values(), key=lambda group: (suspicion(group), group[0].rank))
 
 
-def _is_tie(groups: list[list[Snapshot]], suspicion: Suspicion) -> bool:
-    return len(groups) > 1 and not groups[0][0].silence and suspicion(groups[0]) == suspicion(groups[1])
+def _groups_by_state(snapshots: Sequence[Snapshot]) -> tuple[list[list[Snapshot]], bool]:
+    suspicion = _suspicion(snapshots)
+    groups = _grouped(snapshots, _state, suspicion)
+    is_tie = len(groups) > 1 and not groups[0][0].silence and suspicion(groups[0]) == suspicion(groups[1])
+    return groups, is_tie
 
 
 def _selection(groups: list[list[Snapshot]]) -> tuple[list[list[Snapshot]], int]:

@@ -37,7 +37,7 @@ class Snapshot:
     stalled: float = 0  # Seconds since it last made progress.
     stack: str = ""
     host: str = ""
-    beat: int = 0  # Tells a new snapshot from an old one.
+    taken_at: float = 0  # By the rank's own clock. It only tells a new snapshot from an old one.
     silence: str | None = None  # Why it does not answer. The rest is then what it said last.
     still: float = 0  # Seconds for which neither its stack nor its counts have changed.
     counts: dict[str, int] = field(default_factory=dict)  # Of the collectives that it has queued, by group.

@@ -69,7 +69,6 @@ class _Watchdog(Subscriber):
         self._looked = self._stepped = self._moved = time.monotonic()
         self._published = (0.0, "")  # When, and in which phase.
         self._count: tuple[int, int] | None = None
-        self._beat = 0
         self._collector: SnapshotCollector | None = None
         self._reported_at: float | None = None
         self._recorded: object = None
@@ -173,9 +172,9 @@ class _Watchdog(Subscriber):
                 self._reported_at = None
         elif now - self._looked > _PAUSE_SECONDS:
             self._moved, self._collector = min(now, self._moved + now - self._looked), None
-        self._looked, self._beat, stalled = now, self._beat + 1, now - self._moved
+        self._looked, stalled = now, now - self._moved
         stack = own.stack or (position.stack() if stalled > self._seconds / 2 else "")
-        return replace(own, stalled=stalled, stack=stack, beat=self._beat)
+        return replace(own, stalled=stalled, stack=stack, taken_at=now)
 
     def _gather(self, own: Snapshot) -> list[Snapshot] | None:
         """Return every rank's snapshot, on the one rank that is to report: rank 0, if it can."""
@@ -194,10 +193,9 @@ class _Watchdog(Subscriber):
             return [own] if collector.cut_off and own.phase not in SLOW_PHASES else None
         return [own if snapshot.rank == own.rank else snapshot for snapshot in everyone]
 
-    def _deputy(self, channel: RankChannel) -> int | None:
+    def _deputy(self, channel: RankChannel) -> object:
         """Return the rank that reports in place of a silent rank 0: the first that has offered to."""
-        deputy: int | None = channel.read("deputy") or channel.announce("deputy", channel.rank)
-        return deputy
+        return channel.read("deputy") or channel.announce("deputy", channel.rank)
 
     def _report(self, snapshots: list[Snapshot], own: Snapshot) -> None:
         channel = self._monitor.channel
