@@ -131,7 +131,7 @@ def test_a_fault_in_the_picture_leaves_the_text(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("stuck", "limit"), [("save_batch", "_OWN_SECONDS"), ("draw_batch", "_TOTAL_SECONDS")]
+    ("stuck", "limit"), [("save_batch", "_DISK_SECONDS"), ("draw_batch", "_TOTAL_SECONDS")]
 )
 def test_a_disk_or_a_device_that_never_answers_does_not_hold_the_error_back(monkeypatch, stuck, limit):
     never, entered = threading.Event(), threading.Event()

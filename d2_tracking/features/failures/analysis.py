@@ -1,8 +1,14 @@
-"""Looking into a failure together with the other ranks, and getting one report to rank 0.
+"""Analyses a failure together with the other ranks, and gets one report to rank 0.
 
-The first rank to raise leads. It asks all for their evidence if a value is non-finite, and hands the report
-to rank 0. Only then does the blamed rank save and draw the batch, since the process may be killed meanwhile.
-Others that raise wait for the headline.
+The first rank to raise leads the analysis, and other ranks that raise wait for its headline. The leader
+makes up to four requests, each of which `_respond` answers:
+
+1. "evidence", of all other ranks, if a value is non-finite.
+2. "report", to have rank 0 record the report.
+3. "batch", to have the blamed rank save and draw its batch.
+4. "picture", to have rank 0 record that picture and where the batch is saved.
+
+The report comes before the batch, since the process may be killed at any moment.
 """
 
 import base64
@@ -33,16 +39,16 @@ from .evidence import Verdict, gather_evidence
 from .failing_batch import draw_batch, save_batch
 from .failure import Failure
 
-_ANSWER_SECONDS = 3.0  # For each of the four rounds of questions.
-_OWN_SECONDS = 2.0  # For the disk, within one of those.
-_TOTAL_SECONDS = 12.0
+_ANSWER_SECONDS = 3.0  # The wait for the answers to one request.
+_DISK_SECONDS = 2.0  # The wait for the disk, while answering a request.
+_TOTAL_SECONDS = 12.0  # The longest that the analysis holds the error back.
 
 
 class FailureAnalysis(Feature):
-    """Explains the failure of one training, and answers other ranks that are explaining theirs.
+    """Explains the failure of one training, and answers the requests of other ranks that have failed.
 
-    In a step it only keeps the batch. All other work is on threads, so that no disk or device can hold the
-    error back.
+    During a step it only keeps the batch. All other work is done on threads, so that a stuck disk or GPU
+    cannot hold the error back.
     """
 
     order = Order.DIAGNOSIS
@@ -52,11 +58,11 @@ class FailureAnalysis(Feature):
         super().__init__(training)
         self._ranks = training.ranks
         self._batches = RecentBatches()
-        self._failure: Failure | None = None  # While this rank is looking into one.
+        self._failure: Failure | None = None  # Set while this rank's own error is being analysed.
         self._has_raised = False
-        self._headline = ""
-        self._reported = ""  # On rank 0, the headline of the report that stands.
-        self._lock = threading.Lock()
+        self._headline = ""  # Of the analysis that this rank has led or waited for.
+        self._reported_headline = ""  # On rank 0, of the report that was recorded.
+        self._reporting = threading.Lock()
         self.undo.callback(self._batches.clear)
         self.undo.enter_context(training.forwards.listening(self._forward_ended))
 
@@ -78,131 +84,165 @@ class FailureAnalysis(Feature):
         if isinstance(event.error, Exception):
             self._explain(event.error)
 
-    def _explain(self, error: Exception) -> None:
-        """Report on an error that leaves the training, and name its cause for the run's reason."""
-        if self._has_raised or self._ranks.are_ending():
-            return
-        self._has_raised, self._failure = True, Failure(error, self.loop, self._batches, self._ranks.rank)
-        try:
-            call_within(_TOTAL_SECONDS, self._look_into_it)
-        finally:
-            self._failure = None
-        if headline := self._reported or self._headline:
-            self.training.name_cause(error, headline)
-
     @on(QuestionHeard)
-    def _asked(self, event: QuestionHeard) -> None:
+    def _question_heard(self, event: QuestionHeard) -> None:
+        """Answer on a new thread, since the monitor thread must not wait."""
+
         def answer() -> None:
             with log_errors("answer another rank"):
-                if questions := self._questions():
+                questions = self._questions()
+                if questions:
                     questions.answer(event.question, self._respond)
 
         call_within(0, answer)
 
+    def _explain(self, error: Exception) -> None:
+        """Report the first error that leaves the training, and put its headline into the run's reason."""
+        if self._has_raised or self._ranks.are_ending():
+            return
+        self._failure = Failure(error, self.loop, self._batches, self._ranks.rank)
+        self._has_raised = True
+        try:
+            call_within(_TOTAL_SECONDS, self._analyse)
+        finally:
+            self._failure = None
+        headline = self._reported_headline or self._headline
+        if headline:
+            self.training.name_cause(error, headline)
+
     def _questions(self) -> Questions | None:
+        """Return the means to ask and answer other ranks, or None without a channel to them."""
         channel = self._ranks.channel
         return Questions(channel, self._ranks.are_ending) if channel else None
 
-    def _look_into_it(self) -> None:
+    def _analyse(self) -> None:
+        """Lead the analysis or wait for its leader, unless this kind of error gets no report."""
         with log_errors("explain the failure"):
-            failure, questions = self._failure, self._questions()
+            failure = self._failure
+            questions = self._questions()
             if failure is None:
                 return
-            verdict = None if failure.is_non_finite else failure.verdict()
-            if verdict or failure.is_non_finite:
-                lead = partial(self._lead, failure, verdict)
-                self._headline = questions.lead(lead, _TOTAL_SECONDS - 1) if questions else lead()
+            verdict = None
+            if not failure.is_non_finite:
+                verdict = failure.verdict()
+                if verdict is None:
+                    return
+            lead = partial(self._lead, failure, verdict)
+            if questions:
+                self._headline = questions.lead(lead, _TOTAL_SECONDS - 1)
+            else:
+                self._headline = lead()
 
     def _lead(self, failure: Failure, verdict: Verdict | None) -> str:
-        rank, size = self._ranks.rank, self._ranks.size
-        if verdict is None:
-            others = self._ask([each for each in range(size) if each != rank], {"for": "evidence"})
-            verdict = non_finite.judge(failure.evidence, list(filter(None, others.values())), size)
-        self._headline = headline = verdict.headline(size)
-        error = f"The error{f' on rank {rank}' * (size > 1)} was {failure.summary}" * (not verdict.error)
-        text = "\n\n".join(filter(None, [headline, *verdict.paragraphs, error]))
-        finding = Finding(verdict.kind, verdict.rank, verdict.iteration, text)
-        standing = self._ask([0], {"for": "report", "finding": asdict(finding)}).get(0)
-        if rank and not standing:  # detectron2 logs other ranks to their files alone.
-            print(text, file=sys.stderr, flush=True)
-            self._write_down(text, AS_FINDING)
-        if verdict.exhibit and standing in (None, headline):
-            self._show_batch(*verdict.exhibit, verdict.iteration, has_main=bool(standing))
-        return str(standing or headline)
+        """Make the report and have rank 0 record it. Return the headline of the report that stands.
 
-    def _show_batch(self, owner: int, key: int, iteration: int, has_main: bool) -> None:
-        if exhibit := self._ask([owner], {"for": "exhibit", "key": key}).get(owner):
-            receiver = 0 if has_main else self._ranks.rank
-            self._ask([receiver], {"for": "picture", "iteration": iteration, **exhibit})
+        `verdict` is None for a non-finite value, which is judged from the evidence of all ranks.
+        """
+        rank = self._ranks.rank
+        size = self._ranks.size
+        if verdict is None:
+            answers = self._ask([each for each in range(size) if each != rank], {"for": "evidence"})
+            verdict = non_finite.judge(failure.evidence, list(filter(None, answers.values())), size)
+        headline = verdict.headline(size)
+        self._headline = headline  # In case the rest does not end in time.
+        paragraphs = [headline, *filter(None, verdict.paragraphs)]
+        if not verdict.error:
+            where = f" on rank {rank}" if size > 1 else ""
+            paragraphs.append(f"The error{where} was {failure.summary}")
+        finding = Finding(verdict.kind, verdict.rank, verdict.iteration, "\n\n".join(paragraphs))
+        reported = self._ask([0], {"for": "report", "finding": asdict(finding)}).get(0)
+        if rank and not reported:  # detectron2 logs other ranks only to their files.
+            print(finding.text, file=sys.stderr, flush=True)
+            self._log_and_write(finding.text, AS_FINDING)
+        if verdict.batch_to_save and reported in (None, headline):
+            owner, key = verdict.batch_to_save
+            saved = self._ask([owner], {"for": "batch", "key": key}).get(owner)
+            if saved:
+                receiver = 0 if reported else rank
+                self._ask([receiver], {"for": "picture", "iteration": verdict.iteration, **saved})
+        return str(reported or headline)
 
     def _ask(self, ranks: list[int], request: dict[str, Any]) -> dict[int, Any]:
+        """Return the answers that come in time, by rank. A request to this rank itself needs no channel."""
         if ranks == [self._ranks.rank]:
             return {ranks[0]: self._respond(request)}
         questions = self._questions()
-        return questions.ask(ranks, request, _ANSWER_SECONDS) if questions and ranks else {}
+        if questions and ranks:
+            return questions.ask(ranks, request, _ANSWER_SECONDS)
+        return {}
 
     def _respond(self, request: dict[str, Any]) -> Any:
-        """A rank that has not raised uses only its host: its GPU may be waiting for the one that has."""
+        """Return this rank's answer to a request of the leader, or None if it has none.
+
+        A rank that has not raised reads no tensor on its GPU, which may be waiting for the rank that has.
+        """
         failure = self._failure
         with log_errors("explain the failure"):
-            if request["for"] == "evidence" and failure and failure.is_non_finite:
-                return failure.evidence
             if request["for"] == "evidence":
+                if failure and failure.is_non_finite:
+                    return failure.evidence
                 return gather_evidence(self._ranks.rank, self.loop, self._batches, may_use_device=False)
-            if request["for"] == "exhibit":
-                batch = next((each for each in self._batches.kept if id(each) == request["key"]), None)
-                return self._exhibit(batch, bool(failure and failure.may_use_device)) if batch else None
+            if request["for"] == "report":
+                return self._report(Finding(**request["finding"]))
+            if request["for"] == "batch":
+                for batch in self._batches.kept:
+                    if id(batch) == request["key"]:
+                        return self._save_and_draw(batch, bool(failure and failure.may_use_device))
             if request["for"] == "picture":
-                self._add_picture(request["iteration"], request["note"], request.get("picture"))
-                return None
-            return self._report(Finding(**request["finding"]))
+                self._add_picture(request["iteration"], request["note"], request.get("picture", ""))
         return None
 
-    def _exhibit(self, batch: Batch, may_use_device: bool) -> dict[str, str]:
-        """Save a batch on this machine. Return where, and its picture."""
+    def _report(self, finding: Finding) -> str:
+        """On rank 0, record a finding unless another came first. Return the headline of the first."""
+        with self._reporting:
+            if self._reported_headline:
+                return self._reported_headline
+            self._reported_headline = finding.text.partition("\n")[0]
+        self.training.report(finding)
+        call_within(_DISK_SECONDS, lambda: self._log_and_write(finding.text, AS_FINDING))
+        return self._reported_headline
+
+    def _save_and_draw(self, batch: Batch, may_use_device: bool) -> dict[str, str]:
+        """Save a batch on this machine. Return a "note" that says where, and its "picture" if it has one."""
         where = f" on {socket.gethostname()}" if self._ranks.channel else ""
+        answer = {}
 
         def save() -> str:
             path = report_path(self.training.output_dir, f"failing_batch_rank{self._ranks.rank}.pkl")
             save_batch(batch.inputs or (), path, may_use_device)
             return f"The batch of iteration {batch.iteration} is saved{where} as {path}"
 
-        found, saving = {}, call_within(0, save)
+        def note_error(error: Exception) -> None:
+            reason = str(error) or "too slow"  # A timeout has no message.
+            answer["note"] = f"The batch could not be saved{where}: {reason}"
+
+        saving = call_within(0, save)
         with log_errors("draw the failing batch"):
-            if picture := draw_batch(batch, self._classes(), may_use_device):
-                picture.save(png := io.BytesIO(), "PNG", compress_level=1)
-                found["picture"] = base64.b64encode(png.getvalue()).decode()
-        note = "The batch could not be saved{}: {}"
-        with log_errors(
-            "save", lambda error: found.update(note=note.format(where, str(error) or "too slow"))
-        ):
-            found["note"] = saving.result(_OWN_SECONDS)
-        return found
+            picture = draw_batch(batch, self._class_names(), may_use_device)
+            if picture:
+                png = io.BytesIO()
+                picture.save(png, "PNG", compress_level=1)
+                answer["picture"] = base64.b64encode(png.getvalue()).decode()
+        with log_errors("save", note_error):
+            answer["note"] = saving.result(_DISK_SECONDS)
+        return answer
 
-    def _report(self, finding: Finding) -> str:
-        """On rank 0, make a finding known unless another has come first. Return the headline that stands."""
-        with self._lock:
-            if self._reported:
-                return self._reported
-            self._reported = finding.text.partition("\n")[0]
-        self.training.report(finding)
-        call_within(_OWN_SECONDS, lambda: self._write_down(finding.text, AS_FINDING))
-        return self._reported
-
-    def _add_picture(self, iteration: int, note: str, picture: str | None) -> None:
-        """Follow the report with where the batch is saved, and with its picture, which is in base64."""
-        png = base64.b64decode(picture or "")
+    def _add_picture(self, iteration: int, note: str, picture: str) -> None:
+        """Add the note on the saved batch to the report, and record its picture: a PNG in base64, or ""."""
+        png = base64.b64decode(picture)
         if png:
             self.training.report_picture("failing batch", iteration, Image.open(io.BytesIO(png)).copy())
-        call_within(_OWN_SECONDS, lambda: self._write_down(note, png=png))
+        call_within(_DISK_SECONDS, lambda: self._log_and_write(note, png=png))
 
-    def _write_down(self, text: str, extra: dict[str, bool] | None = None, png: bytes = b"") -> None:
+    def _log_and_write(self, text: str, extra: dict[str, bool] | None = None, png: bytes = b"") -> None:
         logger.error("%s", text, extra=extra)
         with log_errors("write", lambda error: warn_once(f"The failure report was not written: {error}")):
             append_report(self.training.output_dir, "failure_report.txt", text)
             if png:
                 report_path(self.training.output_dir, "failing_batch.png").write_bytes(png)
 
-    def _classes(self) -> list[str]:
+    def _class_names(self) -> list[str]:
         cfg = self.training.config
-        return [] if cfg is None else facts.class_names(ConfigSnapshot(cfg).datasets("train"))
+        if cfg is None:
+            return []
+        return facts.class_names(ConfigSnapshot(cfg).datasets("train"))

@@ -1,6 +1,7 @@
-"""What one rank can say of its last steps, and the parts that every failure report is made of.
+"""Describes one rank's last batches and their flaws, and formats the parts that failure reports share.
 
-`RankEvidence` is made of JSON's types, since it travels between ranks.
+`RankEvidence` holds only JSON's types, since it is sent between ranks. With `may_use_device=False`, no
+function here reads a tensor on a GPU, which could raise after a CUDA error or block behind a collective.
 """
 
 import socket
@@ -33,46 +34,49 @@ from .batches import (
     size_of,
 )
 
-_MOST_OF_A_KIND = 3
-
-_HISTORY = 50
-
+_MOST_OF_A_KIND = 3  # Instances of one sample that are listed for the same flaw.
+_HISTORY_LENGTH = 50
 _MOST_SAMPLES = 64
 
 
 @dataclass
 class Flaws:
-    """The faults that were found in one sample, as sentences for the report."""
+    """The flaws of one sample, as phrases for the report."""
 
     texts: list[str] = field(default_factory=list)
-    instances: set[int] = field(default_factory=set)  # The places of those that have one.
+    instances: set[int] = field(default_factory=set)  # The indices of the flawed instances.
 
-    def add(self, wrong: NDArray[np.bool_], what: str, values: NDArray[Any] | None = None) -> None:
-        places = np.flatnonzero(wrong).tolist()
-        self.instances.update(places)
-        for place in places[:_MOST_OF_A_KIND]:
-            shown = "" if values is None else ", ".join(f"{each:g}" for each in np.ravel(values[place]))
-            self.texts.append(f"instance {place} has {what}" + (f": {shown}" if shown else ""))
-        if more := places[_MOST_OF_A_KIND:]:
-            self.texts[-1] += f" (as do {len(more)} more)"
+    def add(self, is_flawed: NDArray[np.bool_], what: str, values: NDArray[Any] | None = None) -> None:
+        """Note the instances for which `is_flawed` is true, and quote their rows of `values`."""
+        indices = np.flatnonzero(is_flawed).tolist()
+        self.instances.update(indices)
+        for index in indices[:_MOST_OF_A_KIND]:
+            text = f"instance {index} has {what}"
+            if values is not None:
+                text += ": " + ", ".join(f"{each:g}" for each in np.ravel(values[index]))
+            self.texts.append(text)
+        if len(indices) > _MOST_OF_A_KIND:
+            self.texts[-1] += f" (as do {len(indices) - _MOST_OF_A_KIND} more)"
 
 
 class Inspector:
-    """Finds non-finite values, empty boxes and labels that the model cannot take in a sample."""
+    """Checks samples for non-finite values, empty boxes and class ids that the model does not have."""
 
     def __init__(self, model: Module, may_use_device: bool) -> None:
-        self._classes, self._segmentation = models.class_count(model), models.segmentation_labels(model)
+        self._class_count = models.class_count(model)
+        self._segmentation_labels = models.segmentation_labels(model)
         self._may_use_device = may_use_device
 
     def flaws_of(self, sample: Sample) -> Flaws:
         flaws = Flaws()
         for key, array in self._arrays(sample).items():
-            if array.dtype.kind == "f" and (count := int((~np.isfinite(array)).sum())):
+            if array.dtype.kind == "f" and not np.isfinite(array).all():
                 what = "pixels" if key == "image" else f"values in {key!r}"
-                flaws.texts.append(f"non-finite {what}: {count} of {array.size}")
-            elif key == "sem_seg" and self._segmentation:
-                count, ignored = self._segmentation
-                if wrong := [each for each in np.unique(array) if not 0 <= each < count and each != ignored]:
+                flaws.texts.append(f"non-finite {what}: {(~np.isfinite(array)).sum()} of {array.size}")
+            elif key == "sem_seg" and self._segmentation_labels:
+                count, ignored = self._segmentation_labels
+                wrong = [each for each in np.unique(array) if not 0 <= each < count and each != ignored]
+                if wrong:
                     labels = ", ".join(f"{each:g}" for each in wrong[:5])
                     flaws.texts.append(f"sem_seg has a class id out of range (0 to {count - 1}): {labels}")
         for key, array in self._arrays(instances_of(sample)).items():
@@ -81,73 +85,83 @@ class Inspector:
         return flaws
 
     def _check_field(self, flaws: Flaws, key: str, array: NDArray[Any]) -> None:
+        """Check one field of a sample's `Instances`. The array has a row for each instance."""
         if key == "gt_boxes":
-            finite = np.isfinite(array).all(axis=1)
-            boxes = np.where(finite[:, None], array, 0)
-            sides = boxes[:, 2:4] - (boxes[:, :2] if boxes.shape[1] == 4 else 0)  # Rotated ones give sides.
-            flaws.add(~finite, "a non-finite box", array)
-            flaws.add(finite & (sides <= 0).any(axis=1), "an empty box", array)
+            is_finite = np.isfinite(array).all(axis=1)
+            boxes = np.where(is_finite[:, None], array, 0)
+            sides = boxes[:, 2:4]  # A rotated box has its width and height here.
+            if boxes.shape[1] == 4:
+                sides = sides - boxes[:, :2]
+            flaws.add(~is_finite, "a non-finite box", array)
+            flaws.add(is_finite & (sides <= 0).any(axis=1), "an empty box", array)
         elif key == "gt_classes" and array.ndim == 1:
-            known = f" (0 to {self._classes - 1})" if self._classes else ""
-            wrong = (array < 0) | (array >= (self._classes or np.inf))
-            flaws.add(wrong, f"a class id out of range{known}", array)
+            what = "a class id out of range"
+            if self._class_count:
+                what += f" (0 to {self._class_count - 1})"
+            flaws.add((array < 0) | (array >= (self._class_count or np.inf)), what, array)
         elif array.dtype.kind == "f":
             flaws.add(~np.isfinite(array.reshape(len(array), -1)).all(axis=1), f"non-finite {key}")
 
     def _arrays(self, values: Sample) -> dict[str, NDArray[Any]]:
-        found = {key: as_array(value, self._may_use_device) for key, value in values.items()}
-        return {key: array for key, array in found.items() if array is not None}
+        arrays = {key: as_array(value, self._may_use_device) for key, value in values.items()}
+        return {key: array for key, array in arrays.items() if array is not None}
 
 
 class SampleFacts(TypedDict):
+    """What a report says about one sample."""
+
     name: str
     size: tuple[int, int] | None
     instances: int | None
     flaws: list[str]
 
 
-class Step(TypedDict):
+class BatchFacts(TypedDict):
+    """What a report says about one call of the model."""
+
     iteration: int
     samples: list[SampleFacts]
-    losses: dict[str, float]  # Empty if they are on a device that may not be waited for.
-    raised: bool  # Whether the model has.
-    key: int  # By which its rank finds the batch again; 0 if only its files' names are left.
+    losses: dict[str, float]  # Empty if they are on a device that may not be used.
+    raised: bool  # Whether the model raised an error.
+    key: int  # The `id` by which its rank finds the `Batch` again. 0 if the inputs have been released.
 
 
 class RankEvidence(TypedDict):
-    """What one rank can say of its last steps."""
+    """What one rank knows about its last steps."""
 
     rank: int
     host: str
-    steps: list[Step]  # The oldest first.
+    batches: list[BatchFacts]  # The oldest first.
     history: list[tuple[int, float]]  # The total loss by iteration. Only rank 0 has it, as a rule.
     learning_rate: float | None
-    # The rest is known only to a rank that has raised an error, at this iteration.
-    raised_at: int | None
-    spoilt: list[str]  # The weights that were non-finite already when that iteration began.
-    gathered: list[dict[str, float]]  # Each rank's losses there, if the trainer has gathered them.
-    subject: str  # What the error says to be non-finite, other than a loss.
+    # Only a rank that has raised an error fills in the rest.
+    raised_at: int | None  # The iteration.
+    bad_weights: list[str]  # The parameters that were already non-finite when that iteration began.
+    gathered_losses: list[dict[str, float]]  # Each rank's in that iteration, if the trainer gathered them.
+    subject: str  # What the error says is non-finite, if that is not a loss.
 
 
-def gather_evidence(rank: int, loop: Loop, batches: RecentBatches, may_use_device: bool) -> RankEvidence:
+def gather_evidence(rank: int, loop: Loop, recent: RecentBatches, may_use_device: bool) -> RankEvidence:
+    """Return the evidence that any rank can give, whether or not it has raised."""
     return RankEvidence(
         rank=rank,
         host=socket.gethostname(),
-        steps=[_step(batch, may_use_device) for batch in batches.near(loop.iteration)],
-        history=_history(loop),
+        batches=[_describe_batch(batch, may_use_device) for batch in recent.near(loop.iteration)],
+        history=_loss_history(loop),
         learning_rate=_learning_rate(loop),
         raised_at=None,
-        spoilt=[],
-        gathered=[],
+        bad_weights=[],
+        gathered_losses=[],
         subject="",
     )
 
 
-def describe(sample: Mapping[str, Any], flaws: list[str]) -> SampleFacts:
+def describe(sample: Sample, flaws: list[str]) -> SampleFacts:
     return SampleFacts(name=name_of(sample), size=size_of(sample), instances=count_of(sample), flaws=flaws)
 
 
-def numbers(losses: Mapping[Any, torch.Tensor], may_use_device: bool) -> dict[str, float]:
+def read_losses(losses: Mapping[Any, torch.Tensor], may_use_device: bool) -> dict[str, float]:
+    """Return the losses as numbers, leaving out any on a device that may not be used."""
     return {
         quotable(str(name)): float(value.item())
         for name, value in losses.items()
@@ -155,103 +169,125 @@ def numbers(losses: Mapping[Any, torch.Tensor], may_use_device: bool) -> dict[st
     }
 
 
-def spoilt_weights(model: Module) -> list[str]:
-    """Return the names of the trained weights that are not finite. This waits for their device."""
-    whole = {id(each) for each in models.parameters_of(model) if each.requires_grad}
-    named = ((name, each) for name, each in model.named_parameters() if id(each) in whole)
-    return [name.removeprefix("module.") for name, each in named if not torch.isfinite(each.detach()).all()]
+def non_finite_weights(model: Module) -> list[str]:
+    """Return the names of the trained, unsharded parameters that are not finite. This waits for the GPU."""
+    checked = {id(each) for each in models.parameters_of(model) if each.requires_grad}
+    return [
+        name.removeprefix("module.")
+        for name, parameter in model.named_parameters()
+        if id(parameter) in checked and not torch.isfinite(parameter.detach()).all()
+    ]
 
 
-def _step(batch: Batch, may_use_device: bool) -> Step:
-    inputs = batch.inputs
+def _describe_batch(batch: Batch, may_use_device: bool) -> BatchFacts:
+    inputs = batch.inputs  # Read once, since the training thread may release them.
     if inputs is None:
+        key = 0
         samples = [describe({"file_name": file}, []) for file in batch.files if file]
     else:
+        key = id(batch)
         inspector = Inspector(batch.model, may_use_device)
         samples = [describe(sample, inspector.flaws_of(sample).texts) for sample in samples_in(inputs)]
-    return Step(
+    return BatchFacts(
         iteration=batch.iteration,
         samples=samples,
-        losses=numbers(batch.losses, may_use_device),
-        raised=batch.error is not None,
-        key=0 if inputs is None else id(batch),
+        losses=read_losses(batch.losses, may_use_device),
+        raised=batch.error_id is not None,
+        key=key,
     )
 
 
-def _history(loop: Loop) -> list[tuple[int, float]]:
+def _loss_history(loop: Loop) -> list[tuple[int, float]]:
     histories = dict(loop.storage.histories())
     name = main_loss(histories)
-    values = histories[name].values()[-_HISTORY:] if name else []
-    return [(int(iteration), float(value)) for value, iteration in values]
+    if not name:
+        return []
+    points = histories[name].values()[-_HISTORY_LENGTH:]
+    return [(int(iteration), float(value)) for value, iteration in points]
 
 
 def _learning_rate(loop: Loop) -> float | None:
-    if latest := loop.storage.latest().get("lr"):
+    """Return the rate last put into the storage, or else the highest in the trainer's optimizer."""
+    latest = loop.storage.latest().get("lr")
+    if latest:
         return float(latest[0])
     groups = getattr(getattr(loop.trainer, "optimizer", None), "param_groups", ())
     return max((group["lr"] for group in groups if isinstance(group.get("lr"), float)), default=None)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Verdict:
-    """Where a training has failed, and why."""
+    """Where and why a training failed: the content of a failure report."""
 
     kind: FindingKind
     rank: int | None  # None unless the evidence is against one rank.
     iteration: int
     what: str  # Such as "loss_mask became NaN".
-    samples: Sequence[SampleFacts]
-    paragraphs: list[str]
-    exhibit: tuple[int, int] | None = None  # The rank and the key of the batch that is to be saved and drawn.
-    error: str = ""  # In one line, where `what` does not tell it.
+    paragraphs: list[str]  # Those below the headline. Empty ones are left out of the report.
+    samples: Sequence[SampleFacts] = ()  # Those that the headline names.
+    batch_to_save: tuple[int, int] | None = None  # Its rank and its key. It is also drawn.
+    error: str = ""  # The exception in one line, if the headline is to quote it.
     is_on_all_ranks: bool = False
 
     def headline(self, ranks: int) -> str:
-        where = "" if ranks == 1 or self.rank is None else f"rank {self.rank}: "
-        where = "all ranks: " if self.is_on_all_ranks else where
-        samples = sorted(self.samples, key=lambda each: not each["flaws"])
-        names = [each["name"] for each in samples if each["name"] != NAMELESS]
-        on = f", on {in_brief(names)}" if names else ""
-        return f"{where}{self.what} at iteration {self.iteration}{on}" + (
-            f": {self.error}" * bool(self.error)
-        )
+        """Return the report's first line, for a job of this many ranks."""
+        text = f"{self.what} at iteration {self.iteration}"
+        if self.is_on_all_ranks:
+            text = f"all ranks: {text}"
+        elif ranks != 1 and self.rank is not None:
+            text = f"rank {self.rank}: {text}"
+        flawed_first = sorted(self.samples, key=lambda each: not each["flaws"])
+        names = [each["name"] for each in flawed_first if each["name"] != NAMELESS]
+        if names:
+            text += f", on {in_brief(names)}"
+        if self.error:
+            text += f": {self.error}"
+        return text
 
 
-def has_flaws(step: Step | None) -> bool:
-    return step is not None and any(sample["flaws"] for sample in step["samples"])
+def has_flaws(batch: BatchFacts | None) -> bool:
+    return batch is not None and any(sample["flaws"] for sample in batch["samples"])
 
 
-def flaw_lines(samples: Sequence[SampleFacts]) -> str:
-    flawed = [sample for sample in samples if sample["flaws"]][:_MOST_SAMPLES]
-    return "".join(f"\n  {sample['name']}: {flaw}" for sample in flawed for flaw in sample["flaws"])
+def flaw_lines(batch: BatchFacts) -> str:
+    """Return an indented line for each flaw in the batch. Each begins with a line break."""
+    flawed = [sample for sample in batch["samples"] if sample["flaws"]]
+    text = ""
+    for sample in flawed[:_MOST_SAMPLES]:
+        for flaw in sample["flaws"]:
+            text += f"\n  {sample['name']}: {flaw}"
+    return text
 
 
 def listing(title: str, samples: Sequence[SampleFacts]) -> str:
-    """Return a paragraph with a line for each sample, or an empty text if there is none."""
-    lines = [f"  {', '.join(_columns(sample))}" for sample in samples[:_MOST_SAMPLES]]
-    lines += [f"  and {more} more"] if (more := len(samples) - len(lines)) else []
-    return "\n".join([f"{title}:", *lines]) if lines else ""
+    """Return a paragraph with a line for each sample, or "" if there are no samples."""
+    if not samples:
+        return ""
+    lines = [f"{title}:", *map(_sample_line, samples[:_MOST_SAMPLES])]
+    if len(samples) > _MOST_SAMPLES:
+        lines.append(f"and {len(samples) - _MOST_SAMPLES} more")
+    return "\n  ".join(lines)
 
 
-def batch_listings(step: Step, previous: Step | None) -> list[str]:
-    """Return the paragraphs about a batch and the one before it."""
-    found = [listing(f"The batch of iteration {step['iteration']}", step["samples"])]
+def batch_listings(batch: BatchFacts, previous: BatchFacts | None) -> list[str]:
+    """Return the paragraphs that list a batch and the batch before it."""
+    paragraphs = [listing(f"The batch of iteration {batch['iteration']}", batch["samples"])]
     if previous:
-        found.append(
-            listing(f"The batch before it, of iteration {previous['iteration']}", previous["samples"])
-        )
-    return found
+        title = f"The batch before it, of iteration {previous['iteration']}"
+        paragraphs.append(listing(title, previous["samples"]))
+    return paragraphs
 
 
 def size_text(size: Sequence[int]) -> str:
     return f"{size[0]}x{size[1]}"
 
 
-def _columns(sample: SampleFacts) -> list[str]:
-    size, count = sample["size"], sample["instances"]
-    return [
-        sample["name"],
-        *([size_text(size)] if size else []),
-        *([] if count is None else [f"{count} instance{'s' * (count != 1)}"]),
-        *sample["flaws"][:1],
-    ]
+def _sample_line(sample: SampleFacts) -> str:
+    columns = [sample["name"]]
+    if sample["size"]:
+        columns.append(size_text(sample["size"]))
+    if sample["instances"] == 1:
+        columns.append("1 instance")
+    elif sample["instances"] is not None:
+        columns.append(f"{sample['instances']} instances")
+    return ", ".join(columns + sample["flaws"][:1])

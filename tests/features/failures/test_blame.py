@@ -13,7 +13,7 @@ from detectron2.utils.events import EventStorage, JSONWriter
 
 from d2_tracking import Run, track
 from d2_tracking.features.failures import analysis, non_finite
-from d2_tracking.features.failures.evidence import RankEvidence, Step, describe
+from d2_tracking.features.failures.evidence import BatchFacts, RankEvidence, describe
 from tests.features.test_diagnosis import ASSERTION, OnDevice
 from tests.support import detector
 from tests.support.detector import NAN, Detector, batches
@@ -100,8 +100,8 @@ def test_weights_that_were_spoilt_before_are_not_the_fault_of_this_batch(train):
 
 def witness(rank, losses, raised_at=None, flawed=()):
     """A rank whose iteration 7 had a batch for each of the losses. None is one that cannot be read."""
-    steps = [
-        Step(
+    facts = [
+        BatchFacts(
             iteration=7,
             samples=[describe({"file_name": f"r{rank}_{n}.jpg"}, ["non-finite pixels"] * (n in flawed))],
             losses={} if loss is None else {"loss": loss},
@@ -110,8 +110,8 @@ def witness(rank, losses, raised_at=None, flawed=()):
         )
         for n, loss in enumerate(losses)
     ]
-    unknown = {"history": [], "learning_rate": None, "spoilt": [], "gathered": [], "subject": ""}
-    return RankEvidence(rank=rank, host="node", steps=steps, raised_at=raised_at, **unknown)
+    unknown = {"history": [], "learning_rate": None, "bad_weights": [], "gathered_losses": [], "subject": ""}
+    return RankEvidence(rank=rank, host="node", batches=facts, raised_at=raised_at, **unknown)
 
 
 @pytest.mark.parametrize(
