@@ -1,1 +1,1 @@
-"""Explaining a hang."""
+"""Detects a hung job, and reports which rank holds it up."""

@@ -1,1 +1,1 @@
-"""Saying why a training is slow."""
+"""Explains why a training is slow: it waits for data, or for one slow rank."""

@@ -1,4 +1,4 @@
-"""`Slowness`: which steps are timed, and handing their timings on."""
+"""The `Slowness` feature, which connects a training's events to a `Stopwatch` and a `PaceWatch`."""
 
 from typing import Any
 
@@ -13,17 +13,21 @@ from .timing import WARM_UP_STEPS, WINDOW_STEPS, Stopwatch, Timing
 
 
 class Slowness(Feature):
-    """Times a training's steps, and gives the usual ones to a `PaceWatch` a window at a time."""
+    """Times a training's steps, and hands their timings to a `PaceWatch` a window at a time.
+
+    It leaves out the warm-up, and each step that evaluates or saves. It also leaves out the step after such a
+    step, in which ranks may still be waiting for the one that evaluated or saved.
+    """
 
     order = Order.DIAGNOSIS
     purpose = "diagnose the training"
 
     def __init__(self, training: Training) -> None:
         super().__init__(training)
-        self._pace: PaceWatch | None = None  # From the end of the warm-up on.
+        self._pace: PaceWatch | None = None  # None until the warm-up has ended.
         self._steps = 0
         self._timings: list[Timing] = []
-        self._unusual_until = 0  # The first step after an evaluation or a checkpoint may wait for it too.
+        self._skip_until = 0  # The last value of `_steps` whose timing is left out.
         self._stopwatch = Stopwatch(self.loop)
         self.undo.callback(self._stop_pace, has_failed=True)
         self.undo.callback(self._stopwatch.close)
@@ -45,23 +49,23 @@ class Slowness(Feature):
 
     @on(e.EvaluationEnded)
     def _evaluated(self, event: e.EvaluationEnded) -> None:
-        self._unusual_until = self._steps + 2
+        self._skip_until = self._steps + 2
 
     @on(e.CheckpointSaved)
     def _saved(self, event: e.CheckpointSaved) -> None:
-        self._unusual_until = self._steps + 2
+        self._skip_until = self._steps + 2
 
     @on(e.StepEnded)
     def _step_ended(self, event: e.StepEnded) -> None:
         timing = self._stopwatch.step_ended()
         self._steps += 1
-        if self._steps == self._unusual_until and self._is_reporting():
-            self._unusual_until += 1
+        if self._steps == self._skip_until and self._is_reporting():
+            self._skip_until += 1
         if self._pace is None:
             if self._steps == WARM_UP_STEPS:
                 self._pace = PaceWatch(self.training)
             return
-        if self._steps > self._unusual_until:
+        if self._steps > self._skip_until:
             self._timings.append(timing)
         if self._steps % WINDOW_STEPS == WARM_UP_STEPS:
             number = self._steps // WINDOW_STEPS
@@ -76,7 +80,7 @@ class Slowness(Feature):
         self._stop_pace(has_failed=event.error is not None)
 
     def _is_reporting(self) -> bool:
-        """Return whether an evaluation report shares the interpreter, which makes rank 0 seem slow."""
+        """Return whether an evaluation report is being made. Its thread makes rank 0 seem slow."""
         return not all(run.segment.reports.wait(0) for run in self.training.runs)
 
     def _stop_pace(self, has_failed: bool) -> None:

@@ -33,7 +33,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch, in_process):
     """The thread that compares is waited for after each window, as if steps took real time."""
-    clock, take = Clock(), pace.PaceWatch._take
+    clock, take = Clock(), pace.PaceWatch._process
     monkeypatch.setattr(timing, "perf_counter", clock)
     monkeypatch.setattr("detectron2.engine.train_loop.time", types.SimpleNamespace(perf_counter=clock))
     monkeypatch.setattr(
