@@ -1,1 +1,1 @@
-"""What runs beside a training or an evaluation: diagnosis, guards, early stopping and reports."""
+"""Features that run beside a training or an evaluation: diagnosis, guards, early stopping and reports."""

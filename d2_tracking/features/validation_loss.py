@@ -1,6 +1,7 @@
-"""`ValidationLossHook`, and the mean of a model's training losses over a validation set.
+"""Computes the validation loss: the mean of a model's training losses over a test set.
 
-Computing it leaves no trace in training: the model's state and the random generators are put back, and the
+`ValidationLossHook` does so periodically in a trainer, and `ValidationLoss` after each evaluation under
+`track`. Neither leaves a trace in training: the model's state and the random generators are restored, and the
 images go through a copy of the training's mapper.
 """
 
@@ -37,17 +38,19 @@ from ..core.naming import validation_series
 from ..delivery.faults import log_errors
 from ..upstream import configs, evaluators, loaders, models, side_effects, trainers
 from ..upstream.configs import Config
-from ..upstream.events import EvaluationEnded, Loop
+from ..upstream.events import EvaluationEnded, EvaluationStarted, Loop
 from ..upstream.side_effects import GENERATORS, random_state_preserved, seed_generators
 from ..upstream.trainers import PeriodicEvaluation
 from ..util import logger, warn_once
 
-_LOADER = "build_detection_test_loader(cfg, name, mapper=DatasetMapper(cfg, is_train=True))"
-_READERS = (PeriodicWriter, BestCheckpointer)
-
 Losses = dict[str, float]
 
-_NOT_COPIED = (type, np.ndarray, torch.Tensor, torch.nn.Module, TrainerBase)
+_LOADER = "build_detection_test_loader(cfg, name, mapper=DatasetMapper(cfg, is_train=True))"
+_READERS = (PeriodicWriter, BestCheckpointer)  # The hooks that read the storage.
+_KEYS_WITHOUT_TARGETS = {"image", "file_name", "image_id", "height", "width"}
+
+# A copy of a mapper shares objects of these types with the original.
+_NOT_COPIED = (type, np.ndarray, torch.Tensor, Module, TrainerBase)
 _LONGEST_COPIED = 256  # A longer list or dict is data, such as the records that a mosaic draws from.
 
 
@@ -79,7 +82,9 @@ class ValidationLossHook(PeriodicEvaluation):
                     f"data_loader has no length, and a training loader never ends. Use {_LOADER}."
                 ) from None
         self._period = period
-        self._loaders: Mapping[str, Any] | None = None if data_loader is None else {"": data_loader}
+        self._loaders: Mapping[str, Any] | None = None  # By data set. A single loader has the name "".
+        if data_loader is not None:
+            self._loaders = {"": data_loader}
         self._model = model
 
     def before_train(self) -> None:
@@ -93,11 +98,8 @@ class ValidationLossHook(PeriodicEvaluation):
                 "Two ValidationLossHooks would overwrite each other's series. "
                 "Register one, and list the data sets in cfg.DATASETS.TEST."
             )
-        # `register_hooks` appends, and what is put after a reader's turn is dropped or judged a period late.
-        # Moving up is safe while the trainer walks the list: all that is passed has had its turn.
-        place = hooks.index(self) if self in hooks else 0
-        if readers := [at for at, hook in enumerate(hooks[:place]) if isinstance(hook, _READERS)]:
-            hooks.insert(readers[0], hooks.pop(place))
+        if self in hooks:
+            self._move_ahead_of_readers(hooks)
 
     def after_step(self) -> None:
         done = self.trainer.iter + 1
@@ -107,6 +109,18 @@ class ValidationLossHook(PeriodicEvaluation):
     def after_train(self) -> None:
         if self.trainer.iter >= self.trainer.max_iter:  # After a failure, other ranks might not answer.
             self._do_eval()
+
+    def _move_ahead_of_readers(self, hooks: list[Any]) -> None:
+        """Move this hook ahead of the writers and `BestCheckpointer` in the trainer's list.
+
+        `register_hooks` appends, and a scalar that is put after their turn is dropped or judged a period
+        late. Moving is safe while the trainer walks the list, since the hooks that shift have had their turn.
+        """
+        own_index = hooks.index(self)
+        for index in range(own_index):
+            if isinstance(hooks[index], _READERS):
+                hooks.insert(index, hooks.pop(own_index))
+                return
 
     def _do_eval(self) -> None:
         side_effects.await_metrics(self.trainer)
@@ -118,15 +132,17 @@ class ValidationLossHook(PeriodicEvaluation):
 
     def _get_loaders(self) -> Mapping[str, Any]:
         if self._loaders is None:
-            loaders = _test_loaders(self.trainer, self.trainer.cfg)
-            self._loaders = loaders if len(loaders) > 1 else {"": next(iter(loaders.values()))}
+            by_name = _test_loaders(self.trainer, self.trainer.cfg)
+            if len(by_name) == 1:
+                by_name = {"": next(iter(by_name.values()))}
+            self._loaders = by_name
         return self._loaders
 
 
 class ValidationLoss(EvaluationFeature):
-    """Follows an evaluation with the loss on the same images.
+    """Computes the loss on an evaluation's images when the evaluation ends, and adds it to the results.
 
-    It decides only by what every rank knows, since all of them must join the collective, or none.
+    Whether it does so depends only on what every rank knows, since all or none must join its collective.
     """
 
     purpose = "record the validation loss"
@@ -136,9 +152,10 @@ class ValidationLoss(EvaluationFeature):
     ) -> None:
         """
         Args:
-            loop: the one in which the evaluation happens, if any.
-            last_trainer: lends its mapper, if the loop has no trainer.
-            cfg: the config that the script has set up last, for want of the trainer's or the caller's.
+            loop: the training loop in which the evaluation happens, if any.
+            last_trainer: provides the training mapper if the loop has no trainer.
+            cfg: the config that the script has set up last. It is used if neither the trainer nor the
+                caller of `inference_on_dataset` has one.
         """
         super().__init__(evaluation)
         self._training_loop = loop
@@ -156,94 +173,113 @@ class ValidationLoss(EvaluationFeature):
         if trainer and event.follows_error:
             return
         cfg = next((each for each in (configs.of(trainer), start.cfg) if each is not None), self._cfg)
-        # Someone who evaluates on one rank alone gives it all the images, or tells the evaluator.
-        sampler = getattr(getattr(start.loader, "batch_sampler", None), "sampler", None)
-        together = isinstance(sampler, InferenceSampler) and all(
-            map(evaluators.is_distributed, evaluators.members(start.evaluator))
-        )
+        on_all_ranks = _is_on_all_ranks(start)
         side_effects.await_metrics(trainer)
+        iteration = int(loop.storage.iter) if loop else 0
         means = _validation_losses(
             start.model,
             lambda: {"": _with_targets(start.loader, trainer or self._last_trainer, cfg)},
-            int(loop.storage.iter) if loop else 0,
-            together,
+            iteration,
+            on_all_ranks,
         )
         if not means:
             return
-        # Hooks such as `BestCheckpointer` read the storage before the evaluation has its name.
-        is_one_of_several = cfg is not None and start.dataset and len(configs.test_sets(cfg)) > 1
-        early = validation_series(means[""], start.dataset if is_one_of_several else None)
-        if loop and loop.has_started and early.keys().isdisjoint(trainers.put_now(loop.storage)):
-            loop.storage.put_scalars(**early, smoothing_hint=False)
-            self.evaluation.provisional = list(early)
+        # Hooks such as `BestCheckpointer` read the storage before the evaluation has its name, so the losses
+        # are put there under provisional names.
+        folder = None
+        if cfg is not None and start.dataset and len(configs.test_sets(cfg)) > 1:
+            folder = start.dataset
+        series = validation_series(means[""], folder)
+        if loop and loop.has_started and series.keys().isdisjoint(trainers.put_now(loop.storage)):
+            loop.storage.put_scalars(**series, smoothing_hint=False)
+            self.evaluation.provisional = list(series)
         self.evaluation.losses = means[""]
 
 
-def _validation_losses(
-    model: Module, get_loaders: Callable[[], Mapping[str, DataLoader]], iteration: int, together: bool = True
-) -> dict[str, Losses]:
-    """Return the mean losses for each of the loaders, or nothing after a fault on any rank.
+def _is_on_all_ranks(start: EvaluationStarted) -> bool:
+    """Return whether every rank takes part in an evaluation.
 
-    With `together`, every rank must call this. Each then makes one collective call, whatever went wrong.
+    A script that evaluates on one rank alone gives that rank all the images, or tells the evaluator.
     """
-    share: dict[str, list[Losses]] = {}
-    faults: list[str] = []
-    with (
-        log_errors(
-            "compute the validation loss", lambda error: faults.append(f"{type(error).__name__}: {error}")
-        ),
-        random_state_preserved(),
-    ):
+    sampler = getattr(getattr(start.loader, "batch_sampler", None), "sampler", None)
+    if not isinstance(sampler, InferenceSampler):
+        return False
+    return all(map(evaluators.is_distributed, evaluators.members(start.evaluator)))
+
+
+def _validation_losses(
+    model: Module,
+    get_loaders: Callable[[], Mapping[str, DataLoader]],
+    iteration: int,
+    on_all_ranks: bool = True,
+) -> dict[str, Losses]:
+    """Log and return the mean losses by loader name. After an error on any rank, warn and return {}.
+
+    With `on_all_ranks`, every rank must call this. Each then makes exactly one collective call, whatever goes
+    wrong. That includes an error in `get_loaders`.
+    """
+    own_losses: dict[str, list[Losses]] = {}
+    own_errors: list[str] = []
+
+    def note_error(error: Exception) -> None:
+        own_errors.append(f"{type(error).__name__}: {error}")
+
+    with log_errors("compute the validation loss", note_error), random_state_preserved():
         for name, loader in get_loaders().items():
-            share[name] = _per_image(model, repeatable(loader), iteration)
-    shares = comm.all_gather((share, faults)) if together else [(share, faults)]
-    if faults := [fault for _, found in shares for fault in found]:
-        warn_once(
-            f"Tracking could not compute the validation loss ({faults[0]}). Training goes on.", __name__
-        )
-        return {}
-    values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for share, _ in shares:
-        for name, images in share.items():
-            for losses in images:
-                for key, value in {**losses, "total_loss": sum(losses.values())}.items():
-                    values[name][key].append(value)
-    means = {name: {key: _mean(each) for key, each in found.items()} for name, found in values.items()}
-    for name, found in means.items():
-        series = validation_series(found, name)
+            own_losses[name] = _losses_per_image(model, repeatable(loader), iteration)
+    shards = [(own_losses, own_errors)]
+    if on_all_ranks:
+        shards = comm.all_gather((own_losses, own_errors))
+    images: dict[str, list[Losses]] = defaultdict(list)
+    for losses_by_name, errors in shards:
+        if errors:
+            message = f"Tracking could not compute the validation loss ({errors[0]}). Training goes on."
+            warn_once(message, __name__)
+            return {}
+        for name, losses in losses_by_name.items():
+            if losses:  # A data set without images has no mean.
+                images[name] += losses
+    means = {name: _mean_losses(losses) for name, losses in images.items()}
+    for name, mean in means.items():
+        series = validation_series(mean, name)
         logger.info("%s", "  ".join(f"{key}: {value:.4g}" for key, value in series.items()))
     return means
 
 
-def _per_image(model: Module, loader: DataLoader, iteration: int) -> list[Losses]:
+def _losses_per_image(model: Module, loader: DataLoader, iteration: int) -> list[Losses]:
+    """Return the losses of each of this rank's images, and leave the model as it was."""
     while isinstance(model, torch.nn.parallel.DistributedDataParallel):
         model = model.module  # Its forward pass broadcasts buffers, which uneven shards would deadlock on.
     original = side_effects.ModelState(model)
     with torch.no_grad(), side_effects.scratch_storage(iteration), side_effects.alone():
         try:
-            _prepare(model)
+            _set_validation_mode(model)
             prepared = side_effects.ModelState(model)
-            found = []
+            losses = []
             for sample in _samples(loader):
-                found.append(_losses(model, sample))
-                prepared.restore()  # Or an image's loss would depend on those before it on its rank.
-            return found
+                losses.append(_losses(model, sample))
+                prepared.restore()  # Otherwise an image's loss would depend on the rank's earlier images.
+            return losses
         finally:
             original.restore(thorough=True)
 
 
-def _prepare(model: Module) -> None:
+def _set_validation_mode(model: Module) -> None:
+    """Switch to training mode, which returns losses, but keep batch norm and dropout in eval mode."""
     if not model.training:
         model.train()
     for module in model.modules():
         if side_effects.is_noisy(module):
             module.training = False
         if getattr(module, "vis_period", 0):
-            module.vis_period = 0
+            module.vis_period = 0  # Otherwise the model would draw its proposals.
 
 
 def _samples(loader: DataLoader) -> Iterator[Any]:
-    """Yield single images, since padding and normalising make a loss depend on the rest of its batch."""
+    """Yield batches of one image, since padding and normalising make a loss depend on the whole batch.
+
+    A batch that is not detectron2's list of dicts is yielded whole.
+    """
     for batch in loader:
         if isinstance(batch, list) and all(isinstance(each, dict) for each in batch):
             yield from ([each] for each in batch)
@@ -252,26 +288,40 @@ def _samples(loader: DataLoader) -> Iterator[Any]:
 
 
 def _losses(model: Module, sample: Any) -> Losses:
-    image = sample[0] if isinstance(sample, list) and isinstance(sample[0], dict) else {}
-    if set(image) >= {"image"} and set(image) <= {"image", "file_name", "image_id", "height", "width"}:
+    """Return the model's losses for one of `_samples`."""
+    record = {}
+    if isinstance(sample, list) and isinstance(sample[0], dict):
+        record = sample[0]
+    if "image" in record and set(record) <= _KEYS_WITHOUT_TARGETS:
         raise ValueError("the images come without targets; they need labels and a mapper with is_train=True")
-    # Anchors and proposals are sampled at random.
-    seed_generators(
-        zlib.crc32(ascii(image.get("image_id", os.path.basename(image.get("file_name", "")))).encode())
-    )
+    # Anchors and proposals are sampled at random, so each image gets a seed of its own.
+    identity = record.get("image_id", os.path.basename(record.get("file_name", "")))
+    seed_generators(zlib.crc32(ascii(identity).encode()))
     result = model(sample)
     if isinstance(result, torch.Tensor):
         return {"total_loss": float(result)}
     return {name: float(value) for name, value in result.items()}
 
 
+def _mean_losses(images: list[Losses]) -> Losses:
+    """Return the mean of each loss over the images, and the mean of their sum as "total_loss"."""
+    values = defaultdict(list)
+    for losses in images:
+        with_total = {**losses, "total_loss": sum(losses.values())}
+        for name, value in with_total.items():
+            values[name].append(value)
+    return {name: _mean(each) for name, each in values.items()}
+
+
 def _mean(values: list[float]) -> float:
-    """Sum exactly, so that the order of the shards cannot matter."""
-    return (math.fsum(values) if all(map(math.isfinite, values)) else sum(values)) / len(values)
+    """Return the mean from an exact sum, so that the order of the shards cannot matter."""
+    if all(map(math.isfinite, values)):  # `fsum` raises for infinities of both signs.
+        return math.fsum(values) / len(values)
+    return sum(values) / len(values)
 
 
 def _test_loaders(trainer: TrainerBase | None, cfg: Config | None) -> dict[str, Any]:
-    """Return a loader for each test set of a trainer's yacs config or a LazyConfig."""
+    """Return a loader with targets for each test set of a yacs config or a LazyConfig, by name."""
     if isinstance(cfg, CfgNode) and cfg.DATASETS.TEST:
         build = getattr(trainer, "build_test_loader", build_detection_test_loader)
         return {name: _with_targets(build(cfg, name), trainer, cfg) for name in cfg.DATASETS.TEST}
@@ -281,28 +331,34 @@ def _test_loaders(trainer: TrainerBase | None, cfg: Config | None) -> dict[str, 
 
 
 def _with_targets(loader: DataLoader, trainer: TrainerBase | None, cfg: Config | None) -> Any:
-    """Return a loader of the same images and shards, with training's targets and the test's augmentations."""
-    found = loaders.mapped(loader)
-    if found is None or not _is_indexed(loader):
+    """Return a copy of a test loader that uses the training's mapper, with the test's augmentations."""
+    mapped = loaders.mapped(loader)
+    if mapped is None or not _is_indexed(loader):
         raise ValueError("the test loader is not one of detectron2's; give ValidationLossHook a data_loader")
-    records, test_mapper = found
+    records, test_mapper = mapped
     mapper = _training_mapper(trainer, cfg)
     if isinstance(mapper, DatasetMapper) and isinstance(test_mapper, DatasetMapper):
         mapper = copy.copy(mapper)
         mapper.augmentations = test_mapper.augmentations
-    return _like(loader, MapDataset(records, mapper))
+    return _with_dataset(loader, MapDataset(records, mapper))
 
 
 def repeatable(loader: DataLoader) -> Any:
-    """Return a loader that treats an image alike on every rank, at every validation, leaving no trace."""
+    """Return a loader that augments an image alike on every rank and at every validation.
+
+    It leaves the state of the original's mapper alone. A subclass of `DataLoader`, or a loader that does not
+    fetch by index, is returned as it is.
+    """
     if type(loader) is not DataLoader or not _is_indexed(loader):
         return loader
-    return _like(loader, _Seeded(loader.dataset))
+    return _with_dataset(loader, _SeededDataset(loader.dataset))
 
 
 def _training_mapper(trainer: TrainerBase | None, cfg: Config | None) -> Any:
-    if found := loaders.mapped(getattr(trainer, "data_loader", None)):
-        return found[1]
+    """Return the mapper of the trainer's loader, or else build one from the config."""
+    mapped = loaders.mapped(getattr(trainer, "data_loader", None))
+    if mapped:
+        return mapped[1]
     if isinstance(cfg, CfgNode):
         return DatasetMapper(cfg, is_train=True)
     if cfg is not None and "mapper" in cfg.get("dataloader", {}).get("train", ()):
@@ -311,20 +367,21 @@ def _training_mapper(trainer: TrainerBase | None, cfg: Config | None) -> Any:
 
 
 def _is_indexed(loader: DataLoader) -> bool:
-    return getattr(loader, "batch_sampler", None) is not None and not isinstance(
-        loader.dataset, IterableDataset
-    )
+    """Return whether a loader fetches its samples by index, in batches."""
+    has_batch_sampler = getattr(loader, "batch_sampler", None) is not None
+    return has_batch_sampler and not isinstance(loader.dataset, IterableDataset)
 
 
-def _like(loader: DataLoader, dataset: Any) -> Any:
+def _with_dataset(loader: DataLoader, dataset: Any) -> Any:
+    """Return a new loader of `dataset`, with the same shards, batches and workers as `loader`."""
     kept = ("batch_sampler", "num_workers", "collate_fn", "worker_init_fn", "multiprocessing_context")
     return DataLoader(dataset, **{name: getattr(loader, name) for name in kept})
 
 
-class _Seeded(Dataset):
+class _SeededDataset(Dataset):
     """Loads each image from a seed of its own, with a copy of the data set's mapper.
 
-    The seed also goes to the generators that the mapper holds, as albumentations 2 has them.
+    The random generators that the mapper holds are seeded too. albumentations 2, for one, has its own.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -341,23 +398,25 @@ class _Seeded(Dataset):
 
     @cached_property
     def _copy(self) -> tuple[Callable[[int], Any], list[Any]]:
-        """The copy's `__getitem__` and its generators. They are made in the process that loads."""
-        found = loaders.mapped(self._dataset)
-        if type(self._dataset) is not MapDataset or not found:
+        """The `__getitem__` of a copy of the data set, and its generators. Each worker makes its own copy."""
+        mapped = loaders.mapped(self._dataset)
+        if type(self._dataset) is not MapDataset or not mapped:
             return _copy_of_mapper(self._dataset.__getitem__)
-        mapper, generators = _copy_of_mapper(found[1])
-        return MapDataset(found[0], mapper).__getitem__, generators
+        records, original = mapped
+        mapper, generators = _copy_of_mapper(original)
+        return MapDataset(records, mapper).__getitem__, generators
 
 
 def _copy_of_mapper(function: Any) -> tuple[Any, list[Any]]:
     """Return a copy of a mapper or another callable, and the random generators of that copy.
 
-    It is pickled, as for a spawned loader worker, together with its closure and the globals that it names.
+    The mapper is pickled, as for a spawned loader worker, with its closure and the globals that it names.
     Arrays, models, the items of long lists and whatever cannot be pickled stay shared with the original.
     """
     if inspect.isfunction(type(function).__call__):
         function = function.__call__  # cloudpickle copies a method's globals, and not those of a class.
-    pickler = _Pickler(stream := io.BytesIO())
+    stream = io.BytesIO()
+    pickler = _MapperPickler(stream)
     with ExitStack() as afterwards:
         module = inspect.getmodule(function)
         if module and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
@@ -371,15 +430,21 @@ def _copy_of_mapper(function: Any) -> tuple[Any, list[Any]]:
             return stand_ins[key]
 
     stream.seek(0)
-    return Unpickler(stream).load(), [each for each in stand_ins.values() if isinstance(each, GENERATORS)]
+    generators = [each for each in stand_ins.values() if isinstance(each, GENERATORS)]
+    return Unpickler(stream).load(), generators
 
 
-class _Pickler(cloudpickle.Pickler):
-    """Keeps generators and what is shared out of the pickle, each with the object that stands in for it."""
+class _MapperPickler(cloudpickle.Pickler):
+    """Pickles a mapper, but keeps random generators, long containers and shared objects out of the pickle.
+
+    Each of those has a *stand-in*, which takes its place when the pickle is loaded: a new generator, a
+    shallow copy, or the object itself.
+    """
 
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream)
-        self.kept: dict[int, tuple[Any, Any]] = {}  # By id. Holding the original keeps that id unique.
+        # Each original and its stand-in, by the original's id. Holding the original keeps that id unique.
+        self.kept: dict[int, tuple[Any, Any]] = {}
 
     def persistent_id(self, thing: Any) -> int | None:
         if id(thing) in self.kept:
