@@ -124,7 +124,7 @@ def _coverage(mask: Any, scale: float, size: tuple[int, int]) -> Image.Image:
             ImageDraw.Draw(covered).polygon((near * scale).tolist(), _MASK_OPACITY)
         return covered
     if isinstance(mask, dict):
-        mask = masks.decode(as_rle(mask, *mask["size"]))
+        mask = masks.decode(as_rle(mask))
     return Image.fromarray(np.ascontiguousarray(mask > 0) * np.uint8(_MASK_OPACITY)).resize(size)
 
 
@@ -214,6 +214,6 @@ def _font(size: int) -> Any:
     spec = find_spec("matplotlib")
     file = Path(spec.origin or "" if spec else "").parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"
     try:
-        return ImageFont.truetype(str(file) if file.exists() else file.name, size)
+        return ImageFont.truetype(str(file), size)
     except OSError:
         return ImageFont.load_default()

@@ -61,11 +61,11 @@ def _indexes_stuff(metadata: Metadata, things: list[str], stuff: list[str]) -> b
 
 
 def parameter_count(model: Module) -> Summary:
-    sizes = [(parameter.numel(), parameter.requires_grad) for parameter in model.parameters()]
+    parameters = list(model.parameters())
     return Summary(
         values={
-            "parameters": sum(size for size, _ in sizes),
-            "trainable_parameters": sum(size for size, trainable in sizes if trainable),
+            "parameters": sum(each.numel() for each in parameters),
+            "trainable_parameters": sum(each.numel() for each in parameters if each.requires_grad),
         }
     )
 

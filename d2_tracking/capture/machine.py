@@ -29,7 +29,7 @@ def describe_environment(hosts: Sequence[str]) -> dict[str, str]:
     models = ", ".join(f"{count} x {name}" for name, count in names.items())
     machines = len(hosts) or (ranks // comm.get_local_size() if distributed.has_local_group() else 1)
     facts = {
-        "hosts": _listed(hosts) if hosts else _guessed_hosts(ranks, machines),
+        "hosts": _listed(hosts[:_MOST_HOSTS], machines) if hosts else _guessed_hosts(ranks, machines),
         "ranks": str(ranks),
         "gpus": f"{models} on the first machine" if models and machines > 1 else models or "none",
         "python": platform.python_version(),
@@ -40,16 +40,16 @@ def describe_environment(hosts: Sequence[str]) -> dict[str, str]:
     return facts | cluster.attempt()
 
 
-def _listed(hosts: Sequence[str]) -> str:
-    more = len(hosts) - _MOST_HOSTS
-    return ", ".join(hosts[:_MOST_HOSTS]) + (f" and {more} more" if more > 0 else "")
+def _listed(hosts: Sequence[str], machines: int) -> str:
+    more = machines - len(hosts)
+    return ", ".join(hosts) + (f" and {more} more" if more > 0 else "")
 
 
 def _guessed_hosts(ranks: int, machines: int) -> str:
     task = cluster.current_task() if ranks > 1 else None
-    if task and task.from_srun and task.nodes:
+    if task and task.nodes:
         return task.nodes
-    return socket.gethostname() + (f" and {machines - 1} more" if machines > 1 else "")
+    return _listed([socket.gethostname()], machines)
 
 
 def gpus_in_use() -> list[int]:
@@ -90,15 +90,13 @@ class GpuReadings:
             "temperature_celsius": lambda gpu: _temperature(nvml, gpu),
             "power_watts": lambda gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
         }
-        count = 0
         with suppress(nvml.NVMLError):  # No driver.
             nvml.nvmlInit()
-            count = nvml.nvmlDeviceGetCount()
-        for index in range(count):
-            with suppress(nvml.NVMLError):  # A GPU that has fallen off the bus, perhaps another job's.
-                gpu = nvml.nvmlDeviceGetHandleByIndex(index)
-                if any(_is_named(each, index, nvml.nvmlDeviceGetUUID(gpu)) for each in wanted):
-                    self._gpus[index] = gpu
+            for index in range(nvml.nvmlDeviceGetCount()):
+                with suppress(nvml.NVMLError):  # A GPU that has fallen off the bus, perhaps another job's.
+                    gpu = nvml.nvmlDeviceGetHandleByIndex(index)
+                    if any(_is_named(each, index, nvml.nvmlDeviceGetUUID(gpu)) for each in wanted):
+                        self._gpus[index] = gpu
 
     def sample(self) -> dict[str, float]:
         """Return the readings that work, under the numbers that `nvidia-smi` gives the GPUs."""

@@ -48,16 +48,16 @@ def command_line(wrapper: Sequence[str]) -> Origin:
 def with_code(origin: Origin) -> Origin:
     """Adds the state of the git checkout. Slow enough to belong on another thread."""
     directory = os.path.dirname(origin.script) or origin.cwd
-    root = _git(directory, "rev-parse", "--show-toplevel").strip()
+    root = _git(directory, "rev-parse", "--show-toplevel")
     if not root and origin.module:  # An installed module may be run from a checkout of configs.
-        root = _git(origin.cwd, "rev-parse", "--show-toplevel").strip()
+        root = _git(origin.cwd, "rev-parse", "--show-toplevel")
     if not root:
         text = _if_safe(Path(origin.script), "The script's text") if origin.script else ""
         return replace(origin, diff=text)
-    branch = _git(root, "symbolic-ref", "--short", "-q", "HEAD").strip()
-    remote = _git(root, "config", f"branch.{branch}.remote").strip() or "origin"
-    url = _git(root, "config", f"remote.{remote}.url").strip()
-    commit = _git(root, "rev-parse", "-q", "--verify", "HEAD").strip()
+    branch = _git(root, "symbolic-ref", "--short", "-q", "HEAD")
+    remote = _git(root, "config", f"branch.{branch}.remote") or "origin"
+    url = _git(root, "config", f"remote.{remote}.url")
+    commit = _git(root, "rev-parse", "-q", "--verify", "HEAD")
     redactor.text(url)  # Learns its password, if it has one.
     return replace(
         origin,
@@ -99,7 +99,7 @@ def _if_safe(file: Path, what: str) -> str:
 
 
 def _git(directory: str, *arguments: str) -> str:
-    return _git_result(directory, *arguments) or ""
+    return (_git_result(directory, *arguments) or "").strip()
 
 
 def _git_result(directory: str, *arguments: str, stdout: int = subprocess.PIPE) -> str | None:

@@ -1,6 +1,7 @@
 """Which of a storage's scalars become points."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -27,11 +28,11 @@ class ScalarReader:
         self.window = window
         self._every_iteration = every_iteration
         self._admit = admit
-        self._series: dict[str, _Series] = {}
+        self._series: dict[str, _Series] = defaultdict(_Series)
 
     def has_news(self, storage: EventStorage) -> bool:
         return any(
-            trainers.puts_since(history, self._series[name].seen if name in self._series else 0)[1]
+            trainers.puts_since(history, self._series[name].seen)[1]
             for name, history in list(storage.histories().items())
         )
 
@@ -41,7 +42,7 @@ class ScalarReader:
         self.sparse = {}
         hints = storage.smoothing_hints()
         for name, history in list(storage.histories().items()):
-            series = self._series.get(name) or self._series.setdefault(name, _Series())
+            series = self._series[name]
             series.seen, puts = trainers.puts_since(history, series.seen)
             if not puts:
                 continue

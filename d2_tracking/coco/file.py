@@ -72,14 +72,19 @@ class CocoFile:
         _repair_layout(self.content)
         # A test set has no such list, by which `COCOEvaluator` knows not to score it.
         self.annotations: list[Entry] = self.content.get("annotations", [])
-        _repair_ids(self.content, self.warn)
+        _repair_ids(self.content, self.annotations, self.warn)
         find_images(self.content["images"], self.images, self.warn)
         had_masks = any(annotation.get("segmentation") for annotation in self.annotations)
         repair_objects(self.content)
         repair_sizes(self.content, self.images, self.warn)
-        _check_objects(self.content, self.warn)
-        if had_masks and not all(annotation.get("segmentation") for annotation in self.annotations):
-            self.missing_masks = _describe_missing_masks(self.content)
+        _check_objects(self.content["images"], self.annotations, self.warn)
+        bare = [each for each in self.annotations if not each.get("segmentation")]
+        if had_masks and bare:
+            self.missing_masks = (
+                f"{len(bare)} of its objects have no mask, as on {image_name(self.content, bare[0])!r}, so "
+                "it serves only a model without a mask head (MODEL.MASK_ON False). To train or evaluate on "
+                "masks, give each object a polygon of three points or more, or remove those images."
+            )
             self.warn(self.missing_masks)
 
 
@@ -101,9 +106,8 @@ def _repair_layout(content: Any) -> None:
                 entry[field] = str(entry[field])
 
 
-def _repair_ids(content: Entry, warn: Warn) -> None:
+def _repair_ids(content: Entry, annotations: list[Entry], warn: Warn) -> None:
     """Repair the ids of images, categories and annotations in place."""
-    annotations = content.get("annotations", [])
     _drop_repeats(content, "images", ["file_name", "width", "height"])
     _drop_repeats(content, "categories", ["name", "keypoints"])
     if len(content["categories"]) == 1 and all(each.get("category_id") is None for each in annotations):
@@ -167,10 +171,10 @@ def _renumber_annotations(annotations: list[Entry], warn: Warn) -> None:
         annotation["id"] = place
 
 
-def _check_objects(content: Entry, warn: Warn) -> None:
+def _check_objects(images: list[Entry], annotations: list[Entry], warn: Warn) -> None:
     """Raise ValueError for objects that cannot be read as they stand, and warn of those that will be lost."""
-    images = {image["id"]: image for image in content["images"]}
-    objects = [(each, images[each["image_id"]]) for each in content.get("annotations", [])]
+    by_id = {image["id"]: image for image in images}
+    objects = [(each, by_id[each["image_id"]]) for each in annotations]
     if not objects:
         warn("has no objects. It can be predicted on, but gives no score, and cannot be trained on alone.")
         return
@@ -194,16 +198,6 @@ def _check_objects(content: Entry, warn: Warn) -> None:
     for flaw, names in flaws.items():
         if flaw:
             warn(f"{len(names)} of its {len(objects)} objects {flaw} One is on {names[0]!r}.")
-
-
-def _describe_missing_masks(content: Entry) -> str:
-    """Return a message on the objects that have no mask, with the cure."""
-    bare = [each for each in content["annotations"] if not each.get("segmentation")]
-    return (
-        f"{len(bare)} of its objects have no mask, as on {image_name(content, bare[0])!r}, so it serves only "
-        "a model without a mask head (MODEL.MASK_ON False). To train or evaluate on masks, give each object "
-        "a polygon of three points or more, or remove those images."
-    )
 
 
 def _is_visible(annotation: Entry, image: Entry) -> bool:

@@ -41,12 +41,10 @@ def overhangs(box: Sequence[float], width: float, height: float) -> bool:
     return box[0] + 0.75 * box[2] > width or box[1] + 0.75 * box[3] > height
 
 
-def as_rle(mask: Any, height: int, width: int) -> Any:
-    """Return polygons or an RLE mask in the compressed form that pycocotools computes with."""
+def as_rle(mask: Entry) -> Any:
+    """Return an RLE mask in the compressed form that pycocotools computes with."""
     from pycocotools import mask as masks  # It imports NumPy, and the script may yet set OMP_NUM_THREADS.
 
-    if isinstance(mask, list):
-        return masks.merge(masks.frPyObjects(mask, height, width))
     if isinstance(mask["counts"], list):
         return masks.frPyObjects(mask, *mask["size"])
     return mask
@@ -56,10 +54,10 @@ def measure(mask: Any) -> tuple[list[float], float]:
     """Return a mask's box and area. Polygons are not cut to the image, whose size may be wrong."""
     from pycocotools import mask as masks
 
-    side = 0
     if isinstance(mask, list):
         side = math.ceil(max(1, *map(max, mask)))
-    rle = as_rle(mask, side, side)
+        mask = masks.merge(masks.frPyObjects(mask, side, side))
+    rle = as_rle(mask)
     return masks.toBbox(rle).tolist(), float(masks.area(rle))
 
 

@@ -82,10 +82,11 @@ class RunResults:
                 if attempt.trains:
                     iteration = attempt.iteration_at(result.position)
                 values = self._name(job, attempt, result, iteration)
-                logged.append(
-                    Scalars(time=job.time_of(result.position.stamp), iteration=iteration, values=values)
-                )
-        return [each for each in logged if each.values]
+                if values:
+                    logged.append(
+                        Scalars(time=job.time_of(result.position.stamp), iteration=iteration, values=values)
+                    )
+        return logged
 
     def _name(self, job: JobDirectory, attempt: Attempt, result: LoggedResult, iteration: int) -> Values:
         """Name a logged result as a tracked job would, and return those of its series that are new."""
