@@ -1,1 +1,4 @@
-"""Turning a job's storage, images, log, code, data sets and machine into records, and drawing pictures."""
+"""Turns what a job produces into journal records: scalars, images, log, config, code and machine statistics.
+
+`cluster` reads the variables of schedulers and launchers, and `drawing` draws the pictures of reports.
+"""

@@ -1,7 +1,7 @@
-"""Drawing boxes, masks and keypoints on images, and laying those out with titles and a legend.
+"""Draws boxes, masks and keypoints on images, and lays images out in a grid with titles and a legend.
 
-All is drawn with Pillow: detectron2's `Visualizer` draws from NumPy's global generator, which on another
-thread would change training. Any coordinate may be huge or NaN, as those of a diverged model are.
+Everything is drawn with Pillow. detectron2's `Visualizer` takes numbers from NumPy's global random generator,
+so using it on another thread would change training. Any coordinate may be huge or NaN, as after divergence.
 """
 
 import colorsys
@@ -24,15 +24,15 @@ from ..journal.redaction import redact
 
 Colour = tuple[int, ...]
 
-MISTAKE = (255, 40, 40)
-MOST_LABELS = 50  # More would hide the image.
+MISTAKE = (255, 40, 40)  # The colour of a marked figure.
+MOST_LABELS = 50  # On one image. More would hide it.
 
 _DARK = (30, 30, 30)
 _SILVER = (192, 192, 192)
 _MASK_OPACITY = 120
 _FARTHEST = 10_000  # In pixels. On a shape that reaches far beyond, Pillow stalls every thread or crashes.
 _LEAST_KEYPOINT_SCORE = 0.05  # As in detectron2's `Visualizer`.
-_HEADER = 40
+_HEADER = 40  # The height of a panel's title and subtitle, in pixels.
 _GAP = 6
 _LEGEND_LINE = 20
 
@@ -44,9 +44,9 @@ def class_colour(class_id: int) -> Colour:
 
 
 def stretched(pixels: NDArray[Any], clipped_percent: float = 0) -> NDArray[np.uint8]:
-    """Return pixels as bytes that use the full range.
+    """Stretch the contrast of pixels of any type to the range from 0 to 255.
 
-    The darkest `clipped_percent` of them become 0, and as many of the brightest become 255.
+    The darkest `clipped_percent` of the pixels become 0, and as many of the brightest become 255.
     """
     finite = pixels[np.isfinite(pixels)]
     if not finite.size:
@@ -58,27 +58,27 @@ def stretched(pixels: NDArray[Any], clipped_percent: float = 0) -> NDArray[np.ui
         low = float(finite.min())
         high = float(finite.max())
     values = (pixels.astype(np.float64) - low) * (255 / (high - low or 1))
-    return np.asarray(np.fmax(values, 0).clip(max=255).round(), np.uint8)  # `fmax` makes 0 of NaN.
+    return np.asarray(np.fmax(values, 0).clip(max=255).round(), np.uint8)  # `fmax` turns NaN into 0.
 
 
 def scaled_size(size: Sequence[int], longer_side: int) -> tuple[int, int]:
-    """Return a width and a height in the same proportion, of which the larger is as given."""
+    """Scale a width and a height so that the larger becomes `longer_side`, and keep the aspect ratio."""
     scale = longer_side / max(size)
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
 @dataclass(frozen=True)
 class Figure:
-    """An object or a detection, in the coordinates of its image at the original size."""
+    """A labelled object or a detection to draw. Its coordinates are those of the image before any scaling."""
 
-    box: Sequence[float]  # x0, y0, x1, y1. A rotated one has its centre, its size and its angle.
+    box: Sequence[float]  # (x0, y0, x1, y1), or if rotated (centre x, centre y, width, height, degrees).
     class_id: int
     label: str
     is_marked: bool  # Whether it is a mistake, and drawn in red.
-    score: float | None = None
+    score: float | None = None  # None for a labelled object.
     mask: Any = None  # A bitmap, RLE, or a list of polygons.
-    keypoints: Any = None  # x, y and the visibility, or for a detection the score, of each.
-    limbs: Sequence[Sequence[int]] = ()  # Pairs of keypoints, counted from 0.
+    keypoints: Any = None  # (x, y, visibility) for each keypoint, or in a detection (x, y, score).
+    limbs: Sequence[Sequence[int]] = ()  # The pairs of keypoints to connect, counted from 0.
 
     @property
     def colour(self) -> Colour:
@@ -90,21 +90,25 @@ class Figure:
         if len(box) == 4:
             corners = box[[[0, 1], [2, 1], [2, 3], [0, 3]]]
         else:
-            angle = np.radians(box[4])  # It is counter-clockwise.
-            turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
-            corners = box[:2] + (np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * box[2:4] / 2) @ turn
+            angle = np.radians(box[4])  # Counter-clockwise.
+            rotation = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
+            from_centre = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) * box[2:4] / 2
+            corners = box[:2] + from_centre @ rotation
         return np.asarray((corners * scale).clip(0, size))
 
 
 def draw_figures(plain: Image.Image, scale: float, figures: Sequence[Figure]) -> Image.Image:
-    """Return a copy of an image with figures on it. The image is `scale` times as large as its original."""
+    """Return a copy of an image with figures drawn on it, the mistakes on top.
+
+    `plain` is `scale` times as large as the image that the figures' coordinates refer to.
+    """
     image = plain.copy()
     draw = ImageDraw.Draw(image)
-    last_pixel = image.width - 1, image.height - 1
+    last_pixel = (image.width - 1, image.height - 1)
     mistakes_first = sorted(figures, key=lambda figure: not figure.is_marked)
     for figure in figures:
         if figure.mask is not None:
-            image.paste(class_colour(figure.class_id), mask=_coverage(figure.mask, scale, image.size))
+            image.paste(class_colour(figure.class_id), mask=_opacity(figure.mask, scale, image.size))
     for figure in reversed(mistakes_first):
         corners = figure.corners(scale, last_pixel)
         draw.line(corners[[0, 1, 2, 3, 0]].ravel().tolist(), figure.colour, 2)
@@ -115,31 +119,31 @@ def draw_figures(plain: Image.Image, scale: float, figures: Sequence[Figure]) ->
     return image
 
 
-def _coverage(mask: Any, scale: float, size: tuple[int, int]) -> Image.Image:
-    """Return how much a mask covers each pixel of a scaled image."""
+def _opacity(mask: Any, scale: float, size: tuple[int, int]) -> Image.Image:
+    """Return a mask as the alpha channel with which its colour is pasted on a scaled image."""
     if isinstance(mask, list):
-        covered = Image.new("L", size)
+        alpha = Image.new("L", size)
         for polygon in mask:
-            near = np.nan_to_num(polygon).clip(-_FARTHEST / scale, _FARTHEST / scale)
-            ImageDraw.Draw(covered).polygon((near * scale).tolist(), _MASK_OPACITY)
-        return covered
+            clipped = np.nan_to_num(polygon).clip(-_FARTHEST / scale, _FARTHEST / scale)
+            ImageDraw.Draw(alpha).polygon((clipped * scale).tolist(), _MASK_OPACITY)
+        return alpha
     if isinstance(mask, dict):
         mask = masks.decode(as_rle(mask))
     return Image.fromarray(np.ascontiguousarray(mask > 0) * np.uint8(_MASK_OPACITY)).resize(size)
 
 
 def _draw_keypoints(draw: ImageDraw.ImageDraw, figure: Figure, scale: float) -> None:
-    """Draw those that are labelled, or predicted with some confidence, and the limbs between them."""
-    least = 0 if figure.score is None else _LEAST_KEYPOINT_SCORE
-    seen = {
+    """Draw the keypoints that are labelled, or predicted with some confidence, and the limbs between them."""
+    threshold = 0 if figure.score is None else _LEAST_KEYPOINT_SCORE
+    visible = {
         index: ((x + 0.5) * scale, (y + 0.5) * scale)
         for index, (x, y, visibility) in enumerate(np.reshape(figure.keypoints, (-1, 3)).tolist())
-        if visibility > least and (abs(x) + abs(y)) * scale < _FARTHEST
+        if visibility > threshold and (abs(x) + abs(y)) * scale < _FARTHEST
     }
     for one, other in figure.limbs:
-        if one in seen and other in seen:
-            draw.line([seen[one], seen[other]], class_colour(figure.class_id), 2)
-    for x, y in seen.values():
+        if one in visible and other in visible:
+            draw.line([visible[one], visible[other]], class_colour(figure.class_id), 2)
+    for x, y in visible.values():
         draw.ellipse([x - 3, y - 3, x + 3, y + 3], "white", "black")
 
 
@@ -153,7 +157,8 @@ def _draw_label(image: Image.Image, figure: Figure, left: float, top: float) -> 
     x = max(0, min(left, image.width - length))
     y = max(0, top - 13)
     draw.rectangle([x, y, x + length, y + 13], figure.colour)
-    draw.text((x + 2, y), text, "white" if figure.is_marked else "black", _font(11))
+    text_colour = "white" if figure.is_marked else "black"
+    draw.text((x + 2, y), text, text_colour, _font(11))
 
 
 class Panel(NamedTuple):
@@ -166,7 +171,7 @@ class Panel(NamedTuple):
 
 
 def sheet(panels: Sequence[Panel], columns: int = 2, narrowest: int = 280) -> Image.Image:
-    """Lay panels out in rows as one picture. None is narrower than `narrowest`, so that its text has room."""
+    """Lay panels out in a grid. Each cell is at least `narrowest` pixels wide, so that its text has room."""
     width = max(narrowest, *(panel.image.width for panel in panels))
     height = _HEADER + max(panel.image.height for panel in panels)
     columns = min(columns, len(panels))
@@ -178,7 +183,8 @@ def sheet(panels: Sequence[Panel], columns: int = 2, narrowest: int = 280) -> Im
         draw = ImageDraw.Draw(cell)
         draw.text((4, 3), _one_line(panel.title), "white", _font(15))
         draw.text((4, 22), _one_line(panel.subtitle), panel.subtitle_colour, _font(12))
-        whole.paste(cell, (index % columns * (width + _GAP), index // columns * height))
+        row, column = divmod(index, columns)
+        whole.paste(cell, (column * (width + _GAP), row * height))
     return whole
 
 
@@ -210,9 +216,12 @@ def _one_line(text: str) -> str:
 
 @cache
 def _font(size: int) -> Any:
-    """Return matplotlib's font, which has far more letters than Pillow's. detectron2 needs matplotlib."""
-    spec = find_spec("matplotlib")
-    file = Path(spec.origin or "" if spec else "").parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"
+    """Return DejaVu Sans, which has far more letters than Pillow's own font.
+
+    It comes with matplotlib, which detectron2 needs. If the file is missing, Pillow tries the system's fonts.
+    """
+    matplotlib = getattr(find_spec("matplotlib"), "origin", None) or ""
+    file = Path(matplotlib).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"
     try:
         return ImageFont.truetype(str(file), size)
     except OSError:

@@ -1,4 +1,4 @@
-"""What is worth knowing once about a job: its config, its model's size and its training data."""
+"""The facts that a run records once: its config, class names, parameter count and instances per class."""
 
 import time
 from collections import Counter
@@ -19,7 +19,7 @@ class ConfigSnapshot(RedactedConfig):
 
     def __init__(self, cfg: configs.Config) -> None:
         tree = configs.plain(cfg)
-        # A LazyConfig's script hands the built model to the optimizer so. That is no setting.
+        # A LazyConfig's script puts the built model under this key, for the optimizer. It is not a setting.
         with suppress(KeyError, TypeError):
             if tree["optimizer"]["params"]["model"][:1] == "<":
                 del tree["optimizer"]["params"]["model"]
@@ -27,32 +27,43 @@ class ConfigSnapshot(RedactedConfig):
         self._has_defaults = configs.is_yacs(cfg)
 
     def records(self, iteration: int) -> Iterator[Record]:
+        """Yield the config's record, and for a yacs config a table of its changes from the defaults."""
         yield Config(text=self.text, parameters=self.parameters)
-        if self._has_defaults:
-            defaults = dict(flatten(configs.yacs_defaults()))
-            rows: list[list[Cell]] = [
-                [key, str(defaults[key]) if key in defaults else None, str(value)]
-                for key, value in sorted(self.parameters.items())
-                if key not in defaults or defaults[key] != value
-            ]
-            name = "config/changes from defaults"
-            yield Table(iteration=iteration, name=name, columns=["key", "default", "value"], rows=rows)
+        if not self._has_defaults:
+            return
+        defaults = dict(flatten(configs.yacs_defaults()))
+        rows: list[list[Cell]] = []
+        for key, value in sorted(self.parameters.items()):
+            if key not in defaults:
+                rows.append([key, None, str(value)])
+            elif defaults[key] != value:
+                rows.append([key, str(defaults[key]), str(value)])
+        yield Table(
+            iteration=iteration,
+            name="config/changes from defaults",
+            columns=["key", "default", "value"],
+            rows=rows,
+        )
 
 
 def class_names(datasets: Sequence[str]) -> list[str]:
-    """Return the names that a model's class ids index, from the first data set that is registered."""
+    """Return a model's class names in the order of their ids, from the first registered data set."""
     for name in datasets:
         if name in MetadataCatalog:
             metadata = MetadataCatalog.get(name)
-            things, stuff = (
-                list(map(str, metadata.get(f"{kind}_classes", ()))) for kind in ("thing", "stuff")
-            )
-            return stuff if stuff and (not things or _indexes_stuff(metadata, things, stuff)) else things
+            things = list(map(str, metadata.get("thing_classes", ())))
+            stuff = list(map(str, metadata.get("stuff_classes", ())))
+            if things and stuff and _indexes_stuff(metadata, things, stuff):
+                return stuff
+            return things or stuff
     return []
 
 
 def _indexes_stuff(metadata: Metadata, things: list[str], stuff: list[str]) -> bool:
-    """Cityscapes and COCO give both lists to all their data sets, whichever task each is for."""
+    """Return whether class ids index `stuff_classes`, in a data set that has `thing_classes` too.
+
+    Cityscapes and COCO give both lists to all their data sets, whichever task each is for.
+    """
     task = str(metadata.get("evaluator_type", ""))
     if "panoptic" in task or metadata.get("panoptic_json"):
         # A model such as Mask2Former numbers things and stuff together. Panoptic FPN has a list for each.
@@ -61,6 +72,7 @@ def _indexes_stuff(metadata: Metadata, things: list[str], stuff: list[str]) -> b
 
 
 def parameter_count(model: Module) -> Summary:
+    """Return the number of a model's parameters, and of those that are trained."""
     parameters = list(model.parameters())
     return Summary(
         values={
@@ -71,7 +83,10 @@ def parameter_count(model: Module) -> Summary:
 
 
 def instances_per_class(loader: DataLoader, classes: Sequence[str], iteration: int) -> list[Table]:
-    """Count in the list that the loader already holds, since the catalog would parse the files again."""
+    """Return a table of the instances and images of each class, or no table if they cannot be counted.
+
+    It counts in the list that the loader already holds, since `DatasetCatalog` would parse the files again.
+    """
     dataset = loaders.innermost_dataset(loader)
     if not isinstance(dataset, DatasetFromList | list):
         return []
@@ -79,12 +94,14 @@ def instances_per_class(loader: DataLoader, classes: Sequence[str], iteration: i
     images: Counter[int] = Counter()
     for index in range(len(dataset)):
         item = dataset[index]
-        annotations = item.get("annotations", ()) if isinstance(item, dict) else ()
-        found = [int(each["category_id"]) for each in annotations if not each.get("iscrowd")]
-        instances.update(found)
-        images.update(set(found))
+        if isinstance(item, dict):
+            ids = [
+                int(each["category_id"]) for each in item.get("annotations", ()) if not each.get("iscrowd")
+            ]
+            instances.update(ids)
+            images.update(set(ids))
         if index % 20 == 19:
-            time.sleep(0.0001)  # Hands the interpreter back to the training thread.
+            time.sleep(0.0001)  # Releases the GIL to the training thread.
     if not instances:
         return []
     names = dict(enumerate(classes))
@@ -92,5 +109,11 @@ def instances_per_class(loader: DataLoader, classes: Sequence[str], iteration: i
         [names.get(index, str(index)), instances[index], images[index]]
         for index in sorted({*names, *instances})
     ]
-    name, columns = "training data/instances per class", ["class", "instances", "images"]
-    return [Table(iteration=iteration, name=name, columns=columns, rows=rows)]
+    return [
+        Table(
+            iteration=iteration,
+            name="training data/instances per class",
+            columns=["class", "instances", "images"],
+            rows=rows,
+        )
+    ]

@@ -1,4 +1,4 @@
-"""Collecting the training log: the lines of the loggers that detectron2's `setup_logger` has set up."""
+"""Collects the training log from the loggers that detectron2's `setup_logger` has set up."""
 
 import logging
 from collections import deque
@@ -7,37 +7,41 @@ from weakref import WeakSet
 from ..util import without_colours
 from . import limits
 
-_DATE_FORMAT = "%m/%d %H:%M:%S"  # As `setup_logger` gives its handlers.
+_DATE_FORMAT = "%m/%d %H:%M:%S"  # That of `setup_logger`'s handlers, by which they are recognised.
 _IS_FINDING = "_d2_tracking_is_finding"
-# The `extra` of a line that is recorded as a finding. In the run's log too, a tracker would show it twice.
+# Pass it as `extra` when logging a message that is also recorded as a finding. That keeps the message out
+# of the run's log, where a tracker would show it a second time.
 AS_FINDING = {_IS_FINDING: True}
 
-_attached: "WeakSet[Console]" = WeakSet()
+_attached: "WeakSet[Console]" = WeakSet()  # The consoles between their `attach` and their `detach`.
 
 
 class Console(logging.Handler):
-    """Keeps the lines of the loggers `detectron2` and `fvcore`, and of any other that `setup_logger` made."""
+    """A logging handler that buffers the training log until a run takes it.
+
+    It listens to the loggers `detectron2` and `fvcore`, and to any other that `setup_logger` has set up.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.setFormatter(
             logging.Formatter("[%(asctime)s] %(name)s %(levelname)s: %(message)s", _DATE_FORMAT)
         )
-        self.overflow = 0
+        self.overflow = 0  # The number of lines that were dropped because the buffer was full.
         self._lines: deque[str] = deque()
         self._size = 0
         self._loggers: set[logging.Logger] = set()
 
     def attach(self) -> None:
-        """Listen to the loggers that are set up by now. It may be called again."""
+        """Start listening. Call it again to include the loggers that have been set up since."""
         _attached.add(self)
         self._loggers.update(map(logging.getLogger, ("detectron2", "fvcore")))
-        for known in list(logging.root.manager.loggerDict.values()):
-            if isinstance(known, logging.Logger) and _is_set_up(known):
-                self._loggers.add(known)
+        for entry in list(logging.root.manager.loggerDict.values()):
+            if isinstance(entry, logging.Logger) and _is_set_up(entry):
+                self._loggers.add(entry)
         for logger in self._loggers:
             if self not in logger.handlers:
-                # First, since detectron2's coloured formatter renames the records that it formats.
+                # This handler goes first, since detectron2's coloured formatter changes a record's name.
                 logger.handlers = [self, *logger.handlers]
 
     def detach(self) -> None:
@@ -46,7 +50,7 @@ class Console(logging.Handler):
             self._loggers.pop().removeHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
-        # Any handler, ours too, keeps Python from showing the warnings of a logger that was never set up.
+        # Python prints the warnings of a logger that has no handler. Adding ours must not silence them.
         if logging.lastResort and record.levelno >= logging.lastResort.level and self._must_show(record):
             logging.lastResort.handle(record)
         if hasattr(record, _IS_FINDING):
@@ -62,25 +66,25 @@ class Console(logging.Handler):
             self._lines.append(line)
 
     def take(self) -> str:
-        """Return the lines that have come since the last call."""
+        """Empty the buffer, and return its lines as one text without colours."""
         lines = [self._lines.popleft() for _ in range(len(self._lines))]
         self._size = 0
         return without_colours("\n".join(lines))
 
     def _must_show(self, record: logging.LogRecord) -> bool:
-        """Return whether consoles are the only handlers that a record passes, and this is the first."""
+        """Return whether this console must print a record: it is the first handler, and all are consoles."""
         handlers = _handlers_of(record)
         return handlers[:1] == [self] and all(isinstance(handler, Console) for handler in handlers)
 
 
 def _is_set_up(logger: logging.Logger) -> bool:
-    """Return whether a logger has a handler of `setup_logger`'s."""
+    """Return whether `setup_logger` has given a logger one of its handlers."""
     formatters = (each.formatter for each in logger.handlers if not isinstance(each, Console))
     return any(getattr(formatter, "datefmt", None) == _DATE_FORMAT for formatter in formatters)
 
 
 def _handlers_of(record: logging.LogRecord) -> list[logging.Handler]:
-    """Return the handlers that a record passes, in their order."""
+    """Return the handlers that get a record, in the order in which `logging` calls them."""
     logger = logging.getLogger(record.name)
     handlers = list(logger.handlers)
     while logger.propagate and logger.parent:

@@ -1,4 +1,4 @@
-"""How the job was started, with which launcher, and from which code."""
+"""Finds out how the job was started: its command line, its launcher, and its git commit and diff."""
 
 import importlib
 import os
@@ -20,20 +20,29 @@ from ..util import warn_once
 from . import limits
 
 # Whatever the user's git settings are, `git apply` must be able to replay the diff, submodules included.
-_APPLICABLE = (
+_DIFF_OPTIONS = (
     *("--no-ext-diff", "--no-textconv", "--no-color", "--submodule=diff"),
     *("--src-prefix=a/", "--dst-prefix=b/", "--unified=3"),
 )
-_CHECK = ("apply", "--check", "--reverse", "--whitespace=nowarn")  # What can be taken back would also apply.
+# A diff that can be reversed in the working tree would also apply to the commit.
+_CHECK_DIFF = ("apply", "--check", "--reverse", "--whitespace=nowarn")
 
-_TORCHRUN, _OLD_LAUNCHER = "torch.distributed.run", "torch.distributed.launch"
-# They say what kind of thing the program is, which the rest of a recorded command says for itself.
-_ABOUT_THE_PROGRAM = ("-m", "--module", "--no-python", "--no_python")
+_TORCHRUN = "torch.distributed.run"
+_OLD_LAUNCHER = "torch.distributed.launch"
+# torchrun's flags for a program that is a module or an executable. They are not recorded with the launcher,
+# since the rest of the recorded command says how to run the program.
+_PROGRAM_FLAGS = ("-m", "--module", "--no-python", "--no_python")
 
 
 def command_line(wrapper: Sequence[str]) -> Origin:
-    is_script = bool(sys.argv) and os.path.isfile(sys.argv[0]) and "ipykernel" not in sys.argv[0]
-    script, launcher = os.path.abspath(sys.argv[0]) if is_script else "", _torchrun_arguments()
+    """Return how this process was started, with secrets hidden.
+
+    `wrapper` holds Python's arguments before the script, such as `-m d2_tracking run`.
+    """
+    script = ""  # A notebook has none.
+    if sys.argv and os.path.isfile(sys.argv[0]) and "ipykernel" not in sys.argv[0]:
+        script = os.path.abspath(sys.argv[0])
+    launcher = _torchrun_arguments()
     return Origin(
         command=redactor.arguments(_without_rank(sys.argv, launcher)),
         wrapper=redactor.arguments(wrapper),
@@ -46,44 +55,46 @@ def command_line(wrapper: Sequence[str]) -> Origin:
 
 
 def with_code(origin: Origin) -> Origin:
-    """Adds the state of the git checkout. Slow enough to belong on another thread."""
+    """Return an origin with the state of the git checkout added, or outside git with the script's text.
+
+    It runs git several times, so keep it off the training thread.
+    """
     directory = os.path.dirname(origin.script) or origin.cwd
     root = _git(directory, "rev-parse", "--show-toplevel")
     if not root and origin.module:  # An installed module may be run from a checkout of configs.
         root = _git(origin.cwd, "rev-parse", "--show-toplevel")
     if not root:
-        text = _if_safe(Path(origin.script), "The script's text") if origin.script else ""
+        text = _recordable_code(Path(origin.script), "The script's text") if origin.script else ""
         return replace(origin, diff=text)
     branch = _git(root, "symbolic-ref", "--short", "-q", "HEAD")
     remote = _git(root, "config", f"branch.{branch}.remote") or "origin"
     url = _git(root, "config", f"remote.{remote}.url")
     commit = _git(root, "rev-parse", "-q", "--verify", "HEAD")
-    redactor.text(url)  # Learns its password, if it has one.
+    redactor.text(url)  # Teaches the redactor the URL's password, if it has one.
+    diff = _diff(root) if commit else ""
     return replace(
-        origin,
-        root=root,
-        repository=without_credentials(url),
-        branch=branch,
-        commit=commit,
-        diff=_diff(root) if commit else "",
+        origin, root=root, repository=without_credentials(url), branch=branch, commit=commit, diff=diff
     )
 
 
 def _diff(root: str) -> str:
-    """Return the uncommitted changes, or nothing, with a warning, unless they would apply to the commit."""
+    """Return the uncommitted changes. Warn and return "" if they cannot be recorded or would not apply."""
     with tempfile.NamedTemporaryFile(prefix="d2_tracking-") as file:
-        if _git_result(root, "diff", *_APPLICABLE, "HEAD", stdout=file.fileno()) is None:
+        if _git_result(root, "diff", *_DIFF_OPTIONS, "HEAD", stdout=file.fileno()) is None:
             warn_once("The git diff is not recorded: `git diff` failed, or took too long.")
             return ""
-        diff = _if_safe(Path(file.name), "The git diff")
-        if diff and _git_result(root, *_CHECK, file.name) is None:
+        diff = _recordable_code(Path(file.name), "The git diff")
+        if diff and _git_result(root, *_CHECK_DIFF, file.name) is None:
             warn_once("The git diff is not recorded: it would not apply, as when a binary file has changed.")
             return ""
         return diff
 
 
-def _if_safe(file: Path, what: str) -> str:
-    """Return a file's code, whole or not at all. With a secret blanked out, it would not be what ran."""
+def _recordable_code(file: Path, what: str) -> str:
+    """Return the text of a script or diff. Warn and return "" if it is too long, not UTF-8, or has a secret.
+
+    Code is recorded whole or not at all: with a secret blanked out, it would not be what ran.
+    """
     if file.stat().st_size > limits.DIFF_BYTES:
         warn_once(f"{what} is not recorded: it is longer than {limits.DIFF_BYTES} bytes.")
         return ""
@@ -99,6 +110,7 @@ def _if_safe(file: Path, what: str) -> str:
 
 
 def _git(directory: str, *arguments: str) -> str:
+    """Return what git prints, stripped, or "" if it fails."""
     return (_git_result(directory, *arguments) or "").strip()
 
 
@@ -110,7 +122,8 @@ def _git_result(directory: str, *arguments: str, stdout: int = subprocess.PIPE) 
             output = git.communicate(timeout=10)[0] or b""
         finally:
             git.kill()
-        return output.decode("utf-8", "replace") if git.returncode == 0 else None
+        if git.returncode == 0:
+            return output.decode("utf-8", "replace")
     return None
 
 
@@ -122,34 +135,41 @@ def _module_name(script: str) -> str:
     # A spawned rank does not import a package's `__main__` again, but it has the launcher's search path.
     package = Path(script).parent
     if Path(script).name == "__main__.py" and str(package) not in sys.path:
-        for entry in filter(package.is_relative_to, map(os.path.abspath, sys.path)):
-            return ".".join(package.relative_to(entry).parts)
+        for entry in map(os.path.abspath, sys.path):
+            if package.is_relative_to(entry):
+                return ".".join(package.relative_to(entry).parts)
     return ""
 
 
 def _torchrun_arguments() -> list[str]:
-    """Return Python's arguments for the torchrun that has started this process, up to the program."""
+    """Return Python's arguments that would run this process's torchrun again, or [] if it has none.
+
+    They end before the program that torchrun starts.
+    """
     if "TORCHELASTIC_RUN_ID" in os.environ:
         with suppress(psutil.Error):
             for parent in psutil.Process().parents():
-                if found := _torchrun_in(parent.cmdline()):
-                    return found
+                arguments = _torchrun_in(parent.cmdline())
+                if arguments:
+                    return arguments
     return []
 
 
 def _without_rank(command: list[str], launcher: list[str]) -> list[str]:
     """Remove the argument that torch's old launcher adds for each rank, and would add again."""
-    is_added = _OLD_LAUNCHER in launcher and re.fullmatch(r"--local[-_]rank=\d+", "".join(command[1:2]))
-    return [command[0], *command[2:]] if is_added else command
+    if _OLD_LAUNCHER in launcher and len(command) > 1 and re.fullmatch(r"--local[-_]rank=\d+", command[1]):
+        return [command[0], *command[2:]]
+    return command
 
 
 def _torchrun_in(command: list[str]) -> list[str]:
+    """Return `-m`, the launcher's module and its options, or [] if a command line is not the launcher's."""
     for place, word in enumerate(command):
         module = _TORCHRUN if os.path.basename(word) == "torchrun" else word
         # A shell or srun that was given the same words is not the launcher.
         if module in (_TORCHRUN, _OLD_LAUNCHER) and "python" in os.path.basename(command[0]):
             arguments = command[place + 1 :]
-            of_program = importlib.import_module(module).parse_args(arguments).training_script_args
-            options = arguments[: -len(of_program) - 1]
-            return ["-m", module, *(option for option in options if option not in _ABOUT_THE_PROGRAM)]
+            script_arguments = importlib.import_module(module).parse_args(arguments).training_script_args
+            options = arguments[: -len(script_arguments) - 1]
+            return ["-m", module, *(option for option in options if option not in _PROGRAM_FLAGS)]
     return []

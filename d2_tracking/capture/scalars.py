@@ -1,4 +1,11 @@
-"""Which of a storage's scalars become points."""
+"""Chooses which scalars of an `EventStorage` become points of a run.
+
+A series is *dense* once it has been put on two consecutive iterations, as a loss is. It then gives one point
+for each write, with the value that `metrics.json` gets. Any other series is *sparse*, as an evaluation's
+results are, and gives every point exactly as it was put.
+
+This code runs at every write, for every series, so it makes as few calls as it can.
+"""
 
 import math
 from collections import defaultdict
@@ -15,29 +22,40 @@ Points = dict[int, dict[str, float]]  # {iteration: {series: value}}
 
 @dataclass(slots=True)
 class _Series:
-    seen: int = 0
-    put_at: int | None = None
-    dense: bool = False  # Whether it was ever put on two consecutive iterations.
+    """How far one series has been read."""
+
+    seen: int = 0  # The number of puts.
+    put_at: int | None = None  # The iteration of the last of them.
+    dense: bool = False
 
 
 class ScalarReader:
-    """Reads what is new in one storage. Each series has its own place, so none can hide another's points."""
+    """Reads the new scalars of one storage.
+
+    It keeps a position for each series, so a series that is ahead cannot hide another's points.
+    `window` is that of the smoothing. With `every_iteration`, dense series give every point too.
+    `admit` is given a series' name and number of points, and returns whether they may be recorded.
+    """
 
     def __init__(self, window: int, every_iteration: bool, admit: Callable[[str, int], bool]) -> None:
-        self.sparse: Points = {}  # Those points of the last `read` that are not from dense series.
+        self.sparse: Points = {}  # The points of sparse series among those of the last `read`.
         self.window = window
         self._every_iteration = every_iteration
         self._admit = admit
         self._series: dict[str, _Series] = defaultdict(_Series)
 
     def has_news(self, storage: EventStorage) -> bool:
+        """Return whether any scalar has been put since the last `read`."""
         return any(
             trainers.puts_since(history, self._series[name].seen)[1]
             for name, history in list(storage.histories().items())
         )
 
     def read(self, storage: EventStorage, smoothed: bool = True, in_training: bool = True) -> Points:
-        """Return the new points. In training, a dense series gives one, or without `smoothed`, none."""
+        """Return the points that are new since the last call.
+
+        Without `smoothed`, a dense series skips its one point. Without `in_training`, no series is dense.
+        """
         points: Points = {}
         self.sparse = {}
         hints = storage.smoothing_hints()
@@ -46,12 +64,14 @@ class ScalarReader:
             series.seen, puts = trainers.puts_since(history, series.seen)
             if not puts:
                 continue
-            before, (value, iteration) = series.put_at, puts[-1]
+            previous = series.put_at
+            value, iteration = puts[-1]
             series.put_at = iteration
-            series.dense = in_training and (series.dense or _has_neighbours(before, puts))
+            series.dense = in_training and (series.dense or _has_consecutive_iterations(previous, puts))
             if series.dense and not self._every_iteration:
-                if smoothed and iteration != before and self._admit(name, 1):
-                    value = self._median(history.values()) if hints.get(name, True) else value
+                if smoothed and iteration != previous and self._admit(name, 1):
+                    if hints.get(name, True):
+                        value = self._median(history.values())
                     points.setdefault(int(iteration), {})[name] = value
             elif self._admit(name, len(puts)):
                 for value, iteration in puts:
@@ -61,7 +81,7 @@ class ScalarReader:
         return points
 
     def _median(self, history: list[tuple[float, int]]) -> float:
-        """Return what `metrics.json` gets from NumPy, at a fraction of the cost."""
+        """Return the median over the window, as `metrics.json` has it, at a fraction of NumPy's cost."""
         recent = history[-self.window :]
         if trainers.WINDOW_COUNTS_ITERATIONS:
             too_old = history[-1][1] - self.window
@@ -70,29 +90,34 @@ class ScalarReader:
                 first -= 1
             recent = history[first:]
         values = [value for value, _ in recent]
+        # The sum is the quick test, but it is also NaN for infinities of both signs.
         if math.isnan(sum(values)) and any(map(math.isnan, values)):
             return math.nan
         values.sort()
         middle = len(values) // 2
-        return values[middle] if len(values) % 2 else (values[middle - 1] + values[middle]) / 2
+        if len(values) % 2:
+            return values[middle]
+        return (values[middle - 1] + values[middle]) / 2
 
 
-def _has_neighbours(before: int | None, puts: list[tuple[float, int]]) -> bool:
+def _has_consecutive_iterations(previous: int | None, puts: list[tuple[float, int]]) -> bool:
+    """Return whether a put directly follows the one before. `previous` is the iteration before `puts`."""
     for _, iteration in puts:
-        if before == iteration - 1:
+        if previous == iteration - 1:
             return True
-        before = iteration
+        previous = iteration
     return False
 
 
 class SeriesLimit:
-    """Admits a run's series up to the limits on their number and names, and counts the rest as dropped."""
+    """Holds a run to the limits on the number of its series and the length of their names."""
 
     def __init__(self, drop: Callable[[str, int], None]) -> None:
         self._drop = drop
         self._known: set[str] = set()
 
     def admit(self, name: str, points: int) -> bool:
+        """Return whether a series may be recorded. If not, count its points as dropped."""
         if name in self._known:
             return True
         if len(name) > limits.NAME_LENGTH:

@@ -1,6 +1,7 @@
-"""Reading a COCO file as labelling tools save it, into what detectron2 and pycocotools insist on.
+"""Reads a COCO file as labelling tools save it, and repairs it for detectron2 and pycocotools.
 
-What has one reading is repaired. The rest is refused, and no label is ever moved or made up.
+A defect is repaired only if it can be read in just one way. Any other is refused, so no label is ever moved
+or made up. `docs/coco.md` lists both kinds.
 """
 
 import json
@@ -22,11 +23,12 @@ _CROWD_CURE = 'CVAT exports every brush mask as a crowd: for single objects, set
 class CocoFile:
     """A COCO file that has been read, checked and repaired in memory.
 
-    Making one raises ValueError, with the file's name, the cause and the cure, for what cannot be repaired.
+    `images` is the folder of its images. If the file cannot be repaired, the constructor raises ValueError
+    with the file's name, the cause and the cure.
     """
 
     missing_masks = ""  # Why a mask head cannot use the file, if only some objects have masks.
-    _hash_as_read: int | None = None  # Of the content before any repair, if pycocotools can read the file.
+    _hash_as_read: int | None = None  # Of the content before any repair. None if the encoding needs repair.
 
     def __init__(self, path: str, images: str) -> None:
         self.path = os.path.expanduser(path)
@@ -47,7 +49,7 @@ class CocoFile:
         return [category["name"] for category in self.categories]
 
     def repaired_json(self) -> str | None:
-        """Return the content as JSON, or None if pycocotools would read the same from the file itself."""
+        """Return the repaired content as JSON, or None if the file needed no repair."""
         text = json.dumps(self.content)
         if hash(text) == self._hash_as_read:
             return None
@@ -64,13 +66,13 @@ class CocoFile:
             raise ValueError(f"cannot be read ({error.strerror}). The order is NAME JSON IMAGES.") from None
         except ValueError as error:
             raise ValueError(f"is not JSON in UTF-8 ({error}). Save it as COCO JSON, in UTF-8.") from None
-        # pycocotools reads in the locale's encoding. The zero bytes are those of UTF-16.
+        # pycocotools reads in the locale's encoding, so only ASCII is safe. Zero bytes are a sign of UTF-16.
         if data.isascii() and b"\0" not in data:
             self._hash_as_read = hash(json.dumps(self.content))
 
     def _repair(self) -> None:
         _repair_layout(self.content)
-        # A test set has no such list, by which `COCOEvaluator` knows not to score it.
+        # The key is never added: by its absence, `COCOEvaluator` knows not to score a test set.
         self.annotations: list[Entry] = self.content.get("annotations", [])
         _repair_ids(self.content, self.annotations, self.warn)
         find_images(self.content["images"], self.images, self.warn)
@@ -89,6 +91,7 @@ class CocoFile:
 
 
 def _repair_layout(content: Any) -> None:
+    """Check that the file has COCO's three lists, and that each image and category has an id and a name."""
     if not isinstance(content, dict):
         raise ValueError('has no list of "images". Export the labels as COCO JSON.')
     if content.get("annotations", []) is None:
@@ -107,7 +110,7 @@ def _repair_layout(content: Any) -> None:
 
 
 def _repair_ids(content: Entry, annotations: list[Entry], warn: Warn) -> None:
-    """Repair the ids of images, categories and annotations in place."""
+    """Give images, categories and annotations unique integer ids, and update the references to them."""
     _drop_repeats(content, "images", ["file_name", "width", "height"])
     _drop_repeats(content, "categories", ["name", "keypoints"])
     if len(content["categories"]) == 1 and all(each.get("category_id") is None for each in annotations):
@@ -119,7 +122,7 @@ def _repair_ids(content: Entry, annotations: list[Entry], warn: Warn) -> None:
 
 
 def _identifier(value: Any) -> int | str:
-    """Return one value for 7, 7.0 and "7"."""
+    """Normalise an id, so that 7, 7.0 and "7" are equal. What is no whole number becomes text."""
     text = str(value).strip()
     if re.fullmatch(r"-?\d+(\.0*)?", text):
         return int(text.partition(".")[0])
@@ -127,7 +130,7 @@ def _identifier(value: Any) -> int | str:
 
 
 def _drop_repeats(content: Entry, key: str, fields: list[str]) -> None:
-    """Keep one entry for each id. Those that share an id must agree in `fields`."""
+    """Merge the images or categories that share an id. Raise ValueError if they disagree in `fields`."""
     kept: dict[int | str, Entry] = {}
     for entry in content[key]:
         entry["id"] = _identifier(entry["id"])
@@ -144,9 +147,9 @@ def _drop_repeats(content: Entry, key: str, fields: list[str]) -> None:
 
 
 def _renumber(content: Entry, key: str, reference: str) -> None:
-    """Number the entries from 1 if any has text for an id, and make the annotations refer to them."""
+    """Number the images or categories from 1 if any id is text, and update the annotations' `reference`."""
     entries = {entry["id"]: entry for entry in content[key]}
-    if str in map(type, entries):
+    if any(isinstance(id, str) for id in entries):
         for place, entry in enumerate(content[key], 1):
             entry["id"] = place
     for place, annotation in enumerate(content.get("annotations", []), 1):
@@ -159,9 +162,11 @@ def _renumber(content: Entry, key: str, reference: str) -> None:
 
 
 def _renumber_annotations(annotations: list[Entry], warn: Warn) -> None:
+    """Unless every id is usable and unique, drop exact repeats and number the annotations from 1."""
     ids = [annotation.get("id") for annotation in annotations]
     # pycocotools takes a match with annotation 0 for no match, and keeps ids as floats.
-    if len({each for each in ids if type(each) is int and 0 < each < 2**53}) == len(ids):
+    usable = {each for each in ids if type(each) is int and 0 < each < 2**53}
+    if len(usable) == len(ids):
         return
     distinct = {json.dumps(annotation, sort_keys=True): annotation for annotation in annotations}
     if len(distinct) < len(ids):
@@ -172,13 +177,13 @@ def _renumber_annotations(annotations: list[Entry], warn: Warn) -> None:
 
 
 def _check_objects(images: list[Entry], annotations: list[Entry], warn: Warn) -> None:
-    """Raise ValueError for objects that cannot be read as they stand, and warn of those that will be lost."""
+    """Raise ValueError if the boxes or masks are in a wrong format. Warn of objects that training loses."""
     by_id = {image["id"]: image for image in images}
     objects = [(each, by_id[each["image_id"]]) for each in annotations]
     if not objects:
         warn("has no objects. It can be predicted on, but gives no score, and cannot be trained on alone.")
         return
-    if not any(not each["iscrowd"] and _is_visible(each, image) for each, image in objects):
+    if all(each["iscrowd"] or not _is_visible(each, image) for each, image in objects):
         raise ValueError(
             f"each of its objects is a crowd, empty or outside the image. {_BOX_CURE} {_CROWD_CURE} "
             'If it is a test set without labels, remove its "annotations".'
@@ -201,16 +206,17 @@ def _check_objects(images: list[Entry], annotations: list[Entry], warn: Warn) ->
 
 
 def _is_visible(annotation: Entry, image: Entry) -> bool:
+    """Return whether an object's box has some area inside its image."""
     x, y, width, height = annotation["bbox"]
     return bool(max(x, 0) < min(x + width, image["width"]) and max(y, 0) < min(y + height, image["height"]))
 
 
 def _flaw(annotation: Entry, image: Entry) -> str:
-    """Return what detectron2 will get wrong about an object, or ""."""
+    """Return the end of a warning about how detectron2 will lose or misread an object, or "" if it won't."""
     if not _is_visible(annotation, image):
         return "are empty or outside the image. Training leaves them out; evaluation counts them as missed."
     attributes = annotation.get("attributes")
-    if isinstance(attributes, dict):  # CVAT's.
+    if isinstance(attributes, dict):  # Only CVAT's exports have them.
         if annotation["iscrowd"]:
             return f"are crowds, which training and evaluation ignore. {_CROWD_CURE}"
         if attributes.get("rotation") and not annotation.get("segmentation"):
@@ -219,7 +225,7 @@ def _flaw(annotation: Entry, image: Entry) -> str:
 
 
 def _are_corners(objects: list[tuple[Entry, Entry]]) -> bool:
-    """Return whether nine boxes in ten can be [x1, y1, x2, y2], and one in ten can be nothing else."""
+    """Return whether the boxes are [x1, y1, x2, y2]: nine in ten can be, and one in ten must be."""
     possible = []
     for annotation, image in objects:
         x1, y1, x2, y2 = annotation["bbox"]
@@ -231,7 +237,10 @@ def _are_corners(objects: list[tuple[Entry, Entry]]) -> bool:
 
 
 def _fits_only_as_corners(annotation: Entry, image: Entry, converted: list[float]) -> bool:
-    """Return whether `converted`, unlike the given box, fits the mask, or else the area or the image."""
+    """Return whether a box makes sense only as corners. `converted` is the box when it is read as corners.
+
+    The box is compared with its mask, or without a mask, with its `area` and its image.
+    """
     box = annotation["bbox"]
     edges = (image["width"], image["height"])
     if annotation.get("segmentation"):

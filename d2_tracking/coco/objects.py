@@ -1,16 +1,19 @@
-"""Giving each annotation of a COCO file the fields and types that detectron2 and pycocotools need."""
+"""Gives each annotation of a COCO file the fields and types that detectron2 and pycocotools need."""
 
 import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-Entry = dict[str, Any]  # An object of the JSON.
+Entry = dict[str, Any]  # A JSON object: the whole file, or one image, category or annotation.
 Warn = Callable[[str], None]
 
 
 def repair_objects(content: Entry) -> None:
-    """Give each annotation a box, an area and a crowd flag, in numbers. An object with no mask keeps none."""
+    """Give each annotation a numeric `bbox`, `area` and `iscrowd`, and repair its mask and keypoints.
+
+    No mask is made up for an object that has none. Raise ValueError for an annotation that cannot be read.
+    """
     annotations = content.get("annotations", [])
     for place, annotation in enumerate(annotations, 1):
         try:
@@ -27,7 +30,7 @@ def image_name(content: Entry, annotation: Entry) -> Any:
 
 
 def number(value: Any) -> float:
-    """Return a finite number, which may be given as text."""
+    """Convert a number or its text to a number. Raise ValueError if it is not finite."""
     if type(value) is int:
         return value
     result = float(value)
@@ -37,13 +40,14 @@ def number(value: Any) -> float:
 
 
 def overhangs(box: Sequence[float], width: float, height: float) -> bool:
-    """Return whether over a quarter of a box is beyond the right or lower edge. A little often is."""
+    """Return whether over a quarter of a box lies beyond the right or lower edge. Less is common."""
     return box[0] + 0.75 * box[2] > width or box[1] + 0.75 * box[3] > height
 
 
 def as_rle(mask: Entry) -> Any:
     """Return an RLE mask in the compressed form that pycocotools computes with."""
-    from pycocotools import mask as masks  # It imports NumPy, and the script may yet set OMP_NUM_THREADS.
+    # Imported late, since it imports NumPy, and the user's script may yet set OMP_NUM_THREADS.
+    from pycocotools import mask as masks
 
     if isinstance(mask["counts"], list):
         return masks.frPyObjects(mask, *mask["size"])
@@ -64,7 +68,8 @@ def measure(mask: Any) -> tuple[list[float], float]:
 def _repair(annotation: Entry) -> None:
     mask = annotation.get("segmentation")
     if mask:
-        mask = annotation["segmentation"] = _repaired_mask(mask)
+        mask = _repaired_mask(mask)
+        annotation["segmentation"] = mask
     box = [number(value) for value in annotation.get("bbox") or []]
     area = number(annotation.get("area") or 0)
     if mask and not any(box):  # Four zeros stand for "not known".
@@ -77,7 +82,7 @@ def _repair(annotation: Entry) -> None:
     # A box that was drawn from right to left has a negative width.
     annotation["bbox"] = [min(x, x + width), min(y, y + height), abs(width), abs(height)]
     annotation["area"] = max(area, 0) or abs(width * height)
-    # detectron2 refuses "ignore", and a crowd is what training and evaluation both ignore.
+    # detectron2 refuses "ignore", so such an object becomes a crowd, which training and evaluation ignore.
     flags = [annotation.get("iscrowd"), annotation.pop("ignore", 0)]
     annotation["iscrowd"] = int(any(str(flag).lower() in ("1", "1.0", "true") for flag in flags))
     points = [number(value) for value in annotation.get("keypoints") or []]
@@ -90,7 +95,10 @@ def _repair(annotation: Entry) -> None:
 
 
 def _repaired_mask(mask: Any) -> Any:
-    """Return RLE, or flat polygons of three points or more. For fewer, detectron2 drops the object."""
+    """Return a mask as RLE, or as a list of polygons that are each a flat list of coordinates.
+
+    Polygons of under three points are left out. detectron2 would drop an object that has only those.
+    """
     if isinstance(mask, dict):
         return _repaired_rle(mask)
     if len(mask) == 1 and isinstance(mask[0], dict):
@@ -99,7 +107,7 @@ def _repaired_mask(mask: Any) -> Any:
         mask = [mask]
     polygons = []
     for polygon in mask:
-        if polygon and isinstance(polygon[0], list):
+        if polygon and isinstance(polygon[0], list):  # It is a list of [x, y] pairs.
             polygon = sum(polygon, [])
         if len(polygon) >= 6 and len(polygon) % 2 == 0:
             polygons.append([number(value) for value in polygon])
@@ -107,12 +115,13 @@ def _repaired_mask(mask: Any) -> Any:
 
 
 def _repaired_rle(mask: Entry) -> Entry:
+    """Return an RLE mask with whole numbers. Raise ValueError if its size or its counts are malformed."""
     height, width = (round(number(side)) for side in mask.get("size", [0, 0]))
     counts = mask.get("counts")
     if isinstance(counts, list):
         counts = [round(number(count)) for count in counts]
-        is_sound = sum(map(abs, counts)) == sum(counts) == height * width
-    else:  # From "P" on, a digit says that more follow.
+        is_sound = min(counts, default=0) >= 0 and sum(counts) == height * width
+    else:  # In compressed counts, a character from "P" on says that its number goes on, so none may be last.
         is_sound = isinstance(counts, bytes) or bool(re.fullmatch(r"[0-o]*[0-O]", counts or ""))
     if not is_sound or min(height, width) <= 0:
         raise ValueError('its RLE mask needs a "size" of [height, width], and "counts" for as many pixels')
@@ -120,7 +129,7 @@ def _repaired_rle(mask: Entry) -> Entry:
 
 
 def _pad_keypoints(annotations: list[Entry]) -> None:
-    """Give all objects as many keypoints, as detectron2 wants. The added ones are marked as not labelled."""
+    """Give all objects the same number of keypoints, as detectron2 needs. The added ones are not labelled."""
     length = max((len(annotation.get("keypoints", [])) for annotation in annotations), default=0)
     if not length:
         return

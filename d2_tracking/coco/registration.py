@@ -1,11 +1,12 @@
-"""Registering COCO-format data sets in this process, and in every process started from it.
+"""Registers the data sets of `--coco` in this process, and in every process that is started from it.
 
-detectron2 imports the module that DETECTRON2_ENV_MODULE names while it is being imported itself. That is
-this module, so it imports detectron2 only inside functions.
+New processes learn of the data sets through environment variables. DETECTRON2_ENV_MODULE names this module,
+so detectron2 imports it and calls `setup_environment` while it is still being imported itself. That is why
+detectron2 is imported only inside functions here.
 
-Masks may be RLE, or missing on some objects. The config exists only in the ranks, and a LazyConfig or a
-custom mapper keeps its settings where it likes. So for such files this wraps what they all lead to:
-`annotations_to_instances`, and the making of a mask head.
+A file's masks may be RLE, or missing on some objects. The config cannot be adjusted for that: it exists only
+in the ranks, and a LazyConfig or a custom mapper may keep its settings anywhere. So for such files this
+module wraps `annotations_to_instances` and the mask head's constructor, which every config ends up calling.
 """
 
 import json
@@ -25,10 +26,10 @@ from .file import CocoFile
 from .objects import Entry
 
 _MODULE = "DETECTRON2_ENV_MODULE"
-_USERS_MODULE = "_D2_TRACKING_ENV_MODULE"
-_DATASETS = "_D2_TRACKING_COCO"
+_USERS_MODULE = "_D2_TRACKING_ENV_MODULE"  # What DETECTRON2_ENV_MODULE was before we replaced it.
+_DATASETS = "_D2_TRACKING_COCO"  # A JSON list of `CheckedDataset`s.
 
-_wrappers = ExitStack()  # Never closed: they stay up for the life of the process.
+_wrappers = ExitStack()  # Never closed, since the wrappers stay for the life of the process.
 
 
 class CheckedDataset(NamedTuple):
@@ -36,14 +37,17 @@ class CheckedDataset(NamedTuple):
 
     name: str
     metadata: dict[str, Any]
-    path: str
-    images: str
+    path: str  # Of the COCO file, or of its repaired copy.
+    images: str  # The folder.
     has_rle: bool
-    missing_masks: str  # Why a mask head cannot use it, if so.
+    missing_masks: str  # Why a mask head cannot use the data set, or "" if it can.
 
 
 def checked(datasets: Sequence[Sequence[str]]) -> list[CheckedDataset]:
-    """Check data sets, each a name, a JSON file and an image folder, without importing detectron2."""
+    """Check and repair data sets, each given as a name, a JSON file and an image folder.
+
+    Raise ValueError for one that cannot be used. detectron2 is not imported.
+    """
     names = [name for name, _, _ in datasets]
     if len(set(filter(str.strip, names))) < len(names):
         raise ValueError(f"--coco: each data set needs a name of its own, not {names}.")
@@ -81,11 +85,12 @@ def register_everywhere(entries: list[CheckedDataset]) -> None:
 
 
 def setup_environment() -> None:
-    """Called by detectron2 in each new process."""
+    """Run the user's own environment module, and register the data sets. detectron2 calls this on import."""
     from detectron2.utils.env import setup_custom_environment
 
-    if users := os.environ.get(_USERS_MODULE):
-        setup_custom_environment(users)
+    users_module = os.environ.get(_USERS_MODULE)
+    if users_module:
+        setup_custom_environment(users_module)
     _register([CheckedDataset(*fields) for fields in json.loads(os.environ.get(_DATASETS, "[]"))])
 
 
@@ -101,13 +106,16 @@ def _register(entries: list[CheckedDataset]) -> None:
 
 
 def _readable_path(file: CocoFile) -> str:
-    """Return the file's path, or that of a repaired copy, since `COCOEvaluator` opens it itself."""
+    """Return the file's path, or if it was repaired, the path of a temporary copy with the repairs.
+
+    Repairs in memory are not enough, since `COCOEvaluator` opens the file itself.
+    """
     text = file.repaired_json()
     if text is None:
         return os.path.abspath(file.path)
     try:
         directory = tempfile.mkdtemp(prefix="d2-tracking-coco-")
-        # Unlike an `atexit` handler, it does not run in a forked child.
+        # Remove the copy at exit. Unlike an `atexit` handler, a finalizer does not run in a forked child.
         Finalize(None, shutil.rmtree, (directory, True), exitpriority=-1)
         copy = Path(directory, Path(file.path).name)
         copy.write_text(text)
@@ -119,16 +127,16 @@ def _readable_path(file: CocoFile) -> str:
 def _align_classes(files: Sequence[CocoFile]) -> None:
     """Give files with the same classes one numbering, and warn of files that no one model can fit.
 
-    Tools number the classes of each export by themselves, but a model knows a class only by its place.
+    Tools number the classes of each export separately, but a model knows a class only by its index.
     """
     for file in files:
         supersets = [other for other in files if set(file.classes) <= set(other.classes)]
         fullest = max(supersets, key=lambda other: len(other.classes))
         if file.classes != fullest.classes and _has_unique_names(file) and _has_unique_names(fullest):
-            ids = {category["name"]: category["id"] for category in fullest.categories}
-            new = {category["id"]: ids[category["name"]] for category in file.categories}
+            id_by_name = {category["name"]: category["id"] for category in fullest.categories}
+            new_ids = {category["id"]: id_by_name[category["name"]] for category in file.categories}
             for annotation in file.annotations:
-                annotation["category_id"] = new[annotation["category_id"]]
+                annotation["category_id"] = new_ids[annotation["category_id"]]
             file.content["categories"] = fullest.categories
             file.warn(f"lists its classes differently from {fullest.path}, whose numbering it now follows.")
         if file.classes != files[0].classes and set(file.classes) & set(files[0].classes):
@@ -136,10 +144,10 @@ def _align_classes(files: Sequence[CocoFile]) -> None:
 
 
 def warn_of_namesakes(files: Sequence[CocoFile]) -> None:
-    """Point out classes whose names differ only in case, and one file's classes that share a name."""
+    """Warn of classes whose names differ only in case, and of classes that share a name within one file."""
     seen: dict[str, tuple[CocoFile, Entry]] = {}
     for file in files:
-        # Roboflow lists a parent without objects, which may have the name of a class. That does no harm.
+        # Roboflow lists a parent category that has no objects and may be named like a class. It does no harm.
         used = {annotation["category_id"] for annotation in file.annotations}
         for category in file.categories:
             if category["id"] not in used:
@@ -173,7 +181,7 @@ def _has_unique_names(file: CocoFile) -> bool:
 
 
 def _has_rle(annotations: list[Entry]) -> bool:
-    """Return whether training would meet an RLE mask. It leaves crowds out."""
+    """Return whether an object other than a crowd has an RLE mask. Training leaves crowds out."""
     return any(isinstance(each.get("segmentation"), dict) and not each["iscrowd"] for each in annotations)
 
 
@@ -184,7 +192,7 @@ def _accept_mixed_masks() -> None:
 
 
 def _refuse_mask_heads(message: str) -> None:
-    """Make building a mask head raise ValueError. It would crash later, on some batch or in evaluation."""
+    """Make building a mask head raise ValueError. Otherwise it would crash on some batch or in evaluation."""
 
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise ValueError(message)
@@ -195,7 +203,11 @@ def _refuse_mask_heads(message: str) -> None:
 def _to_instances(
     original: Original, annos: list[Entry], image_size: Any, mask_format: str = "polygon", **kwargs: Any
 ) -> Any:
-    """Change only a call that would raise. By now, a mapper has usually decoded RLE into an array."""
+    """Call `annotations_to_instances`, with the arguments changed only where it would otherwise raise.
+
+    Masks are dropped if some objects lack one. They become bitmasks if some are no polygons: those are RLE,
+    or more usually the arrays into which a mapper has decoded it.
+    """
     if not all("segmentation" in each for each in annos):  # A custom mapper may pass on masks that none uses.
         annos = [{key: each[key] for key in each if key != "segmentation"} for each in annos]
     elif not all(isinstance(each["segmentation"], list) for each in annos):
