@@ -1,4 +1,4 @@
-"""Reading a file to which a job may still be appending."""
+"""Reads a text file to which a running job may still be appending."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -12,19 +12,19 @@ L = TypeVar("L", Line, Row)
 
 
 class GrowingFile:
-    """A text file that remembers how far it has been read. One that does not exist counts as empty."""
+    """Reads a file line by line, and remembers how far it has read. A missing file counts as empty."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.offset = 0  # Where the next line begins.
-        self.modified = 0.0
+        self.modified = 0.0  # The file's modification time after the last read.
         self.tail = b""  # A last line that has no newline yet.
         self._first_line = b""
 
     def new_lines(self) -> Iterator[tuple[int, str]]:
         """Yield the offset and the text of each complete line that has not been read yet."""
         self.tail = b""
-        # On NFS, opening a file gets past the cache of its attributes.
+        # Open the file before asking for its attributes. On NFS, that gets past their cache.
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(self.offset)
             for line in file:
@@ -44,12 +44,12 @@ class GrowingFile:
                 yield line, to_text(file.readline())
 
     def was_replaced(self) -> bool:
-        """Return whether what has been read is no longer what the file begins with."""
+        """Return whether the file was removed, has shrunk, or has another first line since it was read."""
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             return not file.readline().startswith(self._first_line) or self.path.stat().st_size < self.offset
         return self.offset > 0
 
 
 def to_text(data: bytes) -> str:
-    """Return the text without its last newline, its colours, and the holes that a crashed machine leaves."""
+    """Decode bytes, without colours, the last newline, and the zeros that a machine's crash leaves."""
     return without_colours(data.decode("utf-8-sig", "replace")).lstrip("\0").rstrip("\r\n")

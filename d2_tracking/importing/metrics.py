@@ -1,4 +1,7 @@
-"""Reading `metrics.json`, and giving its rows to attempts."""
+"""Parses detectron2's `metrics.json` into rows, and decides which attempt wrote each.
+
+Every job in an output directory appends to the same file, and nothing in it marks where a new one begins.
+"""
 
 import json
 import math
@@ -16,7 +19,10 @@ from .growing_file import GrowingFile, to_text
 
 
 def parse_row(line: str) -> tuple[int, Values, bool]:
-    """Return a line's iteration and numbers, if it has any, and whether the line is damaged."""
+    """Return a line's iteration, its numbers by series, and whether it is damaged.
+
+    A damaged line may still have some numbers. An empty line has none, and is not damaged.
+    """
     # A resumed job appends its first row to whatever a killed one has left of its last.
     for text in (line, line[line.rfind('{"') :]):
         with suppress(ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
@@ -24,7 +30,8 @@ def parse_row(line: str) -> tuple[int, Values, bool]:
             iteration = float(content.pop("iteration"))
             values = {name: value for name, value in content.items() if isinstance(value, float)}
             if iteration.is_integer() and iteration >= 0:
-                return int(iteration), values, text != line or len(values) < len(content)
+                is_damaged = text != line or len(values) < len(content)
+                return int(iteration), values, is_damaged
     return 0, {}, bool(line.strip())
 
 
@@ -36,54 +43,56 @@ class MetricsReader:
         self.rows: list[Row] = []
         self.damaged: list[tuple[int, int]] = []  # The number and the offset of each damaged line.
         self._line_number = 0
-        self._latest: dict[str, int] = {}  # Each series' iteration, since iterations last went back.
+        self._latest: dict[str, int] = {}  # Each series' latest iteration. Cleared when one goes back.
         self._elapsed = 0.0
 
     def read(self) -> None:
         """Add the file's new lines to the rows."""
         file = self.file
         for offset, line in file.new_lines():
-            self._take(offset, line)
-        if parse_row(to_text(file.tail))[1]:  # No whole object is the beginning of another.
-            self._take(file.offset, to_text(file.tail))
+            self._add_line(offset, line)
+        # A whole JSON object cannot be the beginning of a longer one, so it need not wait for its newline.
+        tail = to_text(file.tail)
+        _, values, _ = parse_row(tail)
+        if values:
+            self._add_line(file.offset, tail)
             file.offset += len(file.tail)
             file.tail = b""
 
     def split(self, trainings: list[Attempt], was_joined: Callable[[str, int], bool]) -> list[Attempt]:
-        """Give each row to the logged training that has reached its iteration, or to an unlogged attempt.
+        """Add each row to an attempt, and return the attempts that have got rows, in order.
 
-        Return the attempts that have rows, in order. An unlogged one begins where iterations go back, or
-        have left the write period, unless `was_joined` says that a run has the row after that `first_row`.
+        A row goes to the next of the logged `trainings` that has reached its iteration. Rows that fit none
+        make attempts without a log. Such an attempt begins where iterations go back, where training goes on
+        after a logged loop has ended, or after a write out of turn.
+
+        A write out of turn is ignored if an earlier import has not split there. `was_joined` tells that, from
+        the attempt's `first_row` and the iteration that follows the write.
         """
         rows = self.rows
         schedule = _WriteSchedule(rows)
         spans = _spans(trainings, schedule)
-        # Either file may have lost whole trainings, whose iterations look like any other's. So a row is not
-        # of a training that printed another loss there, unless a smoothing of its own makes all differ.
+        # Either file may have lost whole trainings, whose iterations look like any other's. So a row does not
+        # go to a training that has printed another loss at its iteration. But if no loss agrees at all, the
+        # printer smooths in its own way, and losses prove nothing.
         are_comparable = any(_printed_loss(each, row) == row.loss for row in rows for each in trainings)
         attempts: list[Attempt] = []
-        digests: Counter[str] = Counter()
+        digests: Counter[str] = Counter()  # Two attempts may have the same first row.
         current = Attempt()
         for row in rows:
-            slack = not row.loss  # The final evaluation is stamped one iteration after the last step.
+            slack = 0 if row.loss else 1  # The final evaluation is stamped one iteration after the last step.
             if row.goes_back or not current.name or row.iteration > spans[current][1] + slack:
                 fitting = [
-                    each
-                    for each in trainings
-                    if spans[each][0] <= row.iteration <= spans[each][1] + slack
-                    if not are_comparable or _printed_loss(each, row) in (None, row.loss)
+                    each for each in trainings if spans[each][0] <= row.iteration <= spans[each][1] + slack
                 ]
+                if are_comparable:
+                    fitting = [each for each in fitting if _printed_loss(each, row) in (None, row.loss)]
                 if fitting:
                     current = fitting[0]
                     trainings = trainings[trainings.index(current) + 1 :]
-                elif (
-                    not attempts
-                    or row.goes_back
-                    or (row.loss and current.has_left_loop)
-                    or (row.offset in schedule.restarts and not was_joined(current.first_row, row.iteration))
-                ):
+                elif not attempts or _begins_attempt(row, current, schedule, was_joined):
                     start = likely_start(row.iteration, schedule.period)
-                    if start and not row.goes_back:  # Nothing shows that it abandons an earlier step.
+                    if start and not row.goes_back:  # Nothing shows that this resume abandons a step.
                         start = max(start, current.iteration + 1)
                     current = Attempt(trains=True, start=start)
             if not current.rows:
@@ -97,11 +106,11 @@ class MetricsReader:
         return attempts
 
     def _digest(self, row: Row) -> str:
-        """Return what `imported.json` knows a first row by. Journals hold it, so it must not change."""
+        """Return a digest of a row's text. Runs have it in `imported.json`, so it must not change."""
         ((_, text),) = self.file.texts([row])
         return digest(text[text.rfind('{"') :].strip())
 
-    def _take(self, offset: int, line: str) -> None:
+    def _add_line(self, offset: int, line: str) -> None:
         self._line_number += 1
         iteration, values, is_damaged = parse_row(line)
         if is_damaged:
@@ -109,7 +118,7 @@ class MetricsReader:
         if not values:
             return
         # One write may give rows out of order, as when an evaluation lies before the latest loss.
-        # A series by itself only ever goes back in another attempt.
+        # So each series is compared with itself, and goes back only when another attempt begins.
         goes_back = any(self._latest.get(name, -1) >= iteration for name in values)
         if goes_back:
             self._latest.clear()
@@ -127,63 +136,80 @@ class MetricsReader:
 
 
 def _scores(values: Values) -> Values | None:
-    """Return those values that an evaluation has put."""
+    """Return the results of evaluations among a row's values, or None for a training step without any."""
     if "total_loss" not in values:
         return {name: value for name, value in values.items() if "/" in name}
     tasks = evaluated_tasks(values)
-    return {name: value for name, value in values.items() if name.startswith(tasks)} if tasks else None
+    if not tasks:
+        return None
+    return {name: value for name, value in values.items() if name.startswith(tasks)}
 
 
 class _WriteSchedule:
-    """When the writers have run. It is worked out only for rows that no log accounts for."""
+    """The iterations at which the writers have run, as far as the rows show.
+
+    Its properties are lazy, since only rows that no log accounts for need them.
+    """
 
     def __init__(self, rows: list[Row]) -> None:
         self.rows = rows
 
     @cached_property
     def _steps(self) -> list[tuple[Row, int]]:
-        """Each training step but the first, with its distance from the one before."""
+        """Each row of a training step but the first, with the iterations since the one before."""
         steps = (row for row in self.rows if row.loss)
         return [(step, step.iteration - earlier.iteration) for earlier, step in pairwise(steps)]
 
     @cached_property
     def period(self) -> int:
-        """The usual distance between steps. Some loops count from 1, and so write at 20 instead of 19."""
+        """The most common number of iterations between two writes. A tie goes to detectron2's default."""
+        # Only a write at the end of a period counts. Some loops count from 1, and write at 20 instead of 19.
         counts = Counter(gap for step, gap in self._steps if gap > 0 and (step.iteration + 1) % gap <= 1)
         return max(counts, key=lambda gap: (counts[gap], gap == WRITE_PERIOD, gap), default=WRITE_PERIOD)
 
     @cached_property
     def restarts(self) -> set[int]:
-        """The offsets of the steps that follow a write out of turn, which happens only when a loop ends."""
-        return {
-            step.offset
-            for (step, gap), (_, next_gap) in pairwise([*self._steps, (self.rows[0], 0)])
-            if gap < self.period and gap != next_gap and (step.iteration - gap + 1) % self.period
-        }
+        """The offsets of the rows that follow a write out of turn. Writers do that only when a loop ends."""
+        offsets = set()
+        for (step, gap), (_, next_gap) in pairwise([*self._steps, (self.rows[0], 0)]):
+            follows_write_out_of_turn = (step.iteration - gap + 1) % self.period
+            # A short gap that repeats is a new period.
+            if follows_write_out_of_turn and gap < self.period and gap != next_gap:
+                offsets.add(step.offset)
+        return offsets
 
 
 def _spans(trainings: list[Attempt], schedule: _WriteSchedule) -> dict[Attempt, tuple[int, float]]:
-    """Return the first and the last step that each logged training can have written."""
+    """Return the first and the last iteration at which each logged training can have written a step."""
     spans: dict[Attempt, tuple[int, float]] = {}
     has_printer = any(each.prints for each in trainings)
-    returns = [row.iteration for row in schedule.rows if row.goes_back]
+    rewinds = [row.iteration for row in schedule.rows if row.goes_back]
     for training, later in pairwise([*trainings, None]):
         assert training
         if training.prints:
             # After an error, the printer names the step that failed, and the row the one before.
-            spans[training] = training.prints[0].iteration - 1, training.printed
-        elif later and has_printer:
-            spans[training] = training.start, training.start
-        elif (
-            later and later.start and not any(0 <= each - later.start <= schedule.period for each in returns)
-        ):
-            spans[training] = training.start, later.start - 1
+            spans[training] = (training.prints[0].iteration - 1, training.printed)
+        elif later and has_printer:  # The training has ended before its first write.
+            spans[training] = (training.start, training.start)
+        elif later and later.start and not any(0 <= at - later.start <= schedule.period for at in rewinds):
+            # No row goes back to where the next training resumes, so this one has not written beyond that.
+            spans[training] = (training.start, later.start - 1)
         else:
-            spans[training] = training.start, math.inf
+            spans[training] = (training.start, math.inf)
     return spans
 
 
+def _begins_attempt(
+    row: Row, previous: Attempt, schedule: _WriteSchedule, was_joined: Callable[[str, int], bool]
+) -> bool:
+    """Return whether a row that fits no logged training begins an attempt, or else continues `previous`."""
+    if row.goes_back or (row.loss and previous.has_left_loop):
+        return True
+    return row.offset in schedule.restarts and not was_joined(previous.first_row, row.iteration)
+
+
 def _printed_loss(training: Attempt, row: Row) -> str | None:
+    """Return the loss that a training has printed at the iteration of a step's row, or None."""
     line = training.print_from(row.iteration)
     if line and row.loss and line.iteration == row.iteration:
         return line.loss

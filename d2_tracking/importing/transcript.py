@@ -1,7 +1,6 @@
-"""The records that a tracked job would have made of an attempt, and that its run still lacks."""
+"""Makes the records that tracking would have made of an attempt, leaving out those that its run has."""
 
 import heapq
-import itertools
 import math
 import os
 import re
@@ -37,59 +36,73 @@ from ..journal.rules import (
     rewind_at,
 )
 from ..journal.segment import JOB_METRICS
-from .attempts import Attempt, LoggedResult, Setup, numbered_iteration, scalars_key
+from .attempts import Attempt, LoggedResult, LoggedSetup, numbered_iteration, scalars_key
 from .directory import JobDirectory
 from .growing_file import to_text
 from .metrics import parse_row
 from .writing import AttemptWriter
 
-_CELL = re.compile(r"(?<=\|) (.*?) *\| (-?\d+(?:\.\d+)?|nan) *(?=\|)")
-
 _DAMAGED = f"damaged lines in {JOB_METRICS}"
+
+# A class and its AP, in `COCOEvaluator`'s table.
+_CELL = re.compile(r"(?<=\|) (.*?) *\| (-?\d+(?:\.\d+)?|nan) *(?=\|)")
+# A loss or the learning rate, in a line of `CommonMetricPrinter`.
 _PRINTED_VALUE = re.compile(r"(\S*loss\S*|\blr): (-?(?:nan|inf|\d+(?:\.\d+)?(?:e[+-]\d+)?))(?!\S)")
+# Lines of `collect_env_info`.
 _VERSION = re.compile(r"^(?:Py(?=Torch))?(Python|Torch|detectron2)  +(\S+)", re.MULTILINE)
 _GPUS = re.compile(r"^GPU ([\d,]+)  +(.*?)(?: \(arch.*)?$", re.MULTILINE)
 
 
 class RunResults:
-    """The evaluations of one run. They come from the job's files alone, so every import names them alike."""
+    """Collects the evaluation results of one run's attempts, and names those that only the log has.
+
+    It is rebuilt from the job's files at every update and never reads the journal, so every import gives a
+    result the same name.
+    """
 
     def __init__(self) -> None:
         self.test_sets: list[str] = []
         self._finished_at: set[int | None] = set()  # Each `max_iteration` that has been reached.
-        self._config: RedactedConfig | None = None
-        self._scores: dict[int, Values] = {}
-        self._meanings: dict[str, str] = {}  # For each name, how the config of its evaluations differs.
+        self._config: RedactedConfig | None = None  # Of the latest training.
+        self._scores: dict[int, Values] = {}  # By iteration.
+        self._meanings: dict[str, str] = {}  # For each name, how its test settings differ from `_config`.
 
     def rewind_for(self, training: Attempt) -> int:
         """Return the iteration from which a training abandons what earlier ones have recorded."""
         return rewind_at(training.start, self._finished_at)
 
     def add(self, job: JobDirectory, attempt: Attempt, end: End | None) -> list[Scalars]:
-        """Take the run's next attempt, and return those of its logged results that `metrics.json` lacks."""
+        """Add the run's next attempt, and return records of its logged results that `metrics.json` lacks."""
         if attempt.trains:
             rewind = self.rewind_for(attempt)
-            self._scores = {at: values for at, values in self._scores.items() if at < rewind} | attempt.scores
+            self._scores = {at: values for at, values in self._scores.items() if at < rewind}
+            self._scores |= attempt.scores
             self._config = attempt.config or self._config
             self.test_sets = attempt.test_sets() or self.test_sets
             if attempt.has_trained_to_the_end:
                 self._finished_at.add(attempt.max_iteration)
         logged = []
         for result in attempt.results:
+            # A result waits until it is certain whether `metrics.json` gets it too, with all its digits.
             is_due = end or attempt.has_written_since(result.position)
             if is_due and _scores_of(result) and not _is_in_rows(attempt, result):
                 iteration = result.weights.iteration
                 if attempt.trains:
                     iteration = attempt.iteration_at(result.position)
-                values = self._name(job, attempt, result, iteration)
+                values = self._add_result(job, attempt, result, iteration)
                 if values:
                     logged.append(
                         Scalars(time=job.time_of(result.position.stamp), iteration=iteration, values=values)
                     )
         return logged
 
-    def _name(self, job: JobDirectory, attempt: Attempt, result: LoggedResult, iteration: int) -> Values:
-        """Name a logged result as a tracked job would, and return those of its series that are new."""
+    def _add_result(
+        self, job: JobDirectory, attempt: Attempt, result: LoggedResult, iteration: int
+    ) -> Values:
+        """Name a logged result as a tracked job would, and return those of its values that are new.
+
+        It gets the first of `bbox`, `bbox_2` and so on that replaces no value and has no other test settings.
+        """
         self.test_sets = self.test_sets or attempt.test_sets() or [result.dataset]
         dataset = result.dataset or next(iter(attempt.test_sets()), "")
         plain = result.task
@@ -98,10 +111,11 @@ class RunResults:
         differences = ""
         if self._config and attempt.config:
             differences = differences_in_testing(self._config.parameters, attempt.config.parameters, False)
-        held = self._scores.get(iteration, {})
-        as_logged = {series: round(value, 4) for series, value in held.items()}
-        # The plain name is for evaluations with the run's own config.
-        for suffix in itertools.islice(evaluation_suffixes(), bool(differences), None):
+        known = self._scores.get(iteration, {})
+        as_logged = {series: round(value, 4) for series, value in known.items()}
+        for suffix in evaluation_suffixes():
+            if differences and not suffix:  # The plain name is for evaluations with the run's own config.
+                continue
             name = plain + suffix
             values = {f"{name}/{score}": value for score, value in _scores_of(result).items()}
             if contradicts(values, as_logged):
@@ -109,30 +123,33 @@ class RunResults:
             if self._meanings.setdefault(name, differences) == differences:
                 break
         values |= {f"{name}/AP-{label}": value for label, value in _per_class(result).items()}
-        self._scores[iteration] = values | held
+        self._scores[iteration] = values | known
         if name != plain:
-            how = differences and f", with {differences}"
-            job.note(f"At iteration {iteration}, {name} is a further evaluation{how}.")
-        return {series: value for series, value in values.items() if series not in held}
+            how = f", with {differences}" if differences else ""
+            job.notify(f"At iteration {iteration}, {name} is a further evaluation{how}.")
+        return {series: value for series, value in values.items() if series not in known}
 
     def of_checkpoint(self, iteration: int, is_final: bool) -> Values:
+        """Return the metrics of a checkpoint that was saved at an iteration."""
         scores: Values = {}
         for evaluated in iterations_of_weights(iteration, is_final):
             scores |= self._scores.get(evaluated, {})
         return checkpoint_metrics(scores)
 
     def headline(self) -> tuple[str, Points]:
+        """Return the name and the points of the run's headline series. Both are empty if it has none."""
         series = as_series(Scalars(iteration=at, values=values) for at, values in self._scores.items())
         return next(((name, series[name]) for name in headlines_of(series)), ("", []))
 
 
 def _per_class(result: LoggedResult) -> Values:
     """Return each class's AP from the table that `COCOEvaluator` logs, in the order of the classes."""
-    cells = (cell for line in result.per_class[2:] for cell in _CELL.findall(line))
-    return {label: float(text) for label, text in cells}
+    rows = "\n".join(result.per_class[2:])  # The first two lines are the table's head.
+    return {label: float(text) for label, text in _CELL.findall(rows)}
 
 
 def _scores_of(result: LoggedResult) -> Values:
+    """Return a logged result's scores by name, or none if its two lines are incomplete or damaged."""
     with suppress(ValueError):
         names, values = (line.split(",") for line in result.csv[:2])
         return dict(zip(names, map(float, values), strict=True))
@@ -140,14 +157,15 @@ def _scores_of(result: LoggedResult) -> Values:
 
 
 def _as_logged(scores: Values) -> set[str]:
+    """Return the values of scores as the log spells them."""
     return {f"{value:.4f}" for value in scores.values()}
 
 
 def _is_in_rows(attempt: Attempt, result: LoggedResult) -> bool:
     """Return whether `metrics.json` has a logged result too, under whatever name."""
     printed = result.position.printed
-    after = attempt.print_from(printed + 1)
-    last = after.iteration + 1 if after else math.inf
+    next_print = attempt.print_from(printed + 1)
+    last = next_print.iteration + 1 if next_print else math.inf
     written = (scores for iteration, scores in attempt.scores.items() if printed <= iteration <= last)
     return any(_as_logged(_scores_of(result)) <= _as_logged(scores) for scores in written)
 
@@ -161,40 +179,47 @@ def lacking_records(
     results: RunResults,
     policy: str,
 ) -> Iterator[Record]:
-    """Yield what a writer does not hold yet, in the order of time. `logged` has the results from the log."""
-    held = writer.held
+    """Yield the records of an attempt that its writer has not recorded yet, in the order of their times.
+
+    `logged` is what `results.add` has returned for the attempt, and `policy` is the option `checkpoints`.
+    """
+    recorded = writer.recorded
     seen: Counter[Hashable] = Counter()
 
     def lacks(key: Hashable) -> bool:
-        """Count one record with this key, and return whether the journal has fewer."""
+        """Count one more record with this key, and return whether the journal has fewer than that."""
         seen[key] += 1
-        return seen[key] > held[key]
+        return seen[key] > recorded[key]
 
-    if attempt.trains or not writer.folder.has_training():
+    if attempt.trains or not writer.folder.has_training():  # An evaluation leaves a training's config alone.
         began = job.began(attempt)
         if attempt.config and lacks(Config.kind):
             yield Config(time=began, text=attempt.config.text, parameters=attempt.config.parameters)
         if attempt.setup.ranks and lacks(Origin.kind):
             yield Origin(time=began, command=[], environment=_environment(attempt.setup))
     yield from heapq.merge(
-        _log(job, attempt, held[Log.kind], writer.start.iteration),
-        _scalars(job, attempt, end, held),
+        _log(job, attempt, recorded[Log.kind], writer.start.iteration),
+        _scalars(job, attempt, end, recorded),
         (each for each in logged if lacks(scalars_key(each.iteration, each.values))),
         _checkpoints(job, attempt, end, writer, results, policy, lacks),
         key=lambda record: record.time,
     )
-    damaged = job.damaged_lines(attempt) - held[_DAMAGED]
+    damaged = job.damaged_lines(attempt) - recorded[_DAMAGED]
     if damaged > 0:
         yield Dropped(time=job.ended(attempt), counts={_DAMAGED: damaged})
 
 
-def _log(job: JobDirectory, attempt: Attempt, lines_held: int, first_iteration: int) -> Iterator[Record]:
-    """Yield a record for each second. Their number of lines tells a later import where to go on."""
-    for stamp, group in groupby(job.log.file.texts(attempt.lines[lines_held:]), lambda pair: pair[0].stamp):
+def _log(job: JobDirectory, attempt: Attempt, lines_recorded: int, first_iteration: int) -> Iterator[Record]:
+    """Yield the log's new lines, in a record for each second.
+
+    The records have exactly as many lines as the log, since a later import counts them to find its place.
+    """
+    new_lines = job.log.file.texts(attempt.lines[lines_recorded:])
+    for stamp, group in groupby(new_lines, lambda pair: pair[0].stamp):
         lines, texts = zip(*group, strict=True)
-        hidden = redact("\n".join(texts)).split("\n")
-        hidden += [""] * (len(lines) - len(hidden))
-        whole = "".join(f"{text[:LOG_LENGTH]}\n" for text in hidden)
+        redacted = redact("\n".join(texts)).split("\n")
+        redacted += [""] * (len(lines) - len(redacted))  # A hidden secret may have spanned several lines.
+        whole = "".join(f"{text[:LOG_LENGTH]}\n" for text in redacted)
         for piece in re.findall(rf"(.{{0,{LOG_LENGTH}}})\n", whole, re.DOTALL):  # As many lines as fit.
             yield Log(
                 time=job.time_of(stamp), iteration=max(lines[-1].iteration, first_iteration), text=piece
@@ -202,17 +227,18 @@ def _log(job: JobDirectory, attempt: Attempt, lines_held: int, first_iteration: 
 
 
 def _scalars(
-    job: JobDirectory, attempt: Attempt, end: End | None, held: Counter[Hashable]
+    job: JobDirectory, attempt: Attempt, end: End | None, recorded: Counter[Hashable]
 ) -> Iterator[Record]:
-    """Yield the rows of `metrics.json`. An attempt that gets none has its losses from the log."""
+    """Yield the new rows of `metrics.json`. For an attempt that has no rows, yield the losses in its log."""
     batch = attempt.parameter("SOLVER.IMS_PER_BATCH", "dataloader.train.total_batch_size")
-    for row, text in job.metrics.file.texts(row for row in attempt.rows if row.key not in held):
+    for row, text in job.metrics.file.texts(row for row in attempt.rows if row.key not in recorded):
         _, values, _ = parse_row(text)
         if batch and values.get("time", 0) > 0:
             values.setdefault(THROUGHPUT, batch / values["time"])
         yield Scalars(time=job.time_of_row(attempt, row), iteration=row.iteration, values=values)
+    # While the attempt runs and `metrics.json` exists, its rows may yet come.
     if not attempt.rows and (end or not job.metrics.file.path.exists()):
-        lacking = (each for each in attempt.prints if each.loss and each.iteration not in held)
+        lacking = (each for each in attempt.prints if each.loss and each.iteration not in recorded)
         for line, text in job.log.file.texts(lacking):
             values = {name: float(number) for name, number in _PRINTED_VALUE.findall(text)}
             yield Scalars(time=job.time_of(line.stamp), iteration=line.iteration, values=values)
@@ -227,30 +253,43 @@ def _checkpoints(
     policy: str,
     lacks: Callable[[Hashable], bool],
 ) -> Iterator[Record]:
-    """Note each checkpoint that an attempt has left, and yield those to upload. None is ever loaded."""
+    """Yield a record for each checkpoint to upload, and add every new one to `writer.saves`.
+
+    No checkpoint is ever loaded.
+    """
     files = [each for each in _saved_files(job, attempt, end, results) if each[0].is_file()]
     metrics = {path: results.of_checkpoint(iteration, is_final(path)) for path, iteration, _ in files}
-    extra = None
+    best_scoring = None
     if end and policy == "best":
         headline, _ = results.headline()
-        extra = extra_best({path: scores.get(headline, 0) for path, scores in metrics.items()})
+        best_scoring = extra_best({path: scores.get(headline, 0) for path, scores in metrics.items()})
     noted = {save.name: save.fingerprint for save in writer.folder.saves()}
     for path, iteration, time in files:
         name = save_name(path, path.parent == job.path)
-        content = cached_fingerprint(path)
-        if noted.get(name) != content:
-            writer.saves.append(Save(name, time, iteration, fingerprint=content))
-        if (path == extra or is_offered(path, policy)) and lacks((path.stem, content)):
+        fingerprint = cached_fingerprint(path)
+        if noted.get(name) != fingerprint:
+            writer.saves.append(Save(name, time, iteration, fingerprint=fingerprint))
+        if (path == best_scoring or is_offered(path, policy)) and lacks((path.stem, fingerprint)):
+            config = attempt.config.text if attempt.config else ""
             yield Checkpoint(
                 time=time,
                 iteration=iteration,
                 name=path.stem,
                 path=os.path.relpath(path.resolve(), writer.folder.path),
-                fingerprint=content,
-                config=attempt.config.text if attempt.config else "",
-                classes=list(next(filter(None, map(_per_class, attempt.results)), [])),
+                fingerprint=fingerprint,
+                config=config,
+                classes=_class_names(attempt),
                 metrics=metrics[path],
             )
+
+
+def _class_names(attempt: Attempt) -> list[str]:
+    """Return the classes in the first table of classes that an attempt has logged."""
+    for result in attempt.results:
+        table = _per_class(result)
+        if table:
+            return list(table)
+    return []
 
 
 def _saved_files(
@@ -261,11 +300,12 @@ def _saved_files(
         path = job.path / save.path
         # A checkpoint is often saved before its evaluation, so it waits for its results.
         is_due = save.attempt is attempt and (end or attempt.has_written_since(save.position))
+        # The log announces a save before it is written. It is whole once another line follows.
         if is_due and (save.line + 1 < len(attempt.lines) or _is_tagged(path)):
             yield path, save.iteration, job.time_of(save.position.stamp)
     if job.log.saves or not (end and attempt.trains) or job.later_training(attempt):
         return
-    # No log tells of saves, so the last training's are known by their names.
+    # No log tells of any save. The files go to the last training, and their names tell their iterations.
     top = best(results.headline()[1])
     for path in sorted(job.path.glob("*.pth")):
         iteration = numbered_iteration(path)
@@ -278,15 +318,15 @@ def _saved_files(
 
 
 def _is_tagged(path: Path) -> bool:
-    """Return whether `last_checkpoint` names a checkpoint, which it does only once that is whole."""
+    """Return whether the file `last_checkpoint` names a checkpoint. fvcore writes that after the save."""
     tag = path.with_name("last_checkpoint")
     with suppress(OSError):
         return tag.stat().st_mtime >= path.stat().st_mtime - 1 and to_text(tag.read_bytes()) == path.name
     return False
 
 
-def _environment(setup: Setup) -> dict[str, str]:
-    """Return what the log says about the job's machine, under the names that a tracked job uses."""
+def _environment(setup: LoggedSetup) -> dict[str, str]:
+    """Return the job's ranks, versions and GPUs from the log, under the names that a tracked job uses."""
     text = "\n".join(setup.environment)
     facts = {"ranks": setup.ranks} | {name.lower(): version for name, version in _VERSION.findall(text)}
     gpus = ", ".join(f"{numbers.count(',') + 1} x {name}" for numbers, name in _GPUS.findall(text))
