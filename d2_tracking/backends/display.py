@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,8 +11,10 @@ from ..journal.records import (
     Cell,
     Confusion,
     Curve,
+    End,
     Histogram,
     Image,
+    Log,
     Record,
     Scalars,
     Summary,
@@ -74,15 +76,17 @@ def row_shares(record: Confusion) -> list[list[float]]:
     return [[rounded(n / total) for n in row] for row, total in zip(record.counts, totals, strict=True)]
 
 
+def confusion_cells(record: Confusion) -> Iterator[tuple[str, str, int]]:
+    """Yield the true class, the predicted class and the count of every cell, row by row."""
+    for true, row in zip(record.labels, record.counts, strict=True):
+        for predicted, count in zip(record.labels, row, strict=True):
+            yield true, predicted, count
+
+
 def confusions(record: Confusion) -> list[tuple[str, str, int]]:
-    """Return the true class, the predicted class and the count of each filled cell, the largest first."""
-    cells = [
-        (true, predicted, count)
-        for true, row in zip(record.labels, record.counts, strict=True)
-        for predicted, count in zip(record.labels, row, strict=True)
-        if count
-    ]
-    return sorted(cells, key=lambda cell: -cell[2])
+    """Return the cells of a confusion matrix whose count is not 0, the largest first."""
+    filled = [cell for cell in confusion_cells(record) if cell[2]]
+    return sorted(filled, key=lambda cell: -cell[2])
 
 
 class CurvePoint(NamedTuple):
@@ -148,6 +152,15 @@ def reason_details(reason: str) -> str:
 def ending(status: str, reason: str) -> str:
     """Return the console's last words on a run: the useful line first, then the traceback."""
     return f"Run {status}: {reason_line(reason)}\n{reason_details(reason)}".rstrip()
+
+
+def log_text(record: Record) -> str | None:
+    """Return what a record adds to the training log, or None. An `End` adds its traceback, if it has one."""
+    if isinstance(record, Log):
+        return record.text
+    if isinstance(record, End) and reason_details(record.reason):
+        return ending(record.status, record.reason)
+    return None
 
 
 def shortened(text: str, longest: int) -> str:

@@ -139,7 +139,7 @@ class ClearMLBackend(Backend):
         start = starts.get(segment, Start())
         if task.settings.has_agent:
             warn_of_wiped_output(task, record, start.output_dir)
-        if not (self.target.adopted or task.settings.is_clone):
+        if task.settings.is_our_task:
             script.set_execution(task, record, start)
             # An uploader has the environment of the job that started it, and `sync` has not.
             if start.process and start.process["pid"] == os.getppid():

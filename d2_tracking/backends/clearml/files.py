@@ -103,7 +103,7 @@ class Files:
 
     def _project_name(self) -> str:
         """Return the task's project. Only the server knows that of a task which we did not make."""
-        if not (self._task.target.adopted or self._task.settings.is_clone):
+        if self._task.settings.is_our_task:
             return self._task.target.project or DEFAULT_PROJECT
         return self._of_project(self._task.state(), "name") or DEFAULT_PROJECT
 

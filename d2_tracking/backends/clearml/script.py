@@ -148,7 +148,7 @@ def _python_fields(origin: Origin, settings: Settings) -> Json:
     elif origin.python == sys.executable and os.path.isfile(origin.script):
         keys = ("development.detect_with_pip_freeze", "development.detect_with_conda_freeze")
         if settings.recorded("freeze") or any(map(settings.get, keys)):
-            found = _installed()
+            found = [each for each in metadata.distributions() if each.name]
         else:
             found = _imported_by(Path(origin.script).resolve(), Path(origin.cwd).resolve())
         added, ignored = settings.recorded_under("add:"), settings.recorded_under("ignore:")
@@ -182,10 +182,6 @@ def _replayable(arguments: list[str]) -> list[str]:
         if re.fullmatch(option, previous) and not previous.endswith(".py") and not argument.startswith("--"):
             kept.pop()
     return kept
-
-
-def _installed() -> list[metadata.Distribution]:
-    return [distribution for distribution in metadata.distributions() if distribution.name]
 
 
 def _imported_by(script: Path, working_directory: Path) -> list[metadata.Distribution]:

@@ -48,6 +48,11 @@ class Settings:
         return bool(self.recorded("agent"))
 
     @property
+    def is_our_task(self) -> bool:
+        """Whether the task is ours to manage: neither the user's own `Task.init` nor a clone."""
+        return not (self._target.adopted or self.is_clone)
+
+    @property
     def has_agent(self) -> bool:
         return self.is_clone and not self.recorded("local")
 
@@ -84,7 +89,7 @@ class Settings:
     def withheld(self) -> Iterator[str]:
         """Yield a sentence for each thing that this process's clearml.conf allows and the job's does not."""
         for key, what in ((DIFF, "the diff"), (CONSOLE, "the training log")):
-            is_ours = key == CONSOLE or not (self._target.adopted or self.is_clone)
+            is_ours = key == CONSOLE or self.is_our_task
             if is_ours and self.get(key, True) and not self.allows(key):
                 yield f"{what} is not sent: the job's clearml.conf has switched off sdk.{key}"
 

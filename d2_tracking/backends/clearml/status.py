@@ -30,13 +30,12 @@ class TaskStatus:
         self._task, self._settings = task, task.settings
         self._pinged = self._polled = -float("inf")
         self._began, self._has_waited = time.time(), False
-        # An agent ends the task itself, and kills the job if the task ends before the process does.
-        self._is_ours = not (task.target.adopted or task.settings.is_clone)
 
     def set(self, status: Status, reason: str) -> None:
         state = self._task.state()
         self._show_properties(state)
-        if not self._is_ours:
+        # An agent ends the task itself, and kills the job if the task ends before the process does.
+        if not self._settings.is_our_task:
             if status != "running" and self._settings.is_clone and self._is_aborted(state):
                 self._keep_aborted(state)
             return
@@ -59,7 +58,10 @@ class TaskStatus:
 
     def forget_earlier_end(self) -> None:
         """For a resume that is delivered after it has ended, and so is never reported as running."""
-        if self._is_ours and (self._is_aborted(state := self._task.state()) or _is_marked_failed(state)):
+        if not self._settings.is_our_task:
+            return
+        state = self._task.state()
+        if self._is_aborted(state) or _is_marked_failed(state):
             self._change(state, "running")
 
     def poll(self) -> bool:

@@ -33,8 +33,7 @@ class TaskClient:
         self._console_may_repeat = self.target.id is not None
         if self.target.id is None:
             project = self._project()
-            id = self._find(project) or self._create(project)
-            self.target.id = id
+            self.target.id = self._find(project) or self._create(project)
         else:
             project = self.state().get("project") or "*"
         self.target.url = self._url(project)

@@ -91,7 +91,8 @@ class Artifacts:
             case Histogram() | PrecisionRecall() | Confusion():
                 self._chart(record)
 
-    def image(self, stem: str, png: bytes) -> None:
+    def image(self, record: Image | Histogram | PrecisionRecall | Confusion, png: bytes) -> None:
+        stem = image_path(record)
         small = BytesIO()
         try:
             picture = PIL.Image.open(BytesIO(png))
@@ -145,7 +146,7 @@ class Artifacts:
         """Upload a chart as a picture. A matrix also gets a table, since its picture has few classes."""
         png = _picture(chart)
         if png:
-            self.image(image_path(chart), png)
+            self.image(chart, png)
         if not png or isinstance(chart, Confusion):
             self._table(_as_table(chart))
 

@@ -10,7 +10,7 @@ from ...journal.records import Artifact, Checkpoint, Config, Entry, Image, Origi
 from .. import display
 from ..base import Backend, Refused, Target
 from . import batches, runs
-from .artifacts import Artifacts, image_path
+from .artifacts import Artifacts
 from .batches import legal_value
 from .runs import request_seconds, restore_workspace, wants_machine_statistics
 from .store import translated
@@ -51,7 +51,7 @@ class MLflowBackend(Backend):
 
     def upload(self, entry: Entry, file: Path) -> None:
         if isinstance(entry.record, Image):
-            self._artifacts.image(image_path(entry.record), file.read_bytes())
+            self._artifacts.image(entry.record, file.read_bytes())
         elif isinstance(entry.record, Checkpoint):
             self._artifacts.checkpoint(entry.record, file)
         elif isinstance(entry.record, Artifact):

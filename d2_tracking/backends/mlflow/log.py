@@ -74,10 +74,7 @@ def _key(segment: int) -> str:
 
 def _lines_of(record: Record) -> bytes:
     """Return what a record adds to the log. The end of a run adds its traceback, if it has one."""
-    if isinstance(record, Log):
-        text = record.text
-    elif isinstance(record, End) and display.reason_details(record.reason):
-        text = display.ending(record.status, record.reason)
-    else:
+    text = display.log_text(record)
+    if text is None:
         return b""
     return text.removesuffix("\n").encode(errors="replace") + b"\n"

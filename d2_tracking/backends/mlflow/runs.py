@@ -41,23 +41,24 @@ def connect(target: Target) -> tuple[str, MlflowClient]:
 
 
 def _connect(target: Target, uri: str) -> MlflowClient:
+    public_uri = store.public(uri)
     if target.id and store.is_missing(uri):
-        raise Gone(f"the store {store.public(uri)} was deleted, or is on another machine")
+        raise Gone(f"the store {public_uri} was deleted, or is on another machine")
     if not target.id:
         # Saved first: if the server is down now, `sync` must still know where the run was meant to go.
-        store.remember(target, uri=store.public(uri), experiment=store.experiment(target, uri))
+        store.remember(target, uri=public_uri, experiment=store.experiment(target, uri))
         _check_experiment(target.memory["experiment"], uri)
     if store.is_database(uri) and not all(map(find_spec, ("sqlalchemy", "alembic"))):
         raise Unavailable(
-            f"mlflow-skinny cannot open the store {store.public(uri)} by itself. "
+            f"mlflow-skinny cannot open the store {public_uri} by itself. "
             "Run `pip install mlflow`, or set MLFLOW_TRACKING_URI to a server"
         )
     client = MlflowClient(uri)
     info = (client.get_run(target.id) if target.id else _create(client, target, uri)).info
     if info.lifecycle_stage != "active":
-        raise Gone(f"the run was deleted from {store.public(uri)}")
+        raise Gone(f"the run was deleted from {public_uri}")
     target.id, target.url = info.run_id, store.run_url(uri, info.experiment_id, info.run_id)
-    store.remember(target, uri=store.public(uri))
+    store.remember(target, uri=public_uri)
     return client
 
 

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.compat.proto.summary_pb2 import Summary as SummaryProto
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.compat.proto.types_pb2 import DT_FLOAT, DT_STRING
 from tensorboard.plugins.hparams import metadata
@@ -19,7 +18,7 @@ from ...journal import records as r
 from ...journal.records import Config, Origin
 from .. import display
 
-Value = SummaryProto.Value
+Value = Summary.Value
 
 _THRESHOLDS = 101
 _WIDEST_MATRIX = 25
@@ -157,4 +156,4 @@ def updated_hparams(earlier: Any | None, record: Config | Origin) -> Any | None:
         return None
     session.start_time_secs = session.start_time_secs or record.time
     described = metadata.create_summary_metadata(data)
-    return Summary.Value(tag=HPARAMS_SERIES[0], tensor=metadata.NULL_TENSOR, metadata=described)
+    return Value(tag=HPARAMS_SERIES[0], tensor=metadata.NULL_TENSOR, metadata=described)

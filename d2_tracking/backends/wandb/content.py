@@ -167,19 +167,14 @@ def _precision_recall(record: records.PrecisionRecall) -> Any:
 
 
 def _confusion(record: records.Confusion) -> Any:
-    sparse = len(record.labels) ** 2 > _MOST_CHART_ROWS
-    cells = [
-        (true, predicted, count)
-        for true, row in zip(record.labels, record.counts, strict=True)
-        for predicted, count in zip(record.labels, row, strict=True)
-        if count or not sparse
-    ]
-    if sparse:
-        cells.sort(key=lambda cell: -cell[2])
+    if len(record.labels) ** 2 > _MOST_CHART_ROWS:
+        cells = display.confusions(record)[:_MOST_CHART_ROWS]
+    else:
+        cells = list(display.confusion_cells(record))
     columns = ["Actual", "Predicted", "nPredictions"]
     return wandb.plot_table(
         "wandb/confusion_matrix/v1",
-        wandb.Table(columns=columns, data=[list(cell) for cell in cells[:_MOST_CHART_ROWS]]),
+        wandb.Table(columns=columns, data=[list(cell) for cell in cells]),
         {column: column for column in columns},
         {"title": display.confusion_title(record)},
     )

@@ -95,13 +95,9 @@ class Writer:
         """Write the entry's lines of the log, and return whether it has any."""
         if self._target.adopted or "log" in self._privacy.of(entry.segment).withheld:
             return False  # W&B captures the log of the user's own run.
-        match entry.record:
-            case records.Log(text=text):
-                pass
-            case records.End(status=status, reason=reason) if display.reason_details(reason):
-                text = display.ending(status, reason)
-            case _:
-                return False
+        text = display.log_text(entry.record)
+        if text is None:
+            return False
         if not covers(self.marker, self._position(POINTS, entry)):
             self._run.write_logs(text)
         return True
