@@ -1,10 +1,11 @@
-"""The trackers, and whether their SDKs are ones that we can work with.
+"""The list of supported trackers, and the checks that their SDKs are installed and compatible.
 
-Only an uploader imports the packages that `TRACKERS` names.
+Nothing here imports an SDK until `load` is called, which only an uploader does.
 """
 
 import os
 import re
+import sys
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from importlib.util import find_spec
@@ -17,25 +18,27 @@ from ..journal import records
 from ..journal.redaction import redact
 from .base import Backend
 
-_SIGNATURE = re.compile(r"unexpected keyword argument|required (positional|keyword-only) argument")
-_SETTING = re.compile(r"type=extra_forbidden|object has no field")  # pydantic's words, for W&B's settings.
+_WRONG_ARGUMENTS = re.compile(r"unexpected keyword argument|required (positional|keyword-only) argument")
+# pydantic's messages for a setting that W&B does not have.
+_UNKNOWN_SETTING = re.compile(r"type=extra_forbidden|object has no field")
 
 
 class Sdk(NamedTuple):
-    """One SDK. `pyproject.toml` has the same lower bounds."""
+    """A tracker's Python package, and the oldest version that works. `pyproject.toml` has the same bounds."""
 
     module: str
     oldest: str
-    other_distributions: tuple[str, ...] = ()  # Those that bring the module under another name.
+    other_distributions: tuple[str, ...] = ()  # They install the same module, as `mlflow-skinny` does.
 
     def check(self, label: str) -> None:
-        """Raise `ImportError` if it is missing or too old. It is not imported."""
+        """Raise `ImportError` if the SDK is missing or too old. `label` names the tracker in the message."""
         if self._folder() is None:
             raise ModuleNotFoundError(
                 f"{label}'s SDK is not installed. Run `pip install {self.module}`.", name=self.module
             )
         name, version = self._installed()
-        if _release(version) and _release(version) < _release(self.oldest):
+        release = _release(version)
+        if release and release < _release(self.oldest):
             raise ImportError(
                 f"{label}'s SDK is too old: {name} {version} is installed, and d2_tracking needs "
                 f"{self.oldest} or later. Run `pip install '{name}>={self.oldest}'`.",
@@ -43,48 +46,66 @@ class Sdk(NamedTuple):
             )
 
     def explain(self, error: BaseException) -> str | None:
-        """Describe an error that comes from a name which the SDK lacks. Return None for any other."""
-        if isinstance(error, ImportError):
-            owner = error.name or ""
-        elif isinstance(error, AttributeError):
-            holder = error.obj if isinstance(error.obj, type) else type(error.obj)
-            owner = error.obj.__name__ if isinstance(error.obj, ModuleType) else holder.__module__
-        else:
-            owner = self.module if is_wrong_call(error) else ""
-        if owner.partition(".")[0] != self.module:
+        """Return the cause and the cure if an error shows that the SDK lacks a name we use, or else None."""
+        if not self._is_to_blame(error):
             return None
         name, version = self._installed()
-        lack = re.sub(r" \(/.*\)$", "", " ".join(str(error).split()))  # Python adds the module's file.
+        cause = " ".join(str(error).split())
+        cause = re.sub(r" \(/.*\)$", "", cause)  # Python appends the module's file.
         return (
-            f"{name} {version} lacks a name that d2_tracking uses ({lack}). Upgrade d2_tracking, or install "
+            f"{name} {version} lacks a name that d2_tracking uses ({cause}). Upgrade d2_tracking, or install "
             f"an earlier {name}, from {self.oldest} on; `d2-tracking sync` then delivers the run"
         )
 
+    def _is_to_blame(self, error: BaseException) -> bool:
+        """Return whether an error is about a module, attribute, parameter or setting that this SDK lacks."""
+        if isinstance(error, ImportError):
+            module = error.name or ""
+        elif not isinstance(error, AttributeError):
+            return is_wrong_call(error)
+        elif isinstance(error.obj, ModuleType):
+            module = error.obj.__name__
+        elif isinstance(error.obj, type):
+            module = error.obj.__module__
+        else:
+            module = type(error.obj).__module__
+        return module.partition(".")[0] == self.module
+
     def _folder(self) -> Path | None:
+        """Return the directory from which the SDK would be imported, or None if it is not installed."""
         spec = find_spec(self.module)
         # A folder of logs called `wandb` in the working directory is found too, but has no origin.
-        return Path(spec.origin).parents[1] if spec and spec.origin else None
+        if spec and spec.origin:
+            return Path(spec.origin).parents[1]
+        return None
 
     def _installed(self) -> tuple[str, str]:
         """Return the distribution and version of the copy that would be imported."""
-        names = self.module, *self.other_distributions
-        beside = (d for name in names for d in metadata.distributions(name=name, path=[str(self._folder())]))
-        anywhere = (d for name in names for d in metadata.distributions(name=name))  # An editable install.
-        found = next(beside, None) or next(anywhere, None)
-        return (found.name, found.version) if found else (self.module, "of unknown version")
+        # The metadata is beside the module, except in an editable install.
+        for path in ([str(self._folder())], sys.path):
+            for name in (self.module, *self.other_distributions):
+                for distribution in metadata.distributions(name=name, path=path):
+                    return distribution.name, distribution.version
+        return self.module, "of unknown version"
 
 
 def is_wrong_call(error: BaseException) -> bool:
     """Return whether a backend has used a parameter or a setting that the SDK does not have."""
-    callers = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
-    if isinstance(error, TypeError):
-        return bool(_SIGNATURE.search(str(error)) and callers and callers[-1].startswith(__package__))
-    return isinstance(error, ValueError) and bool(_SETTING.search(str(error)))
+    if not isinstance(error, TypeError):
+        return isinstance(error, ValueError) and bool(_UNKNOWN_SETTING.search(str(error)))
+    # A call with wrong arguments raises in the caller's frame, so the innermost frame must be a backend's.
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
+    if not modules or not _WRONG_ARGUMENTS.search(str(error)):
+        return False
+    return bool(modules[-1].startswith(__package__))
 
 
 def _release(version: str) -> tuple[int, ...]:
-    found = re.match(r"(\d+)(?:\.(\d+))?(?:\.(\d+))?", version or "")
-    return tuple(int(part or 0) for part in found.groups()) if found else ()
+    """Return a version's major, minor and patch numbers, or () if it does not begin with a number."""
+    match = re.match(r"(\d+)(?:\.(\d+))?(?:\.(\d+))?", version or "")
+    if not match:
+        return ()
+    return tuple(int(part or 0) for part in match.groups())
 
 
 Kinds = tuple[type[records.Record], ...]
@@ -94,19 +115,26 @@ Kinds = tuple[type[records.Record], ...]
 UPLOADS: dict[str, Kinds] = {"files": (records.Image,), "checkpoints": (records.Checkpoint, records.Artifact)}
 # MLflow keeps these in its artifact store, which may be broken or slow while its metrics arrive.
 _MLFLOW_DOCUMENTS = (
-    *(records.Config, records.Origin, records.Log, records.End, records.Text, records.Table),
-    *(records.Histogram, records.PrecisionRecall, records.Confusion),
+    records.Config,
+    records.Origin,
+    records.Log,
+    records.End,
+    records.Text,
+    records.Table,
+    records.Histogram,
+    records.PrecisionRecall,
+    records.Confusion,
 )
 
 
 @dataclass(frozen=True)
 class Tracker:
-    """A tracker that runs can be delivered to. `uploads` names each queue of files, with what it takes."""
+    """A tracker that runs can be delivered to."""
 
-    label: str
+    label: str  # The name in messages.
     sdk: Sdk
-    backend: str
-    uploads: dict[str, Kinds]
+    backend: str  # The name of the `Backend` class, in the package that has the tracker's name.
+    uploads: dict[str, Kinds]  # Each upload queue, with the kinds of record that it takes.
 
 
 TRACKERS = {
@@ -138,26 +166,30 @@ _KEPT_VARIABLES = {
 
 
 def check_name(name: str) -> None:
+    """Raise `ValueError` unless there is a tracker of this name."""
     if name not in TRACKERS:
         raise ValueError(f"Unknown tracker {name!r}. Choose from: {', '.join(TRACKERS)}.")
 
 
 def check_installed(name: str) -> None:
-    """Raise `ImportError` if the tracker's SDK is missing or too old. It is not imported."""
-    TRACKERS[name].sdk.check(TRACKERS[name].label)
+    """Raise `ImportError` if the tracker's SDK is missing or too old. This does not import the SDK."""
+    tracker = TRACKERS[name]
+    tracker.sdk.check(tracker.label)
 
 
 def kept_variables(name: str) -> dict[str, str]:
-    """Return those of this process's settings for a tracker that belong to the run."""
+    """Return the environment variables of "wandb" or "mlflow" that the journal keeps for a later `sync`."""
     kept = filter(_KEPT_VARIABLES[name].fullmatch, os.environ)
     return {key: redact(os.environ[key]) for key in kept if os.environ[key]}
 
 
 def is_told_to_stay_offline(name: str) -> bool:
-    """For a tracker that then writes files of its own."""
+    """Return whether the environment puts a tracker in an offline mode that writes files of its own."""
     return name == "wandb" and os.environ.get("WANDB_MODE", "").lower() in WANDB_OFFLINE_MODES
 
 
 def load(name: str) -> type[Backend]:
-    backend: type[Backend] = getattr(import_module(f".{name}", __name__), TRACKERS[name].backend)
+    """Import a tracker's package, and return its backend class."""
+    package = import_module(f".{name}", __name__)
+    backend: type[Backend] = getattr(package, TRACKERS[name].backend)
     return backend

@@ -1,4 +1,7 @@
-"""What people see of a record, in the same form for every tracker. The journal keeps the exact values."""
+"""Formats records for people, in the same way for every tracker: rounding, titles and failure reasons.
+
+The journal keeps the exact values.
+"""
 
 import math
 import re
@@ -49,31 +52,38 @@ def rounded(value: float) -> float:
     """Round to four significant digits, but keep every digit before the point, as a count needs."""
     if not math.isfinite(value):
         return value
-    return float(round(value) if abs(value) >= 10**_DIGITS else f"{value:.{_DIGITS}g}")
+    if abs(value) >= 10**_DIGITS:
+        return float(round(value))
+    return float(f"{value:.{_DIGITS}g}")
 
 
 def summary(record: Summary) -> dict[str, float]:
-    """Return a summary's values, rounded, under their own names."""
+    """Return a summary's values, rounded."""
     return {name: rounded(value) for name, value in record.values.items()}
 
 
 def table(record: Table) -> Table:
-    """Return one of our tables with rounded numbers and units in its headings, and a user's as it is."""
+    """Round a table's numbers, and add units to the headings of a per-class table. A user's is unchanged."""
     if not is_own_table(record.name):
         return record
-    known = _PER_CLASS_HEADINGS if record.name.endswith(PER_CLASS) else {}
-    headings = [known.get(column, column) for column in record.columns]
-    return replace(record, columns=headings, rows=[[_cell(cell) for cell in row] for row in record.rows])
+    headings = record.columns
+    if record.name.endswith(PER_CLASS):
+        headings = [_PER_CLASS_HEADINGS.get(column, column) for column in headings]
+    rows = [[_rounded_cell(cell) for cell in row] for row in record.rows]
+    return replace(record, columns=headings, rows=rows)
 
 
-def _cell(cell: Cell) -> Cell:
+def _rounded_cell(cell: Cell) -> Cell:
     return rounded(cell) if isinstance(cell, float) else cell
 
 
 def row_shares(record: Confusion) -> list[list[float]]:
     """Return each count as a share of its row, from 0 to 1. Colour by counts would hide the rare classes."""
-    totals = [sum(row) or 1 for row in record.counts]
-    return [[rounded(n / total) for n in row] for row, total in zip(record.counts, totals, strict=True)]
+    shares = []
+    for row in record.counts:
+        total = sum(row) or 1
+        shares.append([rounded(count / total) for count in row])
+    return shares
 
 
 def confusion_cells(record: Confusion) -> Iterator[tuple[str, str, int]]:
@@ -96,7 +106,7 @@ class CurvePoint(NamedTuple):
 
 
 def curve_points(curve: Curve) -> list[CurvePoint]:
-    """Return a precision-recall curve from its highest threshold on, wherever both values are defined."""
+    """Return the points of a curve at which precision and recall are defined, highest threshold first."""
     counts = zip(curve["tp"], curve["fp"], curve["thresholds"], strict=True)
     return [
         CurvePoint(tp / (tp + fp), tp / curve["positives"], threshold)
@@ -106,42 +116,59 @@ def curve_points(curve: Curve) -> list[CurvePoint]:
 
 
 def bucket_edges(record: Histogram) -> list[float]:
-    """Return the edges of a histogram's buckets, both outer ones too. Those may lie far beyond the data."""
+    """Return all the edges of a histogram's buckets, from the first left edge to the last right edge.
+
+    They are clipped to the data's range, since the recorded outer edges may lie far beyond it.
+    """
     return [min(max(edge, record.minimum), record.maximum) for edge in [record.minimum, *record.edges]]
 
 
 def confusion_title(record: Confusion) -> str:
-    """Return the matrix's name, with the score from which detections count if the journal has that."""
-    return record.name if record.threshold is None else f"{record.name} (score ≥ {record.threshold:.3g})"
+    """Return a confusion matrix's name, with its score threshold if the journal has one."""
+    if record.threshold is None:
+        return record.name
+    return f"{record.name} (score ≥ {record.threshold:.3g})"
 
 
 def model_name(run: str, checkpoint: str) -> str:
-    """Name a model for a list that holds many runs' models, all of which are called `model_final`."""
+    """Return a model's name in a tracker. It includes the run's, since every run has a `model_final`."""
     return f"{run} - {checkpoint}"
 
 
 def reason_line(reason: str) -> str:
-    """Return the one line of a reason that says what went wrong, for a place that shows no more."""
-    first, _, rest = reason.strip().partition("\n")
-    rank = found[0] if (found := _RANK.match(first)) else ""
-    first = first.removeprefix(rank).strip()
-    errors = _ERROR_AFTER_FRAMES.findall(rest)
-    if (relayed := _RELAYED.fullmatch(first)) and errors:
-        first = errors[-1] + (f" (in {relayed['place']})" if relayed["place"] else "")
-    elif bare := _NO_MESSAGE.fullmatch(first):
-        first = _explain(bare[1], rest)
-    return rank + first
+    """Return one line that says why a run ended, for a field that cannot show a traceback.
+
+    That is the reason's first line, unless it only relays another error or has no message.
+    """
+    line, _, traceback = reason.strip().partition("\n")
+    rank = _RANK.match(line)
+    prefix = rank[0] if rank else ""
+    line = line.removeprefix(prefix).strip()
+
+    relayed = _RELAYED.fullmatch(line)
+    errors = _ERROR_AFTER_FRAMES.findall(traceback)
+    bare = _NO_MESSAGE.fullmatch(line)
+    if relayed and errors:
+        line = errors[-1]
+        if relayed["place"]:
+            line += f" (in {relayed['place']})"
+    elif bare:
+        line = _describe_bare_error(bare[1], traceback)
+    return prefix + line
 
 
-def _explain(error: str, traceback: str) -> str:
+def _describe_bare_error(error: str, traceback: str) -> str:
     """Describe an error whose message is empty, as a bare `assert`'s is, or begins with a line break."""
-    if later := re.findall(rf"^[\w.]*{re.escape(error)}: *\n\s*(\S.*)", traceback, re.MULTILINE):
-        return f"{error}: {later[-1]}"
+    messages = re.findall(rf"^[\w.]*{re.escape(error)}: *\n\s*(\S.*)", traceback, re.MULTILINE)
+    if messages:
+        return f"{error}: {messages[-1]}"
     frames = re.findall(r'^  File "(?:.*/)?(.*)", line (\d+).*(?:\n    (\S.*))?', traceback, re.MULTILINE)
     if not frames:
         return error
     file, line, code = frames[-1]
-    return f"{error} at {file}:{line}" + (f": {code}" if code else "")
+    if code:
+        return f"{error} at {file}:{line}: {code}"
+    return f"{error} at {file}:{line}"
 
 
 def reason_details(reason: str) -> str:
@@ -150,7 +177,7 @@ def reason_details(reason: str) -> str:
 
 
 def ending(status: str, reason: str) -> str:
-    """Return the console's last words on a run: the useful line first, then the traceback."""
+    """Return the text that ends a run's log: the status and the reason in one line, then the traceback."""
     return f"Run {status}: {reason_line(reason)}\n{reason_details(reason)}".rstrip()
 
 
@@ -170,14 +197,16 @@ def shortened(text: str, longest: int) -> str:
     if longest <= len(_CUT):
         return text[len(text) - longest :]
     head = (longest - len(_CUT)) // 2
-    return text[:head] + _CUT + text[len(text) - (longest - len(_CUT) - head) :]
+    tail = longest - len(_CUT) - head
+    return text[:head] + _CUT + text[-tail:]
 
 
 class SharedNames:
-    """A name belongs to the kind that had it first. A table, text or image that comes later gets a suffix.
+    """Prevents name clashes in a tracker where scalars, tables, texts and images share one namespace.
 
-    `memory` is the target's, so that a record which is sent again gets the same name. `own` holds the
-    names that the backend itself uses. For one thread at a time.
+    A name belongs to the kind of record that had it first. A table, text or image that comes later gets a
+    suffix. The owners are kept in the target's `memory`, so that a record which is sent again gets the same
+    name. `own` holds the names that the backend itself uses. This class is not thread-safe.
     """
 
     def __init__(self, memory: dict[str, Any], own: Iterable[str] = ()) -> None:
@@ -192,10 +221,12 @@ class SharedNames:
         elif isinstance(record, Histogram):
             self._series.add(record.name)
         elif isinstance(record, Table | Text | Image):
-            kinds = self._memory[_KINDS_OF_NAMES]
-            if record.name not in kinds:  # A new dict, since another thread may be saving the old one.
-                first = Scalars.kind if record.name in self._series else record.kind
-                kinds = self._memory[_KINDS_OF_NAMES] = kinds | {record.name: first}
-            if kinds[record.name] != record.kind:
+            owners = self._memory[_KINDS_OF_NAMES]
+            if record.name not in owners:
+                owner = Scalars.kind if record.name in self._series else record.kind
+                # A new dict, since another thread may be saving the old one.
+                owners = owners | {record.name: owner}
+                self._memory[_KINDS_OF_NAMES] = owners
+            if owners[record.name] != record.kind:
                 return replace(record, name=f"{record.name} ({record.kind})")
         return record

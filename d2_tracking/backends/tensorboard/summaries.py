@@ -1,21 +1,20 @@
-"""Records as TensorBoard's summary values, and the config and the machine as its HParams tab."""
+"""Converts records to TensorBoard's `Summary.Value` messages, including the one behind the HParams tab."""
 
-import bisect
 import re
 import shlex
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.compat.proto.types_pb2 import DT_FLOAT, DT_STRING
-from tensorboard.plugins.hparams import metadata
+from tensorboard.plugins.hparams import metadata as hparams_plugin
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
-from tensorboard.plugins.pr_curve import metadata as pr_curve
+from tensorboard.plugins.pr_curve import metadata as pr_curve_plugin
 from tensorboard.plugins.text import metadata as text_plugin
 
 from ...journal import records as r
-from ...journal.records import Config, Origin
 from .. import display
 
 Value = Summary.Value
@@ -24,48 +23,45 @@ _THRESHOLDS = 101
 _WIDEST_MATRIX = 25
 _MOST_CONFUSIONS = 100
 _MOST_CELLS = 20_000  # TensorBoard renders about 10,000 a second, and fewer in a larger table.
+# The characters that Markdown or HTML would interpret in a table's cell. An underscore within a word is safe.
+_MARKUP = re.compile(r"[<>&|*`\[\]\\\n\r]|(?<![^\W_])_|_(?![^\W_])")
 
-HPARAMS_SERIES = metadata.SESSION_START_INFO_TAG, "tensor"
+HPARAMS_SERIES = hparams_plugin.SESSION_START_INFO_TAG, "tensor"
 _ENVIRONMENT = "run_environment."
 _LONGEST_HPARAM = 500
 
 
 def values(record: r.Record) -> Iterator[Any]:
+    """Yield the summary values that show a record. The backend adds the log, images and hyperparameters."""
     match record:
         case r.Scalars():
-            yield from (Value(tag=name, simple_value=value) for name, value in record.values.items())
+            for name, value in record.values.items():
+                yield Value(tag=name, simple_value=value)
         case r.Summary():
-            yield from (Value(tag=f"summary/{k}", simple_value=v) for k, v in display.summary(record).items())
+            for name, value in display.summary(record).items():
+                yield Value(tag=f"summary/{name}", simple_value=value)
         case r.Histogram():
-            histogram = {"min": record.minimum, "max": record.maximum, "num": sum(record.counts)}
-            histogram |= {"sum": record.sum, "sum_squares": record.sum_squares}
-            yield Value(
-                tag=record.name, histo={**histogram, "bucket_limit": record.edges, "bucket": record.counts}
-            )
+            yield _histogram(record)
         case r.Table():
-            shown, most = display.table(record), rows_shown(record)
-            note = f"The first {most} of {len(shown.rows)} rows:\n\n" if most < len(shown.rows) else ""
-            yield text(record.name, note + _table(shown.columns, shown.rows[:most]))
+            yield _markdown(record.name, _table(record))
         case r.Confusion():
-            yield text(record.name, f"{_cell(display.confusion_title(record))}\n\n{_confusion(record)}")
+            title = _cell(display.confusion_title(record))
+            yield _markdown(record.name, f"{title}\n\n{_confusion(record)}")
         case r.PrecisionRecall():
-            yield from (_curve(f"{record.name}/{curve['label']}", curve) for curve in record.curves)
+            for curve in record.curves:
+                yield _curve(f"{record.name}/{curve['label']}", curve)
         case r.Text():
-            yield text(record.name, verbatim(record.text))
+            yield text(record.name, record.text)
         case r.End() if record.status != "completed" or record.reason:
-            yield text("run/end", verbatim(display.ending(record.status, record.reason)))
+            yield text("run/end", display.ending(record.status, record.reason))
         case r.Config():
-            yield text("run/config", verbatim(record.text))
+            yield text("run/config", record.text)
         case r.Origin():
-            facts = {"command": shlex.join(record.command), "directory": record.cwd}
-            facts |= {"repository": record.repository, "branch": record.branch, "commit": record.commit}
-            facts |= record.environment
-            yield text(
-                "run/origin", verbatim("\n".join(f"{key}: {fact}" for key, fact in facts.items() if fact))
-            )
+            yield text("run/origin", _origin(record))
 
 
 def rows_shown(table: r.Table) -> int:
+    """Return how many of a table's rows fit within the limit on cells."""
     return min(len(table.rows), _MOST_CELLS // max(1, len(table.columns)))
 
 
@@ -75,85 +71,132 @@ def image(tag: str, png: bytes, width: int, height: int) -> Any:
     )
 
 
-def text(tag: str, markdown: str) -> Any:
+def text(tag: str, content: str) -> Any:
+    """Return a summary value that shows plain text.
+
+    TensorBoard reads text as Markdown, so the text goes in a code fence that is longer than any within it.
+    """
+    longest_run = max(map(len, re.findall("`+", content)), default=0)
+    fence = "`" * max(3, longest_run + 1)
+    return _markdown(tag, f"{fence}\n{content.rstrip()}\n{fence}")
+
+
+def _markdown(tag: str, markdown: str) -> Any:
     tensor = TensorProto(dtype=DT_STRING, string_val=[markdown.encode()], tensor_shape={"dim": [{"size": 1}]})
     return Value(tag=tag, tensor=tensor, metadata=text_plugin.create_summary_metadata(None, None))
 
 
-def verbatim(content: str) -> str:
-    """TensorBoard reads text as Markdown. A code fence longer than any in the text keeps it as it is."""
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", content)), default=0))
-    return f"{fence}\n{content.rstrip()}\n{fence}"
+def _histogram(record: r.Histogram) -> Any:
+    histogram = {
+        "min": record.minimum,
+        "max": record.maximum,
+        "num": sum(record.counts),
+        "sum": record.sum,
+        "sum_squares": record.sum_squares,
+        "bucket_limit": record.edges,
+        "bucket": record.counts,
+    }
+    return Value(tag=record.name, histo=histogram)
 
 
-def _table(columns: Sequence[str], rows: Iterable[Sequence[r.Cell]]) -> str:
-    lines = [[_cell(name) for name in columns], ["---"] * len(columns), *([*map(_cell, row)] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def _origin(origin: r.Origin) -> str:
+    facts = {
+        "command": shlex.join(origin.command),
+        "directory": origin.cwd,
+        "repository": origin.repository,
+        "branch": origin.branch,
+        "commit": origin.commit,
+        **origin.environment,
+    }
+    return "\n".join(f"{name}: {fact}" for name, fact in facts.items() if fact)
+
+
+def _table(record: r.Table) -> str:
+    """Return a table as Markdown, with a note if it is cut short."""
+    table = display.table(record)
+    shown = rows_shown(table)
+    markdown = _markdown_table(table.columns, table.rows[:shown])
+    if shown < len(table.rows):
+        return f"The first {shown} of {len(table.rows)} rows:\n\n{markdown}"
+    return markdown
+
+
+def _markdown_table(columns: Sequence[str], rows: Iterable[Sequence[r.Cell]]) -> str:
+    rule = ["---"] * len(columns)
+    lines = [" | ".join(map(_cell, row)) for row in (columns, rule, *rows)]
+    return "\n".join(f"| {line} |" for line in lines)
 
 
 def _cell(cell: r.Cell) -> str:
+    if cell is None:
+        return "–"
     if isinstance(cell, float):
         return f"{cell:.15g}"
-    escaped = re.sub(
-        r"[<>&|*`\[\]\\\n\r]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"&#{ord(found[0])};", str(cell)
-    )
-    return "–" if cell is None else escaped
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", str(cell))
 
 
 def _confusion(record: r.Confusion) -> str:
+    """Return a confusion matrix as a Markdown table, or its commonest mistakes if it is too wide."""
     labels = record.labels
     if len(labels) <= _WIDEST_MATRIX:
         rows: list[list[r.Cell]] = [[label, *row] for label, row in zip(labels, record.counts, strict=True)]
-        return _table(["true ↓ predicted →", *labels], rows)
+        return _markdown_table(["true ↓ predicted →", *labels], rows)
     cells = display.confusions(record)
     mistakes = [(count, true, predicted) for true, predicted, count in cells if true != predicted]
     shown = mistakes[:_MOST_CONFUSIONS]
-    note = f"The commonest {len(shown)} of {len(mistakes)} kinds of mistake:"
-    return f"{note}\n\n{_table(['count', 'true', 'predicted'], shown)}"
+    table = _markdown_table(["count", "true", "predicted"], shown)
+    return f"The commonest {len(shown)} of {len(mistakes)} kinds of mistake:\n\n{table}"
 
 
 def _curve(tag: str, curve: r.Curve) -> Any:
-    """The plug-in wants six rows (TP, FP, TN, FN, precision, recall) at evenly spaced thresholds."""
-    places = [
-        bisect.bisect_left(curve["thresholds"], i / (_THRESHOLDS - 1) - 1e-9) for i in range(_THRESHOLDS)
-    ]
-    tp, fp = ([(*counts, 0)[place] for place in places] for counts in (curve["tp"], curve["fp"]))
-    positives = curve["positives"]
-    rows: list[Sequence[float]] = [
-        tp,
-        fp,
-        [fp[0] - false for false in fp],
-        [positives - true for true in tp],
-        [true / max(1, true + false) for true, false in zip(tp, fp, strict=True)],
-        [true / max(1, positives) for true in tp],
-    ]
-    shape = {"dim": [{"size": len(rows)}, {"size": _THRESHOLDS}]}
-    tensor = TensorProto(dtype=DT_FLOAT, float_val=[x for row in rows for x in row], tensor_shape=shape)
-    return Value(tag=tag, tensor=tensor, metadata=pr_curve.create_summary_metadata(None, None, _THRESHOLDS))
+    """Return a curve as the PR plug-in wants it: TP, FP, TN, FN, precision and recall at even thresholds."""
+    thresholds = [step / (_THRESHOLDS - 1) - 1e-9 for step in range(_THRESHOLDS)]
+    indices = [bisect_left(curve["thresholds"], threshold) for threshold in thresholds]
+
+    def resampled(counts: list[int]) -> list[int]:
+        padded = [*counts, 0]  # Nothing is detected above the curve's highest threshold.
+        return [padded[index] for index in indices]
+
+    tp = resampled(curve["tp"])
+    fp = resampled(curve["fp"])
+    tn = [fp[0] - false for false in fp]
+    fn = [curve["positives"] - true for true in tp]
+    precision = [true / max(1, true + false) for true, false in zip(tp, fp, strict=True)]
+    recall = [true / max(1, curve["positives"]) for true in tp]
+    tensor = TensorProto(
+        dtype=DT_FLOAT,
+        float_val=[*tp, *fp, *tn, *fn, *precision, *recall],
+        tensor_shape={"dim": [{"size": 6}, {"size": _THRESHOLDS}]},
+    )
+    metadata = pr_curve_plugin.create_summary_metadata(None, None, _THRESHOLDS)
+    return Value(tag=tag, tensor=tensor, metadata=metadata)
 
 
-def updated_hparams(earlier: Any | None, record: Config | Origin) -> Any | None:
-    """Return the run's summary value with the record's part replaced, or None if that changes nothing."""
-    before = HParamsPluginData.FromString(earlier.metadata.plugin_data.content if earlier else b"")
-    data = HParamsPluginData()
-    data.CopyFrom(before)
-    session, is_origin = data.session_start_info, isinstance(record, Origin)
-    for name in list(session.hparams):
-        if name.startswith(_ENVIRONMENT) == is_origin:
+def updated_hparams(earlier: Any | None, record: r.Config | r.Origin) -> Any | None:
+    """Return the summary value for the HParams tab after a record, or None if the record changes nothing.
+
+    `earlier` is the value so far. An `Origin` replaces the `run_environment` part, and a `Config` the rest.
+    """
+    content = earlier.metadata.plugin_data.content if earlier else b""
+    before = HParamsPluginData.FromString(content).session_start_info
+    data = HParamsPluginData.FromString(content)
+    session = data.session_start_info
+    for name in before.hparams:
+        if name.startswith(_ENVIRONMENT) == isinstance(record, r.Origin):
             del session.hparams[name]
-    if isinstance(record, Origin):
-        values: dict[str, Any] = {_ENVIRONMENT + name: text for name, text in record.environment.items()}
+    if isinstance(record, r.Origin):
+        hparams: dict[str, Any] = {_ENVIRONMENT + name: fact for name, fact in record.environment.items()}
     else:
-        values = record.parameters
-    for name, value in values.items():
+        hparams = record.parameters
+    for name, value in hparams.items():
         if isinstance(value, bool):
             session.hparams[name].bool_value = value
         elif isinstance(value, int | float):
             session.hparams[name].number_value = value
         else:
             session.hparams[name].string_value = display.shortened(str(value), _LONGEST_HPARAM)
-    if dict(session.hparams) == dict(before.session_start_info.hparams):
+    if dict(session.hparams) == dict(before.hparams):
         return None
     session.start_time_secs = session.start_time_secs or record.time
-    described = metadata.create_summary_metadata(data)
-    return Value(tag=HPARAMS_SERIES[0], tensor=metadata.NULL_TENSOR, metadata=described)
+    metadata = hparams_plugin.create_summary_metadata(data)
+    return Value(tag=HPARAMS_SERIES[0], tensor=hparams_plugin.NULL_TENSOR, metadata=metadata)
