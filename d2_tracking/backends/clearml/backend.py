@@ -1,4 +1,8 @@
-"""Routes each record to its place in a ClearML task."""
+"""The ClearML backend, which routes each record to its place in a task.
+
+Scalars, plots and the log become events (`events.py`). The config becomes parameters (`description.py`), and
+the origin becomes the Execution section (`script.py`). Images, models and artifacts go through `files.py`.
+"""
 
 import os
 from collections.abc import Sequence
@@ -23,14 +27,21 @@ from ...journal.rules import as_series, finite
 from ..base import Backend, Target
 from . import description, script
 from .api import Api
-from .events import Charts, to_events
+from .events import SCALAR, Charts, to_events
 from .files import Files
 from .status import TaskStatus, warn_of_wiped_output
 from .task import TaskClient
 
-_REMEMBERED = (
-    *("training_segment", "max_iteration", "progress", "highest_iteration"),
-    *("environment", "split_charts", "written", "folder"),
+# What this package keeps in `Target.memory`. Each is None until it is known.
+_MEMORY_KEYS = (
+    "training_segment",  # The number of the latest segment that trained.
+    "max_iteration",  # That training's `max_iter`.
+    "progress",  # That training's progress, in percent.
+    "highest_iteration",  # The highest at which a scalar was sent.
+    "environment",  # The runtime properties that say where the latest attempt ran.
+    "split_charts",  # For each chart that was split, the series at which its parts begin.
+    "written",  # Checksums of what we last wrote to the fields of the Execution section.
+    "folder",  # Where the task's files go on a store.
 )
 
 
@@ -45,29 +56,31 @@ class ClearMLBackend(Backend):
         self._files = Files(self._task)
         self._charts = Charts(self._task)
         # Another thread may be saving the memory at any time, so its keys are all there from the start.
-        for key in _REMEMBERED:
+        for key in _MEMORY_KEYS:
             target.memory.setdefault(key, None)
         target.memory["notices"] = []  # Those of an earlier attempt may no longer be true.
 
     def open(self) -> None:
         self._task.open()
-        for sentence in self._task.settings.withheld():
-            self._task.notify(sentence)
-        # By default `Task.init` resets the script's last task and reuses its id.
-        if highest := self.target.memory["highest_iteration"]:
-            self.target.emptied = (self._task.state("last_iteration").get("last_iteration") or 0) < highest
+        for notice in self._task.settings.privacy_notices():
+            self._task.notify(notice)
+        # The task may have lost its points, since by default `Task.init` resets and reuses the last task.
+        highest_sent = self.target.memory["highest_iteration"]
+        if highest_sent:
+            highest_stored = self._task.state("last_iteration").get("last_iteration") or 0
+            self.target.emptied = highest_stored < highest_sent
 
     def send(self, entries: Sequence[Entry]) -> None:
         records = [entry.record for entry in entries]
         if not self._task.settings.sends_console:
             records = [record for record in records if not isinstance(record, Log)]
-        if self._task.settings.is_console_captured:  # It has shown each finding already.
+        if self._task.settings.is_console_captured:  # The console has shown each finding already.
             records = [record for record in records if not (isinstance(record, Text) and record.finding)]
         events, left_out = to_events([*records, *self._later_points(entries)], self._charts)
         for entry in entries:
             self._follow_progress(entry)
         self._task.add_events(events)
-        sent = [event["iter"] for event in events if event["type"] == "training_stats_scalar"]
+        sent = [event["iter"] for event in events if event["type"] == SCALAR]
         self.target.memory["highest_iteration"] = max([self.target.memory["highest_iteration"] or 0, *sent])
         for entry in entries:
             if isinstance(entry.record, Config | Origin):
@@ -92,30 +105,33 @@ class ClearMLBackend(Backend):
         return self._status.poll()
 
     def _later_points(self, entries: Sequence[Entry]) -> list[Scalars]:
-        """Return the last points of the series to which an evaluation of an older checkpoint adds.
+        """Return the last point of each series to which these entries add an older checkpoint's result.
 
-        They go again, since ClearML takes the point that has arrived last for a series' last value.
+        It is sent again, since ClearML takes the point that arrived last for a series' last value.
         """
         evaluations = {each.number for each in self._folder.segments() if each.start.role == "evaluation"}
-        evaluated = {
-            name: entry.record.iteration
-            for entry in entries
-            if isinstance(entry.record, Scalars) and entry.segment in evaluations
-            for name in entry.record.values
-        }
-        if not evaluated:
+        evaluated_at: dict[str, int] = {}
+        for entry in entries:
+            if isinstance(entry.record, Scalars) and entry.segment in evaluations:
+                evaluated_at |= dict.fromkeys(entry.record.values, entry.record.iteration)
+        if not evaluated_at:
             return []
-        series = as_series(self._folder.events(Scalars), evaluated.keys())
-        last = {name: point for name, points in series.items() for point in finite(points)[-1:]}
-        later = ((name, at, value) for name, (at, value) in last.items() if at > evaluated[name])
-        return [Scalars(iteration=at, values={name: value}) for name, at, value in later]
+        later = []
+        for name, points in as_series(self._folder.events(Scalars), evaluated_at.keys()).items():
+            for iteration, value in finite(points)[-1:]:
+                if iteration > evaluated_at[name]:
+                    later.append(Scalars(iteration=iteration, values={name: value}))
+        return later
 
     def _follow_progress(self, entry: Entry) -> None:
-        record, memory = entry.record, self.target.memory
+        """Keep track of which segment is the latest training, and how far that has come."""
+        record = entry.record
+        memory = self.target.memory
         if isinstance(record, Start) and record.role == "training":
-            if memory["training_segment"] is not None and entry.segment > memory["training_segment"]:
+            previous = memory["training_segment"]
+            if previous is not None and entry.segment > previous:
                 self._status.forget_earlier_end()
-            if entry.segment >= (memory["training_segment"] or 0):
+            if entry.segment >= (previous or 0):
                 memory.update(training_segment=entry.segment, max_iteration=record.max_iteration)
         if entry.segment != memory["training_segment"] or not memory["max_iteration"]:
             return
@@ -126,15 +142,19 @@ class ClearMLBackend(Backend):
             memory["progress"] = max(done, memory["progress"])
 
     def _describe(self, record: Config | Origin, segment: int) -> None:
+        """Write a config or an origin to the task, if it is that of the latest training."""
         # The task describes its latest training. An evaluation of one of its checkpoints leaves that alone.
         if self.target.memory["training_segment"] not in (None, segment):
             return
-        task, starts = self._task, {s.number: s.start for s in self._folder.segments()}
+        task = self._task
+        starts = {each.number: each.start for each in self._folder.segments()}
+        trains_later = any(number > segment and start.role == "training" for number, start in starts.items())
         # A clone that resumes is sent the earlier attempts too, which knew nothing of its edits.
-        if task.settings.is_clone and any(n > segment and s.role == "training" for n, s in starts.items()):
+        if task.settings.is_clone and trains_later:
             return
         if isinstance(record, Config):
-            return description.set_config(task, record)
+            description.set_config(task, record)
+            return
         self._status.set_environment(record.environment)
         start = starts.get(segment, Start())
         if task.settings.has_agent:

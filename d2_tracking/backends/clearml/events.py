@@ -1,7 +1,4 @@
-"""Records as ClearML's events: scalars, console lines, and Plotly figures, which ClearML draws interactively.
-
-The server returns at most 4,000 series, shared equally among a task's charts, so `Charts` keeps within that.
-"""
+"""Converts records to ClearML's events: scalars, console lines, and Plotly figures for interactive plots."""
 
 import html
 import json
@@ -9,7 +6,6 @@ import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from ...journal.records import (
     Cell,
@@ -37,7 +33,7 @@ _LARGEST_CHART = 100  # COCO's 80 classes stay in one chart.
 # With this, the boxes and masks of LVIS's 1,203 classes leave room for 50 other charts.
 _SERIES_PER_PART = 30
 
-_SCALAR = "training_stats_scalar"
+SCALAR = "training_stats_scalar"  # The type of a scalar's event.
 _SINGLE_VALUE = -(2**31)  # The iteration that makes a scalar one of the UI's single values.
 _FLOAT32_MAX = 3.4028234e38
 
@@ -45,17 +41,21 @@ Plot = Histogram | Table | PrecisionRecall | Confusion
 
 
 class Charts:
-    """Gives each series its chart, and splits a chart that has too many."""
+    """Assigns scalar series to charts, and splits a chart that has too many.
+
+    The server returns at most 4,000 series, shared equally among a task's charts.
+    """
 
     def __init__(self, task: TaskClient) -> None:
         self._task = task
-        self._sizes: dict[str, int] = {}
+        self._sizes: dict[str, int] = {}  # By title, the most series that one record had.
 
-    def places(self, series: Iterable[str]) -> dict[str, tuple[str, str]]:
+    def places(self, series: Iterable[str]) -> dict[str, names.Place]:
         """Return a title and a series for each name of one record. A large chart is split by the alphabet."""
         places = {name: names.scalar_place(name) for name in series}
         for title, members in _by_title(places).items():
-            if starts := self._starts_of_parts(title, members):
+            starts = self._starts_of_parts(title, members)
+            if starts:
                 for name in members:
                     part = bisect_right(starts, name) + 1
                     places[name] = f"{title} ({part:03d} of {len(starts) + 1})", name
@@ -69,21 +69,24 @@ class Charts:
         return places
 
     def _starts_of_parts(self, title: str, members: list[str]) -> list[str]:
-        """Return the first name of each part but the first. They are remembered, so no series ever moves."""
+        """Return the names at which a chart's second and later parts begin, or [] if it is not split.
+
+        They are remembered, so that no series ever moves to another part.
+        """
         memory = self._task.target.memory
-        known: dict[str, list[str]] = memory["split_charts"] or {}
-        if title not in known and len(members) > _LARGEST_CHART:
-            memory["split_charts"] = known = known | {
-                title: sorted(members)[_SERIES_PER_PART::_SERIES_PER_PART]
-            }
-            self._task.notify(
-                f"the {len(members)} series of {title!r} are in {len(known[title]) + 1} charts, in "
-                "alphabetical order, since the server returns only part of a large chart"
-            )
-        return known.get(title, [])
+        split_charts: dict[str, list[str]] = memory["split_charts"] or {}
+        if title in split_charts or len(members) <= _LARGEST_CHART:
+            return split_charts.get(title, [])
+        starts = sorted(members)[_SERIES_PER_PART::_SERIES_PER_PART]
+        memory["split_charts"] = split_charts | {title: starts}
+        self._task.notify(
+            f"the {len(members)} series of {title!r} are in {len(starts) + 1} charts, in "
+            "alphabetical order, since the server returns only part of a large chart"
+        )
+        return starts
 
 
-def _by_title(places: dict[str, tuple[str, str]]) -> dict[str, list[str]]:
+def _by_title(places: dict[str, names.Place]) -> dict[str, list[str]]:
     charts: dict[str, list[str]] = {}
     for name, (title, _) in places.items():
         charts.setdefault(title, []).append(name)
@@ -91,35 +94,42 @@ def _by_title(places: dict[str, tuple[str, str]]) -> dict[str, list[str]]:
 
 
 def to_events(records: Iterable[Record], charts: Charts) -> tuple[list[Json], Counter[str]]:
-    """The events, and a count of the values that ClearML cannot store, by reason."""
-    first: list[Json] = []
-    last: list[Json] = []
+    """Return the records' events, and a count by reason of the values that ClearML cannot store."""
+    general = []
+    per_class = []
     left_out: Counter[str] = Counter()
     for record in records:
         for name, event in _events(record, charts):
             # The server fails a whole batch for one such value, and the SDK would draw it as 0.
-            if not abs(event.get("value", 0)) <= _FLOAT32_MAX:
+            is_storable = abs(event.get("value", 0)) <= _FLOAT32_MAX  # False for NaN too.
+            if not is_storable:
                 left_out["NaN, infinite or beyond 32-bit floats, which ClearML cannot store"] += 1
                 continue
-            # The table of last values takes the first 2,000 series that arrive, so classes come last.
-            (last if is_per_class(name) else first).append(event | {"timestamp": timestamp(record)})
-    return first + last, left_out
+            event["timestamp"] = timestamp(record)
+            if is_per_class(name):
+                per_class.append(event)
+            else:
+                general.append(event)
+    # The table of last values takes the first 2,000 series that arrive, so per-class series come last.
+    return general + per_class, left_out
 
 
 def timestamp(record: Record) -> int:
+    """Return a record's time in milliseconds."""
     return int(record.time * 1000)
 
 
 def _events(record: Record, charts: Charts) -> Iterator[tuple[str, Json]]:
+    """Yield a record's events, each with our name for its series, or with "" if it is not a scalar."""
     if isinstance(record, Scalars):
         for name, place in charts.places(record.values).items():
-            yield name, placed(_SCALAR, place, record.iteration) | {"value": record.values[name]}
+            yield name, event_at(SCALAR, place, record.iteration, value=record.values[name])
     elif isinstance(record, Summary):
         for name, value in display.summary(record).items():
-            yield name, placed(_SCALAR, ("Summary", name), _SINGLE_VALUE) | {"value": value}
+            yield name, event_at(SCALAR, ("Summary", name), _SINGLE_VALUE, value=value)
     elif isinstance(record, Plot):
         figure = json.dumps(_plotly_figure(record), separators=(",", ":"), allow_nan=False)
-        yield "", placed("plot", names.plot_place(record.name), record.iteration) | {"plot_str": figure}
+        yield "", event_at("plot", names.plot_place(record.name), record.iteration, plot_str=figure)
     elif isinstance(record, Log):
         yield "", _console(record.text)
     elif isinstance(record, Text):
@@ -128,46 +138,50 @@ def _events(record: Record, charts: Charts) -> Iterator[tuple[str, Json]]:
         yield "", _console(display.ending(record.status, record.reason))
 
 
-def placed(type: str, place: tuple[str, str], iteration: int) -> Json:
-    return {"type": type, "metric": place[0], "variant": place[1], "iter": iteration}
+def event_at(kind: str, place: names.Place, iteration: int, **content: object) -> Json:
+    """Return the event for a scalar, a plot or an image. The API calls a place `metric` and `variant`."""
+    return {"type": kind, "metric": place[0], "variant": place[1], "iter": iteration, **content}
 
 
 def _console(text: str) -> Json:
     # Encoded as it will be stored, so that a line that is sent again can be recognised.
-    return {"type": "log", "level": "info", "msg": text.removesuffix("\n").encode(errors="replace").decode()}
+    message = text.removesuffix("\n").encode(errors="replace").decode()
+    return {"type": "log", "level": "info", "msg": message}
 
 
 def _plotly_figure(record: Plot) -> Json:
-    layout: Json
+    layout: Json = {"title": _escaped(record.name)}
     match record:
         case Histogram():
-            data, layout = [_bars(record)], {"xaxis": {"title": "value"}, "yaxis": {"title": "count"}}
+            data = [_bars(record)]
+            layout["xaxis"] = {"title": "value"}
+            layout["yaxis"] = {"title": "count"}
         case Table():
-            data, layout = [_table(display.table(record))], {}
+            data = [_table(display.table(record))]
         case PrecisionRecall():
             data = [_curve(curve) for curve in record.curves]
-            layout = {
-                "xaxis": {"title": "recall", "range": [0, 1.02]},
-                "yaxis": {"title": "precision", "range": [0, 1.02]},
-            }
+            layout["xaxis"] = {"title": "recall", "range": [0, 1.02]}
+            layout["yaxis"] = {"title": "precision", "range": [0, 1.02]}
         case Confusion():
             data = [_heatmap(record)]
-            axis = {"type": "category", "automargin": True}  # Or classes called "1" and "20" would be spaced.
-            # On the axis, since the UI adds the name once more to a title that differs from it.
-            from_score = "" if record.threshold is None else f", at score ≥ {record.threshold:.3g}"
-            layout = {
-                "xaxis": {"title": f"predicted{from_score}", **axis},
-                "yaxis": {"title": "true", "autorange": "reversed", **axis},
-            }
-    return {"data": data, "layout": {"title": _text(record.name), **layout}}
+            # The threshold goes on the axis, since the UI adds the name to a title that differs from it.
+            predicted = "predicted"
+            if record.threshold is not None:
+                predicted += f", at score ≥ {record.threshold:.3g}"
+            # Without the type, classes called "1" and "20" would be spaced as numbers.
+            axis = {"type": "category", "automargin": True}
+            layout["xaxis"] = {"title": predicted, **axis}
+            layout["yaxis"] = {"title": "true", "autorange": "reversed", **axis}
+    return {"data": data, "layout": layout}
 
 
-def _text(text: str) -> str:
-    """Plotly reads tags and entities in every label, and TeX between dollar signs."""
+def _escaped(text: str) -> str:
+    """Escape a label, in which Plotly would read tags, entities, and TeX between dollar signs."""
     return html.escape(text, quote=False).replace("$", "&#36;")
 
 
 def _number(value: float) -> float | None:
+    """Round to six digits. NaN and infinity, which JSON lacks, become None."""
     return float(f"{value:.6g}") if math.isfinite(value) else None
 
 
@@ -186,23 +200,27 @@ def _table(record: Table) -> Json:
     columns = [[_cell(cell) for cell in column] for column in zip(*record.rows, strict=False)]
     return {
         "type": "table",
-        "header": {"values": [_text(name) for name in record.columns], "align": "left"},
+        "header": {"values": [_escaped(name) for name in record.columns], "align": "left"},
         "cells": {"values": columns or [[] for _ in record.columns], "align": "left"},
     }
 
 
-def _cell(cell: Cell) -> Any:
+def _cell(cell: Cell) -> Cell:
     if isinstance(cell, str):
-        return _text(cell)
-    return "" if cell is None or not math.isfinite(cell) else cell
+        return _escaped(cell)
+    if cell is None or not math.isfinite(cell):
+        return ""
+    return cell
 
 
 def _curve(curve: Curve) -> Json:
     points = display.curve_points(curve)
+    positions = {(point.precision, point.recall) for point in points}
+    mode = "lines" if len(positions) > 1 else "markers"  # A line through one point would be invisible.
     return {
         "type": "scatter",
-        "mode": "lines" if len({(point.precision, point.recall) for point in points}) > 1 else "markers",
-        "name": _text(curve["label"]),
+        "mode": mode,
+        "name": _escaped(curve["label"]),
         "x": [_number(point.recall) for point in points],
         "y": [_number(point.precision) for point in points],
         "text": [f"score ≥ {point.threshold:.3g}" for point in points],
@@ -211,7 +229,7 @@ def _curve(curve: Curve) -> Json:
 
 def _heatmap(record: Confusion) -> Json:
     unique = map(FreeNames().claim, record.labels)  # Equal labels would share a row.
-    labels = [_text(label) for label in unique]
+    labels = [_escaped(label) for label in unique]
     return {
         "type": "heatmap",
         "x": labels,

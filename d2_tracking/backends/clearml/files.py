@@ -1,4 +1,4 @@
-"""Images, checkpoints and artifacts: the file to storage, then its address to the task."""
+"""Delivers images, checkpoints and artifacts: each file goes to a store, and then its URL to the task."""
 
 import mimetypes
 import re
@@ -14,7 +14,7 @@ from .storage import Storage
 from .task import TaskClient
 
 _MODEL_TAG = "d2_tracking"  # Tells our models from those that the user's own `Task` has registered.
-_ITERATION = "d2_tracking iteration"  # Likewise for artifacts, in their metadata.
+_ITERATION = "d2_tracking iteration"  # In an artifact's metadata. The user's own artifacts lack it.
 
 
 class Files:
@@ -25,48 +25,51 @@ class Files:
         self._storage = Storage(task.api)
 
     def add_image(self, image: Image, file: Path) -> None:
-        # The server keys an image by its file too, so only the same name replaces an earlier attempt.
+        """Deliver an image as a debug sample."""
+        # The server keys an image by its file too, so a resend must use the same path to replace it.
         key = f"{self._task_folder()}/metrics/{names.file_name(image.name)}/{image.iteration:08d}.png"
         destination = self._task.settings.recorded("image_destination") or self._storage.file_server()
         url = self._storage.upload(file, destination, key)
-        event = events.placed("training_debug_image", names.image_place(image.name), image.iteration)
-        self._task.add_events([event | {"key": key, "url": url, "timestamp": events.timestamp(image)}])
+        place = names.image_place(image.name)
+        event = events.event_at("training_debug_image", place, image.iteration, key=key, url=url)
+        event["timestamp"] = events.timestamp(image)
+        self._task.add_events([event])
 
     def add_model(self, checkpoint: Checkpoint, file: Path) -> None:
-        api, stem = self._task.api, names.file_name(checkpoint.name)
+        """Deliver a checkpoint as an output model. It replaces an unpublished model of the same name."""
         state = self._task.state("output")
-        query = {"task": [state["id"]], "system_tags": [_MODEL_TAG], "only_fields": ["id", "uri", "ready"]}
-        # By their files, since users rename tasks and models.
-        same_file = re.compile(rf"/models/{re.escape(stem)}(\.\d{{1,4}})?\.[^./]+$")
-        models = api.call("models.get_all", **query)["models"]
-        earlier = [model for model in models if same_file.search(model.get("uri", ""))]
-        # A published model is a promise to others, so it keeps its file and a new one is made beside it.
+        stem = names.file_name(checkpoint.name)
+        earlier = self._models_stored_as(stem)
         drafts = [model["id"] for model in earlier if not model.get("ready")]
+        # Others rely on a published model, so it keeps its file and the new one gets a numbered name.
         published = len(earlier) - len(drafts)
-        stem += f".{published + 1}" if published else ""
+        if published:
+            stem += f".{published + 1}"
         key = f"{self._task_folder()}/models/{stem}{file.suffix or '.pth'}"
-        fields = _model_fields(checkpoint) | {
-            "uri": self._storage.upload(file, self._destination(state), key)
-        }
+        fields = _model_fields(checkpoint)
+        fields["uri"] = self._storage.upload(file, self._destination(state), key)
+
         state = self._task.state("models")  # The upload may have taken long.
         if drafts:
             model = drafts[0]
-            api.call("models.edit", model=model, **fields)
+            self._task.api.call("models.edit", model=model, **fields)
         else:
-            # Without `ready` the server would publish it.
+            # Unless `ready` is False, the server publishes the model.
             fields |= {"project": state.get("project"), "system_tags": [_MODEL_TAG], "ready": False}
             name = display.model_name(state["name"], checkpoint.name)
             model = self._task.call("models.create", name=name, **fields)["id"]
         self._list_as_output(state, names.task_name(checkpoint.name), model)
 
     def add_artifact(self, artifact: Artifact, file: Path) -> None:
+        """Deliver a file that was given to `put_file`."""
         folder = f"{self._task_folder()}/artifacts/{names.file_name(artifact.name)}/{artifact.iteration:08d}"
         key = f"{folder}/{re.sub(r'[^A-Za-z0-9_.-]', '_', file.name)}"
+        url = self._storage.upload(file, self._destination(self._task.state("output")), key)
         item = {
             "key": artifact.name,
-            "type": "custom",  # As the SDK calls any file.
+            "type": "custom",  # The SDK's type for any file.
             "mode": "output",
-            "uri": self._storage.upload(file, self._destination(self._task.state("output")), key),
+            "uri": url,
             "content_size": artifact.size,
             "hash": artifact.sha256,
             "timestamp": int(artifact.time),
@@ -76,15 +79,32 @@ class Files:
             },
             "display_data": [[_ITERATION, str(artifact.iteration)]],
         }
+
         state = self._task.state("execution.artifacts")  # The upload may have taken long.
-        held = {each["key"]: each for each in state.get("execution", {}).get("artifacts", [])}
-        changed = _keyed(item, held.get(artifact.name))
+        stored = {each["key"]: each for each in state.get("execution", {}).get("artifacts", [])}
+        changed = _artifacts_to_store(item, artifact.iteration, stored.get(artifact.name))
         if state["status"] == "in_progress":
-            self._task.call("tasks.add_or_update_artifacts", force=True, artifacts=list(changed.values()))
+            self._task.call("tasks.add_or_update_artifacts", force=True, artifacts=changed)
         else:  # An ended task refuses that call.
-            self._task.call("tasks.edit", force=True, execution={"artifacts": [*(held | changed).values()]})
+            stored |= {each["key"]: each for each in changed}
+            self._task.call("tasks.edit", force=True, execution={"artifacts": list(stored.values())})
+
+    def _models_stored_as(self, stem: str) -> list[Json]:
+        """Return the models that we have made for this task whose file is `stem`, perhaps with a number.
+
+        They are found by their files, since users rename tasks and models.
+        """
+        reply = self._task.api.call(
+            "models.get_all",
+            task=[self._task.target.id],
+            system_tags=[_MODEL_TAG],
+            only_fields=["id", "uri", "ready"],
+        )
+        same_file = re.compile(rf"/models/{re.escape(stem)}(\.\d{{1,4}})?\.[^./]+$")
+        return [model for model in reply["models"] if same_file.search(model.get("uri", ""))]
 
     def _list_as_output(self, state: Json, name: str, model: str) -> None:
+        """List a model among the task's outputs, in place of any other of this name."""
         if state["status"] == "in_progress":
             self._task.call("tasks.add_or_update_model", name=name, model=model, type="output")
             return
@@ -95,59 +115,77 @@ class Files:
         self._task.call("tasks.edit", force=True, models=models | {"output": [*others, item]})
 
     def _task_folder(self) -> str:
+        """Return the task's folder on a store. It stays the same if the task is moved in the UI."""
         memory = self._task.target.memory
         if memory["folder"] is None:
-            # Remembered, so that moving the task in the UI moves no file.
-            memory["folder"] = f"{names.file_name(self._project_name())}/{self._task.target.id}"
+            if self._task.settings.is_our_task:
+                project = self._task.target.project
+            else:  # Only the server knows the project of a task that we did not make.
+                project = self._project_field(self._task.state(), "name")
+            memory["folder"] = f"{names.file_name(project or DEFAULT_PROJECT)}/{self._task.target.id}"
         return str(memory["folder"])
 
-    def _project_name(self) -> str:
-        """Return the task's project. Only the server knows that of a task which we did not make."""
-        if self._task.settings.is_our_task:
-            return self._task.target.project or DEFAULT_PROJECT
-        return self._of_project(self._task.state(), "name") or DEFAULT_PROJECT
-
-    def _of_project(self, state: Json, field: str) -> str:
-        query = {"id": [state.get("project")], "only_fields": ["id", field], "search_hidden": True}
-        found = self._task.api.call("projects.get_all", **query)["projects"] if state.get("project") else []
-        return str(found[0].get(field) or "") if found else ""
+    def _project_field(self, state: Json, field: str) -> str:
+        """Return a field of the task's project, or "" if there is no such project or field."""
+        if not state.get("project"):
+            return ""
+        projects = self._task.api.call(
+            "projects.get_all", id=[state["project"]], only_fields=["id", field], search_hidden=True
+        )["projects"]
+        if not projects:
+            return ""
+        return str(projects[0].get(field) or "")
 
     def _destination(self, state: Json) -> str:
-        """Return where models go, by the SDK's order of precedence."""
-        if own := state.get("output", {}).get("destination"):
-            return str(own)
-        of_project = self._of_project(state, "default_output_destination")
-        return str(of_project or self._task.settings.default_output_uri() or self._storage.file_server())
+        """Return where models and artifacts go, by the SDK's order of precedence."""
+        return str(
+            state.get("output", {}).get("destination")
+            or self._project_field(state, "default_output_destination")
+            or self._task.settings.default_output_uri()
+            or self._storage.file_server()
+        )
 
 
-def _keyed(new: Json, held: Json | None) -> dict[str, Json]:
-    """Return the artifacts to store. A task has one for each key, so only the latest gets the plain name."""
+def _artifacts_to_store(new: Json, iteration: int, stored: Json | None) -> list[Json]:
+    """Return what to write to the task for a new artifact, given the one that is stored under its key.
 
-    def iteration(item: Json) -> int | None:
-        found = (int(pair[1]) for pair in item.get("display_data") or () if pair[0] == _ITERATION)
-        return next(found, None)
+    A task has one artifact for each key. The highest iteration gets the plain name, and the others are
+    called `NAME (iteration N)`. An artifact that the user has uploaded keeps its name.
+    """
+    if stored is None:
+        return [new]
+    stored_iteration = _iteration_of(stored)
+    if stored_iteration == iteration:
+        return [new]
+    if stored_iteration is not None and stored_iteration < iteration:
+        return [_named_by_iteration(stored, stored_iteration), new]
+    return [_named_by_iteration(new, iteration)]
 
-    def dated(item: Json) -> Json:
-        return item | {"key": f"{item['key']} (iteration {iteration(item)})"}
 
-    if held is None or (earlier := iteration(held)) == iteration(new):
-        items = [new]
-    elif earlier is not None and earlier < (iteration(new) or 0):
-        items = [dated(held), new]
-    else:
-        items = [dated(new)]
-    return {item["key"]: item for item in items}
+def _iteration_of(artifact: Json) -> int | None:
+    """Return the iteration of one of our artifacts, or None for a user's own."""
+    for pair in artifact.get("display_data") or ():
+        if pair[0] == _ITERATION:
+            return int(pair[1])
+    return None
+
+
+def _named_by_iteration(artifact: Json, iteration: int) -> Json:
+    return artifact | {"key": f"{artifact['key']} (iteration {iteration})"}
 
 
 def _model_fields(checkpoint: Checkpoint) -> Json:
+    labels = {}
+    for index, name in enumerate(checkpoint.classes):
+        if name[:1] in ("", "$"):  # The server refuses a label that is empty or starts with "$".
+            name = f" {name}"
+        labels[name] = index
     facts = {**checkpoint.metrics, "iteration": checkpoint.iteration}
-    # The server refuses a label that is empty or starts with "$".
-    labels = [f" {name}" if name[:1] in ("", "$") else name for name in checkpoint.classes]
     return {
         "framework": "PyTorch",
         "comment": f"Saved at iteration {checkpoint.iteration}",
         "design": {"design": checkpoint.config},
-        "labels": {name: index for index, name in enumerate(labels)},
+        "labels": labels,
         "metadata": {
             key: {"key": key, "type": type(value).__name__, "value": str(value)}
             for key, value in facts.items()

@@ -1,4 +1,4 @@
-"""Moving files to and from ClearML's file server, and the stores that the SDK has drivers for."""
+"""Moves files to and from ClearML's file server, and the stores that the SDK has drivers for, such as S3."""
 
 import io
 import logging
@@ -23,11 +23,11 @@ class _UnchangedFile(io.FileIO):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._opened = self._version()
+        self._version_at_open = self._version()
 
     def read(self, size: int | None = -1, /) -> bytes:
         data = super().read(size)
-        if self._version() != self._opened:
+        if self._version() != self._version_at_open:
             raise Refused("checkpoint rewritten during its upload")
         return data
 
@@ -43,6 +43,7 @@ class Storage:
         self._api = api
 
     def file_server(self) -> str:
+        """Return the file server's URL. Raise `Unavailable` if none is configured."""
         session = self._api.session
         try:
             return str(session.get_files_server_host(session.config))
@@ -51,14 +52,14 @@ class Storage:
                 "the file server is unknown. Set files_server in clearml.conf, or CLEARML_FILES_HOST"
             ) from None
 
-    def server_of(self, url: str) -> str | None:
-        """Return the file server, present or former, that holds a URL. The token is for no other host."""
+    def _server_of(self, url: str) -> str | None:
+        """Return the present or former file server that holds a URL, or None if the URL is another host's."""
         former = self._api.session.config.get("sdk.storage.http.legacy_fileservers", None) or []
         servers = [server.rstrip("/") for server in (self.file_server(), *former)]
         return next((server for server in servers if f"{url}/".startswith(f"{server}/")), None)
 
     def upload(self, file: Path, destination: str, key: str) -> str:
-        """Return the file's URL."""
+        """Upload a file to `destination/key`, and return its URL. The destination is a URL or a folder."""
         destination = destination.rstrip("/")
         if destination.startswith(("http://", "https://")):
             self._post(file, destination, key)
@@ -71,13 +72,16 @@ class Storage:
         )
 
     def download(self, url: str, file: Path) -> None:
-        """Bring `file` up to date from a file server, where a better model takes an earlier one's URL."""
-        if not self.server_of(url):
+        """Download a URL on a file server to `file`, unless its ETag shows that the file is up to date.
+
+        An earlier download may be stale, since a new `model_best` keeps the URL of the one that it replaces.
+        """
+        if not self._server_of(url):
             raise Unavailable(f"it is not on the file server, {self.file_server()}. {_ANOTHER_SERVER}")
-        version = file.with_name(f"{file.name}.etag")
+        etag_file = file.with_name(f"{file.name}.etag")
         headers = self._api.session.add_auth_headers({})
-        if file.exists() and version.exists():
-            headers["If-None-Match"] = version.read_text()
+        if file.exists() and etag_file.exists():
+            headers["If-None-Match"] = etag_file.read_text()
         try:
             with self._http() as http, http.get(url, headers=headers, stream=True, timeout=TIMEOUT) as reply:
                 if reply.status_code == 304:
@@ -86,22 +90,26 @@ class Storage:
                     raise Unavailable(f"the file server answered HTTP {reply.status_code}")
                 with replacing(file) as draft, draft.open("wb") as content:
                     content.writelines(reply.iter_content(_CHUNK))
-                replace_file(version, reply.headers.get("ETag", ""))
+                replace_file(etag_file, reply.headers.get("ETag", ""))
         except OSError as error:
             raise Unavailable(f"the download failed ({root_cause(error)}). {_CURE}") from error
 
     def _http(self) -> Any:
+        """Return a `requests` session that the SDK has set up from clearml.conf."""
         api.require("clearml.backend_api.utils:get_http_session_with_retry")
         from clearml.backend_api.utils import get_http_session_with_retry
 
         return get_http_session_with_retry(config=self._api.session.config)
 
     def _post(self, file: Path, destination: str, key: str) -> None:
-        """`StorageManager` would log in again with 240 retries, and repeat the upload 15 times."""
+        """Upload a file over HTTP, in one request.
+
+        The SDK's `StorageManager` would log in again with 240 retries, and repeat the upload 15 times.
+        """
         api.require("clearml.utilities.requests_toolbelt:MultipartEncoder")
         from clearml.utilities.requests_toolbelt import MultipartEncoder
 
-        server = self.server_of(destination)
+        server = self._server_of(destination)
         url = server or destination  # ClearML's file server takes uploads at its root only.
         path = f"{destination}/{key}"[len(url) :]
         headers = self._api.session.add_auth_headers({}) if server else {}
@@ -115,39 +123,46 @@ class Storage:
                 raise Unavailable(f"cannot reach {url} ({root_cause(error)}). {_CURE}") from error
         if reply.status_code == 413:
             raise Refused(f"too large for {url} (HTTP 413)")
-        if reply.status_code in (401, 403, 405) and not server:
-            raise Unavailable(f"{url} answered an upload with HTTP {reply.status_code}. {_ANOTHER_SERVER}")
         if reply.status_code != 200:
-            raise Unavailable(f"{url} answered an upload with HTTP {reply.status_code}. {_CURE}")
+            may_want_token = reply.status_code in (401, 403, 405) and not server
+            cure = _ANOTHER_SERVER if may_want_token else _CURE
+            raise Unavailable(f"{url} answered an upload with HTTP {reply.status_code}. {cure}")
 
 
 def download_by_driver(url: str) -> str:
-    """Return the path of a fresh copy of a file in a bucket."""
+    """Download a file from a bucket, even if the SDK has cached it, and return the local path."""
     return _by_driver(
         f"read {url}", lambda manager: manager.get_local_copy(url, extract_archive=False, force_download=True)
     )
 
 
-def _by_driver(doing: str, call: Callable[[Any], str | None]) -> str:
-    """Call `StorageManager`, which only logs why it fails, and then raises something unrelated or nothing."""
+def _by_driver(action: str, call: Callable[[Any], str | None]) -> str:
+    """Return the result of `call(StorageManager)`, or raise `Unavailable` with "cannot `action`" and why.
+
+    `StorageManager` only logs why it fails, and then raises something unrelated or nothing. So the cause is
+    taken from its log.
+    """
     from clearml import StorageManager
 
-    complaints: list[str] = []
+    errors: list[str] = []
 
-    def note(record: logging.LogRecord) -> bool:
+    def note_error(record: logging.LogRecord) -> bool:
         if record.levelno >= logging.ERROR:
-            complaints.append(record.getMessage().strip())
+            errors.append(record.getMessage().strip())
         return True
 
-    # Not a handler, which the SDK removes when it first reads its settings.
-    (log := logging.getLogger("clearml.storage")).addFilter(note)
+    # A filter and not a handler, since the SDK removes handlers when it first reads its settings.
+    log = logging.getLogger("clearml.storage")
+    log.addFilter(note_error)
     try:
-        if result := call(StorageManager):
+        result = call(StorageManager)
+        if result:
             return str(result)
     except Exception as error:  # noqa: BLE001 (each driver has errors of its own, and this is raised again)
-        complaints.append(str(error))
+        errors.append(str(error))
     finally:
-        log.removeFilter(note)
-    cause = next(iter(complaints), "the SDK gives no reason").rstrip(".")
-    cure = "" if "pip install" in cause else ". Check the address, and its credentials in clearml.conf"
-    raise Unavailable(f"cannot {doing}: {cause}{cure}")
+        log.removeFilter(note_error)
+    cause = next(iter(errors), "the SDK gives no reason").rstrip(".")
+    if "pip install" in cause:  # A driver is missing, and the SDK has named the cure.
+        raise Unavailable(f"cannot {action}: {cause}")
+    raise Unavailable(f"cannot {action}: {cause}. Check the address, and its credentials in clearml.conf")

@@ -1,4 +1,4 @@
-"""One ClearML task: finding or creating it, reading it, and sending it events."""
+"""Finds or creates a run's ClearML task, reads its state, and sends it events."""
 
 import re
 from collections import Counter
@@ -10,9 +10,10 @@ from . import names
 from .api import Api, Json, Rejected
 from .settings import Settings
 
-# A runtime property, since a clone of the task inherits its tags and parameters but not these.
+# Holds `Target.key`. It is a runtime property, since a clone would inherit a tag or a parameter.
 _KEY = "d2_tracking_key"
 _STATE = ("id", "name", "project", "status", "status_reason", "status_message", "runtime")
+# The server's subcodes for a rejection.
 _PROJECT_EXISTS = 801
 # Invalid id, invalid task id, invalid task status, status changed meanwhile, events not added.
 _ABOUT_THE_TASK = {10, 101, 110, 121, 131}
@@ -26,9 +27,10 @@ class TaskClient:
         self.api = api
         self.target = target
         self.settings = Settings(api, target)
-        self._console_may_repeat = False
+        self._console_may_repeat = False  # Whether the server may have the next console lines already.
 
     def open(self) -> None:
+        """Log in, find or create the task, and set the target's id and URL."""
         self.api.connect()
         self._console_may_repeat = self.target.id is not None
         if self.target.id is None:
@@ -39,15 +41,19 @@ class TaskClient:
         self.target.url = self._url(project)
 
     def state(self, *fields: str) -> Json:
-        """Raises `Gone`. Forced calls also reach a published task, and reopen it, so this precedes each."""
-        found = self.api.call("tasks.get_all", id=[self.target.id], only_fields=[*_STATE, *fields])["tasks"]
-        if not found:
+        """Read the task's basic fields and these further ones. Raise `Gone` if it is deleted or published.
+
+        Call this before each request with `force`, which would also reach a published task and reopen it.
+        """
+        tasks = self.api.call("tasks.get_all", id=[self.target.id], only_fields=[*_STATE, *fields])["tasks"]
+        if not tasks:
             raise Gone(f"task {self.target.id} was deleted, or is on another server")
-        if found[0]["status"] in ("published", "publishing"):
+        if tasks[0]["status"] in ("published", "publishing"):
             raise Gone(f"task {self.target.id} was published, which locks it")
-        return dict(found[0])
+        return dict(tasks[0])
 
     def call(self, endpoint: str, /, **request: Any) -> Json:
+        """Send a request about this task, and return the reply's data."""
         try:
             return self.api.call(endpoint, task=self.target.id, **request)
         except Rejected as rejection:
@@ -55,25 +61,30 @@ class TaskClient:
 
     def notify(self, text: str) -> None:
         """Have the training log show a warning, once."""
-        if text not in (notices := self.target.memory["notices"]):
+        notices = self.target.memory["notices"]
+        if text not in notices:
             self.target.memory["notices"] = [*notices, text]
 
     def add_events(self, events: Sequence[Json]) -> None:
+        """Send events to the task, without the console lines that it has already.
+
+        Other events overwrite themselves when they are sent again, but console lines would show twice.
+        """
         lines = [event for event in events if event["type"] == "log"]
         if lines:
-            fresh = self._not_yet_stored(lines) if self._console_may_repeat else lines
-            events = [event for event in events if event["type"] != "log"] + fresh
-            self._console_may_repeat = True
+            new_lines = self._not_yet_stored(lines) if self._console_may_repeat else lines
+            events = [event for event in events if event["type"] != "log"] + new_lines
+            self._console_may_repeat = True  # Until the reply has come.
         try:
             if events:
                 self.api.add_events([event | {"task": self.target.id} for event in events])
         except Rejected as rejection:
             raise self._explain(rejection) from None
         if lines:
-            self._console_may_repeat = len(fresh) < len(lines)
+            self._console_may_repeat = len(new_lines) < len(lines)
 
     def _not_yet_stored(self, lines: list[Json]) -> list[Json]:
-        """Other events overwrite themselves when they are sent again, but console lines would show twice."""
+        """Return the console lines that the server lacks. Lines are recognised by their time and text."""
         stored: Counter[tuple[int, str]] = Counter()
         after = min(line["timestamp"] for line in lines) - 1
         while after < max(line["timestamp"] for line in lines):
@@ -84,28 +95,35 @@ class TaskClient:
             if len(page) < _CONSOLE_PAGE:
                 break
             after = page[-1]["timestamp"]
-        fresh = []
+        new_lines = []
         for line in lines:
-            stored[line["timestamp"], line["msg"]] -= 1
-            if stored[line["timestamp"], line["msg"]] < 0:
-                fresh.append(line)
-        return fresh
+            key = line["timestamp"], line["msg"]
+            if stored[key]:
+                stored[key] -= 1
+            else:
+                new_lines.append(line)
+        return new_lines
 
     def _explain(self, rejection: Rejected) -> Exception:
+        """Return the error to raise. A rejection about the task must not count against the records."""
         if rejection.subcode not in _ABOUT_THE_TASK:
             return rejection
-        self.state()
+        self.state()  # Raises `Gone` if the task was deleted or published.
         return Unavailable(str(rejection))  # Its status changed under us. The next attempt allows for that.
 
     def _project(self) -> str:
+        """Return the id of the run's project, and create the project if need be."""
         name = names.project_name(self.target.project or "") or DEFAULT_PROJECT
-        if id := self._find_project(name):
-            return id
+        project = self._find_project(name)
+        if project:
+            return project
         try:
             return str(self.api.call("projects.create", name=name, description="")["id"])
         except Rejected as rejection:
-            if rejection.subcode == _PROJECT_EXISTS and (id := self._find_project(name)):
-                return id  # Another job was quicker.
+            if rejection.subcode == _PROJECT_EXISTS:  # Another job was quicker.
+                project = self._find_project(name)
+            if project:
+                return project
             raise Unavailable(f"{rejection}. Choose another project than {name!r}") from None
 
     def _find_project(self, name: str) -> str | None:
@@ -116,7 +134,7 @@ class TaskClient:
         return next((project["id"] for project in reply["projects"] if project["name"] == name), None)
 
     def _find(self, project: str) -> str | None:
-        """The task of an earlier attempt whose reply was lost."""
+        """Return the id of a task that was created for this run although the reply was lost, or None."""
         query = {"project": [project], f"runtime.{_KEY}": self.target.key}
         for task in self.api.call("tasks.get_all", only_fields=_STATE, **query)["tasks"]:
             if task.get("runtime", {}).get(_KEY) == self.target.key:
@@ -127,7 +145,8 @@ class TaskClient:
         return None
 
     def _create(self, project: str) -> str:
-        id = self.api.call(
+        """Create and start the task, and return its id."""
+        task_id = self.api.call(
             "tasks.create",
             name=names.task_name(self.target.name),
             project=project,
@@ -137,10 +156,11 @@ class TaskClient:
             comment=f"d2_tracking run {self.target.run_id}",
             runtime={_KEY: self.target.key},
         )["id"]
-        self.api.call("tasks.started", task=id)
-        return str(id)
+        self.api.call("tasks.started", task=task_id)
+        return str(task_id)
 
     def _url(self, project: str) -> str:
+        """Return the address of the task's page, or a description if the web server is unknown."""
         session = self.api.session
         try:
             web = session.get_app_server_host(session.config)
