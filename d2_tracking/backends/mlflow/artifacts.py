@@ -1,4 +1,4 @@
-"""Writing records into a run's artifacts, in the forms that MLflow's UI displays."""
+"""Writes records into a run's artifacts, in the forms that MLflow's UI displays."""
 
 import json
 import posixpath
@@ -36,15 +36,21 @@ from .store import own_folder, translated
 _TABLES_TAG = "mlflow.loggedArtifacts"
 _THUMBNAIL = (512, 512)
 
+Chart = Confusion | Histogram | PrecisionRecall
 
-def image_path(record: Image | Histogram | PrecisionRecall | Confusion) -> str:
-    """Without a suffix. As `log_image` names files for the UI's image charts, but with nothing random."""
+
+def _image_stem(record: Image | Chart) -> str:
+    """Return a picture's path without its suffix.
+
+    It has the form that `log_image` uses for the UI's image charts. A digest replaces the random part, so
+    that a retry adds no second image.
+    """
     key = legal_path(record.name).replace("/", "~")
-    mark = digest(record.path if isinstance(record, Image) else record.kind, 8)
-    return f"images/{key}+step+{record.iteration}+timestamp+{int(record.time * 1000)}+{mark}"
+    source = record.path if isinstance(record, Image) else record.kind
+    return f"images/{key}+step+{record.iteration}+timestamp+{int(record.time * 1000)}+{digest(source, 8)}"
 
 
-def _as_table(chart: Confusion | Histogram | PrecisionRecall) -> Table:
+def _as_table(chart: Chart) -> Table:
     """Return the numbers that a chart shows."""
     rows: list[list[Cell]]
     if isinstance(chart, Confusion):
@@ -55,11 +61,10 @@ def _as_table(chart: Confusion | Histogram | PrecisionRecall) -> Table:
         rows = [[edge, count] for edge, count in zip(chart.edges, chart.counts, strict=True)]
     else:
         columns = ["class", "threshold", "precision", "recall"]
-        rows = [
-            [curve["label"], point.threshold, point.precision, point.recall]
-            for curve in chart.curves
-            for point in display.curve_points(curve)
-        ]
+        rows = []
+        for curve in chart.curves:
+            for point in display.curve_points(curve):
+                rows.append([curve["label"], point.threshold, point.precision, point.recall])
     return Table(iteration=chart.iteration, name=chart.name, columns=columns, rows=rows)
 
 
@@ -76,7 +81,8 @@ class Artifacts:
 
     def document(self, entry: Entry) -> None:
         """Make the files that stand for a record, and upload them."""
-        match record := entry.record:
+        record = entry.record
+        match record:
             case Log() | End():
                 self._log.upload_through(entry)
             case Config():
@@ -91,23 +97,25 @@ class Artifacts:
             case Histogram() | PrecisionRecall() | Confusion():
                 self._chart(record)
 
-    def image(self, record: Image | Histogram | PrecisionRecall | Confusion, png: bytes) -> None:
-        stem = image_path(record)
-        small = BytesIO()
+    def image(self, record: Image | Chart, png: bytes) -> None:
+        """Upload a picture, with the thumbnail and the tag that the UI's image charts need."""
+        stem = _image_stem(record)
+        thumbnail = BytesIO()
         try:
             picture = PIL.Image.open(BytesIO(png))
             picture.thumbnail(_THUMBNAIL)
-            picture.save(small, "WEBP", quality=85, method=0)
+            picture.save(thumbnail, "WEBP", quality=85, method=0)
         except (OSError, SyntaxError):
             raise Refused("an image file is damaged") from None
         self._put(f"{stem}.png", png)
-        self._put(f"{stem}+compressed.webp", small.getvalue())
+        self._put(f"{stem}+compressed.webp", thumbnail.getvalue())
         if not self._has_images:
             with translated(self._uri):
                 self._client.set_tag(self._run_id, "mlflow.loggedImages", "True", synchronous=True)
             self._has_images = True
 
     def checkpoint(self, record: Checkpoint, file: Path) -> None:
+        """Upload a checkpoint, with its config and a `metadata.json`."""
         folder = f"checkpoints/{legal_path(record.name)}"
         name = legal_path(file.name)
         self._upload_as(name, file, folder)
@@ -123,9 +131,12 @@ class Artifacts:
         self._put(f"{folder}/metadata.json", text.encode(errors="replace"))
 
     def file(self, record: Artifact, file: Path) -> None:
+        """Upload a file that was given to `put_file`."""
         # The UI chooses its viewer by the suffix, so a name that has to be rewritten keeps that.
-        is_plain = re.fullmatch(r"\.[A-Za-z0-9]{1,20}", file.suffix)
-        name = legal_path(file.stem) + file.suffix if is_plain else legal_path(file.name)
+        if re.fullmatch(r"\.[A-Za-z0-9]{1,20}", file.suffix):
+            name = legal_path(file.stem) + file.suffix
+        else:
+            name = legal_path(file.name)
         self._upload_as(name, file, f"files/{legal_path(record.name)}/{record.iteration:07d}")
 
     def _origin(self, origin: Origin, segment: int) -> None:
@@ -142,8 +153,11 @@ class Artifacts:
         self._put(path, json.dumps({"columns": shown.columns, "data": rows}).encode())
         self._list_table(path)
 
-    def _chart(self, chart: Confusion | Histogram | PrecisionRecall) -> None:
-        """Upload a chart as a picture. A matrix also gets a table, since its picture has few classes."""
+    def _chart(self, chart: Chart) -> None:
+        """Upload a chart as a picture, or as a table if matplotlib is missing.
+
+        A confusion matrix gets both, since its picture has only the most frequent classes.
+        """
         png = _picture(chart)
         if png:
             self.image(chart, png)
@@ -151,10 +165,13 @@ class Artifacts:
             self._table(_as_table(chart))
 
     def _upload_as(self, name: str, file: Path, folder: str) -> None:
+        """Upload a file under a given name. The SDK keeps a file's name, so another name takes a link."""
         if name == file.name:
-            return self._upload(file, folder)
+            self._upload(file, folder)
+            return
         with tempfile.TemporaryDirectory() as scratch:  # Not every output directory can hold a link.
-            (link := Path(scratch, name)).symlink_to(file.absolute())
+            link = Path(scratch, name)
+            link.symlink_to(file.absolute())
             self._upload(link, folder)
 
     def _put_in_attempt(self, segment: int, name: str, content: bytes) -> None:
@@ -174,24 +191,29 @@ class Artifacts:
             self._upload(file, folder)
 
     def _upload(self, file: Path, folder: str) -> None:
-        with translated(self._uri, refusable=True, store="the artifact store of "):
+        with translated(self._uri, refusable=True, prefix="the artifact store of "):
             self._client.log_artifact(self._run_id, str(file), folder)
 
     def _list_table(self, path: str) -> None:
-        """The UI shows a JSON file as a table only if a tag lists it. `log_table` would append on a retry."""
+        """Add a JSON file to the tag that makes the UI show it as a table.
+
+        The SDK's `log_table` does this too, but a retry of that would append the rows again.
+        """
         with translated(self._uri):
-            listed = json.loads(self._client.get_run(self._run_id).data.tags.get(_TABLES_TAG, "[]"))
+            tags = self._client.get_run(self._run_id).data.tags
+            listed = json.loads(tags.get(_TABLES_TAG, "[]"))
             if any(item["path"] == path for item in listed):
                 return
             listed.append({"path": path, "type": "table"})
             # The oldest of ours make way, and leave room for the user's own `log_table` calls.
-            for item in [item for item in listed if _is_ours(item["path"])]:
+            ours = [item for item in listed if _is_our_table(item["path"])]
+            for item in ours:
                 if len(json.dumps(listed)) > LONGEST_TAG - 1000:
                     listed.remove(item)
             self._client.set_tag(self._run_id, _TABLES_TAG, json.dumps(listed), synchronous=True)
 
 
-def _picture(chart: Confusion | Histogram | PrecisionRecall) -> bytes | None:
+def _picture(chart: Chart) -> bytes | None:
     """Return a chart as a PNG, or None without matplotlib, which mlflow-skinny does not bring."""
     try:
         from ..pictures import draw
@@ -200,5 +222,5 @@ def _picture(chart: Confusion | Histogram | PrecisionRecall) -> bytes | None:
     return draw(chart)
 
 
-def _is_ours(path: str) -> bool:
+def _is_our_table(path: str) -> bool:
     return path.startswith("tables/") and posixpath.basename(path).removesuffix(".json").isdigit()

@@ -1,6 +1,6 @@
-"""Records as metrics, parameters and tags, under names and in requests that a server accepts.
+"""Converts records to MLflow's metrics, parameters and tags, with names and sizes that a server accepts.
 
-Names depend on their input alone, so every uploader arrives at the same ones.
+A rewritten name depends on the original alone, so every uploader arrives at the same one.
 """
 
 import math
@@ -10,12 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Metric, Param
 
 from ...journal.records import Config, Entry, Origin, Scalars, Summary
 from ...util import digest
 from .. import display
-from ..display import shortened
 
 _LONGEST_KEY = 250
 _LONGEST_FILE_BYTES = 150  # Leaves room for an image's step and time within a file system's 255.
@@ -30,7 +29,7 @@ ENVIRONMENT = "run_environment."  # Begins the tags that say where the latest at
 
 @lru_cache(maxsize=1 << 15)
 def legal_key(name: str) -> str:
-    """For a metric, a parameter or a tag. A legal name stays as it is."""
+    """Return a name that MLflow accepts for a metric, a parameter or a tag. A legal name stays as it is."""
     # MLflow wants a normalised relative path, since its file store makes one of each key.
     is_path = not name.startswith("..") and not {"", ".", ".."} & set(name.split("/"))
     if is_path and len(name) <= _LONGEST_KEY and re.fullmatch(r"[\w/.: -]+", name):
@@ -39,7 +38,10 @@ def legal_key(name: str) -> str:
 
 
 def legal_path(name: str) -> str:
-    """For an artifact. The SDK puts paths into URLs unquoted, and the UI splits images' at + and %."""
+    """Return a name that is safe in an artifact's path. A safe name stays as it is.
+
+    The SDK puts paths into URLs unquoted, and the UI splits an image's path at + and %.
+    """
     is_path = all(part and part == part.strip(". ") for part in name.split("/"))
     if is_path and re.fullmatch(r"[\w/. -]+", name) and len(name.encode()) <= _LONGEST_FILE_BYTES:
         return name
@@ -47,85 +49,124 @@ def legal_path(name: str) -> str:
 
 
 def legal_value(text: str, longest: int) -> str:
-    """Protobuf refuses lone surrogates and PostgreSQL NULs. A cut spares the end: tracebacks need it."""
-    return shortened(text.replace("\0", "").encode(errors="replace").decode(), longest)
+    """Return a text that a server can store. If it is too long, it loses its middle."""
+    text = text.replace("\0", "")  # PostgreSQL refuses NULs.
+    text = text.encode(errors="replace").decode()  # Protobuf refuses lone surrogates.
+    return display.shortened(text, longest)
 
 
 def _rewritten(name: str, illegal: str, most_bytes: int) -> str:
-    """What is readable of the name, then a digest that keeps it apart from its look-alikes."""
+    """Return the readable part of a name, then a digest that keeps it apart from similar names.
+
+    `illegal` is a regular expression for one character that must go.
+    """
+
+    def separator(match: re.Match[str]) -> str:
+        return " " if " " in match[0] else "_"
+
     text = name.replace("@", "_at_")
-    text = re.sub(rf"(?:{illegal}| )+", lambda run: " " if " " in run[0] else "_", text)
-    text = "/".join(filter(None, (part.strip("._ ") for part in text.split("/"))))
-    encoded, suffix = text.encode(), f"-{digest(name, 8)}"
-    half = (most_bytes - len(suffix) - len(_CUT)) // 2
+    text = re.sub(rf"(?:{illegal}| )+", separator, text)
+    parts = [part.strip("._ ") for part in text.split("/")]
+    text = "/".join(filter(None, parts))
+    encoded = text.encode()
+    suffix = f"-{digest(name, 8)}"
     if len(encoded) + len(suffix) > most_bytes:
+        half = (most_bytes - len(suffix) - len(_CUT)) // 2
         text = encoded[:half].decode(errors="ignore") + _CUT + encoded[-half:].decode(errors="ignore")
     return (text or "unnamed") + suffix
 
 
 def metrics(entries: Sequence[Entry], with_machine: bool) -> list[Metric]:
-    """MLflow ignores a point that it has, provided that the timestamp is the same too."""
-    found = []
+    """Return the entries' scalars and summaries as metrics. `with_machine` keeps the `machine/` series.
+
+    Each has its record's time, since MLflow ignores a repeated point only if the timestamp is the same too.
+    """
+    points = []
     for entry in entries:
         record = entry.record
-        if isinstance(record, Scalars | Summary):
-            # Among points at one step, the newest counts as the metric's value.
-            step = record.iteration if isinstance(record, Scalars) else 0
-            time = int(record.time * 1000)
-            values = record.values if isinstance(record, Scalars) else display.summary(record)
-            for name, value in values.items():
-                if name.startswith("machine/") and not with_machine:
-                    continue
-                # Infinity would be stored as the largest double, and flatten the rest of its chart.
-                found.append(Metric(legal_key(name), value if math.isfinite(value) else math.nan, time, step))
-    return found
+        if isinstance(record, Scalars):
+            values = record.values
+            step = record.iteration
+        elif isinstance(record, Summary):
+            values = display.summary(record)
+            step = 0  # Among points at one step, the newest counts as the metric's value.
+        else:
+            continue
+        time = int(record.time * 1000)
+        for name, value in values.items():
+            if name.startswith("machine/") and not with_machine:
+                continue
+            # Infinity would be stored as the largest double, and flatten the rest of its chart.
+            if not math.isfinite(value):
+                value = math.nan
+            points.append(Metric(legal_key(name), value, time, step))
+    return points
 
 
 def parameters(config: Config, segment: int, existing: Mapping[str, str]) -> list[Param]:
-    """Parameters are write-once, so a changed value gets a key of its own, which sorts beside the first."""
-    found = []
+    """Return the parameters to log for an attempt's config, given those that the run has.
+
+    Parameters are write-once, so a changed value gets the key `NAME - attempt N`, which sorts beside `NAME`.
+    """
+    new = []
     for name, value in config.parameters.items():
         text = legal_value(str(value), _LONGEST_PARAMETER)
         key = legal_key(name)
         if key in existing:
-            history = [key, *(legal_key(f"{name}{_ATTEMPT}{number}") for number in range(1, segment + 1))]
-            key = history[-1]
-            if key in existing or text == next(existing[k] for k in reversed(history) if k in existing):
+            keys = [key, *(legal_key(f"{name}{_ATTEMPT}{number}") for number in range(1, segment + 1))]
+            earlier_texts = [existing[each] for each in keys if each in existing]
+            key = keys[-1]
+            if key in existing or text == earlier_texts[-1]:
                 continue
-        found.append(Param(key, text))
-    return found
+        new.append(Param(key, text))
+    return new
 
 
-def source_tags(origin: Origin, existing: Mapping[str, str]) -> list[RunTag]:
-    """They describe how the run began: neither a user's own nor the first attempt's are replaced."""
+def source_tags(origin: Origin, existing: Mapping[str, str]) -> dict[str, str]:
+    """Return the tags that say how the run began. Those of the user or an earlier attempt stay."""
+    if origin.script:
+        source_type = "LOCAL"
+    elif origin.python:
+        source_type = "NOTEBOOK"
+    else:
+        source_type = "UNKNOWN"
     tags = {
         "mlflow.source.name": origin.script,
-        "mlflow.source.type": "LOCAL" if origin.script else "NOTEBOOK" if origin.python else "UNKNOWN",
+        "mlflow.source.type": source_type,
         "mlflow.source.git.repoURL": origin.repository,
         "mlflow.source.git.branch": origin.branch,
         "mlflow.source.git.commit": origin.commit,
         "d2_tracking.command": command_line(origin),
     }
-    return [RunTag(k, legal_value(v, LONGEST_TAG)) for k, v in tags.items() if v and k not in existing]
+    return {key: legal_value(text, LONGEST_TAG) for key, text in tags.items() if text and key not in existing}
 
 
 def environment_tags(origin: Origin) -> dict[str, str]:
+    """Return the tags that say where an attempt ran."""
     return {legal_key(ENVIRONMENT + k): legal_value(v, LONGEST_TAG) for k, v in origin.environment.items()}
 
 
 def command_line(origin: Origin) -> str:
-    return shlex.join([*filter(None, [origin.python, *origin.wrapper]), *origin.command])
+    """Return the job's whole command, beginning with its Python."""
+    before_script = filter(None, [origin.python, *origin.wrapper])
+    return shlex.join([*before_script, *origin.command])
 
 
 def split(items: list[Any], most: int) -> Iterator[list[Any]]:
-    """Metrics or parameters, a request's worth at a time."""
-    begin = size = 0
-    for index, item in enumerate(items):
-        text = item.key + item.value if isinstance(item, Param) else item.key
-        cost = 150 + len(text) * (2 if text.isascii() else 12)  # As JSON, at worst.
-        if index - begin == most or size + cost > _MOST_BYTES:
-            yield items[begin:index]
-            begin, size = index, 0
-        size += cost
-    if items:
-        yield items[begin:]
+    """Yield metrics or parameters in batches that have at most `most` items and fit in a request."""
+    batch: list[Any] = []
+    batch_bytes = 0
+    for item in items:
+        text = item.key
+        if isinstance(item, Param):
+            text += item.value
+        bytes_per_character = 2 if text.isascii() else 12  # As JSON, at worst.
+        item_bytes = 150 + len(text) * bytes_per_character
+        if len(batch) == most or batch_bytes + item_bytes > _MOST_BYTES:
+            yield batch
+            batch = []
+            batch_bytes = 0
+        batch.append(item)
+        batch_bytes += item_bytes
+    if batch:
+        yield batch

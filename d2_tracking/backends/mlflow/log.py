@@ -1,4 +1,4 @@
-"""The training log as artifacts. Those cannot be appended to, so the log goes in numbered parts.
+"""Uploads the training log as artifacts. Those cannot be appended to, so the log goes in numbered parts.
 
 The last part is uploaded again whenever it has grown. A request that got no answer may still be stored after
 a later one, and would then take the newer lines away. So a part ends with its first unanswered upload.
@@ -22,7 +22,7 @@ class _Part(NamedTuple):
     number: int = 1
     start: int = 0
     end: int = 0
-    is_unanswered: bool = False
+    is_unanswered: bool = False  # Whether its last upload was begun and got no answer.
 
     def following(self) -> "_Part":
         return _Part(self.number + 1, self.end, self.end)
@@ -37,18 +37,22 @@ class LogParts:
         self._folder = RunFolder(target.directory)
 
     def upload_through(self, entry: Entry) -> None:
-        """Upload the log up to this entry, unless that is done, and on to the end of the entry's part."""
-        part = _Part(*self._target.memory.get(_key(entry.segment), ()))
-        if not _lines_of(entry.record) or (part.end >= entry.offset and not part.is_unanswered):
+        """Make sure that the log is uploaded up to this entry. Later lines that fit in its part go along."""
+        part = _Part(*self._target.memory.get(_memory_key(entry.segment), ()))
+        is_uploaded = part.end >= entry.offset and not part.is_unanswered
+        if is_uploaded or not _lines_of(entry.record):
             return
         segment = next(each for each in self._folder.segments() if each.number == entry.segment)
-        if part.is_unanswered:
+        if part.is_unanswered:  # Repeat that upload with the same lines, which ends the part.
             part = self._upload(segment, part, part.end)
         while part.end < entry.offset:
             part = self._upload(segment, part, segment.size())
 
     def _upload(self, segment: Segment, part: _Part, limit: int) -> _Part:
-        """Upload a part with the lines up to an offset, as far as they fit. Return the part that goes on."""
+        """Upload a part with the lines up to the offset `limit`, as far as they fit.
+
+        Return the part that takes the next lines: this one, or a new one if this one has ended.
+        """
         text = bytearray()
         end = part.start
         for end, entries in segment.read(part.start, (Log.kind, End.kind)):
@@ -56,7 +60,7 @@ class LogParts:
             if end >= limit or len(text) >= _PART_BYTES:
                 break
         grown = _Part(part.number, part.start, end)
-        self._target.memory[_key(segment.number)] = grown._replace(is_unanswered=True)
+        self._target.memory[_memory_key(segment.number)] = grown._replace(is_unanswered=True)
         self._target.save()  # Beforehand, since the uploader may be killed while it waits.
         try:
             self._put(segment.number, f"log-{part.number:03d}.txt", bytes(text))
@@ -64,16 +68,16 @@ class LogParts:
             self._target.refuse(str(refusal), 1)
         if part.is_unanswered or len(text) >= _PART_BYTES:
             grown = grown.following()
-        self._target.memory[_key(segment.number)] = grown
+        self._target.memory[_memory_key(segment.number)] = grown
         return grown
 
 
-def _key(segment: int) -> str:
+def _memory_key(segment: int) -> str:
     return f"log part {segment}"
 
 
 def _lines_of(record: Record) -> bytes:
-    """Return what a record adds to the log. The end of a run adds its traceback, if it has one."""
+    """Return the whole lines that a record adds to the log, which may be none."""
     text = display.log_text(record)
     if text is None:
         return b""

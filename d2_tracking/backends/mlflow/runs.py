@@ -1,7 +1,7 @@
-"""Finding the MLflow run, or creating it exactly once.
+"""Finds a run in MLflow, or creates it exactly once.
 
-That includes the user's settings which MLflow applies in `mlflow.start_run` alone, since `MlflowClient` goes
-around it.
+MLflow applies some of the user's settings only in `mlflow.start_run`, which `MlflowClient` goes around. This
+module applies them instead.
 """
 
 import json
@@ -20,7 +20,7 @@ from . import store
 from .batches import legal_key, legal_path, legal_value
 from .store import translated
 
-_KEY_TAG = "d2_tracking.key"
+_KEY_TAG = "d2_tracking.key"  # Holds `Target.key`.
 _KIND = {"mlflow.experimentKind": "custom_model_development"}  # The UI has other pages for LLM work.
 
 _SYSTEM_METRICS = "MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING"
@@ -28,10 +28,13 @@ _OFF = ("false", "0")
 
 
 def connect(target: Target) -> tuple[str, MlflowClient]:
-    """Sets the target's id and URL. Returns the tracking URI that holds the run, and a client for it."""
+    """Find or create the run, and set the target's id and URL. Return its tracking URI and a client for that.
+
+    If no store works, the error is that of the likeliest.
+    """
     store.recall(target)
     failures: list[Exception] = []
-    for uri in store.stores(target):
+    for uri in store.candidate_uris(target):
         try:
             with translated(uri):
                 return uri, _connect(target, uri)
@@ -54,10 +57,13 @@ def _connect(target: Target, uri: str) -> MlflowClient:
             "Run `pip install mlflow`, or set MLFLOW_TRACKING_URI to a server"
         )
     client = MlflowClient(uri)
-    info = (client.get_run(target.id) if target.id else _create(client, target, uri)).info
+    run = client.get_run(target.id) if target.id else _create(client, target, uri)
+    info = run.info
     if info.lifecycle_stage != "active":
         raise Gone(f"the run was deleted from {public_uri}")
-    target.id, target.url = info.run_id, store.run_url(uri, info.experiment_id, info.run_id)
+    url = store.run_url(uri, info.experiment_id, info.run_id)
+    target.id = info.run_id
+    target.url = url
     store.remember(target, uri=public_uri)
     return client
 
@@ -73,8 +79,10 @@ def _check_experiment(experiment: dict[str, str], uri: str) -> None:
 
 
 def _create(client: MlflowClient, target: Target, uri: str) -> Any:
+    """Create the run, unless an earlier request whose reply was lost has done so. Return the run."""
     experiment = _experiment_id(client, target, uri)
-    if earlier := client.search_runs([experiment], f"tags.`{_KEY_TAG}` = '{target.key}'", ViewType.ALL, 1):
+    earlier = client.search_runs([experiment], f"tags.`{_KEY_TAG}` = '{target.key}'", ViewType.ALL, 1)
+    if earlier:
         return earlier[0]
     tags = _context_tags() | {legal_key(tag): "true" for tag in target.tags} | {_KEY_TAG: target.key}
     segments = RunFolder(target.directory).segments()
@@ -83,19 +91,22 @@ def _create(client: MlflowClient, target: Target, uri: str) -> Any:
 
 
 def _experiment_id(client: MlflowClient, target: Target, uri: str) -> str:
+    """Return the id of the run's experiment, and create the experiment if need be."""
     wanted = target.memory["experiment"]
     name = legal_value(wanted.get("name", ""), 250)
-    found = client.get_experiment_by_name(name) if name else client.get_experiment(wanted["id"])
-    if found is None:
-        # Without a server, MLflow would put the files under the directory that `sync` happens to run in.
-        files = store.job_directory(target) / "mlruns" / legal_path(name)
-        return str(client.create_experiment(name, files.as_uri() if store.is_database(uri) else None, _KIND))
-    if found.lifecycle_stage != "active":
+    experiment = client.get_experiment_by_name(name) if name else client.get_experiment(wanted["id"])
+    if experiment is None:
+        artifact_location = None
+        if store.is_database(uri):
+            # Without a server, MLflow would put the files under the directory that `sync` happens to run in.
+            artifact_location = (store.job_directory(target) / "mlruns" / legal_path(name)).as_uri()
+        return str(client.create_experiment(name, artifact_location, _KIND))
+    if experiment.lifecycle_stage != "active":
         raise Unavailable(
-            f"the experiment {found.name!r} is deleted, and its name cannot be reused. Restore it with "
-            f"`mlflow experiments restore -x {found.experiment_id}`, or choose another project"
+            f"the experiment {experiment.name!r} is deleted, and its name cannot be reused. Restore it with "
+            f"`mlflow experiments restore -x {experiment.experiment_id}`, or choose another project"
         )
-    return str(found.experiment_id)
+    return str(experiment.experiment_id)
 
 
 def request_seconds() -> float:
@@ -104,23 +115,27 @@ def request_seconds() -> float:
         names = "MLFLOW_HTTP_REQUEST_TIMEOUT", "MLFLOW_ARTIFACT_UPLOAD_DOWNLOAD_TIMEOUT"
         seconds = max(float(os.environ.get(name) or 60) for name in names)
         return seconds * (1 + int(os.environ.get("MLFLOW_HTTP_REQUEST_MAX_RETRIES") or 0))
-    return 60  # The SDK names the variable that is wrong.
+    return 60  # A variable is not a number. The SDK's own error will name it.
 
 
 def restore_workspace(target: Target) -> None:
     """Make a later `sync` look in the workspace that training had chosen, unless it chooses one itself."""
-    if workspace := target.extra.get("MLFLOW_WORKSPACE"):
+    workspace = target.extra.get("MLFLOW_WORKSPACE")
+    if workspace:
         os.environ.setdefault("MLFLOW_WORKSPACE", workspace)
 
 
 def wants_machine_statistics(target: Target) -> bool:
-    return not any(found.get(_SYSTEM_METRICS, "").lower() in _OFF for found in (os.environ, target.extra))
+    """Return False if this process or the job has switched off MLflow's system metrics."""
+    environments = os.environ, target.extra
+    return not any(variables.get(_SYSTEM_METRICS, "").lower() in _OFF for variables in environments)
 
 
 def _context_tags() -> dict[str, str]:
     """Return a new run's tags from the user's name, `MLFLOW_RUN_CONTEXT` and installed context providers."""
     # The source that MLflow finds is the uploader's. The job's own follows with its origin.
-    found = {key: str(value) for key, value in resolve_tags().items() if not key.startswith("mlflow.source.")}
+    tags = {key: value for key, value in resolve_tags().items() if not key.startswith("mlflow.source.")}
     with suppress(ValueError, AttributeError):  # As in MLflow, a malformed context is left out.
-        found |= {k: str(v) for k, v in json.loads(os.environ.get("MLFLOW_RUN_CONTEXT", "{}")).items()}
-    return found
+        context = json.loads(os.environ.get("MLFLOW_RUN_CONTEXT", "{}"))
+        tags.update(context.items())
+    return {key: str(value) for key, value in tags.items()}

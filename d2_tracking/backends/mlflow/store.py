@@ -1,6 +1,6 @@
-"""Which store and experiment a run belongs to, and what that store's errors mean for delivery.
+"""Chooses a run's store (its tracking URI) and experiment, and translates the store's errors for delivery.
 
-The choice holds also when `sync` runs elsewhere with nothing set.
+The choice is remembered, so it also holds when `sync` runs in another directory with nothing set.
 """
 
 import json
@@ -30,69 +30,94 @@ _NO_ANSWER = re.compile(r"Connection refused|Connection aborted|Failed to resolv
 
 
 def own_folder(target: Target) -> Path:
+    """Return the folder in the run's journal for this backend's own files."""
     return progress_path(RunFolder(target.directory), "mlflow").parent
 
 
 def remember(target: Target, **facts: object) -> None:
-    """In a file too, since `sync --new-run` starts with an empty memory."""
-    if any(target.memory.get(name) != fact for name, fact in facts.items()):
-        target.memory.update(facts)
-        known = {name: target.memory[name] for name in ("uri", "experiment") if name in target.memory}
-        with suppress(OSError):
-            own_folder(target).mkdir(parents=True, exist_ok=True)
-            replace_file(own_folder(target) / "location.json", json.dumps(known))
+    """Keep the run's `uri` or `experiment` in the target's memory.
+
+    They go in a file too, since `sync --new-run` starts with an empty memory.
+    """
+    if all(target.memory.get(name) == fact for name, fact in facts.items()):
+        return
+    target.memory.update(facts)
+    location = {name: target.memory[name] for name in ("uri", "experiment") if name in target.memory}
+    folder = own_folder(target)
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        replace_file(folder / "location.json", json.dumps(location))
 
 
 def recall(target: Target) -> None:
+    """Load the file that `remember` has written, if the target has neither a run nor a store yet."""
     if not target.id and "uri" not in target.memory:
         with suppress(OSError, ValueError):
             target.memory.update(json.loads((own_folder(target) / "location.json").read_bytes()))
 
 
-def stores(target: Target) -> list[str]:
-    """The tracking URIs to try, best first. They may hold credentials."""
-    own = os.environ.get("MLFLOW_TRACKING_URI", "")
-    given, used = target.extra.get("uri", ""), target.memory.get("uri", "")
-    if own and not _same(_absolute(own, job_directory(target)), used or given):
-        own = _absolute(own, Path.cwd())
+def candidate_uris(target: Target) -> list[str]:
+    """Return the tracking URIs at which to find or create the run, best first. They may hold credentials."""
+    directory = job_directory(target)
+    of_job = target.extra.get("uri", "")  # What the training script's own `mlflow` was set to.
+    remembered = target.memory.get("uri", "")
+    of_environment = os.environ.get("MLFLOW_TRACKING_URI", "")
+    # A relative URI counts from the job's directory only if it then names the job's store.
+    if of_environment and not _is_same(_absolute(of_environment, directory), remembered or of_job):
+        of_environment = _absolute(of_environment, Path.cwd())
+
     if target.id:
-        # The environment comes last: the server may have moved. So may the job's folder, with its store.
-        choices = [used, given, own, _default(job_directory(target)) if is_missing(used) else ""]
+        choices = [remembered, of_job, of_environment]  # The last is for a server that has moved.
+        if is_missing(remembered):  # The job's directory may have moved, with its store.
+            choices.append(_default(directory))
     elif target.key != target.run_id:  # `sync --new-run` may be sent anywhere.
-        choices = [own or next((uri for uri in (given, used) if uri and not is_missing(uri)), "")]
-    else:
-        choices = [given or own or used, own]  # The job may have been given a wrong address.
-    found = [_absolute(uri, job_directory(target)) for uri in choices if uri]
-    # Only the environment has the credentials.
-    found = [_absolute(own, job_directory(target)) if _same(uri, own) else uri for uri in found]
-    return list(dict.fromkeys(found)) or [_default(job_directory(target))]
+        existing = (uri for uri in (of_job, remembered) if uri and not is_missing(uri))
+        choices = [of_environment or next(existing, "")]
+    else:  # The second choice is for a job that was given a wrong address.
+        choices = [of_job or of_environment or remembered, of_environment]
+
+    uris = []
+    for choice in filter(None, choices):
+        uri = _absolute(choice, directory)
+        if _is_same(uri, of_environment):  # Only the environment has the credentials.
+            uri = _absolute(of_environment, directory)
+        if uri not in uris:
+            uris.append(uri)
+    return uris or [_default(directory)]
 
 
 def experiment(target: Target, uri: str) -> dict[str, str]:
-    """{"id": ...} or {"name": ...}"""
-    choices = [{"name": target.project}] if target.project else []
-    for variables in (os.environ, target.extra):  # Ours, and then those that training had.
-        # `mlflow.set_experiment` exports the id alone, and overrides an earlier name.
-        found = ((field, variables.get(f"MLFLOW_EXPERIMENT_{field.upper()}")) for field in ("id", "name"))
-        choices += [{field: setting} for field, setting in found if setting]
+    """Choose the experiment for a new run, and return it as `{"id": ...}` or `{"name": ...}`."""
+    choices = []
+    if target.project:
+        choices.append({"name": target.project})
+    for variables in (os.environ, target.extra):  # This process's, and then those that training had.
+        # The id comes first: `mlflow.set_experiment` exports the id alone, and overrides an earlier name.
+        for field in ("id", "name"):
+            setting = variables.get(f"MLFLOW_EXPERIMENT_{field.upper()}")
+            if setting:
+                choices.append({field: setting})
     choices.append(dict(target.memory.get("experiment", {"name": DEFAULT_PROJECT})))
     # Databricks takes only a path for a name, so there a later choice can make up for an earlier one.
     return next((choice for choice in choices if is_legal(choice, uri)), choices[0])
 
 
 def is_legal(experiment: dict[str, str], uri: str) -> bool:
+    """Return whether a store accepts an experiment's name. Databricks wants a workspace path."""
     return not is_databricks(uri) or experiment.get("name", "/").startswith("/")
 
 
 def job_directory(target: Target) -> Path:
-    """Where the job ran, if that exists on this machine."""
+    """Return the job's working directory if it exists on this machine, or else this process's."""
     directory = Path(target.extra.get("cwd") or ".")
     return directory.absolute() if directory.is_dir() else Path.cwd()
 
 
 def public(uri: str) -> str:
-    """As it is stored, compared and shown."""
-    return without_credentials(uri).rstrip("/") if urlsplit(uri).netloc else without_credentials(uri)
+    """Return a URI as it is stored, compared and shown: without credentials or a server's trailing slash."""
+    if urlsplit(uri).netloc:
+        return without_credentials(uri).rstrip("/")
+    return without_credentials(uri)
 
 
 def is_databricks(uri: str) -> bool:
@@ -104,7 +129,7 @@ def is_database(uri: str) -> bool:
 
 
 def is_missing(uri: str) -> bool:
-    """Opening a SQLite store that is not there would create an empty one."""
+    """Return whether a URI names a missing SQLite file. Opening it would create an empty store."""
     file = uri.removeprefix(_SQLITE).partition("?")[0]  # SQLAlchemy unquotes it from 2.1 on.
     return uri.startswith(_SQLITE) and not Path(file).exists() and not Path(unquote(file)).exists()
 
@@ -122,11 +147,15 @@ def run_url(uri: str, experiment_id: str, run_id: str) -> str:
     return f"run {run_id} in {public(uri)}"
 
 
-def _same(one: str, other: str) -> bool:
-    return bool(one and other) and public(one).partition("?")[0] == public(other).partition("?")[0]
+def _is_same(one: str, other: str) -> bool:
+    """Return whether two URIs are given and name one store, whatever their credentials and queries."""
+    if not one or not other:
+        return False
+    return public(one).partition("?")[0] == public(other).partition("?")[0]
 
 
 def _absolute(uri: str, directory: Path) -> str:
+    """Resolve a relative SQLite URI, `file:` URI or path against a directory. Any other URI is unchanged."""
     if uri.startswith(_SQLITE) and not uri.startswith(f"{_SQLITE}/"):
         folder = str(directory).replace("%", "%25").replace("?", "%3F")
         return f"{_SQLITE}{folder}/{uri.removeprefix(_SQLITE)}"
@@ -138,20 +167,26 @@ def _absolute(uri: str, directory: Path) -> str:
 
 
 def _default(directory: Path) -> str:
-    """MLflow's own rule, applied to the job's directory rather than to ours."""
-    has_file_store = any(directory.glob("mlruns/[0-9]*/meta.yaml"))
-    return _absolute("mlruns" if has_file_store else f"{_SQLITE}mlflow.db", directory)
+    """Return the store that MLflow would choose by default if it ran in this directory."""
+    if any(directory.glob("mlruns/[0-9]*/meta.yaml")):
+        return _absolute("mlruns", directory)
+    return _absolute(f"{_SQLITE}mlflow.db", directory)
 
 
 @contextmanager
-def translated(uri: str, refusable: bool = False, store: str = "") -> Iterator[None]:
-    """`refusable`: the request carries records, which may be at fault themselves."""
+def translated(uri: str, refusable: bool = False, prefix: str = "") -> Iterator[None]:
+    """Turn the SDK's errors within the block into `Gone`, `Refused` or `Unavailable`.
+
+    Only a `refusable` request, one that carries records which may be at fault themselves, raises `Refused`.
+    `prefix` goes before the URI in messages, to name a part of the server.
+    """
     try:
         yield
     except (MlflowException, OSError) as error:  # Artifact uploads raise requests' own, which are OSErrors.
-        # Messages quote the URL, password included.
-        text = redact(re.sub(r"://[^/\s]*@", "://", " ".join(str(error).split())))
-        status, where = _status(error), store + public(uri)
+        text = " ".join(str(error).split())
+        text = redact(re.sub(r"://[^/\s]*@", "://", text))  # Messages quote the URL, password included.
+        status = _http_status(error)
+        where = prefix + public(uri)
         if _DELETED.search(text):
             raise Gone(f"the run was deleted from {public(uri)}") from None
         if status in (401, 403):
@@ -159,21 +194,28 @@ def translated(uri: str, refusable: bool = False, store: str = "") -> Iterator[N
                 f"{where} rejected the credentials (HTTP {status}: {text[-150:]}). Check "
                 "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
             ) from None
+        if refusable and status == 413:
+            raise Refused("too large for the server (HTTP 413)") from None
         code = getattr(error, "error_code", "")
-        # Databricks gives a run's full quota this code, and MLflow's own server its database's errors.
-        is_invalid = code == "INVALID_PARAMETER_VALUE" or (code == "BAD_REQUEST" and _QUOTA.search(text))
-        if refusable and (is_invalid or status == 413):
-            raise Refused("too large for the server (HTTP 413)" if status == 413 else text) from None
-        if cause := _NO_ANSWER.search(text):
+        # Databricks gives BAD_REQUEST for a full quota, but MLflow's own server for its database's errors.
+        is_over_quota = code == "BAD_REQUEST" and _QUOTA.search(text)
+        if refusable and (code == "INVALID_PARAMETER_VALUE" or is_over_quota):
+            raise Refused(text) from None
+        cause = _NO_ANSWER.search(text)
+        if cause:
             raise Unavailable(
                 f"cannot reach {where} ({cause[0].lower()}). Check the server and MLFLOW_TRACKING_URI"
             ) from None
         raise Unavailable(f"{where} failed: {shortened(text, 600)}") from None
 
 
-def _status(error: Exception) -> int | None:
-    if (response := getattr(error, "response", None)) is not None:
+def _http_status(error: Exception) -> int | None:
+    response = getattr(error, "response", None)
+    if response is not None:
         return int(response.status_code)
-    if quoted := re.search(r"failed with error code (\d{3})", str(error)):
+    quoted = re.search(r"failed with error code (\d{3})", str(error))
+    if quoted:
         return int(quoted[1])
-    return int(error.get_http_status_code()) if isinstance(error, MlflowException) else None
+    if isinstance(error, MlflowException):
+        return int(error.get_http_status_code())
+    return None
