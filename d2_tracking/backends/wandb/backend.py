@@ -1,4 +1,4 @@
-"""The backend: decides when to connect, what counts as delivered, and how a run ends."""
+"""The W&B backend, which decides when to connect, what counts as delivered, and how a run ends."""
 
 import re
 import shutil
@@ -22,8 +22,8 @@ from . import content, names
 from .connection import OwnConnection, UsersConnection, log_in
 from .history import IMAGES, POINTS, Marker, Server, covers
 from .privacy import PrivacyByAttempt
-from .settings import is_in_sweep, offline_marker, place_of, prepare_init, take_over_folder
-from .writer import Writer
+from .settings import entity_and_project, is_in_sweep, offline_marker, prepare_init, take_over_folder
+from .writer import NAME, STEP_METRIC, Writer
 
 _ARTIFACTS = "a"  # The queue that needs no marker, since the server acknowledges an artifact.
 _FINISH_SECONDS = 5
@@ -45,16 +45,23 @@ class WandbBackend(Backend):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        # Keys are never added later, as another thread may be saving them.
-        blank = {"place": {}, "created": False, "state": None, "run_folder": None}
-        target.memory.update(blank | {"offline_marker": None, "offline_axes": {}} | target.memory)
+        # Another thread may be saving the memory at any time, so its keys are all there from the start.
+        defaults: dict[str, Any] = {
+            "place": {},  # The run's entity and project.
+            "created": False,  # Whether the server has had the run.
+            "state": None,  # The state of an adopted run before `sync` resumed it.
+            "run_folder": None,  # The name of the SDK's folder, until the SDK has finished it.
+            "offline_marker": None,  # What the finished offline folders hold.
+            "offline_axes": {},  # The x-axis of each series in those folders.
+        }
+        target.memory.update(defaults | target.memory)
         self._server = Server(target)
         self._names = SharedNames(target.memory)
         self._connection: Any = None  # An `OwnConnection`, or in the training process a `UsersConnection`.
-        self._writer: Writer | None = None  # Once the connection has a run.
-        self._sent: dict[str, Marker] = {}  # How far each queue has come.
+        self._writer: Writer | None = None  # None until the connection has a run.
+        self._sent: dict[str, Marker] = {}  # By queue, how far its entries have been given to wandb-core.
         self._lock = threading.RLock()
-        self._uploading = False
+        self._uploading = False  # Whether an artifact is on its way to the server.
         self._ending: tuple[Status, str] | None = None  # What the connection is finishing with.
 
     def open(self) -> None:
@@ -66,6 +73,7 @@ class WandbBackend(Backend):
                 self._server.read()  # The connection stays, since wandb-core sits out an outage by itself.
             else:
                 self._prepare()
+                # A run that exists is resumed only when there is something to send, as that sets it running.
                 if not self._server.state:
                     self._start()
             if not self._server.offline:
@@ -73,22 +81,24 @@ class WandbBackend(Backend):
                 target.url = f"{self._connection.settings.app_url}/{quote(path)}"
 
     def send(self, entries: Sequence[Entry]) -> Receipt | None:
-        with self._turn(POINTS) as writer:
+        with self._writing(POINTS) as writer:
             named = [self._named(entry) for entry in entries]
-            return self._receipt(self._connection.call(lambda: writer.points(named)))
+            marker = self._connection.call(lambda: writer.points(named))
+            return self._receipt(marker)
 
     def upload(self, entry: Entry, file: Path) -> Receipt | None:
         if isinstance(entry.record, Checkpoint | Artifact):
             self._upload_artifact(entry.record, file)
             return None
-        with self._turn(IMAGES) as writer:
+        with self._writing(IMAGES) as writer:
             named = self._named(entry)
             try:
-                return self._receipt(self._connection.call(lambda: writer.image(named, file)))
+                marker = self._connection.call(lambda: writer.image(named, file))
             except (UnidentifiedImageError, TypeError) as error:
                 if is_wrong_call(error):
                     raise
                 raise Refused(f"image that W&B cannot show ({type(error).__name__})") from error
+            return self._receipt(marker)
 
     def set_status(self, status: Status, reason: str) -> None:
         target = self.target
@@ -104,7 +114,8 @@ class WandbBackend(Backend):
             if not self._ending:
                 return
             if state in _ENDINGS and not self._server.offline:
-                # Uploads may be slow, and `finish` returns normally after a refusal. `end` is answered.
+                # The SDK's `finish` waits for slow uploads, and returns normally after a refusal. So if the
+                # state does not arrive soon, it is sent directly, in a request that gets an answer.
                 self._connection.wait(self._connection.finishing, _FINISH_SECONDS)
                 self._server.read()
                 if self._server.state != state:
@@ -113,7 +124,8 @@ class WandbBackend(Backend):
                 self._await_finish()
 
     def poll(self) -> bool:
-        with self._turn(POINTS):  # A run without a wandb-core soon shows as crashed.
+        # `_writing` keeps a wandb-core running, without which the run soon shows as crashed.
+        with self._writing(POINTS):
             return bool(self._connection.stop_requested.is_set())
 
     def close(self) -> None:
@@ -127,6 +139,7 @@ class WandbBackend(Backend):
         return False
 
     def _named(self, entry: Entry) -> Entry:
+        """Return the entry with its record under a name that no other kind of record has."""
         return replace(entry, record=self._names.apart(entry.record))
 
     def _prepare(self) -> None:
@@ -134,76 +147,97 @@ class WandbBackend(Backend):
         target = self.target
         server = self._server
         self.close()
-        self._writer = self._ending = None
-        self._connection = (UsersConnection if target.in_process else OwnConnection)(server.look, target)
+        self._writer = None
+        self._ending = None
+        if target.in_process:
+            self._connection = UsersConnection(server.look, target)
+        else:
+            self._connection = OwnConnection(server.look, target)
         with self._connection.dropped_on_error():
-            settings = server.settings = self._connection.settings
-            self._privacy = PrivacyByAttempt(target, settings)  # Before anything can fail: for `sync`.
+            settings = self._connection.settings
+            server.settings = settings
+            # This saves the privacy settings for a later `sync`, so it comes before anything that can fail.
+            self._privacy = PrivacyByAttempt(target, settings)
             self._connection.check()
             server.offline = settings.mode in WANDB_OFFLINE_MODES
             target.offline = server.offline and not target.adopted  # The user uploads their own folder.
-            place = place_of(target, settings)
-            if not (server.offline or target.in_process):
-                log_in(settings)
-            if not (server.offline or (target.adopted and place["entity"])):
-                default, may_save_code = server.account()
-                place["entity"] = place["entity"] or default
-                if not place["entity"]:
-                    raise Unavailable("the account has no default entity. Set WANDB_ENTITY")
-                if not may_save_code:
-                    self._privacy.withhold("code")
+            place = entity_and_project(target, settings)
+            if not server.offline:
+                if not target.in_process:
+                    log_in(settings)
+                if not (target.adopted and place["entity"]):
+                    self._apply_account(place)
             target.memory["place"] = place
             target.id = target.id or settings.run_id or names.run_id(target.key)
             server.read()
 
+    def _apply_account(self, place: dict[str, Any]) -> None:
+        """Fill in the account's default entity if `place` has none, and honour its setting on saving code."""
+        default_entity, may_save_code = self._server.account()
+        place["entity"] = place["entity"] or default_entity
+        if not place["entity"]:
+            raise Unavailable("the account has no default entity. Set WANDB_ENTITY")
+        if not may_save_code:
+            self._privacy.withhold("code")
+
     def _start(self) -> None:
-        """Open the run on the prepared connection."""
+        """Open the run on the prepared connection, and make its writer."""
         target = self.target
         server = self._server
         connection = self._connection
-        had = dict(server.marker)
+        delivered = dict(server.marker)
         if target.in_process:
-            self._writer = Writer(target, connection, self._privacy, had)
+            self._writer = Writer(target, connection, self._privacy, delivered)
             return
         if target.adopted and (server.state in _ENDINGS or not target.memory["state"]):
-            # Resuming sets a run running. A state that is no ending may be the work of an earlier resume.
+            # Resuming sets a run running, so its state is saved first. A saved state is replaced only by an
+            # ending, since any other may be the work of an earlier resume.
             target.memory["state"] = server.state or "running"
             target.save()
         with connection.dropped_on_error():
             axes = server.axes() if server.state else []
             if server.offline:
-                had = offline_marker(target)
-                axes = [{"1": key, "4": axis} for key, axis in target.memory["offline_axes"].items()]
-            settings = connection.settings
-            # A sweep makes its runs before their trials start.
-            is_old = had or target.adopted or (server.state and not is_in_sweep(target, settings))
-            prepare_init(target, settings, is_new=not is_old)
-            settings.ignore_globs = self._privacy.globs()
-            settings.x_skip_transaction_log = not server.offline
-            settings.x_update_finish_state = not target.adopted or target.memory["state"] in _ENDINGS
-            settings.init_timeout *= server.slowness
-            try:
-                connection.start()
-            except CommError:
-                server.allow_more_time()
-                raise
-            take_over_folder(target, Path(connection.run.dir))
+                delivered = offline_marker(target)
+                axes = [{NAME: key, STEP_METRIC: axis} for key, axis in target.memory["offline_axes"].items()]
+            # A sweep creates its runs before their trials start, so those count as new.
+            existed = server.state and not is_in_sweep(target, connection.settings)
+            self._init_run(is_new=not (delivered or target.adopted or existed))
             if not server.offline:
                 target.memory["created"] = True
-                if had or connection.run.resumed:
+                if delivered or connection.run.resumed:
                     server.read()
                     # wandb-core numbers its rows from what it found, so it would overwrite any others.
-                    if server.marker != had or not connection.run.resumed:
+                    if server.marker != delivered or not connection.run.resumed:
                         raise Unavailable("rows of an earlier connection are still arriving")
-            writer = Writer(target, connection, self._privacy, had)
+            writer = Writer(target, connection, self._privacy, delivered)
             connection.call(lambda: writer.restore(axes))
         self._writer = writer
 
+    def _init_run(self, is_new: bool) -> None:
+        """Call `wandb.init` on our own connection. Only a new run is given a name, tags and notes."""
+        target = self.target
+        server = self._server
+        settings = self._connection.settings
+        prepare_init(target, settings, is_new)
+        settings.ignore_globs = self._privacy.globs()
+        settings.x_skip_transaction_log = not server.offline
+        settings.x_update_finish_state = not target.adopted or target.memory["state"] in _ENDINGS
+        settings.init_timeout *= server.slowness
+        try:
+            self._connection.start()
+        except CommError:
+            server.allow_more_time()
+            raise
+        take_over_folder(target, Path(self._connection.run.dir))
+
     @contextmanager
-    def _turn(self, queue: str) -> Iterator[Writer]:
-        """Give one queue the writer of a working connection."""
+    def _writing(self, queue: str) -> Iterator[Writer]:
+        """Hold the lock, and yield the writer of a working connection to one queue.
+
+        A connection that has finished the run, or whose wandb-core has died, is replaced first.
+        """
         with self._lock:
-            if self._writer and self._ending and self._core_works():
+            if self._writer and self._ending and self._core_works():  # More has come after the run's end.
                 self._await_finish()
                 has_arrived = self._receipt(self._writer.marker)
                 while not has_arrived():  # A new connection would take what shows late for lost.
@@ -217,7 +251,8 @@ class WandbBackend(Backend):
                 self._start()
             writer = self._writer
             assert writer
-            # Or the markers of later entries would vouch for lost ones. The error rewinds the queue.
+            # If a replaced connection has lost entries, the markers of later ones would vouch for them. The
+            # error rewinds the queue.
             if not covers(writer.marker, self._sent.pop(queue, {})):
                 raise Unavailable("wandb-core ended before it had sent everything")
             try:
@@ -226,22 +261,24 @@ class WandbBackend(Backend):
                 self._sent[queue] = {key: at for key, at in writer.marker.items() if key.startswith(queue)}
 
     def _receipt(self, expected: Marker) -> Receipt:
+        """Return a receipt for a marker. Offline, the receipt only waits until the rows are logged."""
         connection = self._connection
         server = self._server
-        asked_at = 0.0
+        waiting_since = 0.0
 
         def has_arrived() -> bool:
-            nonlocal asked_at
+            nonlocal waiting_since
             if server.offline:
                 return not connection.history.waiting
-            if not asked_at or connection.history.waiting:
-                asked_at = time.monotonic()
+            # The time limit runs from the first call, but not while rows wait for the script's `wandb.log`.
+            if not waiting_since or connection.history.waiting:
+                waiting_since = time.monotonic()
             if not covers(server.marker, expected):
                 server.look()
             if covers(server.marker, expected):
                 return True
             connection.check()
-            if server.read_at - asked_at > _ARRIVAL_SECONDS * server.slowness:
+            if server.read_at - waiting_since > _ARRIVAL_SECONDS * server.slowness:
                 server.allow_more_time()
                 connection.drop()
                 raise Unavailable("rows that were sent never arrived. Check your access to the project")
@@ -250,39 +287,43 @@ class WandbBackend(Backend):
         return has_arrived
 
     def _upload_artifact(self, record: Checkpoint | Artifact, file: Path) -> None:
-        with self._turn(_ARTIFACTS):
+        """Upload a checkpoint or a user's file, and wait until the server has it."""
+        with self._writing(_ARTIFACTS):
             connection = self._connection
         # Hashing a checkpoint takes long, so the other queues go on meanwhile.
         artifact = connection.call(lambda: content.artifact(record, file, self.target))
         aliases = ["latest", f"iteration-{record.iteration}"]
         try:
-            with self._turn(_ARTIFACTS):
+            with self._writing(_ARTIFACTS):
                 connection = self._connection
                 connection.call(lambda: connection.run.log_artifact(artifact, aliases=aliases))
                 self._uploading = not self._server.offline
-            if self._uploading:  # The server commits an artifact, and never the same twice.
+            # This needs no marker: the server confirms an artifact, and never commits the same one twice.
+            if self._uploading:
                 connection.call(artifact.wait)
         finally:
             self._uploading = False
 
     def _send_status(self, status: Status, reason: str, state: str) -> None:
-        with self._turn(POINTS):
+        """Put the status in the run's summary, and begin to finish the run if it has ended."""
+        with self._writing(POINTS):
             connection = self._connection
             if not self.target.adopted:
                 summary = {names.STATUS: status, names.REASON: display.reason_line(reason)}
                 connection.call(lambda: connection.run.summary.update(summary))
             if status != "running":
-                connection.finish(*_ENDINGS.get(state, (0, False)))
+                exit_code, preempted = _ENDINGS.get(state, (0, False))
+                connection.finish(exit_code, preempted)
                 self._ending = status, reason
 
     def _await_finish(self) -> None:
         """Wait until the SDK has finished the run, and then count the connection's folder as done."""
         connection = self._connection
         assert self._writer
-        read = connection.bytes_read()
+        bytes_read = connection.bytes_read()
         while not connection.wait(connection.finishing):
-            if connection.bytes_read() - read > _MOVING_BYTES:
-                read = connection.bytes_read()
+            if connection.bytes_read() - bytes_read > _MOVING_BYTES:  # An upload is making progress.
+                bytes_read = connection.bytes_read()
                 self.target.answered()
         connection.call(connection.finishing.result)
         memory = self.target.memory
@@ -291,7 +332,8 @@ class WandbBackend(Backend):
             memory["offline_axes"] = memory["offline_axes"] | self._writer.axes
         else:
             shutil.rmtree(Path(connection.run.dir).parent, ignore_errors=True)  # The journal has it all.
-        memory["run_folder"] = memory["state"] = None
+        memory["run_folder"] = None
+        memory["state"] = None
 
 
 def state_for(status: Status, reason: str, in_sweep: bool, stop_requested: bool) -> str:
@@ -305,4 +347,6 @@ def state_for(status: Status, reason: str, in_sweep: bool, stop_requested: bool)
     if stop_requested or not signal or signal[1] in ("SIGINT", "SIGHUP", "SIGQUIT"):
         return "killed"
     # `wandb agent` ends a trial early with SIGTERM, which the trial cannot tell from a scheduler's.
-    return "killed" if in_sweep and signal[1] == "SIGTERM" else "preempted"
+    if in_sweep and signal[1] == "SIGTERM":
+        return "killed"
+    return "preempted"

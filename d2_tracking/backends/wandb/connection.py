@@ -1,4 +1,4 @@
-"""One connection to a run through wandb-core, which can die or freeze in the middle of any call."""
+"""Connections to a run through wandb-core, the SDK's helper process, which can die or freeze in any call."""
 
 import os
 import threading
@@ -26,14 +26,17 @@ _USERS_RUN_IS_LOST = (
 
 
 class Connection(ABC):
-    """Calls the SDK on other threads, and gives up on a call when wandb-core or the server fails."""
+    """Calls the SDK on other threads, and gives up on a call when wandb-core or the server fails.
 
-    settings: Any
+    `check_server` is called during a long wait, and raises if the server is in trouble.
+    """
+
+    settings: Any  # The SDK's `Settings`.
     history: History
-    run: Any = None
+    run: Any = None  # The SDK's `Run`.
 
     def __init__(self, check_server: Callable[[], object]) -> None:
-        self.stop_requested = threading.Event()
+        self.stop_requested = threading.Event()  # Set by the Stop button of W&B's interface.
         self._check_server = check_server
 
     @abstractmethod
@@ -41,7 +44,7 @@ class Connection(ABC):
         """Raise `Unavailable` unless wandb-core works."""
 
     def drop(self) -> None:  # noqa: B027
-        """Leave the run as the server has it. What was not sent yet may be lost."""
+        """Disconnect, and leave the run as the server has it. What was not sent yet may be lost."""
 
     @contextmanager
     def dropped_on_error(self) -> Iterator[None]:
@@ -52,17 +55,23 @@ class Connection(ABC):
             raise
 
     def call(self, call: Callable[[], T]) -> T:
-        """Make a call of the SDK. It needs no time limit, since an uploader that is stuck gets replaced."""
+        """Make a call of the SDK on another thread, and wait for as long as wandb-core and the server work.
+
+        It needs no time limit, since an uploader that is stuck gets replaced.
+        """
         future = call_within(0, call)
         with self.dropped_on_error():  # Or the call would go on beside the next one.
             while not self.wait(future):
                 pass
-        if future.exception():
+        if future.exception():  # If wandb-core has died, that explains more than the call's own error.
             self.check()
         return future.result()
 
     def wait(self, future: "Future[Any]", seconds: float = 1) -> bool:
-        """Return whether a call has ended. The SDK retries without limit, so if not, check what it needs."""
+        """Wait a while for a call, and return whether it has ended.
+
+        If it has not, this raises when wandb-core or the server fails, since the SDK would retry for ever.
+        """
         if wait([future], seconds).done:
             return True
         self.check()
@@ -71,13 +80,13 @@ class Connection(ABC):
 
 
 class OwnConnection(Connection):
-    """A connection with a wandb-core of its own, which goes when the connection does."""
+    """An uploader's connection. It starts a wandb-core of its own, and kills that when it is dropped."""
 
-    finishing: "Future[None]"
+    finishing: "Future[None]"  # The call that `finish` has begun.
 
     def __init__(self, check_server: Callable[[], object], target: Target) -> None:
         super().__init__(check_server)
-        os.environ.pop("WANDB_SERVICE", None)
+        os.environ.pop("WANDB_SERVICE", None)  # It would lead the SDK to the training process's wandb-core.
         if "WANDB_DIR" not in os.environ:
             os.environ.setdefault("WANDB_DATA_DIR", str(target.directory / "wandb/data"))
             os.environ.setdefault("WANDB_CACHE_DIR", str(target.directory / "wandb/cache"))
@@ -89,8 +98,9 @@ class OwnConnection(Connection):
         self._core = max(cores, key=psutil.Process.create_time)
 
     def start(self) -> None:
+        """Create or resume the run that `settings` describes."""
         # By default the Stop button of W&B's interface raises KeyboardInterrupt in this process.
-        # wandb 0.31 would deep-copy a bound method, and fail at its lock.
+        # The lambda is needed: wandb 0.31 would deep-copy a bound method, and fail at the event's lock.
         options = wandb.Settings(stop_fn=lambda: self.stop_requested.set())
         self.run = self.call(lambda: wandb.init(settings=options))
         self.history = History(self.run)
@@ -124,7 +134,7 @@ class OwnConnection(Connection):
 
 
 class UsersConnection(Connection):
-    """The live run of the training process. It and its wandb-core are the user's."""
+    """A connection to the run that the user's script has opened, through the user's own wandb-core."""
 
     def __init__(self, check_server: Callable[[], object], target: Target) -> None:
         super().__init__(check_server)
@@ -145,7 +155,7 @@ class UsersConnection(Connection):
 
 def log_in(settings: Any) -> None:
     """Put the login in the SDK's settings. Without a terminal, the SDK does not ask for one."""
-    settings.silent = True  # Or it would wait for the server, to print the user's name.
+    settings.silent = True  # Or the SDK would wait for the server, to print the user's name.
     try:
         wandb.login(verify=False)
     except Error as error:
@@ -156,13 +166,16 @@ def log_in(settings: Any) -> None:
 
 @cache
 def _ping_thread(run: Any) -> CallThread:
-    """Return the one thread that a frozen wandb-core of this run can hold, however often it is asked."""
+    """Return the one thread that pings a run's wandb-core, so that a frozen one blocks no others."""
     return CallThread("asking wandb-core")
 
 
 @cache
 def _attach(run_id: str, root_dir: str, base_url: str) -> Any:
-    """Return a run of the launcher, through its wandb-core. That tells neither its folder nor its server."""
+    """Attach to a run that the launching process has opened, and return the run.
+
+    The launcher's wandb-core tells neither the run's folder nor its server, so those are given here.
+    """
     settings = wandb.setup().settings
     settings.root_dir = root_dir
     settings.base_url = base_url

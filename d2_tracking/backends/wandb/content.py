@@ -1,4 +1,4 @@
-"""Records as W&B's own data types."""
+"""Converts records to W&B's own data types: tables, charts, images, HTML panels and artifacts."""
 
 import html
 import math
@@ -24,7 +24,7 @@ _MATRIX_STYLE = (
 
 
 def values(record: records.Record) -> dict[str, Any]:
-    """What the record adds to the history."""
+    """Return what a record adds to the history, by key."""
     match record:
         case records.Scalars():
             return {names.series(name): value for name, value in record.values.items()}
@@ -48,19 +48,24 @@ def values(record: records.Record) -> dict[str, Any]:
 
 
 def image(record: records.Image, file: Path, folder: Path, labels: dict[int, str]) -> dict[str, Any]:
-    """`labels` collects class names: W&B keeps only the last ones given for a key."""
+    """Return what an image adds to the history: the picture, and any overlay with its layers of boxes.
+
+    `folder` is the run's. `labels` is updated with the boxes' class names, and must be passed again with the
+    next image of this name, since W&B keeps only the last names that it was given for a key.
+    """
     key = names.media(record.name)
     images = {key: wandb.Image(str(file))}
-    if record.overlay and (plain := folder / record.overlay["path"]).is_file():
-        layers = record.overlay["layers"]
-        labels |= {box["class_id"]: box["label"] for boxes in layers.values() for box in boxes}
-        images[f"{key} (boxes)"] = wandb.Image(
-            str(plain),
-            boxes={
-                layer: {"box_data": [_box(box) for box in boxes], "class_labels": labels.copy()}
-                for layer, boxes in layers.items()
-            },
-        )
+    if not record.overlay:
+        return images
+    plain_picture = folder / record.overlay["path"]
+    if plain_picture.is_file():
+        for boxes in record.overlay["layers"].values():
+            labels.update({box["class_id"]: box["label"] for box in boxes})
+        layers = {
+            layer: {"box_data": [_box(box) for box in boxes], "class_labels": labels.copy()}
+            for layer, boxes in record.overlay["layers"].items()
+        }
+        images[f"{key} (boxes)"] = wandb.Image(str(plain_picture), boxes=layers)
     return images
 
 
@@ -86,7 +91,7 @@ def artifact(record: records.Checkpoint | records.Artifact, file: Path, target: 
     """Return a checkpoint or a user's file as an artifact, of which each iteration is a version."""
     about: dict[str, Any] = {"iteration": record.iteration}
     if isinstance(record, records.Artifact):
-        name = names.artifact(target.id, f"file-{record.name}")  # A name has only one type.
+        name = names.artifact(target.id, f"file-{record.name}")  # W&B allows a name only one type.
         result = wandb.Artifact(name, "file", record.name, about | {"name": record.name})
     else:
         about["classes"] = record.classes
@@ -119,12 +124,14 @@ def metadata(origin: records.Origin, settings: Any) -> dict[str, Any]:
 
 
 def nested(parameters: dict[str, Any]) -> dict[str, Any]:
-    """W&B reads a dot in a config key as a path, and cannot filter by a key that holds one."""
+    """Return a config's dotted keys as nested dicts. W&B cannot filter by a key that holds a dot."""
     tree: dict[str, Any] = {}
     for key, value in parameters.items():
         *parents, leaf = key.split(".")
-        if any(".".join(parents[: depth + 1]) in parameters for depth in range(len(parents))):
-            parents, leaf = [], key
+        prefixes = (".".join(parents[: depth + 1]) for depth in range(len(parents)))
+        if any(prefix in parameters for prefix in prefixes):  # `a.b` cannot go under `a` if that has a value.
+            tree[key] = value
+            continue
         branch = tree
         for parent in parents:
             branch = branch.setdefault(parent, {})
@@ -133,24 +140,31 @@ def nested(parameters: dict[str, Any]) -> dict[str, Any]:
 
 
 def _box(box: records.Box) -> dict[str, Any]:
-    score = box["score"]
-    return {
+    data: dict[str, Any] = {
         "position": dict(zip(("minX", "minY", "maxX", "maxY"), box["xyxy"], strict=True)),
         "domain": "pixel",
         "class_id": box["class_id"],
-        "box_caption": box["label"] if score is None else f"{box['label']} {score:.2f}",
-    } | ({} if score is None else {"scores": {"score": score}})
+        "box_caption": box["label"],
+    }
+    score = box["score"]
+    if score is not None:
+        data["box_caption"] = f"{box['label']} {score:.2f}"
+        data["scores"] = {"score": score}
+    return data
 
 
 def _histogram(record: records.Histogram) -> Any:
+    """Return a histogram, with neighbouring buckets merged if there are more than W&B takes."""
     group = math.ceil(len(record.counts) / _MOST_BUCKETS) or 1
     starts = range(0, len(record.counts), group)
     counts = [sum(record.counts[start : start + group]) for start in starts]
-    edges = [record.edges[start : start + group][-1] for start in starts]
-    return wandb.Histogram(np_histogram=(counts, [min([record.minimum, *edges[:1]]), *edges]))
+    right_edges = [record.edges[start : start + group][-1] for start in starts]
+    left_edge = min([record.minimum, *right_edges[:1]])
+    return wandb.Histogram(np_histogram=(counts, [left_edge, *right_edges]))
 
 
 def _precision_recall(record: records.PrecisionRecall) -> Any:
+    """Return W&B's own chart of the curves. Each is thinned evenly to its share of the chart's rows."""
     most = max(2, _MOST_CHART_ROWS // max(1, len(record.curves)))
     rows = []
     for curve in record.curves:
@@ -167,6 +181,7 @@ def _precision_recall(record: records.PrecisionRecall) -> Any:
 
 
 def _confusion(record: records.Confusion) -> Any:
+    """Return W&B's own chart of a confusion matrix. A large one has only its largest counts."""
     if len(record.labels) ** 2 > _MOST_CHART_ROWS:
         cells = display.confusions(record)[:_MOST_CHART_ROWS]
     else:
@@ -185,16 +200,19 @@ def _page(body: str) -> Any:
 
 
 def _shaded_matrix(record: records.Confusion) -> str:
+    """Return a confusion matrix as an HTML table, with each cell coloured by its share of its row."""
     labels = [html.escape(label) for label in record.labels]
-    rows = [
-        "<tr><td>true ↓ predicted →" + "".join(f'<th scope="col"><span>{label}</span>' for label in labels)
-    ]
+    headings = "".join(f'<th scope="col"><span>{label}</span>' for label in labels)
+    rows = [f"<tr><td>true ↓ predicted →{headings}"]
     for label, counts, shares in zip(labels, record.counts, display.row_shares(record), strict=True):
-        rows.append(f'<tr><th scope="row">{label}' + "".join(map(_shaded_cell, counts, shares)))
+        cells = "".join(map(_shaded_cell, counts, shares))
+        rows.append(f'<tr><th scope="row">{label}{cells}')
     caption = f"{html.escape(display.confusion_title(record))}. Colour: share of the row."
     return f"<style>{_MATRIX_STYLE}</style><p>{caption}</p><table>{''.join(rows)}</table>"
 
 
 def _shaded_cell(count: int, share: float) -> str:
-    style = f"background:rgba(8,81,156,{share});color:{'#fff' if share > 0.55 else '#000'}"
-    return f'<td title="{share:.1%}" style="{style}">{count}' if count else "<td>"
+    if not count:
+        return "<td>"
+    colour = "#fff" if share > 0.55 else "#000"
+    return f'<td title="{share:.1%}" style="background:rgba(8,81,156,{share});color:{colour}">{count}'

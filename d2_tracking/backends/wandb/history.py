@@ -1,8 +1,8 @@
-"""A run's history rows, and the marker that keeps a row from being logged twice.
+"""Logs a run's history rows (`History`), and reads back from the server how many have arrived (`Server`).
 
 W&B acknowledges nothing. So each of our rows carries a marker, such as `p1.3fa2:5120 f1.3fa2:980`: for
 points and for images in each segment of the journal, the offset that has been logged. The last marker
-that can be read back says what the server has.
+that can be read back says what the server has, and keeps a row from being logged twice.
 
 `wandb.Api` sends its requests through wandb-core, which retries for minutes and is the very part whose
 health is in question. So `Server` sends the SDK's own queries, directly and with a time limit.
@@ -22,7 +22,7 @@ from ...journal.folder import RunFolder
 from ..base import Busy, Gone, Target, Unavailable
 from . import names
 
-Marker = dict[str, int]
+Marker = dict[str, int]  # An offset in the journal, by `marker_key`.
 Row = dict[str, Any]
 # The first letter of a marker's keys, for two of the uploader's queues.
 POINTS = "p"
@@ -40,7 +40,10 @@ _RUN_QUERY = """query Progress($entity: String!, $project: String!, $run: String
 
 @cache
 def marker_key(queue: str, journal: Path, number: int) -> str:
-    """Return a marker's key for a segment. It has the start time, as copies of a journal share numbers."""
+    """Return a marker's key for a queue and a segment's number.
+
+    It ends with digits of the segment's start time, since copies of a journal use the same numbers.
+    """
     (start,) = (segment.start for segment in RunFolder(journal).segments() if segment.number == number)
     return f"{queue}{number}.{int(start.time * 1e6) % 16**4:x}"
 
@@ -50,11 +53,17 @@ def _parse_marker(text: str) -> Marker:
     return {key: int(offset) for key, offset in pairs}
 
 
+def _format_marker(marker: Marker) -> str:
+    return " ".join(f"{key}:{offset}" for key, offset in marker.items())
+
+
 def covers(marker: Marker, other: Marker) -> bool:
+    """Return whether `marker` has come at least as far as `other`, under every key."""
     return all(marker.get(key, 0) >= offset for key, offset in other.items())
 
 
 def advance(marker: Marker, other: Marker) -> None:
+    """Move `marker` forward in place, until it covers `other`."""
     for key, offset in other.items():
         marker[key] = max(offset, marker.get(key, 0))
 
@@ -69,16 +78,16 @@ class History:
 
     def __init__(self, run: Any) -> None:
         self.markers: dict[str, Marker] = {}  # What wandb-core has been given, by the marker's column.
-        self.waiting: deque[Row] = deque()
+        self.waiting: deque[Row] = deque()  # Our rows that have not been logged yet.
         self._lock = threading.RLock()
-        self._free_step: int | None = None  # Known once the script has given a step.
-        self._row_is_open = False
+        self._free_step: int | None = None  # The next unused step. None unless the script has given a step.
+        self._row_is_open = False  # Whether the script's last call had `commit=False`.
         self._log = run.log
 
     @classmethod
     def shared_with_script(cls, run: Any) -> "History":
-        """Return the history of the script's own run, through which its `wandb.log` calls then pass."""
-        # A private name: `wandb.log` is bound already, so replacing `run.log` would miss it.
+        """Return the `History` of the script's own run, and route its `wandb.log` calls through that."""
+        # This replaces a private name. `wandb.log` is bound already, so replacing `run.log` would miss it.
         if isinstance(run._log, cls):
             return run._log
         history = cls(run)
@@ -93,11 +102,11 @@ class History:
             if covers(marker, position):
                 return
             marker |= position
-            self.waiting.append(row | {column: " ".join(f"{key}:{at}" for key, at in marker.items())})
+            self.waiting.append(row | {column: _format_marker(marker)})
             self._release_if_free()
 
     def release(self) -> None:
-        """Log the rows that wait."""
+        """Log the rows that wait, without regard to the script's steps."""
         with self._lock:
             while self.waiting:
                 self._log(self.waiting.popleft())
@@ -105,17 +114,19 @@ class History:
             self._row_is_open = False
 
     def __call__(self, data: Row, step: int | None = None, commit: bool | None = None) -> None:
-        """Stand in for the script's own `wandb.log`."""
+        """Log a row of the script's, after those of ours that fit before it. This replaces `run._log`."""
         with self._lock:
             if isinstance(step, int):
                 free = step if self._free_step is None else self._free_step
                 while self.waiting and free <= step:
+                    # At the script's own step our row is not committed, so the script's values join it.
                     self._log(self.waiting.popleft(), free, free < step)
                     free += 1
                 self._free_step = max(free, step + 1)
             self._log(data, step, commit)
             self._row_is_open = commit is False
-            if self._free_step is not None and step is None and not self._row_is_open:
+            took_next_step = step is None and not self._row_is_open
+            if took_next_step and self._free_step is not None:
                 self._free_step += 1
             self._release_if_free()
 
@@ -131,9 +142,9 @@ class Server:
         self.settings: Any = None  # The SDK's, with the login.
         self.offline = False  # Then there is nothing to read.
         self.state: str | None = None  # The run's, at the last read. None if there was no such run.
-        self.marker: Marker = {}
+        self.marker: Marker = {}  # How far the server's rows have come.
         self.read_at = 0.0
-        # Looks come more often at first, to find a wrong set-up or the end of an outage.
+        # `look` reads more often soon after this, to find a wrong set-up or the end of an outage.
         self.opened_at = 0.0
         self.slowness = 1  # The factor of every time limit.
         self._target = target
@@ -142,6 +153,7 @@ class Server:
         self._lock = threading.Lock()
 
     def allow_more_time(self) -> None:
+        """Double every time limit, up to eight times its first length."""
         self.slowness = min(2 * self.slowness, 8)
 
     def account(self) -> tuple[str | None, bool]:
@@ -153,10 +165,13 @@ class Server:
         return viewer["entity"], flags.get("code_saving_enabled", True)
 
     def look(self) -> None:
-        """Read the run if it is time to."""
+        """Call `read`, unless the last read is too recent."""
         now = time.monotonic()
-        gap = _HURRIED_SECONDS if self._target.hurried else min(_LOOK_SECONDS, 2 + now - self.opened_at)
-        if now - self.read_at > gap:
+        if self._target.hurried:
+            interval: float = _HURRIED_SECONDS
+        else:
+            interval = min(_LOOK_SECONDS, 2 + now - self.opened_at)
+        if now - self.read_at > interval:
             self.read()
 
     def read(self) -> None:
@@ -166,10 +181,12 @@ class Server:
         with self._lock:
             run = self._run("state historyTail")
             self.state = run.get("state")
-            last = json.loads(["{}", *json.loads(run.get("historyTail") or "[]")][-1])
+            tail = json.loads(run.get("historyTail") or "[]")  # Each of its rows is JSON again.
+            last = json.loads(tail[-1]) if len(tail) > 0 else {}
             if self._column in last:
                 self._note(last)
-            # The last row is the script's. A sample may leave ours out, so ask until nothing is left.
+            # If the last row is the script's, search for ours. The server gives only a sample of the rows, so
+            # ask until it has no later one.
             while self._step < last.get("_step", -1):
                 spec = {"keys": ["_step", self._column], "minStep": self._step + 1, "samples": 500}
                 sample = self._run("sampledHistory(specs: [$spec])", json.dumps(spec))["sampledHistory"][0]
@@ -185,25 +202,28 @@ class Server:
         return list(config.get("_wandb", {}).get("value", {}).get("m", []))
 
     def end(self, exit_code: int, preempted: bool) -> None:
-        """Send the last message of a run's stream, which wandb-core holds back until every upload is done."""
+        """End the run on the server. wandb-core holds this message back until every upload is done."""
         stream = "files/{entity}/{project}/{run}/file_stream".format_map(self.place())
         if preempted:
             self._post(stream, {"preempting": True})
         self._post(stream, {"complete": True, "exitcode": exit_code})
 
-    def _note(self, row: dict[str, Any]) -> None:
+    def place(self) -> dict[str, Any]:
+        """Return the run's address, with the keys "run", "entity" and "project"."""
+        return {"run": self._target.id, **self._target.memory["place"]}
+
+    def _note(self, row: Row) -> None:
         advance(self.marker, _parse_marker(row[self._column]))
         self._step = row["_step"]
 
-    def place(self) -> dict[str, Any]:
-        return {"run": self._target.id, **self._target.memory["place"]}
-
     def _run(self, fields: str, spec: str = "") -> dict[str, Any]:
-        """Return fields of the run, or none if it has not been created yet."""
-        query = _RUN_QUERY % (spec and ", $spec: JSONString!", fields)
+        """Return GraphQL fields of the run, or {} if it has not been created yet. `spec` is for `$spec`."""
         variables = self.place()
+        declaration = ""
         if spec:
             variables["spec"] = spec
+            declaration = ", $spec: JSONString!"
+        query = _RUN_QUERY % (declaration, fields)
         for pause in (0, 1, 2, 4, 8):  # A run that was made a moment ago may not show yet.
             time.sleep(pause)
             project = self._query(query, **variables)["project"]
@@ -228,12 +248,12 @@ class Server:
         return reply["data"]
 
     def _post(self, path: str, content: dict[str, Any]) -> Any:
-        """Return the answer, after the pauses that the server asks for unless they add up to too long."""
+        """Return the answer to a request. Wait out a rate limit, or raise `Busy` if it lasts too long."""
         paused = 0
         reply = self._request(path, content)
         while reply.status_code == 429:
-            told = reply.headers.get("Retry-After") or reply.headers.get("RateLimit-Reset", "")
-            pause = max(1, int(told)) if told.isdecimal() else _DEFAULT_PAUSE
+            header = reply.headers.get("Retry-After") or reply.headers.get("RateLimit-Reset", "")
+            pause = max(1, int(header)) if header.isdecimal() else _DEFAULT_PAUSE
             paused += pause
             if paused > _LONGEST_PAUSE:
                 raise Busy("the server limits the rate of your team's requests (HTTP 429)", pause)
@@ -248,16 +268,19 @@ class Server:
         return reply.json()
 
     def _request(self, path: str, content: dict[str, Any]) -> requests.Response:
+        """Send one request with the login, proxies, headers and TLS setting that the SDK would use."""
         settings = self.settings
         seconds = (settings.x_graphql_timeout_seconds or _QUERY_SECONDS) * self.slowness
-        given = {"http": settings.http_proxy, "https": settings.https_proxy}
+        auth = ("api", settings.api_key) if settings.api_key else self._with_token
+        by_scheme = {"http": settings.http_proxy, "https": settings.https_proxy}
+        proxies = (settings.x_proxies or {}) | {scheme: url for scheme, url in by_scheme.items() if url}
         try:
             return requests.post(
                 f"{settings.base_url}/{path}",
                 json=content,
-                auth=("api", settings.api_key) if settings.api_key else self._with_token,
+                auth=auth,
                 headers=settings.x_extra_http_headers,
-                proxies=(settings.x_proxies or {}) | {scheme: url for scheme, url in given.items() if url},
+                proxies=proxies,
                 verify=not settings.insecure_disable_ssl,
                 timeout=seconds,
             )

@@ -1,4 +1,4 @@
-"""Our names in W&B's terms. Each depends on its input alone, so it is the same after a restart."""
+"""Maps our names to those that W&B accepts. Each depends on its input alone, so a restart gets the same."""
 
 import re
 
@@ -17,21 +17,30 @@ _LONGEST_ARTIFACT = 128
 
 
 def series(name: str) -> str:
-    """The name itself, unless W&B or we reserve it. `define_metric` takes `*` for a wildcard."""
+    """Return a series' key in the history: its name, with a prefix if W&B or we reserve that.
+
+    `*` is escaped too, since `define_metric` takes it for a wildcard.
+    """
     if name in ("", AXIS) or name.startswith(("_", "detectron2/", _ESCAPE)) or "*" in name:
         return _ESCAPE + name.replace("%", "%25").replace("*", "%2A")
     return name
 
 
 def media(name: str) -> str:
-    """The SDK makes a path of the key, so one that would lead elsewhere is rewritten."""
+    """Return the history key for an image, a table or a panel.
+
+    The SDK makes a file's path of the key. So a key is rewritten if it is too long or unprintable, or if the
+    path would lead elsewhere.
+    """
     key = series(name)
     is_path = not {"", ".", ".."} & set(key.split("/"))
     if len(key.encode()) <= _MOST_FILE_BYTES and key.isprintable() and is_path:
         return key
     tail = key.encode()[-_MOST_FILE_BYTES + 20 :].decode(errors="ignore")
-    tail = tail if is_path else tail.replace("/", "_")
-    return f"{_ESCAPE}{digest(name, 8)} {''.join(filter(str.isprintable, tail))}"
+    tail = "".join(filter(str.isprintable, tail))
+    if not is_path:
+        tail = tail.replace("/", "_")
+    return f"{_ESCAPE}{digest(name, 8)} {tail}"
 
 
 def marker_column(key: str) -> str:
@@ -40,10 +49,12 @@ def marker_column(key: str) -> str:
 
 
 def run_id(key: str) -> str:
+    """Return the id of the W&B run that we create for a `Target.key`."""
     return _legal(key, 64)
 
 
 def artifact(run: str | None, name: str) -> str:
+    """Return an artifact's name. It begins with the run's id, since all runs of a project share the names."""
     return _legal(f"{run}-{name}", _LONGEST_ARTIFACT)
 
 
@@ -56,5 +67,8 @@ def tags(given: list[str]) -> tuple[str, ...]:
 
 
 def _legal(name: str, length: int) -> str:
+    """Return a name that is legal for a run or an artifact. If it has to change, it ends with a digest."""
     legal = re.sub(r"[^A-Za-z0-9_.-]", "_", name)
-    return name if legal == name and len(name) <= length else f"{legal[: length - 9]}-{digest(name, 8)}"
+    if legal == name and len(name) <= length:
+        return name
+    return f"{legal[: length - 9]}-{digest(name, 8)}"

@@ -1,8 +1,8 @@
-"""Where a run lives, on the server and on disk, and the settings with which the SDK opens it.
+"""Decides where a run lives, on the server and on disk, and the settings with which the SDK opens it.
 
-The SDK keeps a run's files in one folder for each connection. A folder counts once the SDK has finished it.
-Until then its name is under "run_folder" in the target's memory, so that the next connection can make up
-for it.
+The SDK keeps a run's files in one folder for each connection. A folder's content counts as delivered once the
+SDK has finished it. Until then its name is under "run_folder" in the target's memory, so that the next
+connection can send that content again.
 """
 
 import os
@@ -42,8 +42,9 @@ _FIXED = {
 }
 
 
-def place_of(target: Target, settings: Any) -> dict[str, Any]:
-    """Return the run's entity and project. The entity is None if only the account can tell."""
+def entity_and_project(target: Target, settings: Any) -> dict[str, Any]:
+    """Return the run's entity and project. The entity is None if it is to be the account's default."""
+    # `extra` has "entity" and "project" for a run that exists already, and the job's `WANDB_` variables.
     known = target.memory["place"] | {key: value for key, value in target.extra.items() if value}
     project = target.project or known.get("WANDB_PROJECT") or settings.project or DEFAULT_PROJECT
     return {
@@ -53,34 +54,43 @@ def place_of(target: Target, settings: Any) -> dict[str, Any]:
 
 
 def is_in_sweep(target: Target, settings: Any) -> bool:
+    """Return whether the run is a sweep's trial, by this process's settings or by the job's."""
     return bool(settings.sweep_id or target.extra.get("WANDB_SWEEP_ID"))
 
 
 def prepare_init(target: Target, settings: Any, is_new: bool) -> None:
     """Change the SDK's global `settings` to describe the run.
 
-    Arguments of `wandb.init` would not do: it takes None for "not given", and in a sweep ignores the place.
+    Arguments of `wandb.init` would not do: it takes None for "not given", and in a sweep it ignores the
+    entity and the project.
     """
     settings.update_from_dict(_FIXED | target.memory["place"] | {"run_id": target.id})
-    settings.program = settings.fork_from = settings.resume_from = None
+    settings.program = None
+    settings.fork_from = None
+    settings.resume_from = None
     settings.root_dir = str(_folder_root(target))
-    if settings.sweep_param_path:  # As a sweep's, the values would lock whole sections of the config.
+    # A trial's values are loaded as an ordinary config file. As a sweep's, they would lock whole sections.
+    if settings.sweep_param_path:
         settings.config_paths = [*(settings.config_paths or ()), settings.sweep_param_path]
         settings.sweep_param_path = None
     if is_new:
         _name_run(target, settings)
-    else:  # They may have been edited since.
-        settings.run_name = settings.run_tags = settings.run_notes = None
+    else:  # The user may have edited these since the run was created.
+        settings.run_name = None
+        settings.run_tags = None
+        settings.run_notes = None
 
 
 def _name_run(target: Target, settings: Any) -> None:
+    """Set a new run's name, tags and so on. The job's variables take precedence over this process's."""
     trained_with = settings_from(target.extra)
     for name in ("run_name", "run_tags", "run_group", "run_job_type", "run_notes"):
         setattr(settings, name, getattr(trained_with, name) or getattr(settings, name))
     # `target.name` is never empty, so only the journal tells whether the user chose it.
-    chosen = RunFolder(target.directory).trackers().get("wandb", {}).get("name")
-    # A sweep names its trials, which often share their output directory.
-    if chosen or not (settings.run_name or is_in_sweep(target, settings)):
+    chosen_name = RunFolder(target.directory).trackers().get("wandb", {}).get("name")
+    # A sweep names its trials, which often share the output directory that our default name comes from.
+    has_other_name = settings.run_name or is_in_sweep(target, settings)
+    if chosen_name or not has_other_name:
         settings.run_name = target.name
     settings.run_tags = names.tags(target.tags) or settings.run_tags
 
@@ -91,30 +101,38 @@ def _folder_root(target: Target) -> Path:
 
 
 def take_over_folder(target: Target, files: Path) -> None:
-    """Begin the folder that holds `files`. An unfinished one gives it its media, and is removed."""
-    unfinished = target.memory["run_folder"]
-    if unfinished:
+    """Remember a new connection's folder as unfinished. `files` is the SDK's `run.dir`, within that folder.
+
+    If the previous folder is unfinished, its media move to the new one, to be uploaded again. The rest is
+    removed.
+    """
+    if target.memory["run_folder"]:
+        unfinished = files.parents[1] / target.memory["run_folder"]
         with suppress(FileNotFoundError):
-            (files.parents[1] / unfinished / "files/media").rename(files / "media")
-        shutil.rmtree(files.parents[1] / unfinished, ignore_errors=True)
+            (unfinished / "files/media").rename(files / "media")
+        shutil.rmtree(unfinished, ignore_errors=True)
     target.memory["run_folder"] = files.parent.name
     target.save()
 
 
 def offline_marker(target: Target) -> Marker:
-    """Return what the finished offline folders hold. If one is unfinished, ask for the entries again."""
+    """Return the marker of what the finished offline folders hold.
+
+    If a folder is unfinished, this sets `target.emptied`, so that delivery sends the entries again.
+    """
     memory = target.memory
     journal = RunFolder(target.directory)
     target.save()
     progress = Progress.load(journal, "wandb")
     target.emptied = str(memory["run_folder"]).startswith("offline")
     if memory["offline_marker"] is None and memory.get("offline") and not progress.settled:
-        # The releases that set "offline" did not note which folder is unfinished.
+        # Only earlier releases set "offline", and they did not note which folder is unfinished.
         for folder in _folder_root(target).glob(f"wandb/offline-run-*-{target.id}"):
             shutil.rmtree(folder)
         target.emptied = True
     marker = dict(memory["offline_marker"] or {})
-    if not target.emptied:  # Also what they wrote, or what is in the script's own folder.
+    # The cursor also covers what earlier releases wrote, and what is in the script's own offline folder.
+    if not target.emptied:
         for number, offset in progress.cursors["points"].items():
             advance(marker, {marker_key(POINTS, target.directory, int(number)): offset})
     memory["offline_marker"] = marker
