@@ -14,7 +14,7 @@ from ..journal.overview import Overview
 from ..journal.page import COLOURS, chart
 from ..util import no_formula, printable, strict_json
 from . import output
-from .differences import ComparisonData, heading, moved_most, verdict
+from .differences import ComparisonData, details, heading
 
 Grid = list[list[str]]  # The first row has the headings, and the first column says what each row is about.
 _MOST_KEYS_BESIDE = 4
@@ -67,10 +67,7 @@ def print_comparison(comparison: ComparisonData, console: Console) -> None:
         for difference in comparison.differences_of(place):
             console.line()
             console.print(output.text(heading(difference, comparison.baseline), "bold"), soft_wrap=False)
-            details = [verdict(difference, comparison.baseline)]
-            if moved := moved_most(difference):
-                details.append(f"Moved most: {moved}")
-            for detail in details:
+            for detail in details(difference, comparison.baseline):
                 console.print(Padding(output.text(detail), (0, 0, 0, 2), expand=False), soft_wrap=False)
     if notes := comparison.notes:
         console.line()
@@ -108,9 +105,7 @@ def html_body(comparison: ComparisonData) -> str:
     parts = [*map(_table, _grids(comparison)), f"<div>{''.join(_charts(comparison))}</div>"]
     for difference in comparison.differences:
         lines = [f"<b>{escape(heading(difference, comparison.baseline))}</b>"]
-        lines.append(escape(verdict(difference, comparison.baseline)))
-        if moved := moved_most(difference):
-            lines.append(f"Moved most: {escape(moved)}")
+        lines += map(escape, details(difference, comparison.baseline))
         parts.append(f"<p>{'<br/>'.join(lines)}</p>")
     parts.append(f'<p style="opacity:0.7">{escape(" ".join(comparison.notes))}</p>')
     # A notebook would read what stands between two dollar signs as mathematics.

@@ -176,9 +176,12 @@ def verdict(difference: Difference, baseline: str) -> str:
     return f"{found} The interval does not cover training again with another seed.{few}"
 
 
-def moved_most(difference: Difference) -> str:
-    moved = [(name, change) for name, change in difference.per_class.items() if change.value][:_MOST_CLASSES]
-    return ", ".join(f"{name} {amount(change)}" for name, change in moved)
+def details(difference: Difference, baseline: str) -> Iterator[str]:
+    """Yield the lines below a heading: the verdict, and the classes that moved most, if any did."""
+    yield verdict(difference, baseline)
+    moved = [f"{name} {amount(change)}" for name, change in difference.per_class.items() if change.value]
+    if moved:
+        yield f"Moved most: {', '.join(moved[:_MOST_CLASSES])}"
 
 
 def caveats(differences: Sequence[Difference], at: At) -> list[str]:

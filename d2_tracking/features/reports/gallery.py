@@ -18,6 +18,7 @@ from .error_kinds import Suspect
 from .matching import Matching
 from .photos import ImageFiles, read_photo, shown_size
 from .report import PICTURES, spread
+from .shapes import index_by_key
 
 
 def limbs_of(category: Annotation, metadata: Metadata) -> list[tuple[int, int]]:
@@ -29,7 +30,7 @@ def _of_skeleton(category: Annotation) -> list[tuple[int, int]]:
     """COCO counts keypoints from 1. Some labelling tools count from 0, or give names."""
     pairs = [[str(end) for end in pair] for pair in category.get("skeleton") or () if len(pair) == 2]
     ends = {end for pair in pairs for end in pair}
-    places = {str(name): place for place, name in enumerate(category.get("keypoints") or ())}
+    places = index_by_key(map(str, category.get("keypoints") or ()))
     if all(map(str.isdecimal, ends)):
         first = 0 if "0" in ends else 1
         places = {end: int(end) - first for end in ends}
@@ -37,7 +38,7 @@ def _of_skeleton(category: Annotation) -> list[tuple[int, int]]:
 
 
 def _of_rules(metadata: Metadata) -> list[tuple[int, int]]:
-    places = {name: place for place, name in enumerate(metadata.get("keypoint_names") or ())}
+    places = index_by_key(metadata.get("keypoint_names") or ())
     rules = metadata.get("keypoint_connection_rules") or ()
     return [(places[one], places[other]) for one, other, *_ in rules if {one, other} <= set(places)]
 

@@ -138,7 +138,8 @@ class Matching:
                 matrices.append(masks.iou(*outlines, self.objects.ignored[labelled].tolist()))
                 rows.append(found.start)
                 columns.append(labelled.start)
-        return Overlaps.of(matrices, rows, columns, BACKGROUND_IOU).best_first()
+        pairs = Overlaps.of(matrices, rows, columns, BACKGROUND_IOU)
+        return pairs[np.lexsort((pairs.object, -pairs.iou, pairs.detection))]
 
     def _outlines(self, shapes: Shapes, places: range) -> Any:
         return (

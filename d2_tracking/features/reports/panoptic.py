@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from detectron2.data import DatasetCatalog, MetadataCatalog
+from detectron2.data import MetadataCatalog
 from detectron2.evaluation import COCOPanopticEvaluator, DatasetEvaluator
 from PIL import Image
 
@@ -19,8 +19,7 @@ from ...core.segment_writer import SegmentWriter
 from ...core.tracked_run import TrackedRun
 from ...journal.records import Cell, Table, per_class_table
 from ...upstream.evaluators import Annotation, seeing_panoptic_quality
-from ...upstream.side_effects import random_state_preserved
-from .report import Report
+from .report import Report, dataset_records
 from .segmentation_pictures import (
     Classes,
     Maps,
@@ -31,6 +30,7 @@ from .segmentation_pictures import (
     palette,
     searchable,
 )
+from .shapes import index_by_key
 
 
 class PanopticReport(Report):
@@ -78,8 +78,10 @@ class PanopticReport(Report):
             self._rows.append([name, bool(category["isthing"]), *values])
 
         self._classes = Classes(names, palette(list(map(self._given_colour, categories.values()))))
-        places = {key: place for place, key in enumerate(categories)}
-        images, files = {each["id"]: each for each in truth.get("images", ())}, self._files()
+        places = index_by_key(categories)
+        images = {each["id"]: each for each in truth.get("images", ())}
+        # Cityscapes' panoptic JSON gives the images' files other names.
+        files = {record.get("image_id"): record.get("file_name") for record in dataset_records(self.dataset)}
         entries = [images.get(true["image_id"], {}) for true, _ in pairs]
         root = str(MetadataCatalog.get(self.dataset).get("image_root", ""))
         for at in searchable([each.get("width", 1000) * each.get("height", 1000) for each in entries]):
@@ -88,12 +90,6 @@ class PanopticReport(Report):
             file = files.get(true["image_id"]) or os.path.join(root, entries[at].get("file_name", ""))
             read = partial(_maps, Path(truth_root, true["file_name"]), true, png, found, places)
             self._samples.append(Sample(str(file), read))
-
-    def _files(self) -> dict[Any, str]:
-        """Return the images' files by id. Cityscapes' panoptic JSON gives them other names."""
-        with random_state_preserved():
-            records = DatasetCatalog.get(self.dataset) if self.dataset in DatasetCatalog else []
-        return {record.get("image_id"): record.get("file_name") for record in records}
 
     def _given_colour(self, category: Annotation) -> Any:
         metadata = MetadataCatalog.get(self.dataset)

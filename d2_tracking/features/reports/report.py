@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+from detectron2.data import DatasetCatalog
 from detectron2.evaluation import DatasetEvaluator
 
 from ...core.naming import Name
@@ -13,6 +14,7 @@ from ...core.segment_writer import SegmentWriter
 from ...core.tracked_run import TrackedRun
 from ...delivery.faults import log_errors
 from ...journal.records import Confusion
+from ...upstream.side_effects import random_state_preserved
 
 T = TypeVar("T")
 
@@ -66,6 +68,14 @@ class Report(ABC):
         with log_errors(_DOING):
             yield
             self.has_failed = had_failed
+
+
+def dataset_records(dataset: str) -> Any:
+    """Load a data set's records without advancing the random generators. An unregistered one has none."""
+    if dataset not in DatasetCatalog:
+        return []
+    with random_state_preserved():
+        return DatasetCatalog.get(dataset)
 
 
 def spread(items: Sequence[T], count: int = PICTURES) -> list[T]:

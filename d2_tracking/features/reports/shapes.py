@@ -3,7 +3,7 @@
 Images and classes are given by their places in the evaluator's lists.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, compress, repeat
@@ -26,13 +26,14 @@ class Shapes:
     score: Any  # Of no meaning for objects.
     box: Any  # x, y, width and height. None if any box is rotated.
     area: Any
-    crowd: Any
     ignored: Any  # An object that does not count, or a detection that does not count unless it finds one.
     # Only a task's own: polygons or RLE for objects, RLE counts for detections, or keypoints.
     outline: Any = None
     # Of detections:
     mask_size: Any = None
     rank: Any = None  # Among all, by falling score. Of equals, that on the earlier image comes first.
+    # Of objects:
+    crowd: Any = None
 
     def __len__(self) -> int:
         return len(self.image)
@@ -79,10 +80,6 @@ class Overlaps:
     def __getitem__(self, chosen: Any) -> "Overlaps":
         return Overlaps(self.detection[chosen], self.object[chosen], self.iou[chosen])
 
-    def best_first(self) -> "Overlaps":
-        """Sort them by detection, and then by falling IoU."""
-        return self[np.lexsort((self.object, -self.iou, self.detection))]
-
     def assign(self, detections: int, shared: Any = ()) -> Any:
         """Go through the pairs in order, and give each detection the first object that is still free, or -1.
 
@@ -108,7 +105,7 @@ def objects_of(evaluation: FinishedEvaluation) -> Shapes:
     ignored = np.fromiter((bool(each.get("ignore")) for each in entries), bool) | _outside(evaluation, area)
     field = {"segm": "segmentation", "keypoints": "keypoints"}.get(evaluation.task)
     outline = np.fromiter((each.get(field) for each in entries), object) if field else None
-    return Shapes(*_picked(order, image, label, score, box, area, crowd, ignored, outline))
+    return Shapes(*_picked(order, image, label, score, box, area, ignored, outline), crowd=crowd[order])
 
 
 def detections_of(evaluation: FinishedEvaluation) -> Shapes:
@@ -128,7 +125,7 @@ def detections_of(evaluation: FinishedEvaluation) -> Shapes:
         order[ranks], image, label, score, box, area, outline, size
     )
     ignored = _outside(evaluation, area) | _uncounted(evaluation, image, label)
-    return Shapes(image, label, score, box, area, np.zeros(len(image), bool), ignored, outline, size, ranks)
+    return Shapes(image, label, score, box, area, ignored, outline, size, ranks)
 
 
 def overlaps_within_classes(
@@ -150,9 +147,8 @@ def overlaps_within_classes(
 
 def _columns(evaluation: FinishedEvaluation, entries: list[Annotation]) -> list[Any]:
     """Return images, classes, scores, boxes and areas. An image or class that is not evaluated is -1."""
-    images, classes = (
-        {key: place for place, key in enumerate(ids)} for ids in (evaluation.images, evaluation.categories)
-    )
+    images = index_by_key(evaluation.images)
+    classes = index_by_key(evaluation.categories)
 
     def read(part: list[Annotation]) -> list[Any]:
         def values(field: str, default: Any = None) -> Iterator[Any]:
@@ -180,6 +176,11 @@ def _by_image(image: Any, label: Any) -> Any:
     return known[order_of(image[known])]
 
 
+def index_by_key(keys: Iterable[Any]) -> dict[Any, int]:
+    """Return each key's position. If a key is repeated, its last position counts."""
+    return {key: index for index, key in enumerate(keys)}
+
+
 def order_of(places: Any) -> Any:
     """Sort images or classes stably. NumPy is several times faster on the narrowest type."""
     return np.argsort(places.astype(np.min_scalar_type(places.max(initial=0))), kind="stable")
@@ -202,7 +203,7 @@ def _uncounted(evaluation: FinishedEvaluation, image: Any, label: Any) -> Any:
     order, keys = _grouped(image, label, classes)
     result[order] = np.arange(len(keys)) - np.searchsorted(keys, keys) >= evaluation.limit
     if (verified := evaluation.verified) is not None:
-        places = {key: place for place, key in enumerate(evaluation.categories)}
+        places = index_by_key(evaluation.categories)
         counted = [
             place * classes + places[category]
             for place, key in enumerate(evaluation.images)

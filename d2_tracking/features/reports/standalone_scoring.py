@@ -25,7 +25,7 @@ from ...upstream.evaluators import Annotation
 from ...upstream.side_effects import random_state_preserved
 from ...util import warn_once
 from .detection import DetectionReport
-from .report import Report
+from .report import Report, dataset_records
 from .semantic import Pixels, Regions, SemanticReport, read_labels
 
 _FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
@@ -36,8 +36,7 @@ class PixelCounter:
 
     def __init__(self, dataset: str) -> None:
         metadata = MetadataCatalog.get(dataset)
-        with random_state_preserved():
-            records = DatasetCatalog.get(dataset) if dataset in DatasetCatalog else []
+        records = dataset_records(dataset)
         self._files = {r["file_name"]: r["sem_seg_file_name"] for r in records if "sem_seg_file_name" in r}
         self._names = [str(name) for name in metadata.get("stuff_classes", ())]
         self._ignore_label = metadata.get("ignore_label", 255)

@@ -47,7 +47,7 @@ class ScoreHistory:
     monitor: str | None = None
     mode: str = "max"
     scores: list[Score] = field(default_factory=list)
-    evaluated: int | None = None  # No evaluation up to this iteration was missed. None if that is not known.
+    evaluated: int = -1  # No evaluation up to this iteration was missed.
     stop: Stop | None = None
     kept: Score | None = None  # That of `model_best.pth`.
     is_stop_saved: bool = True  # False from the decision to stop until the final checkpoint is on disk.
@@ -72,7 +72,7 @@ class ScoreHistory:
                 kept = Score(*found["kept"]) if found["kept"] else None
                 evaluated = min(found["evaluated"], start - 1)
                 return cls(found["monitor"], found["mode"], scores, evaluated, stop, kept, is_saved)
-        return cls()
+        return cls(evaluated=start - 1)
 
     def save(self, directory: str) -> None:
         file = os.path.join(directory, HISTORY_FILE)

@@ -91,14 +91,16 @@ def _listing(series: Collection[str]) -> str:
 class Judge:
     """Judges one training. It holds no model, so that it can outlive the training."""
 
-    def __init__(self, rule: Rule, directory: str | None, start: int, checkpointed: Module | None) -> None:
+    def __init__(self, rule: Rule, directory: str, start: int, checkpointed: Module | None) -> None:
         """Without a directory, nothing is read or saved. `checkpointed` is the checkpoints' model."""
         self._checkpointed = weakref.ref(checkpointed) if checkpointed is not None else lambda: None
-        self.saves_best = rule.saves_best and directory is not None
+        self.saves_best = rule.saves_best and bool(directory)
         self._rule, self._options, self._directory = rule, rule.options, directory
         self._given: dict[str, None] = {}  # The series that have come while the monitored one has not.
         self._history = history = (
-            ScoreHistory.resumed(directory, start) if directory and start else ScoreHistory()
+            ScoreHistory.resumed(directory, start)
+            if directory and start
+            else ScoreHistory(evaluated=start - 1)
         )
         monitor = self._options.monitor or history.monitor
         asked = monitor, rule.mode_of(str(monitor))
@@ -107,11 +109,9 @@ class Judge:
         self._best_size = best_model_size(directory) if directory else None
         if self._replaces_history:
             logger.warning("This training went by %s so far, so its count begins anew.", history.monitor)
-            self._history = ScoreHistory()
-        elif history.kept and not best_model_exists(str(directory)):
+            self._history = ScoreHistory(evaluated=start - 1)
+        elif history.kept and not best_model_exists(directory):
             history.kept = None
-        if self._history.evaluated is None:
-            self._history.evaluated = start - 1
         # A resume from further back takes the best model out of the run, and an equal score brings it back.
         self._is_best_abandoned = history.kept is not None and history.kept.iteration >= start
 
@@ -128,7 +128,7 @@ class Judge:
 
     def has_missed(self, iteration: int) -> bool:
         """Return whether the attempt that this one resumes had not finished evaluating this iteration."""
-        return self._history.evaluated is not None and self._history.evaluated < iteration
+        return self._history.evaluated < iteration
 
     def earlier_stop(self) -> Stop | None:
         """Return the stop that this training would resume from, unless the patience has been raised since."""
@@ -181,17 +181,20 @@ class Judge:
         self, score: Score, step: int, weights: Callable[[], WeightsCopy | None], runs: list[TrackedRun]
     ) -> None:
         history = self._history
-        if self.saves_best and best_model_size(str(self._directory)) not in (None, self._best_size):
+        if not self.saves_best:
+            return
+        if best_model_size(self._directory) not in (None, self._best_size):
             self.leave_best_to(SCRIPT)
+            return
         gain = history.gain(score.value, history.kept)
-        if self.saves_best and (gain > 0 or (gain == 0 and self._is_best_abandoned)):
+        if gain > 0 or (gain == 0 and self._is_best_abandoned):
             with log_errors("save the best model", _complain):
                 if copy := weights():
                     if history.kept is None:
-                        set_best_model_aside(str(self._directory), runs)
-                    copy.save(str(self._directory), str(history.monitor), score, step, runs)
+                        set_best_model_aside(self._directory, runs)
+                    copy.save(self._directory, str(history.monitor), score, step, runs)
                     history.kept, self._is_best_abandoned = score, False
-            self._best_size = best_model_size(str(self._directory))
+            self._best_size = best_model_size(self._directory)
 
     def leave_best_to(self, owner: str) -> None:
         if self.saves_best:

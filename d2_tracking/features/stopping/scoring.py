@@ -90,7 +90,7 @@ class Scoring(Feature):
         loop = self.loop
         checkpointers = [checkpointer for checkpointer, _ in ending.final_checkpoints(training)]
         directories = [*(each.save_dir for each in checkpointers), training.output_dir]
-        directory = next((str(each) for each in directories if each), None)
+        directory = next((str(each) for each in directories if each), "")
         checkpointed = next((each.model for each in checkpointers), None)
         self.judge = Judge(rule, directory, start, checkpointed)
         self._start = start
