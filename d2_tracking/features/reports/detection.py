@@ -1,6 +1,7 @@
-"""The report on what a `COCOEvaluator` or an `LVISEvaluator` has matched, and its tables and charts.
+"""The report on boxes, masks and keypoints, made from the matches of a `COCOEvaluator` or an `LVISEvaluator`.
 
-`names` are always those of a matching's classes.
+Throughout, `class_names` has a name for each of a matching's `categories`. In the comments on array shapes, D
+is the number of detections, G that of objects, C that of classes and T that of IoU thresholds.
 """
 
 import hashlib
@@ -27,7 +28,7 @@ from ...journal.rules import FreeNames
 from ...upstream import evaluators
 from ...upstream.evaluators import seeing_matches
 from ...util import is_first_time, logger
-from .error_kinds import ErrorKind, Suspect, error_kinds, suspects
+from .error_kinds import Suspect, error_kinds, find_suspects
 from .gallery import Gallery, limbs_of
 from .matching import IOU, Matching, Ranking
 from .photos import ImageFiles
@@ -39,235 +40,281 @@ _ABSENT_CLASSES = (
 )
 
 MOST_CURVES = 20
-_THRESHOLDS = [step / 100 for step in range(101)]
+_SCORE_THRESHOLDS = [step / 100 for step in range(101)]  # The points of a precision-recall curve.
 
 
 class DetectionReport(Report):
-    """Takes the matches of one evaluation of boxes, masks or keypoints, and reports on them."""
+    """The report on one evaluation of boxes, masks or keypoints. It holds a `Matching` for each task."""
 
     follows = (COCOEvaluator, LVISEvaluator)
 
     def __init__(self, dataset: str) -> None:
         super().__init__(dataset)
-        self._seen: dict[Any, str] = {}
-        self._matchings: dict[str, Matching] = {}
-        self._truth: Any = None
+        self._loaded_files: dict[Any, str] = {}  # By image id, the files that this rank has loaded.
+        self._matchings: dict[str, Matching] = {}  # By task.
+        self._truth: Any = None  # The `COCO` or `LVIS` object.
 
     def __bool__(self) -> bool:
         return bool(self._matchings)
 
     def note_files(self, inputs: Any) -> None:
         with log_errors("follow an evaluation's images"):
-            for each in inputs:
-                if "file_name" in each and "image_id" in each:
-                    self._seen[each["image_id"]] = str(each["file_name"])
+            for image in inputs:
+                if "file_name" in image and "image_id" in image:
+                    self._loaded_files[image["image_id"]] = str(image["file_name"])
 
     def following(self, evaluator: DatasetEvaluator) -> AbstractContextManager[None]:
         return seeing_matches(evaluator, partial(self.add, evaluators.ground_truth(evaluator)))
 
     def add(self, truth: Any, task: str, evaluation: Any) -> None:
-        """Take a finished `COCOeval` or `LVISEval`, or None if nothing was predicted."""
+        """Add one task, given its finished `COCOeval` or `LVISEval`, or None if nothing was predicted."""
         with self.logging_errors():
             self._truth = truth
-            finished = (
-                evaluators.cocoeval_of_nothing(truth, task)
-                if evaluation is None
-                else evaluators.read_cocoeval(evaluation)
-            )
+            if evaluation is None:
+                finished = evaluators.cocoeval_of_nothing(truth, task)
+            else:
+                finished = evaluators.read_cocoeval(evaluation)
             self._matchings[task] = Matching(finished)
 
     def _record(self, run: TrackedRun, iteration: int, name: Name) -> None:
-        # With no prediction to tell them by, evaluators take boxes for the only task.
-        if (config := run.description.config) and not any(m.detections for m in self._matchings.values()):
+        # Evaluators infer the tasks from the predictions. With none, they evaluate only boxes.
+        config = run.description.config
+        if config and not any(matching.detections for matching in self._matchings.values()):
             for task in config.tasks:
                 self.add(self._truth, task, None)
-        tasks, self._matchings = self._matchings, {}
-        categories = next(iter(tasks.values())).categories
-        names, metadata = self._names(categories), MetadataCatalog.get(self.dataset)
-        limbs = [limbs_of(self._truth.cats.get(key, {}), metadata) for key in categories]
-        for task, matching in tasks.items():
-            title = per_class_table(self.dataset, name.series(task))
-            run.record(class_table(title, iteration, matching, names))
-        files, recorded = ImageFiles(self.dataset, self._truth.imgs, self._seen), run.results.at(iteration)
-        rest = Finishing(run.folder, self.dataset, iteration, name, recorded, tasks, names, limbs, files)
-        self.finish_later(run, rest.record)
+        matchings = self._matchings
+        self._matchings = {}  # So that they are freed once the reporter thread is done with them.
 
-    def _names(self, ids: list[Any]) -> list[str]:
-        """Return the class names that the evaluator's own `AP-` results have, unless it ignores classes."""
+        categories = next(iter(matchings.values())).categories
+        class_names = self._class_names(categories)
+        metadata = MetadataCatalog.get(self.dataset)
+        limbs = [limbs_of(self._truth.cats.get(category, {}), metadata) for category in categories]
+        for task, matching in matchings.items():
+            title = per_class_table(self.dataset, name.series(task))
+            run.record(class_table(title, iteration, matching, class_names))
+        deferred = _DeferredReport(
+            folder=run.folder,
+            dataset=self.dataset,
+            iteration=iteration,
+            name=name,
+            matchings=matchings,
+            class_names=class_names,
+            limbs=limbs,
+            files=ImageFiles(self.dataset, self._truth.imgs, self._loaded_files),
+            recorded_series=run.results.at(iteration),
+        )
+        self.finish_later(run, deferred.record)
+
+    def _class_names(self, category_ids: list[Any]) -> list[str]:
+        """Return the categories' names as they appear in the evaluator's own `AP-` results.
+
+        An evaluation with `useCats=0` has a single category, which is called "all classes".
+        """
         categories = dict(sorted(self._truth.cats.items()))
         names = MetadataCatalog.get(self.dataset).get("thing_classes") or ()
         if len(names) != len(categories):
             names = [category.get("name", key) for key, category in categories.items()]
-        by_id = dict(zip(categories, names, strict=True))
-        return [str(by_id.get(key, "all classes")) for key in ids]
+        name_by_id = dict(zip(categories, names, strict=True))
+        return [str(name_by_id.get(key, "all classes")) for key in category_ids]
 
 
 @dataclass(frozen=True)
-class Finishing:
-    """Holds all that the charts, error kinds and pictures need, so that another thread can record them."""
+class _DeferredReport:
+    """The slow part of a detection report, with all that it needs to run on the reporter thread."""
 
     folder: RunFolder
     dataset: str
     iteration: int
     name: Name
-    recorded: Collection[str]  # The series that have a point at this iteration already.
-    tasks: Mapping[str, Matching]
-    names: Sequence[str]  # Of the classes, like the next.
-    limbs: Sequence[Sequence[Sequence[int]]]
+    matchings: Mapping[str, Matching]  # By task.
+    class_names: Sequence[str]
+    limbs: Sequence[Sequence[Sequence[int]]]  # For each class, the pairs of keypoints to join with a line.
     files: ImageFiles
+    recorded_series: Collection[str]  # Those that already have a point at this iteration.
 
     def record(self, segment: SegmentWriter) -> None:
-        # Boxes come first, but models such as Mask2Former fill them with zeros.
-        ranked = sorted(self.tasks.values(), key=lambda matching: matching.task == "keypoints")
-        lead = next((matching for matching in ranked if (matching.outcome == 1).any()), ranked[0])
-        for matching in self.tasks.values():
-            title = self._title(matching, "precision-recall")
-            segment.append(_curve_records(title, self.iteration, matching, self.names))
+        """Record each task's curves, matches, errors and suspects. The main task adds matrix and pictures."""
+        main = self._main_matching()
+        for matching in self.matchings.values():
+            segment.append(self._curves(matching))
             if matching.positives.any():
-                self._keep(segment, matching)
-            if not matching.is_rotated:
-                doubted = [] if matching.task == "keypoints" else self._explain(segment, matching)
-                if matching is lead:
-                    self._show(segment, lead, doubted)
+                self._save_matches(segment, matching)
+            if matching.is_rotated:
+                continue
+            suspects = []
+            if matching.task != "keypoints":
+                self._record_errors(segment, matching)
+                suspects = find_suspects(matching)
+                segment.append(self._suspect_table(matching, suspects))
+            if matching is main:
+                segment.append(self._confusion_matrix(main))
+                self._add_pictures(segment, main, suspects)
+
+    def _main_matching(self) -> Matching:
+        """Choose the first task that has a true detection, with keypoints last.
+
+        As a rule that is the boxes, but models such as Mask2Former fill those with zeros.
+        """
+        candidates = sorted(self.matchings.values(), key=lambda matching: matching.task == "keypoints")
+        for matching in candidates:
+            if (matching.outcome == 1).any():
+                return matching
+        return candidates[0]
 
     def _title(self, matching: Matching, chart: str) -> str:
         return f"{self.dataset}/{self.name.series(matching.task)}/{chart}"
 
-    def _keep(self, segment: SegmentWriter, matching: Matching) -> None:
+    def _curves(self, matching: Matching) -> PrecisionRecall:
+        """Make the precision-recall curves of the commonest classes, and of all classes together."""
+        shown = commonest_classes(matching.positives, MOST_CURVES)
+        rankings = [(self.class_names[index], matching.rankings[index]) for index in shown]
+        if len(self.class_names) > 1:
+            rankings.append(("all classes", matching.overall))
+        labels = FreeNames()  # Trackers tell curves apart by their labels.
+        curves = [_curve(labels.claim(label), ranking) for label, ranking in rankings if ranking.positives]
+        title = self._title(matching, "precision-recall")
+        return PrecisionRecall(iteration=self.iteration, name=title, curves=curves)
+
+    def _save_matches(self, segment: SegmentWriter, matching: Matching) -> None:
         task = self.name.series(matching.task)
-        kept = to_keep(matching, self.dataset, task, self.iteration, segment.number or 0, self.names)
+        kept = to_keep(matching, self.dataset, task, self.iteration, segment.number or 0, self.class_names)
         with segment.dropping("matches that the disk refused"):
             matches.keep(self.folder, kept)
 
-    def _explain(self, segment: SegmentWriter, matching: Matching) -> list[Suspect]:
-        """Record the error kinds and the suspect labels, and return the latter."""
-        kinds, title = error_kinds(matching), self._title(matching, "errors")
-        segment.append(_error_table(title, self.iteration, kinds))
-        if (series := _error_series(title, kinds)).keys().isdisjoint(self.recorded):
-            segment.append(Scalars(iteration=self.iteration, values=series))
-        has_absent = not matching.positives[matching.detections.label].all()
-        if has_absent and is_first_time((_ABSENT_CLASSES, self.dataset)):
-            logger.info(_ABSENT_CLASSES, self.dataset)
-        doubted, title = suspects(matching), self._title(matching, "suspect labels")
-        segment.append(_suspect_table(title, self.iteration, matching, self.names, doubted, self.files))
-        return doubted
+    def _record_errors(self, segment: SegmentWriter, matching: Matching) -> None:
+        """Record the error kinds as a table, and as scalars unless this iteration has those already."""
+        kinds = error_kinds(matching)
+        title = self._title(matching, "errors")
+        rows: list[list[Cell]] = [list(kind) for kind in kinds]
+        columns = ["error", "count", "dAP"]
+        segment.append(Table(iteration=self.iteration, name=title, columns=columns, rows=rows))
 
-    def _show(self, segment: SegmentWriter, lead: Matching, doubted: Sequence[Suspect]) -> None:
-        segment.append(
-            _confusion_record(self._title(lead, "confusion matrix"), self.iteration, lead, self.names)
-        )
-        gallery = Gallery(lead, self.tasks, self.names, self.limbs, self.files)
-        for kind, number, draw in gallery.pictures(doubted):
+        series = {f"{title}/dAP/{kind.name}": kind.gain for kind in kinds if kind.gain is not None}
+        series |= {f"{title}/count/{kind.name}": float(kind.number) for kind in kinds}
+        if series.keys().isdisjoint(self.recorded_series):
+            segment.append(Scalars(iteration=self.iteration, values=series))
+
+        predicts_absent_class = not matching.positives[matching.detections.label].all()
+        if predicts_absent_class and is_first_time((_ABSENT_CLASSES, self.dataset)):
+            logger.info(_ABSENT_CLASSES, self.dataset)
+
+    def _suspect_table(self, matching: Matching, suspects: Sequence[Suspect]) -> Table:
+        detections = matching.detections
+        rows: list[list[Cell]] = []
+        for suspect in suspects:
+            if suspect.object is None:
+                label = None
+                box = detections.box[suspect.detection]
+            else:
+                label = self.class_names[matching.objects.label[suspect.object]]
+                box = matching.objects.box[suspect.object]
+            file = self.files.name(matching.images[detections.image[suspect.detection]])
+            predicted = self.class_names[detections.label[suspect.detection]]
+            score = float(detections.score[suspect.detection])
+            rows.append([file, suspect.reason, label, predicted, score, *map(round, box.tolist())])
+        title = self._title(matching, "suspect labels")
+        columns = ["file", "reason", "label", "predicted", "score", "x", "y", "width", "height"]
+        return Table(iteration=self.iteration, name=title, columns=columns, rows=rows)
+
+    def _confusion_matrix(self, matching: Matching) -> Confusion:
+        title = self._title(matching, "confusion matrix")
+        counts = _confusion_counts(matching)
+        return confusion_matrix(title, self.iteration, self.class_names, counts, matching.score_threshold)
+
+    def _add_pictures(self, segment: SegmentWriter, main: Matching, suspects: Sequence[Suspect]) -> None:
+        gallery = Gallery(main, self.matchings, self.class_names, self.limbs, self.files)
+        for kind, number, draw in gallery.pictures(suspects):
             title = f"{self.dataset}/{kind}{self.name.suffix}/{number}"
             segment.add_image(title, self.iteration, draw, PICTURE_BYTES)
 
 
 def to_keep(
-    matching: Matching, dataset: str, task: str, iteration: int, segment: int, names: Sequence[str]
+    matching: Matching, dataset: str, task: str, iteration: int, segment: int, class_names: Sequence[str]
 ) -> Matches:
-    """Return a matching in the form in which a run keeps it."""
-    objects, detections, order = matching.objects, matching.detections, matching.by_class
+    """Convert a matching to the `Matches` that a run keeps on disk for `compare`."""
+    objects = matching.objects
+    detections = matching.detections
+    order = matching.by_class
     return Matches(
         dataset=dataset,
         task=task,
         iteration=iteration,
         segment=segment,
         AP=float(matching.precision[:, matching.positives > 0].mean()),
-        labels=_digest(matching, names),
-        classes=list(names),
+        labels=_digest_of_labels(matching, class_names),
+        classes=list(class_names),
         images=matching.images,
         thresholds=matching.thresholds,
         recall_points=matching.recall_points,
         object_image=objects.image[~objects.ignored],
         object_class=objects.label[~objects.ignored],
         detection_image=detections.image[order].astype(np.min_scalar_type(len(matching.images))),
-        detection_class=detections.label[order].astype(np.min_scalar_type(len(names))),
+        detection_class=detections.label[order].astype(np.min_scalar_type(len(class_names))),
         detection_score=detections.score[order].astype(np.float32),
         outcome=np.array([matching.match(threshold)[1][order] for threshold in matching.thresholds]),
     )
 
 
-def _digest(matching: Matching, names: Sequence[str]) -> str:
-    """Digest the images' ids, the classes and the objects, whatever their order in the file."""
+def _digest_of_labels(matching: Matching, class_names: Sequence[str]) -> str:
+    """Hash the image ids, the class names and the objects. The objects' order in the file does not matter."""
     objects = matching.objects
-    boxes = [] if objects.box is None else objects.box.round(2).T
-    table = np.array([objects.image, objects.label, objects.ignored, objects.area.round(), *boxes], "<f8")
-    digest = hashlib.sha256(json.dumps([matching.images, list(names)]).encode())
+    fields = [objects.image, objects.label, objects.ignored, objects.area.round()]
+    if objects.box is not None:
+        fields.extend(objects.box.round(2).T)
+    table = np.array(fields, "<f8")  # (8, G), or (4, G) for rotated boxes.
+    digest = hashlib.sha256(json.dumps([matching.images, list(class_names)]).encode())
     digest.update(table[:, np.lexsort(table)].tobytes())
     return digest.hexdigest()
 
 
-def class_table(name: str, iteration: int, matching: Matching, names: Sequence[str]) -> Table:
-    # The evaluator need not have these two among its thresholds.
-    levels = [np.flatnonzero(np.isclose(matching.thresholds, iou)) for iou in (0.5, 0.75)]
+def class_table(name: str, iteration: int, matching: Matching, class_names: Sequence[str]) -> Table:
+    """Make the per-class table. A class with no object that counts has None for every score."""
+    # Each of these is empty if the evaluator lacks that IoU threshold.
+    at_50 = np.flatnonzero(np.isclose(matching.thresholds, 0.5))
+    at_75 = np.flatnonzero(np.isclose(matching.thresholds, 0.75))
     rows: list[list[Cell]] = []
-    for label, ranking, scores in zip(names, matching.rankings, matching.precision.T, strict=True):
-        values: list[Cell] = [None] * 6
+    for label, ranking, aps in zip(class_names, matching.rankings, matching.precision.T, strict=True):
+        scores: list[Cell] = [None] * 6
         if ranking.positives:
-            values = [float(scores.mean()), *(float(scores[at[0]]) if len(at) else None for at in levels)]
-            values += [100 * int(ranking.hits.sum()) / ranking.positives, *ranking.best_f1()]
-        rows.append([label, ranking.positives, *values])
+            ap50 = float(aps[at_50[0]]) if len(at_50) else None  # `aps` is (T,).
+            ap75 = float(aps[at_75[0]]) if len(at_75) else None
+            recall = 100 * int(ranking.is_true.sum()) / ranking.positives
+            scores = [float(aps.mean()), ap50, ap75, recall, *ranking.best_f1()]
+        rows.append([label, ranking.positives, *scores])
     columns = ["class", "instances", "AP", "AP50", "AP75", "recall", "best_f1", "threshold"]
     return Table(iteration=iteration, name=name, columns=columns, rows=rows)
 
 
-def _curve_records(name: str, iteration: int, matching: Matching, names: Sequence[str]) -> PrecisionRecall:
-    shown = [(names[at], matching.rankings[at]) for at in commonest_classes(matching.positives, MOST_CURVES)]
-    if len(names) > 1:
-        shown.append(("all classes", matching.overall))
-    labels = FreeNames()  # Trackers tell curves apart by these.
-    curves = [_curve(labels.claim(label), ranking) for label, ranking in shown if ranking.positives]
-    return PrecisionRecall(iteration=iteration, name=name, curves=curves)
-
-
-def _confusion_record(name: str, iteration: int, matching: Matching, names: Sequence[str]) -> Confusion:
-    """Count a false detection on a missed object of another class as a mix-up of the two."""
-    detections, objects, pairs = matching.detections, matching.objects, matching.overlaps
-    pairs = pairs[(pairs.iou >= IOU) & matching.false[pairs.detection] & matching.missed[pairs.object]]
-    mixed = pairs[detections.label[pairs.detection] != objects.label[pairs.object]].assign(len(detections))
-    target = np.where(matching.false, mixed, matching.found)[matching.shown]
-    left = matching.missed.copy()
-    left[target[target >= 0]] = False
-    background = len(names)
-    counts = np.zeros((background + 1, background + 1), np.int64)
-    np.add.at(counts, (np.append(objects.label, background)[target], detections.label[matching.shown]), 1)
-    np.add.at(counts, (objects.label[left], background), 1)
-    return confusion_matrix(name, iteration, names, counts, matching.threshold)
-
-
-def _error_table(name: str, iteration: int, kinds: Sequence[ErrorKind]) -> Table:
-    rows: list[list[Cell]] = [list(kind) for kind in kinds]
-    return Table(iteration=iteration, name=name, columns=["error", "count", "dAP"], rows=rows)
-
-
-def _error_series(name: str, kinds: Sequence[ErrorKind]) -> dict[str, float]:
-    gains = {f"{name}/dAP/{kind.name}": kind.gain for kind in kinds if kind.gain is not None}
-    return gains | {f"{name}/count/{kind.name}": float(kind.number) for kind in kinds}
-
-
-def _suspect_table(
-    name: str,
-    iteration: int,
-    matching: Matching,
-    names: Sequence[str],
-    suspects: Sequence[Suspect],
-    files: ImageFiles,
-) -> Table:
-    detections, objects = matching.detections, matching.objects
-    rows: list[list[Cell]] = []
-    for each in suspects:
-        found, labelled = each.detection, each.object
-        box = detections.box[found] if labelled is None else objects.box[labelled]
-        label = None if labelled is None else names[objects.label[labelled]]
-        claim: list[Cell] = [label, names[detections.label[found]], float(detections.score[found])]
-        file = files.name(matching.images[detections.image[found]])
-        rows.append([file, each.reason, *claim, *map(round, box.tolist())])
-    columns = ["file", "reason", "label", "predicted", "score", "x", "y", "width", "height"]
-    return Table(iteration=iteration, name=name, columns=columns, rows=rows)
-
-
 def _curve(label: str, ranking: Ranking) -> Curve:
-    true, false = ranking.counts(_THRESHOLDS)
+    true, false = ranking.counts(_SCORE_THRESHOLDS)
     return Curve(
-        label=label, positives=ranking.positives, thresholds=_THRESHOLDS, tp=true.tolist(), fp=false.tolist()
+        label=label,
+        positives=ranking.positives,
+        thresholds=_SCORE_THRESHOLDS,
+        tp=true.tolist(),
+        fp=false.tolist(),
     )
+
+
+def _confusion_counts(matching: Matching) -> Any:
+    """Return (C + 1, C + 1): the counts by true and predicted class, with the background last.
+
+    A false detection on a missed object of another class counts as a mix-up of the two classes.
+    """
+    detections = matching.detections
+    objects = matching.objects
+    pairs = matching.overlaps
+    pairs = pairs[(pairs.iou >= IOU) & matching.is_false[pairs.detection] & matching.is_missed[pairs.object]]
+    pairs = pairs[detections.label[pairs.detection] != objects.label[pairs.object]]
+    mistaken_object = pairs.match_greedily(len(detections))  # (D,)
+    # For each shown detection, the object that it lies on, or -1.
+    target = np.where(matching.is_false, mistaken_object, matching.matched_object)[matching.is_shown]
+    is_undetected = matching.is_missed.copy()  # (G,)
+    is_undetected[target[target >= 0]] = False
+
+    background = len(matching.categories)
+    true_class = np.append(objects.label, background)[target]  # A target of -1 picks the background.
+    counts = np.zeros((background + 1, background + 1), np.int64)
+    np.add.at(counts, (true_class, detections.label[matching.is_shown]), 1)
+    np.add.at(counts, (objects.label[is_undetected], background), 1)
+    return counts

@@ -1,4 +1,4 @@
-"""`Reports`, which adds a report to an evaluation for each of detectron2's evaluators in it."""
+"""The feature that attaches a report to an evaluation for each supported evaluator in it."""
 
 from collections.abc import Iterable
 
@@ -19,7 +19,7 @@ from .semantic import SemanticReport
 
 
 class Reports(EvaluationFeature):
-    """Fills reports from what detectron2's evaluators gather and compute anyway."""
+    """Makes the reports of one `inference_on_dataset` call from what its evaluators compute anyway."""
 
     purpose = "add the evaluation report"
 
@@ -33,17 +33,20 @@ class Reports(EvaluationFeature):
 
     @on(EvaluationEnded)
     def _ended(self, event: EvaluationEnded) -> None:
-        self.evaluation.attachments += filter(None, self._reports)
+        self.evaluation.attachments += [report for report in self._reports if report]
         if event.results and not any(report or report.has_failed for report in self._reports):
             kinds = dict.fromkeys(type(each).__name__ for each in evaluators.members(event.start.evaluator))
             warn_once(f"The results of {' and '.join(kinds)} get no evaluation report. {REPORT_ADVICE}")
 
 
 def reports_for(listed: Iterable[DatasetEvaluator]) -> list[tuple[Report, DatasetEvaluator]]:
-    """Return a new report for the first evaluator of each kind on each data set."""
-    found: dict[tuple[type[Report], str], tuple[Report, DatasetEvaluator]] = {}
+    """Pair the first evaluator of each supported kind on each data set with a new report."""
+    pairs: dict[tuple[type[Report], str], tuple[Report, DatasetEvaluator]] = {}
     for evaluator in listed:
         for kind in (DetectionReport, SemanticReport, PanopticReport):
-            if isinstance(evaluator, kind.follows) and (dataset := evaluators.dataset_name(evaluator)):
-                found.setdefault((kind, dataset), (kind(dataset), evaluator))
-    return list(found.values())
+            if not isinstance(evaluator, kind.follows):
+                continue
+            dataset = evaluators.dataset_name(evaluator)
+            if dataset:
+                pairs.setdefault((kind, dataset), (kind(dataset), evaluator))
+    return list(pairs.values())

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from detectron2.data.catalog import Metadata
@@ -17,132 +17,160 @@ from ...upstream.evaluators import Annotation
 from .error_kinds import Suspect
 from .matching import Matching
 from .photos import ImageFiles, read_photo, shown_size
-from .report import PICTURES, spread
+from .report import PICTURES, evenly_spaced
 from .shapes import index_by_key
+
+Drawing = Callable[[], Picture]  # Called later, on another thread.
 
 
 def limbs_of(category: Annotation, metadata: Metadata) -> list[tuple[int, int]]:
-    """Return pairs of keypoints, counted from 0: the category's skeleton, or else the metadata's rules."""
-    return _of_skeleton(category) or _of_rules(metadata)
+    """Return the pairs of keypoints to join with a line, counted from 0.
+
+    They come from the category's `skeleton`, or else from the metadata's `keypoint_connection_rules`.
+    """
+    return _skeleton_limbs(category) or _metadata_limbs(metadata)
 
 
-def _of_skeleton(category: Annotation) -> list[tuple[int, int]]:
-    """COCO counts keypoints from 1. Some labelling tools count from 0, or give names."""
-    pairs = [[str(end) for end in pair] for pair in category.get("skeleton") or () if len(pair) == 2]
+def _skeleton_limbs(category: Annotation) -> list[tuple[int, int]]:
+    """Read a `skeleton`. COCO counts keypoints from 1. Some labelling tools count from 0, or give names."""
+    pairs = [list(map(str, pair)) for pair in category.get("skeleton") or () if len(pair) == 2]
     ends = {end for pair in pairs for end in pair}
-    places = index_by_key(map(str, category.get("keypoints") or ()))
+    index = index_by_key(map(str, category.get("keypoints") or ()))
     if all(map(str.isdecimal, ends)):
         first = 0 if "0" in ends else 1
-        places = {end: int(end) - first for end in ends}
-    return [(places[one], places[other]) for one, other in pairs if {one, other} <= set(places)]
+        index = {end: int(end) - first for end in ends}
+    return [(index[one], index[other]) for one, other in pairs if {one, other} <= index.keys()]
 
 
-def _of_rules(metadata: Metadata) -> list[tuple[int, int]]:
-    places = index_by_key(metadata.get("keypoint_names") or ())
+def _metadata_limbs(metadata: Metadata) -> list[tuple[int, int]]:
+    index = index_by_key(metadata.get("keypoint_names") or ())
     rules = metadata.get("keypoint_connection_rules") or ()
-    return [(places[one], places[other]) for one, other, *_ in rules if {one, other} <= set(places)]
+    return [(index[one], index[other]) for one, other, *_ in rules if {one, other} <= index.keys()]
 
 
 @dataclass(frozen=True)
-class Side:
+class _Side:
+    """The left or the right half of a picture, before it is drawn."""
+
     title: str
     subtitle: str
     figures: Sequence[Figure]
 
 
-def _draw_sides(file: str, size: tuple[int, int], truth: Side, predicted: Side) -> Picture:
-    """Draw both sides on the image's file. The figures refer to `size`."""
-    plain = read_photo(file, shown_size(size))
-    scale = max(plain.size) / max(size)
-    sides = {"ground_truth": truth, "predictions": predicted}
-    panels = [
-        Panel(side.title, side.subtitle, draw_figures(plain, scale, side.figures)) for side in sides.values()
-    ]
-    layers = {name: [_box(each, scale, plain.size) for each in side.figures] for name, side in sides.items()}
-    return Picture(sheet(panels), plain, layers)
+@dataclass(frozen=True)
+class Gallery:
+    """Chooses the images of a report, and the objects and detections to draw on them."""
+
+    main: Matching  # The task that decides what is right and wrong.
+    matchings: Mapping[str, Matching]  # By task. These add their masks and keypoints.
+    class_names: Sequence[str]
+    limbs: Sequence[Sequence[Sequence[int]]]  # For each class.
+    files: ImageFiles
+
+    def pictures(self, suspects: Sequence[Suspect]) -> Iterator[tuple[str, int, Drawing]]:
+        """Yield each picture's kind and number, with a function that draws it."""
+        objects = self.main.objects
+        labelled_images = np.unique(objects.image[~objects.ignored]).tolist()
+        for number, image in enumerate(evenly_spaced(labelled_images), 1):
+            yield "predictions", number, self._predictions_picture(image)
+        for number, image in enumerate(self._worst_images(), 1):
+            yield "worst images", number, self._predictions_picture(image)
+        for number, suspect in enumerate(suspects[:PICTURES], 1):
+            yield "suspect labels", number, self._suspect_picture(suspect)
+
+    def _worst_images(self) -> list[int]:
+        """Return the images with the most missed objects and false detections, if they have any."""
+        main = self.main
+        mistakes = np.bincount(main.objects.image[main.is_missed], minlength=len(main.images))  # By image.
+        mistakes += np.bincount(main.detections.image[main.is_false], minlength=len(main.images))
+        return [image for image in np.argsort(-mistakes, kind="stable")[:PICTURES] if mistakes[image]]
+
+    def _predictions_picture(self, image: int) -> Drawing:
+        main = self.main
+        truth = self._figures("objects", image, ~main.objects.ignored, main.is_missed)
+        predicted = self._figures("detections", image, main.is_shown, main.is_false)
+        title = f"Predictions: {_marked_share(predicted)} false"
+        right = _Side(title, f"score ≥ {main.score_threshold:.2f}", predicted)
+        return self._drawing(image, f"Ground truth: {_marked_share(truth)} missed", truth, right)
+
+    def _suspect_picture(self, suspect: Suspect) -> Drawing:
+        main = self.main
+        image = main.detections.image[suspect.detection]
+        is_suspect = np.zeros(len(main.objects), bool)
+        if suspect.object is not None:
+            is_suspect[suspect.object] = True
+        truth = self._figures("objects", image, ~main.objects.ignored, is_suspect)
+        is_evidence = np.arange(len(main.detections)) == suspect.detection
+        (figure,) = self._figures("detections", image, is_evidence, is_evidence)
+        subtitle = f"{figure.label}, with a score of {figure.score:.2f}"
+        right = _Side(suspect.reason.capitalize(), subtitle, [figure])
+        return self._drawing(image, "Ground truth", truth, right)
+
+    def _drawing(self, image: int, truth_title: str, truth: list[Figure], right: _Side) -> Drawing:
+        """Return a function that draws a picture. It keeps the figures alive, but not the matchings."""
+        image_id = self.main.images[image]
+        path = self.files.path(image_id)
+        left = _Side(truth_title, PurePath(redact(path)).name, truth)
+        return partial(_draw_sides, path, self.files.size(image_id), left, right)
+
+    def _figures(
+        self, table: Literal["objects", "detections"], image: int, is_shown: Any, is_marked: Any
+    ) -> list[Figure]:
+        """Return the objects or the detections to draw on an image.
+
+        `is_shown` and `is_marked` have an entry for each row of the table. A marked figure is drawn in red.
+        """
+        shapes = getattr(self.main, table)
+        # All tasks of an evaluation have the same objects and detections, in the same order.
+        by_task = {task: getattr(matching, table) for task, matching in self.matchings.items()}
+        by_task = {task: other for task, other in by_task.items() if len(other) == len(shapes)}
+        figures = []
+        for row in shapes.on(image):
+            if not is_shown[row]:
+                continue
+            x, y, width, height = shapes.box[row].tolist()
+            label = int(shapes.label[row])
+            score = float(shapes.score[row]) if table == "detections" else None
+            mask = by_task["segm"].mask(row) if "segm" in by_task else None
+            keypoints = by_task["keypoints"].outline[row] if "keypoints" in by_task else None
+            figure = Figure(
+                box=[x, y, x + width, y + height],
+                class_id=label,
+                label=self.class_names[label],
+                score=score,
+                is_marked=bool(is_marked[row]),
+                mask=mask,
+                keypoints=keypoints,
+                limbs=self.limbs[label],
+            )
+            figures.append(figure)
+        return figures
 
 
-def _as_corners(x: float, y: float, width: float, height: float) -> list[float]:
-    return [x, y, x + width, y + height]
+def _marked_share(figures: Sequence[Figure]) -> str:
+    """Return a text such as "2 of 7"."""
+    return f"{sum(figure.is_marked for figure in figures)} of {len(figures)}"
+
+
+def _draw_sides(file: str, size: tuple[int, int], truth: _Side, predicted: _Side) -> Picture:
+    """Draw the two sides on copies of an image. The figures' coordinates refer to an image of `size`."""
+    photo = read_photo(file, shown_size(size))
+    scale = max(photo.size) / max(size)
+    panels = []
+    layers = {}
+    for name, side in (("ground_truth", truth), ("predictions", predicted)):
+        panels.append(Panel(side.title, side.subtitle, draw_figures(photo, scale, side.figures)))
+        layers[name] = [_box(figure, scale, photo.size) for figure in side.figures]
+    return Picture(sheet(panels), photo, layers)
 
 
 def _box(figure: Figure, scale: float, size: tuple[int, int]) -> Box:
     """Return a figure's box on the scaled image, for trackers that draw boxes themselves."""
-    corners = figure.corners(scale, size).round(2)
+    corners = figure.corners(scale, size).round(2)  # (4, 2)
+    score = None if figure.score is None else round(figure.score, 4)
     return Box(
         xyxy=[*corners.min(axis=0).tolist(), *corners.max(axis=0).tolist()],
         class_id=figure.class_id,
         label=figure.label,
-        score=None if figure.score is None else round(figure.score, 4),
+        score=score,
     )
-
-
-@dataclass(frozen=True)
-class Gallery:
-    """Chooses the images of a report, and the objects and detections to draw on them.
-
-    The `lead` task says what is right and wrong. The other tasks add their masks and keypoints.
-    """
-
-    lead: Matching
-    tasks: Mapping[str, Matching]
-    names: Sequence[str]
-    limbs: Sequence[Sequence[Sequence[int]]]  # For each class.
-    files: ImageFiles
-
-    def pictures(self, suspects: Sequence[Suspect]) -> Iterator[tuple[str, int, Callable[[], Picture]]]:
-        """Yield each picture's kind and number, with a function that draws it."""
-        lead, count = self.lead, len(self.lead.images)
-        labelled = np.unique(lead.objects.image[~lead.objects.ignored]).tolist()
-        mistakes = np.bincount(lead.objects.image[lead.missed], minlength=count)
-        mistakes += np.bincount(lead.detections.image[lead.false], minlength=count)
-        worst = [image for image in np.argsort(-mistakes, kind="stable")[:PICTURES] if mistakes[image]]
-        for kind, images in (("predictions", spread(labelled)), ("worst images", worst)):
-            yield from ((kind, number, self._outcome(image)) for number, image in enumerate(images, 1))
-        for number, suspect in enumerate(suspects[:PICTURES], 1):
-            yield "suspect labels", number, self._suspicion(suspect)
-
-    def _outcome(self, image: int) -> Callable[[], Picture]:
-        lead = self.lead
-        truth = self._figures("objects", image, ~lead.objects.ignored, lead.missed.__getitem__)
-        predicted = self._figures("detections", image, lead.shown, lead.false.__getitem__)
-        missed, false = (f"{sum(f.is_marked for f in side)} of {len(side)}" for side in (truth, predicted))
-        right = Side(f"Predictions: {false} false", f"score ≥ {lead.threshold:.2f}", predicted)
-        return self._drawing(image, f"Ground truth: {missed} missed", truth, right)
-
-    def _suspicion(self, suspect: Suspect) -> Callable[[], Picture]:
-        lead, image = self.lead, self.lead.detections.image[suspect.detection]
-        truth = self._figures("objects", image, ~lead.objects.ignored, lambda at: at == suspect.object)
-        only = np.arange(len(lead.detections)) == suspect.detection
-        (claim,) = self._figures("detections", image, only, only.__getitem__)
-        right = Side(
-            suspect.reason.capitalize(), f"{claim.label}, with a score of {claim.score:.2f}", [claim]
-        )
-        return self._drawing(image, "Ground truth", truth, right)
-
-    def _drawing(self, image: int, title: str, truth: list[Figure], right: Side) -> Callable[[], Picture]:
-        key = self.lead.images[image]
-        path = self.files.path(key)
-        return partial(
-            _draw_sides, path, self.files.size(key), Side(title, PurePath(redact(path)).name, truth), right
-        )
-
-    def _figures(self, side: str, image: int, is_shown: Any, is_marked: Callable[[int], Any]) -> list[Figure]:
-        shapes = getattr(self.lead, side)
-        # All tasks of an evaluation have the same objects and detections, in the same order.
-        others = {task: getattr(matching, side) for task, matching in self.tasks.items()}
-        others = {task: each for task, each in others.items() if len(each) == len(shapes)}
-        return [
-            Figure(
-                box=_as_corners(*shapes.box[place].tolist()),
-                class_id=int(shapes.label[place]),
-                label=self.names[shapes.label[place]],
-                score=float(shapes.score[place]) if side == "detections" else None,
-                is_marked=bool(is_marked(place)),
-                mask=others["segm"].mask(place) if "segm" in others else None,
-                keypoints=others["keypoints"].outline[place] if "keypoints" in others else None,
-                limbs=self.limbs[shapes.label[place]],
-            )
-            for place in shapes.on(image)
-            if is_shown[place]
-        ]

@@ -1,4 +1,8 @@
-"""What an evaluation found, missed and made up, for one task."""
+"""Matching one task's detections to its ground-truth objects, to tell true from false and found from missed.
+
+In the comments on array shapes, D is the number of detections, G that of objects, C that of classes and T
+that of IoU thresholds.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,30 +12,39 @@ import numpy as np
 from pycocotools import mask as masks
 
 from ...upstream.evaluators import FinishedEvaluation
-from .shapes import Overlaps, Shapes, detections_of, objects_of, order_of, overlaps_within_classes
+from .shapes import (
+    Overlaps,
+    Shapes,
+    detections_of,
+    objects_of,
+    overlaps_within_classes,
+    split_by_class,
+    stable_argsort,
+)
 
-IOU = 0.5
-BACKGROUND_IOU = 0.1
-CONFIDENT = 0.5
+IOU = 0.5  # From this IoU on, a detection matches an object, in every part of the report but AP.
+BACKGROUND_IOU = 0.1  # Up to this IoU, a detection has nothing to do with an object.
+CONFIDENT = 0.5  # From this score on, the model counts as sure of a detection.
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """Detections by falling score, and whether each found an object."""
+    """The counted detections of one class, or of all, by falling score. It gives a precision-recall curve."""
 
-    scores: Any
-    hits: Any
-    positives: int
+    scores: Any  # (D,)
+    is_true: Any  # (D,) Whether each has matched an object.
+    positives: int  # The number of objects that count.
 
     def counts(self, thresholds: Any) -> tuple[Any, Any]:
-        """Return how many true and false detections score at least each threshold."""
-        kept = np.searchsorted(-self.scores, -np.asarray(thresholds), side="right")
-        true = np.searchsorted(np.flatnonzero(self.hits), kept)
-        return true, kept - true
+        """Return how many true and how many false detections reach each score threshold."""
+        reaching = np.searchsorted(-self.scores, -np.asarray(thresholds), side="right")
+        true = np.searchsorted(np.flatnonzero(self.is_true), reaching)
+        return true, reaching - true
 
     def best_f1(self) -> tuple[float, float | None]:
-        """Return the best F1, and the highest score threshold that gives it if anything was found."""
-        if not len(thresholds := self.scores[self.hits & ~np.isnan(self.scores)]):
+        """Return the best F1 and the highest score threshold that gives it, or 0 and None with no match."""
+        thresholds = self.scores[self.is_true & ~np.isnan(self.scores)]
+        if not len(thresholds):
             return 0.0, None
         true, false = self.counts(thresholds)
         f1 = 2 * true / (true + false + self.positives)
@@ -39,112 +52,135 @@ class Ranking:
 
 
 class Matching:
-    """Pairs detections with objects by COCO's rule, and refers to nothing large of the evaluator's.
+    """One task's detections and objects, matched by COCO's rule. It keeps nothing large of the evaluator's.
 
-    detectron2's fast `COCOeval` keeps its own matches where Python cannot read them.
+    The matching is done again here, since detectron2's fast `COCOeval` keeps its own matches where Python
+    cannot read them.
     """
 
     def __init__(self, evaluation: FinishedEvaluation) -> None:
-        self.task, self.limit = evaluation.task, evaluation.limit
-        self.images, self.categories = evaluation.images, evaluation.categories
+        self.task = evaluation.task
+        self.limit = evaluation.limit
+        self.images = evaluation.images
+        self.categories = evaluation.categories
         self.thresholds = [float(each) for each in evaluation.thresholds]
         self.recall_points = [float(each) for each in evaluation.recall_points]
-        # The evaluator's AP, by threshold and class.
-        self.precision = 100 * evaluation.precision.mean(axis=1)
+        self.precision = 100 * evaluation.precision.mean(axis=1)  # (T, C) The evaluator's AP.
         self.objects = objects = objects_of(evaluation)
         self.detections = detections_of(evaluation)
+        # (C,) The number of objects that count.
         self.positives = np.bincount(objects.label[~objects.ignored], minlength=len(self.categories))
         pairs = overlaps_within_classes(evaluation, self.detections, objects, min(IOU, *self.thresholds))
         # Each detection prefers an object that counts, then the higher IoU, and then the later object.
-        self._pairs = pairs[
-            np.lexsort((-pairs.object, -pairs.iou, objects.ignored[pairs.object], pairs.detection))
-        ]
+        preference = np.lexsort((-pairs.object, -pairs.iou, objects.ignored[pairs.object], pairs.detection))
+        self._candidates = pairs[preference]
 
     @property
     def is_rotated(self) -> bool:
         return self.objects.box is None or self.detections.box is None
 
-    def match(self, threshold: float) -> tuple[Any, Any]:
-        """Return each detection's object or -1, and its outcome: 1 true, 0 false, or -1 uncounted."""
-        pairs = self._pairs[self._pairs.iou >= min(threshold, 1 - 1e-10)]
-        found = pairs.assign(len(self.detections), np.flatnonzero(self.objects.crowd).tolist())
+    def match(self, min_iou: float) -> tuple[Any, Any]:
+        """Return two arrays (D,): each detection's object or -1, and its outcome.
+
+        An outcome is 1 for a true detection, 0 for a false one, and -1 for one that does not count.
+        """
+        pairs = self._candidates[self._candidates.iou >= min(min_iou, 1 - 1e-10)]  # As in pycocotools.
+        crowds = set(np.flatnonzero(self.objects.crowd).tolist())
+        matched = pairs.match_greedily(len(self.detections), crowds)
+        has_match = matched >= 0
         outcome = -self.detections.ignored.astype(np.int8)
-        outcome[found >= 0] = np.where(self.objects.ignored[found[found >= 0]], -1, 1)
-        return found, outcome
+        outcome[has_match] = np.where(self.objects.ignored[matched[has_match]], -1, 1)
+        return matched, outcome
 
     @cached_property
-    def _at_half(self) -> tuple[Any, Any]:
+    def _default_match(self) -> tuple[Any, Any]:
         return self.match(IOU)
 
     @property
-    def found(self) -> Any:
-        """Each detection's object at IoU 0.5, or -1."""
-        return self._at_half[0]
+    def matched_object(self) -> Any:
+        """(D,) Each detection's object at IoU 0.5, or -1."""
+        return self._default_match[0]
 
     @property
     def outcome(self) -> Any:
-        """Each detection's outcome at IoU 0.5."""
-        return self._at_half[1]
+        """(D,) Each detection's outcome at IoU 0.5, as `match` gives it."""
+        return self._default_match[1]
 
     @cached_property
     def by_class(self) -> Any:
-        """The detections' places by class, and then by falling score, with ties in COCO's order."""
+        """(D,) The detections' rows by class, and then by falling score, with ties in COCO's order."""
         order = self.detections.by_score
-        return order[order_of(self.detections.label[order])]
+        return order[stable_argsort(self.detections.label[order])]
 
     @cached_property
     def rankings(self) -> list[Ranking]:
-        order = self.by_class[self.outcome[self.by_class] >= 0]
-        ends = np.searchsorted(self.detections.label[order], np.arange(1, len(self.categories)))
-        return [self._ranking(*each) for each in zip(np.split(order, ends), self.positives, strict=True)]
+        """The ranking of each class."""
+        counted = self.by_class[self.outcome[self.by_class] >= 0]
+        class_rows = split_by_class(counted, self.detections.label[counted], len(self.categories))
+        return [self._ranking(rows, count) for rows, count in zip(class_rows, self.positives, strict=True)]
 
     @cached_property
     def overall(self) -> Ranking:
+        """The ranking of all classes together."""
         order = self.detections.by_score
         return self._ranking(order[self.outcome[order] >= 0], self.positives.sum())
 
     @cached_property
-    def threshold(self) -> float:
-        """From which score detections count in the matrix and the pictures. It is lower for a timid model."""
-        best = self.overall.best_f1()[1]
+    def score_threshold(self) -> float:
+        """The score that a detection needs to appear in the confusion matrix and the pictures.
+
+        It is `CONFIDENT`, unless the best F1 lies at a lower score, as it does early in training.
+        """
+        _, best = self.overall.best_f1()
         return CONFIDENT if best is None else min(CONFIDENT, best)
 
     @cached_property
-    def shown(self) -> Any:
-        """Whether each detection counts and reaches `threshold`."""
-        return (self.outcome >= 0) & (self.detections.score >= self.threshold)
+    def is_shown(self) -> Any:
+        """(D,) Whether each detection counts and reaches `score_threshold`."""
+        return (self.outcome >= 0) & (self.detections.score >= self.score_threshold)
 
     @cached_property
-    def false(self) -> Any:
-        return self.shown & (self.outcome == 0)
+    def is_false(self) -> Any:
+        """(D,) Whether each detection is shown and matches no object."""
+        return self.is_shown & (self.outcome == 0)
 
     @cached_property
-    def missed(self) -> Any:
-        """Whether each object counts, and no detection that reaches `threshold` has found it."""
-        missed = ~self.objects.ignored
-        missed[self.found[self.shown & ~self.false]] = False
-        return missed
+    def is_missed(self) -> Any:
+        """(G,) Whether each object counts, and no shown detection matches it."""
+        is_missed = ~self.objects.ignored
+        is_missed[self.matched_object[self.is_shown & ~self.is_false]] = False
+        return is_missed
 
     @cached_property
     def overlaps(self) -> Overlaps:
-        """All pairs that are more than background to each other, whatever their classes, the best first.
+        """All pairs that reach `BACKGROUND_IOU`, whatever their classes, by detection and then falling IoU.
 
-        For an ignored object, `iou` is the share of the detection that lies in it. This is the slow part.
+        For an ignored object, `iou` is the share of the detection that lies in it. Computing this is the
+        slow part of a report.
         """
-        matrices, rows, columns = [], [], []
+        matrices = []
+        first_detections = []
+        first_objects = []
         for image in range(len(self.images)):
-            if (found := self.detections.on(image)) and (labelled := self.objects.on(image)):
-                outlines = self._outlines(self.detections, found), self._outlines(self.objects, labelled)
-                matrices.append(masks.iou(*outlines, self.objects.ignored[labelled].tolist()))
-                rows.append(found.start)
-                columns.append(labelled.start)
-        pairs = Overlaps.of(matrices, rows, columns, BACKGROUND_IOU)
+            detection_rows = self.detections.on(image)
+            object_rows = self.objects.on(image)
+            if detection_rows and object_rows:
+                matrix = masks.iou(
+                    self._regions(self.detections, detection_rows),
+                    self._regions(self.objects, object_rows),
+                    self.objects.ignored[object_rows].tolist(),
+                )
+                matrices.append(matrix)
+                first_detections.append(detection_rows.start)
+                first_objects.append(object_rows.start)
+        pairs = Overlaps.from_matrices(matrices, first_detections, first_objects, BACKGROUND_IOU)
         return pairs[np.lexsort((pairs.object, -pairs.iou, pairs.detection))]
 
-    def _outlines(self, shapes: Shapes, places: range) -> Any:
-        return (
-            list(map(shapes.mask, places)) if self.task == "segm" else shapes.box[places.start : places.stop]
-        )
+    def _regions(self, shapes: Shapes, rows: range) -> Any:
+        """Return the masks or the boxes of these rows, as `masks.iou` takes them."""
+        if self.task == "segm":
+            return list(map(shapes.mask, rows))
+        return shapes.box[rows.start : rows.stop]
 
-    def _ranking(self, order: Any, positives: Any) -> Ranking:
-        return Ranking(self.detections.score[order], self.outcome[order] == 1, int(positives))
+    def _ranking(self, rows: Any, positives: Any) -> Ranking:
+        return Ranking(self.detections.score[rows], self.outcome[rows] == 1, int(positives))

@@ -1,4 +1,8 @@
-"""The report on what a `COCOPanopticEvaluator` has panopticapi compute."""
+"""The report on a panoptic segmentation, made from what panopticapi computes for a `COCOPanopticEvaluator`.
+
+An annotation here is one image's entry in a panoptic JSON file. It names a PNG of segment ids, and lists the
+segments in `segments_info`.
+"""
 
 import io
 import json
@@ -22,7 +26,7 @@ from ...upstream.evaluators import Annotation, seeing_panoptic_quality
 from .report import Report, dataset_records
 from .segmentation_pictures import (
     Classes,
-    Maps,
+    LabelMaps,
     Sample,
     add_pictures,
     colour_at,
@@ -32,15 +36,17 @@ from .segmentation_pictures import (
 )
 from .shapes import index_by_key
 
+AnnotationPairs = Sequence[tuple[Annotation, Annotation]]  # Each image's true and predicted annotation.
+
 
 class PanopticReport(Report):
-    """Takes each class's PQ and a few images from one panoptic evaluation, and reports on them."""
+    """The report on one panoptic evaluation: each class's PQ, SQ and RQ, and pictures."""
 
     follows = (COCOPanopticEvaluator,)
 
     def __init__(self, dataset: str) -> None:
         super().__init__(dataset)
-        self._rows: list[list[Cell]] = []
+        self._rows: list[list[Cell]] = []  # Of the per-class table.
         self._samples: list[Sample] = []
         self._classes = Classes([], [])
 
@@ -56,105 +62,132 @@ class PanopticReport(Report):
             yield
 
     def _add(self, result: Any, *paths: Any) -> None:
+        """Take the result and the arguments of panopticapi's `pq_compute`."""
         with self.logging_errors():
             self._read(result["per_class"], *paths)
 
     def _read(
         self, scores: Any, truth_file: str, predicted_file: str, truth_root: str, predicted_root: str
     ) -> None:
-        """Take what is needed now, since the evaluator deletes the predictions' folder."""
+        """Read all that the report needs, since the evaluator is about to delete the predictions' folder."""
         truth = json.loads(Path(truth_file).read_bytes())
-        predicted = {
-            each["image_id"]: each for each in json.loads(Path(predicted_file).read_bytes())["annotations"]
-        }
-        pairs = [(each, predicted[each["image_id"]]) for each in truth["annotations"]]
-        scored = _scored_categories(pairs, truth_root, predicted_root)
+        predictions = json.loads(Path(predicted_file).read_bytes())["annotations"]
+        prediction_by_image = {each["image_id"]: each for each in predictions}
+        pairs = [(true, prediction_by_image[true["image_id"]]) for true in truth["annotations"]]
         categories = {each["id"]: each for each in truth["categories"]}
-        names = [str(each.get("name", key)) for key, each in categories.items()]
-        for name, (key, category) in zip(names, categories.items(), strict=True):
-            values = [
-                100 * float(scores[key][part]) if key in scored else None for part in ("pq", "sq", "rq")
-            ]
-            self._rows.append([name, bool(category["isthing"]), *values])
+        self._read_classes(categories, scores, _scored_categories(pairs, truth_root, predicted_root))
 
-        self._classes = Classes(names, palette(list(map(self._given_colour, categories.values()))))
-        places = index_by_key(categories)
-        images = {each["id"]: each for each in truth.get("images", ())}
-        # Cityscapes' panoptic JSON gives the images' files other names.
+        class_index = index_by_key(categories)
+        entry_by_image = {each["id"]: each for each in truth.get("images", ())}
+        entries = [entry_by_image.get(true["image_id"], {}) for true, _ in pairs]
+        sizes = [entry.get("width", 1000) * entry.get("height", 1000) for entry in entries]
+        # The records come first, since Cityscapes' panoptic JSON gives the image files other names.
         files = {record.get("image_id"): record.get("file_name") for record in dataset_records(self.dataset)}
-        entries = [images.get(true["image_id"], {}) for true, _ in pairs]
         root = str(MetadataCatalog.get(self.dataset).get("image_root", ""))
-        for at in searchable([each.get("width", 1000) * each.get("height", 1000) for each in entries]):
-            true, found = pairs[at]
-            png = Path(predicted_root, found["file_name"]).read_bytes()
-            file = files.get(true["image_id"]) or os.path.join(root, entries[at].get("file_name", ""))
-            read = partial(_maps, Path(truth_root, true["file_name"]), true, png, found, places)
-            self._samples.append(Sample(str(file), read))
+        for index in searchable(sizes):
+            true, predicted = pairs[index]
+            true_png = Path(truth_root, true["file_name"])
+            predicted_png = Path(predicted_root, predicted["file_name"]).read_bytes()
+            file = files.get(true["image_id"]) or os.path.join(root, entries[index].get("file_name", ""))
+            read_maps = partial(_label_maps, true_png, true, predicted_png, predicted, class_index)
+            self._samples.append(Sample(str(file), read_maps))
+
+    def _read_classes(self, categories: Mapping[Any, Annotation], scores: Any, scored: set[Any]) -> None:
+        """Fill in the per-class table, and the classes' names and colours. The keys are category ids."""
+        names = []
+        for key, category in categories.items():
+            name = str(category.get("name", key))
+            qualities: list[Cell] = [None, None, None]
+            if key in scored:
+                qualities = [100 * float(scores[key][metric]) for metric in ("pq", "sq", "rq")]
+            self._rows.append([name, bool(category["isthing"]), *qualities])
+            names.append(name)
+        self._classes = Classes(names, palette(list(map(self._given_colour, categories.values()))))
 
     def _given_colour(self, category: Annotation) -> Any:
+        """Return a category's colour from the metadata, or else from the JSON file, or else None."""
         metadata = MetadataCatalog.get(self.dataset)
         # Stuff comes first: where its list has the things too, their ids do not fit the things' own list.
         for kind in ("stuff", "thing"):
-            at = metadata.get(f"{kind}_dataset_id_to_contiguous_id", {}).get(category["id"])
-            if (colour := colour_at(metadata.get(f"{kind}_colors"), at)) is not None:
+            index = metadata.get(f"{kind}_dataset_id_to_contiguous_id", {}).get(category["id"])
+            colour = colour_at(metadata.get(f"{kind}_colors"), index)
+            if colour is not None:
                 return colour
         return category.get("color")
 
     def _record(self, run: TrackedRun, iteration: int, name: Name) -> None:
-        task, columns = name.series("panoptic_seg"), ["class", "thing", "PQ", "SQ", "RQ"]
+        task = name.series("panoptic_seg")
         title = per_class_table(self.dataset, task)
+        columns = ["class", "thing", "PQ", "SQ", "RQ"]
         run.record(Table(iteration=iteration, name=title, columns=columns, rows=self._rows))
-        self.finish_later(run, partial(self._draw, f"{self.dataset}/{task}", iteration))
+        self.finish_later(run, partial(self._add_pictures, f"{self.dataset}/{task}", iteration))
 
-    def _draw(self, stem: str, iteration: int, segment: SegmentWriter) -> None:
-        samples, self._samples = self._samples, []
+    def _add_pictures(self, prefix: str, iteration: int, segment: SegmentWriter) -> None:
+        samples = self._samples
+        self._samples = []  # They hold the predicted PNGs, which the report must not keep alive.
         counts = [count_pixels(sample, self._classes) for sample in samples]
-        add_pictures(segment, stem, iteration, samples, counts, self._classes)
+        add_pictures(segment, prefix, iteration, samples, counts, self._classes)
 
 
-def _scored_categories(
-    pairs: Sequence[tuple[Annotation, Annotation]], truth_root: str, predicted_root: str
-) -> set[Any]:
-    """Return those in panopticapi's mean. It gives the others 0, as it does to one that is never found.
+def _scored_categories(pairs: AnnotationPairs, truth_root: str, predicted_root: str) -> set[Any]:
+    """Return the ids of the categories that enter panopticapi's mean.
 
-    A category with no label is in it once a prediction of it lies at most half on the void and its crowd.
+    Its results do not tell: a category that is left out gets 0, as does one that is never found. A category
+    enters if it has a true segment other than a crowd, or a predicted segment that lies at most half on the
+    void and on the category's crowd.
     """
-    labelled = (each for true, _ in pairs for each in true["segments_info"] if not each.get("iscrowd"))
-    scored = {each["category_id"] for each in labelled}
-    for true, found in pairs:
-        if doubtful := [each for each in found["segments_info"] if each["category_id"] not in scored]:
-            true_ids = _segment_ids(Path(truth_root, true["file_name"]))
-            found_ids = _segment_ids(Path(predicted_root, found["file_name"]))
-            crowds = {
-                each["category_id"]: each["id"] for each in true["segments_info"] if each.get("iscrowd")
-            }
-            for each in doubtful:
-                beneath = true_ids[found_ids == each["id"]]
-                if np.isin(beneath, [0, crowds.get(each["category_id"], 0)]).mean() <= 0.5:
-                    scored.add(each["category_id"])
+    scored: set[Any] = set()
+    for true, _ in pairs:
+        scored.update(each["category_id"] for each in true["segments_info"] if not each.get("iscrowd"))
+    for true, predicted in pairs:
+        undecided = [each for each in predicted["segments_info"] if each["category_id"] not in scored]
+        if not undecided:
+            continue
+        true_ids = _read_segment_ids(Path(truth_root, true["file_name"]))
+        predicted_ids = _read_segment_ids(Path(predicted_root, predicted["file_name"]))
+        crowds = {each["category_id"]: each["id"] for each in true["segments_info"] if each.get("iscrowd")}
+        for segment in undecided:
+            ids_beneath = true_ids[predicted_ids == segment["id"]]  # One for each of the segment's pixels.
+            if np.isin(ids_beneath, [0, crowds.get(segment["category_id"], 0)]).mean() <= 0.5:
+                scored.add(segment["category_id"])
     return scored
 
 
-def _maps(
-    truth_file: Path, true: Annotation, png: bytes, found: Annotation, places: Mapping[Any, int]
-) -> Maps:
-    true_ids, found_ids = _segment_ids(truth_file), _segment_ids(io.BytesIO(png))
-    crowds = [each["id"] for each in true["segments_info"] if each.get("iscrowd")]
-    return Maps(
-        _labels(true_ids, true, places), _labels(found_ids, found, places), true_ids, found_ids, crowds
+def _label_maps(
+    true_png: Path,
+    true: Annotation,
+    predicted_png: bytes,
+    predicted: Annotation,
+    class_index: Mapping[Any, int],
+) -> LabelMaps:
+    true_ids = _read_segment_ids(true_png)
+    predicted_ids = _read_segment_ids(io.BytesIO(predicted_png))
+    return LabelMaps(
+        truth=_class_map(true_ids, true, class_index),
+        predicted=_class_map(predicted_ids, predicted, class_index),
+        true_segments=true_ids,
+        predicted_segments=predicted_ids,
+        crowds=[each["id"] for each in true["segments_info"] if each.get("iscrowd")],
     )
 
 
-def _segment_ids(file: Path | io.BytesIO) -> Any:
-    """A panoptic PNG holds each id in its three colours, red being the lowest byte."""
+def _read_segment_ids(file: Path | io.BytesIO) -> Any:
+    """Read a panoptic PNG as segment ids (H, W). A pixel's colour is its id, with red as the lowest byte."""
     with Image.open(file) as image:
-        return np.asarray(image.convert("RGBX")).view("<u4")[..., 0] & 0xFFFFFF
+        pixels = np.asarray(image.convert("RGBX"))  # (H, W, 4) bytes.
+        return pixels.view("<u4")[..., 0] & 0xFFFFFF
 
 
-def _labels(ids: Any, annotation: Annotation, places: Mapping[Any, int]) -> Any:
-    known = {each["id"]: places.get(each["category_id"], len(places)) for each in annotation["segments_info"]}
-    flat = ids.ravel()  # Looking up each run of equal ids is far quicker than looking up each pixel.
-    starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)
-    distinct, runs = np.unique(flat[starts], return_inverse=True)
-    labels = np.array([known.get(key, len(places)) for key in distinct.tolist()], np.int32)[runs]
-    return np.repeat(labels, np.diff(starts, append=len(flat))).reshape(ids.shape)
+def _class_map(ids: Any, annotation: Annotation, class_index: Mapping[Any, int]) -> Any:
+    """Turn segment ids (H, W) into class indices (H, W). An unknown segment or category gets no class."""
+    no_class = len(class_index)
+    class_by_segment = {
+        each["id"]: class_index.get(each["category_id"], no_class) for each in annotation["segments_info"]
+    }
+    # Looking up each of the R runs of equal ids is far quicker than looking up each pixel.
+    flat = ids.ravel()
+    run_starts = np.append(0, np.flatnonzero(flat[1:] != flat[:-1]) + 1)  # (R,)
+    run_lengths = np.diff(run_starts, append=len(flat))  # (R,)
+    segments, segment_of_run = np.unique(flat[run_starts], return_inverse=True)
+    segment_classes = np.array([class_by_segment.get(each, no_class) for each in segments.tolist()], np.int32)
+    return np.repeat(segment_classes[segment_of_run], run_lengths).reshape(ids.shape)

@@ -1,4 +1,4 @@
-"""Finding a data set's images, and reading them at any depth and with any number of channels."""
+"""Finding a data set's image files, and reading them at any bit depth and with any number of channels."""
 
 import os
 from collections.abc import Mapping
@@ -15,9 +15,10 @@ from ...delivery.faults import log_errors
 from ...upstream.evaluators import Annotation
 from ...util import warn_once
 
-_SMALLEST_SIDE = 480  # Of the longer side, as an image is shown.
+# An image is shown with its longer side in this range.
+_SMALLEST_SIDE = 480
 _LARGEST_SIDE = 800
-_CLIPPED_PERCENT = 0.5  # At each end, so that a few hot pixels do not blacken the rest.
+_CLIPPED_PERCENT = 0.5  # Clipped at each end of the range, so that a few hot pixels do not blacken the rest.
 
 # Pillow imports most formats at first use. A loader worker that is forked while the report's thread does so
 # would wait for that import for ever.
@@ -25,29 +26,36 @@ Image.init()
 
 
 class ImageFiles:
-    """Gives the path and the size of an image by its id.
+    """Looks up the path and the size of a data set's image by its id.
 
-    `entries` are the COCO file's images, and `seen` the paths that this rank has read, both by id.
+    `entries` are the images in the COCO file, and `loaded` the paths that this rank has loaded, both by id.
+    Other ranks' images are sought under the same root as this rank's, or else under `image_root`.
     """
 
-    def __init__(self, dataset: str, entries: Mapping[Any, Annotation], seen: Mapping[Any, str]) -> None:
-        self._entries, self._seen = entries, seen
+    def __init__(self, dataset: str, entries: Mapping[Any, Annotation], loaded: Mapping[Any, str]) -> None:
+        self._entries = entries
+        self._loaded = loaded
         self._root = str(MetadataCatalog.get(dataset).get("image_root") or "")
-        for image, path in seen.items():
-            if image in entries and (name := self.name(image)) and path.endswith(name):
+        for image_id, path in loaded.items():
+            if image_id not in entries:
+                continue
+            name = self.name(image_id)
+            if name and path.endswith(name):
                 self._root = path.removesuffix(name)
                 break
 
-    def name(self, image: Any) -> str:
-        entry = self._entries[image]
-        # LVIS gives only an address, which ends in COCO's folder and file name.
+    def name(self, image_id: Any) -> str:
+        """Return the image's path relative to the root."""
+        entry = self._entries[image_id]
+        # LVIS gives only a URL, which ends in COCO's folder and file name.
         return str(entry.get("file_name") or "/".join(entry.get("coco_url", "").split("/")[-2:]))
 
-    def path(self, image: Any) -> str:
-        return self._seen.get(image) or os.path.join(self._root, self.name(image))
+    def path(self, image_id: Any) -> str:
+        return self._loaded.get(image_id) or os.path.join(self._root, self.name(image_id))
 
-    def size(self, image: Any) -> tuple[int, int]:
-        return int(self._entries[image]["width"]), int(self._entries[image]["height"])
+    def size(self, image_id: Any) -> tuple[int, int]:
+        entry = self._entries[image_id]
+        return int(entry["width"]), int(entry["height"])
 
 
 def shown_size(size: tuple[int, int]) -> tuple[int, int]:
@@ -56,10 +64,12 @@ def shown_size(size: tuple[int, int]) -> tuple[int, int]:
 
 
 def read_photo(file: str, size: tuple[int, int]) -> Image.Image:
-    """Return a data set's image upright, in RGB and at this size. One that cannot be read is grey."""
+    """Read an image upright, in RGB and at this size. If that fails, warn once and return a grey image."""
     with log_errors("read an image", _warn_of_unreadable), PathManager.open(file, "rb") as stream:
-        pixels = np.load(stream) if file.lower().endswith(".npy") else _decode(stream)
-        return (pixels if isinstance(pixels, Image.Image) else _to_rgb(pixels)).resize(size)
+        image = np.load(stream) if file.lower().endswith(".npy") else _decode(stream)
+        if not isinstance(image, Image.Image):
+            image = _to_rgb(image)
+        return image.resize(size)
     return Image.new("RGB", size, "gray")
 
 
@@ -68,29 +78,35 @@ def _warn_of_unreadable(error: Exception) -> None:
 
 
 def _decode(stream: IO[bytes]) -> Any:
-    """Return an ordinary image as it is, and any other as an array."""
+    """Return an ordinary 8-bit image as a Pillow image in RGB, and any other as an array."""
     try:
         image = Image.open(stream)
     except UnidentifiedImageError:  # Pillow knows few of the layouts that satellites and microscopes write.
         stream.seek(0)
         return tifffile.imread(stream)
-    has_deep_colours = ";16" in str(image.tile) and len(image.getbands()) > 1  # Pillow keeps the high byte.
-    if has_deep_colours and image.format == "TIFF":
+    # Of such an image, Pillow keeps only the high bytes.
+    is_16_bit_colour = ";16" in str(image.tile) and len(image.getbands()) > 1
+    if is_16_bit_colour and image.format == "TIFF":
         stream.seek(0)
         with log_errors("read all bits", lambda error: None):  # Some compressions need a further package.
             return tifffile.imread(stream)
     upright: Any = ImageOps.exif_transpose(image)
-    if has_deep_colours:
+    if is_16_bit_colour:
         return np.asarray(upright, np.uint16)
-    return np.asarray(upright) if image.mode[0] in "IF" else upright.convert("RGB")
+    if image.mode[0] in "IF":  # One channel of wide integers or floats.
+        return np.asarray(upright)
+    return upright.convert("RGB")
 
 
 def _to_rgb(pixels: Any) -> Image.Image:
-    """Show the first three channels, or else the first. All but bytes are stretched to the full range."""
+    """Make an image of an array's first three channels, or of the first if it has fewer.
+
+    Values of any type but bytes are stretched to the full range.
+    """
     pixels = np.atleast_3d(np.squeeze(pixels))
-    if pixels.shape[0] < min(pixels.shape[1:]):
+    if pixels.shape[0] < min(pixels.shape[1:]):  # (C, H, W)
         pixels = np.moveaxis(pixels, 0, -1)
-    pixels = pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0]
+    pixels = pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0]  # (H, W, 3) or (H, W)
     if pixels.dtype != np.uint8:
         pixels = stretched(pixels, _CLIPPED_PERCENT)
     return Image.fromarray(np.ascontiguousarray(pixels)).convert("RGB")

@@ -1,4 +1,4 @@
-"""What the reports on all tasks have in common."""
+"""The base class of evaluation reports, and the helpers that several tasks' reports share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -18,21 +18,29 @@ from ...upstream.side_effects import random_state_preserved
 
 T = TypeVar("T")
 
-PICTURES = 4  # Of each kind, such as the fixed images and the worst.
-PICTURE_BYTES = 1 << 20  # Until it is drawn, a picture holds only its annotations.
-_DOING = "report an evaluation"
+PICTURES = 4  # The number of pictures of each kind, such as "predictions" and "worst images".
+PICTURE_BYTES = 1 << 20  # The memory charged for a queued picture, which holds only its annotations.
+WIDEST_MATRIX = 100  # The most classes that get a row and a column of their own in a confusion matrix.
 
-WIDEST_MATRIX = 100
+_DOING = "report an evaluation"
 
 
 class Report(ABC):
-    """The report on what one evaluator has found in one data set. It is an `Attachment` of its evaluation.
+    """Tables, charts and pictures of one evaluator's results on one data set.
 
-    All ranks wait for the training thread, so that only copies what the evaluator has computed and records
-    the per-class table. The rest is left to `finish_later`. No public method raises.
+    A report is an `Attachment` of its evaluation, and is used in this order:
+
+        report.note_files(inputs)  # For each batch.
+        with report.following(evaluator):
+            evaluator.evaluate()
+        if report:
+            report.record(run, iteration, name)
+
+    All ranks wait for the training thread. So that thread only copies what the evaluator has computed and
+    records the per-class table, and leaves the rest to `finish_later`. No public method raises.
     """
 
-    follows: ClassVar[tuple[type[DatasetEvaluator], ...]]  # With their subclasses.
+    follows: ClassVar[tuple[type[DatasetEvaluator], ...]]  # The evaluators it supports, subclasses included.
 
     def __init__(self, dataset: str) -> None:
         self.dataset = dataset
@@ -44,27 +52,33 @@ class Report(ABC):
 
     @abstractmethod
     def following(self, evaluator: DatasetEvaluator) -> AbstractContextManager[None]:
-        """Return a block in which the evaluator's `evaluate()` is to be called."""
+        """Return a context that collects what the evaluator's `evaluate()` computes inside it."""
 
     @abstractmethod
-    def _record(self, run: TrackedRun, iteration: int, name: Name) -> None: ...
+    def _record(self, run: TrackedRun, iteration: int, name: Name) -> None:
+        """Do the work of `record`, which logs any error."""
 
     def note_files(self, inputs: Any) -> None:  # noqa: B027
-        """Is given each of this rank's batches."""
+        """Remember the image files in one of this rank's batches, if the report needs them."""
 
     def record(self, run: TrackedRun, iteration: int, name: Name) -> None:
+        """Add the report to a run, under the name that its evaluation has been given."""
         with self.logging_errors():
             self._record(run, iteration, name)
 
     def finish_later(self, run: TrackedRun, work: Callable[[SegmentWriter], None]) -> None:
-        """Have `work` called on another thread, with the segment that is open now."""
+        """Queue `work` on the run's reporter thread. It is passed the segment that is open at this call."""
         segment = run.segment
         segment.reports.submit(_DOING, lambda: work(segment))
 
     @contextmanager
     def logging_errors(self) -> Iterator[None]:
-        """Return a block whose fault is one warning, however many tasks and evaluations share it."""
-        had_failed, self.has_failed = self.has_failed, True
+        """Swallow an error in the block, and set `has_failed`.
+
+        Each type of error gives one warning, however many tasks and evaluations raise it.
+        """
+        had_failed = self.has_failed
+        self.has_failed = True  # Stands unless the block runs to its end.
         with log_errors(_DOING):
             yield
             self.has_failed = had_failed
@@ -78,33 +92,44 @@ def dataset_records(dataset: str) -> Any:
         return DatasetCatalog.get(dataset)
 
 
-def spread(items: Sequence[T], count: int = PICTURES) -> list[T]:
-    """Choose at most this many at even distances, and so the same ones at every evaluation."""
+def evenly_spaced(items: Sequence[T], count: int = PICTURES) -> list[T]:
+    """Return at most `count` items at even distances. Every evaluation thus picks the same ones."""
     count = min(count, len(items))
-    return [items[place * len(items) // count] for place in range(count)]
+    return [items[index * len(items) // count] for index in range(count)]
 
 
 def commonest_classes(sizes: Any, count: int) -> list[int]:
-    """Return the largest classes, in the data set's order and alike at every evaluation."""
-    return sorted(np.argsort(-np.asarray(sizes), kind="stable")[:count].tolist())
+    """Return the indices of the `count` largest classes, ascending. The earlier class wins a tie."""
+    largest_first = np.argsort(-sizes, kind="stable")
+    return sorted(largest_first[:count].tolist())
 
 
 def confusion_matrix(
     name: str, iteration: int, classes: Sequence[str], counts: Any, threshold: float | None = None
 ) -> Confusion:
-    """Let the rarest classes share a row and a column. A further one in `counts` is the background's."""
-    shown = commonest_classes(counts.sum(axis=1)[: len(classes)], WIDEST_MATRIX)
-    labels = [classes[place] for place in shown]
-    places = np.full(len(counts), len(shown))
-    places[shown] = range(len(shown))
-    if others := len(classes) - len(shown):
-        labels.append(f"{others} other classes" if others > 1 else "1 other class")
+    """Make a confusion matrix in which the classes beyond `WIDEST_MATRIX` share a row and a column.
+
+    For C classes, `counts` is (C, C), by true and predicted class. It is (C + 1, C + 1) if it ends with a
+    row and a column for the background.
+    """
+    class_sizes = counts.sum(axis=1)[: len(classes)]  # (C,)
+    shown = commonest_classes(class_sizes, WIDEST_MATRIX)
+    labels = [classes[index] for index in shown]
+    merged_index = np.full(len(counts), len(shown))  # Where each row or column of `counts` goes.
+    merged_index[shown] = range(len(shown))
+
+    others = len(classes) - len(shown)
+    if others == 1:
+        labels.append("1 other class")
+    elif others:
+        labels.append(f"{others} other classes")
     if len(counts) > len(classes):
-        places[-1] = len(labels)
+        merged_index[-1] = len(labels)
         labels.append("background")
+
     merged = np.zeros((len(labels), len(labels)), np.int64)
     rows, columns = np.nonzero(counts)
-    np.add.at(merged, (places[rows], places[columns]), counts[rows, columns])
+    np.add.at(merged, (merged_index[rows], merged_index[columns]), counts[rows, columns])
     return Confusion(
         iteration=iteration, name=name, labels=labels, counts=merged.tolist(), threshold=threshold
     )

@@ -1,4 +1,4 @@
-"""The report on what a `SemSegEvaluator` has counted."""
+"""The report on a semantic segmentation, made from the pixel counts of a `SemSegEvaluator`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ from ...util import warn_once
 from .report import Report, confusion_matrix
 from .segmentation_pictures import (
     Classes,
-    Maps,
+    LabelMaps,
     Sample,
     add_pictures,
     colour_at,
@@ -35,86 +35,108 @@ Regions = Sequence[tuple[int, Any]]  # An image's predicted classes, each with i
 
 
 def read_labels(file: str, dtype: Any = None) -> Any:
+    """Read a label image as an array (H, W)."""
     with PathManager.open(file, "rb") as stream:
         return np.array(Image.open(stream), dtype)
 
 
 @dataclass(frozen=True)
-class Pixels:
-    """A semantic segmentation of a data set."""
+class SemanticResult:
+    """The predictions of a semantic segmentation on a data set, and their confusion matrix."""
 
-    names: Sequence[str]
+    class_names: Sequence[str]
     ignore_label: int
-    counts: Any  # By true and predicted class.
-    truth_files: Mapping[str, str]  # By the image's file, like the next.
-    predicted: Mapping[str, Regions]
+    counts: Any  # (C, C) for C classes: the pixels by true and predicted class.
+    truth_files: Mapping[str, str]  # By image file.
+    predicted: Mapping[str, Regions]  # By image file.
     read_labels: Callable[..., Any] = read_labels
 
-    def maps(self, file: str) -> Maps:
+    def label_maps(self, file: str) -> LabelMaps:
+        """Read an image's labels and decode its predictions."""
+        num_classes = len(self.class_names)
         truth = self.read_labels(self.truth_files[file], dtype=np.int32)
-        predicted = np.zeros(truth.shape, np.min_scalar_type(len(self.names)), order="F")
+        # In Fortran order, as pycocotools decodes masks.
+        predicted = np.zeros(truth.shape, np.min_scalar_type(num_classes), order="F")
         for label, mask in self.predicted[file]:
             predicted += masks.decode(mask) * predicted.dtype.type(label)
-        return Maps(np.where(truth == self.ignore_label, len(self.names), truth), predicted)
+        return LabelMaps(np.where(truth == self.ignore_label, num_classes, truth), predicted)
+
+    def num_pixels(self, file: str) -> int:
+        """Return the size of an image that has predictions, without reading it."""
+        _, mask = self.predicted[file][0]
+        return int(np.prod(mask["size"]))
 
 
 class SemanticReport(Report):
-    """Takes the pixel counts of one semantic evaluation, and reports on them."""
+    """The report on one semantic evaluation: a per-class table, a confusion matrix and pictures."""
 
     follows = (SemSegEvaluator,)
-    pixels: Pixels | None = None
+    result: SemanticResult | None = None  # Set from the end of the evaluation until it is recorded.
 
     def __bool__(self) -> bool:
-        return self.pixels is not None
+        return self.result is not None
 
     @contextmanager
     def following(self, evaluator: DatasetEvaluator) -> Iterator[None]:
         yield
         with self.logging_errors():
-            self.pixels = Pixels(
+            self.result = SemanticResult(
                 *evaluators.semantic_classes(evaluator),
                 evaluators.pixel_counts(evaluator),
                 evaluator.input_file_to_gt_file,
                 evaluators.predicted_regions(evaluator),
-                getattr(evaluator, "sem_seg_loading_fn", read_labels),  # The 0.6 release has none.
+                getattr(evaluator, "sem_seg_loading_fn", read_labels),  # detectron2 0.6 has none.
             )
 
     def _record(self, run: TrackedRun, iteration: int, name: Name) -> None:
-        pixels, task, self.pixels = self.pixels, name.series("sem_seg"), None
-        assert pixels
-        stem = f"{self.dataset}/{task}"
+        result = self.result
+        self.result = None
+        assert result
+        task = name.series("sem_seg")
+        prefix = f"{self.dataset}/{task}"
         run.record(
-            _per_class(per_class_table(self.dataset, task), iteration, pixels),
-            confusion_matrix(f"{stem}/confusion matrix", iteration, pixels.names, pixels.counts),
+            _class_table(per_class_table(self.dataset, task), iteration, result),
+            confusion_matrix(f"{prefix}/confusion matrix", iteration, result.class_names, result.counts),
         )
-        self.finish_later(run, partial(self._draw, stem, iteration, pixels))
+        self.finish_later(run, partial(self._add_pictures, prefix, iteration, result))
 
-    def _draw(self, stem: str, iteration: int, pixels: Pixels, segment: SegmentWriter) -> None:
-        colours = MetadataCatalog.get(self.dataset).get("stuff_colors")
-        classes = Classes(pixels.names, palette([colour_at(colours, at) for at in range(len(pixels.names))]))
-        files = [file for file in pixels.truth_files if file in pixels.predicted]
-        sizes = [int(np.prod(pixels.predicted[file][0][1]["size"])) for file in files]
-        samples = [Sample(files[at], partial(pixels.maps, files[at])) for at in searchable(sizes)]
+    def _add_pictures(
+        self, prefix: str, iteration: int, result: SemanticResult, segment: SegmentWriter
+    ) -> None:
+        """Add the pictures, unless the label maps turn out to disagree with the evaluator's counts."""
+        stuff_colours = MetadataCatalog.get(self.dataset).get("stuff_colors")
+        colours = palette([colour_at(stuff_colours, index) for index in range(len(result.class_names))])
+        classes = Classes(result.class_names, colours)
+        files = [file for file in result.truth_files if file in result.predicted]
+        searched = [files[index] for index in searchable(list(map(result.num_pixels, files)))]
+        samples = [Sample(file, partial(result.label_maps, file)) for file in searched]
         counts = [count_pixels(sample, classes) for sample in samples]
-        if len(samples) == len(files) and sum(right for _, right in counts) != pixels.counts.trace():
+        # The totals can be compared only if every image was searched.
+        if len(searched) == len(files) and sum(correct for _, correct in counts) != result.counts.trace():
             warn_once(
                 f"The report on {self.dataset} has no pictures: its evaluator does not keep its predictions, "
                 "reads the labels in a way of its own, or is given an image twice."
             )
         else:
-            add_pictures(segment, stem, iteration, samples, counts, classes)
+            add_pictures(segment, prefix, iteration, samples, counts, classes)
 
 
-def _per_class(name: str, iteration: int, pixels: Pixels) -> Table:
-    counts = pixels.counts
-    sums = (each.tolist() for each in (counts.diagonal(), counts.sum(axis=1), counts.sum(axis=0)))
+def _class_table(name: str, iteration: int, result: SemanticResult) -> Table:
+    totals = zip(
+        result.class_names,
+        result.counts.diagonal().tolist(),
+        result.counts.sum(axis=1).tolist(),
+        result.counts.sum(axis=0).tolist(),
+        strict=True,
+    )
     rows: list[list[Cell]] = []
-    for label, right, true, predicted in zip(pixels.names, *sums, strict=True):
-        precision = 100 * right / predicted if predicted else None
+    for label, correct, true, predicted in totals:
+        precision = 100 * correct / predicted if predicted else None
+        iou = recall = dice = None  # For a class with no true pixel, the evaluator's IoU is NaN.
         if true:
-            iou, dice = 100 * right / (true + predicted - right), 200 * right / (true + predicted)
-            rows.append([label, true, iou, precision, 100 * right / true, dice])
-        else:  # The evaluator's IoU is NaN.
-            rows.append([label, 0, None, precision, None, None])
+            iou = 100 * correct / (true + predicted - correct)
+            recall = 100 * correct / true
+            dice = 200 * correct / (true + predicted)
+        rows.append([label, true, iou, precision, recall, dice])
     columns = ["class", "pixels", "IoU", "precision", "recall", "Dice"]
     return Table(iteration=iteration, name=name, columns=columns, rows=rows)

@@ -1,9 +1,13 @@
-"""One task's objects and detections as arrays, which take a twentieth of the evaluator's memory.
+"""One task's ground-truth objects and detections as NumPy arrays, and the overlaps between them.
 
-Images and classes are given by their places in the evaluator's lists.
+The arrays take a twentieth of the memory of the evaluator's dicts. They give an image or a class by its index
+in the evaluator's `images` or `categories`, not by its id.
+
+In the comments on array shapes, D is the number of detections, G that of ground-truth objects, N either of
+those, and P the number of pairs of a detection and an object.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, compress, repeat
@@ -14,166 +18,173 @@ import numpy as np
 
 from ...upstream.evaluators import Annotation, FinishedEvaluation
 
-_CACHED = 500  # Annotations that are read together, so that the processor's cache holds them.
+_CHUNK_SIZE = 500  # So many annotations stay in the processor's cache while their fields are read in turn.
+_OUTLINE_FIELDS = {"segm": "segmentation", "keypoints": "keypoints"}
 
 
 @dataclass(frozen=True)
 class Shapes:
-    """Objects or detections, by image. An image's detections go by falling score."""
+    """A table of objects or of detections, with an array for each column.
 
-    image: Any
-    label: Any
-    score: Any  # Of no meaning for objects.
-    box: Any  # x, y, width and height. None if any box is rotated.
-    area: Any
-    ignored: Any  # An object that does not count, or a detection that does not count unless it finds one.
-    # Only a task's own: polygons or RLE for objects, RLE counts for detections, or keypoints.
+    The rows are sorted by image. Detections on the same image are sorted by falling score.
+    """
+
+    image: Any  # (N,)
+    label: Any  # (N,) The class.
+    score: Any  # (N,) Meaningless for objects.
+    box: Any  # (N, 4) x, y, width and height. None if any box is rotated.
+    area: Any  # (N,)
+    ignored: Any  # (N,) An ignored object does not count. An ignored detection counts only if it matches.
+    # For "segm", each object's polygons or RLE, or each detection's RLE counts. For "keypoints", those.
     outline: Any = None
-    # Of detections:
-    mask_size: Any = None
-    rank: Any = None  # Among all, by falling score. Of equals, that on the earlier image comes first.
-    # Of objects:
-    crowd: Any = None
+    # For detections only:
+    mask_size: Any = None  # (D, 2) The height and width that belong to the RLE counts.
+    rank: Any = None  # (D,) The position among all by falling score. The earlier image wins a tie.
+    # For objects only:
+    crowd: Any = None  # (G,)
 
     def __len__(self) -> int:
         return len(self.image)
 
     def on(self, image: int) -> range:
-        """Return the places of those on one image."""
-        return range(*self._starts[image : image + 2]) if image + 1 < len(self._starts) else range(0)
+        """Return the rows that belong to one image."""
+        if image + 1 >= len(self._image_starts):
+            return range(0)
+        return range(self._image_starts[image], self._image_starts[image + 1])
 
-    def mask(self, place: int) -> Any:
+    def mask(self, row: int) -> Any:
+        """Return one mask in COCO's format."""
         if self.mask_size is None:
-            return self.outline[place]
-        return {"counts": self.outline[place], "size": self.mask_size[place].tolist()}
+            return self.outline[row]
+        return {"counts": self.outline[row], "size": self.mask_size[row].tolist()}
 
     @cached_property
     def by_score(self) -> Any:
-        """The detections' places by rank."""
-        places = np.empty_like(self.rank)
-        places[self.rank] = np.arange(len(self))
-        return places
+        """(D,) The detections' rows by falling score. This is the inverse permutation of `rank`."""
+        rows = np.empty_like(self.rank)
+        rows[self.rank] = np.arange(len(self))
+        return rows
 
     @cached_property
-    def _starts(self) -> list[int]:
+    def _image_starts(self) -> list[int]:
+        """Each image's first row, up to the last image that has any, and then the number of rows."""
         return [0, *np.bincount(self.image).cumsum().tolist()]
 
 
 @dataclass(frozen=True)
 class Overlaps:
-    """Pairs of a detection and an object, each by its place, with their IoU."""
+    """A table of pairs of a detection and an object, with their IoU. Index it as you would an array."""
 
-    detection: Any
-    object: Any
-    iou: Any
+    detection: Any  # (P,) A row of the detections.
+    object: Any  # (P,) A row of the objects.
+    iou: Any  # (P,)
 
     @classmethod
-    def of(cls, matrices: Sequence[Any], rows: Any, columns: Any, least: float) -> "Overlaps":
-        """Take them from matrices of detections by objects, given the places of each one's first two."""
-        flat = np.concatenate([np.zeros(0), *matrices], axis=None)
-        shapes = np.array([matrix.shape for matrix in matrices], int).reshape(-1, 2)
-        ends, cells = shapes.prod(axis=1).cumsum(), np.flatnonzero(flat >= least)
-        block = np.searchsorted(ends, cells, side="right")
-        row, column = np.divmod(cells - np.append(0, ends)[block], shapes[block, 1])
-        return cls(np.asarray(rows, int)[block] + row, np.asarray(columns, int)[block] + column, flat[cells])
+    def from_matrices(
+        cls, matrices: Sequence[Any], first_detections: Any, first_objects: Any, min_iou: float
+    ) -> "Overlaps":
+        """Collect the pairs that reach `min_iou` from M matrices of IoU, each of detections by objects.
 
-    def __getitem__(self, chosen: Any) -> "Overlaps":
-        return Overlaps(self.detection[chosen], self.object[chosen], self.iou[chosen])
-
-    def assign(self, detections: int, shared: Any = ()) -> Any:
-        """Go through the pairs in order, and give each detection the first object that is still free, or -1.
-
-        Any number of detections may have an object whose place is in `shared`.
+        A matrix covers consecutive detections and consecutive objects. `first_detections` and
+        `first_objects`, both (M,), say where those begin.
         """
-        found: dict[int, int] = {}
+        all_ious = np.concatenate([np.zeros(0), *matrices], axis=None)  # All matrices, flattened.
+        shapes = np.array([matrix.shape for matrix in matrices], int).reshape(-1, 2)  # (M, 2)
+        ends = shapes.prod(axis=1).cumsum()  # (M,) Where each matrix ends in `all_ious`.
+        starts = np.append(0, ends)
+        cells = np.flatnonzero(all_ious >= min_iou)  # (P,)
+        source = np.searchsorted(ends, cells, side="right")  # (P,) The matrix that each cell is from.
+        row, column = np.divmod(cells - starts[source], shapes[source, 1])
+        return cls(
+            detection=np.asarray(first_detections, int)[source] + row,
+            object=np.asarray(first_objects, int)[source] + column,
+            iou=all_ious[cells],
+        )
+
+    def __getitem__(self, selection: Any) -> "Overlaps":
+        return Overlaps(self.detection[selection], self.object[selection], self.iou[selection])
+
+    def match_greedily(self, num_detections: int, crowds: Collection[int] = ()) -> Any:
+        """Go through the pairs in order, and give each detection the first object that is still free.
+
+        Any number of detections may match an object in `crowds`. Returns (D,): each one's object, or -1.
+        """
+        matched: dict[int, int] = {}
         taken: set[int] = set()
-        shared = set(shared)
         for detection, target in zip(self.detection.tolist(), self.object.tolist(), strict=True):
-            if detection not in found and (target not in taken or target in shared):
-                found[detection] = target
+            if detection not in matched and (target not in taken or target in crowds):
+                matched[detection] = target
                 taken.add(target)
-        result = np.full(detections, -1, np.int32)
-        result[list(found)] = list(found.values())
+        result = np.full(num_detections, -1, np.int32)
+        result[list(matched)] = list(matched.values())
         return result
 
 
 def objects_of(evaluation: FinishedEvaluation) -> Shapes:
+    """Read the ground-truth objects of the images and classes that were evaluated."""
     entries = evaluation.objects
-    image, label, score, box, area = _columns(evaluation, entries)
-    order = _by_image(image, label)
+    image, label, score, box, area = _read_columns(evaluation, entries)
+    order = _evaluated_by_image(image, label)
     crowd = np.fromiter((evaluation.has_crowds and bool(each.get("iscrowd")) for each in entries), bool)
-    ignored = np.fromiter((bool(each.get("ignore")) for each in entries), bool) | _outside(evaluation, area)
-    field = {"segm": "segmentation", "keypoints": "keypoints"}.get(evaluation.task)
-    outline = np.fromiter((each.get(field) for each in entries), object) if field else None
-    return Shapes(*_picked(order, image, label, score, box, area, ignored, outline), crowd=crowd[order])
+    ignored = np.fromiter((bool(each.get("ignore")) for each in entries), bool)
+    ignored |= _outside_area_range(evaluation, area)
+    outline = None
+    field = _OUTLINE_FIELDS.get(evaluation.task)
+    if field:
+        outline = np.fromiter((each.get(field) for each in entries), object)
+    image, label, score, box, area, ignored, outline, crowd = _take_rows(
+        order, image, label, score, box, area, ignored, outline, crowd
+    )
+    return Shapes(image, label, score, box, area, ignored, outline, crowd=crowd)
 
 
 def detections_of(evaluation: FinishedEvaluation) -> Shapes:
+    """Read the detections of the images and classes that were evaluated."""
     entries = evaluation.detections
-    image, label, score, box, area = _columns(evaluation, entries)
-    order = _by_image(image, label)
-    order = order[np.argsort(-score[order], kind="stable")]
-    ranks = order_of(image[order])
-    outline = size = None
+    image, label, score, box, area = _read_columns(evaluation, entries)
+    order = _evaluated_by_image(image, label)
+    order = order[np.argsort(-score[order], kind="stable")]  # (D,) By falling score, and then by image.
+    rank = stable_argsort(image[order])  # (D,) For each final row, its position in `order`.
+    outline = mask_size = None
     if evaluation.task == "segm":
         masks = list(map(itemgetter("segmentation"), entries))
         outline = np.fromiter(map(itemgetter("counts"), masks), object)
-        size = np.fromiter(chain.from_iterable(map(itemgetter("size"), masks)), np.int32).reshape(-1, 2)
+        sides = chain.from_iterable(map(itemgetter("size"), masks))
+        mask_size = np.fromiter(sides, np.int32).reshape(-1, 2)
     elif evaluation.task == "keypoints":
         outline = np.array(list(map(itemgetter("keypoints"), entries)), np.float32)
-    image, label, score, box, area, outline, size = _picked(
-        order[ranks], image, label, score, box, area, outline, size
+    image, label, score, box, area, outline, mask_size = _take_rows(
+        order[rank], image, label, score, box, area, outline, mask_size
     )
-    ignored = _outside(evaluation, area) | _uncounted(evaluation, image, label)
-    return Shapes(image, label, score, box, area, ignored, outline, size, ranks)
+    ignored = _outside_area_range(evaluation, area) | _uncounted_detections(evaluation, image, label)
+    return Shapes(image, label, score, box, area, ignored, outline, mask_size, rank)
 
 
 def overlaps_within_classes(
-    evaluation: FinishedEvaluation, detections: Shapes, objects: Shapes, least: float
+    evaluation: FinishedEvaluation, detections: Shapes, objects: Shapes, min_iou: float
 ) -> Overlaps:
-    """Take the evaluator's own IoUs, so that keypoints, rotated boxes and a subclass's rules all hold."""
-    classes = len(evaluation.categories)
-    (rows, row_keys), (columns, column_keys) = (
-        _grouped(s.image, s.label, classes) for s in (detections, objects)
-    )
-    keys, firsts = np.unique(column_keys, return_index=True)
-    groups = zip((keys // classes).tolist(), (keys % classes).tolist(), strict=True)
-    found = [evaluation.overlaps.get((evaluation.images[i], evaluation.categories[c]), ()) for i, c in groups]
-    has = np.fromiter(map(len, found), bool)
-    matrices = [np.asarray(matrix) for matrix in compress(found, has)]
-    pairs = Overlaps.of(matrices, np.searchsorted(row_keys, keys[has]), firsts[has], least)
-    return Overlaps(rows[pairs.detection], columns[pairs.object], pairs.iou)
+    """Return the pairs of the same class that reach `min_iou`, by the evaluator's own IoUs.
 
+    With those, keypoints, rotated boxes and a subclass's rules need no code here. The evaluator has a matrix
+    for each group, that is for each image and class.
+    """
+    num_classes = len(evaluation.categories)
+    detection_rows, detection_groups = _sort_by_group(detections.image, detections.label, num_classes)  # (D,)
+    object_rows, object_groups = _sort_by_group(objects.image, objects.label, num_classes)  # (G,)
 
-def _columns(evaluation: FinishedEvaluation, entries: list[Annotation]) -> list[Any]:
-    """Return images, classes, scores, boxes and areas. An image or class that is not evaluated is -1."""
-    images = index_by_key(evaluation.images)
-    classes = index_by_key(evaluation.categories)
+    # These have an entry for each group that has objects.
+    groups, first_objects = np.unique(object_groups, return_index=True)
+    images, labels = np.divmod(groups, num_classes)
+    ious = [
+        evaluation.overlaps.get((evaluation.images[image], evaluation.categories[label]), ())
+        for image, label in zip(images.tolist(), labels.tolist(), strict=True)
+    ]
+    has_detections = np.fromiter(map(len, ious), bool)
 
-    def read(part: list[Annotation]) -> list[Any]:
-        def values(field: str, default: Any = None) -> Iterator[Any]:
-            return map(dict.get, part, repeat(field), repeat(default))
-
-        return [
-            np.fromiter(map(images.get, values("image_id"), repeat(-1)), np.int32),
-            np.fromiter(map(classes.get, values("category_id"), repeat(-1)), np.int32),
-            np.fromiter(values("score", 0), float),
-            np.fromiter(chain.from_iterable(values("bbox", (0, 0, 0, 0))), float),
-            np.fromiter(values("area", 0), np.float32),
-        ]
-
-    parts = (read(entries[start : start + _CACHED]) for start in range(0, len(entries) + 1, _CACHED))
-    image, label, score, box, area = map(np.concatenate, zip(*parts, strict=True))
-    return [image, label, score, box.reshape(-1, 4) if len(box) == 4 * len(entries) else None, area]
-
-
-def _picked(order: Any, *columns: Any) -> list[Any]:
-    return [None if column is None else column.take(order, axis=0) for column in columns]
-
-
-def _by_image(image: Any, label: Any) -> Any:
-    known = np.flatnonzero((image >= 0) & (label >= 0))
-    return known[order_of(image[known])]
+    matrices = [np.asarray(matrix) for matrix in compress(ious, has_detections)]
+    first_detections = np.searchsorted(detection_groups, groups[has_detections])
+    pairs = Overlaps.from_matrices(matrices, first_detections, first_objects[has_detections], min_iou)
+    return Overlaps(detection_rows[pairs.detection], object_rows[pairs.object], pairs.iou)
 
 
 def index_by_key(keys: Iterable[Any]) -> dict[Any, int]:
@@ -181,33 +192,83 @@ def index_by_key(keys: Iterable[Any]) -> dict[Any, int]:
     return {key: index for index, key in enumerate(keys)}
 
 
-def order_of(places: Any) -> Any:
-    """Sort images or classes stably. NumPy is several times faster on the narrowest type."""
-    return np.argsort(places.astype(np.min_scalar_type(places.max(initial=0))), kind="stable")
+def stable_argsort(indices: Any) -> Any:
+    """Return the stable order of image or class indices. NumPy sorts a narrow type several times faster."""
+    narrowest = np.min_scalar_type(indices.max(initial=0))
+    return np.argsort(indices.astype(narrowest), kind="stable")
 
 
-def _outside(evaluation: FinishedEvaluation, area: Any) -> Any:
+def position_among_equals(keys: Any) -> Any:
+    """Number each run of equal values in a sorted array from 0: [3, 3, 3, 7, 7] gives [0, 1, 2, 0, 1]."""
+    return np.arange(len(keys)) - np.searchsorted(keys, keys)
+
+
+def split_by_class(values: Any, sorted_labels: Any, num_classes: int) -> list[Any]:
+    """Split an array that is sorted by class into one array for each class. Both arguments are (N,)."""
+    return np.split(values, np.searchsorted(sorted_labels, np.arange(1, num_classes)))
+
+
+def _read_columns(evaluation: FinishedEvaluation, entries: list[Annotation]) -> list[Any]:
+    """Return the columns image, label, score, box and area. An image or class that is not evaluated is -1."""
+    image_index = index_by_key(evaluation.images)
+    class_index = index_by_key(evaluation.categories)
+
+    def read(chunk: list[Annotation]) -> list[Any]:
+        # `map` over built-in functions runs no Python code for each annotation.
+        def values(field: str, default: Any = None) -> Iterator[Any]:
+            return map(dict.get, chunk, repeat(field), repeat(default))
+
+        return [
+            np.fromiter(map(image_index.get, values("image_id"), repeat(-1)), np.int32),
+            np.fromiter(map(class_index.get, values("category_id"), repeat(-1)), np.int32),
+            np.fromiter(values("score", 0), float),
+            np.fromiter(chain.from_iterable(values("bbox", (0, 0, 0, 0))), float),
+            np.fromiter(values("area", 0), np.float32),
+        ]
+
+    starts = range(0, len(entries) + 1, _CHUNK_SIZE)  # With no entries, there is still one empty chunk.
+    chunks = [read(entries[start : start + _CHUNK_SIZE]) for start in starts]
+    image, label, score, coordinates, area = map(np.concatenate, zip(*chunks, strict=True))
+    box = None
+    if len(coordinates) == 4 * len(entries):  # A rotated box has five.
+        box = coordinates.reshape(-1, 4)
+    return [image, label, score, box, area]
+
+
+def _take_rows(rows: Any, *columns: Any) -> Iterator[Any]:
+    """Yield these rows of each column. A column that is None stays None."""
+    for column in columns:
+        yield None if column is None else column.take(rows, axis=0)
+
+
+def _evaluated_by_image(image: Any, label: Any) -> Any:
+    """Return the rows whose image and class were evaluated, sorted by image."""
+    rows = np.flatnonzero((image >= 0) & (label >= 0))
+    return rows[stable_argsort(image[rows])]
+
+
+def _outside_area_range(evaluation: FinishedEvaluation, area: Any) -> Any:
     return (area < evaluation.areas[0]) | (area > evaluation.areas[1])
 
 
-def _grouped(image: Any, label: Any, classes: int) -> tuple[Any, Any]:
-    """Return the places by image and class, and in that order, a number that stands for both."""
-    keys = image.astype(np.int64) * classes + label
-    order = np.argsort(keys, kind="stable")
-    return order, keys[order]
+def _sort_by_group(image: Any, label: Any, num_classes: int) -> tuple[Any, Any]:
+    """Return the rows sorted by image and class, and each one's group, `image * num_classes + label`."""
+    groups = image.astype(np.int64) * num_classes + label
+    order = np.argsort(groups, kind="stable")
+    return order, groups[order]
 
 
-def _uncounted(evaluation: FinishedEvaluation, image: Any, label: Any) -> Any:
-    """Find the detections beyond the limit, and those of classes that LVIS has not verified on the image."""
-    classes, result = len(evaluation.categories), np.zeros(len(image), bool)
-    order, keys = _grouped(image, label, classes)
-    result[order] = np.arange(len(keys)) - np.searchsorted(keys, keys) >= evaluation.limit
-    if (verified := evaluation.verified) is not None:
-        places = index_by_key(evaluation.categories)
-        counted = [
-            place * classes + places[category]
-            for place, key in enumerate(evaluation.images)
-            for category in verified[key] & places.keys()
-        ]
-        result[order] |= ~np.isin(keys, counted)
-    return result
+def _uncounted_detections(evaluation: FinishedEvaluation, image: Any, label: Any) -> Any:
+    """Mark the detections beyond the limit, and those of a class that LVIS has not verified on the image."""
+    num_classes = len(evaluation.categories)
+    order, groups = _sort_by_group(image, label, num_classes)
+    uncounted = np.zeros(len(image), bool)  # (D,)
+    uncounted[order] = position_among_equals(groups) >= evaluation.limit
+    if evaluation.verified is not None:
+        class_index = index_by_key(evaluation.categories)
+        verified_groups = []
+        for index, image_id in enumerate(evaluation.images):
+            for category in evaluation.verified[image_id] & class_index.keys():
+                verified_groups.append(index * num_classes + class_index[category])
+        uncounted[order] |= ~np.isin(groups, verified_groups)
+    return uncounted
