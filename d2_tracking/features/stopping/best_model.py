@@ -1,4 +1,4 @@
-"""A training's scores so far, and `model_best.pth` with the weights that earned the best of them.
+"""The two files of early stopping: a training's scores, and the weights that earned the best of them.
 
 The scores are in a file beside the checkpoints, not inside them, since `DefaultTrainer` saves a checkpoint
 before it evaluates it.
@@ -25,16 +25,19 @@ from ...upstream.models import Model, Weights
 from ...util import logger, warn_once
 
 HISTORY_FILE = "early_stopping.json"
-
 BEST_MODEL_FILE = "model_best.pth"
 
 
 class Score(NamedTuple):
+    """The monitored series' value in one evaluation."""
+
     iteration: int
     value: float
 
 
 class Stop(NamedTuple):
+    """A decision to stop early, with the patience that was set at the time."""
+
     iteration: int
     patience: int
     reason: str
@@ -42,68 +45,92 @@ class Stop(NamedTuple):
 
 @dataclass
 class ScoreHistory:
-    """The monitored series' scores, and what has been decided by them, across resumes."""
+    """The state of early stopping that survives a resume. Its fields are the keys of `HISTORY_FILE`."""
 
-    monitor: str | None = None
+    monitor: str | None = None  # The monitored series, once an evaluation has given it.
     mode: str = "max"
     scores: list[Score] = field(default_factory=list)
     evaluated: int = -1  # No evaluation up to this iteration was missed.
     stop: Stop | None = None
-    kept: Score | None = None  # That of `model_best.pth`.
+    kept: Score | None = None  # The score of `model_best.pth`.
     is_stop_saved: bool = True  # False from the decision to stop until the final checkpoint is on disk.
 
     @classmethod
     def resumed(cls, directory: str, start: int) -> "ScoreHistory":
-        """Return what a training had seen before this iteration. Its best model may be of a later one."""
+        """Load the history as it was before iteration `start`. The best model may still be of a later one.
+
+        If the file is missing or unreadable, the history is empty.
+        """
         file = os.path.join(directory, HISTORY_FILE)
 
-        def complain(error: Exception) -> None:
+        def warn(error: Exception) -> None:
             logger.warning("%s cannot be read (%s), so early stopping begins to count anew.", file, error)
 
-        with log_errors("read the scores", complain):
+        with log_errors("read the scores", warn):
             if PathManager.exists(file):
                 with PathManager.open(file, "rb") as stream:
-                    found = json.load(stream)
-                scores = [Score(int(at), float(value)) for at, value in found["scores"] if at < start]
-                stop, is_saved = found["stop"] and Stop(*found["stop"]), found.get("is_stop_saved", True)
-                # A resume from before a saved stop tries again. An unsaved stop is still to be reached.
-                if not stop or stop.iteration < start - 1 or (stop.iteration >= start and is_saved):
-                    stop, is_saved = None, True
-                kept = Score(*found["kept"]) if found["kept"] else None
-                evaluated = min(found["evaluated"], start - 1)
-                return cls(found["monitor"], found["mode"], scores, evaluated, stop, kept, is_saved)
+                    return cls._from_json(json.load(stream), start)
         return cls(evaluated=start - 1)
 
-    def save(self, directory: str) -> None:
-        file = os.path.join(directory, HISTORY_FILE)
-        # As text, since JSON has no NaN.
-        scores = [(at, value if math.isfinite(value) else str(value)) for at, value in self.scores]
+    @classmethod
+    def _from_json(cls, content: dict[str, Any], start: int) -> "ScoreHistory":
+        scores = [Score(int(at), float(value)) for at, value in content["scores"] if at < start]
+        history = cls(content["monitor"], content["mode"], scores, min(content["evaluated"], start - 1))
+        if content["kept"]:
+            history.kept = Score(*content["kept"])
+        if content["stop"]:
+            stop = Stop(*content["stop"])
+            is_saved = content.get("is_stop_saved", True)
+            # A resume from before a saved stop tries again. An unsaved stop is still to be reached.
+            if stop.iteration == start - 1 or (stop.iteration >= start and not is_saved):
+                history.stop = stop
+                history.is_stop_saved = is_saved
+        return history
 
-        def complain(error: Exception) -> None:
+    def save(self, directory: str) -> None:
+        """Replace the file atomically. A failure is only a warning."""
+        file = os.path.join(directory, HISTORY_FILE)
+        scores = [(iteration, _json_number(value)) for iteration, value in self.scores]
+
+        def warn(error: Exception) -> None:
             warn_once(f"{file} cannot be written ({error}), so a resume will not know these scores.", file)
 
-        with log_errors("keep the scores", complain), AtomicPaths(PathManager).open(file, "w") as stream:
+        with log_errors("keep the scores", warn), AtomicPaths(PathManager).open(file, "w") as stream:
             stream.write(json.dumps(asdict(self) | {"scores": scores}))
 
     def gain(self, value: float, over: Score | None) -> float:
-        """Return how much better a value is. One that is not finite is worse than anything."""
+        """Return by how much a value beats a score. A finite value beats None, and any other always loses."""
         if not math.isfinite(value):
             return -math.inf
         if over is None:
             return math.inf
-        return value - over.value if self.mode == "max" else over.value - value
+        if self.mode == "max":
+            return value - over.value
+        return over.value - value
 
-    def standing(self, min_delta: float) -> tuple[Score | None, int]:
-        """Return the last score that was a gain, and how many have come since."""
-        last_gain, since = None, 0
+    def last_gain(self, min_delta: float) -> tuple[Score | None, int]:
+        """Return the last score that was a gain, or None, and the number of scores that have come since.
+
+        A score is a gain if it beats the previous gain by more than `min_delta`.
+        """
+        last_gain = None
+        count = 0
         for score in self.scores:
-            is_gain = self.gain(score.value, last_gain) > min_delta
-            last_gain, since = (score, 0) if is_gain else (last_gain, since + 1)
-        return last_gain, since
+            if self.gain(score.value, last_gain) > min_delta:
+                last_gain = score
+                count = 0
+            else:
+                count += 1
+        return last_gain, count
+
+
+def _json_number(value: float) -> float | str:
+    """Spell out NaN and the infinities, which JSON lacks, so that `float` can read them back."""
+    return value if math.isfinite(value) else str(value)
 
 
 class WeightsCopy:
-    """A model's present weights, copied to the host."""
+    """A copy of a model's state dict on the host, which can be saved as the best model."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.digest = Weights(model).digest
@@ -114,18 +141,26 @@ class WeightsCopy:
 
     @classmethod
     def of(cls, model: Model | None, checkpointed: torch.nn.Module | None) -> "WeightsCopy | None":
-        """Copy an evaluated model's weights, under the names that they have in the training's checkpoints."""
-        if (module := models.module_of(model)) is None:
+        """Copy an evaluated model's weights, under the names that they have in the training's checkpoints.
+
+        Return None if the model has no module, or is sharded over the ranks.
+        """
+        module = models.module_of(model)
+        if module is None:
             return None
-        if kind := checkpoints.sharded_model([module]):
-            warn_once(f"{BEST_MODEL_FILE} is not kept, since the model is sharded over the ranks ({kind}).")
+        sharding = checkpoints.sharded_model([module])
+        if sharding:
+            warn_once(
+                f"{BEST_MODEL_FILE} is not kept, since the model is sharded over the ranks ({sharding})."
+            )
             return None
         return cls(_as_checkpointed(module, checkpointed))
 
     def save(self, directory: str, series: str, score: Score, step: int, runs: list[TrackedRun]) -> None:
-        """Replace the file, and offer it to the runs. A `Checkpointer` would redirect `last_checkpoint`.
+        """Replace `model_best.pth` atomically, and record it in the runs.
 
-        `step` is the iteration that the weights were trained to. A final evaluation is stamped one later.
+        No `Checkpointer` is used, since it would point `last_checkpoint` at this file. `step` is the
+        iteration that the weights were trained to. A final evaluation's score is stamped one later.
         """
         file = os.path.join(directory, BEST_MODEL_FILE)
         content = {"model": self.state, "iteration": step, "monitor": series, "score": score.value}
@@ -140,41 +175,57 @@ class WeightsCopy:
 
 
 def _as_checkpointed(evaluated: torch.nn.Module, checkpointed: torch.nn.Module | None) -> torch.nn.Module:
-    """Return the module whose state holds the evaluated weights, and loads as the checkpoints do.
+    """Return the module whose state dict has the evaluated weights and the same keys as the checkpoints.
 
-    What is evaluated may wrap the checkpointed model, be a member of it, or be a copy such as an EMA model.
+    The evaluated model may wrap the checkpointed model, be a member of it, or be a copy such as an EMA model.
     """
     if checkpointed is None:
         return models.unwrapped(evaluated)
     if models.is_part_of(evaluated, checkpointed) or models.is_part_of(checkpointed, evaluated):
         return checkpointed
-    names = checkpointed.state_dict().keys()
-    alike = (part for part in evaluated.modules() if part.state_dict().keys() == names)
-    return next(alike, models.unwrapped(evaluated))
+    keys = checkpointed.state_dict().keys()
+    for module in evaluated.modules():
+        if module.state_dict().keys() == keys:
+            return module
+    return models.unwrapped(evaluated)
 
 
 def set_best_model_aside(directory: str, runs: list[TrackedRun]) -> None:
-    """Rename a best model that another training has left in the directory, so that it is kept."""
+    """Rename a `model_best.pth` that none of these runs has saved, so that it is not overwritten.
+
+    The new name has the id of the run that saved the file, or a new id if no run is known to have.
+    """
     file = Path(directory, BEST_MODEL_FILE).absolute()
     if not file.is_file():
         return
     content = fingerprint(file)
-    known = [
-        *(run.folder for run in runs),
-        *(run for place in OutputDir.around(file) for run in place.readable_runs()),
-    ]
-    owner = next((run for run in known if any(save.fingerprint == content for save in run.saves())), None)
-    if owner is None or owner.id not in {run.folder.id for run in runs}:
-        moved = file.rename(set_aside_path(file, (owner or RunFolder.new(file.parent)).id))
-        logger.info("An earlier training's %s is now %s.", BEST_MODEL_FILE, moved.name)
+    own = [run.folder for run in runs]
+    candidates = list(own)
+    for output_dir in OutputDir.around(file):
+        candidates += output_dir.readable_runs()
+    owner = next((folder for folder in candidates if _has_saved(folder, content)), None)
+    if owner is None:
+        owner = RunFolder.new(file.parent)
+    elif owner.id in {folder.id for folder in own}:
+        return
+    moved = file.rename(set_aside_path(file, owner.id))
+    logger.info("An earlier training's %s is now %s.", BEST_MODEL_FILE, moved.name)
+
+
+def _has_saved(folder: RunFolder, file_fingerprint: object) -> bool:
+    return any(save.fingerprint == file_fingerprint for save in folder.saves())
 
 
 def best_model_exists(directory: str) -> bool:
+    """Return whether there is a `model_best.pth`. The directory may be remote."""
     return bool(PathManager.exists(os.path.join(directory, BEST_MODEL_FILE)))
 
 
 def best_model_size(directory: str) -> int | None:
-    """Return a local file's size, which shows that someone else has written it. On NFS, its time does not."""
+    """Return the size of `model_best.pth`, or None if it is missing or remote.
+
+    A change of size shows that someone else has written the file. On NFS, its modification time does not.
+    """
     try:
         return os.path.getsize(os.path.join(directory, BEST_MODEL_FILE))
     except OSError:

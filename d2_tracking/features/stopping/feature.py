@@ -1,4 +1,4 @@
-"""`EarlyStopping`, which ends a loop on every rank when the main process says so."""
+"""The early-stopping feature that runs on every rank, and the judging of evaluations after training."""
 
 from dataclasses import dataclass
 
@@ -19,9 +19,10 @@ from .scoring import Scoring, is_occasional
 
 
 class EarlyStopping(Feature):
-    """Has each evaluation of a training judged, and ends the loop on every rank if the judge says so.
+    """Ends the training loop on every rank when the main process decides so.
 
-    In a step without an evaluation, it only looks for one.
+    After each step with an evaluation, the main process judges the results, and the other ranks wait for its
+    decision. In any other step, this feature only checks whether there was an evaluation.
     """
 
     order = Order.STOPPING
@@ -31,10 +32,10 @@ class EarlyStopping(Feature):
         super().__init__(training)
         self._rule = rule
         self._channel = DecisionChannel(training.ranks)
-        self._scoring: Scoring | None = None  # On the main process, from the first step on.
+        self._scoring: Scoring | None = None  # Only on the main process, from the first step on.
         self._has_begun = False
-        self._periods: list[int] = []
-        self._is_decision_due = False  # Whether this rank has evaluated since the last one.
+        self._periods: list[int] = []  # Those of the trainer's evaluation hooks.
+        self._is_decision_due = False  # Whether this rank has evaluated since the last decision.
         self.undo.callback(training.remove, Scoring)
 
     @on(e.StepStarted, may_raise=True)
@@ -42,15 +43,15 @@ class EarlyStopping(Feature):
         if not self._has_begun:
             self._begin()
         elif self._is_decision_due and self.loop.completed is not None:
-            self._conclude(self.loop.completed)  # A plain loop has evaluated after its checkpointer's step.
+            self._decide(self.loop.completed)  # A plain loop has evaluated after its checkpointer's step.
 
     @on(e.StepEnded, may_raise=True)
     def _step_ended(self, event: e.StepEnded) -> None:
         if not self._has_begun:
             self._begin()
-        done = (self.loop.completed or 0) + 1
-        if self.loop.ends_after is None and self._has_evaluated(done):
-            self._conclude(done - 1)
+        iteration = self.loop.completed or 0
+        if self.loop.ends_after is None and self._has_evaluated(iteration):
+            self._decide(iteration)
 
     @on(e.EvaluationEnded)
     def _evaluation_ended(self, event: e.EvaluationEnded) -> None:
@@ -67,8 +68,8 @@ class EarlyStopping(Feature):
         if not self._scoring:
             return
         if self.training.runs:
-            completed = [] if event.error else self.training.runs
-            self.training.emit(TrainingJudged(self._scoring.judge, completed))
+            completed_runs = [] if event.error else self.training.runs
+            self.training.emit(TrainingJudged(self._scoring.judge, completed_runs))
         if not event.error and self.loop.ends_after is None:
             self._scoring.finish()
 
@@ -78,44 +79,61 @@ class EarlyStopping(Feature):
             self._scoring = self.training.add(Scoring, self._rule, start)
 
     def _begin(self) -> None:
-        """Find out where training starts, and do not let it go on from an early stop."""
-        loop, first = self.loop, self.loop.first_step or 0
-        start = loop.start if first <= loop.start + 1 else first
-        self._is_decision_due = False  # An evaluation so far was of the initial weights.
-        self._periods = trainers.evaluation_periods(loop.trainer) if loop.trainer else []
+        """Set up at the first step, when it is known at which iteration training starts."""
+        loop = self.loop
+        start = loop.start
+        first_step = loop.first_step or 0
+        if first_step > start + 1:  # The loop has set a later iteration before its first step.
+            start = first_step
+        self._is_decision_due = False  # Any evaluation so far was of the initial weights.
+        if loop.trainer:
+            self._periods = trainers.evaluation_periods(loop.trainer)
         self._start_scoring(start)
-        if not start:
-            return
-        decision = self._channel.share(f"start {start}", self._decision_on_resuming(start))
+        if start:
+            self._resume(start)
+
+    def _resume(self, start: int) -> None:
+        """Honour the previous attempt's early stop, or make up for an evaluation that it did not finish."""
+        last_trained = start - 1
+        trainer = self.loop.trainer
+        decision = self._channel.share(f"start {start}", self._decision_on_resuming(last_trained))
         if decision.action == "stay stopped":
             logger.warning("This run %s. It does not train on, unless you raise the patience.", decision.text)
-            self.training.stop(decision.text, after=start - 1)
+            self.training.stop(decision.text, after=last_trained)
         elif decision.action == "stop":
-            self._stop(start - 1, decision.text)
-        elif decision.action == "evaluate" and loop.trainer:
-            logger.info("The evaluation of iteration %d did not end, and is made up for.", start - 1)
-            with trainers.set_back(loop.trainer, start - 1):
-                trainers.evaluate_now(loop.trainer)
-                self._conclude(start - 1)
+            self._stop(last_trained, decision.text)
+        elif decision.action == "evaluate" and trainer:
+            logger.info("The evaluation of iteration %d did not end, and is made up for.", last_trained)
+            with trainers.set_back(trainer, last_trained):
+                trainers.evaluate_now(trainer)
+                self._decide(last_trained)
 
-    def _decision_on_resuming(self, start: int) -> Decision:
-        judge = self._scoring.judge if self._scoring else None
-        if judge and (stop := judge.earlier_stop()) and stop.iteration < start:
-            return Decision("stay stopped" if judge.is_stop_saved else "stop", stop.reason)
-        return (
-            Decision("evaluate")
-            if judge and self._is_due(start) and judge.has_missed(start - 1)
-            else Decision()
-        )
+    def _decision_on_resuming(self, last_trained: int) -> Decision:
+        if not self._scoring:
+            return Decision()
+        judge = self._scoring.judge
+        stop = judge.earlier_stop()
+        if stop and stop.iteration <= last_trained:
+            if judge.is_stop_saved:
+                return Decision("stay stopped", stop.reason)
+            return Decision("stop", stop.reason)
+        if self._is_evaluation_due(last_trained) and judge.has_missed(last_trained):
+            return Decision("evaluate")
+        return Decision()
 
-    def _conclude(self, iteration: int) -> None:
-        """Judge the evaluations of this iteration's weights. Whatever happens, the other ranks are told."""
+    def _decide(self, iteration: int) -> None:
+        """Judge the evaluations of this iteration's weights, and act on the decision on every rank.
+
+        The other ranks are also told if judging raises an error, since they are waiting.
+        """
         # Ranks agree on the storage's iteration, also where only one of them steps a checkpointer.
-        occasion, self._is_decision_due = f"after {self.loop.storage.iter}", False
+        occasion = f"after {self.loop.storage.iter}"
+        self._is_decision_due = False
         try:
             decision = self._decision_after(iteration)
         except BaseException as error:
-            if (decision := self._channel.share(occasion, Decision.to_raise(error))).outcome:
+            decision = self._channel.share(occasion, Decision.to_raise(error))
+            if decision.outcome:
                 Outcome.decode(decision.outcome).attach(error)
             raise
         decision = self._channel.share(occasion, decision)
@@ -124,6 +142,15 @@ class EarlyStopping(Feature):
         if decision.action == "stop":
             self._stop(iteration, decision.text)
 
+    def _decision_after(self, iteration: int) -> Decision:
+        if not self._scoring:
+            return Decision()
+        if iteration + 1 == self.loop.max_iteration:
+            self._scoring.score_last(iteration)
+            return Decision()
+        reason = self._scoring.score(iteration)
+        return Decision("stop", reason) if reason else Decision()
+
     def _stop(self, iteration: int, reason: str) -> None:
         logger.info("Training has %s.", reason)
         ending.save_and_write(self.training, iteration)
@@ -131,34 +158,34 @@ class EarlyStopping(Feature):
             self._scoring.judge.note_stop_saved()
         self.training.stop(reason, after=iteration)
 
-    def _decision_after(self, iteration: int) -> Decision:
-        if self._scoring and iteration + 1 == self.loop.max_iteration:
-            self._scoring.score_last(iteration)
-        elif self._scoring and (reason := self._scoring.score(iteration)):
-            return Decision("stop", reason)
-        return Decision()
+    def _is_evaluation_due(self, iteration: int) -> bool:
+        """Return whether one of the trainer's evaluation periods ends with this iteration."""
+        return any((iteration + 1) % period == 0 for period in self._periods)
 
-    def _is_due(self, done: int) -> bool:
-        return any(done % period == 0 for period in self._periods)
-
-    def _has_evaluated(self, done: int) -> bool:
-        """Return whether the step had an evaluation. Where all ranks take part in one, all can tell."""
-        if self._is_decision_due or (self._is_due(done) and done != self.loop.max_iteration):
+    def _has_evaluated(self, iteration: int) -> bool:
+        """Return whether this step had an evaluation. If all ranks took part in it, all give that answer."""
+        if self._is_decision_due:
             return True
-        monitor = self._rule.options.monitor  # A hook of the user's may put it.
+        # `EvalHook` leaves the last step's evaluation to `after_train`.
+        if self._is_evaluation_due(iteration) and iteration + 1 != self.loop.max_iteration:
+            return True
+        monitor = self._rule.options.monitor  # A user's hook may put this series without any evaluator.
         return monitor is not None and self.loop.steps > 1 and is_occasional(self.loop.storage, monitor)
 
 
 @dataclass(frozen=True)
 class TrainingJudged(e.Event):
-    """A recorded training has ended. `runs` is empty if it has failed."""
+    """A training with a judge and at least one run has ended. `runs` is empty if the training failed."""
 
     judge: Judge
     runs: list[TrackedRun]
 
 
 class LateScores(Subscriber):
-    """Judges what is evaluated after the last training, as plain loops do with their final model."""
+    """Lets a model that is evaluated after the latest training become that training's best model.
+
+    Plain loops evaluate their final model only after the loop has ended, and `EarlyStopping` with it.
+    """
 
     order = Order.STOPPING
     purpose = "follow the scores"
@@ -173,11 +200,13 @@ class LateScores(Subscriber):
     @on(ResultsRecorded)
     def _recorded(self, event: ResultsRecorded) -> None:
         judge = self._judges.get(event.run)
-        model = event.evaluation.model
-        if not judge or event.run.is_training or Weights(model).digest != event.weights:
+        if not judge or event.run.is_training:
             return
-        value = judge.value_in(event.values, may_wait=True)
+        model = event.evaluation.model
+        if Weights(model).digest != event.weights:  # The model no longer has the weights that were evaluated.
+            return
+        value = judge.monitored_value(event.values, may_wait=True)
         if value is not None:
             score = Score(event.iteration, value)
-            judge.keep_if_best(score, event.iteration, lambda: judge.copy_of(model), [event.run])
+            judge.keep_if_best(score, event.iteration, lambda: judge.copy_weights(model), [event.run])
             judge.save()

@@ -114,9 +114,9 @@ def test_the_last_and_the_best_iteration(scores, options, last, best):
 def test_going_by_the_lowest_mirrors_going_by_the_highest(values, min_delta):
     highest = ScoreHistory(mode="max", scores=[Score(at, value) for at, value in enumerate(values)])
     lowest = ScoreHistory(mode="min", scores=[Score(at, -value) for at, value in enumerate(values)])
-    last_gain, since = highest.standing(min_delta)
+    last_gain, since = highest.last_gain(min_delta)
     assert (
-        lowest.standing(min_delta)[1] == since == len(values) - (last_gain.iteration + 1 if last_gain else 0)
+        lowest.last_gain(min_delta)[1] == since == len(values) - (last_gain.iteration + 1 if last_gain else 0)
     )
     assert not last_gain or all(not value - last_gain.value > min_delta for value in values)
 
