@@ -1,7 +1,10 @@
-"""Average precision by COCO's rule, on an evaluation's images and on resamples of them.
+"""Average precision by COCO's rule, on an evaluation's images and on bootstrap resamples of them.
 
 A resample draws as many images as there are, with replacement. Each detection and each object then counts as
 often as its image was drawn, so nothing has to be matched again.
+
+In the comments on array shapes, R is the number of resamples, I that of images, C that of classes and T that
+of IoU thresholds. D is the number of one class's detections, and H that of its true ones, the hits.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,24 +16,24 @@ from .matches import Matches
 
 RESAMPLES = 1000
 _SEED = 0
-_AT_ONCE = 50  # More would save little time, and a class's arrays would outgrow the processor's cache.
+_BATCH_SIZE = 50  # More would save little time, and a class's arrays would outgrow the processor's cache.
 
 
 def resampled(matches: Matches, advance: Callable[[int], None] = lambda count: None) -> Any:
-    """Return AP in percent, with a row for each resample and a column for each class.
+    """Return (R, C): each class's AP in percent on each resample.
 
-    Evaluations of the same images get the same resamples, so their rows are pairs. `advance` is told how
-    many more are done.
+    Evaluations of the same images get the same resamples, so their rows can be subtracted in pairs. After
+    each batch of resamples, `advance` is called with its size.
     """
-    rows = []
-    for counts in _draws(len(matches.images)):
-        rows.append(weighted(matches, counts))
-        advance(len(counts))
-    return np.vstack(rows)
+    batches = []
+    for image_counts in _draw_batches(len(matches.images)):
+        batches.append(weighted(matches, image_counts))
+        advance(len(image_counts))
+    return np.vstack(batches)
 
 
 def interval(values: Any) -> tuple[float, float] | tuple[None, None]:
-    """Return the range of the middle 95 % of those values that are defined."""
+    """Return the range of the middle 95 % of the values that are not NaN. With none, both ends are None."""
     defined = values[~np.isnan(values)]
     if not len(defined):
         return None, None
@@ -38,67 +41,86 @@ def interval(values: Any) -> tuple[float, float] | tuple[None, None]:
     return float(low), float(high)
 
 
-def mean_of_classes(rows: Any) -> Any:
-    """Return each row's mean. As in COCO's AP, a class that has no object is left out."""
+def mean_of_classes(scores: Any) -> Any:
+    """Average (R, C) to (R,). As in COCO's AP, a class that has no object, and so is NaN, is left out."""
     with np.errstate(invalid="ignore"):
-        return np.nansum(rows, axis=1) / (~np.isnan(rows)).sum(axis=1)
+        return np.nansum(scores, axis=1) / (~np.isnan(scores)).sum(axis=1)
 
 
-def weighted(matches: Matches, counts: Any) -> Any:
-    """Return each class's AP for each row of `counts`, which says how often each image counts.
+def weighted(matches: Matches, image_counts: Any) -> Any:
+    """Return (R, C): each class's AP in percent, or NaN where the class has no object.
 
-    It is NaN where a class has no object.
+    `image_counts` is (R, I), and says how often each resample has each image.
     """
-    scores = np.full((len(counts), len(matches.classes)), np.nan)
-    bounds = np.searchsorted(matches.detection_class, np.arange(len(matches.classes) + 1))
+    scores = np.full((len(image_counts), len(matches.classes)), np.nan)
+    class_starts = np.searchsorted(matches.detection_class, np.arange(len(matches.classes) + 1))  # (C + 1,)
     for label in np.unique(matches.object_class).tolist():
-        positives = counts.take(matches.object_image[matches.object_class == label], axis=1).sum(axis=1)
-        own = slice(bounds[label], bounds[label + 1])
-        weights = counts.take(matches.detection_image[own], axis=1)
-        values = _of_class(weights, matches.outcome[:, own], positives, matches.recall_points)
-        scores[:, label] = np.where(positives > 0, values, np.nan)
+        object_images = matches.object_image[matches.object_class == label]
+        positives = image_counts.take(object_images, axis=1).sum(axis=1)  # (R,)
+        detections = slice(class_starts[label], class_starts[label + 1])
+        weights = image_counts.take(matches.detection_image[detections], axis=1)  # (R, D)
+        ap = _class_ap(weights, matches.outcome[:, detections], positives, matches.recall_points)  # (R,)
+        scores[:, label] = np.where(positives > 0, ap, np.nan)
     return scores
 
 
-def _draws(images: int) -> Iterator[Any]:
+def _draw_batches(num_images: int) -> Iterator[Any]:
+    """Yield the resamples in batches of (`_BATCH_SIZE`, I), with how often each image was drawn."""
     generator = np.random.default_rng(_SEED)
-    for _ in range(RESAMPLES // _AT_ONCE):
-        drawn = generator.integers(images, size=(_AT_ONCE, images))
-        yield np.array([np.bincount(row, minlength=images) for row in drawn], np.int32)
+    for _ in range(RESAMPLES // _BATCH_SIZE):
+        drawn = generator.integers(num_images, size=(_BATCH_SIZE, num_images))
+        yield np.array([np.bincount(row, minlength=num_images) for row in drawn], np.int32)
 
 
-def _of_class(weights: Any, outcomes: Any, positives: Any, recall_points: list[float]) -> Any:
-    """Return COCO's AP, as the mean over the thresholds. Precision peaks only at true detections."""
-    seen, total = _running_sum(weights), np.zeros(len(weights))
-    # How many recall points each number of true detections reaches.
+def _class_ap(weights: Any, outcomes: Any, positives: Any, recall_points: list[float]) -> Any:
+    """Return (R,): one class's AP in percent on each resample, as the mean over the IoU thresholds.
+
+    Precision peaks only at hits, so it is computed only there.
+
+    Args:
+        weights: (R, D), how often each detection counts. The detections are sorted by falling score.
+        outcomes: (T, D), as in `Matches.outcome`.
+        positives: (R,), the number of objects.
+    """
+    detections_before = _running_sum(weights)  # (R, D + 1)
+    # Column n of these two is for n true detections: the recall, and how many recall points that reaches.
     recall = np.arange(positives.max() + 1) / np.maximum(positives, 1)[:, None]
-    reached = np.searchsorted(recall_points, recall, side="right").astype(np.int16)
+    points_reached = np.searchsorted(recall_points, recall, side="right").astype(np.int16)
+    total = np.zeros(len(weights))  # (R,) The sum of the precisions at all thresholds and recall points.
     for outcome in outcomes:
-        hits, ignored = np.flatnonzero(outcome == 1), np.flatnonzero(outcome == -1)
+        hits = np.flatnonzero(outcome == 1)  # (H,)
         if not len(hits):
             continue
-        true = _running_sum(weights.take(hits, axis=1))[:, 1:]
-        uncounted = _running_sum(weights.take(ignored, axis=1)).take(np.searchsorted(ignored, hits), axis=1)
-        precision = true / np.maximum(seen.take(hits + 1, axis=1) - uncounted, 1)
-        envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
-        new_points = np.diff(np.take_along_axis(reached, true, axis=1), axis=1, prepend=np.int16(0))
+        ignored = np.flatnonzero(outcome == -1)
+        # The rest are (R, H). The counts are of the detections up to and including each hit.
+        num_true = _running_sum(weights.take(hits, axis=1))[:, 1:]
+        num_ignored = _running_sum(weights.take(ignored, axis=1)).take(np.searchsorted(ignored, hits), axis=1)
+        precision = num_true / np.maximum(detections_before.take(hits + 1, axis=1) - num_ignored, 1)
+        envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]  # The best from each hit on.
+        points = np.take_along_axis(points_reached, num_true, axis=1)
+        new_points = np.diff(points, axis=1, prepend=np.int16(0))  # The recall points that each hit adds.
         total += np.einsum("ij,ij->i", envelope, new_points)
     return 100 * total / (len(outcomes) * len(recall_points))
 
 
 def _running_sum(weights: Any) -> Any:
-    """Return each row's sums of its first 0, 1, 2 and so on values."""
+    """Turn (R, N) into (R, N + 1), where column n is the sum of a row's first n values."""
     sums = np.zeros((len(weights), weights.shape[1] + 1), np.int32)
     np.cumsum(weights, axis=1, dtype=np.int32, out=sums[:, 1:])
     return sums
 
 
-def average_precision(hits: Any, positives: int, recall_points: Sequence[float]) -> float:
-    """Return one class's AP in percent. `hits` tells of each detection, by falling score, if it is true."""
+def average_precision(is_true: Any, positives: int, recall_points: Sequence[float]) -> float:
+    """Return one class's AP in percent at one IoU threshold, or 0 if the class has no object.
+
+    `is_true` is (D,), for the detections that count, by falling score. `positives` is the number of objects.
+    """
     if not positives:
         return 0.0
-    places = np.flatnonzero(hits)  # Precision peaks only at true detections.
-    true = np.arange(1, len(places) + 1)
-    envelope = np.maximum.accumulate((true / (places + 1))[::-1])[::-1]
-    reached = np.searchsorted(true / positives, recall_points, side="left")
-    return float(100 * np.append(envelope, 0)[reached].mean())
+    hits = np.flatnonzero(is_true)  # (H,) Precision peaks only at these.
+    num_true = np.arange(1, len(hits) + 1)  # (H,)
+    precision = num_true / (hits + 1)  # (H,)
+    envelope = np.maximum.accumulate(precision[::-1])[::-1]  # (H,) The best precision from each hit on.
+    # For each recall point, the first hit that reaches it. If none does, this is H, and the precision is 0.
+    first_hit = np.searchsorted(num_true / positives, recall_points, side="left")
+    return float(100 * np.append(envelope, 0)[first_hit].mean())

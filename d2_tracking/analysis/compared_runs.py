@@ -1,4 +1,4 @@
-"""The runs that are compared, and the config keys in which they differ."""
+"""Turning the arguments of `compare` into a list of runs, and finding the config keys that differ."""
 
 import re
 from collections.abc import Sequence
@@ -14,87 +14,109 @@ from ..journal.run import Run, folder_of
 from ..journal.segment import JOB_METRICS
 from .redacted_config import is_same_value
 
-At = Literal["last", "best"]
+At = Literal["last", "best"]  # Which of its evaluations a run is judged by.
 
-_OWN_TO_EACH_RUN = re.compile(r"(.*\.)?output_dir", re.IGNORECASE)
+_OUTPUT_DIR_KEY = re.compile(r"(.*\.)?output_dir", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class ComparedRun:
-    """One run in a comparison, with the evaluation by which it is judged."""
+    """One run in a comparison."""
 
-    label: str  # Its name, with whatever else tells it from the others.
+    label: str  # The run's name, with its directory or id if another run has the same name.
     at: At
-    overview: Overview  # A brief one.
+    overview: Overview  # Made with `is_brief`, so it lacks the curves.
 
     def point(self, series: str) -> Point:
-        """Return the point of a headline series by which the run is judged."""
+        """Return the point of a headline series by which the run is judged. With no best, it is the last."""
         points = self.overview.series[series]
-        return (best(points) if self.at == "best" else None) or points[-1]
+        if self.at == "best":
+            return best(points) or points[-1]
+        return points[-1]
 
     def facts(self) -> dict[str, Any]:
-        run, folder = self.overview, self.overview.folder
-        points = {name: self.point(name) for name in run.headlines}
-        loss = {run.loss: run.series[run.loss][-1][1]} if run.loss else {}
+        """Return the run's entry in a comparison's `runs`."""
+        run = self.overview
+        metrics = {}
+        evaluated_at = {}
+        if run.loss:
+            metrics[run.loss] = run.series[run.loss][-1][1]
+        for name in run.headlines:
+            iteration, value = self.point(name)
+            metrics[name] = value
+            evaluated_at[name] = iteration
         return {
-            "id": folder.id,
-            "name": name_of(folder),
+            "id": run.folder.id,
+            "name": name_of(run.folder),
             "label": self.label,
-            "directory": str(directory_of(folder)),
-            "status": folder.run_status().status,
+            "directory": str(directory_of(run.folder)),
+            "status": run.folder.run_status().status,
             "iteration": run.iteration,
-            "metrics": loss | {name: value for name, (_, value) in points.items()},
-            "evaluated_at": {name: iteration for name, (iteration, _) in points.items()},
+            "metrics": metrics,
+            "evaluated_at": evaluated_at,
         }
 
 
-def compared_runs(runs: Sequence[Run | Directory], at: At) -> list[ComparedRun]:
+def compared_runs(arguments: Sequence[Run | Directory], at: At) -> list[ComparedRun]:
+    """Return the runs that the arguments of `compare` stand for. The first is the baseline."""
     folders: list[RunFolder] = []
-    for run in runs:
-        meant = _meant_by(run, is_alone=len(runs) == 1)
-        # A parent may hold a run that was named before it, to make that the baseline.
-        named = {folder.path for folder in folders} if len(meant) > 1 else set()
-        folders += [folder for folder in meant if folder.path not in named]
+    for argument in arguments:
+        new = _folders_of(argument, is_alone=len(arguments) == 1)
+        if len(new) > 1:
+            # A parent directory may hold a run that was already named, to make that the baseline.
+            listed = {folder.path for folder in folders}
+            new = [folder for folder in new if folder.path not in listed]
+        folders += new
     for folder in folders:
         folder.check_format()
-    labels = labels_of(folders)
     return [
-        ComparedRun(label, at, Overview(each, is_brief=True))
-        for label, each in zip(labels, folders, strict=True)
+        ComparedRun(label, at, Overview(folder, is_brief=True))
+        for label, folder in zip(labels_of(folders), folders, strict=True)
     ]
 
 
-def untracked_jobs(given: Sequence[Run | Directory], found: Sequence[ComparedRun]) -> list[str]:
-    """Return those subdirectories of the given directories that hold a job's metrics and no run."""
-    known = {directory_of(run.overview.folder) for run in found}
-    parents = (Path(each).expanduser() for each in given if not isinstance(each, Run))
-    jobs = {file.parent for parent in parents for file in parent.glob(f"[!.]*/{JOB_METRICS}")}
-    return sorted(str(job) for job in jobs if job.resolve() not in known and not own_runs(job))
+def untracked_jobs(arguments: Sequence[Run | Directory], runs: Sequence[ComparedRun]) -> list[str]:
+    """Return those subdirectories of the given directories that hold a job's `metrics.json` and no run."""
+    tracked = {directory_of(run.overview.folder) for run in runs}
+    jobs: set[Path] = set()
+    for argument in arguments:
+        if not isinstance(argument, Run):
+            jobs.update(file.parent for file in Path(argument).expanduser().glob(f"[!.]*/{JOB_METRICS}"))
+    return sorted(str(job) for job in jobs if job.resolve() not in tracked and not own_runs(job))
 
 
 def differing_keys(runs: Sequence[ComparedRun]) -> dict[str, list[Any]]:
-    """Return each key's value in each run. A run that has no config at all makes no key differ."""
+    """Return the config keys that differ between the runs, each with its value in every run.
+
+    The output directory is left out. A run that has no config at all makes no key differ.
+    """
     configs = [run.overview.config for run in runs]
-    known = [config for config in configs if config]
-    return {
-        key: [config.get(key) for config in configs]
-        for key in sorted({key for config in known for key in config})
-        if not _OWN_TO_EACH_RUN.fullmatch(key)
-        if not all(is_same_value(key, each.get(key), known[0].get(key)) for each in known)
-    }
+    recorded = [config for config in configs if config]
+    differing = {}
+    for key in sorted(set().union(*recorded)):
+        if _OUTPUT_DIR_KEY.fullmatch(key):
+            continue
+        if not all(is_same_value(key, config.get(key), recorded[0].get(key)) for config in recorded):
+            differing[key] = [config.get(key) for config in configs]
+    return differing
 
 
-def _meant_by(run: Run | Directory, is_alone: bool) -> list[RunFolder]:
-    """Return a directory's latest run and all runs below it. One that is given alone keeps its older ones."""
-    if isinstance(run, Run):
-        if folder := folder_of(run):
-            return [folder]
-        raise ValueError("A run that has recorded nothing cannot be compared.")
-    everything = runs_meant_by(run)
+def _folders_of(argument: Run | Directory, is_alone: bool) -> list[RunFolder]:
+    """Return the runs that one argument stands for.
+
+    A directory stands for its latest run and all runs below it. If it is the only argument, it stands for
+    its earlier runs too.
+    """
+    if isinstance(argument, Run):
+        folder = folder_of(argument)
+        if not folder:
+            raise ValueError("A run that has recorded nothing cannot be compared.")
+        return [folder]
+    all_runs = runs_meant_by(argument)
     if is_alone:
-        return everything
-    own = own_runs(run)
-    if len({each.output_dir() for each in own}) != 1:  # It is a mere parent, or several jobs' `journal_dir`.
-        return everything
-    ids = {each.id for each in own}
-    return [own[-1], *(each for each in everything if each.id not in ids)]
+        return all_runs
+    own = own_runs(argument)
+    if len({run.output_dir() for run in own}) != 1:  # It is a mere parent, or several jobs' `journal_dir`.
+        return all_runs
+    own_ids = {run.id for run in own}
+    return [own[-1], *(run for run in all_runs if run.id not in own_ids)]

@@ -1,4 +1,4 @@
-"""`compare`, and what it returns."""
+"""The public function `compare`, and the `Comparison` that it returns."""
 
 import io
 import sys
@@ -15,7 +15,7 @@ from ..util import printable, strict_json
 from . import bootstrap
 from .compared_runs import At, compared_runs, untracked_jobs
 from .comparison_views import html_body, print_comparison
-from .differences import Change, ComparisonData, verdict
+from .differences import Change, ComparisonData, Difference, verdict
 
 
 def compare(*runs: Run | Directory, at: At = "last") -> "Comparison":
@@ -30,30 +30,18 @@ def compare(*runs: Run | Directory, at: At = "last") -> "Comparison":
         raise ValueError("Give the runs or directories to compare.")
     if any(isinstance(run, list | tuple) for run in runs):
         raise TypeError("Give each run as an argument of its own, as in compare(*runs).")
-    found = compared_runs(runs, at)
-    return Comparison(found, at, untracked_jobs(runs, found), _progress_bar)
+    compared = compared_runs(runs, at)
+    return Comparison(compared, at, untracked_jobs(runs, compared), _progress_bar)
 
 
 class Comparison(ComparisonData):
     """The result of `compare`. It displays in a notebook, prints, and has `to_dict()`."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Return `runs`, `config`, `differences` and `notes`, in values that JSON has."""
-        differences = [
-            {
-                "run": each.run.overview.folder.id,
-                "label": each.run.label,
-                "dataset": each.evaluation.dataset,
-                "task": each.evaluation.task,
-                "metric": each.evaluation.metric,
-                **_fields(each.change),
-                "per_class": [{"class": name, **_fields(change)} for name, change in each.per_class.items()],
-                "verdict": verdict(each, self.baseline),
-            }
-            for each in self.differences
-        ]
-        whole = {"runs": self.runs, "config": self.config, "differences": differences, "notes": self.notes}
-        return dict(strict_json(whole))
+        """Return `runs`, `config`, `differences` and `notes` in JSON's types. NaN becomes None."""
+        differences = [_difference_as_dict(each, self.baseline) for each in self.differences]
+        content = {"runs": self.runs, "config": self.config, "differences": differences, "notes": self.notes}
+        return dict(strict_json(content))
 
     def __repr__(self) -> str:
         stream = io.StringIO()
@@ -64,19 +52,32 @@ class Comparison(ComparisonData):
         return html_body(self)
 
 
-def _fields(change: Change) -> dict[str, float | None]:
+def _difference_as_dict(difference: Difference, baseline: str) -> dict[str, Any]:
+    per_class = [{"class": name, **_change_as_dict(change)} for name, change in difference.per_class.items()]
+    return {
+        "run": difference.run.overview.folder.id,
+        "label": difference.run.label,
+        "dataset": difference.evaluation.dataset,
+        "task": difference.evaluation.task,
+        "metric": difference.evaluation.metric,
+        **_change_as_dict(difference.change),
+        "per_class": per_class,
+        "verdict": verdict(difference, baseline),
+    }
+
+
+def _change_as_dict(change: Change) -> dict[str, float | None]:
     return {"AP": change.value, "low": change.low, "high": change.high}
 
 
 @contextmanager
 def _progress_bar(title: str) -> Iterator[Callable[[int], None]]:
-    """Show a bar where a person looks on, and leave nothing behind."""
+    """Show the progress of resampling if stderr is a terminal, and erase the bar afterwards."""
     console = Console(stderr=True, force_jupyter=False)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
+    title_column = TextColumn("{task.description}", markup=False)
+    columns = [title_column, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()]
     # rich takes a notebook's kernel for a terminal, since that sets FORCE_COLOR, but nothing is erased there.
-    is_seen = console.is_terminal and sys.stderr.isatty()
-    with Progress(
-        *columns, TimeRemainingColumn(), console=console, transient=True, disable=not is_seen
-    ) as bars:
-        task = bars.add_task(printable(title), total=bootstrap.RESAMPLES)
-        yield lambda count: bars.advance(task, count)
+    is_terminal = console.is_terminal and sys.stderr.isatty()
+    with Progress(*columns, console=console, transient=True, disable=not is_terminal) as progress:
+        task = progress.add_task(printable(title), total=bootstrap.RESAMPLES)
+        yield lambda count: progress.advance(task, count)

@@ -1,4 +1,4 @@
-"""A comparison in a terminal, as HTML that needs no network, and as CSV with a row for each run."""
+"""Rendering a comparison: for a terminal, as HTML that needs no network, and as CSV."""
 
 import csv
 import json
@@ -16,10 +16,10 @@ from ..util import no_formula, printable, strict_json
 from . import output
 from .differences import ComparisonData, details, heading
 
-Grid = list[list[str]]  # The first row has the headings, and the first column says what each row is about.
-_MOST_KEYS_BESIDE = 4
+Grid = list[list[str]]  # A table. The first row has the headings, and the first column names each row.
 
-_GAP = 2
+_MOST_CONFIG_COLUMNS = 4  # So many differing keys always fit beside the results.
+_COLUMN_GAP = 2
 
 _CELL_STYLE = 'style="text-align:left;padding:4px 12px 4px 0;border-bottom:1px solid #8884"'
 _PAGE_STYLE = (
@@ -29,68 +29,84 @@ _PAGE_STYLE = (
 
 
 def _grids(comparison: ComparisonData) -> list[Grid]:
-    """Return the table of runs. Many differing keys get a table of their own, with a row for each key."""
-    runs, config = comparison.runs, comparison.config
-    metrics = list(dict.fromkeys(name for run in runs for name in run["metrics"]))
+    """Return the table of runs, with a column for each config key that differs.
+
+    If there are many such keys, they get a second table instead, with a row for each key.
+    """
+    runs = comparison.runs
+    metrics = dict.fromkeys(name for run in runs for name in run["metrics"])
     table = [["run", "status", "iteration", *metrics]]
     for run in runs:
-        iteration = "" if run["iteration"] is None else f"{run['iteration']:,}"
-        table.append([run["label"], run["status"], iteration, *(_result(run, name) for name in metrics)])
-    keys = [[key, *map(_setting, values)] for key, values in config.items()]
-    if len(keys) > max(_MOST_KEYS_BESIDE, len(runs)):
-        return [table, [["config", *(run["label"] for run in runs)], *keys]]
-    return [[[*row, *(key[place] for key in keys)] for place, row in enumerate(table)]]
+        results = [_format_result(run, name) for name in metrics]
+        table.append([run["label"], run["status"], output.iteration(run["iteration"]), *results])
+
+    config_rows = [[key, *map(_format_setting, values)] for key, values in comparison.config.items()]
+    if len(config_rows) > max(_MOST_CONFIG_COLUMNS, len(runs)):
+        config_headings = ["config", *(run["label"] for run in runs)]
+        return [table, [config_headings, *config_rows]]
+    for index, row in enumerate(table):
+        row.extend(config_row[index] for config_row in config_rows)
+    return [table]
 
 
-def _setting(value: Any) -> str:
-    """Return a config's value as text."""
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _format_setting(value: Any) -> str:
+    """Format a config's value. None, as for a missing key, gives an empty text."""
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)
 
 
-def _result(run: dict[str, Any], name: str) -> str:
-    """Return a value, with its iteration unless that is the run's last."""
+def _format_result(run: dict[str, Any], name: str) -> str:
+    """Format a run's metric, and add its iteration if that is before the run's last."""
+    text = output.number(run["metrics"].get(name))
     iteration = run["evaluated_at"].get(name)
-    is_earlier = iteration is not None and iteration < (run["iteration"] or 0)
-    return output.number(run["metrics"].get(name)) + (f" at {iteration:,}" if is_earlier else "")
+    if iteration is not None and iteration < (run["iteration"] or 0):
+        text += f" at {iteration:,}"
+    return text
 
 
 def print_comparison(comparison: ComparisonData, console: Console) -> None:
-    """Print the table first, and then each difference as soon as it is known."""
-    parts = [part for grid in _grids(comparison) for part in _fitted(grid, console.width)]
-    for number, (headings, *rows) in enumerate(parts):
+    """Print the tables first, and then each difference as soon as it has been computed."""
+    grids = [part for grid in _grids(comparison) for part in _split_to_fit(grid, console.width)]
+    for number, (headings, *rows) in enumerate(grids):
         table = output.table(*headings)
         for row in rows:
             table.add_row(*map(output.text, row))
-        console.line(min(number, 1))
+        if number > 0:
+            console.line()
         console.print(table, soft_wrap=False)
-    for place in range(len(comparison.runs)):
-        for difference in comparison.differences_of(place):
+    for index in range(len(comparison.runs)):
+        for difference in comparison.differences_of(index):
             console.line()
             console.print(output.text(heading(difference, comparison.baseline), "bold"), soft_wrap=False)
             for detail in details(difference, comparison.baseline):
                 console.print(Padding(output.text(detail), (0, 0, 0, 2), expand=False), soft_wrap=False)
-    if notes := comparison.notes:
+    notes = comparison.notes
+    if notes:
         console.line()
         console.print(output.text(" ".join(notes), "dim"), soft_wrap=False)
 
 
-def _fitted(grid: Grid, width: int) -> Iterator[Grid]:
-    """Split a table that is too wide into several, each of which begins with the first column."""
-    widths = [
-        min(max(cell_len(printable(cell)) for cell in column), width // 2)
-        for column in zip(*grid, strict=True)
-    ]
-    chosen = [0]
-    for place in range(1, len(widths)):
-        if len(chosen) > 1 and sum(widths[each] + _GAP for each in chosen) + widths[place] > width:
-            yield [[row[each] for each in chosen] for row in grid]
-            chosen = [0]
-        chosen.append(place)
-    yield [[row[each] for each in chosen] for row in grid]
+def _split_to_fit(grid: Grid, width: int) -> Iterator[Grid]:
+    """Split a table that is wider than `width` into several, each of which repeats the first column."""
+    widths = []
+    for cells in zip(*grid, strict=True):
+        longest = max(cell_len(printable(cell)) for cell in cells)
+        widths.append(min(longest, width // 2))  # A longer cell is wrapped.
+    parts = [[0]]  # Each part's columns.
+    for column in range(1, len(widths)):
+        used = sum(widths[each] + _COLUMN_GAP for each in parts[-1])
+        if len(parts[-1]) > 1 and used + widths[column] > width:
+            parts.append([0])
+        parts[-1].append(column)
+    for columns in parts:
+        yield [[row[column] for column in columns] for row in grid]
 
 
 def html_page(comparison: ComparisonData) -> str:
-    """Return a comparison as a file that needs no network."""
+    """Return a comparison as a whole HTML document that needs no network."""
     title = escape(f"Runs compared with {comparison.baseline}")
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"/>'
@@ -101,60 +117,72 @@ def html_page(comparison: ComparisonData) -> str:
 
 
 def html_body(comparison: ComparisonData) -> str:
-    """Return a comparison as HTML, for a notebook or for `html_page`."""
-    parts = [*map(_table, _grids(comparison)), f"<div>{''.join(_charts(comparison))}</div>"]
+    """Return a comparison as a fragment of HTML, for a notebook or for `html_page`."""
+    parts = [*map(_html_table, _grids(comparison)), f"<div>{''.join(_html_charts(comparison))}</div>"]
     for difference in comparison.differences:
         lines = [f"<b>{escape(heading(difference, comparison.baseline))}</b>"]
         lines += map(escape, details(difference, comparison.baseline))
         parts.append(f"<p>{'<br/>'.join(lines)}</p>")
     parts.append(f'<p style="opacity:0.7">{escape(" ".join(comparison.notes))}</p>')
-    # A notebook would read what stands between two dollar signs as mathematics.
+    # Without these classes, a notebook would render what stands between two dollar signs as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
 
-def _table(grid: Grid) -> str:
-    def row(cells: list[str], tag: str) -> str:
-        return f"<tr>{''.join(f'<{tag} {_CELL_STYLE}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-    rows = row(grid[0], "th") + "".join(row(cells, "td") for cells in grid[1:])
-    table = f'<table style="border-collapse:collapse">{rows}</table>'
+def _html_table(grid: Grid) -> str:
+    rows = [_html_row(grid[0], "th"), *(_html_row(cells, "td") for cells in grid[1:])]
+    table = f'<table style="border-collapse:collapse">{"".join(rows)}</table>'
     return f'<div style="overflow-x:auto;margin:12px 0">{table}</div>'
 
 
-def _charts(comparison: ComparisonData) -> Iterator[str]:
-    """Overlay the runs in one chart for each series. A run has the same colour in all of them."""
-    drawn = {run.label: Overview(run.overview.folder) for run in comparison.compared_runs[: len(COLOURS)]}
-    losses = [name for run in drawn.values() for name in (run.loss, *run.validation_losses) if name]
-    for name in dict.fromkeys([*losses, *(name for run in drawn.values() for name in run.headlines)]):
-        yield chart(name, {label: run.series.get(name, []) for label, run in drawn.items()})
+def _html_row(cells: list[str], tag: str) -> str:
+    content = "".join(f"<{tag} {_CELL_STYLE}>{escape(cell)}</{tag}>" for cell in cells)
+    return f"<tr>{content}</tr>"
+
+
+def _html_charts(comparison: ComparisonData) -> Iterator[str]:
+    """Yield a chart for each loss and headline, with the runs overlaid. A run has one colour in all."""
+    # The runs are read again, since their brief overviews lack the curves.
+    runs = {run.label: Overview(run.overview.folder) for run in comparison.compared_runs[: len(COLOURS)]}
+    losses = []
+    headlines = []
+    for run in runs.values():
+        losses += [name for name in (run.loss, *run.validation_losses) if name]
+        headlines += run.headlines
+    for name in dict.fromkeys(losses + headlines):
+        yield chart(name, {label: run.series.get(name, []) for label, run in runs.items()})
     if len(comparison.compared_runs) > len(COLOURS):
         yield f"<p>The charts show the first {len(COLOURS)} runs.</p>"
 
 
 def write_csv(comparison: ComparisonData, stream: TextIO) -> None:
-    """Write a comparison with a row for each run."""
-    rows = []
-    for place, run in enumerate(comparison.runs):
-        row = {
-            "run": run["label"],
-            **{key: run[key] for key in ("id", "status", "iteration")},
-            **run["metrics"],
-        }
-        row |= {
-            f"config.{key}" if key in row else key: values[place] for key, values in comparison.config.items()
-        }
-        for each in comparison.differences_of(place):
-            change, series = each.change, each.evaluation.series
-            row |= {
-                f"{series} difference": change.value,
-                f"{series} low": change.low,
-                f"{series} high": change.high,
-            }
-        rows.append(strict_json(row))
-    columns = list(dict.fromkeys(key for row in rows for key in row))
-    lines = [columns, *([row.get(column) for column in columns] for row in rows)]
-    csv.writer(stream, lineterminator="\n").writerows([_cell(value) for value in line] for line in lines)
+    """Write a comparison as CSV, with a row for each run."""
+    rows = [strict_json(_csv_row(comparison, index)) for index in range(len(comparison.runs))]
+    columns = dict.fromkeys(column for row in rows for column in row)
+    writer = csv.writer(stream, lineterminator="\n")
+    writer.writerow(map(_csv_cell, columns))
+    for row in rows:
+        writer.writerow(_csv_cell(row.get(column)) for column in columns)
 
 
-def _cell(value: Any) -> Any:
-    return value if type(value) in (int, float) else no_formula(printable(_setting(value)))
+def _csv_row(comparison: ComparisonData, index: int) -> dict[str, Any]:
+    """Return one run's values by column: its facts, its metrics, the config keys and its differences."""
+    run = comparison.runs[index]
+    row = {"run": run["label"], "id": run["id"], "status": run["status"], "iteration": run["iteration"]}
+    row |= run["metrics"]
+    taken = set(row)
+    for key, values in comparison.config.items():
+        column = f"config.{key}" if key in taken else key
+        row[column] = values[index]
+    for difference in comparison.differences_of(index):
+        series = difference.evaluation.series
+        row[f"{series} difference"] = difference.change.value
+        row[f"{series} low"] = difference.change.low
+        row[f"{series} high"] = difference.change.high
+    return row
+
+
+def _csv_cell(value: Any) -> Any:
+    """Return a number as it is, and any other value as text that a spreadsheet will not compute."""
+    if type(value) in (int, float):
+        return value
+    return no_formula(printable(_format_setting(value)))

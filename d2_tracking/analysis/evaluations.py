@@ -1,4 +1,4 @@
-"""What a run was evaluated on, and its results for each class."""
+"""Finding a run's evaluations among its series: their data sets, tasks and per-class results."""
 
 import math
 from dataclasses import dataclass
@@ -10,55 +10,68 @@ from .redacted_config import datasets_in
 
 @dataclass(frozen=True)
 class RecordedEvaluation:
-    """One task on one data set, over the whole run."""
+    """A run's evaluations of one task on one data set, at all iterations."""
 
     run: Overview
-    series: str  # Its headline, such as "cells_test/bbox/AP".
-    dataset: str | None
+    series: str  # The headline series, such as "cells_test/bbox/AP".
+    dataset: str | None  # None if the run does not tell.
     task: str  # As the run names it, such as "bbox_2".
 
     @property
     def metric(self) -> str:
+        """The headline's metric: "AP", "mIoU" or "PQ"."""
         return self.series.rpartition("/")[2]
 
     @property
     def class_metric(self) -> str:
-        return self.metric.removeprefix("m")  # mIoU is the mean of IoU.
+        """The metric of a single class. mIoU is the mean of IoU."""
+        return self.metric.removeprefix("m")
 
     @property
     def title(self) -> str:
         return f"{self.dataset}/{self.task}" if self.dataset else self.task
 
     def per_class(self, iteration: int) -> dict[str, float]:
-        """Return each class's result from the report, or else from the evaluator's own series."""
+        """Return each class's finite result, from the report's table or else from the evaluator's series."""
         rows = self.run.table(per_class_table(str(self.dataset), self.task), iteration)
-        prefix = f"{self.series.removesuffix(self.metric)}{self.class_metric}-"
-        found = {str(row.get("class")): row.get(self.class_metric) for row in rows} or {
-            name.removeprefix(prefix): value
-            for name, value in self.run.values_at(iteration).items()
-            if name.startswith(prefix)
-        }
+        results = {str(row.get("class")): row.get(self.class_metric) for row in rows}
+        if not results:
+            prefix = f"{self.series.removesuffix(self.metric)}{self.class_metric}-"  # Such as "bbox/AP-".
+            results = {
+                name.removeprefix(prefix): value
+                for name, value in self.run.values_at(iteration).items()
+                if name.startswith(prefix)
+            }
         return {
             label: value
-            for label, value in found.items()
+            for label, value in results.items()
             if isinstance(value, int | float) and math.isfinite(value)
         }
 
     def errors(self, iteration: int) -> list[dict[str, Cell]]:
-        """Return the error kinds, if the evaluation at this iteration has a report."""
+        """Return the rows of the table of error kinds. There are none if the evaluation has no report."""
         return self.run.table(f"{self.title}/errors", iteration)
 
 
 def evaluations_of(run: Overview) -> list[RecordedEvaluation]:
-    """Return one for each headline series. The series of a run's only test set do not name it."""
-    known = run.folder.test_sets() or datasets_in(run.config, "test")
-    only = known[0] if len(known) == 1 else None
-    found = []
+    """Return a `RecordedEvaluation` for each of a run's headline series."""
+    test_sets = run.folder.test_sets() or datasets_in(run.config, "test")
+    evaluations = []
     for series in run.headlines:
-        stem = series.rpartition("/")[0]
-        named = (name for name in sorted(known, key=len, reverse=True) if stem.startswith(f"{name}/"))
-        # What else stands in front may be another data set, or a model's name as in "ema/bbox".
-        is_other = "/" in stem and run.has_table(per_class_table(*stem.split("/", 1)))
-        dataset = next(named, stem.partition("/")[0] if is_other else only)
-        found.append(RecordedEvaluation(run, series, dataset, stem.removeprefix(f"{dataset}/")))
-    return found
+        prefix = series.rpartition("/")[0]
+        dataset = _dataset_of(run, prefix, test_sets)
+        evaluations.append(RecordedEvaluation(run, series, dataset, prefix.removeprefix(f"{dataset}/")))
+    return evaluations
+
+
+def _dataset_of(run: Overview, prefix: str, test_sets: list[str]) -> str | None:
+    """Return the data set of the series that begin with a prefix such as "val/bbox", or None if unknown."""
+    for name in sorted(test_sets, key=len, reverse=True):
+        if prefix.startswith(f"{name}/"):
+            return name
+    # Any other first part may be a further data set, or a model's name as in "ema/bbox". A table tells.
+    first, slash, rest = prefix.partition("/")
+    if slash and run.has_table(per_class_table(first, rest)):
+        return first
+    # The series of a run's only test set do not name it.
+    return test_sets[0] if len(test_sets) == 1 else None

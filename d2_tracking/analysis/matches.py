@@ -1,4 +1,8 @@
-"""Each image's matches, which a run keeps for its latest and its best evaluation of each task."""
+"""Saving and loading an evaluation's matches, from which `compare` computes its intervals.
+
+For each data set and task, a run keeps those of its latest and of its best evaluation. Each is an `.npz`
+archive of the arrays, with the other fields in a member of JSON.
+"""
 
 # zipfile would import the first of these on the thread of a report, while a loader may be forking.
 import encodings.cp437  # noqa: F401
@@ -19,33 +23,36 @@ _ABOUT = "about.json"
 
 @dataclass(frozen=True)
 class Matches:
-    """All that is needed to compute AP on any selection of an evaluation's images."""
+    """The outcome of each detection in one evaluation: enough to compute AP on any selection of its images.
+
+    There are G objects, D detections and T IoU thresholds.
+    """
 
     dataset: str
     task: str  # As the run names it, such as "bbox_2".
     iteration: int
-    segment: int  # That which recorded the evaluation.
+    segment: int  # The number of the journal's segment that recorded the evaluation.
     AP: float
-    labels: str  # A digest. Two evaluations with the same one have the same images, classes and objects.
+    labels: str  # A digest. Two evaluations with the same digest have the same images, classes and objects.
     classes: list[str]
-    images: list[Any]  # Their ids. The arrays give classes and images by their places in these lists.
+    images: list[Any]  # Their ids. The arrays give classes and images by their indices in these two lists.
     thresholds: list[float]
     recall_points: list[float]
     # For each object that counts:
-    object_image: Any
-    object_class: Any
+    object_image: Any  # (G,)
+    object_class: Any  # (G,)
     # For each detection, by class and then by falling score:
-    detection_image: Any
-    detection_class: Any
-    detection_score: Any
-    outcome: Any  # With a row for each threshold: 1 is true, 0 false, and -1 does not count.
+    detection_image: Any  # (D,)
+    detection_class: Any  # (D,)
+    detection_score: Any  # (D,)
+    outcome: Any  # (T, D) 1 is true, 0 is false, and -1 does not count.
 
 
 _ARRAYS = [field.name for field in fields(Matches) if field.type is Any]
 
 
 def keep(folder: RunFolder, matches: Matches) -> None:
-    """Save them, and remove those of the same task that are neither the latest nor the best."""
+    """Save matches in a run, and delete those of the same task that are neither the latest nor the best."""
     directory = _directory(folder, matches.dataset, matches.task)
     directory.mkdir(parents=True, exist_ok=True)
     about = {name: value for name, value in vars(matches).items() if name not in _ARRAYS}
@@ -54,13 +61,13 @@ def keep(folder: RunFolder, matches: Matches) -> None:
             np.savez_compressed(file, **{name: getattr(matches, name) for name in _ARRAYS})
         with zipfile.ZipFile(draft, "a", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr(_ABOUT, json.dumps(about))
-    for path in set(directory.glob("*.npz")) - set(_chosen(folder, directory).values()):
+    for path in set(directory.glob("*.npz")) - set(_last_and_best(folder, directory).values()):
         path.unlink(missing_ok=True)
 
 
 def load(folder: RunFolder, dataset: str, task: str, at: Literal["last", "best"] = "last") -> Matches | None:
-    """Return the matches of a run's latest or best evaluation, if it has kept any."""
-    path = _chosen(folder, _directory(folder, dataset, task)).get(at)
+    """Return the matches of a run's latest or best evaluation, or None if it has kept none."""
+    path = _last_and_best(folder, _directory(folder, dataset, task)).get(at)
     if path is None:
         return None
     with np.load(path) as archive:
@@ -71,12 +78,19 @@ def _directory(folder: RunFolder, dataset: str, task: str) -> Path:
     return folder.path / "matches" / digest(json.dumps([dataset, task]))
 
 
-def _chosen(folder: RunFolder, directory: Path) -> dict[str, Path]:
-    """Find the latest and the best among the files that are whole and that no resume has abandoned."""
-    abandoned_from, scores = folder.abandoned_from(), {}
-    for path in sorted(directory.glob("*.npz"), key=lambda path: (len(path.name), path.name)):
+def _last_and_best(folder: RunFolder, directory: Path) -> dict[str, Path]:
+    """Return the "last" and the "best" of the files that are readable and that no resume has abandoned.
+
+    If there is no such file, the result is empty.
+    """
+    abandoned_from = folder.abandoned_from()
+    ap_by_path = {}
+    by_iteration = sorted(directory.glob("*.npz"), key=lambda path: (len(path.name), path.name))
+    for path in by_iteration:
         with suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
             about = json.loads(archive.read(_ABOUT))
             if about["iteration"] < abandoned_from.get(about["segment"], np.inf):
-                scores[path] = about["AP"]
-    return {"last": list(scores)[-1], "best": max(scores, key=scores.__getitem__)} if scores else {}
+                ap_by_path[path] = about["AP"]
+    if not ap_by_path:
+        return {}
+    return {"last": list(ap_by_path)[-1], "best": max(ap_by_path, key=lambda path: ap_by_path[path])}

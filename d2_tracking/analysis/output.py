@@ -1,4 +1,4 @@
-"""What `show` and `compare` share in giving results to people and to programs."""
+"""Formatting numbers, text and tables for `show` and `compare`."""
 
 from rich import box
 from rich.style import StyleType
@@ -10,17 +10,27 @@ from ..util import printable
 
 
 def number(value: float | None) -> str:
-    return "" if value is None else f"{rounded(value):.10g}" if abs(value) < 1e7 else f"{value:.4g}"
+    """Format a value with about four significant digits. None gives an empty text."""
+    if value is None:
+        return ""
+    if abs(value) < 1e7:
+        return f"{rounded(value):.10g}"
+    return f"{value:.4g}"
+
+
+def iteration(value: int | None) -> str:
+    """Format an iteration with commas between its thousands. None gives an empty text."""
+    return "" if value is None else f"{value:,}"
 
 
 def text(content: str, style: StyleType = "") -> Text:
-    """Return a line that a terminal shows as it is."""
+    """Return text in which neither rich's markup nor a control character has any effect."""
     return Text(printable(content), style)
 
 
 def table(*headings: str) -> Table:
     """Return an empty table whose cells wrap, so that a narrow terminal cuts nothing off."""
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
-        made.add_column(text(heading), overflow="fold")
-    return made
+        result.add_column(text(heading), overflow="fold")
+    return result

@@ -1,4 +1,7 @@
-"""A config as a run records it, whether it comes from a live job or from a file."""
+"""A config in the form that a run records, whether it comes from a live job or a file, and comparing two.
+
+A config's *parameters* are its leaves by dotted key, such as `{"SOLVER.BASE_LR": 0.02}`.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -19,11 +22,18 @@ _NOT_OF_TESTING = re.compile(
     r"|dataset_name$",
     re.IGNORECASE,
 )
+# Matches a `_target_` up to its last module. The group ends after the top-level package.
 _INNER_MODULES = re.compile(r"(\b_target_['\"]?: ['\"]\w+\.)(?:[a-z_]\w*\.)+")
+
+# The keys that turn on each task besides boxes, in a yacs config and in a LazyConfig.
+_TASK_KEYS = {
+    "segm": ("MODEL.MASK_ON", "model.roi_heads.mask_head._target_"),
+    "keypoints": ("MODEL.KEYPOINT_ON", "model.roi_heads.keypoint_head._target_"),
+}
 
 
 class RedactedConfig:
-    """A config of JSON's types, with its secrets hidden. `parameters` has its leaves by dotted key."""
+    """A yacs config or a LazyConfig as a tree of JSON's types, with its secrets hidden."""
 
     def __init__(self, tree: Mapping[str, Any]) -> None:
         redactor.read_process()
@@ -33,24 +43,21 @@ class RedactedConfig:
 
     @cached_property
     def text(self) -> str:
+        """The config as YAML, with no line wrapped."""
         dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
         return str(yaml.dump(self._tree, Dumper=dumper, allow_unicode=True, width=1 << 30))
 
     @property
     def images_per_step(self) -> int | None:
-        size = self.parameters.get(
-            "SOLVER.IMS_PER_BATCH", self.parameters.get("dataloader.train.total_batch_size")
-        )
+        """The batch size over all ranks, or None if the config does not give it."""
+        lazy = self.parameters.get("dataloader.train.total_batch_size")
+        size = self.parameters.get("SOLVER.IMS_PER_BATCH", lazy)
         return size if isinstance(size, int) else None
 
     @property
     def tasks(self) -> list[str]:
-        """What the model predicts besides boxes, in COCO's words."""
-        keys = {
-            "segm": ("MODEL.MASK_ON", "model.roi_heads.mask_head._target_"),
-            "keypoints": ("MODEL.KEYPOINT_ON", "model.roi_heads.keypoint_head._target_"),
-        }
-        return [task for task, names in keys.items() if any(map(self.parameters.get, names))]
+        """Which of COCO's tasks "segm" and "keypoints" the model predicts."""
+        return [task for task, keys in _TASK_KEYS.items() if any(map(self.parameters.get, keys))]
 
     def datasets(self, split: str) -> list[str]:
         """Return the names of the "train" or "test" data sets."""
@@ -58,24 +65,34 @@ class RedactedConfig:
 
 
 def datasets_in(parameters: Mapping[str, Any], split: str) -> list[str]:
+    """Return the names of the "train" or "test" data sets in a config's parameters."""
     lazy = parameters.get(f"dataloader.{split}.dataset.names")
     names = parameters.get(f"DATASETS.{split.upper()}", lazy) or []
-    return [str(name) for name in (names if isinstance(names, list) else [names])]
+    if not isinstance(names, list):
+        names = [names]
+    return list(map(str, names))
 
 
 def differences_in_testing(own: Mapping[str, Any], other: Mapping[str, Any], is_tta: bool) -> str:
-    """Say in which keys that bear on testing the `other` config differs from a run's `own`."""
-    # A yacs config has every key, unless its version differs. A LazyConfig leaves defaults out.
-    keys = (
-        [key for key in {**own, **other} if (key in own and key in other) or key[:1].islower()] if own else []
-    )
-    return "; ".join(
-        f"{key} = {other.get(key)}, not {own.get(key)}"
-        for key in sorted(keys)
-        if not is_same_value(key, own.get(key), other.get(key))
-        if _OF_TESTING.fullmatch(key) and not _NOT_OF_TESTING.search(key)
-        if not key.startswith("TEST.AUG.") or (is_tta and own.get("TEST.AUG.ENABLED"))
-    )
+    """Describe how the `other` parameters differ from a run's `own` in the keys that affect testing.
+
+    The result reads as "INPUT.MIN_SIZE_TEST = 600, not 800". It is empty if nothing differs, or if the run
+    has no config. The keys of `TEST.AUG` count only if `is_tta`, and the run's config has it enabled.
+    """
+    if not own:
+        return ""
+    uses_tta = is_tta and own.get("TEST.AUG.ENABLED")
+    differences = []
+    for key in sorted({*own, *other}):
+        # A yacs config has every key, unless its version differs. A LazyConfig leaves defaults out.
+        is_lazy = key[:1].islower()
+        is_comparable = is_lazy or (key in own and key in other)
+        if not is_comparable or is_same_value(key, own.get(key), other.get(key)):
+            continue
+        affects_testing = _OF_TESTING.fullmatch(key) and not _NOT_OF_TESTING.search(key)
+        if affects_testing and (uses_tta or not key.startswith("TEST.AUG.")):
+            differences.append(f"{key} = {other.get(key)}, not {own.get(key)}")
+    return "; ".join(differences)
 
 
 def is_same_value(key: str, one: Any, other: Any) -> bool:
@@ -83,10 +100,13 @@ def is_same_value(key: str, one: Any, other: Any) -> bool:
 
     Older runs name the module that defines a target, and newer ones the package that exports it.
     """
-    return bool(one == other) or len({_INNER_MODULES.sub(r"\1", repr({key: x})) for x in (one, other)}) == 1
+    if one == other:
+        return True
+    return _INNER_MODULES.sub(r"\1", repr({key: one})) == _INNER_MODULES.sub(r"\1", repr({key: other}))
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "", separator: str = ".") -> Iterator[tuple[str, Any]]:
+    """Yield each leaf of nested mappings with its joined keys. An empty mapping is a leaf."""
     for key, value in tree.items():
         if isinstance(value, Mapping) and value:
             yield from flatten(value, f"{prefix}{key}{separator}", separator)

@@ -1,9 +1,10 @@
-"""The facts of a run as one screen.
+"""Laying out the screen of `d2-tracking show`: status, progress, charts, metrics and notes.
 
-Each curve has a chart of its own, since a pipe has no colours to tell curves apart.
+`facts` is always the dict that `show --json` prints. Each curve has a chart of its own, since a pipe has no
+colours to tell curves apart.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from datetime import timedelta
 from itertools import pairwise
 from pathlib import Path
@@ -21,107 +22,136 @@ from ..journal.rules import Points, finite
 from ..util import printable
 from . import output
 
-_STYLES = {"running": "cyan", "completed": "green", "failed": "red", "stopped": "yellow"}
-_MOST_SERIES, _MOST_EVALUATIONS, _MOST_FINDINGS, _MOST_CHECKPOINTS = 10, 2, 3, 3
-_BAR = 20
-_QUIET_SECONDS = 120  # A running job's silence is mentioned from then on.
+_STATUS_STYLES = {"running": "cyan", "completed": "green", "failed": "red", "stopped": "yellow"}
+_MOST_SERIES = 10
+_MOST_EVALUATIONS = 2
+_MOST_FINDINGS = 3
+_MOST_CHECKPOINTS = 3
+_BAR_WIDTH = 20
+_QUIET_SECONDS = 120  # The screen says so if a running job has recorded no point for longer than this.
 
-_ROWS, _NARROWEST, _WIDEST, _GAP = 6, 36, 60, 3
-_COLOURS = ("cyan", "green", "yellow", "magenta")
-_IN_ASCII = {0x2800 + dots: "*" for dots in range(1, 256)} | {ord("│"): "|"}
+# The charts' sizes are in characters.
+_CHART_HEIGHT = 6
+_NARROWEST_CHART = 36
+_WIDEST_CHART = 60
+_CHART_GAP = 3
+_CHART_COLOURS = ("cyan", "green", "yellow", "magenta")
+# A table for `str.translate` that replaces the Braille characters and the axis.
+_TO_ASCII = {0x2800 + dots: "*" for dots in range(1, 256)} | {ord("│"): "|"}
 
 
 def screen(run: Overview, facts: dict[str, Any], console: Console) -> list[RenderableType]:
-    """Return the screen's parts, from the top. `facts` are the run's."""
-    name, status = output.text(facts["name"], "bold"), Text(facts["status"], _STYLES.get(facts["status"], ""))
-    parts: list[RenderableType] = [Text("  ").join([name, status, Text(facts["id"], "dim")])]
+    """Return the parts of a run's screen, from the top."""
+    style = _STATUS_STYLES.get(facts["status"], "")
+    header = [output.text(facts["name"], "bold"), Text(facts["status"], style), Text(facts["id"], "dim")]
+    parts: list[RenderableType] = [Text("  ").join(header)]
     if facts["reason"].strip():
-        parts.append(output.text(shortened(reason_line(facts["reason"]), 3 * console.width), status.style))
-    parts.append(_progress(facts, console))
-    if charts := _curves(_charted(run), facts["max_iteration"] or 0, console):
+        parts.append(output.text(shortened(reason_line(facts["reason"]), 3 * console.width), style))
+    parts.append(_progress(facts, style, console))
+    charts = _charts(run, facts["max_iteration"] or 0, console)
+    if charts:
         parts += ["", charts]
     if facts["metrics"]:
         parts += ["", *_metrics(facts["metrics"])]
-    if notes := [*_evaluations(facts), *_findings(facts, console.width), *_checkpoints(facts)]:
+    notes = [
+        *_evaluations(facts["evaluations"]),
+        *_findings(facts["findings"], console.width),
+        *_checkpoints(facts["checkpoints"]),
+    ]
+    if notes:
         parts += ["", *notes]
     return parts
 
 
 def links(facts: dict[str, Any]) -> list[Text]:
-    """Return the lines that go below the screen. Print them unbroken, so that they can be copied."""
+    """Return a line with each tracker's URL. Print them without wrapping, so that they can be copied."""
     return [_note(tracker, url) for tracker, url in facts["urls"].items()]
 
 
-def _progress(facts: dict[str, Any], console: Console) -> Text:
+def _progress(facts: dict[str, Any], style: str, console: Console) -> Text:
+    """Return the progress bar and the time left. Without a planned end, there is only the iteration."""
     if facts["iteration"] is None:
-        return Text("No scalars yet." if facts["status"] == "running" else "No scalars.")
-    line, total = Text(f"iteration {facts['iteration']:,}"), facts["max_iteration"]
+        if facts["status"] == "running":
+            return Text("No scalars yet.")
+        return Text("No scalars.")
+    total = facts["max_iteration"]
     if total:
         done = min(facts["iteration"] + 1, total)
         full, empty = "#-" if console.options.ascii_only else "█░"
-        bar = Text((full * (_BAR * done // total)).ljust(_BAR, empty), _STYLES.get(facts["status"], ""))
+        filled = full * (_BAR_WIDTH * done // total)
+        bar = Text(filled.ljust(_BAR_WIDTH, empty), style)
         line = Text.assemble(bar, f" {100 * done // total} %, {done:,} of {total:,} iterations")
+    else:
+        line = Text(f"iteration {facts['iteration']:,}")
     if facts["seconds_left"] is not None:
         line.append(f", {_duration(facts['seconds_left'])} left")
-    if (facts["seconds_since_last_point"] or 0) > _QUIET_SECONDS:
-        line.append(f"\nThe last point came {_duration(facts['seconds_since_last_point'])} ago.", "yellow")
+    silence = facts["seconds_since_last_point"] or 0
+    if silence > _QUIET_SECONDS:
+        line.append(f"\nThe last point came {_duration(silence)} ago.", "yellow")
     return line
 
 
-def _charted(run: Overview) -> dict[str, Points]:
-    names = [run.loss, *run.headlines[:1], *run.validation_losses[:1], *run.headlines[1:]]
-    return {name: run.series[name] for name in names if name}
-
-
 def _metrics(metrics: dict[str, dict[str, Any]]) -> Iterator[RenderableType]:
+    """Yield the table of the series' last and best values."""
     table = output.table("", "last", "at", "best", "at")
     for column in table.columns[1:]:
-        column.justify, column.no_wrap = "right", True
+        column.justify = "right"
+        column.no_wrap = True
     for name, values in list(metrics.items())[:_MOST_SERIES]:
         cells = [name]
         for which in ("last", "best"):
-            iteration = values[f"{which}_iteration"]
-            cells += [output.number(values[which]), "" if iteration is None else f"{iteration:,}"]
+            cells += [output.number(values[which]), output.iteration(values[f"{which}_iteration"])]
         table.add_row(*map(output.text, cells))
     yield table
     yield from _more(len(metrics) - _MOST_SERIES, "series")
 
 
-def _evaluations(facts: dict[str, Any]) -> Iterator[Text]:
-    detailed = [each for each in facts["evaluations"] if each["weakest_classes"] or each["errors"]]
-    for each in detailed[:_MOST_EVALUATIONS]:
-        which = "/".join(filter(None, [each["dataset"], each["task"]]))
-        which = f" ({which})" if len(facts["evaluations"]) > 1 else ""
-        if weakest := ["{} {:.1f}".format(*row.values()) for row in each["weakest_classes"]]:
-            yield _note(f"Weakest classes{which}", ", ".join(weakest))
-        errors = sorted((row for row in each["errors"] if row["count"]), key=lambda row: -(row["dAP"] or 0))
-        if costs := [f"{row['error']} {row['dAP'] or 0:.1f} ({row['count']:,})" for row in errors]:
-            yield _note(f"AP50 lost to errors{which}", ", ".join(costs))
+def _evaluations(evaluations: list[dict[str, Any]]) -> Iterator[Text]:
+    """Yield the notes on each evaluation's weakest classes and costliest errors."""
+    detailed = [each for each in evaluations if each["weakest_classes"] or each["errors"]]
+    for evaluation in detailed[:_MOST_EVALUATIONS]:
+        suffix = ""
+        if len(evaluations) > 1:
+            title = "/".join(filter(None, [evaluation["dataset"], evaluation["task"]]))
+            suffix = f" ({title})"
+        # A row has the class's name and then its value, under the name of the metric.
+        weakest = ["{} {:.1f}".format(*row.values()) for row in evaluation["weakest_classes"]]
+        if weakest:
+            yield _note(f"Weakest classes{suffix}", ", ".join(weakest))
+        errors = [row for row in evaluation["errors"] if row["count"]]
+        errors.sort(key=lambda row: -(row["dAP"] or 0))
+        if errors:
+            costs = [f"{row['error']} {row['dAP'] or 0:.1f} ({row['count']:,})" for row in errors]
+            yield _note(f"AP50 lost to errors{suffix}", ", ".join(costs))
     yield from _more(len(detailed) - _MOST_EVALUATIONS, "evaluations")
 
 
-def _findings(facts: dict[str, Any], width: int) -> Iterator[Text]:
-    for finding in facts["findings"][-_MOST_FINDINGS:]:
-        title = f"{finding['kind'].replace('_', ' ').capitalize()} at {finding['iteration']:,}"
-        yield _note(title, shortened(finding["text"].strip().partition("\n")[0], 2 * width), "bold yellow")
-    yield from _more(len(facts["findings"]) - _MOST_FINDINGS, "findings")
+def _findings(findings: list[dict[str, Any]], width: int) -> Iterator[Text]:
+    """Yield the first line of each of the latest findings."""
+    for finding in findings[-_MOST_FINDINGS:]:
+        kind = finding["kind"].replace("_", " ").capitalize()
+        first_line = finding["text"].strip().partition("\n")[0]
+        yield _note(f"{kind} at {finding['iteration']:,}", shortened(first_line, 2 * width), "bold yellow")
+    yield from _more(len(findings) - _MOST_FINDINGS, "findings")
 
 
-def _checkpoints(facts: dict[str, Any]) -> Iterator[Text]:
-    everything = facts["checkpoints"]
-    ranked = sorted(everything, key=lambda each: (is_named_best(Path(each["path"])), each["iteration"]))
-    shown = ranked[-_MOST_CHECKPOINTS:]
-    names = [f"{each['name']} ({each['iteration']:,})" for each in reversed(shown)]
-    if names:
-        more = f", and {len(everything) - len(shown)} more" if len(everything) > len(shown) else ""
-        yield _note("Checkpoints", ", ".join(names) + more)
+def _checkpoints(checkpoints: list[dict[str, Any]]) -> Iterator[Text]:
+    """Yield a note that names the best and the latest checkpoints, if there are any."""
+    if not checkpoints:
+        return
+    ranked = sorted(checkpoints, key=lambda each: (is_named_best(Path(each["path"])), each["iteration"]))
+    names = [f"{each['name']} ({each['iteration']:,})" for each in reversed(ranked[-_MOST_CHECKPOINTS:])]
+    if len(checkpoints) > len(names):
+        names.append(f"and {len(checkpoints) - len(names)} more")
+    yield _note("Checkpoints", ", ".join(names))
 
 
-def _note(title: str, content: str, style: str = "bold") -> Text:
-    return Text.assemble(output.text(f"{title}: ", style), output.text(content))
+def _note(title: str, content: str, title_style: str = "bold") -> Text:
+    return Text.assemble(output.text(f"{title}: ", title_style), output.text(content))
 
 
 def _more(count: int, things: str) -> Iterator[Text]:
+    """Yield a line that says how many things were left out, if any were."""
     if count > 0:
         yield Text(f"More {things}: {count}. --json has all.", "dim")
 
@@ -130,41 +160,64 @@ def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-def _curves(series: Mapping[str, Points], last_iteration: int, console: Console) -> RenderableType | None:
-    """Return the charts of the first series, as many as fit side by side."""
-    drawable = [(name, finite(points)) for name, points in series.items() if finite(points)]
-    shown = drawable[: min(len(_COLOURS), max(1, (console.width + _GAP) // (_NARROWEST + _GAP)))]
-    if not shown:
+def _charts(run: Overview, max_iteration: int, console: Console) -> RenderableType | None:
+    """Return as many charts as fit side by side, the most important first. None if nothing can be drawn."""
+    names = dict.fromkeys([run.loss, *run.headlines[:1], *run.validation_losses[:1], *run.headlines[1:]])
+    curves = [(name, finite(run.series[name])) for name in names if name]
+    curves = [(name, points) for name, points in curves if points]
+    if not curves:
         return None
-    width = min(_WIDEST, (console.width + _GAP) // len(shown) - _GAP)
-    end = max(1, last_iteration, *(points[-1][0] for _, points in shown))
-    letters = _IN_ASCII if console.options.ascii_only else {}
-    row = Table.grid(padding=(0, _GAP))
-    row.add_row(
-        *(_chart(*each, end, width, colour, letters) for each, colour in zip(shown, _COLOURS, strict=False))
-    )
-    return row
+    available = console.width + _CHART_GAP  # The last chart needs no gap.
+    fitting = max(1, available // (_NARROWEST_CHART + _CHART_GAP))
+    curves = curves[: min(fitting, len(_CHART_COLOURS))]
+    width = min(_WIDEST_CHART, available // len(curves) - _CHART_GAP)
+    end = max(1, max_iteration, *(points[-1][0] for _, points in curves))
+    translation = _TO_ASCII if console.options.ascii_only else {}
+    charts = [
+        _chart(name, points, end, width, colour, translation)
+        for (name, points), colour in zip(curves, _CHART_COLOURS, strict=False)
+    ]
+    grid = Table.grid(padding=(0, _CHART_GAP))
+    grid.add_row(*charts)
+    return grid
 
 
-def _chart(name: str, points: Points, end: int, width: int, colour: str, letters: dict[int, str]) -> Text:
-    low, high = min(value for _, value in points), max(value for _, value in points)
-    if low == high:
-        low, high = min(0, low), max(0, high) if high else 1
-    labels = [f"{high:.3g}", *[""] * (_ROWS - 2), f"{low:.3g}"]
+def _chart(name: str, points: Points, end: int, width: int, colour: str, translation: dict[int, str]) -> Text:
+    """Return one curve with its title and axes. The horizontal axis runs from iteration 0 to `end`."""
+    values = [value for _, value in points]
+    low = min(values)
+    high = max(values)
+    if low == high:  # Stretch the range of a flat curve to 0. If the curve is at 0, show 0 to 1.
+        low = min(0, low)
+        high = max(0, high) if high else 1
+    labels = [f"{high:.3g}", *[""] * (_CHART_HEIGHT - 2), f"{low:.3g}"]
     margin = max(map(len, labels))
     columns = max(1, width - margin - 1)
-    # A character has two dots across and four up. The canvas counts in dots, so that no point falls off.
-    canvas = Canvas(columns, _ROWS, 0, 0, 2 * columns, 4 * _ROWS)
-    dots: dict[int, list[float]] = {}
-    for iteration, value in points:
-        dots.setdefault(round(max(0, iteration) / end * (2 * columns - 1)), []).append(
-            (value - low) / (high - low)
-        )
-    means = [(x, round(sum(shares) / len(shares) * (4 * _ROWS - 1))) for x, shares in dots.items()]
-    for before, after in pairwise([means[0], *means]):
-        canvas.line(*before, *after)
+    scaled = [(max(0, iteration) / end, (value - low) / (high - low)) for iteration, value in points]
+
+    indent = " " * (margin + 1)
     chart = Text(no_wrap=True, overflow="crop")
-    chart.append(f"{'':{margin + 1}}{shortened(printable(name), columns)}\n", "bold")
-    for label, line in zip(labels, canvas.plot("\n").replace("\u2800", " ").split("\n"), strict=True):
-        chart.append(f"{label:>{margin}}│".translate(letters)).append(f"{line.translate(letters)}\n", colour)
-    return chart.append(f"{'':{margin + 1}}0{end:>{max(1, columns - 1)},}")
+    chart.append(f"{indent}{shortened(printable(name), columns)}\n", "bold")
+    for label, line in zip(labels, _plot(scaled, columns), strict=True):
+        chart.append(f"{label:>{margin}}│".translate(translation))
+        chart.append(f"{line.translate(translation)}\n", colour)
+    return chart.append(f"{indent}0{end:>{max(1, columns - 1)},}")
+
+
+def _plot(points: list[tuple[float, float]], columns: int) -> list[str]:
+    """Draw a line through points whose x and y are from 0 to 1, as rows of Braille characters.
+
+    Points that fall on the same column of dots are averaged.
+    """
+    # A character has two dots across and four up. The canvas counts in dots, so that no point falls off.
+    dots_across = 2 * columns
+    dots_up = 4 * _CHART_HEIGHT
+    canvas = Canvas(columns, _CHART_HEIGHT, 0, 0, dots_across, dots_up)
+    heights: dict[int, list[float]] = {}
+    for x, y in points:
+        heights.setdefault(round(x * (dots_across - 1)), []).append(y)
+    dots = [(x, round(sum(ys) / len(ys) * (dots_up - 1))) for x, ys in heights.items()]
+    for before, after in pairwise([dots[0], *dots]):  # The first is repeated, so that a lone point is drawn.
+        canvas.line(*before, *after)
+    plot: str = canvas.plot("\n")
+    return plot.replace("\u2800", " ").split("\n")

@@ -19,31 +19,36 @@ from ..util import strict_json
 from .evaluations import RecordedEvaluation, evaluations_of
 from .screen import links, screen
 
-_PERIOD_SECONDS = 1
-
-_WEAKEST = 5
-_PACE_SECONDS = 3600  # The time left follows the pace of about so long.
+_POLL_SECONDS = 1
+_MOST_WEAK_CLASSES = 5
+_PACE_SECONDS = 3600  # The time left is estimated from the pace over about so long.
 
 
 def show(folder: RunFolder, console: Console, watch: bool, as_json: bool) -> None:
-    """A watched run is redrawn in a terminal. A pipe gets a new screen, or line of JSON, for each change."""
+    """Print a run as a screen or as JSON.
+
+    With `watch`, follow the run until it ends. A terminal is redrawn in place, and a pipe gets a new screen
+    or a line of JSON for each change.
+    """
     run = Overview(folder)
-    states = _states(run) if watch else iter([_facts_of(run)])
     if watch and console.is_terminal and not console.is_dumb_terminal and not as_json:
-        _redraw(run, states, console)
+        _watch_in_terminal(run, console)
         return
-    for number, facts in enumerate(_changes(states)):
+    updates = _changes(run) if watch else [_facts_of(run)]
+    indent = None if watch else 2
+    for number, facts in enumerate(updates):
         if as_json:
-            print(json.dumps(strict_json(facts), indent=None if watch else 2), flush=True)
-        else:
-            console.line(min(number, 1))
-            _print(run, facts, console)
+            print(json.dumps(strict_json(facts), indent=indent), flush=True)
+            continue
+        if number > 0:
+            console.line()
+        _print_screen(run, facts, console)
 
 
-def _states(run: Overview) -> Iterator[dict[str, Any]]:
-    """Yield the facts again and again, the last time once no process writes to the run."""
+def _poll(run: Overview) -> Iterator[dict[str, Any]]:
+    """Yield a run's facts once a second, until no process writes to it any more."""
     while True:
-        # In this order, so that the last screen has the last records.
+        # This is checked before reading, so that the last facts include the last records.
         has_ended = all(segment.end() for segment in run.folder.segments())
         if not run.folder.segments():
             raise FileNotFoundError(f"{run.folder.path} has been moved or deleted.")
@@ -51,41 +56,45 @@ def _states(run: Overview) -> Iterator[dict[str, Any]]:
         yield _facts_of(run)
         if has_ended:
             return
-        time.sleep(_PERIOD_SECONDS)
+        time.sleep(_POLL_SECONDS)
 
 
-def _changes(states: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    before = None
-    for facts in states:
-        if (now := strict_json(facts | {"seconds_since_last_point": None})) != before:
+def _changes(run: Overview) -> Iterator[dict[str, Any]]:
+    """Yield a run's facts whenever they have changed. The mere passing of time is no change."""
+    previous = None
+    for facts in _poll(run):
+        comparable = strict_json(facts | {"seconds_since_last_point": None})  # NaN would equal nothing.
+        if comparable != previous:
             yield facts
-        before = now
+        previous = comparable
 
 
-def _redraw(run: Overview, states: Iterator[dict[str, Any]], console: Console) -> None:
-    """Use the terminal's second screen, and leave the last state on the first, also after Ctrl-C."""
+def _watch_in_terminal(run: Overview, console: Console) -> None:
+    """Redraw a run on the terminal's alternate screen. Print its last state at the end, also after Ctrl-C."""
     facts = _facts_of(run)
     try:
         with Live(console=console, screen=True, auto_refresh=False) as live:
-            for facts in states:
+            for facts in _poll(run):
                 live.update(Group(*screen(run, facts, console), *links(facts)), refresh=True)
     finally:
-        _print(run, facts, console)
+        _print_screen(run, facts, console)
 
 
-def _print(run: Overview, facts: dict[str, Any], console: Console) -> None:
+def _print_screen(run: Overview, facts: dict[str, Any], console: Console) -> None:
     console.print(Group(*screen(run, facts, console)), soft_wrap=False)
     for link in links(facts):
         console.print(link, soft_wrap=True)
 
 
 def _facts_of(run: Overview) -> dict[str, Any]:
-    """Return what `show` says of a run. `show --json` prints it as it is."""
-    folder, run_status = run.folder, run.folder.run_status()
-    losses = [name for name in (run.loss, *run.validation_losses) if name]
-    scores = [name for each in run.headlines for name in (each, f"{each}50") if name in run.series]
+    """Return all that `show` says about a run, but for its curves. `show --json` prints this dict."""
+    folder = run.folder
+    run_status = folder.run_status()
     trainings = folder.trainings()
-    points = run.records(Scalars, trainings[-1]) if trainings and run_status.status == "running" else []
+    live_points = []  # Those of the attempt that is running now.
+    if trainings and run_status.status == "running":
+        live_points = run.records(Scalars, trainings[-1])
+    silence = max(0, time.time() - live_points[-1].time) if live_points else None
     return {
         "id": folder.id,
         "name": name_of(folder),
@@ -94,9 +103,9 @@ def _facts_of(run: Overview) -> dict[str, Any]:
         "reason": run_status.reason,
         "iteration": run.iteration,
         "max_iteration": run.max_iteration,
-        "seconds_left": _seconds_left(points, run.max_iteration),
-        "seconds_since_last_point": max(0, time.time() - points[-1].time) if points else None,
-        "metrics": {name: _best_and_last(run, name, name in losses) for name in losses + scores},
+        "seconds_left": _seconds_left(live_points, run.max_iteration),
+        "seconds_since_last_point": silence,
+        "metrics": _metrics(run),
         "evaluations": [_evaluation(each) for each in evaluations_of(run)],
         "findings": findings_in(run.records(Text)),
         "checkpoints": existing_checkpoints(run),
@@ -105,28 +114,50 @@ def _facts_of(run: Overview) -> dict[str, Any]:
 
 
 def _seconds_left(points: list[Scalars], max_iteration: int | None) -> float | None:
-    """Go by the clock, and not by the step time, so that evaluations and saves count."""
+    """Estimate the time to the end of training, or return None if the points do not tell.
+
+    The pace comes from the points' timestamps, not from the step time, so that evaluations and saves count.
+    """
     if not points or not max_iteration:
         return None
     last = max(points, key=lambda point: point.iteration)
     earlier = [point for point in points if point.iteration < last.iteration]
-    first = next((point for point in earlier if last.time - point.time < _PACE_SECONDS), None)
-    if (first := first or (earlier[-1] if earlier else None)) is None or last.time <= first.time:
+    if not earlier:
         return None
-    pace = (last.time - first.time) / (last.iteration - first.iteration)
-    return pace * max(0, max_iteration - 1 - last.iteration)
+    first = next((point for point in earlier if last.time - point.time < _PACE_SECONDS), earlier[-1])
+    if last.time <= first.time:
+        return None
+    seconds_per_step = (last.time - first.time) / (last.iteration - first.iteration)
+    return seconds_per_step * max(0, max_iteration - 1 - last.iteration)
+
+
+def _metrics(run: Overview) -> dict[str, dict[str, Any]]:
+    """Return the last and the best point of the losses, of each headline, and of any AP50 beside it."""
+    losses = [name for name in (run.loss, *run.validation_losses) if name]
+    names = list(losses)
+    for headline in run.headlines:
+        names += [name for name in (headline, f"{headline}50") if name in run.series]
+    return {name: _best_and_last(run, name, name in losses) for name in names}
 
 
 def _best_and_last(run: Overview, name: str, is_loss: bool) -> dict[str, Any]:
     points = run.series[name]
-    # Only a sample of the training loss is read, and its lowest value is luck anyway.
-    top = (None if name == run.loss else best(points, is_loss)) or (None, None)
-    return {"last": points[-1][1], "last_iteration": points[-1][0], "best": top[1], "best_iteration": top[0]}
+    # The training loss gets no best value. Only a sample of it is read, and its lowest value is luck anyway.
+    best_point = None if name == run.loss else best(points, is_loss)
+    best_iteration, best_value = best_point or (None, None)
+    last_iteration, last_value = points[-1]
+    return {
+        "last": last_value,
+        "last_iteration": last_iteration,
+        "best": best_value,
+        "best_iteration": best_iteration,
+    }
 
 
 def _evaluation(evaluation: RecordedEvaluation) -> dict[str, Any]:
-    iteration = evaluation.run.series[evaluation.series][-1][0]
-    weakest = sorted(evaluation.per_class(iteration).items(), key=lambda pair: pair[1])[:_WEAKEST]
+    """Return the weakest classes and the error kinds of a task's latest evaluation."""
+    iteration, _ = evaluation.run.series[evaluation.series][-1]
+    weakest = sorted(evaluation.per_class(iteration).items(), key=lambda pair: pair[1])[:_MOST_WEAK_CLASSES]
     return {
         "dataset": evaluation.dataset,
         "task": evaluation.task,
