@@ -79,9 +79,9 @@ class Addition(ABC):
     def record(self, run: TrackedRun, name: str, iteration: int, holdings: Holdings) -> None:
         """Put it into an open run, or raise `LeftOut`."""
 
-    @abstractmethod
     def memory(self) -> int:
         """Return about how many bytes it holds while it waits for its run."""
+        return 0
 
     def is_own_name(self, name: str) -> bool:
         """Return whether the library records things of this kind under the name."""
@@ -166,9 +166,6 @@ class AddedFile(Addition):
             raise _refused(error) from None
         holdings.file_bytes += self.size
         run.record(Artifact(iteration=iteration, name=name, path=path, size=self.size, sha256=self.sha256))
-
-    def memory(self) -> int:
-        return 0
 
     def discard(self) -> None:
         with suppress(OSError):

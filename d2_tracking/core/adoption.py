@@ -4,7 +4,6 @@ An uploader or a later `sync` could not find these out by itself.
 """
 
 import base64
-import binascii
 import os
 import sys
 from collections.abc import Callable
@@ -134,7 +133,8 @@ def _with_clearml_settings(found: TrackerSettings, given: TrackerSettings) -> Tr
 def _mlflow() -> TrackerSettings:
     settings: TrackerSettings = {"extra": {"cwd": os.getcwd(), **kept_variables("mlflow")}}
     run_id = os.environ.get("MLFLOW_RUN_ID")  # Set by `mlflow run`, which also ends that run.
-    if hasattr(mlflow := sys.modules.get("mlflow"), "active_run") and mlflow:
+    mlflow: Any = sys.modules.get("mlflow")
+    if hasattr(mlflow, "active_run"):
         settings["extra"]["uri"] = without_credentials(mlflow.get_tracking_uri())
         run_id = run.info.run_id if (run := mlflow.active_run()) else run_id
     return settings | {"id": run_id, "adopted": True} if run_id else settings
@@ -209,6 +209,6 @@ def _clearml_settings() -> dict[str, str]:
 def _decoded(diff: str) -> str:
     try:
         return base64.b64decode(diff).decode()
-    except (binascii.Error, ValueError):
+    except ValueError:
         warn_once("No diff is recorded in ClearML: CLEARML_VCS_DIFF must be UTF-8 text in base64.")
         return ""

@@ -46,7 +46,7 @@ class Checkpoints:
         for old in sorted(self._scores)[:-_MOST_ITERATIONS]:
             del self._scores[old]
 
-    def take(self, folder: Path, now: float = math.inf, keep_final: bool = False) -> Iterator[Checkpoint]:
+    def take(self, folder: Path, now: float, keep_final: bool) -> Iterator[Checkpoint]:
         """Yield those that have their results, or that can expect none once training is at `now`.
 
         With `keep_final`, the final one waits for a result on each test set, since scripts evaluate it

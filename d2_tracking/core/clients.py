@@ -66,9 +66,6 @@ class Clients:
     def __iter__(self) -> Iterator[Client]:
         return iter(list(self._members))
 
-    def __contains__(self, client: Client) -> bool:
-        return client in self._members
-
     def add(self, client: Client) -> None:
         """Raises ValueError if its options contradict another client's."""
         kept = [other for other in self if not client.replaces(other)]

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
+from configparser import ConfigParser
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from numbers import Integral, Real
@@ -11,17 +12,6 @@ from typing import Any
 from ..delivery.upload_queue import DRAIN_SECONDS
 from ..journal.records import TrackerSettings
 from ..journal.redaction import redact
-
-_TRUTH = {
-    "1": True,
-    "true": True,
-    "yes": True,
-    "on": True,
-    "0": False,
-    "false": False,
-    "no": False,
-    "off": False,
-}
 
 
 @dataclass(frozen=True)
@@ -47,7 +37,11 @@ def _one_of(*choices: str) -> Kind:
     return Kind(f"one of {', '.join(map(repr, choices))}", choices.__contains__, choices=choices)
 
 
-SWITCH = Kind("true or false", (True, False).__contains__, lambda text: _TRUTH.get(text.lower(), text))
+SWITCH = Kind(
+    "true or false",
+    (True, False).__contains__,
+    lambda text: ConfigParser.BOOLEAN_STATES.get(text.lower(), text),
+)
 _SECONDS = Kind("a number of seconds, 0 or more", _is_amount, float, "SECONDS")
 _AMOUNT = Kind("a number, 0 or more", _is_amount, float, "NUMBER")
 _COUNT = Kind("a whole number, 0 or more", lambda n: isinstance(n, Integral) and _is_amount(n), int, "N")

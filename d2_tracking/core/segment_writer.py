@@ -53,8 +53,6 @@ class SegmentWriter:
         self._drain_seconds = drain_seconds
         self._on_abort = on_abort
         self._announced = announced
-        # The user's own W&B run can be reached only from inside this process.
-        self._in_process = {"wandb"} if start.trackers.get("wandb", {}).get("adopted") else set()
         self._offline = set(filter(adoption.is_offline, start.trackers))
         self._supervisors: list[Supervisor] | None = None
         self._supervising = threading.Lock()
@@ -119,7 +117,7 @@ class SegmentWriter:
                 has_spoken = True
                 logger.info("Finishing the evaluation report, for at most %d s.", _REPORT_SECONDS)
 
-    def close(self, end: End, drain_seconds: float, hurry: bool = False) -> None:
+    def close(self, end: End, drain_seconds: float, hurry: bool) -> None:
         """Write the end. Delivery gets this long, and with `hurry`, so do images that are not on disk yet."""
         self._deadline = time.monotonic() + drain_seconds
         self._stop_threads(drain_seconds / 2 if hurry else ENCODING_SECONDS)
@@ -219,11 +217,12 @@ class SegmentWriter:
                         tracker,
                         self.number,
                         self._drain_seconds,
-                        tracker in self._in_process,
+                        # The user's own W&B run can be reached only from inside this process.
+                        tracker == "wandb" and bool(settings.get("adopted")),
                         self._on_abort,
                         self._announced,
                     )
-                    for tracker in self._start.trackers
+                    for tracker, settings in self._start.trackers.items()
                     if tracker not in self._offline
                 ]
             for supervisor in self._supervisors or ():
