@@ -1,4 +1,4 @@
-"""Which saved checkpoints are offered to the trackers, and with which metrics."""
+"""Deciding when a saved checkpoint is offered to the trackers, and with which metrics."""
 
 import math
 import os
@@ -12,33 +12,40 @@ from ..journal.records import Checkpoint
 from ..journal.rules import Values, checkpoint_metrics, is_headline, iterations_of_weights
 from .description import Description
 
-_MOST_ITERATIONS = 50
+_MOST_ITERATIONS = 50  # Scores are kept for this many of the latest iterations that have any.
 
 
 @dataclass(frozen=True)
 class _Scores:
+    """The metrics of one evaluation."""
+
     values: Values
-    weights: str  # The digest of those that were evaluated. Empty if that is not known.
-    is_plain: bool  # Whether the names say nothing about the model.
+    weights: str  # The digest of the evaluated weights. Empty if that is not known.
+    is_plain: bool  # Whether the names are `EvalHook`'s, which say nothing about the model.
 
 
 class Checkpoints:
-    """A checkpoint is often saved before its evaluation, so it waits here for the results."""
+    """Holds a run's saved checkpoints back until they can be recorded with their metrics.
+
+    A checkpoint is often saved before it is evaluated. An instance is true while any checkpoint waits.
+    """
 
     def __init__(self) -> None:
         self._waiting: dict[Path, tuple[Save, Description]] = {}
-        self._scores: dict[int, list[_Scores]] = {}
+        self._scores: dict[int, list[_Scores]] = {}  # By iteration.
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
     def saved(self, file: Path, save: Save, description: Description) -> None:
+        """Have a checkpoint wait for its results. It replaces an earlier save of the same file."""
         self._waiting[file] = save, description
 
     def forget_scores(self) -> None:
         self._scores.clear()
 
     def evaluated(self, iteration: int, values: Values, weights: str = "", is_plain: bool = False) -> None:
+        """Note results for the checkpoints of an iteration. See `_Scores` for the arguments."""
         values = checkpoint_metrics(values)
         values.pop("eta_seconds", None)
         if values:
@@ -47,54 +54,70 @@ class Checkpoints:
             del self._scores[old]
 
     def take(self, folder: Path, now: float, keep_final: bool) -> Iterator[Checkpoint]:
-        """Yield those that have their results, or that can expect none once training is at `now`.
+        """Remove the checkpoints that have their results or can expect none, and yield their records.
 
-        With `keep_final`, the final one waits for a result on each test set, since scripts evaluate it
-        after training.
+        Args:
+            folder: the run's folder.
+            now: the iteration that training has reached, or infinity once it has ended. Until then, the
+                final checkpoint waits for a result on each test set.
+            keep_final: have it wait for those even longer, since scripts evaluate it after training.
         """
         for file, (save, description) in list(self._waiting.items()):
-            config, scores = description.config, self._scores_of(file, save)
+            scores = self._scores_of(file, save)
             metrics = _metrics(save, scores)
-            tested = {name.rpartition("/")[0].rpartition("/")[0] for name in filter(is_headline, metrics)}
-            count = max(len(tested), sum(each.is_plain for each in scores))
-            expected = len(config.datasets("test")) if config else 1
-            if is_final(file) and (keep_final or now < math.inf):
-                is_ready = (
-                    count >= expected if keep_final else save.iteration < now and count >= max(1, expected)
-                )
+            evaluated = _count_test_sets(metrics, scores)
+            expected = len(description.config.datasets("test")) if description.config else 1
+            if is_final(file) and keep_final:
+                is_ready = evaluated >= expected
+            elif is_final(file) and now < math.inf:
+                is_ready = save.iteration < now and evaluated >= max(1, expected)
             else:
-                is_ready = count > 0 or save.iteration < now
+                is_ready = evaluated > 0 or save.iteration < now
             if is_ready:
                 del self._waiting[file]
                 yield checkpoint_record(folder, file, save, description, metrics)
 
     def _scores_of(self, file: Path, save: Save) -> list[_Scores]:
-        iterations = iterations_of_weights(save.iteration, is_final(file))
-        return [scores for iteration in iterations for scores in self._scores.get(iteration, [])]
+        scores = []
+        for iteration in iterations_of_weights(save.iteration, is_final(file)):
+            scores += self._scores.get(iteration, [])
+        return scores
 
 
 def checkpoint_record(
     folder: Path, file: Path, save: Save, description: Description, metrics: Values
 ) -> Checkpoint:
     """Return the record that offers a file to the trackers of the run in this folder."""
+    config = description.config.text if description.config else ""
     return Checkpoint(
         iteration=save.iteration,
         name=file.stem,
         path=os.path.relpath(file.resolve(), folder),
         fingerprint=save.fingerprint,
-        config=description.config.text if description.config else "",
+        config=config,
         classes=description.classes,
         metrics=checkpoint_metrics(metrics),
     )
 
 
+def _count_test_sets(metrics: Values, scores: list[_Scores]) -> int:
+    """Return on how many test sets a checkpoint has been evaluated."""
+    # A headline is called "DATASET/TASK/AP", or for a run's only test set, "TASK/AP".
+    datasets = {name.rpartition("/")[0].rpartition("/")[0] for name in filter(is_headline, metrics)}
+    return max(len(datasets), sum(each.is_plain for each in scores))
+
+
 def _metrics(save: Save, scores: list[_Scores]) -> Values:
-    """Return the results of a checkpoint's iteration, but for another model's that would pass for its own."""
-    is_evaluated, own = any(each.weights == save.weights for each in scores), ("", save.weights, *save.others)
-    left_out = {
-        n
-        for each in scores
-        if is_evaluated and each.is_plain and each.weights not in own
-        for n in each.values
-    }
-    return {name: value for each in scores for name, value in each.values.items() if name not in left_out}
+    """Return a checkpoint's metrics, which are all the results of its iteration.
+
+    If its own weights were evaluated, another model's results under a plain name are left out, since they
+    would pass for its own.
+    """
+    metrics: Values = {}
+    for each in scores:
+        metrics |= each.values
+    if any(each.weights == save.weights for each in scores):
+        for each in scores:
+            if each.is_plain and each.weights not in ("", save.weights, *save.others):
+                metrics = {name: value for name, value in metrics.items() if name not in each.values}
+    return metrics

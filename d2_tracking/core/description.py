@@ -1,4 +1,4 @@
-"""What is known about a job, and is recorded once for each attempt."""
+"""`Description`: the config, command, code and environment that a run records once for each attempt."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,27 +14,36 @@ from .segment_writer import SegmentWriter
 
 
 class Description:
-    """Must be made before anything is recorded, since it teaches the redactor the job's secrets."""
+    """A job's config, class names, command and environment, as they were when its run was opened.
+
+    It must be made before anything is recorded, since it teaches the redactor the job's secrets.
+    """
 
     def __init__(self, cfg: Config | None, wrapper: Sequence[str]) -> None:
-        self.config = config = None if cfg is None else ConfigSnapshot(cfg)
-        self.classes = facts.class_names(config.datasets("train") + config.datasets("test")) if config else []
+        self.config: ConfigSnapshot | None = None
+        self.classes: list[str] = []
+        if cfg is not None:
+            self.config = ConfigSnapshot(cfg)
+            self.classes = facts.class_names(self.config.datasets("train") + self.config.datasets("test"))
         self.origin = origin.command_line(wrapper)
         self.gpus: list[str] = []
 
-    def locate(self, hosts: Sequence[str]) -> None:
-        """Add where the job runs."""
+    def add_environment(self, hosts: Sequence[str]) -> None:
+        """Add the hosts, versions and GPUs on which the job runs."""
         self.origin = replace(self.origin, environment=describe_environment(hosts))
         self.gpus = gpu_identities(gpus_in_use())
 
     def record(self, segment: SegmentWriter, iteration: int) -> None:
-        if config := self.config:
+        """Record the config and the state of the code, on the segment's encoder thread."""
+        config = self.config
+        if config:
             segment.append_later("record the config", lambda: config.records(iteration))
         segment.append_later("record the code", lambda: [origin.with_code(self.origin)])
 
     def record_sizes(
         self, segment: SegmentWriter, iteration: int, model: Module | None, loader: DataLoader | None
     ) -> None:
+        """Record the model's number of parameters, and the training set's instances per class."""
         if hasattr(model, "parameters"):
             segment.append(facts.parameter_count(model))
         if loader is not None:

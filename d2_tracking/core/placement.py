@@ -1,4 +1,8 @@
-"""Which run a model's weights belong to, and which run a resumed training continues."""
+"""Finding the run that trained or saved a model's weights, and the run that a resumed training continues.
+
+A model is recognised by the checkpoint that it was seen to load, or else by the digest of a sample of its
+weights. Runs note both for each checkpoint that they save, in a `Save`.
+"""
 
 import os
 import weakref
@@ -20,16 +24,18 @@ from ..upstream.models import Model, Weights
 
 @dataclass(frozen=True)
 class Provenance:
-    """Where some weights come from."""
+    """Where a model's weights come from: their checkpoint or training, their iteration and their run."""
 
     description: str  # For people, such as "model_final.pth".
     iteration: int | None = None
-    directory: str | None = None
-    folder: RunFolder | None = None  # Of the run that trained or saved them, if any did.
+    directory: str | None = None  # The output directory of `folder`.
+    folder: RunFolder | None = None  # The run that trained or saved the weights, if any did.
     save: Save | None = None
-    is_other: bool = False  # Whether they are of a second model of that run, such as a moving average.
-    part: str = ""  # Their name in an ensemble of models, such as "teacher".
-    family: str = ""  # Weights of no run share a new one if this is equal.
+    is_other: bool = False  # Whether they are of a second model of that run, such as an EMA.
+    part: str = ""  # The model's name in an ensemble, such as "teacher".
+    # Weights that have no run share a new one if this is equal. It is the folder of their checkpoint if that
+    # has an iteration, or else their digest. For a model that was trained here, it is the run's id.
+    family: str = ""
 
     @property
     def run_exists(self) -> bool:
@@ -37,24 +43,26 @@ class Provenance:
 
     def is_in(self, file: Path) -> bool:
         """Return whether the weights are those of this checkpoint, as far as its path tells."""
-        is_near = self.directory is None or file.resolve().is_relative_to(self.directory)
-        return file.name == self.description and is_near
+        is_in_directory = self.directory is None or file.resolve().is_relative_to(self.directory)
+        return file.name == self.description and is_in_directory
 
 
 @dataclass(eq=False)
-class _Known:
-    """A model that was seen to be loaded or trained."""
+class _KnownModel:
+    """A model that was seen to be loaded or trained, with the weights that it had then."""
 
-    model: Callable[[], Module | None]
+    model: Callable[[], Module | None]  # A weak reference.
     weights: Weights | None  # None after a failure, when no tensor may be read.
     provenance: Provenance
-    file: Path | None = None  # The checkpoint that it loaded.
-    fingerprint: str = ""
-    initial: bool = False
-    writes: list[int] = field(default_factory=list)  # Stands in for `weights`.
+    file: Path | None = None  # The checkpoint that the model loaded.
+    fingerprint: str = ""  # Of that file.
+    initial: bool = False  # See `CheckpointLoaded`.
+    writes: list[int] = field(default_factory=list)  # See `models.writes`. It stands in for `weights`.
 
     def is_unchanged(self) -> bool:
-        if (model := self.model()) is None:
+        """Return whether the model is alive and still has those weights."""
+        model = self.model()
+        if model is None:
             return False
         if self.weights is None and models.writes(model) == self.writes:
             self.weights = Weights(model)
@@ -62,205 +70,289 @@ class _Known:
 
 
 class Placement:
-    """Each method takes the output directories that are worth searching, the likeliest first."""
+    """Remembers the models that this process has loaded or trained, and finds the runs of their weights.
+
+    `output_dirs` are always the output directories that are worth searching, the likeliest first.
+    """
 
     def __init__(self) -> None:
-        self._known: list[_Known] = []  # The oldest first.
-        self._loads: list[_Known] = []  # Those since the last training.
-        self._latest: _Known | None = None
+        self._known: list[_KnownModel] = []  # The oldest first.
+        self._loads: list[_KnownModel] = []  # The loads since the last training.
+        self._latest: _KnownModel | None = None  # The last load or training.
 
     def start_afresh(self) -> None:
-        """Forget what happened last. Models that are still alive stay known."""
-        self._loads, self._latest = [], None
+        """Forget what was loaded or trained last. Models that are still alive stay known."""
+        self._loads = []
+        self._latest = None
 
-    def loaded(self, event: CheckpointLoaded, output_dirs: Sequence[OutputDir]) -> None:
-        weights, file = Weights(event.model), event.file
-        iteration = None if event.initial else event.iteration
-        # The checkpoints of one untracked training make one curve.
-        family = weights.digest if iteration is None else os.path.realpath(file.parent)
-        stranger = Provenance(file.name, iteration, family=family)
-        known = _Known(weakref.ref(event.model), weights, stranger, file, _fingerprint(file), event.initial)
+    def note_loaded(self, event: CheckpointLoaded, output_dirs: Sequence[OutputDir]) -> None:
+        """Remember that a model has loaded a checkpoint, and look for the run that saved it."""
+        file = event.file
+        weights = Weights(event.model)
+        if event.initial or event.iteration is None:
+            provenance = Provenance(file.name, family=weights.digest)
+        else:  # The checkpoints of one untracked training make one curve.
+            provenance = Provenance(file.name, event.iteration, family=os.path.realpath(file.parent))
+        known = _KnownModel(
+            weakref.ref(event.model), weights, provenance, file, _fingerprint(file), event.initial
+        )
         known.writes = models.writes(event.model)
-        self._loads = [*self._loads[-20:], self._remember(known)]
-        _look_up(known, output_dirs)  # Now, since a training that still runs may save under this name again.
+        self._remember(known)
+        self._loads = [*self._loads[-20:], known]
+        _look_up(known, output_dirs)  # At once, since a running training may save under this name again.
 
-    def trained(self, provenance: Provenance, own: list[Module], others: list[Module], failed: bool) -> None:
-        """Note the models that a training has trained, and others that it has changed."""
-        self._loads, self._latest = [], _Known(lambda: None, None, provenance)
-        for model in (*others, *own):
-            second = replace(
-                provenance, description=f"a second model ({type(model).__name__})", is_other=True
-            )
-            of = provenance if any(model is each for each in own) else second
+    def note_trained(
+        self, provenance: Provenance, trained: list[Module], others: list[Module], failed: bool
+    ) -> None:
+        """Remember the models that a training has trained, and `others` that it has changed, such as an EMA.
+
+        If it has `failed`, no tensor is read.
+        """
+        self._loads = []
+        self._latest = _KnownModel(lambda: None, None, provenance)  # In case no model was found.
+        for model in (*others, *trained):
             weights = None if failed else Weights(model)
-            self._remember(_Known(weakref.ref(model), weights, of, writes=models.writes(model)))
+            known = _KnownModel(weakref.ref(model), weights, provenance, writes=models.writes(model))
+            if not any(model is each for each in trained):
+                description = f"a second model ({type(model).__name__})"
+                known.provenance = replace(provenance, description=description, is_other=True)
+            self._remember(known)
 
-    def of(self, model: Model | None, named: Sequence[Path], output_dirs: Sequence[OutputDir]) -> Provenance:
-        """Return where a model's present weights come from. Configs in sight have `named` these files."""
-        digest = Weights(model).digest
-        if not digest:  # With nothing to go by, the latest weights are the likeliest.
-            files = [
-                *named[:1],
-                *filter(None, (output_dir.last_checkpoint() for output_dir in output_dirs[:1])),
-            ]
-            saved = (_saver_of(file, _fingerprint(file), output_dirs) for file in files)
-            found = _look_up(self._latest, output_dirs) if self._latest else next(filter(None, saved), None)
-            return found or Provenance("unknown")
-        known = self._identify(model)
-        known = known if known and known.is_unchanged() else None
-        if known and _look_up(known, output_dirs).folder:
-            return _of_part(known, model, digest)
-        # `load_state_dict`, a copy of a model, and a load while nothing was tracked all go unseen.
-        near = [output_dir for file in named for output_dir in OutputDir.around(file)]
-        output_dirs, names = [*output_dirs[:1], *near, *output_dirs], [file.name for file in named]
-        saver = _find(output_dirs, lambda save: digest in (save.weights, *save.others), digest, names)
-        twins = (each for each in reversed(self._known) if each.weights and each.weights.digest == digest)
-        known = known or next(twins, None)
-        return saver or (known.provenance if known else Provenance("unknown", family=digest))
-
-    def moved(self, before: RunFolder, after: RunFolder) -> None:
-        """Take note that the weights known to be of one run are now another's."""
+    def note_moved(self, before: RunFolder, after: RunFolder) -> None:
+        """Give the weights of run `before` to run `after`, as when a copied run becomes a new one."""
         for known in filter(None, [*self._known, *self._loads, self._latest]):
             if known.provenance.folder and known.provenance.folder.path == before.path:
                 known.provenance = replace(known.provenance, folder=after)
 
+    def provenance_of(
+        self, model: Model | None, named_files: Sequence[Path], output_dirs: Sequence[OutputDir]
+    ) -> Provenance:
+        """Return where a model's present weights come from. `named_files` are checkpoints in its configs."""
+        digest = Weights(model).digest
+        if not digest:
+            return self._latest_provenance(named_files, output_dirs)
+        known = self._identify_unchanged(model)
+        if known and _look_up(known, output_dirs).folder:
+            return _provenance_of_part(known, model, digest)
+        # `load_state_dict`, a copy of a model, and a load while nothing was tracked all go unseen.
+        # So search the runs' saves for the digest, and then the other known models.
+        near_files = [output_dir for file in named_files for output_dir in OutputDir.around(file)]
+        saver = _find_save(
+            [*output_dirs[:1], *near_files, *output_dirs],
+            lambda save: digest in (save.weights, *save.others),
+            digest,
+            [file.name for file in named_files],
+        )
+        if saver:
+            return saver
+        if known:
+            return known.provenance
+        for other in reversed(self._known):
+            if other.weights and other.weights.digest == digest:
+                return other.provenance
+        return Provenance("unknown", family=digest)
+
     def is_untouched(self, model: Module, failed: bool) -> bool:
         """Return whether a model is as it was when it was loaded, or when an earlier training left it."""
         known = self._identify(model)
-        if known is None or (whole := known.model()) is None:
+        if known is None:
             return False
-        return models.writes(whole) == known.writes and (failed or known.is_unchanged())
+        whole = known.model()
+        if whole is None or models.writes(whole) != known.writes:
+            return False
+        return failed or known.is_unchanged()
 
     def has_loaded(self, iteration: int) -> bool:
+        """Return whether a checkpoint of this iteration has been loaded since the last training."""
         return any(load.provenance.iteration == iteration for load in self._loads)
 
     def file_of(self, model: Model | None) -> Path | None:
         """Return the checkpoint that a model has loaded, if it still has those weights."""
-        known = self._identify(model)
-        return known.file if known and known.is_unchanged() else None
+        known = self._identify_unchanged(model)
+        return known.file if known else None
 
-    def to_continue(
-        self, output_dir: OutputDir, start: int, model: Module | None, just_trained: RunFolder | None
+    def run_to_resume(
+        self, output_dir: OutputDir, start: int, model: Module | None, last_trained: RunFolder | None
     ) -> tuple[RunFolder | None, Save | None]:
-        """Return the run that a training from a later iteration continues, and the save that it resumes."""
-        own = self._identify(model)
-        fitting = [load for load in self._loads if load.provenance.iteration in (start - 1, start)]
-        known = own if own and (own in self._loads or not fitting) else next(reversed(fitting), None)
+        """Return the run that a training from a later iteration continues, and the save that it resumes.
+
+        The first choice is the run of the model's weights. The next is `last_trained`, which this process
+        trained in the directory. The last is `last_saver`. A run of None stands for a new one, and a save
+        of None for an unknown one.
+        """
+        resumable = (start - 1, start)  # The iterations of a checkpoint from which it could start.
+        known = self._identify(model)
+        fitting_loads = [load for load in self._loads if load.provenance.iteration in resumable]
+        if fitting_loads and known not in self._loads:
+            known = fitting_loads[-1]
         found = _look_up(known, [output_dir]) if known else None
-        if not (found and found.folder) and (digest := Weights(model).digest):
-            found = (
-                _find([output_dir], lambda save: (save.weights, save.iteration + 1) == (digest, start))
-                or found
-            )
+        if not (found and found.folder):
+            found = _save_before(start, model, output_dir) or found
         if found and found.run_exists and found.directory == output_dir.directory:
             return found.folder, found.save
-        is_foreign = known and not (known.file and output_dir.holds(known.file))
-        if is_foreign and found and found.iteration in (start - 1, start):
+        is_from_elsewhere = known and not (known.file and output_dir.holds(known.file))
+        if is_from_elsewhere and found and found.iteration in resumable:
             return None, None  # It goes on from another directory's work, which no run here has seen.
-        if just_trained and just_trained.path.exists():
-            return just_trained, None
+        if last_trained and last_trained.path.exists():
+            return last_trained, None
         return self.last_saver(output_dir)
 
     def last_saver(self, output_dir: OutputDir) -> tuple[RunFolder | None, Save | None]:
-        """Return the run that saved the directory's last checkpoint, or else its latest."""
+        """Return the run that saved the directory's last checkpoint, with that save, or else its latest."""
         file = output_dir.last_checkpoint()
-        found = _saver_of(file, _fingerprint(file), [output_dir]) if file else None
-        is_here = found and found.directory == output_dir.directory
-        return (found.folder, found.save) if found and is_here else (output_dir.latest_run(), None)
+        if file:
+            found = _saver_of(file, _fingerprint(file), [output_dir])
+            if found and found.directory == output_dir.directory:
+                return found.folder, found.save
+        return output_dir.latest_run(), None
 
-    def _remember(self, known: _Known) -> _Known:
+    def _latest_provenance(self, named_files: Sequence[Path], output_dirs: Sequence[OutputDir]) -> Provenance:
+        """Return the likeliest provenance for a model without weights to sample, such as a plain function.
+
+        It is that of the last load or training, else of the config's checkpoint, else of `last_checkpoint`.
+        """
+        if self._latest:
+            return _look_up(self._latest, output_dirs)
+        last_checkpoints = [output_dir.last_checkpoint() for output_dir in output_dirs[:1]]
+        for file in filter(None, [*named_files[:1], *last_checkpoints]):
+            found = _saver_of(file, _fingerprint(file), output_dirs)
+            if found:
+                return found
+        return Provenance("unknown")
+
+    def _remember(self, known: _KnownModel) -> None:
+        """Make this the latest entry. Drop any earlier entry of its model, and those of dead models."""
         model = known.model()
-        others = (each for each in self._known if (other := each.model()) is not None and other is not model)
-        self._known, self._latest = [*others, known], known
-        return known
+        kept = [each for each in self._known if each.model() is not None and each.model() is not model]
+        self._known = [*kept, known]
+        self._latest = known
 
-    def _identify(self, model: Model | None) -> _Known | None:
+    def _identify(self, model: Model | None) -> _KnownModel | None:
+        """Return the latest entry whose model shares this one's tensors, as a DDP wrapper does."""
         return next((each for each in reversed(self._known) if models.is_part_of(model, each.model())), None)
 
+    def _identify_unchanged(self, model: Model | None) -> _KnownModel | None:
+        known = self._identify(model)
+        if known and known.is_unchanged():
+            return known
+        return None
 
-def _of_part(known: _Known, model: Model | None, digest: str) -> Provenance:
-    """Return the provenance of a known model, or of a member of it if it is an ensemble."""
-    whole, save = known.model(), known.provenance.save
-    if whole is None or not (part := models.path_in(model, whole)):
+
+def _provenance_of_part(known: _KnownModel, model: Model | None, digest: str) -> Provenance:
+    """Return the provenance of `model`, which is the known model or, in an ensemble, one of its members."""
+    whole = known.model()
+    part = models.path_in(model, whole)
+    if whole is None or not part:
         return known.provenance
+    save = known.provenance.save
     if save and any(Weights(member).digest in save.others for member in whole.children()):
-        # The run trained one of the members.
+        # The run trained one member, and noted the rest as second models.
         return replace(known.provenance, is_other=digest in save.others)
     return replace(known.provenance, part=part)
 
 
-def _look_up(known: _Known, output_dirs: Sequence[OutputDir]) -> Provenance:
-    """Find the run that saved a model's file, or where its run is now that its directory has a new name."""
-    if (run := known.provenance.folder) and not run.path.exists():
-        for moved in Path(str(known.provenance.directory)).parent.glob(f"*/{DEFAULT_JOURNAL}/{run.id}"):
-            known.provenance = replace(
-                known.provenance, directory=str(moved.parents[1]), folder=RunFolder(moved)
-            )
+def _look_up(known: _KnownModel, output_dirs: Sequence[OutputDir]) -> Provenance:
+    """Bring a known model's provenance up to date, and return it.
+
+    This follows a run whose output directory was renamed, and looks for the run that saved the model's file.
+    """
+    run = known.provenance.folder
+    if run and not run.path.exists():
+        parent = Path(str(known.provenance.directory)).parent
+        for moved in parent.glob(f"*/{DEFAULT_JOURNAL}/{run.id}"):
+            directory = str(moved.parents[1])
+            known.provenance = replace(known.provenance, directory=directory, folder=RunFolder(moved))
     if known.file and known.weights and not known.provenance.folder:
         found = _saver_of(known.file, known.fingerprint, output_dirs, known.weights.digest)
         # A model that is about to be fine-tuned may have taken only a part of the file.
-        if found and found.save and not (known.initial and found.save.weights != known.weights.digest):
+        if found and found.save and (not known.initial or found.save.weights == known.weights.digest):
             known.provenance = replace(found, description=known.file.name)
     return known.provenance
+
+
+def _save_before(start: int, model: Module | None, output_dir: OutputDir) -> Provenance | None:
+    """Find a save of the model's present weights, made at the iteration before `start`."""
+    digest = Weights(model).digest
+    if not digest:
+        return None
+    return _find_save([output_dir], lambda save: save.weights == digest and save.iteration + 1 == start)
 
 
 def _saver_of(
     file: Path, content: str, output_dirs: Sequence[OutputDir], digest: str = ""
 ) -> Provenance | None:
-    """Find the run that saved a file, also under another name. Notes without a fingerprint go by name."""
+    """Find the run that saved a checkpoint, even under another name, by the file's fingerprint `content`.
 
-    def has_the_name(save: Save) -> bool:
-        return (
-            not save.fingerprint and save.name == file.name and (not digest or save.weights in ("", digest))
-        )
+    A save without a fingerprint matches by name, unless it notes other weights than `digest`.
+    """
+
+    def matches_by_name(save: Save) -> bool:
+        may_be_same_weights = not digest or save.weights in ("", digest)
+        return not save.fingerprint and save.name == file.name and may_be_same_weights
 
     output_dirs = [*OutputDir.around(file), *output_dirs]
-    found = (
-        _find(output_dirs, lambda save: save.fingerprint == content, digest, [file.name]) if content else None
-    )
-    return found or _find([output_dir for output_dir in output_dirs if output_dir.holds(file)], has_the_name)
+    if content:
+        found = _find_save(output_dirs, lambda save: save.fingerprint == content, digest, [file.name])
+        if found:
+            return found
+    return _find_save([output_dir for output_dir in output_dirs if output_dir.holds(file)], matches_by_name)
 
 
-def _find(
+def _find_save(
     output_dirs: Iterable[OutputDir],
     matches: Callable[[Save], bool],
     digest: str = "",
     names: Collection[str] = (),
 ) -> Provenance | None:
-    """Return the run that made a matching save last, with the one in `names`, or else its earliest."""
+    """Find a matching save in the first output directory that has any.
+
+    The run that made such a save last is chosen. Among that run's, a save with one of these `names` comes
+    first, and then the earliest. `digest` tells whether the weights in question are a second model's.
+    """
     for output_dir in dict.fromkeys(output_dirs):
-        if found := [(run, save) for run in output_dir.runs() for save in run.saves() if matches(save)]:
-            run = max(found, key=lambda pair: pair[1].time)[0]
-            saves = (save for saver, save in found if saver is run)
-            save = min(saves, key=lambda save: (save.name not in names, save.iteration, save.name))
-            return Provenance(
-                save.name, save.iteration, output_dir.directory, run, save, digest in save.others
-            )
+        found = []
+        for run in output_dir.runs():
+            found += [(run, save) for save in run.saves() if matches(save)]
+        if not found:
+            continue
+        run, _ = max(found, key=lambda pair: pair[1].time)
+        saves = [save for saver, save in found if saver is run]
+        save = min(saves, key=lambda save: (save.name not in names, save.iteration, save.name))
+        is_other = digest in save.others
+        return Provenance(save.name, save.iteration, output_dir.directory, run, save, is_other)
     return None
 
 
 def _fingerprint(file: Path) -> str:
+    """Return a checkpoint's fingerprint, or "" if the file cannot be read."""
     with suppress(OSError):
         return fingerprint(file)
     return ""
 
 
 class TrainedModels:
-    """Samples the models in sight when it is made, which should be early in the training."""
+    """Tells which models a training has changed, by comparing their weights with an early sample.
 
-    def __init__(self, in_sight: list[Module], is_late: bool) -> None:
-        self._is_late = is_late  # Whether steps have been taken already.
-        self._before = weakref.WeakKeyDictionary({model: Weights(model) for model in in_sight})
+    `is_late` says that steps were taken before the sample, so that equal weights prove nothing.
+    """
+
+    def __init__(self, candidates: list[Module], is_late: bool) -> None:
+        self._is_late = is_late
+        self._before = weakref.WeakKeyDictionary({model: Weights(model) for model in candidates})
 
     def at_end(self, loop: Loop, placement: Placement, failed: bool) -> tuple[list[Module], list[Module]]:
-        """Return the trained model, and others such as its average. After a failure, no tensor is read."""
+        """Return the models that the loop has trained, and the others that it has changed, such as an EMA.
+
+        If it has `failed`, no tensor is read.
+        """
         candidates = (model for model in loop.models() if not placement.is_untouched(model, failed))
         changed = [model for model in candidates if self._has_changed(model, failed)]
         if loop.model is not None:
-            own = [loop.model]
+            trained = [loop.model]
         else:
-            own = list(filter(models.has_gradients, changed)) or list(filter(models.was_updated, changed))
-        return own, [model for model in changed if not any(models.is_part_of(model, each) for each in own)]
+            trained = list(filter(models.has_gradients, changed)) or list(filter(models.was_updated, changed))
+        others = [model for model in changed if not any(models.is_part_of(model, each) for each in trained)]
+        return trained, others
 
     def _has_changed(self, model: Module, failed: bool) -> bool:
         if (failed or self._is_late) and models.was_updated(model):
@@ -271,10 +363,12 @@ class TrainedModels:
 
 
 def second_models(checkpointer: Checkpointer, trained: Module) -> list[str]:
-    """Return the digests of the models that a checkpointer saves and that are not the trained one."""
+    """Return the digests of the models that a checkpointer saves besides the trained one, such as an EMA."""
     saved = models.held_by([checkpointer.model, *checkpointer.checkpointables.values()])
     if models.path_in(trained, checkpointer.model):  # It saves the student in an ensemble with its teacher.
         saved += checkpointer.model.children()
-    digests = [Weights(each).digest for each in saved if not models.is_part_of(trained, each)]
-    own = Weights(trained).digest if digests else ""  # As a rule there is no second model to tell it from.
-    return [digest for digest in digests if digest not in ("", own)]
+    digests = [Weights(model).digest for model in saved if not models.is_part_of(trained, model)]
+    if not digests:  # The usual case, in which the trained model need not be sampled.
+        return []
+    trained_digest = Weights(trained).digest
+    return [digest for digest in digests if digest not in ("", trained_digest)]

@@ -25,17 +25,17 @@ from .tracked_run import RunState, TrackedRun
 
 
 class Runs:
-    """Is the part of `Job` that opens the run which `routing` chooses, and ends it with its status.
+    """Opens the run that `routing` chooses, moves it between its states, and closes it with its status.
 
-    A run is open only while something goes into it, and closing it waits for delivery. So a script may
-    do as it likes with a directory once `train()` or an evaluation has returned. Whoever opens or ends a
-    run holds `lock`.
+    A run is open only while something is recorded in it, and closing it waits for delivery. So a script may
+    move or delete a directory once `train()` or an evaluation has returned. Whoever opens or ends a run
+    must hold `lock`.
     """
 
     def __init__(self, setup: Setup) -> None:
         self.lock = threading.RLock()
         self.known = KnownRuns(setup)
-        self.by_loop: dict[Loop, dict[str, TrackedRun]] = {}  # Those that end with a loop, by directory.
+        self.by_loop: dict[Loop, dict[str, TrackedRun]] = {}  # The runs that end with a loop, by directory.
         self.trained_with_cfg: TrackedRun | None = None  # The last to be trained since `Setup.cfg` was set.
         self.causes = Causes()
         self.console = Console()  # Keeps the log for the next run while none is open.
@@ -45,8 +45,8 @@ class Runs:
         self._accounted_for: AccountedFor = {}
         self._late_uploads = LateUploads()
         self._cause: Outcome | None = None  # Why the monitor is ending the work, or has ended the last.
-        self._deadline: float | None = None
-        self._abort: Outcome | None = None
+        self._deadline: float | None = None  # The monotonic time by which the monitor wants delivery to end.
+        self._abort: Outcome | None = None  # An Abort from a tracker that has yet to interrupt training.
 
     def of_loop(self, loop: Loop | None) -> list[TrackedRun]:
         """Return the runs in which a loop is training: one for each directory of its writers."""
@@ -59,12 +59,12 @@ class Runs:
         return next((run.directory for run in self.of_loop(loop)), None)
 
     def start_afresh(self) -> None:
-        """Keep what has happened so far from deciding about results of unknown origin."""
+        """Forget the latest loads and evaluations, so that they attract no results of unknown origin."""
         self.known.placement.start_afresh()
         self.known.untrained = {}
 
     def forget(self) -> None:
-        """In a forked child, leave the parent its runs."""
+        """Drop all runs without closing them. A forked child calls this, since they are its parent's."""
         self.lock = threading.RLock()
         self.known = KnownRuns(self._setup, self.known.placement)
         self.by_loop = {}
@@ -73,23 +73,24 @@ class Runs:
     # Opening runs.
 
     def get(self, choice: Choice) -> TrackedRun:
-        """Return the chosen run, which may be closed. A copied run becomes one of its own."""
+        """Return the chosen run without opening it. A copy of a run is first made a run of its own."""
         output_dir = self._clients.output_dir(choice.directory)
         folder = choice.folder
         if choice.folder and choice.folder.is_copy_in(Path(choice.directory)):
-            folder = None
+            folder = None  # If branching fails, an empty run is begun.
             with log_errors("make a copied run a new one"):
                 folder = output_dir.branch(choice.folder)
-                self.known.placement.moved(choice.folder, folder)
+                self.known.placement.note_moved(choice.folder, folder)
         folder = folder or output_dir.new_run()
-        if str(folder.path) not in self.known.by_folder:
+        key = str(folder.path)
+        if key not in self.known.by_folder:
             options = self._clients.options(choice.directory)
             results = Results(folder, self._accounted_for)
-            self.known.by_folder[str(folder.path)] = TrackedRun(folder, choice.directory, options, results)
-        return self.known.by_folder[str(folder.path)]
+            self.known.by_folder[key] = TrackedRun(folder, choice.directory, options, results)
+        return self.known.by_folder[key]
 
     def prepare(self, directory: str, resume: bool, role: Role) -> TrackedRun:
-        """Open the run of `init_clearml`."""
+        """Open the run of `init_clearml`, before any trainer exists. `role` is for a resumed run."""
         self.expect_work()
         choice, start = routing.for_init_clearml(self.known, directory, resume, role)
         run = self.get(choice)
@@ -100,7 +101,10 @@ class Runs:
         return run
 
     def begin_training(self, directory: str, loop: Loop, start: int) -> TrackedRun:
-        """Open the run of a training from this iteration. A plain loop may just go on in a new storage."""
+        """Open the run of a training that begins at iteration `start`, and tie it to the loop.
+
+        A plain loop that has only opened a new storage, as for the next epoch, keeps its run.
+        """
         run = routing.for_next_piece(self.known, directory, loop, start)
         if run:
             self.known.just_trained.remove(run)
@@ -113,21 +117,25 @@ class Runs:
         dispatcher.emit(RunUsed(run, start))
         return run
 
-    def begin_results(self, of: Provenance, directory: str, iteration: int, cfg: Config | None) -> TrackedRun:
-        """Open the run that takes results outside training: that of the weights, or else a new one."""
-        choice = routing.for_results(self.known, of, directory)
+    def begin_results(
+        self, provenance: Provenance, directory: str, iteration: int, cfg: Config | None
+    ) -> TrackedRun:
+        """Open the run for results outside training: the run of the evaluated weights, or else a new one."""
+        choice = routing.for_results(self.known, provenance, directory)
         run = self.get(choice)
         if choice.is_shared:
-            self.known.untrained.pop((directory, of.family), None)
-            self.known.untrained[directory, of.family] = run
+            self.known.untrained.pop((directory, provenance.family), None)  # The latest must come last.
+            self.known.untrained[directory, provenance.family] = run
             run.iteration = max(iteration, run.iteration or 0)
         if run.state is RunState.CLOSED:
-            is_empty = not run.folder.segments()
-            self._describe(run, self._setup.config_of(directory) if cfg is None else cfg)
+            is_new = not run.folder.segments()
+            if cfg is None:
+                cfg = self._setup.config_of(directory)
+            self._describe(run, cfg)
             self.reopen(run, iteration, RunState.EVALUATING)
-            if is_empty:
+            if is_new:
                 run.record_description(iteration)
-            if is_empty and of.family == directory:
+            if is_new and provenance.family == directory:
                 with suppress(OSError):
                     run.folder.note_untracked_training()
         elif run.state is RunState.ADDING:
@@ -136,7 +144,8 @@ class Runs:
         return run
 
     def reopen(self, run: TrackedRun, iteration: int, state: RunState) -> None:
-        """Open a closed run for results, or for what the script adds to it. Its status stays."""
+        """Open a closed run for results or for puts, without changing its status."""
+        # A run without a training has the status of its last segment. So the new one must repeat a failure.
         failure = None if run.has_trained else run.outcome
         self._open(run, Start(role="evaluation", iteration=iteration), state)
         run.outcome = failure
@@ -145,14 +154,18 @@ class Runs:
         """Give an open run the options and the trackers of a client that has come since it was opened."""
         if not run.is_training:
             run.options = self._clients.options(run.directory)
-        if client.trackers.keys() - run.trackers.keys() and run.state is not RunState.WAITING:
+        new_trackers = client.trackers.keys() - run.trackers.keys()
+        if new_trackers and run.state is not RunState.WAITING:
             self._open(run, Start(role=run.segment.role, iteration=run.iteration or 0), None)
 
-    def offer_checkpoints(self, run: TrackedRun, at_last: bool = False) -> None:
-        """Record the checkpoints that wait in a closed run. With `at_last`, they wait for no more results."""
+    def offer_checkpoints(self, run: TrackedRun, keep_final: bool = True) -> None:
+        """Reopen a closed run to record the checkpoints that wait in it, so that they are uploaded.
+
+        With `keep_final`, the final checkpoint goes on waiting until it has been evaluated.
+        """
         if not (run.checkpoints and run.state is RunState.CLOSED and run.folder.path.exists()):
             return
-        records = run.due_checkpoints(keep_final=not at_last)
+        records = run.due_checkpoints(keep_final=keep_final)
         if records:
             self._open(run, Start(role="evaluation", iteration=records[0].iteration), RunState.EVALUATING)
             run.record(*records)
@@ -162,15 +175,22 @@ class Runs:
 
     def expect_work(self) -> None:
         """Forget why earlier work ended, since the script has dealt with that and goes on."""
-        self._cause = self._deadline = None
+        self._cause = None
+        self._deadline = None
 
     def conclude(self, outcome: Outcome, deadline: float | None) -> None:
-        """Say, from any thread, why the present work ends. The first cause stands."""
+        """Say why the present work ends, and by which monotonic time delivery must.
+
+        The first outcome stands. Any thread may call this.
+        """
         self._cause = self._cause or outcome
         self._deadline = deadline
 
     def outcome_for(self, error: BaseException | None) -> Outcome | None:
-        """Return how work ends that is left with this error. None stands for success."""
+        """Return the outcome of work that is left with this error. None stands for success.
+
+        An outcome that was given to `conclude` comes first, since the error may be only its effect.
+        """
         return self._cause or self.causes.outcome_of(error)
 
     @property
@@ -179,7 +199,7 @@ class Runs:
         return self._cause is not None or dispatcher.loops.is_unwinding
 
     def interrupt_if_aborted(self) -> None:
-        """Raise `KeyboardInterrupt` after an Abort that no guard answers."""
+        """Raise `KeyboardInterrupt` if a user has aborted the run in a tracker, and no guard handles that."""
         outcome = self._abort
         if outcome and not self.is_failing:
             self._abort = None
@@ -189,6 +209,7 @@ class Runs:
     # Ending runs.
 
     def end_training(self, run: TrackedRun, error: BaseException | None) -> None:
+        """Give a run its training's outcome and close it, unless another storage may continue it."""
         run.outcome = run.outcome or self.outcome_for(error)
         if run.outcome is None:
             self.known.just_trained.append(run)
@@ -198,7 +219,10 @@ class Runs:
             self._finish(run)
 
     def end_results(self, run: TrackedRun, error: BaseException | None = None) -> None:
-        """Close a run that was opened for results. One that has trained keeps its training's status."""
+        """Close a run that was opened for results, unless it ends with a loop.
+
+        The error fails only this segment, so a run that has trained keeps its training's status.
+        """
         if run.state is not RunState.CLOSED and run.segment.role == "evaluation" and error is not None:
             run.outcome = run.outcome or self.outcome_for(error)
         ends_with_a_loop = any(run in runs.values() for runs in self.by_loop.values())
@@ -206,21 +230,25 @@ class Runs:
             self._finish(run)
 
     def end_adding(self) -> None:
-        for run in [run for run in self.known.open if run.state is RunState.ADDING]:
+        """Close the runs that are open only for puts."""
+        adding = [run for run in self.known.open if run.state is RunState.ADDING]
+        for run in adding:
             self._close(run)
 
     def close_idle(self, outcome: Outcome | None) -> None:
-        """Close the runs into which nothing is going just now."""
-        self.end_adding()  # No later error is such a run's.
-        for run in [run for run in self.known.open if run.is_idle]:
+        """Close the runs that are neither training nor evaluating. Those without an outcome take this one."""
+        self.end_adding()  # These had ended before, so a later error is not theirs.
+        idle = [run for run in self.known.open if run.is_idle]
+        for run in idle:
             run.outcome = run.outcome or outcome
             self._close(run)
 
     def end_all(self, outcome: Outcome | None) -> None:
-        """Close the idle runs, and record what still waits in closed ones, as a block or the process ends."""
+        """Close the idle runs and record all waiting checkpoints, when a block or the process ends."""
         self.close_idle(outcome)
+        # If another rank failed at the very end of a training, its run was closed as completed. Correct that.
         while self._cause and self._cause.in_training and self.known.just_trained:
-            run = self.known.just_trained.pop()  # Another rank has failed at the very end of this training.
+            run = self.known.just_trained.pop()
             self._open(run, Start(iteration=run.iteration or 0), RunState.TRAINING)
             run.outcome = self._cause
             self._close(run)
@@ -233,36 +261,44 @@ class Runs:
             self._late_uploads.finish()
 
     def _open_for_training(self, directory: str, loop: Loop, start: int) -> TrackedRun:
+        """Open the run of a new or resumed training, and record its config, code and sizes."""
         self._offer_remaining_checkpoints()
         choice = routing.for_training(self.known, directory, start, loop.model)
-        run = self.known.trained[directory] = self.get(choice)
+        run = self.get(choice)
+        self.known.trained[directory] = run
         self.known.untrained = {}
         rewind, revived = routing.rewind_for(run.folder, choice.save, start)
-        is_first = not run.has_trained
+        is_first_training = not run.has_trained
         cfg = self._setup.config_of(directory, loop)
         self._describe(run, cfg)
-        limit = loop.max_iteration or configs.max_iteration(cfg)
-        self._open(run, Start(iteration=start, max_iteration=limit, rewind=rewind), RunState.TRAINING)
+        max_iteration = loop.max_iteration or configs.max_iteration(cfg)
+        self._open(run, Start(iteration=start, max_iteration=max_iteration, rewind=rewind), RunState.TRAINING)
         self.trained_with_cfg = run
         self.known.just_trained = []
         run.start_training(start, revived)
-        if start == 0 or is_first:
+        if start == 0 or is_first_training:
             with log_errors("describe the job"):
                 model = self._setup.model_of(loop)
                 run.description.record_sizes(run.segment, start, model, self._setup.loader_of(loop))
         return run
 
     def _offer_remaining_checkpoints(self) -> None:
+        """Record the checkpoints that still wait for results, since no more are expected."""
         self.end_adding()
         for run in list(self.known.trained.values()):
-            self.offer_checkpoints(run, at_last=True)
+            self.offer_checkpoints(run, keep_final=False)
 
     def _describe(self, run: TrackedRun, cfg: Config | None) -> None:
         run.describe(cfg, self._clients.wrapper, self._setup.ranks.hosts)
 
     def _open(self, run: TrackedRun, start: Start, state: RunState | None) -> None:
-        """Begin a segment. With no `state`, it only carries the open one on, for another tracker."""
-        for other in [other for other in self.known.open if other is not run and other.is_idle]:
+        """Begin a segment of the run, after closing any other run that is idle.
+
+        With `state=None`, the run is open already and keeps its state and outcome. The new segment then
+        only adds a tracker.
+        """
+        idle = [other for other in self.known.open if other is not run and other.is_idle]
+        for other in idle:
             self._close(other)
         if run.state is RunState.CLOSED:
             console = self.console
@@ -280,18 +316,20 @@ class Runs:
         dispatcher.emit(RunOpened())
 
     def _finish(self, run: TrackedRun) -> None:
+        """Close a run whose work has ended, unless `init_clearml` keeps it open."""
         if self._clients.keep_runs_open:
             run.state = RunState.WAITING
         else:
             self._close(run)
 
     def _await_reports(self, run: TrackedRun) -> None:
-        """To the guards, this wait is an evaluation and no hang. It ends when they set a deadline."""
-        with dispatcher.observer.evaluating():
+        """Wait for the run's evaluation reports, but only until the monitor sets a deadline."""
+        with dispatcher.observer.evaluating():  # So the guards do not take this wait for a hang.
             run.segment.await_reports(lambda: self._deadline is not None)
 
     def _close(self, run: TrackedRun) -> None:
-        deadline: float | None = time.monotonic()  # It stands if Ctrl-C breaks off the wait.
+        """Wait for the run's reports, and then close it, also if that wait is interrupted."""
+        deadline: float | None = time.monotonic()  # After Ctrl-C in the wait, delivery gets no time.
         try:
             self._await_reports(run)
             deadline = self._deadline
@@ -299,14 +337,19 @@ class Runs:
             self._close_by(run, deadline)
 
     def _close_by(self, run: TrackedRun, deadline: float | None) -> None:
-        began, seconds = time.monotonic(), run.patience
-        seconds = seconds if deadline is None else min(max(0, deadline - began), seconds)
+        """Record the run's last checkpoints and its end, and wait for delivery, at most until `deadline`."""
+        began = time.monotonic()
+        seconds = run.delivery_seconds
+        if deadline is not None:
+            seconds = min(max(0, deadline - began), seconds)
         with log_errors("record the checkpoints"):
+            # Inside `track`, the script may yet evaluate the final checkpoint.
             keep_final = self._clients.block is not None and run.outcome is None
             run.record(*run.due_checkpoints(keep_final=keep_final))
         dispatcher.emit(RunClosing(run, seconds))
         try:
-            segment = run.close(max(0, seconds - (time.monotonic() - began)), hurry=deadline is not None)
+            seconds_left = max(0, seconds - (time.monotonic() - began))
+            segment = run.close(seconds_left, hurry=deadline is not None)
             self._abort = None
             self.is_waiting = True
             segment.await_delivery()
@@ -320,11 +363,16 @@ class Runs:
             dispatcher.emit(RunClosed())
 
     def _hear_abort(self, run: TrackedRun, reason: str) -> None:
-        if run.state is not RunState.CLOSED:
-            outcome = Outcome("stopped", reason, 130)
-            run.outcome = run.outcome or outcome
-            dispatcher.emit(AbortHeard())
-            if dispatcher.is_heard(AbortRequested):
-                dispatcher.emit(AbortRequested(outcome))
-            else:
-                self._abort = outcome
+        """Mark a run as stopped, since a user has aborted it in a tracker, and have its training stopped.
+
+        The thread that supervises the uploaders calls this, without `lock`.
+        """
+        if run.state is RunState.CLOSED:
+            return
+        outcome = Outcome("stopped", reason, 130)
+        run.outcome = run.outcome or outcome
+        dispatcher.emit(AbortHeard())
+        if dispatcher.is_heard(AbortRequested):
+            dispatcher.emit(AbortRequested(outcome))
+        else:
+            self._abort = outcome

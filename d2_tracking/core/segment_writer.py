@@ -1,4 +1,4 @@
-"""One open segment, with the threads and uploaders that live as long as it does."""
+"""Writing one segment of a run's journal, with the threads and uploaders that live as long as it is open."""
 
 import threading
 import time
@@ -24,13 +24,17 @@ _TICK = 0.25
 _LOG_SECONDS = 1
 _PULSE_SECONDS = 15
 _MACHINE_SECONDS = 10
-ENCODING_SECONDS = 60  # The longest wait for images at the end. They are not on disk yet.
+ENCODING_SECONDS = 60  # The longest wait at a segment's end for images that are not on disk yet.
 _REPORT_SECONDS = 300  # Likewise for reports. Other ranks may be waiting, and NCCL gives up after 600.
 _QUIET_SECONDS = 10  # A wait is explained in the log after so long.
 
 
 class SegmentWriter:
-    """`announced` holds what the log has been told already, such as URLs, and is added to."""
+    """Appends records to one segment of a run, and supervises the uploaders that deliver it.
+
+    Its threads record the log and machine statistics, encode images (`work`) and finish evaluation reports
+    (`reports`). It ends with `close`, `await_delivery` and `end_delivery`, or else with `hand_over`.
+    """
 
     def __init__(
         self,
@@ -42,26 +46,40 @@ class SegmentWriter:
         announced: set[str],
         gpus: list[str],
     ) -> None:
+        """Write `start`, and start the threads and one uploader for each of its trackers.
+
+        Args:
+            drain_seconds: the option of that name.
+            console: collects the lines that are recorded as the run's log.
+            on_abort: is called with the reason if a user aborts the run in a tracker.
+            announced: what earlier segments have logged, such as URLs. This segment adds to the set.
+            gpus: the job's GPUs, for machine statistics.
+        """
         self.role = start.role
-        self.iteration: int | None = None  # The latest that a scalar has.
+        self.iteration: int | None = None  # The latest iteration that has a scalar.
         self.work = WorkQueue("encoder")
         self.reports = WorkQueue("reporter")  # Its own thread, since one report may take a minute.
+        self.console = console
         self._start = start
         self._appender = Appender(folder, start)
         self._images = ImageStore(self._appender, self.drop)
-        self.console = console
         self._drain_seconds = drain_seconds
         self._on_abort = on_abort
         self._announced = announced
         self._offline = set(filter(adoption.is_offline, start.trackers))
-        self._supervisors: list[Supervisor] | None = None
+        self._supervisors: list[Supervisor] = []
+        self._has_started_uploaders = False
         self._supervising = threading.Lock()
         self._disk_failing = False
-        self._warned: set[str] = set()
-        self._logged = self._pulsed = self._deadline = 0.0
+        self._warned: set[str] = set()  # The kinds of dropped things that the log has named.
         self._gpus = gpus
         self._machine: MachineStatistics | None = None
-        self._sampled: tuple[float, int | None] = (-_MACHINE_SECONDS, None)
+        self._sampled_iteration: int | None = None
+        # These are monotonic times.
+        self._sampled_at: float = -_MACHINE_SECONDS
+        self._logged_at = 0.0
+        self._pulsed_at = 0.0
+        self._deadline = 0.0
         self._supervise()  # Not left to the thread: the process may be killed right after its first write.
         self._tickers = [Ticker("supervise delivery", _TICK, self._tick)]
         if start.role == "training":
@@ -69,24 +87,26 @@ class SegmentWriter:
 
     @property
     def number(self) -> int | None:
-        """None while the disk has not taken the first line."""
+        """The segment's number in its run, or None while the disk has not taken its first line."""
         return int(self._appender.path.stem) if self._appender.path else None
 
-    def append_later(self, doing: str, make: Callable[[], Iterable[Record]]) -> None:
-        """Make slow records on another thread."""
-        self.work.submit(doing, lambda: self.append(*make()))
-
     def append(self, *records: Record) -> None:
+        """Append records to the journal, from any thread."""
         self._appender.append(*records)
+
+    def append_later(self, doing: str, make: Callable[[], Iterable[Record]]) -> None:
+        """Call `make` on the encoder thread, and append its records. `doing` is as for `log_errors`."""
+        self.work.submit(doing, lambda: self.append(*make()))
 
     def admits_image(self, size: int) -> bool:
         """Return whether an image of so many bytes can wait to be encoded. If not, count it as dropped."""
-        if not (has_room := self.work.has_room(size)):
-            self.drop("images that came faster than they can be encoded", 1)
-        return has_room
+        if self.work.has_room(size):
+            return True
+        self.drop("images that came faster than they can be encoded", 1)
+        return False
 
     def add_image(self, name: str, iteration: int, draw: Callable[[], Picture], size: int) -> None:
-        """Have `draw` called later, on another thread. `size` is the memory that it holds until then."""
+        """Draw and record an image on the encoder thread. Until then, `draw` holds `size` bytes."""
         if not self.admits_image(size):
             return
         now = time.time()
@@ -98,6 +118,7 @@ class SegmentWriter:
         self.work.submit("encode an image", encode, size)
 
     def drop(self, what: str, count: int, example: str = "") -> None:
+        """Count things that are left out of the journal, for `status`, and warn once for each `what`."""
         self._appender.count_dropped(what, count)
         if what not in self._warned:
             self._warned.add(what)
@@ -106,72 +127,87 @@ class SegmentWriter:
             )
 
     def dropping(self, what: str) -> log_errors:
-        """Return a block whose error costs one of these things, and nothing else."""
+        """Return a context manager that swallows an error, and counts one of `what` as dropped for it."""
         return log_errors(what, lambda error: self.drop(what, 1, f" ({type(error).__name__}: {error})"))
 
     def await_reports(self, is_hurried: Callable[[], bool]) -> None:
-        """Wait for the evaluation reports that are under way, until there is a reason to hurry."""
-        began, has_spoken = time.monotonic(), False
-        while not (self.reports.wait(0.05) or is_hurried()) and time.monotonic() < began + _REPORT_SECONDS:
-            if not has_spoken and time.monotonic() > began + _QUIET_SECONDS:
-                has_spoken = True
+        """Wait for the evaluation reports that are under way, until `is_hurried` or the time limit."""
+        began = time.monotonic()
+        has_logged = False
+        while not self.reports.wait(0.05):
+            if is_hurried() or time.monotonic() >= began + _REPORT_SECONDS:
+                return
+            if not has_logged and time.monotonic() > began + _QUIET_SECONDS:
+                has_logged = True
                 logger.info("Finishing the evaluation report, for at most %d s.", _REPORT_SECONDS)
 
     def close(self, end: End, drain_seconds: float, hurry: bool) -> None:
-        """Write the end. Delivery gets this long, and with `hurry`, so do images that are not on disk yet."""
+        """Stop the threads and write the `End`. The uploaders go on.
+
+        Args:
+            drain_seconds: how long `await_delivery` may wait, counted from this call.
+            hurry: give images that are not on disk yet only half of that time.
+        """
         self._deadline = time.monotonic() + drain_seconds
-        self._stop_threads(drain_seconds / 2 if hurry else ENCODING_SECONDS)
+        encoding_seconds = drain_seconds / 2 if hurry else ENCODING_SECONDS
+        self._stop_threads(encoding_seconds)
         self._close_file(end)
 
     def await_delivery(self) -> None:
         """Wait until every uploader has finished, or the time that `close` was given is up."""
         self.console.detach()
-        self._wait_while(lambda: time.monotonic() < self._deadline)
+        self._await_uploaders(lambda: time.monotonic() < self._deadline)
 
     @property
     def is_moving(self) -> bool:
         """Whether some tracker has yet to receive something, and its delivery is making progress."""
-        return any(each.is_moving for each in self._supervisors or ())
+        return any(supervisor.is_moving for supervisor in self._supervisors)
 
     def finish_delivery(self) -> None:
-        self._wait_while(lambda: self.is_moving)
+        """Wait for the uploaders for as long as one of them makes progress."""
+        self._await_uploaders(lambda: self.is_moving)
 
     def end_delivery(self) -> bool:
         """End the uploaders, and return whether every tracker has all of the run."""
         self._end_uploaders(report=True)
         self._announce_offline()
-        return all(supervisor.has_delivered for supervisor in self._supervisors or ())
+        return all(supervisor.has_delivered for supervisor in self._supervisors)
 
     def hand_over(self, end: End | None) -> None:
-        """Close without waiting, for a new segment of the same run whose uploaders deliver the rest."""
+        """Close without waiting for delivery. The uploaders of the run's next segment deliver the rest."""
         self._stop_threads(ENCODING_SECONDS)
         self._end_uploaders(report=False)  # They would take the end of this segment for the run's.
         self._close_file(end)
 
-    def _wait_while(self, is_worth_it: Callable[[], bool]) -> None:
-        spoken_at = time.monotonic()
-        while not self._supervise() and is_worth_it():
+    def _await_uploaders(self, may_wait: Callable[[], bool]) -> None:
+        """Wait until the uploaders have finished or `may_wait` returns False, and log their progress."""
+        logged_at = time.monotonic()
+        while not self._supervise() and may_wait():
             time.sleep(0.02)
-            if time.monotonic() - spoken_at > _QUIET_SECONDS:
-                spoken_at = time.monotonic()
-                for supervisor in self._supervisors or ():
+            if time.monotonic() - logged_at > _QUIET_SECONDS:
+                logged_at = time.monotonic()
+                for supervisor in self._supervisors:
                     supervisor.log_progress()
 
     def _stop_threads(self, encoding_seconds: float) -> None:
+        """Let the reports and images finish within this time, stop the tickers, and record the last log."""
         deadline = time.monotonic() + encoding_seconds
-        if unfinished := self.reports.finish(encoding_seconds / 2):
+        unfinished = self.reports.finish(encoding_seconds / 2)
+        if unfinished:
             self.drop("the charts and pictures of evaluations that were unfinished at the end", unfinished)
-        if unencoded := self.work.finish(deadline - time.monotonic()):
+        unencoded = self.work.finish(deadline - time.monotonic())
+        if unencoded:
             self.drop("images that were still waiting to be encoded at the end", unencoded)
         for ticker in self._tickers:
             ticker.stop(1)
-        if self._machine and self._sampled[1] is None:
+        if self._machine and self._sampled_iteration is None:  # A short training gets one sample too.
             with log_errors("read machine statistics"):
                 self._sample_machine()
         self._record_log()
 
     def _close_file(self, end: End | None) -> None:
-        if lost := self._appender.close(end):
+        lost = self._appender.close(end)
+        if lost:
             dropped = self._appender.dropped.total()
             logger.warning(
                 "Lost: %d records that the disk never took (%s), and %d dropped before.",
@@ -183,11 +219,23 @@ class SegmentWriter:
 
     def _end_uploaders(self, report: bool) -> None:
         with self._supervising:
-            for supervisor in self._supervisors or ():
+            for supervisor in self._supervisors:
                 supervisor.end(report)
 
     def _tick(self) -> None:
+        """Retry failed writes, write the pulse, check the uploaders and record the log, each when due."""
         now = time.monotonic()
+        self._flush_journal()
+        if now - self._pulsed_at > _PULSE_SECONDS:
+            self._pulsed_at = now
+            self._appender.pulse()
+        self._supervise()
+        if now - self._logged_at > _LOG_SECONDS:
+            self._logged_at = now
+            self._record_log()
+
+    def _flush_journal(self) -> None:
+        """Write the records that wait for the disk, and log when the disk begins or ceases to fail."""
         self._appender.flush()
         error = self._appender.error
         if error and not self._disk_failing:
@@ -198,37 +246,27 @@ class SegmentWriter:
             dropped = self._appender.dropped.total()
             logger.info("The journal can be written again, and has caught up. Dropped so far: %d.", dropped)
         self._disk_failing = error is not None
-        if now - self._pulsed > _PULSE_SECONDS:
-            self._pulsed = now
-            self._appender.pulse()
-        self._supervise()
-        if now - self._logged > _LOG_SECONDS:
-            self._logged = now
-            self._record_log()
 
     def _supervise(self) -> bool:
-        """Start and check the uploaders, and return whether all have finished."""
+        """Start the uploaders once the segment is on disk, check them, and return whether all are done."""
         with self._supervising:
-            if self._supervisors is None and self.number is not None:
+            if not self._has_started_uploaders and self.number is not None:
                 self._announce_offline()
-                self._supervisors = [
-                    Supervisor(
-                        self._appender.folder,
-                        tracker,
-                        self.number,
-                        self._drain_seconds,
-                        # The user's own W&B run can be reached only from inside this process.
-                        tracker == "wandb" and bool(settings.get("adopted")),
-                        self._on_abort,
-                        self._announced,
-                    )
-                    for tracker, settings in self._start.trackers.items()
-                    if tracker not in self._offline
-                ]
-            for supervisor in self._supervisors or ():
+                online = [tracker for tracker in self._start.trackers if tracker not in self._offline]
+                self._supervisors = [self._supervisor(tracker, self.number) for tracker in online]
+                self._has_started_uploaders = True
+            for supervisor in self._supervisors:
                 with log_errors("run an uploader"):
                     supervisor.check()
-            return all(supervisor.finished for supervisor in self._supervisors or ())
+            return all(supervisor.finished for supervisor in self._supervisors)
+
+    def _supervisor(self, tracker: str, number: int) -> Supervisor:
+        # The user's own W&B run can be reached only from inside this process.
+        in_process = tracker == "wandb" and bool(self._start.trackers[tracker].get("adopted"))
+        folder = self._appender.folder
+        return Supervisor(
+            folder, tracker, number, self._drain_seconds, in_process, self._on_abort, self._announced
+        )
 
     def _announce_offline(self) -> None:
         for tracker in self._offline:
@@ -238,44 +276,56 @@ class SegmentWriter:
             )
 
     def _record_log(self) -> None:
-        if text := self.console.take():
-            text = redact(text)
+        """Record the console's new lines, cut at line breaks into pieces of at most `LOG_LENGTH`."""
+        text = self.console.take()
+        if text:
+            text = redact(text)  # Before cutting, which could split a secret.
         iteration = self._start.iteration if self.iteration is None else self.iteration
         while text:
-            cut = len(text) if len(text) <= LOG_LENGTH else text.rfind("\n", 1, LOG_LENGTH)
-            cut = cut if cut > 0 else LOG_LENGTH
+            cut = len(text)
+            if cut > LOG_LENGTH:
+                line_end = text.rfind("\n", 1, LOG_LENGTH)
+                cut = line_end if line_end > 0 else LOG_LENGTH
             self.append(Log(iteration=iteration, text=text[:cut]))
             text = text[cut:].removeprefix("\n")
-        if overflow := self.console.overflow:
+        overflow = self.console.overflow
+        if overflow:
             self.console.overflow = 0
             self.drop("log lines that came too fast", overflow)
 
     def _sample_machine(self) -> None:
-        """Record statistics at the latest written iteration, once, so that no chart falls back to time."""
+        """Record machine statistics at the latest written iteration. The first call only sets them up.
+
+        An iteration gets at most one sample, so that no chart falls back to time as its axis.
+        """
         if self._machine is None:
             self._machine = MachineStatistics(self._appender.folder.path, self._gpus)
             return
-        now, iteration = time.monotonic(), self.iteration
-        if (
-            iteration is not None
-            and iteration != self._sampled[1]
-            and now - self._sampled[0] >= _MACHINE_SECONDS
-        ):
-            self._sampled = now, iteration
+        now = time.monotonic()
+        iteration = self.iteration
+        if iteration is None or iteration == self._sampled_iteration:
+            return
+        if now - self._sampled_at >= _MACHINE_SECONDS:
+            self._sampled_at = now
+            self._sampled_iteration = iteration
             self.append(Scalars(iteration=iteration, values=self._machine.sample()))
 
 
 class LateUploads:
-    """Waits for moving uploads at once in a job of one process, and otherwise when the process exits.
+    """The closed segments whose uploads are still making progress after the first wait for delivery.
 
-    Other ranks may be at their next collective, where NCCL gives up after ten minutes.
+    A job of one process waits for such an upload at once. On several ranks the wait is left to the process's
+    exit, since the other ranks may be at their next collective, where NCCL gives up after ten minutes.
     """
 
     def __init__(self) -> None:
         self._segments: list[SegmentWriter] = []
 
     def wait_or_defer(self, segment: SegmentWriter, may_wait: bool) -> bool:
-        """Let a closed segment's delivery go on while it moves. Return False if it has been given up."""
+        """Let a closed segment's delivery go on while it makes progress, here or in the background.
+
+        Returns False if delivery was given up before every tracker had all of the run.
+        """
         if may_wait and comm.get_world_size() == 1:
             segment.finish_delivery()
         if not segment.is_moving:
@@ -285,7 +335,7 @@ class LateUploads:
         return True
 
     def finish(self) -> None:
-        """Wait for those in the background. Without this call, their uploaders finish by themselves."""
+        """Wait for the uploads in the background. Without this call, their uploaders finish by themselves."""
         while self._segments:
             segment = self._segments.pop(0)
             segment.finish_delivery()

@@ -1,4 +1,4 @@
-"""One `EventStorage`, read piece by piece into a run."""
+"""Reading an `EventStorage` into a run, and telling from its series whether its loop is a training."""
 
 import math
 import re
@@ -17,45 +17,51 @@ from ..upstream import trainers
 from .tracked_run import TrackedRun
 
 _OF_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(loss)?(?![a-z])", re.IGNORECASE)
-# detectron2's models put these whenever they compute a loss.
+# detectron2's models put these series whenever they compute a loss.
 _OF_MODELS = re.compile(r"(rpn|roi_head|fast_rcnn|mask_rcnn|keypoint_head|point|stage\d)/|num_pos_|kpts_")
 
 
 def holds_training(storage: EventStorage) -> bool:
-    """Return whether the loop itself puts a loss, or anything at every step.
+    """Return whether a storage's loop trains: it puts a loss, `lr`, or any series at every step.
 
-    People also open and step a storage just to call a model, as for a validation loss.
+    People also open and step a storage just to call a model, as for a validation loss. So series that are
+    named for validation, or that a model or an evaluation puts, do not count.
     """
     histories = dict(storage.histories())
     of_evaluations = evaluated_tasks(histories)
     for name, history in histories.items():
-        latest = [iteration for _, iteration in history.values()[-2:]]
-        is_own = not (
-            _OF_VALIDATION.search(name) or _OF_MODELS.match(name) or name.startswith(of_evaluations)
-        )
-        is_of_every_step = bool(latest) and latest[-1] - latest[0] == 1
-        if is_own and (is_loss(name) or name.lower() == "lr" or is_of_every_step):
+        if _OF_VALIDATION.search(name) or _OF_MODELS.match(name) or name.startswith(of_evaluations):
+            continue
+        last_two = [iteration for _, iteration in history.values()[-2:]]
+        is_of_every_step = bool(last_two) and last_two[-1] - last_two[0] == 1
+        if is_loss(name) or name.lower() == "lr" or is_of_every_step:
             return True
     return False
 
 
 def holds_only_results(storage: EventStorage, start: int) -> bool:
-    """Return whether it was opened at a checkpoint's iteration just to write results, which is no resume."""
+    """Return whether a storage was opened at a checkpoint's iteration, `start`, only to write results.
+
+    Such a loop is no resume, and must not abandon the run's later points.
+    """
     has_results = any(map(is_headline, list(storage.histories()))) or storage.iter == start
     return has_results and not holds_training(storage)
 
 
 class StorageReader:
-    """Remembers how far it has read. It does not keep the storage alive."""
+    """Records the scalars, images and histograms that are new in one storage since it was last read.
+
+    Each call is handed the storage, so that the reader does not keep it alive.
+    """
 
     def __init__(self, window: int, every_iteration: bool) -> None:
         self.scalars = ScalarReader(window, every_iteration, self._admit)
-        self.run: TrackedRun | None = None  # The one that it last read into.
+        self.run: TrackedRun | None = None  # The run that the storage was last read into.
         self.read_at: int | None = None  # The storage's iteration at that time.
-        self.latest: int | None = None  # The highest iteration of a point.
+        self.latest: int | None = None  # The highest iteration of a point that was read.
         self._images: media.BufferReader[tuple[str, Any, int]] = media.BufferReader()
         self._histograms: media.BufferReader[dict[str, Any]] = media.BufferReader()
-        self._written: tuple[int, float] | None = None
+        self._last_write: tuple[int, float] | None = None  # Its iteration and monotonic time.
 
     def has_news(self, storage: EventStorage) -> bool:
         return (
@@ -65,32 +71,41 @@ class StorageReader:
         )
 
     def record_scalars(self, storage: EventStorage, run: TrackedRun, smoothed: bool) -> None:
-        self.run, self.read_at = run, int(storage.iter)
-        if not (points := self.scalars.read(storage, smoothed, run.is_training)):
+        """Record the new points, and the throughput. `smoothed` is as for `ScalarReader.read`."""
+        self.run = run
+        self.read_at = int(storage.iter)
+        points = self.scalars.read(storage, smoothed, run.is_training)
+        if not points:
             return
         latest = max(points)
         self.latest = max(latest, self.latest or 0)
         config = run.description.config
-        if config and config.images_per_step and (seconds := self._step_seconds(latest, points[latest])):
-            points[latest][THROUGHPUT] = config.images_per_step / seconds
-        for at, values in points.items():
-            sparse = self.scalars.sparse.get(at, {})
+        if config and config.images_per_step:
+            seconds = self._step_seconds(latest, points[latest])
+            if seconds:
+                points[latest][THROUGHPUT] = config.images_per_step / seconds
+        for iteration, values in points.items():
+            # Sparse series may be results, so `Results` says whether and under which name they are recorded.
             # An evaluation has recorded itself, also if it comes at every iteration and so looks dense.
-            for name in (*sparse, *run.results.own_at(at)):
+            sparse = self.scalars.sparse.get(iteration, {})
+            for name in (*sparse, *run.results.own_at(iteration)):
                 values.pop(name, None)
-            if sparse and (admitted := run.results.admit(at, sparse, run.is_training)):
+            if not sparse:
+                continue
+            admitted = run.results.admit(iteration, sparse, run.is_training)
+            if admitted:
                 values.update(admitted)
-                run.checkpoints.evaluated(at, admitted)
+                run.checkpoints.evaluated(iteration, admitted)
         run.segment.append(*(Scalars(iteration=at, values=points[at]) for at in sorted(points) if points[at]))
         run.segment.iteration = max(latest, run.segment.iteration or 0)
 
-    def take_media(self, storage: EventStorage) -> None:
-        """Keep what is new in buffers that are about to be cleared, for the next `record_media`."""
+    def keep_media(self, storage: EventStorage) -> None:
+        """Keep the new images and histograms for the next `record_media`, as the storage is to be cleared."""
         self._images.keep(trainers.images(storage))
         self._histograms.keep(trainers.histograms(storage))
 
     def record_media(self, storage: EventStorage, run: TrackedRun, is_failing: bool) -> None:
-        """Record each new image and histogram, or count it as lost. A failing job's GPU is not read."""
+        """Record each new image and histogram, or count it as dropped. A failing job's GPU is not read."""
         segment = run.segment
         for name, image, iteration in media.numbered(self._images.read(trainers.images(storage))):
             with segment.dropping("images that cannot be read"):
@@ -111,7 +126,7 @@ class StorageReader:
                 segment.append(media.to_histogram(histogram))
 
     def discard_recorded(self, storage: EventStorage) -> None:
-        """Remove from the storage's buffers what has been read, for a storage that no writer clears."""
+        """Remove the images and histograms that have been read, from a storage that no writer clears."""
         self._images.discard_seen(trainers.images(storage))
         self._histograms.discard_seen(trainers.histograms(storage))
 
@@ -119,13 +134,21 @@ class StorageReader:
         return self.run is not None and self.run.series.admit(name, points)
 
     def _step_seconds(self, iteration: int, values: dict[str, float]) -> float | None:
-        """Return `IterationTimer`'s value. A plain loop has none, so it is timed from write to write."""
+        """Return the duration of a step, or None if that is not known.
+
+        `IterationTimer` puts it as `time`. A plain loop has no such hook, so it is timed from write to write.
+        """
         if "time" in values or "total_loss" not in values:
             return values.get("time")
-        before, self._written = self._written, (iteration, time.monotonic())
-        if before is None or iteration <= before[0]:
+        now = time.monotonic()
+        previous = self._last_write
+        self._last_write = (iteration, now)
+        if previous is None:
             return None
-        return (self._written[1] - before[1]) / (iteration - before[0])
+        previous_iteration, previous_time = previous
+        if iteration <= previous_iteration:
+            return None
+        return (now - previous_time) / (iteration - previous_iteration)
 
 
 def _picture(array: Any) -> Picture:

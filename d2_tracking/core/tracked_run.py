@@ -1,4 +1,4 @@
-"""This process's part in one run."""
+"""`TrackedRun`, through which this process writes to one run, and the states that such a run can be in."""
 
 import enum
 import math
@@ -33,28 +33,51 @@ _SECONDS_WHEN_BEHIND = 5
 
 
 class RunState(enum.Enum):
-    """`docs/architecture.md` shows the ways between these. Only `Runs` takes them."""
+    """What a run is open for. Only `Runs` changes it, and `docs/architecture.md` lists the transitions."""
 
     CLOSED = enum.auto()  # No segment is open.
-    PREPARED = enum.auto()  # `init_clearml` has opened it for the training that is to come.
+    PREPARED = enum.auto()  # `init_clearml` has opened the run for the training that is to come.
     TRAINING = enum.auto()
     TRAINING_IN_PIECES = enum.auto()  # The loop opens a new storage for each epoch or step.
-    EVALUATING = enum.auto()  # It is open only to take results.
-    WAITING = enum.auto()  # It is between two pieces, or `init_clearml` keeps it open.
-    ADDING = enum.auto()  # Its work has ended, and the script has put a table, text, figure or file since.
+    EVALUATING = enum.auto()  # The run is open only to take results.
+    WAITING = enum.auto()  # The run is between two such storages, or `init_clearml` keeps it open.
+    ADDING = enum.auto()  # The run's work has ended, and the script has since called a `put_*` function.
 
 
 class TrackedRun:
-    """Holds a run's open segment, its state and its outcome, for `Runs`, which decides on them."""
+    """One run, as this process writes it: its folder in the journal, its state, and its open segment.
+
+    `Runs` makes it, and decides when it opens and closes. For a training, the calls come down to:
+
+        run.describe(cfg, wrapper, hosts)  # Read the config, the command and the environment.
+        run.open(Start(iteration=0), console, adoption, on_abort)  # Begin a segment, start its uploaders.
+        run.state = RunState.TRAINING
+        run.start_training(0, revived=[])  # Record what `describe` has read.
+
+        run.record(Scalars(iteration=19, values={"total_loss": 1.9}))  # At each write.
+
+        run.outcome = None  # Success. Otherwise the `Outcome` of the error or signal.
+        segment = run.close(seconds=60, hurry=False)  # Write the `End`.
+        segment.await_delivery()
+        segment.end_delivery()
+
+    A closed run is opened again for a resume, a later evaluation or a put. Each opening adds a segment.
+
+    Any thread may call `record`, and read `state`, `is_training` and `is_idle`. All other methods are for
+    the thread that trains or evaluates, or for one that holds `Runs.lock`. `segment` raises once the run
+    is closed, so work for another thread should be handed the `SegmentWriter`.
+    """
 
     def __init__(self, folder: RunFolder, directory: str, options: Options, results: Results) -> None:
-        self.folder, self.directory, self.options = folder, directory, options
+        self.folder = folder
+        self.directory = directory  # The output directory.
+        self.options = options
         self.state = RunState.CLOSED
         self.outcome: Outcome | None = None  # Of the open segment, or else the last. None stands for success.
-        self.why_early = ""  # Why its latest training has completed sooner than planned, if it has.
-        self.iteration: int | None = None  # The storage's, when it was last read.
-        self.is_behind = False  # Whether the last wait for delivery was in vain.
-        self.trackers: dict[str, TrackerSettings] = {}  # Those that this process has asked for.
+        self.why_early = ""  # Why the latest training has completed sooner than planned, if it has.
+        self.iteration: int | None = None  # The storage's iteration when it was last read.
+        self.is_behind = False  # Whether the last wait for delivery ended before all was delivered.
+        self.trackers: dict[str, TrackerSettings] = {}  # The trackers that this process has asked for.
         self.description = Description(None, ())
         self.results = results
         self.evaluation_names = EvaluationNames(folder)
@@ -62,8 +85,8 @@ class TrackedRun:
         self.series = SeriesLimit(lambda what, count: self.segment.drop(what, count))
         self._segment: SegmentWriter | None = None
         self._is_described = False  # Whether the open segment records `description`.
-        self._has_saved = False  # Whether this process has saved one of its checkpoints.
-        self._announced: set[str] = set()
+        self._has_saved = False  # Whether this process has saved one of the run's checkpoints.
+        self._announced: set[str] = set()  # See `SegmentWriter`.
 
     @property
     def is_training(self) -> bool:
@@ -71,25 +94,30 @@ class TrackedRun:
 
     @property
     def is_idle(self) -> bool:
+        """Whether the run is open, but neither a training nor an evaluation is being recorded in it."""
         return self.state in (RunState.PREPARED, RunState.WAITING, RunState.ADDING)
 
     @property
     def has_trained(self) -> bool:
+        """Whether the run's journal holds a training, of this process or another."""
         return self.folder.has_training()
 
     @property
     def segment(self) -> SegmentWriter:
+        """The open segment. The run must not be closed."""
         assert self._segment, "the run is closed"
         return self._segment
 
     @property
-    def patience(self) -> float:
-        """How long its end may wait for delivery. A tracker that is down must not slow each evaluation."""
-        is_short = self.is_behind and self.segment.role == "evaluation"
-        return min(self.options.first_wait, _SECONDS_WHEN_BEHIND) if is_short else self.options.first_wait
+    def delivery_seconds(self) -> float:
+        """How long to wait for delivery when the open segment ends."""
+        if self.is_behind and self.segment.role == "evaluation":
+            # A tracker that is down must not slow each evaluation.
+            return min(self.options.first_wait, _SECONDS_WHEN_BEHIND)
+        return self.options.first_wait
 
     def check_options(self, given: Mapping[str, Any]) -> None:
-        """Raise ValueError for options that come too late."""
+        """Raise ValueError if a new client's options would change what the run has begun with."""
         changed = {name for name, value in given.items() if getattr(self.options, name) != value}
         if self.state is RunState.PREPARED and changed & {"journal_dir", "disabled"}:
             raise ValueError(
@@ -104,74 +132,110 @@ class TrackedRun:
         with log_errors("read the config"):
             self.description = Description(cfg, wrapper)
         with log_errors("describe the environment"):
-            self.description.locate(hosts)
+            self.description.add_environment(hosts)
 
-    def open(self, start: Start, console: Console, adoption: Adoption, abort: Callable[[str], None]) -> None:
-        trackers, owner = adoption.settings(self.folder, self.trackers), process.identify(os.getpid())
+    def open(
+        self, start: Start, console: Console, adoption: Adoption, on_abort: Callable[[str], None]
+    ) -> None:
+        """Begin a segment, and start its uploaders. The caller then sets `state`.
+
+        Args:
+            start: the segment's first record. The trackers, directory and process are filled in here.
+            console: collects the log for the segment, and may hold earlier lines.
+            adoption: knows which runs the user has opened in the trackers.
+            on_abort: is called with the reason if a user aborts the run in a tracker.
+        """
+        trackers = adoption.settings(self.folder, self.trackers)
+        owner = process.identify(os.getpid())
         start = replace(start, trackers=trackers, output_dir=self.directory, process=owner)
         console.attach()
         warn_of_risks(trackers)
-        drain = self.options.drain_seconds
+        drain_seconds = self.options.drain_seconds
         self._segment = SegmentWriter(
-            self.folder, start, drain, console, abort, self._announced, self.description.gpus
+            self.folder, start, drain_seconds, console, on_abort, self._announced, self.description.gpus
         )
         self.results.begin_segment(self._segment.number)
         self._is_described = False
 
     def start_training(self, start: int, revived: list[IterationRecord]) -> None:
-        """Forget an earlier training's evaluations, since this one may pass through the same iterations."""
-        self.iteration, self.evaluation_names, self.why_early = start, EvaluationNames(self.folder), ""
+        """Record the description, and the `revived` records of `routing.rewind_for`, for a new training.
+
+        An earlier training's evaluations are forgotten, since this one may pass the same iterations.
+        """
+        self.iteration = start
+        self.evaluation_names = EvaluationNames(self.folder)
+        self.why_early = ""
         self.checkpoints.forget_scores()
         self.results.forget_evaluations()
         self.record(*revived)
         self.record_description(start)
 
     def record_description(self, iteration: int) -> None:
+        """Record the config and the code, and make the config's test sets those of the run."""
         self._is_described = True
         self.description.record(self.segment, iteration)
-        if config := self.description.config:
-            self._note_test_sets(config.datasets("test"))
+        if self.description.config:
+            self._note_test_sets(self.description.config.datasets("test"))
 
     def hand_over(self, ends: bool) -> Console:
-        """Close the segment for one that follows at once, and return the console for that one."""
-        self.record(*self.due_checkpoints() if ends else ())
+        """Close the segment without waiting for delivery, since another opens at once. Return its console.
+
+        With `ends`, the segment gets its waiting checkpoints and an `End`. Without, the next continues it.
+        """
+        end = None
+        if ends:
+            self.record(*self.due_checkpoints())
+            end = self._end()
         segment = self.segment
-        segment.hand_over(self._end() if ends else None)
+        segment.hand_over(end)
         return segment.console
 
     def close(self, seconds: float, hurry: bool) -> SegmentWriter:
-        """Write the end, and return the segment, whose delivery may take this long."""
-        segment, self._segment, self.state = self.segment, None, RunState.CLOSED
+        """Write the `End`, and return the segment, so that the caller can wait for its delivery.
+
+        The arguments are those of `SegmentWriter.close`.
+        """
+        segment = self.segment
+        self._segment = None
+        self.state = RunState.CLOSED
         segment.close(self._end(), seconds, hurry)
         return segment
 
     def record(self, *records: Record) -> None:
-        """May be called on any thread. A closed run takes nothing."""
-        if segment := self._segment:
+        """Append records to the open segment, from any thread. A closed run ignores them."""
+        segment = self._segment  # Read once, since another thread may close the run.
+        if segment:
             segment.append(*records)
 
     def record_results(self, iteration: int, values: Values) -> None:
-        if values := {name: value for name, value in values.items() if self.series.admit(name, 1)}:
-            self.results.add(iteration, values)
-            self.record(Scalars(iteration=iteration, values=values))
+        """Record an evaluation's values as scalars, within the limits on series."""
+        admitted = {name: value for name, value in values.items() if self.series.admit(name, 1)}
+        if admitted:
+            self.results.add(iteration, admitted)
+            self.record(Scalars(iteration=iteration, values=admitted))
 
     def note_saved(self, file: Path, iteration: int, weights: str, others: list[str]) -> None:
-        """Remember a checkpoint, so that a later job finds this run by it, and offer it if that is asked."""
+        """Note a saved checkpoint, so that a later job finds this run by it, and queue it for upload.
+
+        The option `checkpoints` says whether it is uploaded. `weights` and `others` are as in `Save`.
+        """
         self._has_saved = True
         name = save_name(file, os.path.realpath(file.parent) == self.directory)
         content = fingerprint(file) if file.is_file() else ""
         save = Save(name, iteration=iteration, weights=weights, others=others, fingerprint=content)
-        if is_offered(file, self.options.checkpoints) and content:
-            self.checkpoints.saved(file, save, self.description)
-        elif is_offered(file, self.options.checkpoints):
-            warn_once("Checkpoints are not uploaded, since they are not saved to a local directory.")
+        if is_offered(file, self.options.checkpoints):
+            if content:
+                self.checkpoints.saved(file, save, self.description)
+            else:
+                warn_once("Checkpoints are not uploaded, since they are not saved to a local directory.")
         with suppress(OSError):
             self.folder.note_saved(save)
 
     def due_checkpoints(self, now: float = math.inf, keep_final: bool = False) -> list[Checkpoint]:
-        """Return what `Checkpoints.take` gives. When the work ends, the best-scoring checkpoint leads them.
+        """Take the records of the checkpoints that are ready for upload. See `Checkpoints.take`.
 
-        It comes first so that the final model stays the one that a tracker has received last.
+        When the work ends, the best-scoring checkpoint on disk is added. It comes first, so that the final
+        model stays the one that a tracker has received last.
         """
         due = list(self.checkpoints.take(self.folder.path, now, keep_final))
         is_ending = now == math.inf or any(is_final(Path(each.path)) for each in due)
@@ -182,19 +246,29 @@ class TrackedRun:
         return due
 
     def is_only_test_set(self, dataset: str) -> bool:
-        """Return whether its results go without a prefix. The run decides, not a later job's config."""
-        config = self.description.config
-        known = self.folder.test_sets()
-        return (known or self._note_test_sets((config and config.datasets("test")) or [dataset])) == [dataset]
+        """Return whether a data set is the run's only test set, whose results are named without a prefix.
+
+        The run's own test sets decide, not a later job's config. A run that has none yet takes those of its
+        config, or else this data set.
+        """
+        test_sets = self.folder.test_sets()
+        if not test_sets:
+            if self.description.config:
+                test_sets = self.description.config.datasets("test")
+            test_sets = test_sets or [dataset]
+            self._note_test_sets(test_sets)
+        return test_sets == [dataset]
 
     def differences_in_testing(self, cfg: Config | None, is_tta: bool) -> str:
-        """Say how a config differs from the run's in how it tests the model."""
+        """Say how a config tests the model differently from the run's. The text is empty if it does not."""
         if cfg is None:
             return ""
         return differences_in_testing(self._parameters(), ConfigSnapshot(cfg).parameters, is_tta)
 
     def _best_checkpoint(self) -> list[Checkpoint]:
-        if (best := best_to_offer(self.folder)) is None:
+        """Return a record for the best-scoring checkpoint, or none if the trackers get a best one anyway."""
+        best = best_to_offer(self.folder)
+        if best is None:
             return []
         file = Path(best["path"])
         save = Save(file.name, iteration=best["iteration"], fingerprint=fingerprint(file))
@@ -210,11 +284,10 @@ class TrackedRun:
                     return record.parameters
         return {}
 
-    def _note_test_sets(self, names: list[str]) -> list[str]:
+    def _note_test_sets(self, names: list[str]) -> None:
         if names:
             with suppress(OSError):
                 self.folder.note_test_sets(names)
-        return names
 
     def _end(self) -> End:
         if self.outcome is None:

@@ -1,4 +1,4 @@
-"""Following each storage, and each checkpoint, into the runs that it belongs to."""
+"""Recording trainings: when a loop gets its run, what is read from its storage, and its checkpoints."""
 
 from collections.abc import Collection
 from weakref import WeakKeyDictionary, WeakSet
@@ -24,13 +24,18 @@ from .runs import Runs
 from .storage_reader import StorageReader, holds_only_results, holds_training
 from .tracked_run import RunState, TrackedRun
 
-_STOCK_WINDOW = 20
+_STOCK_WINDOW = 20  # The default `window_size` of detectron2's `JSONWriter`.
 
 
 class Trainings(Subscriber):
-    """A trainer's run begins with its training. A plain loop's begins once there is something to record."""
+    """Gives each loop its run, reads the loop's `EventStorage` into that run, and ends it with the loop.
 
-    order, purpose = Order.RECORDING, "record"
+    A trainer's run begins with its training. A plain loop's begins once there is something to record, since
+    scripts also open a storage only to call a model or to write an evaluation's results.
+    """
+
+    order = Order.RECORDING
+    purpose = "record"
 
     def __init__(self, setup: Setup, runs: Runs, evaluations: Evaluations, puts: PendingPuts) -> None:
         self.is_announced = False  # Whether a `JSONWriter` has been made since the last training.
@@ -39,30 +44,33 @@ class Trainings(Subscriber):
         self._evaluations = evaluations
         self._puts = puts
         self._readers: WeakKeyDictionary[EventStorage, dict[str, StorageReader]] = WeakKeyDictionary()
-        self._cleared: WeakSet[EventStorage] = WeakSet()  # Those whose images another writer clears.
+        self._cleared: WeakSet[EventStorage] = WeakSet()  # The storages whose images another writer clears.
         self._models: WeakKeyDictionary[Loop, TrainedModels] = WeakKeyDictionary()
 
     def forget(self) -> None:
+        """Drop all readers. A forked child calls this, since they read into its parent's runs."""
         self._readers.clear()
 
     def reader(self, storage: EventStorage, directory: str) -> StorageReader:
+        """Return the reader of a storage for one output directory, making it on first use."""
         readers = self._readers.setdefault(storage, {})
         if directory not in readers:
-            stock = trainers.writers(dispatcher.loops.of(storage).trainer)
-            windows = (trainers.json_window(writer) for writer in stock if isinstance(writer, JSONWriter))
+            writers = trainers.writers(dispatcher.loops.of(storage).trainer)
+            windows = (trainers.json_window(writer) for writer in writers if isinstance(writer, JSONWriter))
             every_iteration = self._setup.clients.options(directory).every_iteration
             readers[directory] = StorageReader(next(windows, _STOCK_WINDOW), every_iteration)
         return readers[directory]
 
     def begin(self, loop: Loop, directory: str) -> TrackedRun | None:
-        """Take the loop for a training in this directory, and return its run if this process records."""
+        """Treat a loop as a training in this directory. Return its run, or None if it is not recorded."""
         with self._runs.lock:
             run = self._runs.by_loop.get(loop, {}).get(directory)
             if (run and run.is_training) or not self._setup.records(directory):
                 return run
-            # If it was taken for results at first, its first iteration is recorded already.
-            start = self._start_of(loop, directory) + (run is not None and loop.start > 0)
-            if run:
+            start = self._start_of(loop, directory)
+            if run:  # So far, the loop was taken for one that only writes results.
+                if loop.start > 0:
+                    start += 1  # Its first iteration is recorded already, and must not be abandoned.
                 self._runs.end_results(self._runs.by_loop[loop].pop(directory))
             run = self._runs.begin_training(directory, loop, start)
             self.is_announced = False
@@ -71,52 +79,74 @@ class Trainings(Subscriber):
             self.reader(loop.storage, directory).run = run
             return run
 
+    def join(self, client: Client, loop: Loop) -> None:
+        """Begin the run of a writer whose trainer has started. Any other client is ignored."""
+        if loop.trainer and client.directory and client.serves(loop.trainer):
+            client.is_spent = False
+            self.begin(loop, client.directory)
+
     def begin_before_failing(self, loop: Loop) -> None:
-        """Give a loop its run, if it is broken off before its first write."""
-        if (
-            not self._runs.of_loop(loop)
-            and loop not in self._evaluations.outside_training
-            and len(trainers.entered()) == 1
-        ):
-            for directory in self._expected_directories(holds_training(loop.storage))[:1]:
-                self.begin(loop, directory)
+        """Give a run to a loop that fails before its first write, so that the failure is recorded."""
+        if self._runs.of_loop(loop) or loop in self._evaluations.outside_training:
+            return
+        if len(trainers.entered()) != 1:
+            return
+        directories = self._expected_directories(holds_training(loop.storage))
+        if directories:
+            self.begin(loop, directories[0])
 
     def under_way(self, directory: str | None) -> tuple[Loop | None, TrackedRun | None]:
-        """Return the loop that an evaluation happens in, and its run if it trains."""
-        entered = trainers.entered()
+        """Return the loop in which an evaluation is starting, and that loop's run if it is a training.
+
+        A plain loop that trains and has no run yet gets one. `directory` is the evaluation's, if the user
+        has given it one.
+        """
         for loop in reversed(self._runs.by_loop):
-            if runs := [run for run in self._runs.of_loop(loop) if directory in (None, run.directory)]:
-                return loop, runs[0]
-        if entered and holds_training(entered[-1]):
-            dispatcher.add(self)  # A `TrackingEvaluator` may be all that there is of ours.
-            loop = dispatcher.loops.of(entered[-1])
+            for run in self._runs.of_loop(loop):
+                if directory in (None, run.directory):
+                    return loop, run
+        entered = trainers.entered()
+        if not entered:
+            return None, None
+        storage = entered[-1]
+        if holds_training(storage):
+            dispatcher.add(self)  # With only a `TrackingEvaluator`, no client has subscribed us.
+            loop = dispatcher.loops.of(storage)
             return loop, self.begin(loop, directory or self._setup.directory_in_use())
-        loops = dispatcher.loops
-        return loops.of(entered[-1]) if entered and loops.is_watching else None, None
+        if dispatcher.loops.is_watching:
+            return dispatcher.loops.of(storage), None
+        return None, None
 
     def write(self, storage: EventStorage, directory: str, smoothed: bool = True) -> None:
-        """Record what is new in a storage. Without `smoothed`, losses and the like get no point."""
+        """Record what is new in a storage, opening a run if need be.
+
+        Without `smoothed`, series that are put at every iteration, such as losses, get no point.
+        """
         with self._runs.lock, log_errors("record"):
             loop = dispatcher.loops.of(storage)
             self._evaluations.settle(storage)
-            run, reader = self._runs.by_loop.get(loop, {}).get(directory), self.reader(storage, directory)
+            run = self._runs.by_loop.get(loop, {}).get(directory)
+            reader = self.reader(storage, directory)
             if not (run and run.is_training):
                 has_news = reader.has_news(storage) or self._puts.is_waiting
-                is_due = has_news and self._setup.records(directory)
-                run = self._run_for(loop, directory, reader) if is_due else None
-            if run:
-                reader.record_scalars(storage, run, smoothed)
-                reader.record_media(storage, run, self._runs.is_failing)
-                if loop in self._runs.by_loop and run.is_training:
-                    run.iteration = int(storage.iter)
-                if run.checkpoints:
-                    run.record(*run.due_checkpoints(now=storage.iter))
+                if not (has_news and self._setup.records(directory)):
+                    return
+                run = self._run_for(loop, directory, reader)
+            if run is None:
+                return
+            reader.record_scalars(storage, run, smoothed)
+            reader.record_media(storage, run, self._runs.is_failing)
+            if loop in self._runs.by_loop and run.is_training:  # A hook's own storage does not move the run.
+                run.iteration = int(storage.iter)
+            if run.checkpoints:
+                run.record(*run.due_checkpoints(now=storage.iter))
 
     def end_all(self, error: BaseException | None, but_for: Collection[str | None]) -> None:
-        """End the trainings that are under way, but for those in the given directories."""
+        """End the trainings that are under way, except those with a run in a directory of `but_for`."""
         for storage in trainers.entered():
             self._evaluations.settle(storage)
-        for loop in [loop for loop, runs in self._runs.by_loop.items() if runs.keys().isdisjoint(but_for)]:
+        ending = [loop for loop, runs in self._runs.by_loop.items() if runs.keys().isdisjoint(but_for)]
+        for loop in ending:
             self._end(loop, error)
 
     @on(e.StorageEntered)
@@ -130,12 +160,6 @@ class Trainings(Subscriber):
             self.join(client, event.loop)
         if self._expected_directories(is_training=False):
             self._sample_models(event.loop)
-
-    def join(self, client: Client, loop: Loop) -> None:
-        """Begin the run of a writer whose trainer has started."""
-        if loop.trainer and client.directory and client.serves(loop.trainer):
-            client.is_spent = False
-            self.begin(loop, client.directory)
 
     @on(e.StepStarted)
     def _step_started(self, event: e.StepStarted) -> None:
@@ -152,27 +176,31 @@ class Trainings(Subscriber):
     def _stock_writing(self, event: e.StockWriting) -> None:
         self._evaluations.settle(event.storage)
         # After `Task.init`, ClearML's SDK would send what this writer writes as a second set of series.
-        is_doubled = any("clearml" in client.trackers for client in self._setup.clients)
-        if is_doubled and isinstance(event.writer, TensorboardXWriter):
+        reports_to_clearml = any("clearml" in client.trackers for client in self._setup.clients)
+        if reports_to_clearml and isinstance(event.writer, TensorboardXWriter):
             event.during.enter_context(clearml_sdk.tensorboard_capture_paused())
 
     @on(e.MediaClearing)
     def _clearing(self, event: e.MediaClearing) -> None:
+        """Record a storage's images and histograms before they are cleared, or keep them for the run."""
         storage = event.storage
         self._cleared.add(storage)
         with self._runs.lock:
-            for directory in dict.fromkeys([*self._readers.get(storage, ()), *self._expected_directories()]):
+            directories = dict.fromkeys([*self._readers.get(storage, ()), *self._expected_directories()])
+            for directory in directories:
                 reader = self.reader(storage, directory)
                 if reader.run and reader.run.is_training:
                     reader.record_media(storage, reader.run, self._runs.is_failing)
                 else:
-                    reader.take_media(storage)
+                    reader.keep_media(storage)
 
     @on(e.CheckpointSaving)
     def _saving(self, event: e.CheckpointSaving) -> None:
-        """Begin a plain loop's run now, while `last_checkpoint` still names what it resumed from."""
+        """Begin a plain loop's run before its first save, while `last_checkpoint` names what it resumed."""
         loop = dispatcher.loops.training
-        if loop and not self._runs.of_loop(loop) and (loop.has_started or holds_training(loop.storage)):
+        if loop is None or self._runs.of_loop(loop):
+            return
+        if loop.has_started or holds_training(loop.storage):
             self._setup.latest["model"] = event.checkpointer.model
             for directory in self._expected_directories():
                 if self._setup.clients.output_dir(directory).holds(event.file):
@@ -190,54 +218,73 @@ class Trainings(Subscriber):
         storage = loop.storage
         if storage in self._cleared or not (trainers.images(storage) or trainers.histograms(storage)):
             return
-        if not any(isinstance(each, TensorboardXWriter) for each in trainers.writers(loop.trainer)):
-            for reader in self._readers.get(storage, {}).values():
-                reader.discard_recorded(storage)
+        if any(isinstance(writer, TensorboardXWriter) for writer in trainers.writers(loop.trainer)):
+            return
+        for reader in self._readers.get(storage, {}).values():
+            reader.discard_recorded(storage)
 
     def _expected_directories(self, is_training: bool = True) -> list[str]:
-        """Return where a loop would be recorded. One that may be no training counts only if announced."""
-        writers = self._setup.clients.waiting_writers()
+        """Return the output directories in which a loop without a run would be recorded.
+
+        They are those of the waiting writers, else that of the `track` block, else those just trained in.
+        `is_training=False` says that the loop may be no training. Then only writers without a trainer
+        count, and the block only if a `JSONWriter` has announced the loop.
+        """
+        clients = self._setup.clients
+        writers = clients.waiting_writers()
         found = [str(client.directory) for client in writers if is_training or client.trainer is None]
-        if not found and self._setup.clients.block and (is_training or self.is_announced):
+        if not found and clients.block and (is_training or self.is_announced):
             found = [self._setup.directory_in_use()]
         elif not found and is_training:
-            just_trained = self._runs.known.just_trained
-            found = [run.directory for run in just_trained if self._setup.clients.of(run.directory)]
+            found = [run.directory for run in self._runs.known.just_trained if clients.of(run.directory)]
         return list(filter(self._setup.records, dict.fromkeys(found)))
 
     def _run_for(self, loop: Loop, directory: str, reader: StorageReader) -> TrackedRun | None:
-        """Decide what a storage is that is written while its loop has no training run."""
+        """Return the run for a storage that is written while its loop is not known to be a training."""
+        for runs in self._runs.by_loop.values():
+            if directory in runs and runs[directory].is_training:
+                return runs[directory]  # A hook of that training has opened a storage of its own.
         storage = loop.storage
-        for outer in self._runs.by_loop.values():
-            if directory in outer and outer[directory].is_training:
-                return outer[directory]  # A hook has opened a storage of its own.
         run = self._runs.by_loop.get(loop, {}).get(directory)
+        # A storage that was read before, and is entered again without moving on, trains nothing.
         is_reentered = run is None and reader.latest is not None and storage.iter <= reader.latest
         may_be_results = not loop.trainer and (loop.start > 0 or loop in self._evaluations.outside_training)
-        if not (is_reentered or (may_be_results and holds_only_results(storage, loop.start))):
-            return self.begin(loop, directory)
-        known = self._evaluations.outside_training.get(loop) or reader.run
-        if run is None or known not in (None, run):
-            if run:
-                self._runs.end_results(self._runs.by_loop[loop].pop(directory))
-            of = (
-                Provenance("", None, known.directory, known.folder)
-                if known
-                else routing.likeliest_provenance(self._runs.known, directory)
-            )
-            run = self._runs.begin_results(of, directory, int(storage.iter), None)
-            self._runs.by_loop.setdefault(loop, {})[directory] = run
+        if is_reentered or (may_be_results and holds_only_results(storage, loop.start)):
+            return self._run_for_results(loop, directory, reader, run)
+        return self.begin(loop, directory)
+
+    def _run_for_results(
+        self, loop: Loop, directory: str, reader: StorageReader, current: TrackedRun | None
+    ) -> TrackedRun:
+        """Return the run for a storage that holds only results. `current` is the loop's run so far.
+
+        The results belong to the run of the loop's last evaluation, else to the run that the storage was
+        last read into, else to the directory's likeliest run.
+        """
+        owner = self._evaluations.outside_training.get(loop) or reader.run
+        if current and owner in (None, current):
+            return current
+        if current:
+            self._runs.end_results(self._runs.by_loop[loop].pop(directory))
+        if owner:
+            provenance = Provenance("", None, owner.directory, owner.folder)
+        else:
+            provenance = routing.likeliest_provenance(self._runs.known, directory)
+        run = self._runs.begin_results(provenance, directory, int(loop.storage.iter), None)
+        self._runs.by_loop.setdefault(loop, {})[directory] = run
         return run
 
     def _end(self, loop: Loop, error: BaseException | None) -> None:
+        """Record what is left in a loop's storage, remember the models that it trained, and end its runs."""
         storage = loop.storage
         self._evaluations.settle(storage)
         for directory, reader in list(self._readers.get(storage, {}).items()):
             if reader.run:  # Losses get a point only at an iteration that was written, as in `metrics.json`.
                 self.write(storage, directory, smoothed=reader.read_at == storage.iter)
         with log_errors("note the trained models"):
-            for run in self._runs.of_loop(loop)[:1]:
-                self._note_models(loop, run, failed=error is not None or self._runs.is_failing)
+            training_runs = self._runs.of_loop(loop)
+            if training_runs:
+                self._note_models(loop, training_runs[0], failed=error is not None or self._runs.is_failing)
         runs = self._runs.by_loop.pop(loop, {})
         for run in runs.values():
             if run.is_training:
@@ -245,41 +292,53 @@ class Trainings(Subscriber):
             else:
                 self._runs.end_results(run, error)
         for client in self._setup.clients:
-            client.is_spent |= client.directory in runs
+            if client.directory in runs:
+                client.is_spent = True
         dispatcher.emit(LoopRecorded())
 
     def _start_of(self, loop: Loop, directory: str) -> int:
-        """Return where a loop starts. An iteration that it sets counts if a load or a training led there."""
-        first = loop.first_step
-        if loop.trainer or first is None or first <= loop.start + 1:
+        """Return the iteration at which a loop's training starts.
+
+        A plain loop may enter its storage at 0 and then set `storage.iter`. That jump is a resume only if
+        the previous iteration was just trained or loaded.
+        """
+        first_step = loop.first_step
+        if loop.trainer or first_step is None or first_step <= loop.start + 1:
             return loop.start
-        goes_on = any(
-            run.directory == directory and run.iteration == first - 1 for run in self._runs.known.just_trained
-        )
-        return first if goes_on or self._runs.known.placement.has_loaded(first - 1) else loop.start
+        known = self._runs.known
+        previous = first_step - 1
+        trained_to = [run.iteration for run in known.just_trained if run.directory == directory]
+        if previous in trained_to or known.placement.has_loaded(previous):
+            return first_step
+        return loop.start
 
     def _sample_models(self, loop: Loop) -> None:
+        """Sample the weights of a loop's models once, to tell at its end which of them it has changed."""
         if loop not in self._models and not self._runs.is_failing:
             with log_errors("note the trained models"):
                 self._models[loop] = TrainedModels(loop.models(), is_late=loop.steps > 0)
 
     def _note_models(self, loop: Loop, run: TrackedRun, failed: bool) -> None:
         """Remember the loop's models, so that a later evaluation of any of them finds its run."""
+        placement = self._runs.known.placement
         sampled = self._models.pop(loop, TrainedModels([], is_late=True))
-        own, others = sampled.at_end(loop, self._runs.known.placement, failed)
-        last_put = max((at for _, at in list(loop.storage.latest().values())), default=loop.storage.iter)
+        trained, others = sampled.at_end(loop, placement, failed)
+        latest_puts = list(loop.storage.latest().values())
+        iteration = max((put_at for _, put_at in latest_puts), default=loop.storage.iter)
         limit = loop.max_iteration or configs.max_iteration(self._setup.config_of(run.directory, loop))
-        iteration = max(0, min(last_put, limit - 1) if limit else last_put)
+        if limit:  # `EvalHook` puts the final evaluation one iteration after the last step.
+            iteration = min(iteration, limit - 1)
         provenance = Provenance(
-            "the trained model", int(iteration), run.directory, run.folder, family=run.folder.id
+            "the trained model", int(max(0, iteration)), run.directory, run.folder, family=run.folder.id
         )
-        self._runs.known.placement.trained(provenance, own, others, failed)
+        placement.note_trained(provenance, trained, others, failed)
 
 
 class CheckpointNotes(Subscriber):
-    """Tells the job's runs of each checkpoint that is loaded or saved."""
+    """Notes each checkpoint that is loaded or saved, so that its weights lead to their run later."""
 
-    order, purpose = Order.RECORDING, "record a checkpoint"
+    order = Order.RECORDING
+    purpose = "record a checkpoint"
 
     def __init__(self, setup: Setup, runs: Runs) -> None:
         self._setup = setup
@@ -293,7 +352,7 @@ class CheckpointNotes(Subscriber):
                 self._setup.latest["model"] = event.model
                 known.just_trained = []
                 output_dirs = routing.output_dirs_to_search(known, self._setup.directory_in_use())
-                known.placement.loaded(event, output_dirs)
+                known.placement.note_loaded(event, output_dirs)
 
     @on(e.CheckpointSaving)
     def _saving(self, event: e.CheckpointSaving) -> None:
@@ -302,32 +361,46 @@ class CheckpointNotes(Subscriber):
 
     @on(e.CheckpointSaved)
     def _saved(self, event: e.CheckpointSaved) -> None:
-        """A save outside training belongs to the run of its weights, if it is in that run's directory."""
         loop = dispatcher.loops.training
         model = event.checkpointer.model
         with self._runs.lock:
-            runs, iteration = self._runs.of_loop(loop), int(loop.storage.iter) if loop else 0
-            runs = runs or [run for run in self._runs.known.open if run.state is RunState.PREPARED]
-            if not runs and self._setup.records():
-                found = routing.provenance_of(self._runs.known, model, self._setup.directory_in_use())
-                directory = str(found.directory)
-                if found.run_exists and self._setup.clients.output_dir(directory).holds(event.file):
-                    runs = [self._runs.get(routing.Choice(found.folder, directory))]
-                    iteration = found.iteration or 0
+            runs, iteration = self._runs_of_save(event, loop)
             if not runs:
                 return
-            iteration = iteration if event.iteration is None else event.iteration
-            trained = model if loop is None or loop.model is None else loop.model
-            digest, others = Weights(model).digest, second_models(event.checkpointer, trained)
+            if event.iteration is not None:
+                iteration = event.iteration
+            trained = model
+            if loop and loop.model is not None:
+                trained = loop.model
+            digest = Weights(model).digest
+            others = second_models(event.checkpointer, trained)
             for run in runs:
                 run.note_saved(event.file, iteration, digest, others)
                 self._runs.offer_checkpoints(run)
 
+    def _runs_of_save(self, event: e.CheckpointSaved, loop: Loop | None) -> tuple[list[TrackedRun], int]:
+        """Return the runs that a saved checkpoint belongs to, and its iteration in case it names none.
+
+        Outside training, that is the run that `init_clearml` has prepared. Otherwise it is the run of the
+        saved weights, if the file is in that run's directory.
+        """
+        known = self._runs.known
+        runs = self._runs.of_loop(loop) or [run for run in known.open if run.state is RunState.PREPARED]
+        iteration = int(loop.storage.iter) if loop else 0
+        if runs or not self._setup.records():
+            return runs, iteration
+        found = routing.provenance_of(known, event.checkpointer.model, self._setup.directory_in_use())
+        directory = str(found.directory)
+        if found.run_exists and self._setup.clients.output_dir(directory).holds(event.file):
+            return [self._runs.get(routing.Choice(found.folder, directory))], found.iteration or 0
+        return [], iteration
+
 
 class FollowLoggers(Subscriber):
-    """Attaches the consoles to a logger that a project sets up while they listen, as Mask2Former does."""
+    """Adds a logger to the run's log if a project sets it up after the log began, as Mask2Former does."""
 
-    order, purpose = Order.RECORDING, "keep the log"
+    order = Order.RECORDING
+    purpose = "keep the log"
 
     @on(e.LoggerSetUp)
     def _logger_set_up(self, event: e.LoggerSetUp) -> None:
