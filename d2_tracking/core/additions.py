@@ -1,4 +1,4 @@
-"""`Addition`: a table, text, figure or file of the script's, as it was at the call."""
+"""The content of `put_table`, `put_text`, `put_figure` and `put_file`, and how each kind is recorded."""
 
 import hashlib
 import os
@@ -25,21 +25,26 @@ from ..util import DRAFT_PREFIX, PRIVATE, PUBLIC, is_public, warn_once
 from .tracked_run import TrackedRun
 
 _KINDS = (Table, Text, Image, Artifact)
-_OWN_TEXT = re.compile(r"(hang|failure|slowness) report")
-_OWN_PICTURE = re.compile(r"failing batch|.+/(predictions|worst images|suspect labels)[^/]*/\d+")
+# The names under which the library records texts and pictures of its own.
+_RESERVED_TEXT = re.compile(r"(hang|failure|slowness) report")
+_RESERVED_PICTURE = re.compile(r"failing batch|.+/(predictions|worst images|suspect labels)[^/]*/\d+")
 
 _CHUNK = 1 << 20
 
 
 class LeftOut(Exception):
-    """Something cannot be recorded. `what` completes "Tracking leaves out ...", and `status` counts by it."""
+    """Raised for a put that cannot be recorded, as when it is past a limit.
+
+    `what` completes "Tracking leaves out ...", and `status` counts the puts by it.
+    """
 
     def __init__(self, what: str, detail: str = "") -> None:
         super().__init__(what)
-        self.what, self.detail = what, detail
+        self.what = what
+        self.detail = detail
 
 
-class Holdings:
+class RunContents:
     """Knows which names a run has in use at each iteration, and how much room its files take."""
 
     def __init__(self, folder: RunFolder) -> None:
@@ -51,110 +56,124 @@ class Holdings:
             for _, entries in segment.read(0, tuple(kind.kind for kind in _KINDS)):
                 for entry in entries:
                     record = entry.record
-                    self.file_bytes += record.size if isinstance(record, Artifact) else 0
+                    if isinstance(record, Artifact):  # An abandoned file still takes room.
+                        self.file_bytes += record.size
                     if isinstance(record, _KINDS) and not is_abandoned(entry, abandoned_from):
                         self._names[record.kind, record.iteration].claim(record.name)
 
     def claim(self, addition: "Addition", name: str, iteration: int) -> str:
-        """Return the name, or if it would replace something, the name with the next free number."""
-        is_own = addition.is_own_name(name)
+        """Take a name for an addition, and return it. One that is in use or reserved gets a number."""
+        is_reserved = addition.is_reserved(name)
         names = self._names[addition.kind, iteration]
         free = names.claim(name)
-        if is_own and free == name:
+        if is_reserved and free == name:
             free = names.claim(name)
         if free != name:
-            why = "d2_tracking uses that name" if is_own else f"iteration {iteration} has one of that name"
+            if is_reserved:
+                why = "d2_tracking uses that name"
+            else:
+                why = f"iteration {iteration} has one of that name"
             message = f"The {addition.noun} {name!r} is recorded as {free!r}, since {why}."
             warn_once(message, key=("numbered", addition.kind, name))
         return free
 
 
 class Addition(ABC):
-    """Something that the script has put, held until it is clear which run takes it."""
+    """A copy of what the script has put, as it was at the call. It is held until its run is known."""
 
-    kind: ClassVar[str]  # That of its record.
+    kind: ClassVar[str]  # The `kind` of its record.
     noun: ClassVar[str]  # What users call it.
 
     @abstractmethod
-    def record(self, run: TrackedRun, name: str, iteration: int, holdings: Holdings) -> None:
-        """Put it into an open run, or raise `LeftOut`."""
+    def record(self, run: TrackedRun, name: str, iteration: int, contents: RunContents) -> None:
+        """Record the content in an open run, or raise `LeftOut`."""
 
     def memory(self) -> int:
-        """Return about how many bytes it holds while it waits for its run."""
+        """Return about how many bytes of memory the content holds while it waits for its run."""
         return 0
 
-    def is_own_name(self, name: str) -> bool:
+    def is_reserved(self, name: str) -> bool:
         """Return whether the library records things of this kind under the name."""
         return False
 
     def discard(self) -> None:  # noqa: B027
-        """Let go of what it keeps on disk."""
+        """Delete any temporary file. This is called once the content has been recorded or given up."""
 
 
 @dataclass
 class AddedTable(Addition):
-    kind, noun = Table.kind, "table"
+    """The cells that `put_table` was given."""
+
+    kind = Table.kind
+    noun = "table"
     columns: list[str]
     rows: list[list[Cell]]
     size: int
 
-    def record(self, run: TrackedRun, name: str, iteration: int, holdings: Holdings) -> None:
+    def record(self, run: TrackedRun, name: str, iteration: int, contents: RunContents) -> None:
         run.record(Table(iteration=iteration, name=name, columns=self.columns, rows=self.rows))
 
     def memory(self) -> int:
         return self.size
 
-    def is_own_name(self, name: str) -> bool:
+    def is_reserved(self, name: str) -> bool:
         return records.is_own_table(name)
 
 
 @dataclass
 class AddedText(Addition):
-    kind, noun = Text.kind, "text"
+    """The text that `put_text` was given."""
+
+    kind = Text.kind
+    noun = "text"
     text: str
 
-    def record(self, run: TrackedRun, name: str, iteration: int, holdings: Holdings) -> None:
+    def record(self, run: TrackedRun, name: str, iteration: int, contents: RunContents) -> None:
         run.record(Text(iteration=iteration, name=name, text=self.text))
 
     def memory(self) -> int:
         return len(self.text)
 
-    def is_own_name(self, name: str) -> bool:
-        return _OWN_TEXT.fullmatch(name) is not None
+    def is_reserved(self, name: str) -> bool:
+        return _RESERVED_TEXT.fullmatch(name) is not None
 
 
 @dataclass
 class AddedFigure(Addition):
-    kind, noun = Image.kind, "figure"
+    """The figure that `put_figure` was given, as an image."""
+
+    kind = Image.kind
+    noun = "figure"
     image: PIL.Image.Image
 
-    def record(self, run: TrackedRun, name: str, iteration: int, holdings: Holdings) -> None:
+    def record(self, run: TrackedRun, name: str, iteration: int, contents: RunContents) -> None:
         run.segment.add_image(name, iteration, lambda: Picture(self.image), self.memory())
 
     def memory(self) -> int:
         return 4 * self.image.width * self.image.height
 
-    def is_own_name(self, name: str) -> bool:
-        return _OWN_PICTURE.fullmatch(name) is not None
+    def is_reserved(self, name: str) -> bool:
+        return _RESERVED_PICTURE.fullmatch(name) is not None
 
 
 @dataclass
 class AddedFile(Addition):
     """A copy of the file that `put_file` was given, which waits on disk for its run."""
 
-    kind, noun = Artifact.kind, "file"
+    kind = Artifact.kind
+    noun = "file"
     draft: Path
     file_name: str
     size: int
     sha256: str
 
-    def record(self, run: TrackedRun, name: str, iteration: int, holdings: Holdings) -> None:
-        if holdings.file_bytes + self.size > limits.FILES_BYTES:
+    def record(self, run: TrackedRun, name: str, iteration: int, contents: RunContents) -> None:
+        if contents.file_bytes + self.size > limits.FILES_BYTES:
             raise LeftOut(f"files beyond {limits.FILES_BYTES >> 30} GiB on disk")
         path = f"files/{os.urandom(6).hex()}/{self.file_name}"
         file = run.folder.path / path
         try:
-            _check_room(run.folder.path, holdings.file_bytes + self.size)
+            _check_room(run.folder.path, contents.file_bytes + self.size)
             file.parent.mkdir(parents=True)
             try:
                 os.link(self.draft, file)
@@ -164,7 +183,7 @@ class AddedFile(Addition):
         except OSError as error:
             shutil.rmtree(file.parent, ignore_errors=True)
             raise _refused(error) from None
-        holdings.file_bytes += self.size
+        contents.file_bytes += self.size
         run.record(Artifact(iteration=iteration, name=name, path=path, size=self.size, sha256=self.sha256))
 
     def discard(self) -> None:
@@ -173,15 +192,21 @@ class AddedFile(Addition):
 
 
 def copy_of(source: str, folder: Path) -> AddedFile:
-    """Copy a file into a folder, or raise `LeftOut`. One that grows meanwhile keeps its present length."""
-    size, digest = _size_of(source), hashlib.sha256()
-    draft, copied = folder / f"{DRAFT_PREFIX}{os.urandom(6).hex()}", 0
-    left = size or _CHUNK  # The files in /proc claim to be empty.
+    """Copy a file to a draft in `folder`, or raise `LeftOut`. What is appended meanwhile is not copied."""
+    size = _size_of(source)
+    most_bytes = size or _CHUNK  # The files in /proc claim to be empty.
+    draft = folder / f"{DRAFT_PREFIX}{os.urandom(6).hex()}"
+    digest = hashlib.sha256()
+    copied = 0
     try:
         _check_room(folder, size)
-        draft.touch(PUBLIC if is_public(Path(source)) else PRIVATE, exist_ok=False)
+        mode = PUBLIC if is_public(Path(source)) else PRIVATE
+        draft.touch(mode, exist_ok=False)
         with open(source, "rb") as original, open(draft, "wb") as copy:
-            while chunk := original.read(min(_CHUNK, left - copied)):
+            while True:
+                chunk = original.read(min(_CHUNK, most_bytes - copied))
+                if not chunk:
+                    break
                 digest.update(chunk)
                 copied += copy.write(chunk)
     except BaseException as error:
@@ -190,13 +215,17 @@ def copy_of(source: str, folder: Path) -> AddedFile:
         if isinstance(error, OSError):
             raise _refused(error) from None
         raise
-    # The journal is UTF-8, and trackers take a backslash for a folder's end.
     name = redact(os.path.basename(source))
-    letters = (each if each.isprintable() and each != "\\" else "_" for each in name)
-    return AddedFile(draft, "".join(letters), copied, digest.hexdigest())
+    return AddedFile(draft, "".join(map(_safe_character, name)), copied, digest.hexdigest())
+
+
+def _safe_character(character: str) -> str:
+    """Replace what a file's name must not hold: the journal is UTF-8, and trackers split at a backslash."""
+    return character if character.isprintable() and character != "\\" else "_"
 
 
 def _size_of(source: str) -> int:
+    """Return a file's size, or raise `LeftOut` if it is no readable file within the limit."""
     try:
         status = os.stat(source)
     except (OSError, ValueError) as error:
@@ -211,6 +240,7 @@ def _size_of(source: str) -> int:
 
 
 def _check_room(folder: Path, size: int) -> None:
+    """Raise `LeftOut` if so many bytes are more than our share of the disk's free room."""
     disk = shutil.disk_usage(folder)  # Some mounts of object stores report no size.
     if disk.total and size > limits.MEDIA_SHARE * disk.free:
         raise LeftOut(f"files beyond {limits.MEDIA_SHARE:.0%} of the disk's free room", str(folder))

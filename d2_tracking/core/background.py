@@ -10,7 +10,10 @@ from ..delivery.faults import log_errors
 
 
 class WorkQueue:
-    """Makes calls in order on one thread. The memory that waiting calls hold is bounded."""
+    """Makes calls in order on one thread, which lives only while calls wait. Their errors are logged.
+
+    To bound the memory that waiting calls hold, ask `has_room` before `submit`.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -20,24 +23,26 @@ class WorkQueue:
         self._thread: threading.Thread | None = None
 
     def has_room(self, size: int) -> bool:
+        """Return whether a call that holds so many bytes would stay within the limit."""
         return self._bytes + size <= limits.QUEUED_BYTES
 
     def submit(self, doing: str, work: Callable[[], None], size: int = 0) -> None:
+        """Queue a call that holds `size` bytes. `doing` completes "Tracking could not ..." if it raises."""
         with self._changed:
             self._items.append((doing, work, size))
             self._bytes += size
             if self._thread is None:
                 self._thread = _start(f"d2_tracking {self._name}", self._run)
-        if self._thread is None:
+        if self._thread is None:  # No thread could be started, or it has finished already.
             self._run()
 
     def wait(self, seconds: float) -> bool:
-        """Return whether all calls have been made by the end of this time."""
+        """Wait at most this long for the queued calls, and return whether all have been made."""
         with self._changed:
             return self._changed.wait_for(lambda: not self._items, seconds)
 
     def finish(self, seconds: float) -> int:
-        """Wait for the calls, and return how many were given up."""
+        """Wait at most this long for the queued calls. Give up the rest, and return how many those are."""
         with self._changed:
             self.wait(seconds)
             left = len(self._items)
@@ -51,17 +56,17 @@ class WorkQueue:
                     self._thread = None
                     self._changed.notify_all()
                     return
-                doing, work, size = self._items[0]
+                doing, work, size = self._items[0]  # It stays queued while it runs, so that `wait` counts it.
             with log_errors(doing):
                 work()
             with self._changed:
                 self._bytes -= size
-                if self._items:
+                if self._items:  # `finish` may have emptied the queue.
                     self._items.popleft()
 
 
 class Ticker:
-    """Calls a function at once, and then at intervals."""
+    """Calls a function on a thread of its own: at once, and then every so many seconds. Errors are logged."""
 
     def __init__(self, doing: str, seconds: float, tick: Callable[[], None]) -> None:
         self._stop = threading.Event()
@@ -75,12 +80,14 @@ class Ticker:
         self._thread = _start(f"d2_tracking: {doing}", run)
 
     def stop(self, seconds: float) -> None:
+        """Make no more calls, and wait at most this long for one that is under way."""
         self._stop.set()
         if self._thread and self._thread is not threading.current_thread():
             self._thread.join(seconds)
 
 
 def _start(name: str, target: Callable[[], None]) -> threading.Thread | None:
+    """Start a daemon thread and return it, or None if Python refuses to."""
     thread = threading.Thread(target=target, name=name, daemon=True)
     with suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
         thread.start()

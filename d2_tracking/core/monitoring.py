@@ -1,4 +1,4 @@
-"""The one monitor of a process, shared by `launch`, `track` and the hooks, and what errors mean to it."""
+"""Sharing a process's one `Monitor` between `launch`, `track` and the hooks, and telling it of errors."""
 
 import itertools
 import logging
@@ -21,57 +21,73 @@ from .job import job
 
 
 class monitored:
-    """A block that has the process's monitor, which the outermost such block starts and stops.
+    """A context manager that gives the process's `Monitor`. The outermost block starts and stops it.
 
-    An error that leaves the outermost block, or a `fatal` one, ends the job on every rank. An error that only
-    follows from the job's end leaves it as `Stopped`, which has no traceback.
+    An error that leaves the outermost block, or a `fatal` block, ends the job on every rank. An error that
+    only follows from the job's end is replaced by `Stopped`, which has no traceback.
+
+    `launcher` is the connection to our `launch`, in a rank that it has started.
     """
 
     def __init__(self, fatal: bool = False, launcher: Connection | None = None) -> None:
-        self._fatal, self._launcher = fatal, launcher
+        self._fatal = fatal
+        self._launcher = launcher
 
     def __enter__(self) -> Monitor:
         shared = _SharedMonitor.current
-        self._shared = shared if shared and not shared.monitor.closing else _SharedMonitor(self._launcher)
-        self._shared.users += 1
-        self._shared.monitor.connect()
-        return self._shared.monitor
+        if shared is None or shared.monitor.closing:
+            shared = _SharedMonitor(self._launcher)
+        self._shared = shared
+        shared.users += 1
+        shared.monitor.connect()
+        return shared.monitor
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        shared, monitor = self._shared, self._shared.monitor
+        shared = self._shared
+        monitor = shared.monitor
         if monitor.closing:  # In a forked child.
             return
         try:
-            explained = monitor.explains(error)
-            if (self._fatal or shared.users == 1) and not explained:
+            is_effect = monitor.explains(error)  # Whether the error only follows from the job's end.
+            if (self._fatal or shared.users == 1) and not is_effect:
                 shared.fail(error)
         finally:
             shared.users -= 1
-            if last := shared.users == 0:
+            is_outermost = shared.users == 0
+            if is_outermost:
                 shared.close()
-        if shutdown := monitor.shutdown:
-            shutdown.unwinding = True
-            shutdown.conclude()
-            if not last and is_interactive() and not monitor.channel:
-                monitor.carry_on()
-            explained |= self._launcher is not None and isinstance(error, KeyboardInterrupt)
-            if explained or (last and error is None and shutdown.outcome.status == "stopped"):
-                raise shutdown.outcome.exception() from None
+        shutdown = monitor.shutdown
+        if not shutdown:
+            return
+        shutdown.unwinding = True
+        shutdown.conclude()
+        if not is_outermost and is_interactive() and not monitor.channel:
+            monitor.carry_on()
+        is_interrupted_rank = self._launcher is not None and isinstance(error, KeyboardInterrupt)
+        has_yet_to_stop = is_outermost and error is None and shutdown.outcome.status == "stopped"
+        if is_effect or is_interrupted_rank or has_yet_to_stop:
+            raise shutdown.outcome.exception() from None
 
 
 class _SharedMonitor(Subscriber):
-    """Tells the job when an error is only the effect of another rank's end, before the run takes it."""
+    """Owns the `Monitor` while any `monitored` block is open.
 
-    order, purpose = Order.GUARDS, "find the first cause"
+    An error may be only the effect of a signal, or of another rank's end. This subscriber hears of it before
+    the run is closed, and gives `Job` the first cause instead.
+    """
+
+    order = Order.GUARDS
+    purpose = "find the first cause"
     current: ClassVar["_SharedMonitor | None"] = None
     _ordinals = itertools.count()  # Every rank goes through the same blocks, so their numbers agree.
 
     def __init__(self, launcher: Connection | None) -> None:
         name = "launch" if launcher else str(next(self._ordinals))
-        self.monitor = job.ranks.monitor = Monitor(name, launcher, job, dispatcher.observer)
+        self.monitor = Monitor(name, launcher, job, dispatcher.observer)
+        job.ranks.monitor = self.monitor
         _SharedMonitor.current = self
-        self.users = 0
-        self._left_training: int | None = None  # The id of the error that did.
+        self.users = 0  # How many blocks are open.
+        self._training_error_id: int | None = None  # The `id` of the last error that left a training.
         self._worker_check = ExitStack()
         self._worker_check.enter_context(processes.around_loader_worker_check(self._check_workers))
         self._variables = ExitStack()
@@ -80,31 +96,42 @@ class _SharedMonitor(Subscriber):
         dispatcher.add(self)
 
     def close(self) -> None:
-        _SharedMonitor.current = job.ranks.monitor = None
+        """Undo what the constructor has set up, and stop the monitor."""
+        _SharedMonitor.current = None
+        job.ranks.monitor = None
         dispatcher.remove(self)
         self._variables.close()
         logging.getLogger(TrainerBase.__module__).removeFilter(self._is_worth_logging)
-        if is_interactive() or not self.monitor.shutdown:  # Else the signal may yet reach a worker.
+        # While a job is being ended, its signal may yet reach a loader worker. So the wrapper stays then.
+        if is_interactive() or not self.monitor.shutdown:
             self._worker_check.close()
         self.monitor.stop()
 
     def fail(self, error: BaseException | None) -> None:
+        """End the job on every rank, if this error is a sign of trouble and anyone else needs to know."""
         monitor = self.monitor
         outcome = job.outcome_of(error, monitor.rank)
-        if outcome and outcome.is_agreed and not (monitor.has_launcher and monitor.rank == 0):
+        if outcome is None:
+            return
+        if outcome.is_agreed and not (monitor.has_launcher and monitor.rank == 0):
             return  # Only the launcher has yet to hear of it, and not before rank 0 has ended the run.
-        if outcome and (monitor.channel or monitor.shutdown or monitor.has_launcher):
-            monitor.end(replace(outcome, in_training=id(error) == self._left_training)).unwinding = True
+        if monitor.channel or monitor.shutdown or monitor.has_launcher:
+            shutdown = monitor.end(replace(outcome, in_training=id(error) == self._training_error_id))
+            shutdown.unwinding = True
             monitor.release()
 
     @on(HooksStarted)
     def _hooks_started(self, event: HooksStarted) -> None:
-        """Announce an error in the last step at once: `EvalHook` still evaluates, and no rank answers."""
-        monitor, loop, error = self.monitor, event.loop, event.error
-        is_doomed = error and monitor.channel and loop.iteration + 1 == loop.max_iteration
-        outcome = job.outcome_of(error, monitor.rank) if is_doomed else None
-        if outcome and not monitor.explains(error):
-            monitor.end(outcome)
+        """Tell the other ranks at once of an error in the last step.
+
+        `EvalHook` still evaluates after such an error, and no other rank would answer its collectives.
+        """
+        monitor = self.monitor
+        loop = event.loop
+        if event.error and monitor.channel and loop.iteration + 1 == loop.max_iteration:
+            outcome = job.outcome_of(event.error, monitor.rank)
+            if outcome and not monitor.explains(event.error):
+                monitor.end(outcome)
 
     @on(EvaluationEnded)
     def _evaluation_ended(self, event: EvaluationEnded) -> None:
@@ -116,20 +143,26 @@ class _SharedMonitor(Subscriber):
         if not self.monitor.closing:
             self.monitor.tell_whether_training()
         if event.loop.has_started and event.error:
-            self._left_training = id(event.error)
+            self._training_error_id = id(event.error)
         if event.loop.has_started or dispatcher.loops.training is None:
             self._name_the_cause(event.error)
 
     def _name_the_cause(self, error: BaseException | None) -> None:
-        if not self.monitor.closing:
-            self.monitor.explains(error)
-            if shutdown := self.monitor.shutdown:
-                shutdown.unwinding |= error is not None
-                shutdown.conclude()
+        """If the job is being ended, tell `Job` why, so that the run takes that outcome and not the error."""
+        if self.monitor.closing:
+            return
+        self.monitor.explains(error)  # It waits a moment for other ranks' news, which may begin a shutdown.
+        shutdown = self.monitor.shutdown
+        if shutdown:
+            if error is not None:
+                shutdown.unwinding = True
+            shutdown.conclude()
 
     def _is_worth_logging(self, record: logging.LogRecord) -> bool:
+        """Hide the trainer's traceback for a pruned trial, or for an error that the job's end has caused."""
         error = record.exc_info[1] if record.exc_info else None
-        if (outcome := Outcome.by_error(error)) and outcome.pruned_by:
+        outcome = Outcome.by_error(error)
+        if outcome and outcome.pruned_by:
             return False
         return self.monitor.closing or not self.monitor.explains(error)
 

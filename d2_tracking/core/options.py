@@ -1,4 +1,4 @@
-"""The options of writers, `track` and `d2-tracking run`."""
+"""The options of writers, `track` and `d2-tracking run`: their defaults, their checks and their variables."""
 
 import math
 import os
@@ -16,7 +16,7 @@ from ..journal.redaction import redact
 
 @dataclass(frozen=True)
 class Kind:
-    """What an option takes."""
+    """The type of an option: how its values are checked, parsed from text, and shown by `--help`."""
 
     expected: str  # Completes "... must be".
     accepts: Callable[[Any], bool]
@@ -33,25 +33,33 @@ def _is_local_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike) and "://" not in str(value) and bool(str(value))
 
 
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and _is_amount(value)
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and bool(value)
+
+
+def _parse_switch(text: str) -> bool | str:
+    """Read "1", "yes", "true", "on" and their opposites. Any other text is returned, to be refused."""
+    return ConfigParser.BOOLEAN_STATES.get(text.lower(), text)
+
+
 def _one_of(*choices: str) -> Kind:
     return Kind(f"one of {', '.join(map(repr, choices))}", choices.__contains__, choices=choices)
 
 
-SWITCH = Kind(
-    "true or false",
-    (True, False).__contains__,
-    lambda text: ConfigParser.BOOLEAN_STATES.get(text.lower(), text),
-)
+SWITCH = Kind("true or false", (True, False).__contains__, _parse_switch)
 _SECONDS = Kind("a number of seconds, 0 or more", _is_amount, float, "SECONDS")
 _AMOUNT = Kind("a number, 0 or more", _is_amount, float, "NUMBER")
-_COUNT = Kind("a whole number, 0 or more", lambda n: isinstance(n, Integral) and _is_amount(n), int, "N")
+_COUNT = Kind("a whole number, 0 or more", _is_count, int, "N")
 _DIRECTORY = Kind("the path of a local or mounted directory", _is_local_path)
-_SERIES = Kind(
-    "a series' name, such as 'bbox/AP'", lambda n: isinstance(n, str) and bool(n), metavar="SERIES"
-)
+_SERIES = Kind("a series' name, such as 'bbox/AP'", _is_name, metavar="SERIES")
 
 
 def _option(default: Any, kind: Kind, help: str, track_only: bool = True) -> Any:
+    """Declare an option of `track` and `d2-tracking run`."""
     return field(default=default, metadata={"kind": kind, "help": help, "track_only": track_only})
 
 
@@ -62,6 +70,8 @@ def _shared(default: Any, kind: Kind, help: str) -> Any:
 
 @dataclass(frozen=True)
 class Options:
+    """The value of every option. Each field is also a flag of `d2-tracking run`, and a variable."""
+
     drain_seconds: float | None = _shared(
         None, _SECONDS, "the longest wait for delivery at the end; default: for as long as it moves"
     )
@@ -94,11 +104,15 @@ class Options:
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any]) -> "Options":
-        """Checked arguments, over `D2_TRACKING_<OPTION>` variables, over defaults."""
+        """Return the given options, with the rest from `D2_TRACKING_<OPTION>` variables, or else defaults.
+
+        `given` must have passed `check_options`. A variable with a wrong value raises ValueError.
+        """
         values = dict(given)
         for name in OPTIONS.keys() - given.keys():
             variable = f"D2_TRACKING_{name.upper()}"
-            if text := os.environ.get(variable, "").strip():
+            text = os.environ.get(variable, "").strip()
+            if text:
                 values[name] = _checked(name, _parsed(name, text), variable)
         return cls(**values)
 
@@ -107,7 +121,10 @@ OPTIONS = {option.name: option for option in fields(Options)}
 
 
 def check_options(options: Mapping[str, Any], for_track: bool) -> dict[str, Any]:
-    """Return the given options in normal form, without those that are None."""
+    """Return a caller's options in normal form, without those that are None.
+
+    Raises TypeError for a name that the caller may not give, and ValueError for a wrong value.
+    """
     for name in options:
         if name not in OPTIONS:
             close = get_close_matches(name, [*OPTIONS, "project", "name", "tags"], 1)
@@ -119,6 +136,7 @@ def check_options(options: Mapping[str, Any], for_track: bool) -> dict[str, Any]
 
 
 def merge_options(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Return two clients' options together. Raises ValueError if they give one option two values."""
     for name in earlier.keys() & later.keys():
         if earlier[name] != later[name]:
             raise ValueError(
@@ -129,13 +147,16 @@ def merge_options(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[
 
 
 def check_naming(project: str | None, name: str | None, tags: Iterable[str] | None) -> TrackerSettings:
+    """Return a run's project, name and tags as redacted settings. Raises TypeError or ValueError."""
     for what, text in (("project", project), ("name", name)):
         if text is not None and not isinstance(text, str):
             raise TypeError(f"{what} must be a string, not {text!r}.")
         if text is not None and not text.strip():
             raise ValueError(f"{what} must not be empty.")
-    listed = list(tags) if isinstance(tags, Iterable) and not isinstance(tags, str | Mapping) else [tags]
-    if tags is not None and not all(isinstance(tag, str) and tag for tag in listed):
+    listed: list[Any] = [tags]  # A string is one tag.
+    if isinstance(tags, Iterable) and not isinstance(tags, str | Mapping):
+        listed = list(tags)
+    if tags is not None and not all(map(_is_name, listed)):
         raise TypeError(f"tags must be a list of non-empty strings, not {tags!r}.")
     naming = TrackerSettings()
     if project:
@@ -148,14 +169,18 @@ def check_naming(project: str | None, name: str | None, tags: Iterable[str] | No
 
 
 def _parsed(name: str, text: str) -> Any:
+    """Return a variable's text as the option's type, or unchanged, so that `_checked` refuses it."""
     try:
         return OPTIONS[name].metadata["kind"].parse(text)
     except ValueError:
         return text
 
 
-def _checked(name: str, value: Any, called: str) -> Any:
+def _checked(name: str, value: Any, shown_as: str) -> Any:
+    """Return an option's value in normal form, or raise a ValueError that calls the option `shown_as`."""
     kind = OPTIONS[name].metadata["kind"]
     if not kind.accepts(value):
-        raise ValueError(f"{called} must be {kind.expected}, not {value!r}.")
-    return os.path.realpath(os.path.expanduser(value)) if name == "journal_dir" else value
+        raise ValueError(f"{shown_as} must be {kind.expected}, not {value!r}.")
+    if name == "journal_dir":
+        return os.path.realpath(os.path.expanduser(value))
+    return value

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from ..capture import limits
 from ..upstream.frames import is_interactive
 from ..util import warn_once
-from .additions import Addition, Holdings, LeftOut
+from .additions import Addition, LeftOut, RunContents
 from .clients import Setup
 from .dispatcher import Order, Subscriber, dispatcher, on
 from .events import RunUsed
@@ -23,8 +23,8 @@ class Put:
     """One call of `put_table`, `put_text`, `put_figure` or `put_file`."""
 
     name: str
-    iteration: int | None  # None stands for the iteration at which its run is.
-    content: Addition | LeftOut
+    iteration: int | None  # None stands for the iteration that its run has reached.
+    content: Addition | LeftOut  # A `LeftOut` says why there is no content. The run counts it as dropped.
 
     def memory(self) -> int:
         return self.content.memory() if isinstance(self.content, Addition) else 0
@@ -35,7 +35,7 @@ class Put:
 
 
 class PendingPuts(Subscriber):
-    """Gives a put to the open run, else to the last run, else keeps it for the next.
+    """Records each put in the open run, else in the last run, or else keeps it for the next.
 
     The last run stops taking puts when the script sets up or starts other work, whose run is not open yet.
     All methods are called under the job's lock.
@@ -53,18 +53,20 @@ class PendingPuts(Subscriber):
         """Start with no puts and no last run, as a forked child must."""
         self._waiting: list[Put] = []
         self._overflow = 0  # How many puts found no room among those that wait.
-        self._last: TrackedRun | None = None
+        self._last: TrackedRun | None = None  # The run of the latest training or evaluation.
         self._evaluated_at: int | None = None  # The iteration of the last work, if that was an evaluation.
-        self._awaits_next_run = False
-        self._holdings: WeakKeyDictionary[SegmentWriter, Holdings] = WeakKeyDictionary()
+        self._awaits_next_run = False  # Whether the script is setting up other work.
+        self._contents: WeakKeyDictionary[SegmentWriter, RunContents] = WeakKeyDictionary()
 
     @property
     def is_waiting(self) -> bool:
+        """Whether any put waits for its run."""
         return bool(self._waiting)
 
     def folder_for_copies(self, is_evaluating: bool) -> Path | None:
         """Return where a put made now can keep a file. If nothing is tracked, warn and return None."""
-        if runs := self._current_runs(is_evaluating):
+        runs = self._current_runs(is_evaluating)
+        if runs:
             return runs[0].folder.path
         if self._last or any(self._setup.clients) or is_evaluating:
             return Path(tempfile.gettempdir())
@@ -72,10 +74,12 @@ class PendingPuts(Subscriber):
         return None
 
     def add(self, put: Put, is_evaluating: bool) -> None:
+        """Record a put, or keep it until its run begins. Past the limits on waiting puts, only count it."""
         loop = dispatcher.loops.training
         if put.iteration is None and loop and (loop.has_started or loop.storage.iter):
             put = replace(put, iteration=int(loop.storage.iter))
-        if runs := self._current_runs(is_evaluating):
+        runs = self._current_runs(is_evaluating)
+        if runs:
             self._record([put], runs)
         elif _has_room([*self._waiting, put]):
             self._waiting.append(put)
@@ -96,10 +100,14 @@ class PendingPuts(Subscriber):
         self._awaits_next_run = not (self._last and self._last.is_training)
 
     def forget_last_run(self) -> None:
+        """Keep later puts out of the last run, as when a `track` block begins or ends."""
         self._last = None
 
     def flush(self, has_failed: bool = False) -> None:
-        """Record the puts whose run never came: in the output directory's last run, or else in a new one."""
+        """Record the puts whose run never came: in the output directory's last run, or else in a new one.
+
+        A job that `has_failed` gets no new run for them. Puts that find no run are dropped with a warning.
+        """
         if not self._waiting:
             return
         last = next((run for run in self._runs.known.open if run.state is RunState.PREPARED), self._last)
@@ -107,6 +115,7 @@ class PendingPuts(Subscriber):
             if _exists(last):
                 self._record_waiting(last)
         elif self._setup.directory and not has_failed:
+            # This emits `RunUsed`, whose handler above records the puts.
             run = self._runs.begin_results(Provenance("unknown"), self._setup.directory, 0, None)
             self._runs.end_results(run)
         self._overflow = 0
@@ -117,11 +126,14 @@ class PendingPuts(Subscriber):
     def _current_runs(self, is_evaluating: bool) -> list[TrackedRun]:
         """Return the runs that take a put made now. A training has one for each directory of its writers."""
         loop = dispatcher.loops.training
-        if runs := self._runs.of_loop(loop):
+        runs = self._runs.of_loop(loop)
+        if runs:
             return runs
         if self._awaits_next_run or is_evaluating or (loop and loop.has_started):
             return []
-        return [self._last] if self._last and _exists(self._last) else []
+        if self._last and _exists(self._last):
+            return [self._last]
+        return []
 
     def _record_waiting(self, run: TrackedRun) -> None:
         if self._overflow:
@@ -135,6 +147,7 @@ class PendingPuts(Subscriber):
             self._record(puts, [run])
 
     def _record(self, puts: list[Put], runs: list[TrackedRun]) -> None:
+        """Record the puts in each run, reopening it if need be, and then delete their temporary files."""
         try:
             for run in runs:
                 self._reopen(run)
@@ -154,12 +167,15 @@ class PendingPuts(Subscriber):
         try:
             if isinstance(put.content, LeftOut):
                 raise put.content
-            if run.segment not in self._holdings:
-                self._holdings[run.segment] = Holdings(run.folder)
-            holdings = self._holdings[run.segment]
-            put.content.record(run, holdings.claim(put.content, put.name, iteration), iteration, holdings)
+            if run.segment not in self._contents:
+                self._contents[run.segment] = RunContents(run.folder)
+            contents = self._contents[run.segment]
+            name = contents.claim(put.content, put.name, iteration)
+            put.content.record(run, name, iteration, contents)
         except LeftOut as loss:
-            example = ": ".join(filter(None, [repr(put.name[:100]), loss.detail]))
+            example = repr(put.name[:100])
+            if loss.detail:
+                example += f": {loss.detail}"
             run.segment.drop(loss.what, 1, f" ({example})")
 
     def _reopen(self, run: TrackedRun) -> None:
@@ -167,6 +183,7 @@ class PendingPuts(Subscriber):
             self._runs.reopen(run, self._iteration_of(run), RunState.ADDING)
 
     def _iteration_of(self, run: TrackedRun) -> int:
+        """Return the iteration for a put that names none: that of the run's latest evaluation or write."""
         if run is self._last and self._evaluated_at is not None:
             return self._evaluated_at
         return run.iteration or 0

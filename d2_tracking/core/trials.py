@@ -1,6 +1,6 @@
-"""The values that ClearML or a W&B sweep has chosen for this job, and refusing to train with others.
+"""Reading the values that a ClearML clone or a W&B sweep gives this job, and refusing to train with others.
 
-The tracker shows those values beside the job's scores, and an optimizer ranks them by those.
+The tracker shows those values beside the job's scores, and an optimizer ranks the values by the scores.
 """
 
 import ast
@@ -36,13 +36,17 @@ class Clone:
     """The ClearML task that an agent or a local optimizer runs."""
 
     parameters: Parameters
-    is_trial: bool
+    is_trial: bool  # Whether ClearML's optimizer has made it.
 
 
 class TrialChecks(Subscriber):
-    """Fails a clone or a sweep's trial before its first step, if it would not train with its values."""
+    """Fails a ClearML clone or a W&B sweep's trial before its first step, if its scores would mislead.
 
-    order, purpose = Order.EDITS, "check the trial"
+    They would if it trained with other values than the tracker shows, or resumed another job's checkpoint.
+    """
+
+    order = Order.EDITS
+    purpose = "check the trial"
 
     def __init__(self, setup: Setup, placement: Placement) -> None:
         self._setup = setup
@@ -54,39 +58,42 @@ class TrialChecks(Subscriber):
         if not event.resumes:
             return
         # A clone that is no optimizer's trial may be meant to train a task for longer.
-        if (task := self._clone()) and clearml_clone(task).is_trial:
+        task = self._cloned_task()
+        if task and clearml_clone(task).is_trial:
             self._check_resume(event.file, "clearml", task)
         if os.environ.get(SWEEP_VALUES) and self._reports_to("wandb"):
             self._check_resume(event.file, "wandb", os.environ.get("WANDB_RUN_ID"))
 
     @on(TrainingStarted, may_raise=True)
     def _started(self, event: TrainingStarted) -> None:
-        task = self._clone()
+        task = self._cloned_task()
         is_in_sweep = os.environ.get(SWEEP_VALUES) and (
             self._setup.clients.block or self._reports_to("wandb")
         )
         if self._has_passed or not (task or is_in_sweep):
             return
         cfg = self._setup.config_of(self._setup.directory_in_use(), event.loop)
-        trained = dict(flatten(configs.plain(cfg or {})))
+        config = dict(flatten(configs.plain(cfg or {})))
         if task:
-            _check_clone(task, trained, is_applied=task in self._setup.adoption.edited_tasks)
+            _check_clone(task, config, is_applied=task in self._setup.adoption.edited_tasks)
         if is_in_sweep:
-            _check_sweep(trained)
+            _check_sweep(config)
         self._has_passed = True
 
-    def _clone(self) -> str | None:
+    def _cloned_task(self) -> str | None:
+        """Return the id of the ClearML task that this job was started for, if the job reports to ClearML."""
         return os.environ.get("CLEARML_TASK_ID") if self._reports_to("clearml") else None
 
     def _reports_to(self, tracker: str) -> bool:
         return self._setup.records() and any(tracker in client.trackers for client in self._setup.clients)
 
     def _check_resume(self, checkpoint: Path, tracker: str, trial: str | None) -> None:
-        """Let a trial resume only its own run, as after it was queued again."""
+        """Raise ValueError unless the checkpoint is the trial's own, as after the trial was queued again."""
         output_dir = self._setup.clients.output_dir(normal_form(checkpoint.parent))
         run, _ = self._placement.last_saver(output_dir)
-        starts = [segment.start for segment in run.trainings()] if run else []
-        if {start.trackers.get(tracker, {}).get("id") for start in starts} != {trial}:
+        trainings = run.trainings() if run else []
+        trained_by = {segment.start.trackers.get(tracker, {}).get("id") for segment in trainings}
+        if trained_by != {trial}:
             raise ValueError(
                 f"This trial would resume {checkpoint}, and report another job's scores as its own. "
                 "Give each trial its own output directory, or leave out --resume."
@@ -95,16 +102,16 @@ class TrialChecks(Subscriber):
 
 @cache
 def clearml_clone(task: str) -> Clone:
-    """Ask the server about a task. Raises ConnectionError if that does not answer."""
-    api, deadline = Api(), time.monotonic() + _PATIENCE_SECONDS
+    """Fetch a task's parameters and tags from ClearML. Raises ConnectionError if the server stays down."""
+    api = Api()
+    deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
             with clearml_sdk.side_effects_undone():
                 api.connect()
-            found = api.call("tasks.get_all", id=[task], only_fields=["hyperparams", "tags"])["tasks"] or [{}]
-            return Clone(
-                Parameters(found[0].get("hyperparams", {})), _OPTIMIZER_TAG in found[0].get("tags", ())
-            )
+            tasks = api.call("tasks.get_all", id=[task], only_fields=["hyperparams", "tags"])["tasks"]
+            found = tasks[0] if tasks else {}
+            return Clone(Parameters(found.get("hyperparams", {})), _OPTIMIZER_TAG in found.get("tags", ()))
         except Unavailable as error:
             if time.monotonic() > deadline:
                 # Hours of training with other values than those asked for would be worse.
@@ -125,9 +132,13 @@ def sweep_values() -> dict[str, Any]:
         ) from None
 
 
-def _check_clone(task: str, trained: dict[str, Any], is_applied: bool) -> None:
+def _check_clone(task: str, config: dict[str, Any], is_applied: bool) -> None:
+    """Raise ValueError if the task has edits that the flattened config or the environment lacks.
+
+    `is_applied` says that we have applied the edits to a config.
+    """
     edits = clearml_clone(task).parameters
-    lost = edits.not_in(trained, is_applied)
+    lost = edits.not_in(config, is_applied)
     lost += [name for name, text in edits.edited_variables.items() if os.environ.get(name) != text]
     if edits.opts and not is_applied and not _is_on_command_line(edits.opts):
         lost.append("Args/opts")
@@ -146,22 +157,25 @@ def _check_clone(task: str, trained: dict[str, Any], is_applied: bool) -> None:
 
 
 def _is_on_command_line(opts: str) -> bool:
+    """Return whether the command line ends with these config overrides, given as the text of a list."""
     with suppress(ValueError, SyntaxError, TypeError):
         words = [str(word) for word in ast.literal_eval(opts)]
         return sys.argv[-len(words) :] == words
     return False
 
 
-def _check_sweep(trained: dict[str, Any]) -> None:
+def _check_sweep(config: dict[str, Any]) -> None:
+    """Raise ValueError if the sweep has values that neither the flattened config nor the command line has."""
     if "wandb" in sys.modules:
         return  # What the script makes of `wandb.config` is its own affair.
-    scaled, command = SCALED if trained.get(WORLD_SIZE) else set(), " ".join(sys.argv[1:])
-    lost = [
-        key
-        for key, value in sweep_values().items()
-        if key not in scaled
-        if not (means(to_text(value), trained[key]) if key in trained else key in command)
-    ]
+    command = " ".join(sys.argv[1:])
+    lost = []
+    for key, value in sweep_values().items():
+        if config.get(WORLD_SIZE) and key in SCALED:
+            continue  # `DefaultTrainer` scales this value to the number of ranks.
+        is_used = means(to_text(value), config[key]) if key in config else key in command
+        if not is_used:
+            lost.append(key)
     if lost:
         raise ValueError(
             f"W&B's sweep has values that training would not use: {', '.join(lost)}. Start the script with "

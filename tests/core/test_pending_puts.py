@@ -369,7 +369,7 @@ def test_every_table_and_picture_of_a_report_has_a_name_that_no_put_gets(tmp_pat
     tables, pictures = names(records.Table, records.Confusion, records.PrecisionRecall), names(records.Image)
     assert len(tables) > 5 and len(pictures) > 5
     assert [name for name in tables if not records.is_own_table(name)] == []
-    assert [name for name in pictures if not AddedFigure(None).is_own_name(name)] == []
+    assert [name for name in pictures if not AddedFigure(None).is_reserved(name)] == []
 
 
 def test_the_latest_iteration_of_a_table_is_read_back():
