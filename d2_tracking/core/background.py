@@ -33,7 +33,8 @@ class WorkQueue:
             self._bytes += size
             if self._thread is None:
                 self._thread = _start(f"d2_tracking {self._name}", self._run)
-        if self._thread is None:  # No thread could be started, or it has finished already.
+            has_thread = self._thread is not None  # Read under the lock, since the thread may end at once.
+        if not has_thread:
             self._run()
 
     def wait(self, seconds: float) -> bool:
