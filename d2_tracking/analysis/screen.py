@@ -1,4 +1,4 @@
-"""Laying out the screen of `d2-tracking show`: status, progress, charts, metrics and notes.
+"""Laying out text for a terminal: the screen of `d2-tracking show`, and the cells and tables of `compare`.
 
 `facts` is always the dict that `show --json` prints. Each curve has a chart of its own, since a pipe has no
 colours to tell curves apart.
@@ -11,16 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from plotille import Canvas
+from rich import box
 from rich.console import Console, RenderableType
+from rich.style import StyleType
 from rich.table import Table
 from rich.text import Text
 
-from ..backends.display import reason_line, shortened
+from ..backends.display import reason_line, rounded, shortened
 from ..journal.checkpoints import is_named_best
 from ..journal.overview import Overview
 from ..journal.rules import Points, finite
 from ..util import printable
-from . import output
 
 _STATUS_STYLES = {"running": "cyan", "completed": "green", "failed": "red", "stopped": "yellow"}
 _MOST_SERIES = 10
@@ -40,13 +41,40 @@ _CHART_COLOURS = ("cyan", "green", "yellow", "magenta")
 _TO_ASCII = {0x2800 + dots: "*" for dots in range(1, 256)} | {ord("│"): "|"}
 
 
+def format_number(value: float | None) -> str:
+    """Format a value with about four significant digits. None gives an empty text."""
+    if value is None:
+        return ""
+    if abs(value) < 1e7:
+        return f"{rounded(value):.10g}"
+    return f"{value:.4g}"
+
+
+def format_iteration(value: int | None) -> str:
+    """Format an iteration with commas between its thousands. None gives an empty text."""
+    return "" if value is None else f"{value:,}"
+
+
+def plain_text(content: str, style: StyleType = "") -> Text:
+    """Return text in which neither rich's markup nor a control character has any effect."""
+    return Text(printable(content), style)
+
+
+def wrapping_table(*headings: str) -> Table:
+    """Return an empty table whose cells wrap, so that a narrow terminal cuts nothing off."""
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        result.add_column(plain_text(heading), overflow="fold")
+    return result
+
+
 def screen(run: Overview, facts: dict[str, Any], console: Console) -> list[RenderableType]:
     """Return the parts of a run's screen, from the top."""
     style = _STATUS_STYLES.get(facts["status"], "")
-    header = [output.text(facts["name"], "bold"), Text(facts["status"], style), Text(facts["id"], "dim")]
+    header = [plain_text(facts["name"], "bold"), Text(facts["status"], style), Text(facts["id"], "dim")]
     parts: list[RenderableType] = [Text("  ").join(header)]
     if facts["reason"].strip():
-        parts.append(output.text(shortened(reason_line(facts["reason"]), 3 * console.width), style))
+        parts.append(plain_text(shortened(reason_line(facts["reason"]), 3 * console.width), style))
     parts.append(_progress(facts, style, console))
     charts = _charts(run, facts["max_iteration"] or 0, console)
     if charts:
@@ -93,15 +121,15 @@ def _progress(facts: dict[str, Any], style: str, console: Console) -> Text:
 
 def _metrics(metrics: dict[str, dict[str, Any]]) -> Iterator[RenderableType]:
     """Yield the table of the series' last and best values."""
-    table = output.table("", "last", "at", "best", "at")
+    table = wrapping_table("", "last", "at", "best", "at")
     for column in table.columns[1:]:
         column.justify = "right"
         column.no_wrap = True
     for name, values in list(metrics.items())[:_MOST_SERIES]:
         cells = [name]
         for which in ("last", "best"):
-            cells += [output.number(values[which]), output.iteration(values[f"{which}_iteration"])]
-        table.add_row(*map(output.text, cells))
+            cells += [format_number(values[which]), format_iteration(values[f"{which}_iteration"])]
+        table.add_row(*map(plain_text, cells))
     yield table
     yield from _more(len(metrics) - _MOST_SERIES, "series")
 
@@ -147,7 +175,7 @@ def _checkpoints(checkpoints: list[dict[str, Any]]) -> Iterator[Text]:
 
 
 def _note(title: str, content: str, title_style: str = "bold") -> Text:
-    return Text.assemble(output.text(f"{title}: ", title_style), output.text(content))
+    return Text.assemble(plain_text(f"{title}: ", title_style), plain_text(content))
 
 
 def _more(count: int, things: str) -> Iterator[Text]:

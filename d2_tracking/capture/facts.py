@@ -1,9 +1,10 @@
-"""The facts that a run records once: its config, class names, parameter count and instances per class."""
+"""The facts that a run records once: its config, class names, command, environment and sizes."""
 
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from detectron2.data import DatasetFromList, Metadata, MetadataCatalog
 from torch.nn import Module
@@ -12,6 +13,29 @@ from torch.utils.data import DataLoader
 from ..analysis.redacted_config import RedactedConfig, flatten
 from ..journal.records import Cell, Config, Record, Summary, Table
 from ..upstream import configs, loaders
+from . import origin
+from .machine import describe_environment, gpu_identities, gpus_in_use
+
+
+class Description:
+    """A job's config, class names, command and environment, as they were when its run was opened.
+
+    It must be made before anything is recorded, since it teaches the redactor the job's secrets.
+    """
+
+    def __init__(self, cfg: configs.Config | None, wrapper: Sequence[str]) -> None:
+        self.config: ConfigSnapshot | None = None
+        self.classes: list[str] = []
+        if cfg is not None:
+            self.config = ConfigSnapshot(cfg)
+            self.classes = class_names(self.config.datasets("train") + self.config.datasets("test"))
+        self.origin = origin.command_line(wrapper)
+        self.gpus: list[str] = []
+
+    def add_environment(self, hosts: Sequence[str]) -> None:
+        """Add the hosts, versions and GPUs on which the job runs."""
+        self.origin = replace(self.origin, environment=describe_environment(hosts))
+        self.gpus = gpu_identities(gpus_in_use())
 
 
 class ConfigSnapshot(RedactedConfig):

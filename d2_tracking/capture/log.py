@@ -77,6 +77,12 @@ class Console(logging.Handler):
         return handlers[:1] == [self] and all(isinstance(handler, Console) for handler in handlers)
 
 
+def attach_to_new_loggers() -> None:
+    """Have every attached buffer also collect from the loggers that have been set up since it attached."""
+    for buffer in list(_attached):
+        buffer.attach()
+
+
 def _is_set_up(logger: logging.Logger) -> bool:
     """Return whether `setup_logger` has given a logger one of its handlers."""
     formatters = (each.formatter for each in logger.handlers if not isinstance(each, Console))

@@ -72,8 +72,7 @@ def _wait_for_a_run(directory: str) -> None:
 
 
 def handle_compare(args: argparse.Namespace) -> int:
-    from ..analysis.comparison import compare
-    from ..analysis.comparison_views import html_page, print_comparison, write_csv
+    from ..analysis.comparison import compare, html_page, print_comparison, write_csv
 
     directories = args.directories
     if len(directories) > 1:  # A single path is not from a shell's pattern, and need not be searched twice.

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..capture.facts import Description
 from ..journal.checkpoints import is_final
 from ..journal.folder import Save
 from ..journal.records import Checkpoint
 from ..journal.rules import Values, checkpoint_metrics, is_headline, iterations_of_weights
-from .description import Description
 
 _MOST_ITERATIONS = 50  # Scores are kept for this many of the latest iterations that have any.
 

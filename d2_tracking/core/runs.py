@@ -278,8 +278,7 @@ class Runs:
         run.start_training(start, revived)
         if start == 0 or is_first_training:
             with log_errors("describe the job"):
-                model = self._setup.model_of(loop)
-                run.description.record_sizes(run.segment, start, model, self._setup.loader_of(loop))
+                run.record_sizes(start, self._setup.model_of(loop), self._setup.loader_of(loop))
         return run
 
     def _offer_remaining_checkpoints(self) -> None:

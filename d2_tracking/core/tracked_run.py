@@ -9,9 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch.nn import Module
+from torch.utils.data import DataLoader
+
 from ..analysis.redacted_config import differences_in_testing
-from ..capture.facts import ConfigSnapshot
+from ..capture.facts import ConfigSnapshot, Description, instances_per_class, parameter_count
 from ..capture.log import Console
+from ..capture.origin import with_code
 from ..capture.scalars import SeriesLimit
 from ..delivery.faults import log_errors
 from ..journal import process, records
@@ -24,7 +28,6 @@ from ..upstream.configs import Config
 from ..util import warn_once
 from .adoption import Adoption, warn_of_risks
 from .checkpoints import Checkpoints, checkpoint_record
-from .description import Description
 from .naming import EvaluationNames, Results
 from .options import Options
 from .segment_writer import SegmentWriter
@@ -173,9 +176,23 @@ class TrackedRun:
     def record_description(self, iteration: int) -> None:
         """Record the config and the code, and make the config's test sets those of the run."""
         self._is_described = True
-        self.description.record(self.segment, iteration)
-        if self.description.config:
-            self._note_test_sets(self.description.config.datasets("test"))
+        description = self.description
+        config = description.config
+        if config:
+            self.segment.append_later("record the config", lambda: config.records(iteration))
+        self.segment.append_later("record the code", lambda: [with_code(description.origin)])
+        if config:
+            self._note_test_sets(config.datasets("test"))
+
+    def record_sizes(self, iteration: int, model: Module | None, loader: DataLoader | None) -> None:
+        """Record the model's number of parameters, and the training set's instances per class."""
+        if hasattr(model, "parameters"):
+            self.segment.append(parameter_count(model))
+        if loader is not None:
+            classes = self.description.classes
+            self.segment.append_later(
+                "count the instances", lambda: instances_per_class(loader, classes, iteration)
+            )
 
     def hand_over(self, ends: bool) -> Console:
         """Close the segment without waiting for delivery, since another opens at once. Return its console.

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary, WeakSet
 from detectron2.utils.events import EventStorage, JSONWriter, TensorboardXWriter
 from torch.nn import Module
 
-from ..capture.log import _attached
+from ..capture.log import attach_to_new_loggers
 from ..delivery.faults import log_errors
 from ..upstream import clearml_sdk, configs, trainers
 from ..upstream import events as e
@@ -404,5 +404,4 @@ class FollowLoggers(Subscriber):
 
     @on(e.LoggerSetUp)
     def _logger_set_up(self, event: e.LoggerSetUp) -> None:
-        for console in list(_attached):
-            console.attach()
+        attach_to_new_loggers()

@@ -17,8 +17,7 @@ import psutil
 import torch
 
 from ..capture.cluster import usable_cores
-from ..ranks.outcome import Outcome, signal_name
-from ..ranks.shutdown import FAILURE_SECONDS, GRACE_SECONDS
+from ..ranks.outcome import FAILURE_SECONDS, GRACE_SECONDS, Outcome, signal_name
 from ..ranks.signals import Signals, blocked, is_user_handler, keep_exit_code, on_main_thread, stop_signals
 from ..upstream import processes
 from . import notebook

@@ -24,8 +24,7 @@ from ..util import call_within, logger
 from .channel import RankChannel
 from .exchange import Seat
 from .lifelines import Peer, is_symptom
-from .outcome import Outcome
-from .shutdown import GRACE_SECONDS, MonitoredJob, Shutdown
+from .outcome import GRACE_SECONDS, MonitoredJob, Outcome, Shutdown
 from .signals import Signals
 from .stacks import StackPosition
 

@@ -257,7 +257,7 @@ def test_the_default_store_is_in_the_jobs_directory_wherever_sync_runs(rig, tmp_
 
 def test_mlflow_skinny_without_a_server_is_named_with_its_cure(rig, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI")
-    monkeypatch.setattr("d2_tracking.backends.mlflow.runs.find_spec", lambda name: None)
+    monkeypatch.setattr("d2_tracking.backends.mlflow.backend.find_spec", lambda name: None)
     with pytest.raises(Unavailable, match="mlflow-skinny .*pip install mlflow.*MLFLOW_TRACKING_URI"):
         rig.open()
 

@@ -11,7 +11,7 @@ from d2_tracking.backends.wandb import history as server_module
 from d2_tracking.backends.wandb import names
 from d2_tracking.backends.wandb.backend import state_for
 from d2_tracking.backends.wandb.history import History
-from d2_tracking.backends.wandb.privacy import Privacy, PrivacyByAttempt, settings_from
+from d2_tracking.backends.wandb.settings import Privacy, PrivacyByAttempt, settings_from
 from d2_tracking.journal import records as r
 from d2_tracking.journal.appender import Appender
 from d2_tracking.journal.folder import RunFolder

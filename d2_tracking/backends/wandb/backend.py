@@ -21,8 +21,14 @@ from ..display import SharedNames
 from . import content, names
 from .connection import OwnConnection, UsersConnection, log_in
 from .history import IMAGES, POINTS, Marker, Server, covers
-from .privacy import PrivacyByAttempt
-from .settings import entity_and_project, is_in_sweep, offline_marker, prepare_init, take_over_folder
+from .settings import (
+    PrivacyByAttempt,
+    entity_and_project,
+    is_in_sweep,
+    offline_marker,
+    prepare_init,
+    take_over_folder,
+)
 from .writer import NAME, STEP_METRIC, Writer
 
 _ARTIFACTS = "a"  # The queue that needs no marker, since the server acknowledges an artifact.

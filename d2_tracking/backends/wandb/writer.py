@@ -16,7 +16,7 @@ from ..base import Target
 from . import content, names
 from .connection import Connection
 from .history import IMAGES, POINTS, Marker, Row, covers, marker_key
-from .privacy import PrivacyByAttempt
+from .settings import PrivacyByAttempt
 
 _LOG_HEAD_START = 0.05  # Seconds. wandb-core holds log lines back for 10 ms, and no marker may pass them.
 

@@ -2,8 +2,8 @@
 
 import threading
 
-from d2_tracking.core import background
-from d2_tracking.core.background import WorkQueue
+from d2_tracking.core import segment_writer
+from d2_tracking.core.segment_writer import WorkQueue
 
 
 def test_a_caller_does_not_work_on_the_queue_because_its_thread_has_finished(monkeypatch):
@@ -32,7 +32,7 @@ def test_a_caller_does_not_work_on_the_queue_because_its_thread_has_finished(mon
 
 
 def test_the_caller_does_the_work_if_no_thread_can_be_started(monkeypatch):
-    monkeypatch.setattr(background, "_start", lambda name, target: None)
+    monkeypatch.setattr(segment_writer, "_start_thread", lambda name, target: None)
     workers = []
     WorkQueue("test").submit("note the thread", lambda: workers.append(threading.current_thread()))
     assert workers == [threading.current_thread()]
