@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 # A child of detectron2's logger, so that our messages land in the training log.
 logger = logging.getLogger("detectron2.tracking")
 
-_said: set[Hashable] = set()  # The keys that `is_first_time` has seen.
+_seen_keys: set[Hashable] = set()  # The keys that `is_first_time` has seen.
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -53,8 +53,8 @@ T = TypeVar("T")
 
 def is_first_time(key: Hashable) -> bool:
     """Return True the first time that this process passes a key, and False afterwards."""
-    is_new = key not in _said
-    _said.add(key)
+    is_new = key not in _seen_keys
+    _seen_keys.add(key)
     return is_new
 
 

@@ -10,7 +10,7 @@ from detectron2.utils.events import EventWriter, get_event_storage
 
 from .backends import check_installed
 from .core import adoption
-from .core.clients import Client, Source, examine
+from .core.clients import Client, Source, resolve_source
 from .core.dispatcher import dispatcher
 from .core.job import job
 from .core.options import Options, check_naming, check_options
@@ -53,7 +53,7 @@ class TrackerWriter(EventWriter):
         given = check_options(options, for_track=False)
         if not Options.resolve(given).disabled and not adoption.is_switched_off(self._tracker):
             check_installed(self._tracker)
-        self._directory, cfg = examine(source)
+        self._directory, cfg = resolve_source(source)
         self._client = Client({self._tracker: naming}, given, self._directory, cfg, writer=weakref.ref(self))
         if isinstance(source, TrainerBase):
             self._client.trainer = weakref.ref(source.register_hooks.__self__)  # Hooks are given a proxy.

@@ -53,7 +53,7 @@ def no_logged_faults(request, monkeypatch, tmp_path_factory):
     A test that provokes one names it: `@pytest.mark.faults("record an image")`.
     """
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
-    monkeypatch.setattr(util, "_said", set())
+    monkeypatch.setattr(util, "_seen_keys", set())
     redactor.__init__()  # It would go on hiding an earlier test's secrets.
     log = fault_log()
     yield

@@ -68,7 +68,7 @@ def scaled_size(size: Sequence[int], longer_side: int) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Figure:
+class DrawnObject:
     """A labelled object or a detection to draw. Its coordinates are those of the image before any scaling."""
 
     box: Sequence[float]  # (x0, y0, x1, y1), or if rotated (centre x, centre y, width, height, degrees).
@@ -97,7 +97,7 @@ class Figure:
         return np.asarray((corners * scale).clip(0, size))
 
 
-def draw_figures(plain: Image.Image, scale: float, figures: Sequence[Figure]) -> Image.Image:
+def draw_figures(plain: Image.Image, scale: float, figures: Sequence[DrawnObject]) -> Image.Image:
     """Return a copy of an image with figures drawn on it, the mistakes on top.
 
     `plain` is `scale` times as large as the image that the figures' coordinates refer to.
@@ -132,7 +132,7 @@ def _opacity(mask: Any, scale: float, size: tuple[int, int]) -> Image.Image:
     return Image.fromarray(np.ascontiguousarray(mask > 0) * np.uint8(_MASK_OPACITY)).resize(size)
 
 
-def _draw_keypoints(draw: ImageDraw.ImageDraw, figure: Figure, scale: float) -> None:
+def _draw_keypoints(draw: ImageDraw.ImageDraw, figure: DrawnObject, scale: float) -> None:
     """Draw the keypoints that are labelled, or predicted with some confidence, and the limbs between them."""
     threshold = 0 if figure.score is None else _LEAST_KEYPOINT_SCORE
     visible = {
@@ -147,7 +147,7 @@ def _draw_keypoints(draw: ImageDraw.ImageDraw, figure: Figure, scale: float) -> 
         draw.ellipse([x - 3, y - 3, x + 3, y + 3], "white", "black")
 
 
-def _draw_label(image: Image.Image, figure: Figure, left: float, top: float) -> None:
+def _draw_label(image: Image.Image, figure: DrawnObject, left: float, top: float) -> None:
     """Draw a figure's label above its top left corner, or as near to that as the image has room for."""
     text = _one_line(figure.label)
     if figure.score is not None:

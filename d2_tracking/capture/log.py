@@ -13,10 +13,10 @@ _IS_FINDING = "_d2_tracking_is_finding"
 # of the run's log, where a tracker would show it a second time.
 AS_FINDING = {_IS_FINDING: True}
 
-_attached: "WeakSet[Console]" = WeakSet()  # The consoles between their `attach` and their `detach`.
+_attached: "WeakSet[LogBuffer]" = WeakSet()  # The buffers between their `attach` and their `detach`.
 
 
-class Console(logging.Handler):
+class LogBuffer(logging.Handler):
     """A logging handler that buffers the training log until a run takes it.
 
     It listens to the loggers `detectron2` and `fvcore`, and to any other that `setup_logger` has set up.
@@ -72,9 +72,9 @@ class Console(logging.Handler):
         return without_colours("\n".join(lines))
 
     def _must_show(self, record: logging.LogRecord) -> bool:
-        """Return whether this console must print a record: it is the first handler, and all are consoles."""
+        """Return whether this buffer must print a record: it is the first handler, and all are buffers."""
         handlers = _handlers_of(record)
-        return handlers[:1] == [self] and all(isinstance(handler, Console) for handler in handlers)
+        return handlers[:1] == [self] and all(isinstance(handler, LogBuffer) for handler in handlers)
 
 
 def attach_to_new_loggers() -> None:
@@ -85,7 +85,7 @@ def attach_to_new_loggers() -> None:
 
 def _is_set_up(logger: logging.Logger) -> bool:
     """Return whether `setup_logger` has given a logger one of its handlers."""
-    formatters = (each.formatter for each in logger.handlers if not isinstance(each, Console))
+    formatters = (each.formatter for each in logger.handlers if not isinstance(each, LogBuffer))
     return any(getattr(formatter, "datefmt", None) == _DATE_FORMAT for formatter in formatters)
 
 

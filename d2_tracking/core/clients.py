@@ -184,7 +184,7 @@ def directory_of(cfg: Config | None) -> str | None:
     return normal_form(directory) if directory else None
 
 
-def examine(source: Source) -> tuple[str, Config | None]:
+def resolve_source(source: Source) -> tuple[str, Config | None]:
     """Return the output directory of a trainer, a config or a path, and its config if it has one."""
     if isinstance(source, str | os.PathLike):
         if not str(source):

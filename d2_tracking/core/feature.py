@@ -191,7 +191,7 @@ class Training(Subscriber):
             after: the last iteration that was trained. By default that of the last step.
         """
         for run in self.runs:
-            run.why_early = reason
+            run.early_stop_reason = reason
         self.loop.ends_after = self.loop.completed if after is None else after
 
     def record_evaluations(self) -> None:

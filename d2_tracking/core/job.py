@@ -173,7 +173,7 @@ class Job(Subscriber):
 
     def forget_log(self) -> None:
         """Drop what has been logged since the last run, so that the next run's log starts here."""
-        self._runs.console.take()
+        self._runs.log_buffer.take()
 
     # Trainings.
 
@@ -363,9 +363,9 @@ class Job(Subscriber):
             else:
                 dispatcher.remove(recorder)
         if is_needed and not is_open and self.ranks.is_main:
-            self._runs.console.attach()
+            self._runs.log_buffer.attach()
         else:
-            self._runs.console.detach()
+            self._runs.log_buffer.detach()
             self.forget_log()
 
     def _start_block(self) -> None:

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ..capture.log import Console
+from ..capture.log import LogBuffer
 from ..delivery.faults import log_errors
 from ..journal.records import Role, Start
 from ..ranks.outcome import Causes, Outcome
@@ -38,7 +38,7 @@ class Runs:
         self.by_loop: dict[Loop, dict[str, TrackedRun]] = {}  # The runs that end with a loop, by directory.
         self.trained_with_cfg: TrackedRun | None = None  # The last to be trained since `Setup.cfg` was set.
         self.causes = Causes()
-        self.console = Console()  # Keeps the log for the next run while none is open.
+        self.log_buffer = LogBuffer()  # Keeps the log for the next run while none is open.
         self.is_waiting = False  # Whether a run has ended, and its delivery is awaited.
         self._setup = setup
         self._clients = setup.clients
@@ -300,15 +300,15 @@ class Runs:
         for other in idle:
             self._close(other)
         if run.state is RunState.CLOSED:
-            console = self.console
-            self.console = Console()
+            log_buffer = self.log_buffer
+            self.log_buffer = LogBuffer()
         else:
             self._await_reports(run)
-            console = run.hand_over(ends=state is not None)
+            log_buffer = run.hand_over(ends=state is not None)
         run.trackers |= self._clients.trackers(run.directory)
         if self._clients.of(run.directory):
             run.options = self._clients.options(run.directory)
-        run.open(start, console, self._setup.adoption, lambda reason: self._hear_abort(run, reason))
+        run.open(start, log_buffer, self._setup.adoption, lambda reason: self._hear_abort(run, reason))
         if state:
             run.state = state
             run.outcome = None

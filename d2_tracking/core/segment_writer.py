@@ -10,7 +10,7 @@ from detectron2.utils import comm
 
 from ..backends import TRACKERS
 from ..capture import limits
-from ..capture.log import Console
+from ..capture.log import LogBuffer
 from ..capture.machine import MachineStatistics
 from ..capture.media import ImageStore, Picture
 from ..delivery.faults import log_errors
@@ -43,7 +43,7 @@ class SegmentWriter:
         folder: RunFolder,
         start: Start,
         drain_seconds: float | None,
-        console: Console,
+        log_buffer: LogBuffer,
         on_abort: Callable[[str], None],
         announced: set[str],
         gpus: list[str],
@@ -52,7 +52,7 @@ class SegmentWriter:
 
         Args:
             drain_seconds: the option of that name.
-            console: collects the lines that are recorded as the run's log.
+            log_buffer: collects the lines that are recorded as the run's log.
             on_abort: is called with the reason if a user aborts the run in a tracker.
             announced: what earlier segments have logged, such as URLs. This segment adds to the set.
             gpus: the job's GPUs, for machine statistics.
@@ -61,7 +61,7 @@ class SegmentWriter:
         self.iteration: int | None = None  # The latest iteration that has a scalar.
         self.work = WorkQueue("encoder")
         self.reports = WorkQueue("reporter")  # Its own thread, since one report may take a minute.
-        self.console = console
+        self.log_buffer = log_buffer
         self._start = start
         self._appender = Appender(folder, start)
         self._images = ImageStore(self._appender, self.drop)
@@ -157,7 +157,7 @@ class SegmentWriter:
 
     def await_delivery(self) -> None:
         """Wait until every uploader has finished, or the time that `close` was given is up."""
-        self.console.detach()
+        self.log_buffer.detach()
         self._await_uploaders(lambda: time.monotonic() < self._deadline)
 
     @property
@@ -278,8 +278,8 @@ class SegmentWriter:
             )
 
     def _record_log(self) -> None:
-        """Record the console's new lines, cut at line breaks into pieces of at most `LOG_LENGTH`."""
-        text = self.console.take()
+        """Record the log's new lines, cut at line breaks into pieces of at most `LOG_LENGTH`."""
+        text = self.log_buffer.take()
         if text:
             text = redact(text)  # Before cutting, which could split a secret.
         iteration = self._start.iteration if self.iteration is None else self.iteration
@@ -290,9 +290,9 @@ class SegmentWriter:
                 cut = line_end if line_end > 0 else LOG_LENGTH
             self.append(Log(iteration=iteration, text=text[:cut]))
             text = text[cut:].removeprefix("\n")
-        overflow = self.console.overflow
+        overflow = self.log_buffer.overflow
         if overflow:
-            self.console.overflow = 0
+            self.log_buffer.overflow = 0
             self.drop("log lines that came too fast", overflow)
 
     def _sample_machine(self) -> None:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from ..analysis.redacted_config import differences_in_testing
 from ..capture.facts import ConfigSnapshot, Description, instances_per_class, parameter_count
-from ..capture.log import Console
+from ..capture.log import LogBuffer
 from ..capture.origin import with_code
 from ..capture.scalars import SeriesLimit
 from ..delivery.faults import log_errors
@@ -53,7 +53,7 @@ class TrackedRun:
     `Runs` makes it, and decides when it opens and closes. For a training, the calls come down to:
 
         run.describe(cfg, wrapper, hosts)  # Read the config, the command and the environment.
-        run.open(Start(iteration=0), console, adoption, on_abort)  # Begin a segment, start its uploaders.
+        run.open(Start(iteration=0), log_buffer, adoption, on_abort)  # Begin a segment, start its uploaders.
         run.state = RunState.TRAINING
         run.start_training(0, revived=[])  # Record what `describe` has read.
 
@@ -77,7 +77,7 @@ class TrackedRun:
         self.options = options
         self.state = RunState.CLOSED
         self.outcome: Outcome | None = None  # Of the open segment, or else the last. None stands for success.
-        self.why_early = ""  # Why the latest training has completed sooner than planned, if it has.
+        self.early_stop_reason = ""  # Why the latest training has completed sooner than planned, if it has.
         self.iteration: int | None = None  # The storage's iteration when it was last read.
         self.is_behind = False  # Whether the last wait for delivery ended before all was delivered.
         self.trackers: dict[str, TrackerSettings] = {}  # The trackers that this process has asked for.
@@ -138,24 +138,24 @@ class TrackedRun:
             self.description.add_environment(hosts)
 
     def open(
-        self, start: Start, console: Console, adoption: Adoption, on_abort: Callable[[str], None]
+        self, start: Start, log_buffer: LogBuffer, adoption: Adoption, on_abort: Callable[[str], None]
     ) -> None:
         """Begin a segment, and start its uploaders. The caller then sets `state`.
 
         Args:
             start: the segment's first record. The trackers, directory and process are filled in here.
-            console: collects the log for the segment, and may hold earlier lines.
+            log_buffer: collects the log for the segment, and may hold earlier lines.
             adoption: knows which runs the user has opened in the trackers.
             on_abort: is called with the reason if a user aborts the run in a tracker.
         """
         trackers = adoption.settings(self.folder, self.trackers)
         owner = process.identify(os.getpid())
         start = replace(start, trackers=trackers, output_dir=self.directory, process=owner)
-        console.attach()
+        log_buffer.attach()
         warn_of_risks(trackers)
         drain_seconds = self.options.drain_seconds
         self._segment = SegmentWriter(
-            self.folder, start, drain_seconds, console, on_abort, self._announced, self.description.gpus
+            self.folder, start, drain_seconds, log_buffer, on_abort, self._announced, self.description.gpus
         )
         self.results.begin_segment(self._segment.number)
         self._is_described = False
@@ -167,7 +167,7 @@ class TrackedRun:
         """
         self.iteration = start
         self.evaluation_names = EvaluationNames(self.folder)
-        self.why_early = ""
+        self.early_stop_reason = ""
         self.checkpoints.forget_scores()
         self.results.forget_evaluations()
         self.record(*revived)
@@ -194,8 +194,8 @@ class TrackedRun:
                 "count the instances", lambda: instances_per_class(loader, classes, iteration)
             )
 
-    def hand_over(self, ends: bool) -> Console:
-        """Close the segment without waiting for delivery, since another opens at once. Return its console.
+    def hand_over(self, ends: bool) -> LogBuffer:
+        """Close the segment without waiting for delivery, since another opens at once. Return its log buffer.
 
         With `ends`, the segment gets its waiting checkpoints and an `End`. Without, the next continues it.
         """
@@ -205,7 +205,7 @@ class TrackedRun:
             end = self._end()
         segment = self.segment
         segment.hand_over(end)
-        return segment.console
+        return segment.log_buffer
 
     def close(self, seconds: float, hurry: bool) -> SegmentWriter:
         """Write the `End`, and return the segment, so that the caller can wait for its delivery.
@@ -308,6 +308,6 @@ class TrackedRun:
 
     def _end(self) -> End:
         if self.outcome is None:
-            return End(status="completed", reason=self.why_early, iteration=self.iteration)
+            return End(status="completed", reason=self.early_stop_reason, iteration=self.iteration)
         reason = shortened(self.outcome.reason)
         return End(status=self.outcome.status, reason=reason, iteration=self.iteration)

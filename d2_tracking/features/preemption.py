@@ -71,8 +71,8 @@ class Preemption(Feature):
         self._saved_at: int | None = None  # The iteration of the last periodic checkpoint.
         # An evaluation may swap in EMA weights, and seldom swaps them back when it is broken off.
         self._weight_sample: _WeightSample | None = None
-        self.undo.enter_context(monitor.granting(grace_seconds, saves=True))
-        self.undo.enter_context(monitor.signals.held(over_users=True))
+        self.undo.enter_context(monitor.grace_period(grace_seconds, saves=True))
+        self.undo.enter_context(monitor.signals.installed(over_users=True))
         if monitor.rank == 0:
             warn_of_batch_shell()
         if on_main_thread():

@@ -13,7 +13,7 @@ from ..backends.base import DEFAULT_PROJECT
 from ..backends.clearml.api import MissingName
 from ..backends.clearml.names import project_name, task_name
 from ..core import adoption
-from ..core.clients import Client, examine
+from ..core.clients import Client, resolve_source
 from ..core.job import job
 from ..core.options import check_naming
 from ..core.tracked_run import TrackedRun
@@ -68,7 +68,7 @@ def init_clearml(
         if disabled:
             return None
         edits.apply_at_setup(cfg)
-    directory, _ = examine(cfg)
+    directory, _ = resolve_source(cfg)
     clearml_weights.allow_weights_of(cfg)
     if not job.ranks.stays_main:
         listen_for_exit_request()

@@ -77,7 +77,7 @@ def run_spawned(
     # The launcher shows the traceback of the rank that failed first, so a rank exits without one.
     with log_errors("run", _exit_quietly), ExitStack() as undo:
         monitor = undo.enter_context(monitored(fatal=True, launcher=launcher))
-        undo.enter_context(monitor.signals.held(over_users=False))
+        undo.enter_context(monitor.signals.installed(over_users=False))
         monitor.tell_launcher("ready")
         signal.pthread_sigmask(signal.SIG_UNBLOCK, stop_signals())
         main_func, args = call or notebook.unpack(pickled_call)
@@ -117,7 +117,7 @@ def run_joined(
     `meeting` is the result of the roll call, or a URL that is left to torch. It is None if the default group
     exists already.
     """
-    with monitored(fatal=True) as monitor, monitor.signals.held(over_users=False):
+    with monitored(fatal=True) as monitor, monitor.signals.installed(over_users=False):
         with watched_start(monitor):
             if task and isinstance(meeting, Meeting):
                 monitor.connect(Seat(meeting.store, task.rank, task.size))

@@ -120,7 +120,7 @@ class Monitor:
         return StackPosition.of_thread(thread, self._observer)
 
     @contextmanager
-    def granting(self, seconds: float, saves: bool = False) -> Iterator[None]:
+    def grace_period(self, seconds: float, saves: bool = False) -> Iterator[None]:
         """Set the grace period for a stop that begins inside the block.
 
         With `saves`, such a stop waits for a step to end and a checkpoint to be saved, until `release`.

@@ -20,7 +20,7 @@ from ..upstream.frames import is_interactive
 _NUDGE = signal.SIGURG
 _DEFAULT_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
 
-_Layer = dict[int, Any]  # The handlers that one `Signals.held` block has replaced, by signal number.
+_Layer = dict[int, Any]  # The handlers that one `Signals.installed` block has replaced, by signal number.
 
 
 def stop_signals() -> tuple[signal.Signals, ...]:
@@ -76,7 +76,7 @@ class Signals:
         self._interrupt(frame)
 
     @contextmanager
-    def held(self, over_users: bool) -> Iterator[None]:
+    def installed(self, over_users: bool) -> Iterator[None]:
         """Install our handler for the block. Off the main thread, where Python allows none, do nothing.
 
         Ignored signals stay ignored. A handler of the user's is replaced only with `over_users`. submitit's
@@ -135,7 +135,7 @@ class Signals:
 
         Args:
             also: signals to pass on besides those that this process has received.
-            layers: where to look for the user's handlers. By default, in all open `held` blocks.
+            layers: where to look for the user's handlers. By default, in all open `installed` blocks.
         """
         for number in dict.fromkeys([*also, *self._received]):
             searched = self._layers if layers is None else layers
@@ -162,7 +162,7 @@ class Signals:
         os.close(wakeup_fd)
 
     def _restore(self, layer: _Layer) -> None:
-        """Undo a `held` block, but keep a handler or wake-up descriptor that other code has set since."""
+        """Undo an `installed` block, but keep a handler or wake-up descriptor that others have set since."""
         if not any(layer is other for other in self._layers):
             return
         for number, handler in layer.items():

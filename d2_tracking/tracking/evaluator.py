@@ -10,7 +10,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
-from ..core.clients import Source, examine
+from ..core.clients import Source, resolve_source
 from ..core.events import Evaluation
 from ..core.job import job
 from ..delivery.faults import log_errors
@@ -52,7 +52,7 @@ class TrackingEvaluator(DatasetEvaluator):
             raise ValueError(f"No data set is registered as {dataset_name!r}.")
         if iteration is not None and (not isinstance(iteration, int | Integral) or iteration < 0):
             raise ValueError(f"iteration must be a whole number, 0 or more, not {iteration!r}.")
-        given: tuple[str | None, Config | None] = (None, None) if source is None else examine(source)
+        given: tuple[str | None, Config | None] = (None, None) if source is None else resolve_source(source)
         self._directory, self._cfg = given
         self._dataset_name = dataset_name
         self._iteration = None if iteration is None else int(iteration)

@@ -16,7 +16,7 @@ from ..features.preemption import LatestCheckpointer, Preemption
 from ..features.reports.feature import Reports
 from ..features.slowness.feature import Slowness
 from ..features.stopping.feature import EarlyStopping, LateScores
-from ..features.stopping.judge import Rule
+from ..features.stopping.judge import StoppingRule
 from ..features.validation_loss import ValidationLoss
 from ..ranks.signals import leave_requeue_to_the_rank
 from ..upstream import evaluators, processes
@@ -38,14 +38,14 @@ def guarded(options: Options) -> Iterator[None]:
         if options.hang_seconds:
             undo.enter_context(watching(monitor, options, job))
         if options.grace_seconds:
-            undo.enter_context(monitor.granting(options.grace_seconds))
+            undo.enter_context(monitor.grace_period(options.grace_seconds))
             if not is_interactive():  # Between trainings, a kernel's signals are the kernel's.
-                undo.enter_context(monitor.signals.held(over_users=False))
+                undo.enter_context(monitor.signals.installed(over_users=False))
             undo.enter_context(processes.on_loader_worker_start(leave_requeue_to_the_rank))
             undo.enter_context(dispatcher.including(checkpointers))
         if options.diagnosis and not options.disabled:
             undo.enter_context(workers_naming_samples())
-        if Rule(options).has_effect:
+        if StoppingRule(options).has_effect:
             undo.enter_context(dispatcher.including(LateScores()))
         every_training = undo.enter_context(dispatcher.including(EveryTraining(options, checkpointers)))
         undo.callback(every_training.close)
@@ -94,7 +94,7 @@ class EveryTraining(Subscriber):
             training.add(Slowness)
             training.add(FailureAnalysis)
         # These decide what is trained and saved, and so hold also if nothing is recorded.
-        rule = Rule(options)
+        rule = StoppingRule(options)
         if rule.has_effect:
             training.add(EarlyStopping, rule)
         if options.grace_seconds:

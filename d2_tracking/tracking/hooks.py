@@ -18,7 +18,7 @@ from ..features.hangs.watchdog import watching
 from ..features.preemption import Preemption
 from ..features.slowness.feature import Slowness
 from ..features.stopping.feature import EarlyStopping
-from ..features.stopping.judge import Rule
+from ..features.stopping.judge import StoppingRule
 from ..upstream import trainers
 from ..upstream.loaders import workers_naming_samples
 
@@ -156,6 +156,6 @@ class EarlyStoppingHook(FeatureHook):
 
     def _start(self, training: Training) -> None:
         options = replace(job.clients.options(None), **self._given)
-        rule = Rule(options, self._should_stop)
+        rule = StoppingRule(options, self._should_stop)
         if rule.has_effect:
             training.add(EarlyStopping, rule)

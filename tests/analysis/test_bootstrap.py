@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from d2_tracking.analysis import bootstrap
-from d2_tracking.features.reports.detection import to_keep
+from d2_tracking.features.reports.detection import to_matches
 from d2_tracking.features.reports.matching import Matching
 from d2_tracking.upstream import evaluators
 from tests.features.reports import crowded
@@ -17,7 +17,7 @@ def test_a_resample_scores_as_a_data_set_with_copies_of_the_images(seed):
     for place, each in enumerate(detections):  # Copies of different detections must not tie.
         each["score"] -= place * 1e-5
     matching = Matching(evaluators.read_cocoeval(crowded.evaluated(content, detections, "bbox")))
-    kept = to_keep(matching, "val", "bbox", 0, 1, list("abcd"))
+    kept = to_matches(matching, "val", "bbox", 0, 1, list("abcd"))
     counts = np.random.default_rng(seed).integers(0, 4, (1, len(kept.images)), np.int32)
 
     def copies(items, key):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 from pycocotools import mask as masks
 
-from d2_tracking.capture.drawing import MISTAKE, Figure, Panel, draw_figures, sheet, stretched
+from d2_tracking.capture.drawing import MISTAKE, DrawnObject, Panel, draw_figures, sheet, stretched
 
 BLACK = Image.new("RGB", (80, 60))
 BITMAP = np.zeros((30, 40), np.uint8, order="F")
@@ -20,25 +20,25 @@ BITMAP[10:20, 20:30] = 1
     ids=["bytes", "booleans", "RLE", "polygon"],
 )
 def test_each_form_of_a_mask_covers_the_same_place_of_a_scaled_image(mask):
-    drawn = np.asarray(draw_figures(BLACK, 2, [Figure([0, 0, 1, 1], 0, "", False, mask=mask)]))
+    drawn = np.asarray(draw_figures(BLACK, 2, [DrawnObject([0, 0, 1, 1], 0, "", False, mask=mask)]))
     assert drawn[23:37, 43:57].all()
     assert not drawn[44:].any() and not drawn[:, 64:].any()
 
 
 def test_a_mistake_is_drawn_over_a_figure_in_the_same_place():
-    figures = [Figure([5, 10, 30, 25], 0, "cat", is_marked) for is_marked in (True, False)]
+    figures = [DrawnObject([5, 10, 30, 25], 0, "cat", is_marked) for is_marked in (True, False)]
     for order in (figures, figures[::-1]):
         assert draw_figures(BLACK, 2, order).getpixel((40, 50)) == MISTAKE
 
 
 @pytest.mark.parametrize("far", [1e30, math.inf])
 def test_a_box_is_cut_to_the_image(far):
-    corners = Figure([-far, math.nan, far, 10], 0, "", False).corners(2, BLACK.size)
+    corners = DrawnObject([-far, math.nan, far, 10], 0, "", False).corners(2, BLACK.size)
     assert corners.tolist() == [[0, 0], [80, 0], [80, 20], [0, 20]]
 
 
 def test_a_rotated_box_turns_counter_clockwise():
-    top_left, top_right, *_ = Figure([20, 15, 10, 4, 90], 0, "", False).corners(1, BLACK.size).round()
+    top_left, top_right, *_ = DrawnObject([20, 15, 10, 4, 90], 0, "", False).corners(1, BLACK.size).round()
     assert (top_left.tolist(), top_right.tolist()) == ([18, 20], [18, 10])
 
 

@@ -7,7 +7,7 @@ import pytest
 from detectron2.utils.logger import setup_logger
 
 from d2_tracking import TensorBoardWriter, track
-from d2_tracking.capture.log import Console
+from d2_tracking.capture.log import LogBuffer
 from d2_tracking.journal import records
 from tests.support.scripts import events, plain_loop
 
@@ -18,7 +18,7 @@ def new_name(request):
     name = request.node.name
     yield name
     handlers = logging.getLogger(name).handlers
-    assert not any(isinstance(handler, Console) for handler in handlers)
+    assert not any(isinstance(handler, LogBuffer) for handler in handlers)
     handlers.clear()
 
 
@@ -55,26 +55,26 @@ def test_a_logger_of_setup_loggers_is_kept_from_its_first_line(new_name, in_proc
 def test_a_warning_of_a_logger_without_handlers_is_still_shown_once(monkeypatch, capsys):
     for logger in (logging.root, logging.getLogger("detectron2")):
         monkeypatch.setattr(logger, "handlers", [])
-    consoles = [Console(), Console()]
-    for console in consoles:
-        console.attach()
+    buffers = [LogBuffer(), LogBuffer()]
+    for log_buffer in buffers:
+        log_buffer.attach()
     logging.getLogger("detectron2.tracking").warning("look")
-    for console in consoles:
-        console.detach()
-        assert messages(console.take()) == ["look"]
+    for log_buffer in buffers:
+        log_buffer.detach()
+        assert messages(log_buffer.take()) == ["look"]
     assert capsys.readouterr().err == "look\n"
 
 
 def test_detectron2s_coloured_formatter_neither_hides_a_line_nor_has_it_shown_twice(monkeypatch, capsys):
-    """It renames the records that it formats, and was set up before the console."""
+    """It renames the records that it formats, and was set up before the buffer."""
     for logger in (logging.root, logging.getLogger("detectron2")):
         monkeypatch.setattr(logger, "handlers", [])
     monkeypatch.setattr(logger, "propagate", logger.propagate)
     monkeypatch.setattr(logger, "level", logger.level)
     setup_logger.__wrapped__(color=True)
-    (console := Console()).attach()
+    (log_buffer := LogBuffer()).attach()
     logging.getLogger("detectron2.engine.hooks").info("training")
     logging.getLogger("detectron2.tracking").warning("look")
-    console.detach()
+    log_buffer.detach()
     shown = capsys.readouterr()
-    assert messages(console.take()) == ["training", "look"] and (shown.out + shown.err).count("look") == 1
+    assert messages(log_buffer.take()) == ["training", "look"] and (shown.out + shown.err).count("look") == 1

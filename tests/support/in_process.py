@@ -32,7 +32,7 @@ def new_process():
     """Ends what is open, as the exit would, and has the job forget all that it knows."""
     job.end_all(None)
     dispatcher.observer.watch(set())
-    job._runs.console.detach()
+    job._runs.log_buffer.detach()
     dispatcher.__init__()
     job.__init__()
 

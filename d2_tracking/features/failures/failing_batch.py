@@ -15,7 +15,7 @@ from PIL import Image
 from ...capture.drawing import (
     MISTAKE,
     MOST_LABELS,
-    Figure,
+    DrawnObject,
     Panel,
     class_colour,
     draw_figures,
@@ -130,21 +130,21 @@ class _Painter:
         marked[np.array(non_finite.resize(size, Image.Resampling.BOX)) > 0] = MISTAKE
         return Image.fromarray(marked)
 
-    def _figures(self, fields: dict[str, Any], flaws: Flaws) -> list[Figure]:
+    def _figures(self, fields: dict[str, Any], flaws: Flaws) -> list[DrawnObject]:
         """Return a figure for each instance, the flawed ones first."""
         boxes = self._array(fields.get("gt_boxes"))
         if boxes is None:
             return []
         classes = self._array(fields.get("gt_classes"))
         masks = self._masks(fields.get("gt_masks"))
-        figures: list[Figure] = []
+        figures: list[DrawnObject] = []
         flawed_first = sorted(range(len(boxes)), key=lambda index: index not in flaws.instances)
         for index in flawed_first[:_MOST_INSTANCES]:
             class_id, label = self._class_at(classes, index)
             mask = None
             if masks and len(figures) < MOST_LABELS:  # Masks are slow to draw.
                 mask = masks[index]
-            figures.append(Figure(boxes[index], class_id, label, index in flaws.instances, mask=mask))
+            figures.append(DrawnObject(boxes[index], class_id, label, index in flaws.instances, mask=mask))
         return figures
 
     def _class_at(self, classes: NDArray[Any] | None, index: int) -> tuple[int, str]:

@@ -177,7 +177,7 @@ class _DeferredReport:
 
     def _save_matches(self, segment: SegmentWriter, matching: Matching) -> None:
         task = self.name.series(matching.task)
-        kept = to_keep(matching, self.dataset, task, self.iteration, segment.number or 0, self.class_names)
+        kept = to_matches(matching, self.dataset, task, self.iteration, segment.number or 0, self.class_names)
         with segment.dropping("matches that the disk refused"):
             matches.keep(self.folder, kept)
 
@@ -228,7 +228,7 @@ class _DeferredReport:
             segment.add_image(title, self.iteration, draw, PICTURE_BYTES)
 
 
-def to_keep(
+def to_matches(
     matching: Matching, dataset: str, task: str, iteration: int, segment: int, class_names: Sequence[str]
 ) -> Matches:
     """Convert a matching to the `Matches` that a run keeps on disk for `compare`."""

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from detectron2.data.catalog import Metadata
 
-from ...capture.drawing import Figure, Panel, draw_figures, sheet
+from ...capture.drawing import DrawnObject, Panel, draw_figures, sheet
 from ...capture.media import Picture
 from ...journal.records import Box
 from ...journal.redaction import redact
@@ -54,7 +54,7 @@ class _Side:
 
     title: str
     subtitle: str
-    figures: Sequence[Figure]
+    figures: Sequence[DrawnObject]
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Gallery:
         right = _Side(suspect.reason.capitalize(), subtitle, [figure])
         return self._drawing(image, "Ground truth", truth, right)
 
-    def _drawing(self, image: int, truth_title: str, truth: list[Figure], right: _Side) -> Drawing:
+    def _drawing(self, image: int, truth_title: str, truth: list[DrawnObject], right: _Side) -> Drawing:
         """Return a function that draws a picture. It keeps the figures alive, but not the matchings."""
         image_id = self.main.images[image]
         path = self.files.path(image_id)
@@ -115,7 +115,7 @@ class Gallery:
 
     def _figures(
         self, table: Literal["objects", "detections"], image: int, is_shown: Any, is_marked: Any
-    ) -> list[Figure]:
+    ) -> list[DrawnObject]:
         """Return the objects or the detections to draw on an image.
 
         `is_shown` and `is_marked` have an entry for each row of the table. A marked figure is drawn in red.
@@ -133,7 +133,7 @@ class Gallery:
             score = float(shapes.score[row]) if table == "detections" else None
             mask = by_task["segm"].mask(row) if "segm" in by_task else None
             keypoints = by_task["keypoints"].outline[row] if "keypoints" in by_task else None
-            figure = Figure(
+            figure = DrawnObject(
                 box=[x, y, x + width, y + height],
                 class_id=label,
                 label=self.class_names[label],
@@ -147,7 +147,7 @@ class Gallery:
         return figures
 
 
-def _marked_share(figures: Sequence[Figure]) -> str:
+def _marked_share(figures: Sequence[DrawnObject]) -> str:
     """Return a text such as "2 of 7"."""
     return f"{sum(figure.is_marked for figure in figures)} of {len(figures)}"
 
@@ -164,7 +164,7 @@ def _draw_sides(file: str, size: tuple[int, int], truth: _Side, predicted: _Side
     return Picture(sheet(panels), photo, layers)
 
 
-def _box(figure: Figure, scale: float, size: tuple[int, int]) -> Box:
+def _box(figure: DrawnObject, scale: float, size: tuple[int, int]) -> Box:
     """Return a figure's box on the scaled image, for trackers that draw boxes themselves."""
     corners = figure.corners(scale, size).round(2)  # (4, 2)
     score = None if figure.score is None else round(figure.score, 4)

@@ -14,7 +14,7 @@ from ...util import logger
 from . import ending
 from .best_model import Score
 from .ending import Decision, DecisionChannel
-from .judge import Judge, Rule
+from .judge import Judge, StoppingRule
 from .scoring import Scoring, is_occasional
 
 
@@ -28,7 +28,7 @@ class EarlyStopping(Feature):
     order = Order.STOPPING
     purpose = "follow the scores"
 
-    def __init__(self, training: Training, rule: Rule) -> None:
+    def __init__(self, training: Training, rule: StoppingRule) -> None:
         super().__init__(training)
         self._rule = rule
         self._channel = DecisionChannel(training.ranks)

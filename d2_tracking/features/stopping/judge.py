@@ -43,7 +43,7 @@ class MissingSeries(ValueError):
 
 
 @dataclass(frozen=True)
-class Rule:
+class StoppingRule:
     """The user's settings for stopping early and for keeping the best model."""
 
     options: Options
@@ -85,7 +85,7 @@ class Judge:
     A judge holds no strong reference to a model, so it can outlive its training.
     """
 
-    def __init__(self, rule: Rule, directory: str, start: int, checkpointed: Module | None) -> None:
+    def __init__(self, rule: StoppingRule, directory: str, start: int, checkpointed: Module | None) -> None:
         """
         Args:
             directory: where the checkpoints are. If it is empty, nothing is read or saved.

@@ -18,7 +18,7 @@ from ...upstream.models import Model, Weights
 from ...util import logger, warn_once
 from . import ending
 from .best_model import BEST_MODEL_FILE, Score, WeightsCopy
-from .judge import SCRIPT, Judge, MissingSeries, Rule
+from .judge import SCRIPT, Judge, MissingSeries, StoppingRule
 
 _WRITERS_SERIES = ("eta_seconds",)  # Writers put these only now and then, but they are no results.
 
@@ -108,7 +108,7 @@ class Scoring(Feature):
     order = Order.STOPPING
     purpose = "follow the scores"
 
-    def __init__(self, training: Training, rule: Rule, start: int) -> None:
+    def __init__(self, training: Training, rule: StoppingRule, start: int) -> None:
         super().__init__(training)
         trainer = self.loop.trainer
         checkpointers = [checkpointer for checkpointer, _ in ending.final_checkpoints(training)]

@@ -6,7 +6,7 @@ import pytest
 from detectron2.evaluation import LVISEvaluator
 
 from d2_tracking import Run, track
-from d2_tracking.features.reports.detection import to_keep
+from d2_tracking.features.reports.detection import to_matches
 from d2_tracking.features.reports.error_kinds import error_kinds
 from d2_tracking.features.reports.matching import Matching
 from d2_tracking.journal import records
@@ -58,7 +58,9 @@ def test_matches_and_errors_leave_out_what_lvis_has_not_verified(tmp_path, task)
         matching = Matching(evaluators.read_cocoeval(evaluation))
 
         expected = 100 * evaluation.eval["precision"][..., 0].mean(axis=1)
-        assert np.array(kept_precision(to_keep(matching, "", task, 0, 1, NAMES))) == pytest.approx(expected)
+        assert np.array(kept_precision(to_matches(matching, "", task, 0, 1, NAMES))) == pytest.approx(
+            expected
+        )
         present = {(each["image_id"], each["category_id"]) for each in content["annotations"]}
         pairs = [(image["id"], category) for image in content["images"] for category in (2, 5, 7)]
         regions = [pair for pair in pairs if pair not in present or (pair[1] == 2 and pair[0] % 2)]

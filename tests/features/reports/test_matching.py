@@ -9,7 +9,7 @@ import pytest
 
 from d2_tracking.analysis.bootstrap import average_precision
 from d2_tracking.features.reports import detection
-from d2_tracking.features.reports.detection import to_keep
+from d2_tracking.features.reports.detection import to_matches
 from d2_tracking.features.reports.error_kinds import error_kinds
 from d2_tracking.features.reports.matching import Matching
 from d2_tracking.upstream import evaluators
@@ -72,7 +72,7 @@ def test_the_kept_matches_give_the_evaluators_precision(task, setting):
         for kind in (crowded.COCOeval, evaluators.fastest_cocoeval()):
             evaluation = crowded.evaluated(*crowded.generate(seed), task, kind, **SETTINGS[setting])
             matching = Matching(evaluators.read_cocoeval(evaluation))
-            kept = to_keep(matching, "val", task, 0, 1, NAMES[: len(matching.categories)])
+            kept = to_matches(matching, "val", task, 0, 1, NAMES[: len(matching.categories)])
             expected = 100 * evaluation.eval["precision"][..., 0, -1].mean(axis=1)
             assert np.array(kept_precision(kept)) == pytest.approx(expected)
             assert pytest.approx(expected[expected >= 0].mean()) == kept.AP
@@ -106,7 +106,7 @@ def test_the_table_has_ap50_and_ap75_only_if_the_evaluator_has_and_recall_always
 
 def test_the_digest_knows_other_labels_and_ignores_their_order():
     def digest(content):
-        return to_keep(
+        return to_matches(
             Matching(evaluators.read_cocoeval(crowded.evaluated(content, found, "bbox"))), "", "", 0, 1, NAMES
         ).labels
 
