@@ -25,8 +25,8 @@ class TrackerWriter(EventWriter):
             def build_writers(self):
                 return [*super().build_writers(), ClearMLWriter(self)]
 
-    `write` only appends to a journal on the local disk. An uploader process sends that to the tracker, so
-    training never waits for the network, and no rank imports the tracker's SDK.
+    `write` only appends to a journal on the local disk. An uploader, as a rule a process of its own, sends
+    that to the tracker. So no step waits for the network or for the tracker's SDK.
     """
 
     _tracker: ClassVar[str]

@@ -1,7 +1,7 @@
 """The handlers of the commands. Each takes the parsed arguments and returns the exit code.
 
-The code is 0 for success, 1 if a run was left out or not fully delivered, and 2 for an error. A module that
-only one command needs is imported in its handler, so that the others start quickly and without NumPy.
+The code is 0 for success, 1 if a run was left out or not fully delivered, and 2 for an error. A slow module
+that only one command needs is imported in its handler, so that the others start quickly and without NumPy.
 """
 
 import argparse
@@ -99,7 +99,7 @@ def handle_compare(args: argparse.Namespace) -> int:
 def _has_runs(directory: str) -> bool:
     """Return whether a path holds runs, and print a message if it does not.
 
-    That is no error, since a shell's pattern also matches other paths. A path that does not exist is.
+    That is no error, since a shell's pattern also matches other paths. A path that does not exist raises.
     """
     try:
         return bool(runs_meant_by(directory))

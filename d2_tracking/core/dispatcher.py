@@ -59,7 +59,7 @@ class Subscriber:
 
     `upstream/events.py` lists detectron2's events in their order, and `core/events.py` those about runs.
     A handler is called on the thread that caused the event. If it raises, the user gets one warning and
-    training goes on. Subclasses inherit handlers.
+    training goes on, unless the handler is marked `may_raise`. Subclasses inherit handlers.
     """
 
     order: ClassVar[Order]

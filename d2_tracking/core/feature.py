@@ -167,7 +167,7 @@ class Training(Subscriber):
         return self._runs.is_failing
 
     def record(self, *records: Record) -> None:
-        """Append records to the training's runs, now or when they open. Any thread may call this."""
+        """Append records to the training's runs, or else to the first that opens. Any thread may do so."""
         self._for_each_run(lambda run: run.record(*records))
 
     def report(self, finding: Finding) -> None:
@@ -185,6 +185,8 @@ class Training(Subscriber):
 
     def stop(self, reason: str, after: int | None = None) -> None:
         """Leave the loop as if it had run to its end. Every rank must call this in the same step.
+
+        It takes effect after the handlers of the present or next `StepStarted` or `StepEnded`.
 
         Args:
             reason: is kept with the run, which counts as completed.

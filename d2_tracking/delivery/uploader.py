@@ -159,7 +159,10 @@ class Uploader:
         return waited > limit
 
     def _is_delivered(self, progress: Progress) -> bool:
-        """Return whether the goal is reached. If the training named a tracker's run, only that counts."""
+        """Return whether the goal is reached.
+
+        If the settings name one of the tracker's runs by its id, progress made in another does not count.
+        """
         if self._goal is None or not has_reached(self._folder, self._tracker, progress, self._goal):
             return False
         settings = self._folder.trackers().get(self._tracker, {})

@@ -23,7 +23,7 @@ from .writing import AttemptWriter, segments_of, take_lease
 # The errors that a rank gets because another rank has failed.
 _FOLLOW_ON_ERROR = re.compile(r"NCCL|[Gg]loo|Connection (closed|reset)")
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(:|$)")  # The line of a traceback that names the exception.
-_LONGEST_SILENCE = 3600  # The seconds after which any job counts as ended.
+_LONGEST_SILENCE = 3600  # The seconds of silence after which any job counts as ended.
 _MOST_TRACEBACK = 7000  # In characters.
 
 

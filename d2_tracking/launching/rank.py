@@ -102,10 +102,10 @@ def run_spawned(
 
 
 def _exit_quietly(error: Exception) -> None:
-    """Exit with code 1 and no traceback."""
+    """Exit without a traceback: with code 1, or with 0 for an end that all ranks have agreed on."""
     outcome = Outcome.by_error(error)
     if outcome and outcome.is_agreed:
-        sys.exit(0)  # An end that all ranks have agreed on is no failure. Rank 0 tells the launcher of it.
+        sys.exit(0)  # Rank 0 tells the launcher of that end.
     sys.exit(1)
 
 

@@ -152,7 +152,7 @@ class Lifelines:
 
 
 def is_symptom(error: BaseException | None) -> bool:
-    """Return whether an error may only be a consequence of the end of another rank or of a loader worker."""
+    """Return whether an error might be just a consequence of another rank's or a loader worker's end."""
     if isinstance(error, ConnectionError | EOFError):
         return True
     if isinstance(error, FileNotFoundError):

@@ -181,7 +181,7 @@ class Causes:
 
 
 class MonitoredJob(Protocol):
-    """The part of `Job` that the monitor uses. `Job` documents each member."""
+    """The part of `Job` that the monitor uses. See `Job` for details."""
 
     @property
     def rank(self) -> int: ...

@@ -142,7 +142,7 @@ class ClearMLBackend(Backend):
             memory["progress"] = max(done, memory["progress"])
 
     def _describe(self, record: Config | Origin, segment: int) -> None:
-        """Write a config or an origin to the task, if it is that of the latest training."""
+        """Write a config or an origin to the task, if it is the latest training's or nothing has trained."""
         # The task describes its latest training. An evaluation of one of its checkpoints leaves that alone.
         if self.target.memory["training_segment"] not in (None, segment):
             return

@@ -37,7 +37,10 @@ class TaskStatus:
         self._has_waited_for_agent = False
 
     def set(self, status: Status, reason: str) -> None:
-        """Give the task the run's status, unless the task is not ours. An Abort or `mark_failed` stands."""
+        """Give the task the run's status, unless the task is not ours.
+
+        A final status does not overwrite an Abort or a `mark_failed`. "running" does, as a resume needs.
+        """
         state = self._task.state()
         self._update_properties(state)
         has_ended = status != "running"

@@ -166,7 +166,7 @@ def log_in(settings: Any) -> None:
 
 @cache
 def _ping_thread(run: Any) -> CallThread:
-    """Return the one thread that pings a run's wandb-core, so that a frozen one blocks no others."""
+    """Return the thread for all of a run's pings, so that a frozen wandb-core blocks only one thread."""
     return CallThread("asking wandb-core")
 
 

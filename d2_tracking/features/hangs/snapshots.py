@@ -16,7 +16,7 @@ from ...ranks.stacks import StackPosition
 from ...upstream import distributed
 from ...util import call_within
 
-SLOW_PHASES = ("start-up", "evaluation", "checkpoint")  # These may take any time without being a hang.
+SLOW_PHASES = ("start-up", "evaluation", "checkpoint")  # A rank at work in these may take any time.
 
 # The values of `Snapshot.silence`, as the report quotes them.
 STOPPED = "stopped by SIGSTOP or a debugger"

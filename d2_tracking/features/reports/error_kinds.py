@@ -203,7 +203,10 @@ def _unlabelled(matching: Matching) -> Iterator[Suspect]:
 
 
 def _mislabelled(matching: Matching) -> Iterator[Suspect]:
-    """Yield the objects on which a detection of another class outscores all of their own, by that margin."""
+    """Yield the objects on which a detection of another class outscores all of the labelled class.
+
+    The largest margin comes first.
+    """
     detections = matching.detections
     objects = matching.objects
     pairs = matching.overlaps

@@ -35,7 +35,7 @@ class Shapes:
     box: Any  # (N, 4) x, y, width and height. None if any box is rotated.
     area: Any  # (N,)
     ignored: Any  # (N,) An ignored object does not count. An ignored detection counts only if it matches.
-    # For "segm", each object's polygons or RLE, or each detection's RLE counts. For "keypoints", those.
+    # For "segm", each object's polygons or RLE, or each detection's RLE counts. For "keypoints", the points.
     outline: Any = None
     # For detections only:
     mask_size: Any = None  # (D, 2) The height and width that belong to the RLE counts.

@@ -99,7 +99,7 @@ class ScoreHistory:
             stream.write(json.dumps(asdict(self) | {"scores": scores}))
 
     def gain(self, value: float, over: Score | None) -> float:
-        """Return by how much a value beats a score. A finite value beats None, and any other always loses."""
+        """Return by how much a value beats a score. Any finite value beats None. NaN and infinities lose."""
         if not math.isfinite(value):
             return -math.inf
         if over is None:
