@@ -136,6 +136,11 @@ def _config_type(value: Any) -> type:
     return list if isinstance(value, tuple) else type(value)
 
 
+def counted(count: int, noun: str) -> str:
+    """Return a positive count with its noun, as in "1 rank" or "2 ranks"."""
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Describe ranks for a message, as in "rank 3" or "ranks 0-2, 5". A long list ends in "and N more"."""
     numbers = sorted(ranks)

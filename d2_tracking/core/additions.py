@@ -53,13 +53,12 @@ class RunContents:
         self._names: defaultdict[tuple[str, int], FreeNames] = defaultdict(FreeNames)
         abandoned_from = folder.abandoned_from()
         for segment in folder.segments():
-            for _, entries in segment.read(0, tuple(kind.kind for kind in _KINDS)):
-                for entry in entries:
-                    record = entry.record
-                    if isinstance(record, Artifact):  # An abandoned file still takes room.
-                        self.file_bytes += record.size
-                    if isinstance(record, _KINDS) and not is_abandoned(entry, abandoned_from):
-                        self._names[record.kind, record.iteration].claim(record.name)
+            for entry in segment.entries(*(kind.kind for kind in _KINDS)):
+                record = entry.record
+                if isinstance(record, Artifact):  # An abandoned file still takes room.
+                    self.file_bytes += record.size
+                if isinstance(record, _KINDS) and not is_abandoned(entry, abandoned_from):
+                    self._names[record.kind, record.iteration].claim(record.name)
 
     def claim(self, addition: "Addition", name: str, iteration: int) -> str:
         """Take a name for an addition, and return it. One that is in use or reserved gets a number."""

@@ -242,7 +242,7 @@ class Job(Subscriber):
     # Features.
 
     def follow(self, loop: Loop) -> Training:
-        """Return the loop's `Training`. Features follow one loop at a time, so an earlier loop's end here."""
+        """Return the loop's `Training`. This ends the features of any other loop."""
         earlier = self._followed
         if earlier and earlier.loop is loop:
             return earlier
@@ -327,7 +327,7 @@ class Job(Subscriber):
         self.end_all(outcome.exception())
 
     def after_fork(self) -> None:
-        """Forget the parent's runs in a forked child. One forked in a training is a worker, and is silent."""
+        """Forget the parent's runs in a forked child. A child forked in a training records nothing."""
         self._setup.is_worker |= bool(trainers.entered())
         self._runs.forget()
         self._trainings.forget()

@@ -19,7 +19,7 @@ from ..core.options import check_naming
 from ..core.tracked_run import TrackedRun
 from ..delivery.upload_queue import bytes_short, goal_now, status_mark
 from ..journal.progress import Progress
-from ..journal.records import TrackerSettings
+from ..journal.records import Role, TrackerSettings
 from ..upstream import clearml_sdk, clearml_weights, configs
 from ..upstream.configs import Config
 from ..util import logger
@@ -88,10 +88,8 @@ def _open_task(cfg: Config, directory: str, naming: TrackerSettings, resume: boo
     job.acquire(client)
     job.use(directory, cfg)
     # That flag is `default_argument_parser`'s. An evaluation leaves a training's status alone.
-    if "--eval-only" in sys.argv:
-        run = job.prepare(directory, resume, "evaluation")
-    else:
-        run = job.prepare(directory, resume, "training")
+    role: Role = "evaluation" if "--eval-only" in sys.argv else "training"
+    run = job.prepare(directory, resume, role)
     native = NativeTask(client)
     try:
         clearml_sdk.check_can_open()

@@ -86,9 +86,10 @@ class Overview:
         kept = (entry for entry in self._entries if not is_abandoned(entry, self._abandoned_from))
         self._entries = sorted(kept, key=lambda entry: (entry.segment, entry.offset))
         scalars = self.records(Scalars)
-        names = set().union(*(record.values for record in scalars))
+        names = None
         if self._is_brief:
-            names = {name for name in names if is_headline(name) or is_loss(name)}
+            recorded = set().union(*(record.values for record in scalars))
+            names = {name for name in recorded if is_headline(name) or is_loss(name)}
         self.series = as_series(scalars, names)
 
     def records(self, kind: type[R], segment: Segment | None = None) -> list[R]:

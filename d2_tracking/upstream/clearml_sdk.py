@@ -6,7 +6,7 @@ import os
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path, PurePath
 from threading import Thread
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 from ..backends.clearml import api
 from ..backends.clearml.status import PATIENCE, TIMEOUT_PROPERTY
 from ..util import warn_once
+from .patches import wrapped
 
 _OWNER = "CLEARML_PROC_MASTER_ID"
 _TO_OPEN = (
@@ -205,16 +206,9 @@ def _unhook() -> None:
     PatchOsFork.unpatch_process_run()
 
 
-@contextmanager
-def exit_prevented() -> Iterator[None]:
+def exit_prevented() -> AbstractContextManager[None]:
     """Keep the SDK from ending the process on the spot, with `os._exit`."""
-    module: Any = sys.modules["clearml.task"]
-    leave = module.leave_process
-    module.leave_process = lambda *arguments: None
-    try:
-        yield
-    finally:
-        module.leave_process = leave
+    return wrapped(sys.modules["clearml.task"], "leave_process", lambda original, *arguments: None)
 
 
 def ask_agent_to_wait(task: Any, seconds: float) -> None:

@@ -15,6 +15,8 @@ from detectron2.config import CfgNode, LazyConfig, get_cfg
 from omegaconf import DictConfig, ListConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
+from .models import search
+
 Config: TypeAlias = CfgNode | DictConfig | Mapping[str, Any]
 
 
@@ -29,8 +31,7 @@ def if_config(value: Any) -> Config | None:
 
 def among(things: Iterable[Any]) -> list[Config]:
     """Return the yacs configs and LazyConfigs among these objects, each once."""
-    by_id = {id(each): each for each in things if issubclass(type(each), CfgNode | DictConfig)}
-    return list(by_id.values())
+    return search(things, lambda thing: issubclass(type(thing), CfgNode | DictConfig), depth=0)
 
 
 def of(trainer: object) -> Config | None:

@@ -17,6 +17,7 @@ from detectron2.utils import comm
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
+from ..util import counted
 from .patches import wrapped
 
 _BUFFER_SIZE = "TORCH_FR_BUFFER_SIZE"
@@ -150,4 +151,4 @@ def _operation(profiling_name: str, sizes: list[list[int]]) -> str:
     values = sum(map(math.prod, sizes))
     if values == 0:
         return name
-    return f"{name} of 1 value" if values == 1 else f"{name} of {values} values"
+    return f"{name} of {counted(values, 'value')}"

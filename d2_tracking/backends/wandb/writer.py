@@ -64,8 +64,8 @@ class Writer:
             self._upload(file)
         descriptions = []
         for segment in RunFolder(self._target.directory).segments():
-            for _, entries in segment.read(0, (records.Config.kind, records.Origin.kind)):
-                descriptions += [e for e in entries if isinstance(e.record, records.Config | records.Origin)]
+            entries = segment.entries(records.Config.kind, records.Origin.kind)
+            descriptions += [e for e in entries if isinstance(e.record, records.Config | records.Origin)]
         self.points(descriptions)
 
     def points(self, entries: Sequence[Entry]) -> Marker:

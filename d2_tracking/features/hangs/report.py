@@ -7,7 +7,7 @@ shows only a few groups however many ranks there are.
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from ...util import name_ranks
+from ...util import counted, name_ranks
 from .snapshots import SLOW_PHASES, Snapshot, waiting_among
 
 Group = list[Snapshot]
@@ -169,12 +169,12 @@ def _distance(snapshot: Snapshot) -> str:
     count = snapshot.ahead or snapshot.behind
     if not count:
         return ""
-    noun = "collectives" if count > 1 else "collective"
+    distance = counted(count, "collective")
     if not snapshot.ahead:
-        return f", {count} {noun} behind"
+        return f", {distance} behind"
     if not snapshot.behind:
-        return f", {count} {noun} ahead"
-    return f", {count} {noun} ahead of some ranks and {snapshot.behind} behind"
+        return f", {distance} ahead"
+    return f", {distance} ahead of some ranks and {snapshot.behind} behind"
 
 
 def _ranks_and_host(group: Group) -> str:

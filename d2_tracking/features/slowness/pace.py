@@ -22,7 +22,7 @@ from ...capture.log import AS_FINDING
 from ...core.feature import Finding, Training
 from ...delivery.faults import log_errors
 from ...journal.records import FindingKind, Scalars
-from ...util import logger, name_ranks
+from ...util import counted, logger, name_ranks
 from .timing import Timing, Window, Windows
 
 _LEAST_SECONDS = 0.003  # Lost per step. Less is within the noise of the operating system's scheduler.
@@ -212,7 +212,7 @@ def _slow_data(paces: Paces, ranks: int) -> Bottleneck | None:
 def _loader_advice(machine: RankHost, sharing: int) -> str:
     """Say how to load data faster on a machine whose cores are shared by `sharing` ranks."""
     workers = machine.workers
-    cores = f"{machine.host} has {_counted(machine.cores, 'core')} for {_counted(sharing, 'rank')}"
+    cores = f"{machine.host} has {counted(machine.cores, 'core')} for {counted(sharing, 'rank')}"
     if workers is None:
         return f"NUM_WORKERS is not known, since no DataLoader was seen, and {cores}. Load in the background."
     facts = f"NUM_WORKERS is {workers}, and {cores}."
@@ -224,10 +224,6 @@ def _loader_advice(machine: RankHost, sharing: int) -> str:
         "as with smaller image files. If the cores are idle, the files are slow to read: raise "
         "DATALOADER.NUM_WORKERS anyway, or copy them to a local disk."
     )
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
 
 
 def _time(seconds: float) -> str:

@@ -22,7 +22,7 @@ from ...journal.output_dir import OutputDir
 from ...upstream import checkpoints, models
 from ...upstream.checkpoints import AtomicPaths
 from ...upstream.models import Model, Weights
-from ...util import logger, warn_once
+from ...util import logger, strict_json, warn_once
 
 HISTORY_FILE = "early_stopping.json"
 BEST_MODEL_FILE = "model_best.pth"
@@ -90,7 +90,7 @@ class ScoreHistory:
     def save(self, directory: str) -> None:
         """Replace the file atomically. A failure is only a warning."""
         file = os.path.join(directory, HISTORY_FILE)
-        scores = [(iteration, _json_number(value)) for iteration, value in self.scores]
+        scores = strict_json(self.scores, str)  # `float` reads "nan" and "inf" back.
 
         def warn(error: Exception) -> None:
             warn_once(f"{file} cannot be written ({error}), so a resume will not know these scores.", file)
@@ -122,11 +122,6 @@ class ScoreHistory:
             else:
                 count += 1
         return last_gain, count
-
-
-def _json_number(value: float) -> float | str:
-    """Spell out NaN and the infinities, which JSON lacks, so that `float` can read them back."""
-    return value if math.isfinite(value) else str(value)
 
 
 class WeightsCopy:

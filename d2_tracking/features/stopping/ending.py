@@ -27,6 +27,7 @@ from ...ranks.membership import Ranks
 from ...ranks.outcome import Outcome
 from ...upstream import frames
 from ...upstream.events import Loop
+from ...upstream.models import search
 from ...util import logger, warn_once
 from .judge import MissingSeries
 
@@ -187,5 +188,4 @@ def _find_instances(loop: Loop, kind: type[T]) -> list[T]:
     for value in list(values):
         if type(value) in (list, tuple):
             values += value
-    instances = {id(value): value for value in values if issubclass(type(value), kind)}
-    return list(instances.values())
+    return search(values, lambda value: issubclass(type(value), kind), depth=0)

@@ -21,7 +21,7 @@ from ...journal.rules import (
     is_validation_total,
 )
 from ...upstream.models import Model
-from ...util import logger, warn_once
+from ...util import counted, logger, warn_once
 from .best_model import (
     BEST_MODEL_FILE,
     Score,
@@ -263,7 +263,7 @@ class Judge:
         last_gain, count = self._history.last_gain(min_delta)
         if not 0 < self._options.patience <= count:
             return ""
-        evaluations = f"{count} evaluations" if count > 1 else "1 evaluation"
+        evaluations = counted(count, "evaluation")
         if last_gain is None:
             return f"{stopped}: {self.series or 'the score'} has not been a finite number in {evaluations}"
         margin = f" by more than {min_delta:g}" if min_delta else ""
