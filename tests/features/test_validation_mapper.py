@@ -9,7 +9,7 @@ import pytest
 import torch
 from detectron2.data import build_detection_test_loader
 
-from d2_tracking.features import validation_loss
+from d2_tracking.features.validation_loss.loading import repeatable
 
 GLOBAL = np.random.default_rng()
 
@@ -77,7 +77,7 @@ RANDOM += [lambda: reseeded(draw_from_the_global), lambda: reseeded(DrawsFromThe
 
 def validate(mapper):
     loader = build_detection_test_loader([{"id": number} for number in range(3)], mapper=mapper)
-    return list(validation_loss.repeatable(loader))
+    return list(repeatable(loader))
 
 
 @pytest.mark.parametrize("make", [*RANDOM, counting, Mosaic, lambda: Mosaic().__call__])
