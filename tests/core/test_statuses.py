@@ -222,6 +222,13 @@ def test_a_block_that_records_nothing_says_why_once(caplog, error, reason):
     assert [reason in message for message in said] == [True] * bool(reason)
 
 
+def test_a_loop_that_ends_before_its_first_write_is_not_blamed_for_a_missing_loss(caplog):
+    with track():
+        writers = [JSONWriter("metrics.json")]
+        plain_loop(stop=5, saves=False, writers=writers)
+    assert "nothing was recorded" in caplog.text and "its writers never wrote" in caplog.text
+
+
 @pytest.mark.parametrize("variable", ["RANK", "D2_TRACKING_DISABLED"])
 def test_a_block_that_is_not_meant_to_record_says_nothing(caplog, monkeypatch, variable):
     monkeypatch.setenv(variable, "1")
