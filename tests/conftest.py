@@ -10,7 +10,7 @@ from d2_tracking import util
 from d2_tracking.delivery.faults import fault_log
 from d2_tracking.journal.redaction import redactor
 from tests.support import jobs, tiny
-from tests.support.isolation import isolate
+from tests.support.isolation import isolate, seed_generators
 
 pytest.register_assert_rewrite("tests.support.checks")
 _TRACKERS = sorted(path.stem for path in (Path(__file__).parent / "support/trackers").glob("[a-z]*.py"))
@@ -44,6 +44,11 @@ def pytest_collection_modifyitems(items):
         trackers = [parameters.get(name) for name in ("tracker", "remote_tracker")]
         if "mlflow_server" in item.fixturenames or "mlflow" in trackers:
             item.add_marker(pytest.mark.xdist_group("mlflow"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    seed_generators()
 
 
 @pytest.fixture(autouse=True)

@@ -73,6 +73,12 @@ def test_no_number_of_other_results_crowds_a_headline_out_of_a_checkpoints_metri
     assert (len(metrics), metrics["segm/AP"]) == (100, 30.0)
 
 
+def test_an_evaluation_without_detections_is_neither_the_best_nor_the_last():
+    points = [(9, math.nan), (19, 8.0), (39, 16.0), (59, 12.0), (60, math.nan)]
+    expected = {"bbox/AP_best": 16.0, "bbox/AP_best_iteration": 39, "bbox/AP_last": 12.0}
+    assert rules.best_and_last("bbox/AP", points) == expected
+
+
 def test_only_the_final_weights_are_also_evaluated_one_iteration_later():
     assert list(rules.iterations_of_weights(59, is_final=False)) == [59]
     assert list(rules.iterations_of_weights(59, is_final=True)) == [59, 60]

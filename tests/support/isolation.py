@@ -1,4 +1,5 @@
 import os
+import random
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -35,3 +36,17 @@ def isolate():
             filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).resolve().parents[2])])
         ),
     )
+
+
+def seed_generators():
+    """Make a training the same on every run of its test.
+
+    A config's SEED takes effect only in `default_setup`, which many tests leave out. About one unseeded tiny
+    model in a hundred detects nothing after ten steps, and its AP is NaN.
+    """
+    import numpy as np
+    import torch
+
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)

@@ -145,7 +145,8 @@ def test_every_evaluation_is_recorded_once_with_data_sets_told_apart(
     assert sum(int(row.split("|")[2]) for row in counts) == 3 * tiny.SPLITS["train"]
     assert find(found, "parameters")[0][1] > 10_000
     assert metrics["throughput/images_per_second"] == [(at, 2 / seconds) for at, seconds in stock["time"]]
-    best = max(metrics["shapes_val/bbox/AP"], key=lambda point: point[1])
+    scored = [(at, ap) for at, ap in metrics["shapes_val/bbox/AP"] if not np.isnan(ap)]
+    best = max(scored, key=lambda point: point[1])
     assert found["summary/shapes_val/bbox/AP_best_iteration"][-1][1] == best[0]
 
 
