@@ -116,8 +116,9 @@ def _metrics(save: Save, scores: list[_Scores]) -> Values:
     metrics: Values = {}
     for each in scores:
         metrics |= each.values
-    if any(each.weights == save.weights for each in scores):
-        for each in scores:
-            if each.is_plain and each.weights not in ("", save.weights, *save.others):
-                metrics = {name: value for name, value in metrics.items() if name not in each.values}
-    return metrics
+    if not any(each.weights == save.weights for each in scores):
+        return metrics
+    own = ("", save.weights, *save.others)
+    of_others = [each for each in scores if each.is_plain and each.weights not in own]
+    left_out = {name for each in of_others for name in each.values}
+    return {name: value for name, value in metrics.items() if name not in left_out}
