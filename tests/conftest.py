@@ -10,7 +10,7 @@ from d2_tracking import util
 from d2_tracking.delivery.faults import fault_log
 from d2_tracking.journal.redaction import redactor
 from tests.support import jobs, tiny
-from tests.support.isolation import isolate, seed_generators
+from tests.support.isolation import isolate, seed
 
 pytest.register_assert_rewrite("tests.support.checks")
 _TRACKERS = sorted(path.stem for path in (Path(__file__).parent / "support/trackers").glob("[a-z]*.py"))
@@ -48,7 +48,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def seeded():
-    seed_generators()
+    seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ from d2_tracking import Run, ValidationLossHook, track
 from d2_tracking.journal.records import Image
 from tests.features.reports.scenes import on_ranks, recorded
 from tests.support import tiny, toy
+from tests.support.isolation import seed
 from tests.support.jobs import stock_metrics
 
 SHORT = ["SOLVER.MAX_ITER", 6, "TEST.EVAL_PERIOD", 3]
@@ -35,12 +36,6 @@ class Trainer(DefaultTrainer):
     @classmethod
     def build_evaluator(cls, cfg, dataset_name):
         return COCOEvaluator(dataset_name)
-
-
-def seed(value):
-    random.seed(value)
-    np.random.seed(value)
-    torch.manual_seed(value)
 
 
 def train(shapes, output_dir, overrides, hooks=()):

@@ -38,15 +38,16 @@ def isolate():
     )
 
 
-def seed_generators():
-    """Make a training the same on every run of its test.
+def seed(value):
+    """Seed Python, NumPy and torch, so that a training is the same on every run of its test.
 
     A config's SEED takes effect only in `default_setup`, which many tests leave out. About one unseeded tiny
-    model in a hundred detects nothing after ten steps, and its AP is NaN.
+    model in a hundred detects nothing after ten steps, and its AP is NaN. detectron2's `seed_all_rng` would
+    also fix PYTHONHASHSEED in child processes, which hides faults that depend on a set's order.
     """
     import numpy as np
     import torch
 
-    random.seed(0)
-    np.random.seed(0)
-    torch.manual_seed(0)
+    random.seed(value)
+    np.random.seed(value)
+    torch.manual_seed(value)

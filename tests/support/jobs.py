@@ -19,7 +19,7 @@ import cloudpickle
 import psutil
 
 from . import warm
-from .isolation import seed_generators
+from .isolation import seed
 from .waiting import wait_for
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -163,7 +163,7 @@ def _run(function, pipe, warm_ranks, *where):
     warm.enter(*where)
     warm.keep_spares(warm_ranks)
     sys.argv = ["job"]
-    seed_generators()
+    seed(0)
 
     def gate(label):
         pipe.send(label)
