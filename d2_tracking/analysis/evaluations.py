@@ -31,6 +31,23 @@ class RecordedEvaluation:
     def title(self) -> str:
         return f"{self.dataset}/{self.task}" if self.dataset else self.task
 
+    @property
+    def explanation(self) -> str:
+        """What a numbered name stands for, such as "with INPUT.MIN_SIZE_TEST = 400, not 800". Else empty."""
+        return ""
+
+    @property
+    def labels(self) -> str:
+        """The digest of the labels that it was scored against. Empty if the run does not tell."""
+        return ""
+
+    def means_the_same_as(self, other: "RecordedEvaluation") -> bool:
+        """Return whether another run's evaluation is of this task, model and test settings.
+
+        The data is left to the caller: see `dataset` and `labels`.
+        """
+        return self.task == other.task and self.metric == other.metric
+
     def per_class(self, iteration: int) -> dict[str, float]:
         """Return each class's finite result, from the report's table or else from the evaluator's series."""
         rows = self.run.table(per_class_table(str(self.dataset), self.task), iteration)

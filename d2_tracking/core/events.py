@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from ..analysis.redacted_config import flatten
+from ..journal.records import Dataset
 from ..journal.rules import Values
 from ..ranks.outcome import Outcome
 from ..upstream.configs import Config
@@ -33,6 +34,7 @@ class Evaluation:
     iteration: int | None = None  # Set only if the user has named the iteration.
     records_results: bool = True  # If False, `results` serve only to find the evaluation's name.
     visible_configs: list[Config] = field(default_factory=list)  # See `EvaluationStarted`.
+    test_set: Dataset | None = None  # The labels that it is scored against, if they are known.
     results: Values = field(default_factory=dict)  # By the evaluator's own names, such as "bbox/AP".
     losses: Values = field(default_factory=dict)  # The validation loss, by the model's own names.
     provisional: list[str] = field(default_factory=list)  # Series that hold `losses` until they are named.

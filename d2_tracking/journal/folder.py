@@ -19,7 +19,7 @@ from .segment import JOB_METRICS, Segment
 
 E = TypeVar("E", bound=IterationRecord)
 
-FORMAT = 2
+FORMAT = 3
 DEFAULT_JOURNAL = "tracking"
 POINTER = "tracking-location.txt"  # Lists the runs of an output directory whose journal is elsewhere.
 _RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")

@@ -14,6 +14,7 @@ from .records import (
     Cell,
     Checkpoint,
     Config,
+    Dataset,
     Entry,
     Record,
     Scalars,
@@ -27,6 +28,7 @@ from .rules import (
     Points,
     abandoned_from,
     as_series,
+    datasets_by_name,
     headlines_of,
     is_abandoned,
     is_headline,
@@ -62,7 +64,7 @@ class Overview:
         self.folder = folder
         self.series: dict[str, Points] = {}
         self._is_brief = is_brief
-        kinds = [Table.kind, Config.kind, Summary.kind]
+        kinds = [Table.kind, Config.kind, Summary.kind, Dataset.kind]
         if not is_brief:
             kinds += [Text.kind, Checkpoint.kind]
         self._prefixes = {line_opening(kind)[:_PREFIX_BYTES] for kind in kinds}
@@ -104,6 +106,11 @@ class Overview:
             for record in self.records(Config, segment):
                 return record.parameters
         return {}
+
+    @property
+    def datasets(self) -> dict[str, Dataset]:
+        """The data sets that the run has trained or tested on. See `datasets_by_name`."""
+        return datasets_by_name(self.records(Dataset))
 
     @property
     def headlines(self) -> list[str]:

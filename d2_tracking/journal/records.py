@@ -8,6 +8,7 @@ from .clock import now
 
 Status = Literal["running", "completed", "failed", "stopped"]
 Role = Literal["training", "evaluation"]
+Split = Literal["train", "test"]
 FindingKind = Literal["hang", "non_finite", "out_of_memory", "bad_sample", "slow_rank", "slow_data"]
 Cell = str | int | float | None
 
@@ -173,6 +174,27 @@ class IterationRecord(Record):
 class Scalars(IterationRecord):
     kind = "scalars"
     values: dict[str, float]  # NaN and infinities included.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset(IterationRecord):
+    """A data set that the run has trained or tested on, from this iteration on."""
+
+    kind = "dataset"
+    name: str
+    split: Split
+    images: int
+    objects: int
+    classes: list[str]  # In the order of the model's class ids.
+    digest: str  # Of its images' names and its labels, whatever their order and wherever the images lie.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluated(IterationRecord):
+    """Says which weights gave an evaluation's results, so that a later evaluation of them finds those."""
+
+    kind = "evaluated"
+    weights: str  # A digest of a few of them, as in `Save`.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ import math
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set
 
-from .records import Entry, IterationRecord, Record, Scalars
+from .records import Dataset, Entry, IterationRecord, Record, Scalars
 from .segment import Segment
 
 Values = dict[str, float]  # By series, at one iteration.
@@ -218,3 +218,12 @@ class FreeNames:
             free = f"{name} ({self._last_number[name]})"
         self._last_number[free] = 1
         return free
+
+
+def datasets_by_name(records: Iterable[Dataset]) -> dict[str, Dataset]:
+    """Return a run's data sets. A name keeps its first labels, and other labels under it are `NAME (2)`."""
+    versions: dict[tuple[str, str], Dataset] = {}
+    for dataset in records:
+        versions.setdefault((dataset.name, dataset.digest), dataset)
+    names = FreeNames()
+    return {names.claim(dataset.name): dataset for dataset in versions.values()}

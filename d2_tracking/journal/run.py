@@ -11,8 +11,8 @@ from .output_dir import Directory, name_of, runs_below, with_id
 from .overview import Overview, findings_in, rows_of
 from .page import to_html
 from .progress import urls_of
-from .records import PER_CLASS, Cell, Scalars, Status, Summary, Table, Text, per_class_table
-from .rules import as_series, best_and_last
+from .records import PER_CLASS, Cell, Dataset, Scalars, Status, Summary, Table, Text, per_class_table
+from .rules import as_series, best_and_last, datasets_by_name
 
 REPORT_ADVICE = (
     "With `evaluation_report` on, `track` reports on the instances of COCOEvaluator and LVISEvaluator, on "
@@ -93,6 +93,23 @@ class Run:
         """The latest training's config by dotted key, such as "SOLVER.BASE_LR", with secrets hidden."""
         folder = self._folder()
         return Overview(folder, is_brief=True).config if folder else {}
+
+    @property
+    def datasets(self) -> dict[str, dict[str, Any]]:
+        """The data sets that were trained or tested on, by name.
+
+        Each has its number of `images` and `objects`, the names of its `classes`, and a `digest` of its
+        labels. If the labels of a name have changed within the run, the later ones are under "NAME (2)".
+        """
+        return {
+            name: {
+                "images": dataset.images,
+                "objects": dataset.objects,
+                "classes": dataset.classes,
+                "digest": dataset.digest,
+            }
+            for name, dataset in datasets_by_name(self._events(Dataset)).items()
+        }
 
     @property
     def summary(self) -> dict[str, float]:
