@@ -9,10 +9,9 @@ from typing import Any, Literal
 from ..journal.folder import RunFolder
 from ..journal.output_dir import Directory, directory_of, labels_of, name_of, own_runs, runs_meant_by
 from ..journal.overview import Overview
-from ..journal.rules import Point, best
+from ..journal.rules import Point, best, is_same_value
 from ..journal.run import Run, folder_of
 from ..journal.segment import JOB_METRICS
-from .redacted_config import is_same_value
 
 At = Literal["last", "best"]  # Which of its evaluations a run is judged by.
 

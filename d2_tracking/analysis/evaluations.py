@@ -1,8 +1,10 @@
 """Finding a run's evaluations among its series: their data sets, tasks and per-class results."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
+from ..journal.meanings import UNEXPLAINED, EvaluationNames, Meaning, settings_in
 from ..journal.overview import Overview
 from ..journal.records import Cell, per_class_table
 from .redacted_config import datasets_in
@@ -16,6 +18,7 @@ class RecordedEvaluation:
     series: str  # The headline series, such as "cells_test/bbox/AP".
     dataset: str | None  # None if the run does not tell.
     task: str  # As the run names it, such as "bbox_2".
+    names: EvaluationNames = field(compare=False)  # Those of the run.
 
     @property
     def metric(self) -> str:
@@ -33,20 +36,56 @@ class RecordedEvaluation:
 
     @property
     def explanation(self) -> str:
-        """What a numbered name stands for, such as "with INPUT.MIN_SIZE_TEST = 400, not 800". Else empty."""
-        return ""
+        """What a numbered name stands for, such as "INPUT.MIN_SIZE_TEST = 400, not 800". Else empty."""
+        return self.names.explain(self._name, self.run.headlines)
 
     @property
     def labels(self) -> str:
         """The digest of the labels that it was scored against. Empty if the run does not tell."""
-        return ""
+        return self._meaning.labels
 
     def means_the_same_as(self, other: "RecordedEvaluation") -> bool:
         """Return whether another run's evaluation is of this task, model and test settings.
 
-        The data is left to the caller: see `dataset` and `labels`.
+        Settings in which only the two runs' configs differ do not count, since those are what is being
+        compared. The data is left to the caller: see `dataset` and `labels`.
         """
-        return self.task == other.task and self.metric == other.metric
+        if self._usual_task != other._usual_task or self.metric != other.metric:
+            return False
+        if UNEXPLAINED in (self.explanation, other.explanation):
+            return False
+        models = self.names.models_of(self._name)
+        other_models = other.names.models_of(other._name)
+        if models and other_models and models.isdisjoint(other_models):
+            return False
+        if not (self._meaning.settings and other._meaning.settings):
+            return self._differences == other._differences
+        changed_keys = self._meaning.changed_keys(other._meaning)
+        return (self._overridden_keys | other._overridden_keys).isdisjoint(changed_keys)
+
+    @property
+    def _name(self) -> str:
+        return self.series.rpartition("/")[0]
+
+    @property
+    def _usual_task(self) -> str:
+        return self.task.removesuffix(self.names.number_in(self._name, self.run.headlines))
+
+    @cached_property
+    def _meaning(self) -> Meaning:
+        return self.names.meaning_of(self._name)
+
+    @property
+    def _differences(self) -> str:
+        """How the test settings differ from the usual ones, in words. Older runs know no more than that."""
+        return next((definition.differences for definition in self.names.uses_of(self._name)), "")
+
+    @cached_property
+    def _overridden_keys(self) -> set[str]:
+        """The test settings that are not those of the run's config, or not those of the usual name."""
+        usual = self.names.meaning_of(self._name.removesuffix(self.task) + self._usual_task)
+        own = Meaning(settings=settings_in(self.run.config))
+        return {*self._meaning.changed_keys(own), *self._meaning.changed_keys(usual)}
 
     def per_class(self, iteration: int) -> dict[str, float]:
         """Return each class's finite result, from the report's table or else from the evaluator's series."""
@@ -73,11 +112,13 @@ class RecordedEvaluation:
 def evaluations_of(run: Overview) -> list[RecordedEvaluation]:
     """Return a `RecordedEvaluation` for each of a run's headline series."""
     test_sets = run.folder.test_sets() or datasets_in(run.config, "test")
+    names = EvaluationNames(run.folder)
     evaluations = []
     for series in run.headlines:
         prefix = series.rpartition("/")[0]
-        dataset = _dataset_of(run, prefix, test_sets)
-        evaluations.append(RecordedEvaluation(run, series, dataset, prefix.removeprefix(f"{dataset}/")))
+        dataset = names.meaning_of(prefix).dataset or _dataset_of(run, prefix, test_sets)
+        task = prefix.removeprefix(f"{dataset}/")
+        evaluations.append(RecordedEvaluation(run, series, dataset, task, names))
     return evaluations
 
 

@@ -1,9 +1,8 @@
-"""A config in the form that a run records, whether it comes from a live job or a file, and comparing two.
+"""A config in the form that a run records, whether it comes from a live job or a file.
 
 A config's *parameters* are its leaves by dotted key, such as `{"SOLVER.BASE_LR": 0.02}`.
 """
 
-import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
@@ -11,19 +10,6 @@ from typing import Any
 import yaml
 
 from ..journal.redaction import redactor
-
-# The keys that decide how a model is tested, in yacs configs and LazyConfigs, and the exceptions among them.
-_OF_TESTING = re.compile(
-    r"(MODEL|TEST|model|dataloader\.(test\.mapper|evaluator))\..*|.*[._]TEST[._]?.*|INPUT\.FORMAT"
-)
-_NOT_OF_TESTING = re.compile(
-    r"^(DATASETS\.TEST|MODEL\.(WEIGHTS|DEVICE)|TEST\.(EVAL_PERIOD|EXPECTED_RESULTS|PRECISE_BN.*))$"
-    r"|(?<![a-z])(train|loss|criterion|freeze|batch_size|per_batch|positive_fraction|vis_period|output_dir)(?![a-z])"
-    r"|dataset_name$",
-    re.IGNORECASE,
-)
-# Matches a `_target_` up to its last module. The group ends after the top-level package.
-_INNER_MODULES = re.compile(r"(\b_target_['\"]?: ['\"]\w+\.)(?:[a-z_]\w*\.)+")
 
 # The keys that turn on each task besides boxes, in a yacs config and in a LazyConfig.
 _TASK_KEYS = {
@@ -71,38 +57,6 @@ def datasets_in(parameters: Mapping[str, Any], split: str) -> list[str]:
     if not isinstance(names, list):
         names = [names]
     return list(map(str, names))
-
-
-def differences_in_testing(own: Mapping[str, Any], other: Mapping[str, Any], is_tta: bool) -> str:
-    """Describe how the `other` parameters differ from a run's `own` in the keys that affect testing.
-
-    The result reads as "INPUT.MIN_SIZE_TEST = 600, not 800". It is empty if nothing differs, or if the run
-    has no config. The keys of `TEST.AUG` count only if `is_tta`, and the run's config has it enabled.
-    """
-    if not own:
-        return ""
-    uses_tta = is_tta and own.get("TEST.AUG.ENABLED")
-    differences = []
-    for key in sorted({*own, *other}):
-        # A yacs config has every key, unless its version differs. A LazyConfig leaves defaults out.
-        is_lazy = key[:1].islower()
-        is_comparable = is_lazy or (key in own and key in other)
-        if not is_comparable or is_same_value(key, own.get(key), other.get(key)):
-            continue
-        affects_testing = _OF_TESTING.fullmatch(key) and not _NOT_OF_TESTING.search(key)
-        if affects_testing and (uses_tta or not key.startswith("TEST.AUG.")):
-            differences.append(f"{key} = {other.get(key)}, not {own.get(key)}")
-    return "; ".join(differences)
-
-
-def is_same_value(key: str, one: Any, other: Any) -> bool:
-    """Return whether two values of a key are equal, however much of a `_target_`'s module each spells out.
-
-    Older runs name the module that defines a target, and newer ones the package that exports it.
-    """
-    if one == other:
-        return True
-    return _INNER_MODULES.sub(r"\1", repr({key: one})) == _INNER_MODULES.sub(r"\1", repr({key: other}))
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "", separator: str = ".") -> Iterator[tuple[str, Any]]:

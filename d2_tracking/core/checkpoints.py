@@ -3,10 +3,11 @@
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..capture.facts import Description
+from ..journal import clock
 from ..journal.checkpoints import is_final
 from ..journal.folder import Save
 from ..journal.records import Checkpoint
@@ -24,6 +25,15 @@ class _Scores:
     is_plain: bool  # Whether the names are `EvalHook`'s, which say nothing about the model.
 
 
+@dataclass(frozen=True)
+class _Waiting:
+    """A checkpoint that waits for its results."""
+
+    save: Save
+    record: Checkpoint  # It will offer the checkpoint, once the results have joined its metrics.
+    test_sets: int  # On how many the final checkpoint is expected to be evaluated.
+
+
 class Checkpoints:
     """Holds a run's saved checkpoints back until they can be recorded with their metrics.
 
@@ -31,15 +41,15 @@ class Checkpoints:
     """
 
     def __init__(self) -> None:
-        self._waiting: dict[Path, tuple[Save, Description]] = {}
+        self._waiting: dict[Path, _Waiting] = {}
         self._scores: dict[int, list[_Scores]] = {}  # By iteration.
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
-    def saved(self, file: Path, save: Save, description: Description) -> None:
-        """Have a checkpoint wait for its results. It replaces an earlier save of the same file."""
-        self._waiting[file] = save, description
+    def saved(self, file: Path, save: Save, record: Checkpoint, test_sets: int) -> None:
+        """Have a checkpoint wait for its results, in place of an earlier save of its file. See `_Waiting`."""
+        self._waiting[file] = _Waiting(save, record, test_sets)
 
     def forget_scores(self) -> None:
         self._scores.clear()
@@ -53,20 +63,20 @@ class Checkpoints:
         for old in sorted(self._scores)[:-_MOST_ITERATIONS]:
             del self._scores[old]
 
-    def take(self, folder: Path, now: float, keep_final: bool) -> Iterator[Checkpoint]:
+    def take(self, now: float, keep_final: bool) -> Iterator[Checkpoint]:
         """Remove the checkpoints that have their results or can expect none, and yield their records.
 
         Args:
-            folder: the run's folder.
             now: the iteration that training has reached, or infinity once it has ended. Until then, the
                 final checkpoint waits for a result on each test set.
             keep_final: have it wait for those even longer, since scripts evaluate it after training.
         """
-        for file, (save, description) in list(self._waiting.items()):
+        for file, waiting in list(self._waiting.items()):
+            save = waiting.save
             scores = self._scores_of(file, save)
             metrics = _metrics(save, scores)
             evaluated = _count_test_sets(metrics, scores)
-            expected = len(description.config.datasets("test")) if description.config else 1
+            expected = waiting.test_sets
             if is_final(file) and keep_final:
                 is_ready = evaluated >= expected
             elif is_final(file) and now < math.inf:
@@ -75,7 +85,8 @@ class Checkpoints:
                 is_ready = evaluated > 0 or save.iteration < now
             if is_ready:
                 del self._waiting[file]
-                yield checkpoint_record(folder, file, save, description, metrics)
+                metrics = checkpoint_metrics(waiting.record.metrics | metrics)
+                yield replace(waiting.record, time=clock.now(), metrics=metrics)
 
     def _scores_of(self, file: Path, save: Save) -> list[_Scores]:
         scores = []

@@ -1,48 +1,29 @@
-"""Recording evaluations: finding the run, the iteration and the name of each.
+"""Following evaluations: finding the run, the iteration and the model of each, and the script's name for it.
 
-`docs/results.md` states the rules. An evaluation's *plain* name is the one that `EvalHook` would give it,
-such as `bbox/AP`. Its *given* name is the one under which the script has put its results into the storage.
+`docs/results.md` states the rules, and `evaluation_recorder.py` says what *plain* and *given* names are.
 """
 
-import shlex
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from detectron2.engine import EvalHook
 from detectron2.utils.events import EventStorage
 
 from ..delivery.faults import log_errors
-from ..journal.redaction import redact
-from ..journal.rules import Values, contradicts
+from ..journal.rules import Values
 from ..upstream import configs, models, trainers
 from ..upstream.configs import Config
 from ..upstream.events import Loop
 from ..upstream.models import Weights
-from ..util import logger
 from . import routing
 from .clients import Setup, directory_of
 from .dispatcher import dispatcher
-from .events import Evaluation, ResultsRecorded
-from .naming import EvaluationNames, Meaning, Name, names_in
+from .evaluation_recorder import EvaluationRecorder, PendingEvaluation
+from .events import Evaluation
+from .naming import Name, names_in
 from .pending_puts import PendingPuts
 from .placement import Provenance
 from .runs import Runs
 from .tracked_run import TrackedRun
-
-
-@dataclass(eq=False)
-class _Pending:
-    """An evaluation that has started, and has not been recorded yet."""
-
-    evaluation: Evaluation
-    digest: str  # Of the evaluated weights. Empty if they could not be sampled.
-    directory: str
-    loop: Loop | None  # None outside any storage.
-    provenance: Provenance
-    run: TrackedRun | None = None  # The training's run. Outside training, a run is chosen only at the end.
-    is_frozen: bool = False  # Whether it is of a loaded model that the training leaves alone, as a teacher.
 
 
 class Evaluations:
@@ -59,8 +40,8 @@ class Evaluations:
         self._setup = setup
         self._runs = runs
         self._puts = puts
-        self._under_way: list[_Pending] = []
-        self._waiting: list[_Pending] = []  # The evaluations that have ended, and wait for `settle`.
+        self._under_way: list[PendingEvaluation] = []
+        self._waiting: list[PendingEvaluation] = []  # The evaluations that have ended, and wait for `settle`.
 
     @property
     def current(self) -> Evaluation | None:
@@ -87,7 +68,10 @@ class Evaluations:
         else:
             provenance = self._start_outside_training(evaluation, directory, loop)
         digest = Weights(evaluation.model).digest if is_readable else ""
-        pending = _Pending(evaluation, digest, directory, loop, provenance, run, is_frozen=bool(frozen_file))
+        pending = PendingEvaluation(
+            evaluation, digest, directory, loop, provenance, run, is_frozen=bool(frozen_file)
+        )
+        pending.follows_a_step = bool(run and loop and not loop.is_before_first_step)
         self._under_way.append(pending)
 
     def finish(self, evaluation: Evaluation, error: BaseException | None = None) -> None:
@@ -171,14 +155,14 @@ class Evaluations:
             return None  # The config that was set up last is another training's.
         return self._setup.cfg
 
-    def _record_all(self, due: list[_Pending], stored: Values) -> None:
+    def _record_all(self, due: list[PendingEvaluation], stored: Values) -> None:
         """Record the evaluations of one iteration. `stored` is what the storage holds at that iteration."""
         if not self._runs.is_failing:
             _tell_models_apart(due)
         candidates = {pending: names_in(stored, pending.evaluation.results) for pending in due}
         taken: list[Name] = []
         for pending in sorted(due, key=lambda pending: _naming_order(pending, candidates)):
-            now = int(pending.loop.storage.iter) if pending.loop else 0
+            now = pending.loop.recorded_at(pending.loop.storage.iter) if pending.loop else 0
             iterations = (pending.evaluation.iteration, pending.provenance.iteration, now)
             iteration = next(each for each in iterations if each is not None)
             run = pending.run or self._open_run(pending, iteration)
@@ -190,19 +174,18 @@ class Evaluations:
                     taken.append(given)
                 # What a script has put under the plain name is another measurement, or it would be `given`.
                 occupied = stored if iteration == now and not given else {}
-                values = _record(pending, run, iteration, plain, given, occupied)
-                dispatcher.emit(ResultsRecorded(run, iteration, values, pending.evaluation, pending.digest))
+                dispatcher.emit(EvaluationRecorder(pending, run, iteration, plain, given).record(occupied))
             if not pending.run:
                 if pending.loop:
                     self.outside_training[pending.loop] = run
                 self._runs.end_results(run)
 
-    def _open_run(self, pending: _Pending, iteration: int) -> TrackedRun:
+    def _open_run(self, pending: PendingEvaluation, iteration: int) -> TrackedRun:
         cfg = pending.evaluation.cfg
         return self._runs.begin_results(pending.provenance, pending.directory, iteration, cfg)
 
 
-def _tell_models_apart(due: list[_Pending]) -> None:
+def _tell_models_apart(due: list[PendingEvaluation]) -> None:
     """Mark the evaluations in training that are not of the trained weights, but of an EMA or the like."""
     for pending in due:
         loop = pending.loop
@@ -220,7 +203,9 @@ def _tell_models_apart(due: list[_Pending]) -> None:
             pending.provenance = Provenance("other weights, swapped into the model", is_other=True)
 
 
-def _naming_order(pending: _Pending, candidates: dict[_Pending, list[Name]]) -> tuple[bool, bool]:
+def _naming_order(
+    pending: PendingEvaluation, candidates: dict[PendingEvaluation, list[Name]]
+) -> tuple[bool, bool]:
     """Return the key that sorts evaluations into the order in which they take their names.
 
     Those whose results are in the storage come first. Early in training all scores are 0, so that several
@@ -239,7 +224,9 @@ def _plain_name(run: TrackedRun, evaluation: Evaluation) -> Name:
     return Name(f"{evaluation.dataset}{suffix}/")
 
 
-def _plain_names_of_others(run: TrackedRun, plain: Name, candidates: dict[_Pending, list[Name]]) -> set[Name]:
+def _plain_names_of_others(
+    run: TrackedRun, plain: Name, candidates: dict[PendingEvaluation, list[Name]]
+) -> set[Name]:
     """Return the plain names, other than `plain`, under which the storage holds their own evaluations.
 
     Two data sets may have equal scores. Each evaluation then has the first claim to its own plain name.
@@ -248,102 +235,3 @@ def _plain_names_of_others(run: TrackedRun, plain: Name, candidates: dict[_Pendi
     for pending, names in candidates.items():
         found |= {name for name in names if name == _plain_name(run, pending.evaluation)}
     return found - {plain}
-
-
-def _may_be_plain(pending: _Pending, meaning: Meaning, run_names: EvaluationNames) -> bool:
-    """Return whether an evaluation may be called `bbox/AP`, without a number.
-
-    It may not with other test settings, or if its model is frozen. An EMA model may only if the trained
-    model is never evaluated. If the name has a meaning already, `EvaluationNames.claim` decides.
-    """
-    if meaning.differences or pending.is_frozen:
-        return False
-    if not pending.provenance.is_other or run_names.knows(meaning):
-        return True
-    trainer = pending.loop.trainer if pending.loop else None
-    return not (trainers.has_hook(trainer, EvalHook) or run_names.has_own_model())
-
-
-def _unnamed_meaning(pending: _Pending, run: TrackedRun) -> Meaning:
-    """Return what an evaluation has measured. Its `names` and `is_plain` have yet to be filled in."""
-    evaluation = pending.evaluation
-    provenance = pending.provenance
-    differences = run.differences_in_testing(evaluation.cfg, models.is_tta(evaluation.model))
-    command = shlex.join(run.description.origin.command)
-    if pending.is_frozen:
-        model = provenance.description
-    elif provenance.is_other:
-        model = "second"
-    else:
-        model = provenance.part
-    weights = provenance.description
-    if provenance.part:
-        weights = f"{provenance.part} of {weights}"
-    # A checkpoint may have come from a signed URL.
-    return Meaning([], evaluation.dataset, redact(weights), command, differences, redact(model), False)
-
-
-def _model_key(pending: _Pending) -> Hashable:
-    """Return a value that is equal for evaluations of the same model at one iteration."""
-    if pending.digest:
-        return pending.digest
-    if pending.evaluation.results or not pending.loop:
-        return None
-    return object()  # With neither weights nor results to go by, two evaluations are of two models.
-
-
-def _record(
-    pending: _Pending, run: TrackedRun, iteration: int, plain: Name, given: Name | None, occupied: Values
-) -> Values:
-    """Record an evaluation under its given name, else its plain name, else the next free number.
-
-    `occupied` holds values that the run has yet to read from the storage, and that must not be replaced.
-    Returns the evaluation's values by their series.
-    """
-    evaluation = pending.evaluation
-    dataset = evaluation.dataset
-    run_names = run.evaluation_names
-    recorded = run.results.at(iteration)
-    meaning = _unnamed_meaning(pending, run)
-    model = _model_key(pending)
-
-    for name in (given or plain).and_numbered():
-        is_plain = name == plain
-        label = name.without(dataset)
-        meaning = replace(meaning, names=[name.series(task) for task in evaluation.tasks], is_plain=is_plain)
-        losses = evaluation.loss_series(name, with_dataset=bool(plain.before))
-        values = evaluation.result_series(name) | losses
-        if contradicts(values, occupied | recorded):
-            continue
-        if not run.results.is_free_for(model, iteration, dataset, label):
-            continue
-        # The script's name stands, whatever it meant before. Outside training, a plain one is still checked.
-        if name == given and (pending.run or not is_plain):
-            break
-        if is_plain and not _may_be_plain(pending, meaning, run_names):
-            continue
-        if run_names.claim(meaning):
-            break
-
-    run.results.reserve(model, iteration, dataset, label)
-    run.checkpoints.evaluated(iteration, values, pending.digest, is_plain)
-    if evaluation.records_results:
-        run.results.account_for(iteration, evaluation.result_series(given or plain))
-        run.record_results(iteration, {key: value for key, value in values.items() if key not in recorded})
-        if pending.run and pending.loop:
-            pending.loop.storage.put_scalars(**losses, smoothing_hint=False)
-    _record_meaning(run, iteration, meaning, pending.provenance.is_other)
-    for attachment in evaluation.attachments:
-        attachment.record(run, iteration, label)
-    return values
-
-
-def _record_meaning(run: TrackedRun, iteration: int, meaning: Meaning, is_second_model: bool) -> None:
-    """Add a new meaning to the run's table `evaluations`, and log it unless it is the obvious one."""
-    if not run.evaluation_names.add(meaning):
-        return
-    table = run.evaluation_names.table(iteration)
-    if table:
-        run.record(table)
-        if not meaning.is_plain or is_second_model:
-            logger.info("At iteration %d, %s", iteration, meaning.sentence())

@@ -93,6 +93,9 @@ class ResultsRecorded(Event):
     values: Values
     evaluation: Evaluation
     weights: str  # The digest of the evaluated weights.
+    # For each series, the one by which the script knows it, without the number that a new meaning has added.
+    # Empty for a further evaluation beside the script's usual one, such as of an EMA or at another size.
+    usual_series: dict[str, str]
 
 
 @dataclass(frozen=True)

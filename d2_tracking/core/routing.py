@@ -97,6 +97,8 @@ def for_init_clearml(known: KnownRuns, directory: str, resume: bool, role: Role)
         folder, save = known.placement.last_saver(output_dir)
         if folder:
             iteration = save.iteration if save else 0
+            if save and 0 < (configs.max_iteration(known.setup.config_of(directory)) or 0) <= iteration + 1:
+                role = "evaluation"  # No step is left, unless the script changes the config.
             return Choice(folder, directory), Start(role=role, iteration=iteration)
     # In the role "evaluation", an interrupted run keeps its status until a training takes it over.
     return Choice(_interrupted_attempt(output_dir), directory), Start(role="evaluation", iteration=0)
@@ -206,6 +208,12 @@ def _environment(run: RunFolder) -> dict[str, str]:
             if isinstance(record, Origin):
                 return record.environment
     return {}
+
+
+def is_cut_off_at(run: RunFolder, start: int) -> bool:
+    """Return whether a run has trained all its steps, those before `start`, and yet has not completed."""
+    planned = [segment.start.max_iteration for segment in run.trainings() if segment.start.max_iteration]
+    return planned[-1:] == [start] and run.run_status().status != "completed"
 
 
 def rewind_for(run: RunFolder, save: Save | None, start: int) -> tuple[int | None, list[IterationRecord]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ..capture.log import LogBuffer
 from ..delivery.faults import log_errors
+from ..journal.folder import Save
 from ..journal.records import Role, Start
 from ..ranks.outcome import Causes, Outcome
 from ..upstream import configs
@@ -17,8 +18,8 @@ from . import routing
 from .clients import Client, Setup
 from .dispatcher import dispatcher
 from .events import AbortHeard, AbortRequested, RunClosed, RunClosing, RunOpened, RunUsed
-from .naming import AccountedFor, Results
 from .placement import Provenance
+from .results import AccountedFor, Results
 from .routing import Choice, KnownRuns
 from .segment_writer import LateUploads
 from .tracked_run import RunState, TrackedRun
@@ -97,7 +98,8 @@ class Runs:
         self._describe(run, self._setup.config_of(directory))
         self._open(run, start, RunState.PREPARED)
         if start.role == "training" or choice.folder is None:
-            run.record_description(start.iteration)
+            run.record_config(start.iteration)
+            run.record_origin()
         return run
 
     def begin_training(self, directory: str, loop: Loop, start: int) -> TrackedRun:
@@ -111,11 +113,17 @@ class Runs:
             if run.state is RunState.CLOSED or run.segment.role != "training":
                 self._open(run, Start(iteration=start), RunState.TRAINING_IN_PIECES)
             run.state = RunState.TRAINING_IN_PIECES
+        elif loop.has_no_step_left:
+            run = self._open_for_final_evaluation(directory, loop, start)
         else:
             run = self._open_for_training(directory, loop, start)
         self.by_loop.setdefault(loop, {})[directory] = run
         dispatcher.emit(RunUsed(run, start))
         return run
+
+    def record_setup(self, run: TrackedRun, loop: Loop) -> None:
+        """Record the config and the data with which a loop trains."""
+        run.record_config(run.iteration or 0)
 
     def begin_results(
         self, provenance: Provenance, directory: str, iteration: int, cfg: Config | None
@@ -134,7 +142,11 @@ class Runs:
             self._describe(run, cfg)
             self.reopen(run, iteration, RunState.EVALUATING)
             if is_new:
-                run.record_description(iteration)
+                run.record_config(iteration)
+                run.record_origin()
+            if provenance.save:
+                with log_errors("record a checkpoint"):
+                    run.complete_final_checkpoint(provenance.save, finishes_training=False)
             if is_new and provenance.family == directory:
                 with suppress(OSError):
                     run.folder.note_untracked_training()
@@ -261,30 +273,63 @@ class Runs:
             self._late_uploads.finish()
 
     def _open_for_training(self, directory: str, loop: Loop, start: int) -> TrackedRun:
-        """Open the run of a new or resumed training, and record its config, code and sizes."""
+        """Open the run of a new or resumed training, and record its config, code and sizes.
+
+        A run's config is that of the steps that were trained, so a resumed trainer's waits for its first.
+        """
+        run, save = self._choose_for_training(directory, loop, start)
+        rewind, revived = routing.rewind_for(run.folder, save, start)
+        is_first_training = start == 0 or not run.has_trained
+        max_iteration = loop.max_iteration or configs.max_iteration(self._setup.config_of(directory, loop))
+        self._open(run, Start(iteration=start, max_iteration=max_iteration, rewind=rewind), RunState.TRAINING)
+        run.start_training(start, revived)
+        if loop.is_before_first_step and not is_first_training:
+            run.is_config_due = True
+        else:
+            self.record_setup(run, loop)
+        run.record_origin()
+        if is_first_training:
+            with log_errors("describe the job"):
+                run.record_sizes(start, self._setup.model_of(loop), self._setup.loader_of(loop))
+        return run
+
+    def _open_for_final_evaluation(self, directory: str, loop: Loop, start: int) -> TrackedRun:
+        """Open the run of a trainer that resumes with no step left. That changes nothing but for its results.
+
+        If the run was cut off after its last step, this job finishes it, and so decides its status.
+        """
+        run, save = self._choose_for_training(directory, loop, start)
+        is_new = not run.folder.segments()
+        finishes_training = routing.is_cut_off_at(run.folder, start)
+        opening = Start(role="evaluation", iteration=start)
+        if finishes_training:
+            opening = Start(iteration=start, max_iteration=start)
+        self._open(run, opening, RunState.TRAINING)
+        run.start_training(start, [])
+        if is_new:
+            run.record_config(start)
+            run.record_origin()
+        if save:
+            with log_errors("record a checkpoint"):
+                run.complete_final_checkpoint(save, finishes_training)
+        return run
+
+    def _choose_for_training(self, directory: str, loop: Loop, start: int) -> tuple[TrackedRun, Save | None]:
+        """Return a loop's run, described but not opened, and the save that it resumes if that is known."""
         self._offer_remaining_checkpoints()
         choice = routing.for_training(self.known, directory, start, loop.model)
         run = self.get(choice)
         self.known.trained[directory] = run
         self.known.untrained = {}
-        rewind, revived = routing.rewind_for(run.folder, choice.save, start)
-        is_first_training = not run.has_trained
-        cfg = self._setup.config_of(directory, loop)
-        self._describe(run, cfg)
-        max_iteration = loop.max_iteration or configs.max_iteration(cfg)
-        self._open(run, Start(iteration=start, max_iteration=max_iteration, rewind=rewind), RunState.TRAINING)
-        self.trained_with_cfg = run
         self.known.just_trained = []
-        run.start_training(start, revived)
-        if start == 0 or is_first_training:
-            with log_errors("describe the job"):
-                run.record_sizes(start, self._setup.model_of(loop), self._setup.loader_of(loop))
-        return run
+        self.trained_with_cfg = run
+        self._describe(run, self._setup.config_of(directory, loop))
+        return run, choice.save
 
     def _offer_remaining_checkpoints(self) -> None:
         """Record the checkpoints that still wait for results, since no more are expected."""
         self.end_adding()
-        for run in list(self.known.trained.values()):
+        for run in list(self.known.by_folder.values()):
             self.offer_checkpoints(run, keep_final=False)
 
     def _describe(self, run: TrackedRun, cfg: Config | None) -> None:

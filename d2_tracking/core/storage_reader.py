@@ -12,8 +12,9 @@ from ..capture import limits, media
 from ..capture.media import Picture
 from ..capture.scalars import ScalarReader
 from ..journal.records import Scalars
-from ..journal.rules import THROUGHPUT, evaluated_tasks, is_headline, is_loss
+from ..journal.rules import THROUGHPUT, Values, evaluated_tasks, is_headline, is_loss
 from ..upstream import trainers
+from ..upstream.events import Loop
 from .tracked_run import TrackedRun
 
 _OF_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(loss)?(?![a-z])", re.IGNORECASE)
@@ -70,11 +71,14 @@ class StorageReader:
             or self._histograms.has_news(trainers.histograms(storage))
         )
 
-    def record_scalars(self, storage: EventStorage, run: TrackedRun, smoothed: bool) -> None:
-        """Record the new points, and the throughput. `smoothed` is as for `ScalarReader.read`."""
+    def record_scalars(self, loop: Loop, run: TrackedRun, smoothed: bool) -> None:
+        """Record a loop's new points, and the throughput. `smoothed` is as for `ScalarReader.read`."""
         self.run = run
-        self.read_at = int(storage.iter)
-        points = self.scalars.read(storage, smoothed, run.is_training)
+        self.read_at = int(loop.storage.iter)
+        if loop.has_no_step_left or not run.is_training:
+            self._record_results(loop, run)
+            return
+        points = self.scalars.read(loop.storage, smoothed)
         if not points:
             return
         latest = max(points)
@@ -88,14 +92,10 @@ class StorageReader:
             # Sparse series may be results, so `Results` says whether and under which name they are recorded.
             # An evaluation has recorded itself, also if it comes at every iteration and so looks dense.
             sparse = self.scalars.sparse.get(iteration, {})
-            for name in (*sparse, *run.results.own_at(iteration)):
+            for name in (*sparse, *run.results.copies_at(iteration)):
                 values.pop(name, None)
-            if not sparse:
-                continue
-            admitted = run.results.admit(iteration, sparse, run.is_training)
-            if admitted:
-                values.update(admitted)
-                run.checkpoints.evaluated(iteration, admitted)
+            if sparse:
+                values |= _admit_results(run, iteration, sparse, in_training=True)
         run.segment.append(*(Scalars(iteration=at, values=points[at]) for at in sorted(points) if points[at]))
         run.segment.iteration = max(latest, run.segment.iteration or 0)
 
@@ -130,6 +130,17 @@ class StorageReader:
         self._images.discard_seen(trainers.images(storage))
         self._histograms.discard_seen(trainers.histograms(storage))
 
+    def _record_results(self, loop: Loop, run: TrackedRun) -> None:
+        """Record the new points of a storage that trains nothing, as results of the weights that it has."""
+        points = self.scalars.read(loop.storage, in_training=False)
+        for put_at in sorted(points):
+            self.latest = max(put_at, self.latest or 0)
+            iteration = loop.recorded_at(put_at)
+            admitted = _admit_results(run, iteration, points[put_at], in_training=False)
+            if admitted:
+                run.record(Scalars(iteration=iteration, values=admitted))
+            run.segment.iteration = max(iteration, run.segment.iteration or 0)
+
     def _admit(self, name: str, points: int) -> bool:
         return self.run is not None and self.run.series.admit(name, points)
 
@@ -149,6 +160,13 @@ class StorageReader:
         if iteration <= previous_iteration:
             return None
         return (now - previous_time) / (iteration - previous_iteration)
+
+
+def _admit_results(run: TrackedRun, iteration: int, values: Values, in_training: bool) -> Values:
+    """Return the values that the run lacks, under their names there, and give them to its checkpoints."""
+    admitted = run.results.admit(iteration, values, in_training, partial(run.claim_for_unseen, iteration))
+    run.checkpoints.evaluated(iteration, admitted)
+    return admitted
 
 
 def _picture(array: Any) -> Picture:

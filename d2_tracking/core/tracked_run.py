@@ -3,6 +3,7 @@
 import enum
 import math
 import os
+import shlex
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -12,8 +13,7 @@ from typing import Any
 from torch.nn import Module
 from torch.utils.data import DataLoader
 
-from ..analysis.redacted_config import differences_in_testing
-from ..capture.facts import ConfigSnapshot, Description, instances_per_class, parameter_count
+from ..capture.facts import Description, instances_per_class, parameter_count
 from ..capture.log import LogBuffer
 from ..capture.origin import with_code
 from ..capture.scalars import SeriesLimit
@@ -21,15 +21,17 @@ from ..delivery.faults import log_errors
 from ..journal import process, records
 from ..journal.checkpoints import best_to_offer, fingerprint, is_final, is_offered, save_name
 from ..journal.folder import RunFolder, Save
+from ..journal.meanings import SECOND_MODEL, Definition, EvaluationNames, Meaning, settings_in
 from ..journal.records import Checkpoint, End, IterationRecord, Record, Scalars, Start, TrackerSettings
 from ..journal.rules import Values
 from ..ranks.outcome import Outcome, shortened
 from ..upstream.configs import Config
-from ..util import warn_once
+from ..util import logger, warn_once
 from .adoption import Adoption, warn_of_risks
 from .checkpoints import Checkpoints, checkpoint_record
-from .naming import EvaluationNames, Results
+from .naming import Name
 from .options import Options
+from .results import Results
 from .segment_writer import SegmentWriter
 
 _SECONDS_WHEN_BEHIND = 5
@@ -55,7 +57,9 @@ class TrackedRun:
         run.describe(cfg, wrapper, hosts)  # Read the config, the command and the environment.
         run.open(Start(iteration=0), log_buffer, adoption, on_abort)  # Begin a segment, start its uploaders.
         run.state = RunState.TRAINING
-        run.start_training(0, revived=[])  # Record what `describe` has read.
+        run.start_training(0, revived=[])
+        run.record_origin()  # These two record what `describe` has read.
+        run.record_config(0)
 
         run.record(Scalars(iteration=19, values={"total_loss": 1.9}))  # At each write.
 
@@ -84,10 +88,12 @@ class TrackedRun:
         self.description = Description(None, ())
         self.results = results
         self.evaluation_names = EvaluationNames(folder)
+        self.given_names: set[Name] = set()  # Those under which the latest training has put evaluations.
+        self.is_config_due = False  # Whether a resume's config is yet to be recorded, after its first step.
         self.checkpoints = Checkpoints()
         self.series = SeriesLimit(lambda what, count: self.segment.drop(what, count))
         self._segment: SegmentWriter | None = None
-        self._is_described = False  # Whether the open segment records `description`.
+        self._is_described = False  # Whether the open segment records the config of `description`.
         self._has_saved = False  # Whether this process has saved one of the run's checkpoints.
         self._announced: set[str] = set()  # See `SegmentWriter`.
 
@@ -161,27 +167,30 @@ class TrackedRun:
         self._is_described = False
 
     def start_training(self, start: int, revived: list[IterationRecord]) -> None:
-        """Record the description, and the `revived` records of `routing.rewind_for`, for a new training.
+        """Begin a new training, with the `revived` records of `routing.rewind_for`.
 
         An earlier training's evaluations are forgotten, since this one may pass the same iterations.
         """
         self.iteration = start
-        self.evaluation_names = EvaluationNames(self.folder)
+        self.given_names = set()
+        self.is_config_due = False
         self.early_stop_reason = ""
         self.checkpoints.forget_scores()
         self.results.forget_evaluations()
         self.record(*revived)
-        self.record_description(start)
 
-    def record_description(self, iteration: int) -> None:
-        """Record the config and the code, and make the config's test sets those of the run."""
+    def record_origin(self) -> None:
+        """Record the command, the code and the environment."""
+        origin = self.description.origin
+        self.segment.append_later("record the code", lambda: [with_code(origin)])
+
+    def record_config(self, iteration: int) -> None:
+        """Record the config, and make it and its test sets those of the run."""
         self._is_described = True
-        description = self.description
-        config = description.config
+        self.is_config_due = False
+        config = self.description.config
         if config:
             self.segment.append_later("record the config", lambda: config.records(iteration))
-        self.segment.append_later("record the code", lambda: [with_code(description.origin)])
-        if config:
             self._note_test_sets(config.datasets("test"))
 
     def record_sizes(self, iteration: int, model: Module | None, loader: DataLoader | None) -> None:
@@ -231,6 +240,49 @@ class TrackedRun:
             self.results.add(iteration, admitted)
             self.record(Scalars(iteration=iteration, values=admitted))
 
+    def define(self, iteration: int, definition: Definition) -> None:
+        """Add a new use of a name to the table `evaluations`, and log it unless it is the obvious one."""
+        if not self.evaluation_names.add(definition):
+            return
+        table = self.evaluation_names.table(iteration)
+        if table:
+            self.record(table)
+            if not definition.is_plain or definition.meaning.model == SECOND_MODEL:
+                logger.info("At iteration %d, %s", iteration, definition.sentence())
+
+    def claim_for_unseen(self, iteration: int, stem: str, number: str) -> bool:
+        """Claim a name for results whose evaluation was not seen, and return whether they may have it.
+
+        All that is known of their meaning is the run's config.
+        """
+        own = self.own_meaning()
+        command = shlex.join(self.description.origin.command)
+        definition = Definition([stem + number], own, number, command=command, is_plain=not number)
+        definition = self.evaluation_names.relate(definition, own)
+        if not self.evaluation_names.claim(definition):
+            return False
+        if number:
+            self.define(iteration, definition)
+        return True
+
+    def own_meaning(self, is_tta: bool = False) -> Meaning:
+        """Return the meaning that has only the test settings of the run's config.
+
+        Those of test-time augmentation count if `is_tta`, and the config has it enabled.
+        """
+        parameters = self.parameters()
+        return Meaning(settings=settings_in(parameters, is_tta and bool(parameters.get("TEST.AUG.ENABLED"))))
+
+    def parameters(self) -> dict[str, Any]:
+        """Return the config of the latest training, or in a run without one, of the first evaluation."""
+        if self._is_described:
+            return self.description.config.parameters if self.description.config else {}
+        for segment in self.folder.config_sources():
+            for record in segment.records(records.Config.kind):
+                if isinstance(record, records.Config):
+                    return record.parameters
+        return {}
+
     def note_saved(self, file: Path, iteration: int, weights: str, others: list[str]) -> None:
         """Note a saved checkpoint, so that a later job finds this run by it, and queue it for upload.
 
@@ -242,11 +294,27 @@ class TrackedRun:
         save = Save(name, iteration=iteration, weights=weights, others=others, fingerprint=content)
         if is_offered(file, self.options.checkpoints):
             if content:
-                self.checkpoints.saved(file, save, self.description)
+                self._await_results(file, save)
             else:
                 warn_once("Checkpoints are not uploaded, since they are not saved to a local directory.")
         with suppress(OSError):
             self.folder.note_saved(save)
+
+    def complete_final_checkpoint(self, save: Save, finishes_training: bool) -> None:
+        """Have the final checkpoint of an earlier job wait for results, if the trackers have it without any.
+
+        With `finishes_training`, that job was cut off in its final evaluation, and this one takes its place.
+        It may then have left some of the results, or not have offered the checkpoint at all.
+        """
+        file = Path(self.directory, save.name)
+        if not (is_final(file) and file.is_file() and fingerprint(file) == save.fingerprint):
+            return
+        self._has_saved |= finishes_training
+        offered = [each for each in self.folder.events(Checkpoint) if each.fingerprint == save.fingerprint]
+        if offered and (finishes_training or not offered[-1].metrics):
+            self._await_results(file, save, offered[-1])
+        elif finishes_training and is_offered(file, self.options.checkpoints):
+            self._await_results(file, save)
 
     def due_checkpoints(self, now: float = math.inf, keep_final: bool = False) -> list[Checkpoint]:
         """Take the records of the checkpoints that are ready for upload. See `Checkpoints.take`.
@@ -254,7 +322,7 @@ class TrackedRun:
         When the work ends, the best-scoring checkpoint on disk is added. It comes first, so that the final
         model stays the one that a tracker has received last.
         """
-        due = list(self.checkpoints.take(self.folder.path, now, keep_final))
+        due = list(self.checkpoints.take(now, keep_final))
         is_ending = now == math.inf or any(is_final(Path(each.path)) for each in due)
         # A job that only evaluates does not know whether the training allowed uploads.
         if is_ending and self._has_saved and self.options.checkpoints == "best":
@@ -276,11 +344,12 @@ class TrackedRun:
             self._note_test_sets(test_sets)
         return test_sets == [dataset]
 
-    def differences_in_testing(self, cfg: Config | None, is_tta: bool) -> str:
-        """Say how a config tests the model differently from the run's. The text is empty if it does not."""
-        if cfg is None:
-            return ""
-        return differences_in_testing(self._parameters(), ConfigSnapshot(cfg).parameters, is_tta)
+    def _await_results(self, file: Path, save: Save, record: Checkpoint | None = None) -> None:
+        """Have a checkpoint wait for its results. `record` is the one that has offered it before, if any."""
+        config = self.description.config
+        test_sets = len(config.datasets("test")) if config else 1
+        record = record or checkpoint_record(self.folder.path, file, save, self.description, {})
+        self.checkpoints.saved(file, save, record, test_sets)
 
     def _best_checkpoint(self) -> list[Checkpoint]:
         """Return a record for the best-scoring checkpoint, or none if the trackers get a best one anyway."""
@@ -290,16 +359,6 @@ class TrackedRun:
         file = Path(best["path"])
         save = Save(file.name, iteration=best["iteration"], fingerprint=fingerprint(file))
         return [checkpoint_record(self.folder.path, file, save, self.description, best["metrics"])]
-
-    def _parameters(self) -> dict[str, Any]:
-        """Return the config of the latest training, or in a run without one, of the first evaluation."""
-        if self._is_described:
-            return self.description.config.parameters if self.description.config else {}
-        for segment in self.folder.config_sources():
-            for record in segment.records(records.Config.kind):
-                if isinstance(record, records.Config):
-                    return record.parameters
-        return {}
 
     def _note_test_sets(self, names: list[str]) -> None:
         if names:

@@ -134,10 +134,10 @@ class Trainings(Subscriber):
                 run = self._run_for(loop, directory, reader)
             if run is None:
                 return
-            reader.record_scalars(storage, run, smoothed)
+            reader.record_scalars(loop, run, smoothed)
             reader.record_media(storage, run, self._runs.is_failing)
             if loop in self._runs.by_loop and run.is_training:  # A hook's own storage does not move the run.
-                run.iteration = int(storage.iter)
+                run.iteration = loop.recorded_at(storage.iter)
             if run.checkpoints:
                 run.record(*run.due_checkpoints(now=storage.iter))
 
@@ -164,6 +164,8 @@ class Trainings(Subscriber):
     @on(e.StepStarted)
     def _step_started(self, event: e.StepStarted) -> None:
         self._evaluations.settle(event.loop.storage)
+        if event.loop.step != event.loop.first_step:  # A trainer's own `train` may call no hooks.
+            self._record_setup_if_due(event.loop)
         self._discard_recorded_media(event.loop)
         self._runs.interrupt_if_aborted()
 
@@ -171,6 +173,8 @@ class Trainings(Subscriber):
     def _hooks_started(self, event: e.HooksStarted) -> None:
         if event.final:
             self._evaluations.settle(event.loop.storage)
+        else:
+            self._record_setup_if_due(event.loop)
 
     @on(e.StockWriting)
     def _stock_writing(self, event: e.StockWriting) -> None:
@@ -212,6 +216,15 @@ class Trainings(Subscriber):
             if event.error:
                 self.begin_before_failing(event.loop)
             self._end(event.loop, event.error)
+
+    def _record_setup_if_due(self, loop: Loop) -> None:
+        """Record a resumed training's config and data, now that it has trained a step with them."""
+        if loop.steps:  # This is called in every step.
+            return
+        with self._runs.lock:
+            for run in self._runs.of_loop(loop):
+                if run.is_config_due:
+                    self._runs.record_setup(run, loop)
 
     def _discard_recorded_media(self, loop: Loop) -> None:
         """Drop recorded images and histograms from a storage, unless a stock writer will clear them."""
@@ -368,7 +381,7 @@ class CheckpointNotes(Subscriber):
             if not runs:
                 return
             if event.iteration is not None:
-                iteration = event.iteration
+                iteration = loop.recorded_at(event.iteration) if loop else event.iteration
             trained = model
             if loop and loop.model is not None:
                 trained = loop.model

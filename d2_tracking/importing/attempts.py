@@ -200,6 +200,11 @@ class Attempt:
         return limit
 
     @property
+    def has_no_step_left(self) -> bool:
+        """Whether the attempt has resumed at its config's last iteration or beyond, and so only evaluates."""
+        return self.trains and not self.last_step and 0 < (self.max_iteration or 0) <= self.start
+
+    @property
     def has_trained_to_the_end(self) -> bool:
         """Whether the final checkpoint was saved, or `max_iteration` was reached and the ETA agrees."""
         step = self.last_step

@@ -3,7 +3,6 @@
 import re
 import secrets
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -17,7 +16,8 @@ from ..journal.redaction import redact
 from ..journal.segment import JOB_LOG, SILENCE_SECONDS
 from .attempts import Attempt, LoggedError, Stamp, numbered_iteration, stamp_after
 from .directory import JobDirectory
-from .transcript import RunResults, lacking_records
+from .results import RunResults
+from .transcript import lacking_records
 from .writing import AttemptWriter, segments_of, take_lease
 
 # The errors that a rank gets because another rank has failed.
@@ -76,7 +76,7 @@ class Importer:
             for lost in self.writers.keys() - {attempt.id for attempt in job.attempts}:
                 self.writers.pop(lost).close()
                 del self.run_of[lost]
-            results: dict[str, RunResults] = defaultdict(RunResults)  # By the run's id.
+            results: dict[str, RunResults] = {}  # By the run's id.
             for attempt, end in zip(job.attempts, ends, strict=True):
                 # Wait for an attempt's first write or its end. A tracked job has opened its own run by then.
                 if attempt.prints or attempt.rows or (end and (attempt.trains or attempt.has_evaluated)):
@@ -97,12 +97,12 @@ class Importer:
         if attempt.id not in self.run_of:
             self._choose_run(attempt, results_by_run)
         run = self.run_of[attempt.id]
-        results = results_by_run[run.id]
-        logged = results.add(self.job, attempt, end)  # A tracked attempt's results use up names too.
+        results = _results_of(run, results_by_run)
         writer = self.writers.get(attempt.id)
+        own = results.add(self.job, attempt, end, is_tracked=writer is None)
         if writer:
             policy = self._request.checkpoints
-            writer.add(lacking_records(self.job, attempt, end, writer, logged, results, policy), end)
+            writer.add(lacking_records(self.job, attempt, end, writer, own, results, policy), end)
             if writer.added and any(results.test_sets) and results.test_sets != run.test_sets():
                 run.note_test_sets(results.test_sets)
 
@@ -117,7 +117,7 @@ class Importer:
         run = self._imported_run(attempt) or self._run_to_join(attempt) or self._new_run(attempt)
         self.run_of[attempt.id] = run
         run.check_format()
-        start = self._start_record(attempt, run, results_by_run[run.id])
+        start = self._start_record(attempt, run, _results_of(run, results_by_run))
         self.writers[attempt.id] = AttemptWriter(run, attempt, start, self._lease)
 
     def _start_record(self, attempt: Attempt, run: RunFolder, results: RunResults) -> Start:
@@ -131,6 +131,10 @@ class Importer:
         )
         if not attempt.trains:
             return start
+        if attempt.has_no_step_left and results.is_finished_by(attempt):
+            return replace(start, role="training", iteration=attempt.start, max_iteration=attempt.start)
+        if attempt.has_no_step_left:
+            return replace(start, iteration=attempt.start)
         if attempt.name and not attempt.config:
             self.job.notify(f"no file has the config of the training of {attempt.name.partition(' #')[0]}.")
         rewind = results.rewind_for(attempt) if run.has_training() else None
@@ -205,6 +209,12 @@ class Importer:
         return self.output_dir.new_run(id)
 
 
+def _results_of(run: RunFolder, results_by_run: dict[str, RunResults]) -> RunResults:
+    if run.id not in results_by_run:
+        results_by_run[run.id] = RunResults(run)
+    return results_by_run[run.id]
+
+
 def _continues(attempt: Attempt, earlier: Attempt) -> bool:
     """Return whether the checkpoint that an attempt has loaded puts it into the run of an earlier attempt."""
     weights = attempt.weights
@@ -251,7 +261,7 @@ def _outcome(job: JobDirectory, attempt: Attempt, is_silent: bool) -> tuple[Stat
         traceback = redact("\n".join(error.traceback))[-_MOST_TRACEBACK:]
         where = f"rank {error.rank}: " if error.rank else ""
         return "failed", f"{where}{redact(_summary(error))[:500]}\n\n{traceback}"
-    if attempt.has_trained_to_the_end or not attempt.trains:
+    if attempt.has_trained_to_the_end or attempt.has_no_step_left or not attempt.trains:
         if not (is_silent or _has_evaluated_all(attempt)):
             return "running", ""
         # A plain loop's training is complete before its last evaluation begins. A trainer's includes it.

@@ -1,16 +1,15 @@
 """Makes the records that tracking would have made of an attempt, leaving out those that its run has."""
 
 import heapq
-import math
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
-from ..analysis.redacted_config import RedactedConfig, differences_in_testing
 from ..journal.checkpoints import (
     cached_fingerprint,
     extra_best,
@@ -20,32 +19,33 @@ from ..journal.checkpoints import (
     save_name,
 )
 from ..journal.folder import Save
-from ..journal.records import LOG_LENGTH, Checkpoint, Config, Dropped, End, Log, Origin, Record, Scalars
+from ..journal.records import (
+    LOG_LENGTH,
+    Checkpoint,
+    Config,
+    Dropped,
+    End,
+    Log,
+    Origin,
+    Record,
+    Scalars,
+    Table,
+)
 from ..journal.redaction import redact
 from ..journal.rules import (
     THROUGHPUT,
-    Points,
-    Values,
-    as_series,
     best,
-    checkpoint_metrics,
-    contradicts,
-    evaluation_suffixes,
-    headlines_of,
-    iterations_of_weights,
-    rewind_at,
 )
 from ..journal.segment import JOB_METRICS
-from .attempts import Attempt, LoggedResult, LoggedSetup, numbered_iteration, scalars_key
+from .attempts import Attempt, LoggedSetup, numbered_iteration, scalars_key
 from .directory import JobDirectory
 from .growing_file import to_text
 from .metrics import parse_row
+from .results import AttemptResults, RunResults, per_class
 from .writing import AttemptWriter
 
 _DAMAGED = f"damaged lines in {JOB_METRICS}"
 
-# A class and its AP, in `COCOEvaluator`'s table.
-_CELL = re.compile(r"(?<=\|) (.*?) *\| (-?\d+(?:\.\d+)?|nan) *(?=\|)")
 # A loss or the learning rate, in a line of `CommonMetricPrinter`.
 _PRINTED_VALUE = re.compile(r"(\S*loss\S*|\blr): (-?(?:nan|inf|\d+(?:\.\d+)?(?:e[+-]\d+)?))(?!\S)")
 # Lines of `collect_env_info`.
@@ -53,135 +53,18 @@ _VERSION = re.compile(r"^(?:Py(?=Torch))?(Python|Torch|detectron2)  +(\S+)", re.
 _GPUS = re.compile(r"^GPU ([\d,]+)  +(.*?)(?: \(arch.*)?$", re.MULTILINE)
 
 
-class RunResults:
-    """Collects the evaluation results of one run's attempts, and names those that only the log has.
-
-    It is rebuilt from the job's files at every update and never reads the journal, so every import gives a
-    result the same name.
-    """
-
-    def __init__(self) -> None:
-        self.test_sets: list[str] = []
-        self._finished_at: set[int | None] = set()  # Each `max_iteration` that has been reached.
-        self._config: RedactedConfig | None = None  # Of the latest training.
-        self._scores: dict[int, Values] = {}  # By iteration.
-        self._meanings: dict[str, str] = {}  # For each name, how its test settings differ from `_config`.
-
-    def rewind_for(self, training: Attempt) -> int:
-        """Return the iteration from which a training abandons what earlier ones have recorded."""
-        return rewind_at(training.start, self._finished_at)
-
-    def add(self, job: JobDirectory, attempt: Attempt, end: End | None) -> list[Scalars]:
-        """Add the run's next attempt, and return records of its logged results that `metrics.json` lacks."""
-        if attempt.trains:
-            rewind = self.rewind_for(attempt)
-            self._scores = {at: values for at, values in self._scores.items() if at < rewind}
-            self._scores |= attempt.scores
-            self._config = attempt.config or self._config
-            self.test_sets = attempt.test_sets() or self.test_sets
-            if attempt.has_trained_to_the_end:
-                self._finished_at.add(attempt.max_iteration)
-        logged = []
-        for result in attempt.results:
-            # A result waits until it is certain whether `metrics.json` gets it too, with all its digits.
-            is_due = end or attempt.has_written_since(result.position)
-            if is_due and _scores_of(result) and not _is_in_rows(attempt, result):
-                iteration = result.weights.iteration
-                if attempt.trains:
-                    iteration = attempt.iteration_at(result.position)
-                values = self._add_result(job, attempt, result, iteration)
-                if values:
-                    logged.append(
-                        Scalars(time=job.time_of(result.position.stamp), iteration=iteration, values=values)
-                    )
-        return logged
-
-    def _add_result(
-        self, job: JobDirectory, attempt: Attempt, result: LoggedResult, iteration: int
-    ) -> Values:
-        """Name a logged result as a tracked job would, and return those of its values that are new.
-
-        It gets the first of `bbox`, `bbox_2` and so on that replaces no value and has no other test settings.
-        """
-        self.test_sets = self.test_sets or attempt.test_sets() or [result.dataset]
-        dataset = result.dataset or next(iter(attempt.test_sets()), "")
-        plain = result.task
-        if dataset and self.test_sets != [dataset]:
-            plain = f"{dataset}/{plain}"
-        differences = ""
-        if self._config and attempt.config:
-            differences = differences_in_testing(self._config.parameters, attempt.config.parameters, False)
-        known = self._scores.get(iteration, {})
-        as_logged = {series: round(value, 4) for series, value in known.items()}
-        for suffix in evaluation_suffixes():
-            if differences and not suffix:  # The plain name is for evaluations with the run's own config.
-                continue
-            name = plain + suffix
-            values = {f"{name}/{score}": value for score, value in _scores_of(result).items()}
-            if contradicts(values, as_logged):
-                continue
-            if self._meanings.setdefault(name, differences) == differences:
-                break
-        values |= {f"{name}/AP-{label}": value for label, value in _per_class(result).items()}
-        self._scores[iteration] = values | known
-        if name != plain:
-            how = f", with {differences}" if differences else ""
-            job.notify(f"At iteration {iteration}, {name} is a further evaluation{how}.")
-        return {series: value for series, value in values.items() if series not in known}
-
-    def of_checkpoint(self, iteration: int, is_final: bool) -> Values:
-        """Return the metrics of a checkpoint that was saved at an iteration."""
-        scores: Values = {}
-        for evaluated in iterations_of_weights(iteration, is_final):
-            scores |= self._scores.get(evaluated, {})
-        return checkpoint_metrics(scores)
-
-    def headline(self) -> tuple[str, Points]:
-        """Return the name and the points of the run's headline series. Both are empty if it has none."""
-        series = as_series(Scalars(iteration=at, values=values) for at, values in self._scores.items())
-        return next(((name, series[name]) for name in headlines_of(series)), ("", []))
-
-
-def _per_class(result: LoggedResult) -> Values:
-    """Return each class's AP from the table that `COCOEvaluator` logs, in the order of the classes."""
-    rows = "\n".join(result.per_class[2:])  # The first two lines are the table's head.
-    return {label: float(text) for label, text in _CELL.findall(rows)}
-
-
-def _scores_of(result: LoggedResult) -> Values:
-    """Return a logged result's scores by name, or none if its two lines are incomplete or damaged."""
-    with suppress(ValueError):
-        names, values = (line.split(",") for line in result.csv[:2])
-        return dict(zip(names, map(float, values), strict=True))
-    return {}
-
-
-def _as_logged(scores: Values) -> set[str]:
-    """Return the values of scores as the log spells them."""
-    return {f"{value:.4f}" for value in scores.values()}
-
-
-def _is_in_rows(attempt: Attempt, result: LoggedResult) -> bool:
-    """Return whether `metrics.json` has a logged result too, under whatever name."""
-    printed = result.position.printed
-    next_print = attempt.print_from(printed + 1)
-    last = next_print.iteration + 1 if next_print else math.inf
-    written = (scores for iteration, scores in attempt.scores.items() if printed <= iteration <= last)
-    return any(_as_logged(_scores_of(result)) <= _as_logged(scores) for scores in written)
-
-
 def lacking_records(
     job: JobDirectory,
     attempt: Attempt,
     end: End | None,
     writer: AttemptWriter,
-    logged: list[Scalars],
+    own: AttemptResults,
     results: RunResults,
     policy: str,
 ) -> Iterator[Record]:
     """Yield the records of an attempt that its writer has not recorded yet, in the order of their times.
 
-    `logged` is what `results.add` has returned for the attempt, and `policy` is the option `checkpoints`.
+    `own` is what `results.add` has returned for the attempt, and `policy` is the option `checkpoints`.
     """
     recorded = writer.recorded
     seen: Counter[Hashable] = Counter()
@@ -191,19 +74,25 @@ def lacking_records(
         seen[key] += 1
         return seen[key] > recorded[key]
 
-    if attempt.trains or not writer.folder.has_training():  # An evaluation leaves a training's config alone.
+    takes_steps = attempt.trains and not attempt.has_no_step_left
+    if takes_steps or not writer.folder.has_training():  # A run's config is that of its steps.
         began = job.began(attempt)
         if attempt.config and lacks(Config.kind):
             yield Config(time=began, text=attempt.config.text, parameters=attempt.config.parameters)
         if attempt.setup.ranks and lacks(Origin.kind):
             yield Origin(time=began, command=[], environment=_environment(attempt.setup))
+    further = [each for each in own.further if lacks(scalars_key(each.iteration, each.values))]
     yield from heapq.merge(
         _log(job, attempt, recorded[Log.kind], writer.start.iteration),
-        _scalars(job, attempt, end, recorded),
-        (each for each in logged if lacks(scalars_key(each.iteration, each.values))),
+        _scalars(job, attempt, end, recorded, own) if takes_steps else (),
+        further,
         _checkpoints(job, attempt, end, writer, results, policy, lacks),
         key=lambda record: record.time,
     )
+    if further or (any(own.numbers.values()) and lacks(Table.kind)):
+        table = results.names.table(max([attempt.start, *(each.iteration for each in further)]))
+        if table:
+            yield replace(table, time=job.ended(attempt))
     damaged = job.damaged_lines(attempt) - recorded[_DAMAGED]
     if damaged > 0:
         yield Dropped(time=job.ended(attempt), counts={_DAMAGED: damaged})
@@ -227,7 +116,7 @@ def _log(job: JobDirectory, attempt: Attempt, lines_recorded: int, first_iterati
 
 
 def _scalars(
-    job: JobDirectory, attempt: Attempt, end: End | None, recorded: Counter[Hashable]
+    job: JobDirectory, attempt: Attempt, end: End | None, recorded: Counter[Hashable], own: AttemptResults
 ) -> Iterator[Record]:
     """Yield the new rows of `metrics.json`. For an attempt that has no rows, yield the losses in its log."""
     batch = attempt.parameter("SOLVER.IMS_PER_BATCH", "dataloader.train.total_batch_size")
@@ -235,7 +124,7 @@ def _scalars(
         _, values, _ = parse_row(text)
         if batch and values.get("time", 0) > 0:
             values.setdefault(THROUGHPUT, batch / values["time"])
-        yield Scalars(time=job.time_of_row(attempt, row), iteration=row.iteration, values=values)
+        yield Scalars(time=job.time_of_row(attempt, row), iteration=row.iteration, values=own.renamed(values))
     # While the attempt runs and `metrics.json` exists, its rows may yet come.
     if not attempt.rows and (end or not job.metrics.file.path.exists()):
         lacking = (each for each in attempt.prints if each.loss and each.iteration not in recorded)
@@ -286,7 +175,7 @@ def _checkpoints(
 def _class_names(attempt: Attempt) -> list[str]:
     """Return the classes in the first table of classes that an attempt has logged."""
     for result in attempt.results:
-        table = _per_class(result)
+        table = per_class(result)
         if table:
             return list(table)
     return []

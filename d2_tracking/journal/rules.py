@@ -1,14 +1,15 @@
 """The rules that live runs, imported runs and the trackers share. Each is written here once.
 
 They say, in this order: what a series' name means, which series is the headline, which iterations are of
-the same weights, what a resume abandons, and which name is free next. A series is all the points of one
-scalar. A headline is the metric by which a task is usually judged: AP, mIoU or PQ.
+the same weights, what a resume abandons, which values are the same, and which name is free next. A series
+is all the points of one scalar. A headline is the metric by which a task is usually judged: AP, mIoU or PQ.
 """
 
 import itertools
 import math
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any
 
 from .records import Dataset, Entry, IterationRecord, Record, Scalars
 from .segment import Segment
@@ -31,6 +32,15 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _LOSS_WORDS = {"loss", "losses", "valloss", "validloss"}
 _FACTOR_WORDS = {"scale", "weight", "weights"}  # `loss_scale` multiplies a loss, and is not a loss itself.
 _MAX_CHECKPOINT_METRICS = 100
+
+# On a GPU, sums come in another order each time, so two evaluations of the same weights differ a little.
+_ROUNDING = 5e-4  # As a share of the result. At an AP of 40, that is 0.02.
+_ROUNDING_OF_PARTS = 2e-2  # Results such as APs and a rare class's AP rest on few detections.
+_LOGGED_DIGITS = 1e-3  # An imported result may have only three decimals.
+
+_NUMBER = re.compile(r"_([2-9]|[1-9]\d+)$")
+# Matches a `_target_` up to its last module. The group ends after the top-level package.
+_INNER_MODULES = re.compile(r"(\b_target_['\"]?: ['\"]\w+\.)(?:[a-z_]\w*\.)+")
 
 
 def is_per_class(series: str) -> bool:
@@ -150,6 +160,18 @@ def iterations_of_weights(iteration: int, is_final: bool) -> range:
     return range(iteration, iteration + 1 + is_final)
 
 
+def iterations_of_same_weights(iteration: int, ends: Container[int | None]) -> list[int]:
+    """Return an iteration, and the other one of its weights if they are a training's final ones.
+
+    `ends` has the `max_iter` of each of the run's trainings.
+    """
+    if iteration + 1 in ends:
+        return [iteration, iteration + 1]
+    if iteration in ends:
+        return [iteration, iteration - 1]
+    return [iteration]
+
+
 def rewind_at(start: int, finished_at: Container[int | None]) -> int:
     """Return the first iteration of a run's history that a training which begins at `start` abandons.
 
@@ -193,8 +215,31 @@ def is_same_result(one: float, other: float) -> bool:
 
 
 def contradicts(values: Values, recorded: Values) -> bool:
-    """Return whether any of `values` differs from the recorded value of its name, and so would replace it."""
-    return not all(is_same_result(value, recorded.get(name, value)) for name, value in values.items())
+    """Return whether any of `values` differs from the recorded one of its name by more than a GPU's rounding.
+
+    The parts of a headline, such as "bbox/AP50" and "bbox/AP-cat" for "bbox/AP", may differ by more than it.
+    """
+    tasks = evaluated_tasks(values)
+    for name in values.keys() & recorded.keys():
+        share = _ROUNDING
+        amount = 0.0
+        if name.startswith(tasks):
+            share = _ROUNDING if is_headline(name) else _ROUNDING_OF_PARTS
+            amount = _LOGGED_DIGITS
+        is_close = math.isclose(values[name], recorded[name], rel_tol=share, abs_tol=amount)
+        if not (is_close or is_same_result(values[name], recorded[name])):
+            return True
+    return False
+
+
+def is_same_value(key: str, one: Any, other: Any) -> bool:
+    """Return whether two values of a config's key are equal, however much of a `_target_` each spells out.
+
+    Older runs name the module that defines a target, and newer ones the package that exports it.
+    """
+    if one == other:
+        return True
+    return _INNER_MODULES.sub(r"\1", repr({key: one})) == _INNER_MODULES.sub(r"\1", repr({key: other}))
 
 
 def evaluation_suffixes() -> Iterator[str]:
@@ -202,6 +247,41 @@ def evaluation_suffixes() -> Iterator[str]:
     yield ""
     for number in itertools.count(2):
         yield f"_{number}"
+
+
+def stem_of(series: str) -> str:
+    """Return the part of a series that takes a number: "bbox" for "bbox/AP", and all of "accuracy".
+
+    A class may have a slash in its name, so the stem of its result ends before the metric.
+    """
+    per_class = PER_CLASS_SERIES.fullmatch(series)
+    if per_class and per_class["task"]:
+        return per_class["task"]
+    return series.rpartition("/")[0] or series
+
+
+def by_stem(values: Values) -> dict[str, Values]:
+    """Group values by the stems of their series. Each group is numbered as a whole."""
+    groups: dict[str, Values] = {}
+    for series, value in values.items():
+        groups.setdefault(stem_of(series), {})[series] = value
+    return groups
+
+
+def with_number(values: Values, stem: str, number: str) -> Values:
+    """Return values, in their order, with a number such as "_2" added to each series of this stem."""
+    renamed = {}
+    for series, value in values.items():
+        if number and stem_of(series) == stem:
+            series = stem + number + series.removeprefix(stem)
+        renamed[series] = value
+    return renamed
+
+
+def number_of(name: str) -> str:
+    """Return the ending of a name that may be one of `evaluation_suffixes`, or "" if it has none."""
+    found = _NUMBER.search(name)
+    return found[0] if found else ""
 
 
 class FreeNames:

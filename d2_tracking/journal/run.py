@@ -11,8 +11,19 @@ from .output_dir import Directory, name_of, runs_below, with_id
 from .overview import Overview, findings_in, rows_of
 from .page import to_html
 from .progress import urls_of
-from .records import PER_CLASS, Cell, Dataset, Scalars, Status, Summary, Table, Text, per_class_table
-from .rules import as_series, best_and_last, datasets_by_name
+from .records import (
+    PER_CLASS,
+    Cell,
+    Dataset,
+    Scalars,
+    Status,
+    Summary,
+    Table,
+    Text,
+    is_own_table,
+    per_class_table,
+)
+from .rules import as_series, best_and_last, datasets_by_name, stem_of
 
 REPORT_ADVICE = (
     "With `evaluation_report` on, `track` reports on the instances of COCOEvaluator and LVISEvaluator, on "
@@ -174,23 +185,25 @@ class Run:
         return as_series(self._events(Scalars))
 
     def table(self, name: str) -> list[dict[str, Cell]]:
-        """Return a table at its latest iteration, as a dict for each row. Raise `KeyError` without one."""
+        """Return a table at its latest iteration, as a dict for each row. Raise `KeyError` without one.
+
+        "val/bbox/errors" also finds "val/bbox_2/errors", if that is of the data set's only evaluation.
+        """
         tables = {table.name: table for table in sorted(self._events(Table), key=lambda each: each.iteration)}
-        if name in tables:
-            return rows_of(tables[name])
-        raise KeyError(f"This run has no table {name!r}. It has: {', '.join(tables) or 'none'}.")
+        table = self._find_table(tables, name)
+        if table is None:
+            raise KeyError(f"This run has no table {name!r}. It has: {', '.join(tables) or 'none'}.")
+        return rows_of(table)
 
     def per_class(self, dataset: str, task: str = "bbox") -> list[dict[str, Cell]]:
-        """Return the latest evaluation's results, as a dict for each class. Raise `KeyError` without any."""
+        """Return the latest evaluation's results, as a dict for each class. Raise `KeyError` without any.
+
+        "bbox" also finds a data set's only evaluation of boxes, whatever its name or number.
+        """
         tables = {table.name: table for table in self._events(Table)}
-        table = tables.get(per_class_table(dataset, task))
+        table = self._find_table(tables, per_class_table(dataset, task))
         if table:
             return rows_of(table)
-        # A script that evaluates one model may have given its results a name of its own.
-        pattern = rf"{re.escape(dataset)}/.*{re.escape(task)}(?!_\d|_TTA).*{PER_CLASS}"
-        renamed = [table for name, table in tables.items() if re.fullmatch(pattern, name)]
-        if len(renamed) == 1:
-            return rows_of(renamed[0])
         known = [name.removesuffix(PER_CLASS) for name in tables if name.endswith(PER_CLASS)]
         problem = f"This run has no per-class table for data set {dataset!r} and task {task!r}."
         if known:
@@ -210,6 +223,29 @@ class Run:
         if folder and folder.segments():
             return folder
         return None
+
+    def _find_table(self, tables: dict[str, Table], name: str) -> Table | None:
+        """Return the table of this name, or else that of the only evaluation that the name can stand for.
+
+        An evaluation that the script has named, such as "ema/bbox", comes before one with a number or TTA.
+        """
+        if name in tables or not is_own_table(name) or name.count("/") < 2:
+            return tables.get(name)
+        dataset, task, chart = name.rsplit("/", 2)
+        pattern = rf"{re.escape(dataset)}/.*{re.escape(task)}(?P<ending>|\D.*)/{re.escape(chart)}"
+        found = list(filter(None, (re.fullmatch(pattern, each) for each in tables)))
+        unnumbered = [each for each in found if not re.match(r"_\d|_TTA", each["ending"])]
+        if unnumbered or self._has_evaluated(dataset, task):
+            found = unnumbered
+        return tables[found[0].string] if len(found) == 1 else None
+
+    def _has_evaluated(self, dataset: str, task: str) -> bool:
+        """Return whether the run has results of a data set under this very task, with a report or without."""
+        folder = self._folder()
+        if folder is None:
+            return False
+        name = task if folder.test_sets() == [dataset] else f"{dataset}/{task}"
+        return name in map(stem_of, Overview(folder, is_brief=True).headlines)
 
     def _events(self, kind: type[E]) -> Iterator[E]:
         folder = self._folder()

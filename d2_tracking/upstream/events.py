@@ -78,6 +78,25 @@ class Loop:
         """The iteration that the trainer, or else the storage, is at."""
         return int((self.trainer or self.storage).iter)
 
+    @property
+    def is_before_first_step(self) -> bool:
+        """Whether this is a trainer's loop in which no step has begun."""
+        return self.trainer is not None and self.first_step is None
+
+    @property
+    def has_no_step_left(self) -> bool:
+        """Whether a trainer has resumed at its `max_iter` or beyond, and so will only evaluate."""
+        return self.is_before_first_step and 0 < (self.max_iteration or 0) <= self.start
+
+    def recorded_at(self, iteration: int) -> int:
+        """Return the iteration at which a run records what the storage has at this one.
+
+        A trainer counts one further after its loop, even if that had no step.
+        """
+        if self.has_no_step_left:
+            return min(int(iteration), self.start)
+        return int(iteration)
+
     def release(self) -> None:
         """Let go of the script's objects once the loop has ended.
 

@@ -1,4 +1,4 @@
-"""Random scripts of trainings, resumes, loads, evaluations and errors, in several directories."""
+"""Random scripts of trainings, resumes, loads, evaluations, new labels and errors, in several directories."""
 
 import json
 import os
@@ -66,6 +66,9 @@ class Script(RuleBasedStateMachine):
         os.chdir(tempfile.mkdtemp(dir=self.home))
         torch.manual_seed(0)
         self.models, self.checkpoints, self.runs, self.score = [], {}, {}, 0
+        self.labels = 0
+        self.meanings = {}  # By score, the labels and the test size of its evaluation.
+        self.evaluations = []  # Of known models, each with its size and score.
         new_process()
         self.block.enter_context(track(hang_seconds=0))
 
@@ -82,12 +85,21 @@ class Script(RuleBasedStateMachine):
         before, self.runs = self.runs, now
         return {run: (before.get(run), state) for run, state in now.items() if before.get(run) != state}
 
+    def evaluate_anew(self, model, cfg=None):
+        """Returns a score that no other evaluation has."""
+        self.score += 1
+        self.meanings[self.score] = self.labels, cfg.INPUT.MIN_SIZE_TEST if cfg else 60
+        return evaluate(model, self.score, cfg=cfg, labels=self.labels)["bbox"]["AP"]
+
+    def point_of_last_score(self, points):
+        (point,) = [key for key, value in points.items() if key[0].endswith("/AP") and value == self.score]
+        return point
+
     def fit(self, directory, model, start, as_trainer, error):
         def each_step(now):
             if now.iter == start + 9:
-                self.score += 1
                 storage = getattr(now, "storage", now)
-                storage.put_scalar("bbox/AP", evaluate(model, self.score)["bbox"]["AP"], smoothing_hint=False)
+                storage.put_scalar("bbox/AP", self.evaluate_anew(model), smoothing_hint=False)
             if now.iter == start + 25 and error:
                 raise error()
 
@@ -121,7 +133,8 @@ class Script(RuleBasedStateMachine):
             start = saved.iteration + 1
             self.fit(saved.run[0], model := loaded(saved.thing), start, as_trainer, error)
             ((run, ((_, before), (status, points))),) = self.changes().items()
-            assert (run, status, points["bbox/AP", start + 9]) == (saved.run, ERRORS[error], self.score)
+            assert (run, status, self.point_of_last_score(points)[1]) == (saved.run, ERRORS[error], start + 9)
+            self.evaluations = [each for each in self.evaluations if each[0].run != run]
             assert {key: value for key, value in before.items() if key[1] < start}.items() <= points.items()
             self.models = [each for each in self.models if each.run != run or each.iteration < start]
             for file, each in list(self.checkpoints.items()):  # Those of the abandoned iterations.
@@ -143,17 +156,53 @@ class Script(RuleBasedStateMachine):
     def evaluate_a_known_model(self, choice, directory, size, fails):
         if not (owned := self.pick(choice, self.models)):
             return
-        self.score += 1
-        with suppress(KeyError):
-            evaluate(owned.thing, KeyError() if fails else self.score, cfg=config(directory, size))
-        if not fails:
-            ((run, ((was, before), (status, points))),) = self.changes().items()
-            assert (run, status) == (owned.run, was) and before.items() <= points.items()
-            (name,) = [
-                name for (name, at), value in points.items() if name.endswith("/AP") and value == self.score
-            ]
-            assert (name, owned.iteration) in points
-            assert name != "bbox/AP" or size == 60
+        if fails:
+            with pytest.raises(KeyError):
+                evaluate(owned.thing, KeyError(), cfg=config(directory, size))
+            return
+        self.evaluate_anew(owned.thing, config(directory, size))
+        ((run, ((was, before), (status, points))),) = self.changes().items()
+        assert (run, status) == (owned.run, was) and before.items() <= points.items()
+        name, iteration = self.point_of_last_score(points)
+        assert iteration == owned.iteration
+        assert name != "bbox/AP" or size == 60
+        self.evaluations.append((owned, self.score))
+
+    @rule(choice=CHOICE, directory=st.sampled_from(DIRECTORIES), rounding=st.sampled_from([0, 1e-6]))
+    def evaluate_again(self, choice, directory, rounding):
+        """The invariants see to it that this changes nothing."""
+        if earlier := self.pick(choice, self.evaluations):
+            owned, score = earlier
+            labels, size = self.meanings[score]
+            evaluate(owned.thing, score + rounding, cfg=config(directory, size), labels=labels)
+
+    @rule(labels=st.integers(0, 2))
+    def change_the_labels(self, labels):
+        self.labels = labels
+
+    @rule(choice=CHOICE, size=st.sampled_from([60, 30]))
+    def resume_with_no_step_left(self, choice, size):
+        """Its evaluation adds one result. Doing it all again adds nothing, and the run's config stays."""
+        if not (saved := self.pick(choice, self.checkpoints.values())):
+            return
+        directory, start = saved.run[0], saved.iteration + 1
+
+        def resume(score):
+            default_setup(cfg := config(directory, size), None)
+            model = loaded(saved.thing)
+            trainer = SimpleTrainer(model, iter(int, 1), torch.optim.SGD(model.parameters(), lr=0.001))
+            trainer.cfg = cfg
+            evaluation = hooks.EvalHook(0, lambda: {"bbox": {"AP": score(model, cfg)}})
+            writer = hooks.PeriodicWriter([JSONWriter(f"{directory}/metrics.json")], 20)
+            trainer.register_hooks([evaluation, writer])
+            trainer.train(start, start)
+
+        resume(self.evaluate_anew)
+        ((run, ((was, before), (status, points))),) = self.changes().items()
+        assert (run, status) == (saved.run, was) and before.items() <= points.items()
+        assert self.point_of_last_score(points)[1] == start
+        resume(lambda model, cfg: evaluate(model, self.score, cfg=cfg, labels=self.labels)["bbox"]["AP"])
+        assert Run.open(*run).config["INPUT.MIN_SIZE_TEST"] == 60
 
     @rule(directory=st.sampled_from(DIRECTORIES), fails=st.booleans())
     def evaluate_a_stranger(self, directory, fails):
@@ -169,12 +218,20 @@ class Script(RuleBasedStateMachine):
                 raise error()
         if exits:
             new_process()
-            self.models = []
+            self.models, self.evaluations = [], []
         self.block.enter_context(track(hang_seconds=0))
 
     @invariant()
     def nothing_else_changes(self):
         assert not self.changes()
+
+    @invariant()
+    def each_name_has_one_meaning(self):
+        for _, points in self.runs.values():
+            meanings = {}
+            for (name, _), score in points.items():
+                if name.endswith("/AP") and score in self.meanings:
+                    assert meanings.setdefault(name, self.meanings[score]) == self.meanings[score]
 
     @invariant()
     def choosing_a_run_changes_nothing(self):
@@ -198,7 +255,7 @@ class Script(RuleBasedStateMachine):
 
 
 def test_no_result_is_replaced_or_misplaced_and_no_run_takes_anothers_error(in_process):
-    run_state_machine_as_test(Script, settings=settings(max_examples=20, stateful_step_count=12))
+    run_state_machine_as_test(Script, settings=settings(max_examples=25, stateful_step_count=16))
 
 
 def play(seed):

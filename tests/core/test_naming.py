@@ -15,10 +15,10 @@ from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 from detectron2.utils.events import EventStorage, JSONWriter
 
 from d2_tracking import Run, TensorBoardWriter, TrackingEvaluator, track
-from d2_tracking.analysis.redacted_config import differences_in_testing
 from d2_tracking.capture.facts import ConfigSnapshot
 from d2_tracking.core.naming import Name, names_in
 from d2_tracking.journal import records
+from d2_tracking.journal.meanings import Meaning, settings_in
 from tests.features.reports import scenes
 from tests.support.in_process import new_process
 from tests.support.jobs import stock_metrics
@@ -106,9 +106,9 @@ def test_the_config_that_names_the_weights_counts_whatever_it_is_called():
 def test_another_trials_config_is_not_held_against_a_model():
     with track():
         models = [Trainer(config("out", "MODEL.RESNETS.DEPTH", depth)).fit() for depth in (18, 34)]
-        evaluate(models[0], 7)
+        evaluate(models[0], 7, "test")
 
-    assert aps(runs()[0]) == {"bbox/AP": [(19, 60), (39, 7), (40, 60)]}
+    assert aps(runs()[0]) == {"bbox/AP": [(19, 60), (40, 60)], "test/bbox/AP": [(39, 7)]}
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,8 @@ def test_only_keys_that_bear_on_testing_are_differences(shapes, key, value, coun
         cfg.merge_from_list([key, value])
     else:
         LazyConfig.apply_overrides(cfg, [f"{key}={value}"])
-    assert (key in differences_in_testing(before, ConfigSnapshot(cfg).parameters, False)) == counts
+    before, after = (Meaning(settings=settings_in(each)) for each in (before, ConfigSnapshot(cfg).parameters))
+    assert (key in after.changed_keys(before)) == counts
 
 
 @pytest.mark.parametrize(
@@ -284,10 +285,10 @@ def test_the_student_of_an_ensemble_stays_out_of_the_teachers_curve_in_a_later_j
     new_process()
     with track():
         DetectionCheckpointer(model := Ensemble()).load("out/model_final.pth")
-        evaluate(model.student, 3), evaluate(model.teacher, 4)
+        evaluate(model.student, 3), evaluate(model.teacher, 2)
     assert aps(Run.open("out")) == {
         "bbox_student/AP": [(19, 1), (40, 1)],
-        "bbox/AP": [(19, 2), (39, 4), (40, 2)],
+        "bbox/AP": [(19, 2), (40, 2)],
         "bbox_2/AP": [(39, 3)],
     }
     (weights,) = [row["weights"] for row in legend() if row["name"] == "bbox_2"]

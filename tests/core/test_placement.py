@@ -107,7 +107,7 @@ def test_a_job_with_an_output_directory_of_its_own_evaluates_into_the_run_of_the
     then()
     default_setup(config("evaluation"), None)
     evaluate(loaded("out/model_final.pth"), 7)
-    assert aps(Run.open("out"))["bbox/AP"] == [(19, 60), (39, 7), (40, 60)]
+    assert aps(Run.open("out")) == {"bbox/AP": [(19, 60), (40, 60)], "bbox_2/AP": [(39, 7)]}
     assert not os.path.exists("evaluation/tracking")
 
 

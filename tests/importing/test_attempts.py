@@ -66,7 +66,7 @@ def test_resuming_a_finished_training_leaves_it_completed():
     out.start(60, load="out/model_final.pth").log("Total training time: 0:00:00 (0:00:00 on hooks)")
     out.evaluate(30.123456).row(61, **{"bbox/AP": 30.123456, "bbox/APs": math.nan})
     (run,) = out.imported()
-    assert (run.status, [at for at, _ in run.metrics()["bbox/AP"]]) == ("completed", [60, 61])
+    assert (run.status, [at for at, _ in run.metrics()["bbox/AP"]]) == ("completed", [60])
 
 
 def test_rows_that_one_write_gives_out_of_order_are_no_resume():

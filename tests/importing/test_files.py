@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 
 from d2_tracking import Run
-from d2_tracking.analysis.redacted_config import differences_in_testing
 from d2_tracking.cli import main
 from d2_tracking.delivery.lease import DirectoryLease
 from d2_tracking.importing.directory import parse_config
+from d2_tracking.journal.meanings import Meaning
 from tests.importing.output import LONG_AGO, Output, live, losses
 from tests.support.jobs import ROOT
 
@@ -168,8 +168,9 @@ def test_python_objects_in_a_config_are_named_and_never_built():
 
 def test_a_target_is_the_same_however_its_module_is_spelled():
     old = {"model._target_": "detectron2.modeling.meta_arch.rcnn.GeneralizedRCNN"}
-    assert not differences_in_testing(old, {"model._target_": "detectron2.modeling.GeneralizedRCNN"}, False)
-    assert differences_in_testing(old, {"model._target_": "detectron2.modeling.RetinaNet"}, False)
+    old = Meaning(settings=old)
+    assert not old.changed_keys(Meaning(settings={"model._target_": "detectron2.modeling.GeneralizedRCNN"}))
+    assert old.changed_keys(Meaning(settings={"model._target_": "detectron2.modeling.RetinaNet"}))
 
 
 def test_what_cannot_be_imported_is_named_and_the_rest_still_is(capsys):

@@ -92,3 +92,27 @@ def test_a_resume_abandons_from_its_start_on_but_keeps_the_final_evaluation_of_i
 def test_a_name_is_given_once_even_if_a_numbered_one_was_asked_for():
     asked = ["a", "a (3)", "a", "a", "a (2)", "b"]
     assert list(map(rules.FreeNames().claim, asked)) == ["a", "a (3)", "a (2)", "a (4)", "a (2) (2)", "b"]
+
+
+@pytest.mark.parametrize(
+    ("again", "differs"),
+    [
+        ({"bbox/AP": 40.015}, False),
+        ({"bbox/AP": 40.03}, True),
+        ({"bbox/AP": 40, "bbox/APs": 10.1, "bbox/AP-a": 0.001}, False),
+        ({"bbox/AP": 40, "bbox/APs": 11}, True),
+        ({"bbox/AP": 40, "bbox/APl": float("nan")}, False),
+        ({"bbox/AP": float("nan")}, True),
+        ({"seconds": 0.0019}, True),
+        ({"segm/AP": 1}, False),
+    ],
+)
+def test_results_may_differ_by_a_gpus_rounding(again, differs):
+    recorded = {
+        "bbox/AP": 40,
+        "bbox/APs": 10,
+        "bbox/AP-a": 0.0012,
+        "bbox/APl": float("nan"),
+        "seconds": 0.0012,
+    }
+    assert rules.contradicts(again, recorded) == differs

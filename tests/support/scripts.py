@@ -5,8 +5,10 @@ import os
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import get_cfg
+from detectron2.data import build_detection_test_loader
 from detectron2.engine import DefaultTrainer
 from detectron2.evaluation import DatasetEvaluator, inference_on_dataset
+from detectron2.structures import BoxMode
 from detectron2.utils.events import EventStorage, JSONWriter
 from fvcore.common.checkpoint import PeriodicCheckpointer
 
@@ -35,9 +37,18 @@ class Score(DatasetEvaluator):
         return {"bbox": {"AP": self.value, "AP50": 2 * self.value}}
 
 
-def evaluate(model, value, dataset="val", cfg=None):
+def evaluate(model, value, dataset="val", cfg=None, labels=None):
     """`value` is the AP, or an error to raise. As in detectron2's tools, `cfg` shows in the calling frame."""
-    return inference_on_dataset(model, [[{}]], Score(value, dataset))
+    return inference_on_dataset(model, labelled_loader(labels), Score(value, dataset))
+
+
+def labelled_loader(labels):
+    """A test loader of one image. Each number gives other labels, and None gives unknown ones."""
+    if labels is None:
+        return [[{}]]
+    box = {"bbox": [0, 0, 10 + labels, 10], "bbox_mode": BoxMode.XYWH_ABS, "category_id": 0}
+    record = {"file_name": "a.png", "image_id": 1, "width": 99, "height": 99, "annotations": [box]}
+    return build_detection_test_loader([record], mapper=dict)
 
 
 def config(directory="out", *opts):

@@ -54,8 +54,8 @@ def test_a_later_job_on_another_data_set_leaves_the_runs_own_curve_alone(tmp_pat
     with track():
         toy.ToyTrainer("out", cfg=config(*configured), evaluate=lambda: evaluate("val", 1)).fit()
     evaluate_checkpoint(config("test"), "out/model_0000019.pth", "test", 2)
-    evaluate_checkpoint(config("test", "val"), "out/model_0000039.pth", "val", 3)
-    assert scores(tmp_path / "out") == {"bbox/AP": [(19, 1), (39, 3), (40, 1)], "test/bbox/AP": [(19, 2)]}
+    evaluate_checkpoint(config("test", "val"), "out/model_0000039.pth", "val", 1)
+    assert scores(tmp_path / "out") == {"bbox/AP": [(19, 1), (40, 1)], "test/bbox/AP": [(19, 2)]}
 
 
 def test_the_trainers_test_method_needs_neither_set_up_nor_evaluators_that_know_their_set(tmp_path):

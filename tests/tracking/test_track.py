@@ -135,8 +135,8 @@ def test_every_evaluation_is_recorded_once_with_data_sets_told_apart(
     }
     found = tensorboard_tracker.scalars(run.id)
     for name in ("shapes_val/bbox/AP50", "shapes_train/bbox/AP50"):
-        assert [at for at, _ in found[name]] == [9, 19, 39, 40]
-        assert metrics[name][1:] == [stock[name][0], (39, stock[name][1][1]), stock[name][1]]
+        assert [at for at, _ in found[name]] == [9, 19, 40]
+        assert metrics[name][1:] == stock[name]
 
     texts = tensorboard_tracker.texts(run.id)
     assert "| SOLVER.MAX_ITER | 40000 | 40 |" in texts["config/changes from defaults"][0]

@@ -54,6 +54,7 @@ class ScoreHistory:
     stop: Stop | None = None
     kept: Score | None = None  # The score of `model_best.pth`.
     is_stop_saved: bool = True  # False from the decision to stop until the final checkpoint is on disk.
+    series_in_run: str | None = None  # What the run calls `monitor`, which tells the meaning of the scores.
 
     @classmethod
     def resumed(cls, directory: str, start: int) -> "ScoreHistory":
@@ -76,6 +77,7 @@ class ScoreHistory:
     def _from_json(cls, content: dict[str, Any], start: int) -> "ScoreHistory":
         scores = [Score(int(at), float(value)) for at, value in content["scores"] if at < start]
         history = cls(content["monitor"], content["mode"], scores, min(content["evaluated"], start - 1))
+        history.series_in_run = content.get("series_in_run")
         if content["kept"]:
             history.kept = Score(*content["kept"])
         if content["stop"]:

@@ -205,7 +205,10 @@ class LateScores(Subscriber):
         model = event.evaluation.model
         if Weights(model).digest != event.weights:  # The model no longer has the weights that were evaluated.
             return
-        value = judge.monitored_value(event.values, may_wait=True)
+        if judge.series == judge.series_in_run:
+            value = judge.monitored_value(event.values, may_wait=True)
+        else:  # The usual series has an earlier meaning.
+            value = event.values.get(str(judge.series_in_run))
         if value is not None:
             score = Score(event.iteration, value)
             judge.keep_if_best(score, event.iteration, lambda: judge.copy_weights(model), [event.run])

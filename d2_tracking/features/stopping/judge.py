@@ -99,6 +99,7 @@ class Judge:
         self._directory = directory
         self._seen_series: dict[str, None] = {}  # An ordered set of all that came before one was chosen.
         self._has_seen_monitored = False  # Whether an evaluation of this attempt has given `series`.
+        self._has_scored = False  # Whether this attempt has added a score.
 
         history = ScoreHistory(evaluated=start - 1)
         if directory and start:
@@ -121,6 +122,11 @@ class Judge:
     def series(self) -> str | None:
         """The name of the monitored series. None until an evaluation has given it."""
         return self._history.monitor
+
+    @property
+    def series_in_run(self) -> str | None:
+        """What the run calls the monitored series, such as "bbox_2/AP" once the labels have changed."""
+        return self._history.series_in_run or self.series
 
     @property
     def is_stop_saved(self) -> bool:
@@ -165,6 +171,7 @@ class Judge:
         """
         if not self._options.monitor and self._is_headline_stuck(values):
             self._history.monitor = None
+            self._history.series_in_run = None
         detected_nothing = _detected_nothing(values)
         is_expected = not may_wait and not detected_nothing
         if self.series is None:
@@ -201,6 +208,26 @@ class Judge:
             better = "higher" if self._history.mode == "max" else "lower"
             logger.info("Evaluations are judged by %s, where %s is better.", series, better)
 
+    def note_series_in_run(self, series: str) -> None:
+        """Note what the run calls the monitored series. If a resume has changed that, begin to count anew.
+
+        The run has then found other labels or test settings, so the earlier scores are no measure for the
+        later ones. The earlier best model is kept under another name.
+        """
+        history = self._history
+        is_first_of_attempt = not self._has_scored
+        self._has_scored = True
+        if is_first_of_attempt and history.scores and series != self.series_in_run:
+            logger.warning(
+                "%s has another meaning now, as %s, so its count begins anew.", self.series, series
+            )
+            if history.kept and self.saves_best:
+                with log_errors("keep the earlier best model"):
+                    set_best_model_aside(self._directory, [])
+            history.scores = []
+            history.kept = None
+        history.series_in_run = series
+
     def note_evaluated(self, iteration: int, value: float | None) -> None:
         """Add an evaluation to the history. `value` is None if it did not give the monitored series."""
         history = self._history
@@ -234,7 +261,7 @@ class Judge:
                 if weights:
                     if history.kept is None:
                         set_best_model_aside(self._directory, runs)
-                    weights.save(self._directory, str(history.monitor), score, step, runs)
+                    weights.save(self._directory, str(self.series_in_run), score, step, runs)
                     history.kept = score
                     self._is_best_abandoned = False
             self._best_size = best_model_size(self._directory)

@@ -30,7 +30,8 @@ class StepResults:
 
     def __init__(self, copy_weights: Callable[[Model | None], WeightsCopy | None]) -> None:
         self._copy_weights = copy_weights
-        self.recorded: Values = {}  # The results by their names in the run. Empty if there is no run.
+        self._recorded: Values = {}  # The results by their usual series. Empty if there is no run.
+        self._series_in_run: dict[str, str] = {}  # For each of those series, the one that the run has.
         self._evaluations: dict[Evaluation, WeightsCopy | None] = {}
 
     def add(self, evaluation: Evaluation, with_weights: bool) -> None:
@@ -48,6 +49,19 @@ class StepResults:
         else:
             self._evaluations[evaluation] = self._copy_weights(evaluation.model)
 
+    def add_recorded(self, event: ResultsRecorded) -> None:
+        """Add an evaluation's results. Each keeps its usual series, unless another result has that."""
+        for series, value in event.values.items():
+            usual = event.usual_series.get(series, series)
+            if usual in self._recorded:
+                usual = series
+            self._recorded[usual] = value
+            self._series_in_run[usual] = series
+
+    def series_in_run(self, series: str) -> str:
+        """Return what the run calls one of the `values`. After a change of its meaning, that has a number."""
+        return self._series_in_run.get(series, series)
+
     def values(self, storage: EventStorage, follows_evaluation: bool) -> Values:
         """Return this step's results, with whatever else was put in the storage that may be one.
 
@@ -59,7 +73,7 @@ class StepResults:
             for name, value in trainers.put_now(storage).items()
             if name not in _WRITERS_SERIES and (follows_evaluation or is_occasional(storage, name))
         }
-        return (self.recorded or self._unrecorded()) | stored
+        return (self._recorded or self._unrecorded()) | stored
 
     def weights_for(self, series: str, value: float, trained: Model | None) -> WeightsCopy | None:
         """Return the weights that have earned a score.
@@ -142,7 +156,7 @@ class Scoring(Feature):
     @on(ResultsRecorded)
     def _recorded(self, event: ResultsRecorded) -> None:
         if self._pending and event.run.is_training:
-            self._pending.recorded |= event.values
+            self._pending.add_recorded(event)
 
     @on(e.CheckpointSaving)
     def _saving(self, event: e.CheckpointSaving) -> None:
@@ -174,6 +188,8 @@ class Scoring(Feature):
             return ""
         self._has_results = True
         value = self.judge.monitored_value(values, may_wait)
+        if value is not None:
+            self.judge.note_series_in_run(results.series_in_run(str(self.judge.series)))
         self.judge.note_evaluated(iteration, value)
         if value is None:
             self.judge.save()
