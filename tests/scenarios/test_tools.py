@@ -11,6 +11,7 @@ from d2_tracking import Run
 from tests.support import tiny
 from tests.support.checks import assert_delivered, only_run
 from tests.support.jobs import stock_metrics
+from tests.support.scripts import aps
 
 # Beside the package, in the release as in a checkout.
 TOOLS = Path(detectron2.__file__).parent.parent / "tools"
@@ -41,7 +42,7 @@ def wrap(start, ours, tool, ranks, config, flags=(), opts=(), env=None, fresh=Fa
             (2, 1, 2),
             ["SOLVER.MAX_ITER", 60],
             ["MODEL.WEIGHTS", "out/model_0000039.pth"],
-            [19, 39, 40, 60],
+            [19, 40, 60],
         ),
         (
             "plain_train_net.py",
@@ -55,7 +56,7 @@ def wrap(start, ours, tool, ranks, config, flags=(), opts=(), env=None, fresh=Fa
             (1, 2, 1),
             ["train.max_iter=60"],
             ["train.init_checkpoint=out/model_0000039.pth"],
-            [19, 39, 40, 60],
+            [19, 40, 60],
         ),
     ],
     ids=["train_net", "plain", "lazy"],
@@ -74,7 +75,9 @@ def test_training_resuming_and_evaluating_make_one_run(
     assert_delivered(tensorboard_tracker, run.id, run.metrics(), ["bbox/AP", "bbox/AP-red"])
     scores = dict(run.metrics()["bbox/AP"])
     assert list(scores) == evaluated_at
-    assert scores[39] == before[-1][1]
+    assert [name for name in run.metrics() if name.endswith("/AP")] == ["bbox/AP"]
+    assert scores[evaluated_at[1]] == before[-1][1]
+    assert set(run.datasets) == {"shapes_train", "shapes_val"}
     assert dict(stock.get("bbox/AP", [])).items() <= scores.items()
     assert [row["class"] for row in run.per_class("shapes_val")] == list(tiny.CLASSES)
     assert "Environment info" in tensorboard_tracker.log(run.id)
@@ -97,7 +100,7 @@ def test_bccd_is_trained_resumed_and_evaluated_on_two_ranks_and_reads_back_from_
     config = data / ("tiny_lazy.py" if lazy else "tiny_faster_rcnn.yaml")
     env = clearml_tracker.env | mlflow_tracker.env
     longer = ["train.max_iter=60"] if lazy else ["SOLVER.MAX_ITER", 60]
-    file = "out/model_0000039.pth"  # The plain loop has evaluated it already, and that must not show twice.
+    file = "out/model_0000039.pth"  # It has been evaluated already, and that must not show twice.
     weights = [f"train.init_checkpoint={file}"] if lazy else ["MODEL.WEIGHTS", file]
 
     wrap(start, ours, tool, 2, config, env=env, fresh=tool == "train_net.py")
@@ -111,9 +114,8 @@ def test_bccd_is_trained_resumed_and_evaluated_on_two_ranks_and_reads_back_from_
     scores = [name for name in journal if name.startswith("bbox/AP")]
     assert len(scores) == 9 and journal["bbox/AP50"][-1][1] > 0
     for name in scores:
-        # metrics.json lacks the evaluation of a checkpoint, and under the plain loop every evaluation.
-        expected[name] = journal[name] if plain else sorted([*stock[name], (39, dict(stock[name])[40])])
-        assert [at for at, _ in expected[name]] == ([19, 39, 59] if plain else [19, 39, 40, 60])
+        expected[name] = journal[name] if plain else stock[name]  # The plain loop writes no results.
+        assert [at for at, _ in expected[name]] == ([19, 39, 59] if plain else [19, 40, 60])
     for tracker in trackers:
         run = only_run(tracker, project)
         assert (tracker.status(run)[0], status["trackers"][tracker.name]["pending"]) == ("completed", 0)
@@ -123,9 +125,10 @@ def test_bccd_is_trained_resumed_and_evaluated_on_two_ranks_and_reads_back_from_
 def test_test_time_augmentation_arrives_under_the_same_name_after_training_and_alone(start, shapes, tmp_path):
     run_tool(start, shapes, "train_net.py", 1, opts=TTA, ours=["--no-evaluation-report"])
     run_tool(start, shapes, "train_net.py", 1, "--eval-only", "--resume", opts=TTA)
-    metrics = Run.open(tmp_path / "out").metrics()
-    assert metrics["bbox_TTA/AP"] == [(39, metrics["bbox_TTA/AP"][1][1]), (40, metrics["bbox_TTA/AP"][0][1])]
-    assert [at for at, _ in metrics["bbox/AP"]] == [19, 39, 40]
+    run = Run.open(tmp_path / "out")
+    evaluated_at = {name: [at for at, _ in points] for name, points in aps(run).items()}
+    assert evaluated_at == {"bbox/AP": [19, 40], "bbox_TTA/AP": [40]}
+    assert run.per_class("shapes_val", "bbox_TTA") != run.per_class("shapes_val") != []
 
 
 @pytest.mark.slow
