@@ -71,7 +71,7 @@ class TrackingEvaluator(DatasetEvaluator):
         partners = []
         with log_errors("find the other evaluators"):
             listed, self._model, self._callers_cfg = evaluators.surroundings()
-            partners = [pair for pair in reports_for(listed) if pair[0].dataset == self._dataset_name]
+            partners = [pair for pair in reports_for(listed) if pair[1].dataset == self._dataset_name]
         self._begin(partners)
 
     def process(self, inputs: Any, outputs: Any) -> None:
@@ -97,27 +97,26 @@ class TrackingEvaluator(DatasetEvaluator):
         self._count_one_done({})
         return {}
 
-    def _begin(self, partners: list[tuple[Report, DatasetEvaluator]]) -> None:
+    def _begin(self, partners: list[tuple[DatasetEvaluator, Report[Any]]]) -> None:
         """Prepare for an evaluation. `partners` are the evaluators beside this one, each with its report."""
         self._following.close()  # It is left open by an inference that failed.
-        self._reports = [report for report, _ in partners]
-        followed = {type(report): report for report in self._reports}
+        followed = {type(report): report for _, report in partners}
+        self._reports = list(followed.values())
         self._detection: Any = followed.get(DetectionReport, DetectionReport(self._dataset_name))
         self._has_partners = bool(partners)
         self._gathers = DetectionReport not in followed  # No partner scores detections, so we do.
         self._share = Share(self._dataset_name, wants_pixels=SemanticReport not in followed)
         self._results: dict[str, Any] = {}
         self._awaited = len(partners) + 1  # Calls of `evaluate()`: theirs and ours, in any order.
-        for report, other in partners:
+        for other, report in partners:
             self._following.enter_context(around_next_evaluate(other, partial(self._follow, report, other)))
 
-    def _follow(self, report: Report, other: DatasetEvaluator, evaluate: Callable[[], Any]) -> Any:
+    def _follow(self, report: Report[Any], other: DatasetEvaluator, evaluate: Callable[[], Any]) -> Any:
         """Run a partner's `evaluate()` while its report copies what that computes."""
-        with ExitStack() as following:
-            with log_errors("follow an evaluator"):
-                if self._has_a_run():
-                    following.enter_context(report.following(other))
-            results = evaluate()
+        with log_errors("follow an evaluator"):
+            if self._has_a_run():
+                evaluate = partial(report.follow, other, evaluate)
+        results = evaluate()
         self._count_one_done(results)
         return results
 
@@ -127,6 +126,8 @@ class TrackingEvaluator(DatasetEvaluator):
             self._awaited -= 1
             self._results |= results or {}
             if not self._awaited:
+                for report in self._reports:
+                    report.choose_passes(self._results)
                 self._hand_in([report for report in self._reports if report])
 
     def _has_a_run(self) -> bool:
@@ -147,7 +148,7 @@ class TrackingEvaluator(DatasetEvaluator):
         test_settings = cfg.get("TEST") or {}
         return test_settings.get("KEYPOINT_OKS_SIGMAS", ())  # type: ignore[no-any-return]
 
-    def _hand_in(self, reports: list[Report]) -> None:
+    def _hand_in(self, reports: list[Report[Any]]) -> None:
         """Add the reports to the evaluation that `track` is recording, or else record them as a new one."""
         model = self._model
         self._model = None

@@ -6,10 +6,12 @@
 
 import importlib
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,7 @@ from .frames import function_locals
 from .patches import Original, diverted, wrapped, wrapped_for
 
 Annotation = dict[str, Any]
+AroundEvaluate = Callable[[Callable[[], Any]], Any]  # Calls the function, and returns its results.
 
 _ANY_CATEGORY = -1  # pycocotools' id for the only category of an evaluation with `useCats=0`.
 
@@ -107,20 +110,24 @@ def seeing_inputs(evaluator: DatasetEvaluator, seen: Callable[[Any], None]) -> A
 
 
 @contextmanager
-def seeing_matches(evaluator: DatasetEvaluator, seen: Callable[[str, Any], None]) -> Iterator[None]:
-    """Hand `seen` each task with its finished `COCOeval` or `LVISEval`, or None if nothing was predicted."""
+def seeing_matches(evaluator: DatasetEvaluator, seen: Callable[[str, Any, Any], None]) -> Iterator[None]:
+    """Call `seen` whenever the evaluator scores a task.
+
+    It is given the task, the finished `COCOeval` or `LVISEval`, and the AP that the evaluator has taken from
+    that. If nothing was predicted, the second is None.
+    """
     done = set()
 
     def derive(original: Original, coco_eval: Any, *args: Any, **kwargs: Any) -> Any:
         results = original(coco_eval, *args, **kwargs)
         task = args[0] if args else kwargs.get("iou_type", "bbox")
-        seen(task, coco_eval)
+        seen(task, coco_eval, result_at(results, "AP"))
         return results
 
     def run(original: Original, evaluation: Any) -> Any:
         result = original(evaluation)
         done.add(evaluation.params.iou_type)
-        seen(evaluation.params.iou_type, evaluation)
+        seen(evaluation.params.iou_type, evaluation, 100 * evaluation.results.get("AP", math.nan))
         return result
 
     if isinstance(evaluator, COCOEvaluator):
@@ -131,7 +138,18 @@ def seeing_matches(evaluator: DatasetEvaluator, seen: Callable[[str, Any], None]
             yield
         for task in ("bbox", "segm"):
             if task in getattr(evaluator, "_results", ()) and task not in done:
-                seen(task, None)
+                seen(task, None, math.nan)
+
+
+def seeing_semantic_scores(seen: Callable[[Any, Any], None]) -> AbstractContextManager[None]:
+    """Call `seen` with the evaluator and the results of each call of `SemSegEvaluator.evaluate`."""
+
+    def evaluate(original: Original, evaluator: Any, *args: Any, **kwargs: Any) -> Any:
+        results = original(evaluator, *args, **kwargs)
+        seen(evaluator, results)
+        return results
+
+    return wrapped(SemSegEvaluator, "evaluate", evaluate)
 
 
 def seeing_panoptic_quality(seen: Callable[..., None]) -> AbstractContextManager[None]:
@@ -145,9 +163,7 @@ def seeing_panoptic_quality(seen: Callable[..., None]) -> AbstractContextManager
     return diverted(importlib.import_module("panopticapi.evaluation"), "pq_compute", compute)
 
 
-def around_next_evaluate(
-    evaluator: DatasetEvaluator, around: Callable[[Callable[[], Any]], Any]
-) -> ExitStack:
+def around_next_evaluate(evaluator: DatasetEvaluator, around: AroundEvaluate) -> ExitStack:
     """Send the evaluator's next `evaluate()` through `around`. Close the returned stack to cancel this."""
     undo = ExitStack()
 
@@ -157,6 +173,29 @@ def around_next_evaluate(
 
     undo.enter_context(wrapped_for(evaluator, "evaluate", evaluate))
     return undo
+
+
+@contextmanager
+def around_each_evaluate(evaluator: DatasetEvaluator, around: AroundEvaluate) -> Iterator[None]:
+    """Send each `evaluate()` of the evaluator through `around`, but not those that it calls itself."""
+
+    def once(evaluate: Callable[[], Any]) -> Any:
+        results = around(evaluate)
+        undo.enter_context(around_next_evaluate(evaluator, once))
+        return results
+
+    with ExitStack() as undo:
+        undo.enter_context(around_next_evaluate(evaluator, once))
+        yield
+
+
+def result_at(results: Any, *keys: str) -> Any:
+    """Return the number under these keys in an evaluator's nested results, or None if there is none."""
+    for key in keys:
+        if not isinstance(results, Mapping):
+            return None
+        results = results.get(key)
+    return results if isinstance(results, Real) else None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ is the number of detections, G that of objects, C that of classes and T that of 
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -27,35 +27,59 @@ from ...journal.records import Cell, Confusion, Curve, PrecisionRecall, Scalars,
 from ...journal.rules import FreeNames
 from ...upstream import evaluators
 from ...upstream.evaluators import seeing_matches
-from ...util import is_first_time, logger
 from .error_kinds import Suspect, error_kinds, find_suspects
 from .gallery import Gallery, limbs_of
 from .matching import IOU, Matching, Ranking
 from .photos import ImageFiles
 from .report import PICTURE_BYTES, Report, commonest_classes, confusion_matrix
 
-_ABSENT_CLASSES = (
-    "The model predicts classes of which %s has no object. As in tidecv, and unlike in AP, they count as 0 "
-    "in the dAP of its error kinds, which may overstate what a fix would gain."
-)
-
 MOST_CURVES = 20
 _SCORE_THRESHOLDS = [step / 100 for step in range(101)]  # The points of a precision-recall curve.
 
 
-class DetectionReport(Report):
-    """The report on one evaluation of boxes, masks or keypoints. It holds a `Matching` for each task."""
+@dataclass(frozen=True)
+class ScoredTask:
+    """One task's matches, with the `COCO` or `LVIS` object that holds its ground truth."""
+
+    matching: Matching
+    truth: Any
+
+    @classmethod
+    def read(cls, truth: Any, task: str, evaluation: Any) -> "ScoredTask":
+        """Copy from a finished `COCOeval` or `LVISEval`. `evaluation` is None if nothing was predicted."""
+        if evaluation is None:
+            finished = evaluators.cocoeval_of_nothing(truth, task)
+        else:
+            finished = evaluators.read_cocoeval(evaluation)
+        return cls(Matching(finished), truth)
+
+    def class_names(self, dataset: str) -> list[str]:
+        """Return the categories' names as they appear in the evaluator's own `AP-` results.
+
+        An evaluation with `useCats=0` has a single category, which is called "all classes".
+        """
+        categories = dict(sorted(self.truth.cats.items()))
+        names = MetadataCatalog.get(dataset).get("thing_classes") or ()
+        if len(names) != len(categories):
+            names = [category.get("name", key) for key, category in categories.items()]
+        name_by_id = dict(zip(categories, names, strict=True))
+        return [str(name_by_id.get(key, "all classes")) for key in self.matching.categories]
+
+    def limbs(self, dataset: str) -> list[list[tuple[int, int]]]:
+        """Return for each class the pairs of keypoints to join with a line."""
+        metadata = MetadataCatalog.get(dataset)
+        return [limbs_of(self.truth.cats.get(key, {}), metadata) for key in self.matching.categories]
+
+
+class DetectionReport(Report[ScoredTask]):
+    """The report on one evaluation of boxes, masks or keypoints."""
 
     follows = (COCOEvaluator, LVISEvaluator)
+    metric = "AP"
 
     def __init__(self, dataset: str) -> None:
         super().__init__(dataset)
         self._loaded_files: dict[Any, str] = {}  # By image id, the files that this rank has loaded.
-        self._matchings: dict[str, Matching] = {}  # By task.
-        self._truth: Any = None  # The `COCO` or `LVIS` object.
-
-    def __bool__(self) -> bool:
-        return bool(self._matchings)
 
     def note_files(self, inputs: Any) -> None:
         with log_errors("follow an evaluation's images"):
@@ -63,59 +87,43 @@ class DetectionReport(Report):
                 if "file_name" in image and "image_id" in image:
                     self._loaded_files[image["image_id"]] = str(image["file_name"])
 
-    def following(self, evaluator: DatasetEvaluator) -> AbstractContextManager[None]:
-        return seeing_matches(evaluator, partial(self.add, evaluators.ground_truth(evaluator)))
+    def _collecting(self, evaluator: DatasetEvaluator) -> AbstractContextManager[None]:
+        return seeing_matches(evaluator, partial(self._add, evaluator))
 
-    def add(self, truth: Any, task: str, evaluation: Any) -> None:
-        """Add one task, given its finished `COCOeval` or `LVISEval`, or None if nothing was predicted."""
+    def _add(self, evaluator: DatasetEvaluator, task: str, evaluation: Any, score: Any) -> None:
         with self.logging_errors():
-            self._truth = truth
-            if evaluation is None:
-                finished = evaluators.cocoeval_of_nothing(truth, task)
-            else:
-                finished = evaluators.read_cocoeval(evaluation)
-            self._matchings[task] = Matching(finished)
+            scored = ScoredTask.read(evaluators.ground_truth(evaluator), task, evaluation)
+            self._add_pass(task, score, len(scored.matching.images), scored)
 
     def _record(self, run: TrackedRun, iteration: int, name: Name) -> None:
+        tasks = self.contents
+        self.contents = {}  # So that they are freed once the reporter thread is done with them.
         # Evaluators infer the tasks from the predictions. With none, they evaluate only boxes.
         config = run.description.config
-        if config and not any(matching.detections for matching in self._matchings.values()):
-            for task in config.tasks:
-                self.add(self._truth, task, None)
-        matchings = self._matchings
-        self._matchings = {}  # So that they are freed once the reporter thread is done with them.
+        if config and not any(each.matching.detections for each in tasks.values()):
+            truth = next(iter(tasks.values())).truth
+            tasks |= {task: ScoredTask.read(truth, task, None) for task in config.tasks if task not in tasks}
 
-        categories = next(iter(matchings.values())).categories
-        class_names = self._class_names(categories)
-        metadata = MetadataCatalog.get(self.dataset)
-        limbs = [limbs_of(self._truth.cats.get(category, {}), metadata) for category in categories]
-        for task, matching in matchings.items():
+        class_names = {task: each.class_names(self.dataset) for task, each in tasks.items()}
+        for task, each in tasks.items():
             title = per_class_table(self.dataset, name.series(task))
-            run.record(class_table(title, iteration, matching, class_names))
+            run.record(class_table(title, iteration, each.matching, class_names[task]))
         deferred = _DeferredReport(
             folder=run.folder,
             dataset=self.dataset,
             iteration=iteration,
             name=name,
-            matchings=matchings,
+            matchings={task: each.matching for task, each in tasks.items()},
             class_names=class_names,
-            limbs=limbs,
-            files=ImageFiles(self.dataset, self._truth.imgs, self._loaded_files),
+            limbs={task: each.limbs(self.dataset) for task, each in tasks.items()},
+            files=self._image_files(tasks.values()),
             recorded_series=run.results.at(iteration),
         )
         self.finish_later(run, deferred.record)
 
-    def _class_names(self, category_ids: list[Any]) -> list[str]:
-        """Return the categories' names as they appear in the evaluator's own `AP-` results.
-
-        An evaluation with `useCats=0` has a single category, which is called "all classes".
-        """
-        categories = dict(sorted(self._truth.cats.items()))
-        names = MetadataCatalog.get(self.dataset).get("thing_classes") or ()
-        if len(names) != len(categories):
-            names = [category.get("name", key) for key, category in categories.items()]
-        name_by_id = dict(zip(categories, names, strict=True))
-        return [str(name_by_id.get(key, "all classes")) for key in category_ids]
+    def _image_files(self, tasks: Iterable[ScoredTask]) -> ImageFiles:
+        images = {key: image for each in tasks for key, image in each.truth.imgs.items()}
+        return ImageFiles(self.dataset, images, self._loaded_files)
 
 
 @dataclass(frozen=True)
@@ -126,9 +134,10 @@ class _DeferredReport:
     dataset: str
     iteration: int
     name: Name
-    matchings: Mapping[str, Matching]  # By task.
-    class_names: Sequence[str]
-    limbs: Sequence[Sequence[Sequence[int]]]  # For each class, the pairs of keypoints to join with a line.
+    # These three are by task. Two tasks may come from evaluators with different settings.
+    matchings: Mapping[str, Matching]
+    class_names: Mapping[str, Sequence[str]]
+    limbs: Mapping[str, Sequence[Sequence[Sequence[int]]]]
     files: ImageFiles
     recorded_series: Collection[str]  # Those that already have a point at this iteration.
 
@@ -166,9 +175,10 @@ class _DeferredReport:
 
     def _curves(self, matching: Matching) -> PrecisionRecall:
         """Make the precision-recall curves of the commonest classes, and of all classes together."""
+        class_names = self.class_names[matching.task]
         shown = commonest_classes(matching.positives, MOST_CURVES)
-        rankings = [(self.class_names[index], matching.rankings[index]) for index in shown]
-        if len(self.class_names) > 1:
+        rankings = [(class_names[index], matching.rankings[index]) for index in shown]
+        if len(class_names) > 1:
             rankings.append(("all classes", matching.overall))
         labels = FreeNames()  # Trackers tell curves apart by their labels.
         curves = [_curve(labels.claim(label), ranking) for label, ranking in rankings if ranking.positives]
@@ -177,7 +187,8 @@ class _DeferredReport:
 
     def _save_matches(self, segment: SegmentWriter, matching: Matching) -> None:
         task = self.name.series(matching.task)
-        kept = to_matches(matching, self.dataset, task, self.iteration, segment.number or 0, self.class_names)
+        class_names = self.class_names[matching.task]
+        kept = to_matches(matching, self.dataset, task, self.iteration, segment.number or 0, class_names)
         with segment.dropping("matches that the disk refused"):
             matches.keep(self.folder, kept)
 
@@ -194,11 +205,8 @@ class _DeferredReport:
         if series.keys().isdisjoint(self.recorded_series):
             segment.append(Scalars(iteration=self.iteration, values=series))
 
-        predicts_absent_class = not matching.positives[matching.detections.label].all()
-        if predicts_absent_class and is_first_time((_ABSENT_CLASSES, self.dataset)):
-            logger.info(_ABSENT_CLASSES, self.dataset)
-
     def _suspect_table(self, matching: Matching, suspects: Sequence[Suspect]) -> Table:
+        class_names = self.class_names[matching.task]
         detections = matching.detections
         rows: list[list[Cell]] = []
         for suspect in suspects:
@@ -206,10 +214,10 @@ class _DeferredReport:
                 label = None
                 box = detections.box[suspect.detection]
             else:
-                label = self.class_names[matching.objects.label[suspect.object]]
+                label = class_names[matching.objects.label[suspect.object]]
                 box = matching.objects.box[suspect.object]
             file = self.files.name(matching.images[detections.image[suspect.detection]])
-            predicted = self.class_names[detections.label[suspect.detection]]
+            predicted = class_names[detections.label[suspect.detection]]
             score = float(detections.score[suspect.detection])
             rows.append([file, suspect.reason, label, predicted, score, *map(round, box.tolist())])
         title = self._title(matching, "suspect labels")
@@ -219,10 +227,12 @@ class _DeferredReport:
     def _confusion_matrix(self, matching: Matching) -> Confusion:
         title = self._title(matching, "confusion matrix")
         counts = _confusion_counts(matching)
-        return confusion_matrix(title, self.iteration, self.class_names, counts, matching.score_threshold)
+        class_names = self.class_names[matching.task]
+        return confusion_matrix(title, self.iteration, class_names, counts, matching.score_threshold)
 
     def _add_pictures(self, segment: SegmentWriter, main: Matching, suspects: Sequence[Suspect]) -> None:
-        gallery = Gallery(main, self.matchings, self.class_names, self.limbs, self.files)
+        alike = {task: each for task, each in self.matchings.items() if each.images == main.images}
+        gallery = Gallery(main, alike, self.class_names[main.task], self.limbs[main.task], self.files)
         for kind, number, draw in gallery.pictures(suspects):
             title = f"{self.dataset}/{kind}{self.name.suffix}/{number}"
             segment.add_image(title, self.iteration, draw, PICTURE_BYTES)

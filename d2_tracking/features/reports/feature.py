@@ -1,6 +1,8 @@
 """The feature that attaches a report to an evaluation for each supported evaluator in it."""
 
 from collections.abc import Iterable
+from functools import partial
+from typing import Any
 
 from detectron2.evaluation import DatasetEvaluator
 
@@ -9,7 +11,7 @@ from ...core.events import Evaluation
 from ...core.feature import EvaluationFeature
 from ...journal.run import REPORT_ADVICE
 from ...upstream import evaluators
-from ...upstream.evaluators import seeing_inputs
+from ...upstream.evaluators import around_each_evaluate, seeing_inputs
 from ...upstream.events import EvaluationEnded, EvaluationStarted
 from ...util import warn_once
 from .detection import DetectionReport
@@ -25,28 +27,35 @@ class Reports(EvaluationFeature):
 
     def __init__(self, evaluation: Evaluation, call: EvaluationStarted) -> None:
         super().__init__(evaluation)
-        self._reports: list[Report] = []
-        for report, evaluator in reports_for(evaluators.members(call.evaluator)):
-            self._reports.append(report)
-            call.during.enter_context(seeing_inputs(evaluator, report.note_files))
-            call.during.enter_context(report.following(evaluator))
+        self._reports: list[Report[Any]] = []
+        for evaluator, report in reports_for(evaluators.members(call.evaluator)):
+            if report not in self._reports:
+                self._reports.append(report)
+                call.during.enter_context(seeing_inputs(evaluator, report.note_files))
+            call.during.enter_context(around_each_evaluate(evaluator, partial(report.follow, evaluator)))
 
     @on(EvaluationEnded)
     def _ended(self, event: EvaluationEnded) -> None:
+        if event.error:
+            return
+        for report in self._reports:
+            # The results' names are not those of an evaluator that is listed for a further data set.
+            report.choose_passes(event.results if report.dataset == self.evaluation.dataset else {})
         self.evaluation.attachments += [report for report in self._reports if report]
         if event.results and not any(report or report.has_failed for report in self._reports):
             kinds = dict.fromkeys(type(each).__name__ for each in evaluators.members(event.start.evaluator))
             warn_once(f"The results of {' and '.join(kinds)} get no evaluation report. {REPORT_ADVICE}")
 
 
-def reports_for(listed: Iterable[DatasetEvaluator]) -> list[tuple[Report, DatasetEvaluator]]:
-    """Pair the first evaluator of each supported kind on each data set with a new report."""
-    pairs: dict[tuple[type[Report], str], tuple[Report, DatasetEvaluator]] = {}
+def reports_for(listed: Iterable[DatasetEvaluator]) -> list[tuple[DatasetEvaluator, Report[Any]]]:
+    """Pair each supported evaluator with a new report. Those of one kind on one data set share theirs."""
+    reports: dict[tuple[type, str], Report[Any]] = {}
+    pairs = []
     for evaluator in listed:
         for kind in (DetectionReport, SemanticReport, PanopticReport):
             if not isinstance(evaluator, kind.follows):
                 continue
             dataset = evaluators.dataset_name(evaluator)
             if dataset:
-                pairs.setdefault((kind, dataset), (kind(dataset), evaluator))
-    return list(pairs.values())
+                pairs.append((evaluator, reports.setdefault((kind, dataset), kind(dataset))))
+    return pairs

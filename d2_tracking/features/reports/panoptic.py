@@ -9,6 +9,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,22 +40,23 @@ from .shapes import index_by_key
 AnnotationPairs = Sequence[tuple[Annotation, Annotation]]  # Each image's true and predicted annotation.
 
 
-class PanopticReport(Report):
+@dataclass(frozen=True)
+class PanopticResult:
+    """What a report needs of one call of panopticapi's `pq_compute`."""
+
+    rows: list[list[Cell]]  # Of the per-class table.
+    classes: Classes
+    samples: list[Sample]
+
+
+class PanopticReport(Report[PanopticResult]):
     """The report on one panoptic evaluation: each class's PQ, SQ and RQ, and pictures."""
 
     follows = (COCOPanopticEvaluator,)
-
-    def __init__(self, dataset: str) -> None:
-        super().__init__(dataset)
-        self._rows: list[list[Cell]] = []  # Of the per-class table.
-        self._samples: list[Sample] = []
-        self._classes = Classes([], [])
-
-    def __bool__(self) -> bool:
-        return bool(self._rows)
+    metric = "PQ"
 
     @contextmanager
-    def following(self, evaluator: DatasetEvaluator) -> Iterator[None]:
+    def _collecting(self, evaluator: DatasetEvaluator) -> Iterator[None]:
         with ExitStack() as stack:
             # The evaluator will say that panopticapi is missing, unless it is a subclass that does without.
             with suppress(ImportError):
@@ -64,10 +66,10 @@ class PanopticReport(Report):
     def _add(self, result: Any, *paths: Any) -> None:
         """Take the result and the arguments of panopticapi's `pq_compute`."""
         with self.logging_errors():
-            self._read(result["per_class"], *paths)
+            self._read(result, *paths)
 
     def _read(
-        self, scores: Any, truth_file: str, predicted_file: str, truth_root: str, predicted_root: str
+        self, result: Any, truth_file: str, predicted_file: str, truth_root: str, predicted_root: str
     ) -> None:
         """Read all that the report needs, since the evaluator is about to delete the predictions' folder."""
         truth = json.loads(Path(truth_file).read_bytes())
@@ -75,7 +77,13 @@ class PanopticReport(Report):
         prediction_by_image = {each["image_id"]: each for each in predictions}
         pairs = [(true, prediction_by_image[true["image_id"]]) for true in truth["annotations"]]
         categories = {each["id"]: each for each in truth["categories"]}
-        self._read_classes(categories, scores, _scored_categories(pairs, truth_root, predicted_root))
+        names = [str(category.get("name", key)) for key, category in categories.items()]
+        classes = Classes(names, palette(list(map(self._given_colour, categories.values()))))
+        scored = _scored_categories(pairs, truth_root, predicted_root)
+        rows: list[list[Cell]] = []
+        for name, (key, category) in zip(names, categories.items(), strict=True):
+            qualities = _qualities(result["per_class"][key]) if key in scored else [None] * 3
+            rows.append([name, bool(category["isthing"]), *qualities])
 
         class_index = index_by_key(categories)
         entry_by_image = {each["id"]: each for each in truth.get("images", ())}
@@ -84,25 +92,16 @@ class PanopticReport(Report):
         # The records come first, since Cityscapes' panoptic JSON gives the image files other names.
         files = {record.get("image_id"): record.get("file_name") for record in dataset_records(self.dataset)}
         root = str(MetadataCatalog.get(self.dataset).get("image_root", ""))
+        samples = []
         for index in searchable(sizes):
             true, predicted = pairs[index]
             true_png = Path(truth_root, true["file_name"])
             predicted_png = Path(predicted_root, predicted["file_name"]).read_bytes()
             file = files.get(true["image_id"]) or os.path.join(root, entries[index].get("file_name", ""))
             read_maps = partial(_label_maps, true_png, true, predicted_png, predicted, class_index)
-            self._samples.append(Sample(str(file), read_maps))
-
-    def _read_classes(self, categories: Mapping[Any, Annotation], scores: Any, scored: set[Any]) -> None:
-        """Fill in the per-class table, and the classes' names and colours. The keys are category ids."""
-        names = []
-        for key, category in categories.items():
-            name = str(category.get("name", key))
-            qualities: list[Cell] = [None, None, None]
-            if key in scored:
-                qualities = [100 * float(scores[key][metric]) for metric in ("pq", "sq", "rq")]
-            self._rows.append([name, bool(category["isthing"]), *qualities])
-            names.append(name)
-        self._classes = Classes(names, palette(list(map(self._given_colour, categories.values()))))
+            samples.append(Sample(str(file), read_maps))
+        score = 100 * result["All"]["pq"]
+        self._add_pass("panoptic_seg", score, len(pairs), PanopticResult(rows, classes, samples))
 
     def _given_colour(self, category: Annotation) -> Any:
         """Return a category's colour from the metadata, or else from the JSON file, or else None."""
@@ -116,17 +115,23 @@ class PanopticReport(Report):
         return category.get("color")
 
     def _record(self, run: TrackedRun, iteration: int, name: Name) -> None:
+        result = self.contents.pop("panoptic_seg")  # The report must not keep the predicted PNGs alive.
         task = name.series("panoptic_seg")
         title = per_class_table(self.dataset, task)
         columns = ["class", "thing", "PQ", "SQ", "RQ"]
-        run.record(Table(iteration=iteration, name=title, columns=columns, rows=self._rows))
-        self.finish_later(run, partial(self._add_pictures, f"{self.dataset}/{task}", iteration))
+        run.record(Table(iteration=iteration, name=title, columns=columns, rows=result.rows))
+        self.finish_later(run, partial(_add_pictures, f"{self.dataset}/{task}", iteration, result))
 
-    def _add_pictures(self, prefix: str, iteration: int, segment: SegmentWriter) -> None:
-        samples = self._samples
-        self._samples = []  # They hold the predicted PNGs, which the report must not keep alive.
-        counts = [count_pixels(sample, self._classes) for sample in samples]
-        add_pictures(segment, prefix, iteration, samples, counts, self._classes)
+
+def _add_pictures(prefix: str, iteration: int, result: PanopticResult, segment: SegmentWriter) -> None:
+    counts = [count_pixels(sample, result.classes) for sample in result.samples]
+    add_pictures(segment, prefix, iteration, result.samples, counts, result.classes)
+
+
+def _qualities(scores: Mapping[str, float]) -> Sequence[Cell]:
+    """Return a class's PQ, SQ and RQ in percent. SQ is the mean IoU of its matches, so it needs a match."""
+    pq, sq, rq = (100 * float(scores[metric]) for metric in ("pq", "sq", "rq"))
+    return pq, sq if rq else None, rq
 
 
 def _scored_categories(pairs: AnnotationPairs, truth_root: str, predicted_root: str) -> set[Any]:

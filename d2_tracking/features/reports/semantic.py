@@ -1,7 +1,7 @@
 """The report on a semantic segmentation, made from the pixel counts of a `SemSegEvaluator`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -67,31 +67,37 @@ class SemanticResult:
         return int(np.prod(mask["size"]))
 
 
-class SemanticReport(Report):
+class SemanticReport(Report[SemanticResult]):
     """The report on one semantic evaluation: a per-class table, a confusion matrix and pictures."""
 
     follows = (SemSegEvaluator,)
-    result: SemanticResult | None = None  # Set from the end of the evaluation until it is recorded.
+    metric = "mIoU"
 
-    def __bool__(self) -> bool:
-        return self.result is not None
+    def follow(self, evaluator: DatasetEvaluator, evaluate: Callable[[], Any]) -> Any:
+        """Count each `super().evaluate()` of a subclass as a pass. Without any, the whole call is one."""
+        earlier = len(self._passes.get("sem_seg", ()))
+        results = super().follow(evaluator, evaluate)
+        if len(self._passes.get("sem_seg", ())) == earlier:
+            self._add(evaluator, results)
+        return results
 
-    @contextmanager
-    def following(self, evaluator: DatasetEvaluator) -> Iterator[None]:
-        yield
+    def _collecting(self, evaluator: DatasetEvaluator) -> AbstractContextManager[None]:
+        return evaluators.seeing_semantic_scores(self._add)
+
+    def _add(self, evaluator: SemSegEvaluator, results: Any) -> None:
         with self.logging_errors():
-            self.result = SemanticResult(
+            result = SemanticResult(
                 *evaluators.semantic_classes(evaluator),
                 evaluators.pixel_counts(evaluator),
                 evaluator.input_file_to_gt_file,
                 evaluators.predicted_regions(evaluator),
                 getattr(evaluator, "sem_seg_loading_fn", read_labels),  # detectron2 0.6 has none.
             )
+            score = evaluators.result_at(results, "sem_seg", self.metric)
+            self._add_pass("sem_seg", score, int(result.counts.sum()), result)
 
     def _record(self, run: TrackedRun, iteration: int, name: Name) -> None:
-        result = self.result
-        self.result = None
-        assert result
+        result = self.contents.pop("sem_seg")
         task = name.series("sem_seg")
         prefix = f"{self.dataset}/{task}"
         run.record(

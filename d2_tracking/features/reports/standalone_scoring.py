@@ -25,7 +25,7 @@ from ...upstream import evaluators
 from ...upstream.evaluators import Annotation
 from ...upstream.side_effects import random_state_preserved
 from ...util import warn_once
-from .detection import DetectionReport
+from .detection import DetectionReport, ScoredTask
 from .report import Report, dataset_records
 from .semantic import Regions, SemanticReport, SemanticResult, read_labels
 
@@ -108,23 +108,25 @@ class Scorer:
 
     def reports(
         self, shares: Sequence[Share], detection: DetectionReport, sigmas: Sequence[float]
-    ) -> Iterator[Report]:
-        """Yield the semantic report, which may be empty, and the detection report if any rank had instances.
+    ) -> Iterator[Report[Any]]:
+        """Yield the semantic report if any rank had pixels, and the detection report if any had instances.
 
         Args:
             detection: an empty report that has seen this rank's inputs. It is filled here.
             sigmas: the keypoints' OKS sigmas. If there are none, COCO's are used.
         """
-        semantic = SemanticReport(self._dataset)
-        semantic.result = PixelCounter.total([share.pixels for share in shares if share.pixels])
-        yield semantic
+        pixels = PixelCounter.total([share.pixels for share in shares if share.pixels])
+        if pixels:
+            semantic = SemanticReport(self._dataset)
+            semantic.contents["sem_seg"] = pixels
+            yield semantic
         if any(share.detections is not None for share in shares):
             self._truth = self._truth or _load_truth(self._dataset)
             predictions: list[Annotation] = []
             for share in shares:
                 predictions += share.detections or ()
             for task, evaluation in self._coco_evaluations(predictions, sigmas):
-                detection.add(self._truth, task, evaluation)
+                detection.contents[task] = ScoredTask.read(self._truth, task, evaluation)
             yield detection
 
     def _coco_evaluations(

@@ -92,6 +92,24 @@ def test_the_worst_image_is_drawn_in_the_data_sets_colours_with_its_errors(in_pr
     assert ((errors == MISTAKE).all(axis=2) == ((truth != found) & (truth != streets.IGNORED))).all()
 
 
+def test_a_panoptic_class_without_a_match_has_no_sq(in_process):
+    def no_cars(inputs):
+        segments, listed = streets.model(inputs)[0]["panoptic_seg"]
+        return [
+            {
+                "panoptic_seg": (
+                    segments,
+                    [each | {"category_id": 3} if each["isthing"] else each for each in listed],
+                )
+            }
+        ]
+
+    with track(journal_dir="out") as run:
+        scenes.evaluate(COCOPanopticEvaluator("streets"), no_cars, "streets")
+    cars = run.per_class("streets", "panoptic_seg")[2]
+    assert (cars["PQ"], cars["SQ"], cars["RQ"]) == (0, None, 0)
+
+
 def test_the_panoptic_report_equals_the_evaluators_values_and_shows_merged_objects(in_process):
     untracked = evaluate(COCOPanopticEvaluator("streets"))
     with track(journal_dir="out") as run:
