@@ -5,7 +5,8 @@ COCO's in small ways:
 
 - The limit on detections holds for an image, not for each class on it.
 - A detection in a crowd is counted as an error, though it costs no AP.
-- A class with detections and no objects enters the mean with an AP of 0.
+
+Unlike in tidecv, each mean is over the classes of COCO's AP: those that have objects.
 
 A label is suspect if a confident detection contradicts it.
 
@@ -40,7 +41,7 @@ class ErrorKind(NamedTuple):
 
     name: str
     number: int
-    gain: float | None  # In AP50, if this kind alone were fixed. None if no class would be left to score.
+    gain: float | None  # In AP50, if this kind alone were fixed. None if the test set has no object.
 
 
 def error_kinds(matching: Matching) -> list[ErrorKind]:
@@ -112,7 +113,7 @@ class _Errors:
         self._order_after_fixing = np.lexsort((self.kind == _TRUE, -detections.score))  # (D,)
 
     def mean_precision(self, fixed: int | None) -> float | None:
-        """Return the mean AP50 with the errors of one kind fixed, or with none. None if no class is left."""
+        """Return the mean AP50 with the errors of one kind fixed, or with none. None with no object."""
         matching = self._matching
         num_classes = len(matching.categories)
         label = matching.detections.label.copy()  # (D,)
@@ -134,11 +135,12 @@ class _Errors:
         order = order[is_scored[order]]
         order = order[stable_argsort(label[order])]  # By class, and then by falling score.
         class_hits = split_by_class(is_true[order], label[order], num_classes)
-        scores = [
-            average_precision(hits, count, _RECALL_POINTS)
-            for hits, count in zip(class_hits, positives.tolist(), strict=True)
-            if len(hits) or count
-        ]
+        scores = []
+        for index in np.flatnonzero(matching.positives):
+            if positives[index]:
+                scores.append(average_precision(class_hits[index], int(positives[index]), _RECALL_POINTS))
+            else:  # All its objects were missed, so finding them gains its whole AP.
+                scores.append(100.0)
         return sum(scores) / len(scores) if scores else None
 
 

@@ -45,7 +45,7 @@ def relabel(file, change):
     file.write_text(json.dumps(content))
 
 
-def test_each_kind_of_error_is_counted_in_the_table_and_in_its_series(in_process, scenes_set, caplog):
+def test_each_kind_of_error_is_counted_in_the_table_and_in_its_series(in_process, scenes_set):
     def answer(record):
         first, second, third, _ = found = true_answer(record)
         if record["image_id"] == 1:
@@ -65,15 +65,25 @@ def test_each_kind_of_error_is_counted_in_the_table_and_in_its_series(in_process
         assert [row["dAP"] > 0 for row in run.table(name)] == [True, True, False, False, True, True]
         for row in run.table(name):
             assert all(metrics[f"{name}/{key}/{row['error']}"] == [(7, row[key])] for key in ("count", "dAP"))
-    assert "predicts classes of which" not in caplog.text
 
 
-def test_the_log_says_once_that_a_class_with_no_object_distorts_dap(in_process, scenes_set, caplog):
+def test_a_class_with_no_object_is_left_out_of_dap(in_process, scenes_set):
     model = scenes.Model(answer=lambda record: [*true_answer(record), (0, 0, 3, 3, 0.1)])
     with track(journal_dir="out") as run:
         assert scenes.evaluate(coco(), model)["bbox"]["AP50"] == pytest.approx(100)
-    assert run.table("scenes/bbox/errors")[4]["dAP"] == pytest.approx(25)
-    assert caplog.text.count("predicts classes of which scenes has no object") == 1
+    assert [row["dAP"] for row in run.table("scenes/bbox/errors")] == [0] * 6
+
+
+@pytest.mark.parametrize("found", [(), (0,), (0, 2)])
+@pytest.mark.parametrize("false_alarms", [[], [(0, 0, 3, 1, 0.9)]])
+def test_classes_that_are_missed_altogether_cost_their_whole_ap(in_process, scenes_set, found, false_alarms):
+    model = scenes.Model(
+        answer=lambda record: [a for a in true_answer(record) if a[3] in found] + false_alarms
+    )
+    with track(journal_dir="out") as run:
+        scenes.evaluate(coco(), model)
+    gains = [row["dAP"] for row in run.table("scenes/bbox/errors")]
+    assert gains == pytest.approx([0, 0, 0, 0, 0, 100 * (3 - len(found)) / 3])
 
 
 def test_planted_label_errors_head_the_suspects_and_are_drawn(in_process, many_scenes):

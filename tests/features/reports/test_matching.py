@@ -43,8 +43,15 @@ def kept_precision(kept):
 
 
 def by_tidecv(content, detections, task, limit=100, regions=()):
+    """Its means are taken over the classes that have objects, and one that a fix empties scores 100."""
     import tidecv  # It takes seconds, which not every worker need spend.
 
+    def mean_ap(data):
+        return np.mean(
+            [data.objs[key].get_ap() if data.objs[key].num_gt_positives else 100 for key in present]
+        )
+
+    present = {each["category_id"] for each in content["annotations"] if not each["iscrowd"]}
     truth, predicted = tidecv.Data("truth", max_dets=limit), tidecv.Data("predicted")
     for image in content["images"]:
         truth.add_image(image["id"], "")
@@ -60,9 +67,11 @@ def by_tidecv(content, detections, task, limit=100, regions=()):
     # Without a folder, tidecv creates one in the home directory, and fails if another worker does so too.
     with mock.patch.dict(os.environ, TIDE_PATH=tempfile.gettempdir()):
         tide = tidecv.TIDE()
-    run = tide.evaluate(truth, predicted, mode={"bbox": "bbox", "segm": "mask"}[task])
+    with mock.patch.object(tidecv.ap.ClassedAPDataObject, "get_mAP", mean_ap):
+        run = tide.evaluate(truth, predicted, mode={"bbox": "bbox", "segm": "mask"}[task])
+        gains = run.fix_main_errors()
     counts = run.count_errors()
-    return [(counts[kind], pytest.approx(gain, abs=1e-9)) for kind, gain in run.fix_main_errors().items()]
+    return [(counts[kind], pytest.approx(gain, abs=1e-9)) for kind, gain in gains.items()]
 
 
 @pytest.mark.parametrize("task", ["bbox", "segm"])
