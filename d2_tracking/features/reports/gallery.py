@@ -90,7 +90,7 @@ class Gallery:
         truth = self._figures("objects", image, ~main.objects.ignored, main.is_missed)
         predicted = self._figures("detections", image, main.is_shown, main.is_false)
         title = f"Predictions: {_marked_share(predicted)} false"
-        right = _Side(title, f"score ≥ {main.score_threshold:.2f}", predicted)
+        right = _Side(title, f"score > {main.score_threshold}", predicted)
         return self._drawing(image, f"Ground truth: {_marked_share(truth)} missed", truth, right)
 
     def _suspect_picture(self, suspect: Suspect) -> Drawing:

@@ -5,6 +5,7 @@ that of IoU thresholds.
 """
 
 from dataclasses import dataclass
+from decimal import ROUND_FLOOR, Context
 from functools import cached_property
 from typing import Any
 
@@ -36,19 +37,58 @@ class Ranking:
     positives: int  # The number of objects that count.
 
     def counts(self, thresholds: Any) -> tuple[Any, Any]:
-        """Return how many true and how many false detections reach each score threshold."""
-        reaching = np.searchsorted(-self.scores, -np.asarray(thresholds), side="right")
-        true = np.searchsorted(np.flatnonzero(self.is_true), reaching)
-        return true, reaching - true
+        """Return how many true and how many false detections detectron2 keeps at each score threshold.
+
+        It keeps the scores above the threshold, which torch first rounds to the scores' precision.
+        """
+        thresholds = np.asarray(thresholds, _precision_of(self.scores)).astype(float)
+        kept = np.searchsorted(-self.scores, -thresholds, side="left")
+        true = np.searchsorted(np.flatnonzero(self.is_true), kept)
+        return true, kept - true
 
     def best_f1(self) -> tuple[float, float | None]:
-        """Return the best F1 and the highest score threshold that gives it, or 0 and None with no match."""
-        thresholds = self.scores[self.is_true & ~np.isnan(self.scores)]
-        if not len(thresholds):
+        """Return the best F1 and a score threshold that gives it, or 0 and None with no match."""
+        lowest_kept = self.scores[self.is_true & np.isfinite(self.scores)]  # One for each cut worth trying.
+        if not len(lowest_kept):
             return 0.0, None
-        true, false = self.counts(thresholds)
-        f1 = 2 * true / (true + false + self.positives)
-        return float(f1.max()), float(thresholds[f1.argmax()])
+        kept = np.searchsorted(-self.scores, -lowest_kept, side="right")  # Equal scores go together.
+        true = np.searchsorted(np.flatnonzero(self.is_true), kept)
+        f1 = 2 * true / (kept + self.positives)
+        best = f1.argmax()
+        lower = self.scores[self.scores < lowest_kept[best]]
+        highest_dropped = float(lower[0]) if len(lower) else None
+        return float(f1[best]), threshold_between(highest_dropped, float(lowest_kept[best]))
+
+
+def threshold_between(dropped: float | None, kept: float) -> float:
+    """Return a short decimal at which detectron2's `score > threshold` keeps one score and drops a lower one.
+
+    With no lower score it is just under `kept`, since the evaluation has not seen what its own threshold
+    dropped.
+    """
+    # torch rounds the threshold to the scores' type, and must not round it up to `kept`. In any type down to
+    # bfloat16, the next lower number is no farther away than the last bit of `kept`, or than 1/128 of it.
+    _, denominator = kept.as_integer_ratio()
+    step = min(1 / denominator, max(abs(kept) / 128, 2**-24))
+    if dropped is None:
+        return _rounded_down(kept - 0.6 * step, 4)
+    highest = kept - 0.6 * min(step, kept - dropped)
+    candidates = (_rounded_down(highest, digits) for digits in range(1, 17))
+    return next((each for each in candidates if each >= dropped), dropped)
+
+
+def _rounded_down(value: float, digits: int) -> float:
+    """Round down to a number of significant digits."""
+    return float(Context(digits, ROUND_FLOOR).create_decimal_from_float(value))
+
+
+def _precision_of(scores: Any) -> Any:
+    """Return the narrowest of NumPy's float types that holds all these scores exactly."""
+    with np.errstate(over="ignore", under="ignore"):
+        for dtype in (np.float16, np.float32):
+            if np.array_equal(scores.astype(dtype), scores, equal_nan=True):
+                return dtype
+    return float
 
 
 class Matching:
@@ -127,7 +167,7 @@ class Matching:
 
     @cached_property
     def score_threshold(self) -> float:
-        """The score that a detection needs to appear in the confusion matrix and the pictures.
+        """The score that a detection must exceed to appear in the confusion matrix and the pictures.
 
         It is `CONFIDENT`, unless the best F1 lies at a lower score, as it does early in training.
         """
@@ -136,8 +176,8 @@ class Matching:
 
     @cached_property
     def is_shown(self) -> Any:
-        """(D,) Whether each detection counts and reaches `score_threshold`."""
-        return (self.outcome >= 0) & (self.detections.score >= self.score_threshold)
+        """(D,) Whether each detection counts and is above `score_threshold`."""
+        return (self.outcome >= 0) & (self.detections.score > self.score_threshold)
 
     @cached_property
     def is_false(self) -> Any:

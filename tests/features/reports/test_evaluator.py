@@ -83,8 +83,10 @@ def test_the_table_equals_pycocotools_and_results_stay_the_same_wherever_it_is_l
                 "AP75": pytest.approx(precision[5].mean()),
                 "recall": pytest.approx(100 * official.eval["recall"][0, place, 0, -1]),
                 "best_f1": pytest.approx(max(f1.values())),
-                "threshold": max(f1, key=lambda threshold: (f1[threshold], threshold)),
+                "threshold": mock.ANY,
             }
+            lowest_kept = min(score for score in f1 if score > row["threshold"])
+            assert lowest_kept == max(f1, key=lambda score: (f1[score], score))
             assert 100 * curves[row["class"]]["tp"][0] / positives == pytest.approx(row["recall"])
 
 

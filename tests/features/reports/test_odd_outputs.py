@@ -57,7 +57,7 @@ def test_a_score_of_nan_reaches_no_threshold(in_process, scenes_set):
     with track(journal_dir="out") as run:
         scenes.evaluate(boxes_only(), scenes.Model(answer=answer))
     rows = [(row["recall"], row["best_f1"], row["threshold"]) for row in run.per_class("scenes")]
-    assert rows[:2] == [(100, 0, None), (100, 1, pytest.approx(0.9))]
+    assert rows[:2] == [(100, 0, None), (100, 1, 0.89)]
     misnamed = [each for each in DatasetCatalog.get("scenes")[1]["annotations"] if each["category_id"] != 1]
     suspects = run.table("scenes/bbox/suspect labels")
     assert [row["reason"] for row in suspects] == ["probably another class"] * len(misnamed) != []
