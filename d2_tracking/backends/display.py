@@ -69,11 +69,13 @@ def table(record: Table) -> Table:
     headings = record.columns
     if record.name.endswith(PER_CLASS):
         headings = [_PER_CLASS_HEADINGS.get(column, column) for column in headings]
-    rows = [[_rounded_cell(cell) for cell in row] for row in record.rows]
+    rows = [list(map(_rounded_cell, record.columns, row)) for row in record.rows]
     return replace(record, columns=headings, rows=rows)
 
 
-def _rounded_cell(cell: Cell) -> Cell:
+def _rounded_cell(column: str, cell: Cell) -> Cell:
+    if column == "threshold":  # It has no more digits than it needs to lie between two scores.
+        return cell
     return rounded(cell) if isinstance(cell, float) else cell
 
 
@@ -127,7 +129,7 @@ def confusion_title(record: Confusion) -> str:
     """Return a confusion matrix's name, with its score threshold if the journal has one."""
     if record.threshold is None:
         return record.name
-    return f"{record.name} (score ≥ {record.threshold:.3g})"
+    return f"{record.name} (score > {record.threshold})"
 
 
 def model_name(run: str, checkpoint: str) -> str:

@@ -230,7 +230,7 @@ class Confusion(IterationRecord):
     name: str
     labels: list[str]  # In a matrix of detections, the last is the background.
     counts: list[list[int]]  # counts[true][predicted]
-    threshold: float | None = None  # Detections count from this score on. Older journals lack it.
+    threshold: float | None = None  # Detections count above this score. Older journals lack it.
 
 
 @dataclass(frozen=True, kw_only=True)

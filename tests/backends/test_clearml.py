@@ -306,7 +306,7 @@ def test_people_see_rounded_numbers_units_row_shares_and_a_reason_of_one_line(cl
         backend,
         r.Summary(values={"bbox/AP_best": 41.23456}),
         r.Table(iteration=1, name=r.per_class_table("val", "bbox"), columns=["AP"], rows=[[100 / 3]]),
-        r.Confusion(iteration=1, name="mix", labels=["a", "b"], counts=[[900, 100], [1, 3]], threshold=0.5),
+        r.Confusion(iteration=1, name="mix", labels=["a", "b"], counts=[[900, 100], [0, 0]], threshold=0.5),
         r.End(status="failed", reason=reason),
     )
     backend.set_status("failed", reason)
@@ -317,10 +317,10 @@ def test_people_see_rounded_numbers_units_row_shares_and_a_reason_of_one_line(cl
         [[33.33]],
     )
     (heat,) = matrix["data"]
-    assert (heat["z"], heat["text"]) == ([[0.9, 0.1], [0.25, 0.75]], [[900, 100], [1, 3]])
+    assert (heat["z"], heat["text"]) == ([[0.9, 0.1], [None, None]], [[900, 100], [0, 0]])
     assert (heat["texttemplate"], matrix["layout"]["xaxis"]["title"]) == (
         "%{text}",
-        "predicted, at score ≥ 0.5",
+        "predicted, at score > 0.5",
     )
     assert tracker.status(run) == ("failed", "AssertionError at net.py:7: assert x")
     assert tracker.log(run).startswith("Run failed: AssertionError at net.py:7: assert x\nTraceback")

@@ -52,7 +52,7 @@ def test_a_rare_class_weighs_as_much_in_a_confusion_matrix_as_a_common_one():
     counts = [[900, 0, 100], [1, 3, 0], [0, 0, 0]]
     matrix = r.Confusion(iteration=1, name="mix", labels=["a", "b", "none"], counts=counts, threshold=0.31234)
     assert display.row_shares(matrix) == [[0.9, 0, 0.1], [0.25, 0.75, 0], [0, 0, 0]]
-    assert display.confusion_title(matrix) == "mix (score ≥ 0.312)"
+    assert display.confusion_title(matrix) == "mix (score > 0.31234)"
     assert display.confusion_title(r.Confusion(iteration=1, name="mix", labels=[], counts=[])) == "mix"
 
 

@@ -36,13 +36,14 @@ def scalars(name, *points):
 def test_a_running_tensorboard_follows_a_resume_and_a_late_evaluation(start, tmp_path, rust_loader):
     folder = RunFolder.new(tmp_path)
     curve = {"label": "cat", "positives": 4, "thresholds": [0.1, 0.5], "tp": [3, 2], "fp": [4, 0]}
+    undetected = curve | {"label": "dog", "tp": [0, 0], "fp": [0, 0]}
     deliver(
         folder,
         r.Start(),
         *scalars("loss", (19, 3), (39, 2), (55, 9)),
         *scalars("bbox/AP", (19, 10), (39, 20)),
         r.Table(iteration=19, name="classes", columns=["class"], rows=[[name] for name in ODD]),
-        r.PrecisionRecall(iteration=19, name="pr", curves=[curve]),
+        r.PrecisionRecall(iteration=19, name="pr", curves=[curve, undetected]),
         r.Log(iteration=19, text="first ``` <b>line</b>"),
         r.Log(iteration=19, text="second line"),
     )
@@ -71,6 +72,9 @@ def test_a_running_tensorboard_follows_a_resume_and_a_late_evaluation(start, tmp
     assert "first ``` &lt;b&gt;line&lt;/b&gt;\nsecond line" in get("text/text", "run/log 1")[-1]["text"]
     (shown,) = get("pr_curves/pr_curves", "pr/cat")["tensorboard"]
     assert (shown["recall"][0], shown["recall"][50], shown["precision"][50]) == (0.75, 0.5, 1)
+    assert shown["precision"][-1] == 1
+    (shown,) = get("pr_curves/pr_curves", "pr/dog")["tensorboard"]
+    assert (shown["recall"], shown["precision"]) == ([0], ["NaN"])
 
     deliver(
         folder, r.Start(iteration=40, rewind=40), *scalars("loss", (59, 1)), *scalars("bbox/AP", (60, 30))
@@ -108,7 +112,7 @@ def test_tables_are_rounded_and_a_confusion_matrix_is_shaded_by_row(tmp_path):
     )
     texts = board.texts(folder.id)
     assert texts["v/bbox/per class"] == ["| AP (%) | area |\n| --- | --- |\n| 33.33 | 123457 |"]
-    assert texts["mix"][0].startswith("mix (score ≥ 0.5)") and "| few | 0 | 2 | 0 |" in texts["mix"][0]
+    assert texts["mix"][0].startswith("mix (score &#62; 0.5)") and "| few | 0 | 2 | 0 |" in texts["mix"][0]
     assert len(board.scalars(folder.id)) == 1203
     ((_, picture),) = board.images(folder.id)["mix (shares)"]
     colours = sorted(picture.convert("RGB").getcolors(1 << 20), reverse=True)

@@ -167,7 +167,7 @@ def _plotly_figure(record: Plot) -> Json:
             # The threshold goes on the axis, since the UI adds the name to a title that differs from it.
             predicted = "predicted"
             if record.threshold is not None:
-                predicted += f", at score ≥ {record.threshold:.3g}"
+                predicted += f", at score > {record.threshold}"
             # Without the type, classes called "1" and "20" would be spaced as numbers.
             axis = {"type": "category", "automargin": True}
             layout["xaxis"] = {"title": predicted, **axis}
@@ -223,18 +223,20 @@ def _curve(curve: Curve) -> Json:
         "name": _escaped(curve["label"]),
         "x": [_number(point.recall) for point in points],
         "y": [_number(point.precision) for point in points],
-        "text": [f"score ≥ {point.threshold:.3g}" for point in points],
+        "text": [f"score > {point.threshold:.3g}" for point in points],
     }
 
 
 def _heatmap(record: Confusion) -> Json:
     unique = map(FreeNames().claim, record.labels)  # Equal labels would share a row.
     labels = [_escaped(label) for label in unique]
+    # A class without objects has no shares. Its row stays blank.
+    shares = [row if any(row) else [None] * len(row) for row in display.row_shares(record)]
     return {
         "type": "heatmap",
         "x": labels,
         "y": labels,
-        "z": display.row_shares(record),
+        "z": shares,
         "zmin": 0,
         "zmax": 1,
         "text": record.counts,

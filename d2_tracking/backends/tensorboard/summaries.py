@@ -1,5 +1,6 @@
 """Converts records to TensorBoard's `Summary.Value` messages, including the one behind the HParams tab."""
 
+import math
 import re
 import shlex
 from bisect import bisect_left
@@ -161,7 +162,7 @@ def _curve(tag: str, curve: r.Curve) -> Any:
     fp = resampled(curve["fp"])
     tn = [fp[0] - false for false in fp]
     fn = [curve["positives"] - true for true in tp]
-    precision = [true / max(1, true + false) for true, false in zip(tp, fp, strict=True)]
+    precision = [true / (true + false or math.nan) for true, false in zip(tp, fp, strict=True)]
     recall = [true / max(1, curve["positives"]) for true in tp]
     tensor = TensorProto(
         dtype=DT_FLOAT,
