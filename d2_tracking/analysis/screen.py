@@ -4,6 +4,7 @@
 colours to tell curves apart.
 """
 
+import math
 from collections.abc import Iterator
 from datetime import timedelta
 from itertools import pairwise
@@ -20,6 +21,7 @@ from rich.text import Text
 from ..backends.display import reason_line, rounded, shortened
 from ..journal.checkpoints import is_named_best
 from ..journal.overview import Overview
+from ..journal.page import non_finite, outline
 from ..journal.rules import Points, finite
 from ..util import printable
 
@@ -149,9 +151,14 @@ def _evaluations(evaluations: list[dict[str, Any]]) -> Iterator[Text]:
         errors = [row for row in evaluation["errors"] if row["count"]]
         errors.sort(key=lambda row: -(row["dAP"] or 0))
         if errors:
-            costs = [f"{row['error']} {row['dAP'] or 0:.1f} ({row['count']:,})" for row in errors]
-            yield _note(f"AP50 lost to errors{suffix}", ", ".join(costs))
+            yield _note(f"AP50 lost to errors{suffix}", ", ".join(map(_cost, errors)))
     yield from _more(len(detailed) - _MOST_EVALUATIONS, "evaluations")
+
+
+def _cost(row: dict[str, Any]) -> str:
+    """Return a row of the table of errors as text, such as "missed 7.2 (1,200)"."""
+    gain = "unknown" if row["dAP"] is None else f"{row['dAP']:.1f}"
+    return f"{row['error']} {gain} ({row['count']:,})"
 
 
 def _findings(findings: list[dict[str, Any]], width: int) -> Iterator[Text]:
@@ -191,8 +198,7 @@ def _duration(seconds: float) -> str:
 def _charts(run: Overview, max_iteration: int, console: Console) -> RenderableType | None:
     """Return as many charts as fit side by side, the most important first. None if nothing can be drawn."""
     names = dict.fromkeys([run.loss, *run.headlines[:1], *run.validation_losses[:1], *run.headlines[1:]])
-    curves = [(name, finite(run.series[name])) for name in names if name]
-    curves = [(name, points) for name, points in curves if points]
+    curves = [(name, run.series[name]) for name in names if name and finite(run.series[name])]
     if not curves:
         return None
     available = console.width + _CHART_GAP  # The last chart needs no gap.
@@ -211,22 +217,33 @@ def _charts(run: Overview, max_iteration: int, console: Console) -> RenderableTy
 
 
 def _chart(name: str, points: Points, end: int, width: int, colour: str, translation: dict[int, str]) -> Text:
-    """Return one curve with its title and axes. The horizontal axis runs from iteration 0 to `end`."""
-    values = [value for _, value in points]
+    """Return one curve with its title and axes. The horizontal axis runs from iteration 0 to `end`.
+
+    A row under the curve marks where it is NaN or infinite.
+    """
+    values = [value for _, value in finite(points)]
     low = min(values)
     high = max(values)
     if low == high:  # Stretch the range of a flat curve to 0. If the curve is at 0, show 0 to 1.
         low = min(0, low)
         high = max(0, high) if high else 1
     labels = [f"{high:.3g}", *[""] * (_CHART_HEIGHT - 2), f"{low:.3g}"]
+    gaps = non_finite(points)
+    if gaps:
+        _, first = gaps[0]
+        labels.append(str(first))
     margin = max(map(len, labels))
     columns = max(1, width - margin - 1)
     scaled = [(max(0, iteration) / end, (value - low) / (high - low)) for iteration, value in points]
+    lines = _plot([(x, y) for x, y in scaled if math.isfinite(y)], columns)
+    if gaps:
+        marked = {_dot_column(x, columns) // 2 for x, y in scaled if not math.isfinite(y)}
+        lines.append("".join("x" if column in marked else " " for column in range(columns)))
 
     indent = " " * (margin + 1)
     chart = Text(no_wrap=True, overflow="crop")
     chart.append(f"{indent}{shortened(printable(name), columns)}\n", "bold")
-    for label, line in zip(labels, _plot(scaled, columns), strict=True):
+    for label, line in zip(labels, lines, strict=True):
         chart.append(f"{label:>{margin}}│".translate(translation))
         chart.append(f"{line.translate(translation)}\n", colour)
     return chart.append(f"{indent}0{end:>{max(1, columns - 1)},}")
@@ -235,17 +252,17 @@ def _chart(name: str, points: Points, end: int, width: int, colour: str, transla
 def _plot(points: list[tuple[float, float]], columns: int) -> list[str]:
     """Draw a line through points whose x and y are from 0 to 1, as rows of Braille characters.
 
-    Points that fall on the same column of dots are averaged.
+    The line passes through every point, so a column of dots spans from its lowest to its highest.
     """
     # A character has two dots across and four up. The canvas counts in dots, so that no point falls off.
-    dots_across = 2 * columns
     dots_up = 4 * _CHART_HEIGHT
-    canvas = Canvas(columns, _CHART_HEIGHT, 0, 0, dots_across, dots_up)
-    heights: dict[int, list[float]] = {}
-    for x, y in points:
-        heights.setdefault(round(x * (dots_across - 1)), []).append(y)
-    dots = [(x, round(sum(ys) / len(ys) * (dots_up - 1))) for x, ys in heights.items()]
+    canvas = Canvas(columns, _CHART_HEIGHT, 0, 0, 2 * columns, dots_up)
+    dots = outline((_dot_column(x, columns), round(y * (dots_up - 1))) for x, y in points)
     for before, after in pairwise([dots[0], *dots]):  # The first is repeated, so that a lone point is drawn.
         canvas.line(*before, *after)
     plot: str = canvas.plot("\n")
     return plot.replace("\u2800", " ").split("\n")
+
+
+def _dot_column(x: float, columns: int) -> int:
+    return round(x * (2 * columns - 1))

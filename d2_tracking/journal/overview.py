@@ -46,6 +46,8 @@ _SCALARS = line_opening(Scalars.kind)
 _TABLE = re.compile(
     re.escape(line_opening(Table.kind)) + rb',"time":[^,]*,"iteration":(-?\d+),"name":(".*?"),"columns"'
 )
+_SCALARS_AT = re.compile(re.escape(_SCALARS) + rb',"time":[^,]*,"iteration":(-?\d+),')
+_VALUE = rb':"?(-?(?:\d+\.?\d*(?:e[-+]?\d+)?|NaN|Infinity))'  # What follows a series' name in a line.
 _PREFIX_BYTES = len(line_opening(Text.kind))  # So much of a line's start tells the wanted kinds apart.
 _HEADLINE = re.compile("|".join(f'{ending}"' for ending in HEADLINE_ENDINGS).encode())
 _NEWLINE, _P, _U = b"\nPU"  # Each headline's ending has one of these letters.
@@ -54,6 +56,9 @@ _VALIDATION = f'"{VALIDATION}'.encode()
 
 class Overview:
     """A partial reading of a run: all its evaluations and latest values, and a sample of its other scalars.
+
+    The sample includes the peaks, dips and NaNs of the training loss, and of any series that is given to
+    `read_extremes`.
 
     It also has the config, summaries, tables, texts and checkpoints. `is_brief` reads less, for listing many
     runs: the series are only the headline metrics and the latest losses, and texts and checkpoints are left
@@ -69,7 +74,9 @@ class Overview:
             kinds += [Text.kind, Checkpoint.kind]
         self._prefixes = {line_opening(kind)[:_PREFIX_BYTES] for kind in kinds}
         self._offsets: dict[int, int] = {}  # How far each segment has been read.
-        self._entries: list[Entry] = []
+        # How far a series' extremes have been sought: by name, segment and first abandoned iteration.
+        self._searched: dict[tuple[str, int, float], int] = {}
+        self._entries: dict[tuple[int, int], Entry] = {}  # By segment and offset.
         # Tables are large and few are wanted, so only their places are noted: by name, then by iteration.
         self._tables: dict[str, dict[int, tuple[Segment, int]]] = {}
         self._rows: dict[tuple[Segment, int], list[dict[str, Cell]]] = {}
@@ -77,16 +84,37 @@ class Overview:
 
     def update(self) -> None:
         """Read what the journal has gained since the last call."""
-        segments = self.folder.segments()
-        self._abandoned_from = abandoned_from(segments)
-        spacing = math.inf
+        self._segments = self.folder.segments()
+        self._abandoned_from = abandoned_from(self._segments)
+        self._spacing = math.inf  # In bytes, between two lines of the sample.
         if not self._is_brief:
-            spacing = sum(segment.path.stat().st_size for segment in segments) / _SAMPLES
-        for segment in segments:
-            for offset, line in self._chosen_lines(segment, spacing):
+            self._spacing = sum(segment.path.stat().st_size for segment in self._segments) / _SAMPLES
+        for segment in self._segments:
+            for offset, line in self._chosen_lines(segment):
                 self._add_line(segment, offset, line)
-        kept = (entry for entry in self._entries if not is_abandoned(entry, self._abandoned_from))
-        self._entries = sorted(kept, key=lambda entry: (entry.segment, entry.offset))
+        self._collect_series()
+        if self.loss and not self._is_brief:
+            self.read_extremes([self.loss])
+
+    def read_extremes(self, names: Iterable[str]) -> None:
+        """Add each series' highest, lowest and first non-finite point between every two samples."""
+        for name in names:
+            pattern = re.compile(re.escape(json.dumps(name, ensure_ascii=False).encode()) + _VALUE)
+            for segment in self._segments:
+                first_abandoned = self._abandoned_from[segment.number]
+                key = name, segment.number, first_abandoned
+                for start, block in self._blocks(segment, self._searched.get(key, 0)):
+                    for end, record in _extreme_records(block, pattern, first_abandoned):
+                        self._keep(Entry(segment.number, start + end, record))
+                self._searched[key] = self._offsets[segment.number]
+        self._collect_series()
+
+    def _collect_series(self) -> None:
+        """Put the entries in order, drop those that a resume has abandoned, and make `series` from them."""
+        in_order = sorted(self._entries.items())
+        self._entries = {
+            key: entry for key, entry in in_order if not is_abandoned(entry, self._abandoned_from)
+        }
         scalars = self.records(Scalars)
         names = None
         if self._is_brief:
@@ -96,7 +124,9 @@ class Overview:
 
     def records(self, kind: type[R], segment: Segment | None = None) -> list[R]:
         """Return the parsed records of one kind that no resume has abandoned, from one segment or all."""
-        entries = (entry for entry in self._entries if segment is None or entry.segment == segment.number)
+        entries = (
+            each for each in self._entries.values() if segment is None or each.segment == segment.number
+        )
         return [entry.record for entry in entries if isinstance(entry.record, kind)]
 
     @property
@@ -179,14 +209,30 @@ class Overview:
             return
         record = decode_line(line) or salvage_line(line)
         if record:
-            self._entries.append(Entry(segment.number, offset, record))
+            self._keep(Entry(segment.number, offset, record))
 
-    def _chosen_lines(self, segment: Segment, spacing: float) -> Iterator[tuple[int, bytes]]:
+    def _keep(self, entry: Entry) -> None:
+        self._entries[entry.segment, entry.offset] = entry
+
+    def _blocks(self, segment: Segment, start: int) -> Iterator[tuple[int, bytes]]:
+        """Yield what `update` has read of a segment from `start` on, as offsets and blocks of lines."""
+        stop = self._offsets[segment.number]
+        with segment.path.open("rb") as file:
+            file.seek(start)
+            while start < stop:
+                block = file.read(int(min(self._spacing, stop - start - 1))) + file.readline()
+                if not block:  # The file has been cut short since.
+                    return
+                yield start, block
+                start += len(block)
+
+    def _chosen_lines(self, segment: Segment) -> Iterator[tuple[int, bytes]]:
         """Yield a segment's new lines that are worth parsing, each with the offset at which it ends.
 
         Parsing is nearly all the cost of reading. So of the scalars, only these are chosen: one line every
-        `spacing` bytes, the lines of evaluations, and the last few.
+        `_spacing` bytes, the lines of evaluations, and the last few.
         """
+        spacing = self._spacing
         offset = self._offsets.get(segment.number, 0)
         sample_at = offset + spacing if offset else 0
         last_skipped: deque[tuple[int, bytes]] = deque(maxlen=_LATEST)
@@ -215,6 +261,29 @@ class Overview:
                     last_skipped.append((offset, line))
         yield from last_skipped
         self._offsets[segment.number] = offset
+
+
+def _extreme_records(
+    block: bytes, pattern: re.Pattern[bytes], first_abandoned: float
+) -> Iterator[tuple[int, Record]]:
+    """Yield a block's records with a series' lowest, highest and first non-finite value, and their ends.
+
+    `pattern` finds the series' values, which is far quicker than parsing their lines.
+    """
+    places = [(float(match[1]), match.start()) for match in pattern.finditer(block)]
+    rising = sorted(place for place in places if math.isfinite(place[0]))
+    non_finite = [place for place in places if not math.isfinite(place[0])]
+    for candidates in (rising, reversed(rising), non_finite):
+        for _, position in candidates:
+            start = block.rfind(b"\n", 0, position) + 1
+            opening = _SCALARS_AT.match(block, start)
+            if not opening or int(opening[1]) >= first_abandoned:
+                continue
+            end = block.find(b"\n", position) + 1
+            record = decode_line(block[start:end])
+            if record:
+                yield end, record
+                break
 
 
 def findings_in(texts: Iterable[Text]) -> list[dict[str, Any]]:

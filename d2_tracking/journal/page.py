@@ -1,9 +1,10 @@
 """Showing a run as HTML in a notebook. Curves are inline SVG, which needs no script, library or network."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from html import escape
-from itertools import chain
+from itertools import chain, groupby
+from operator import itemgetter
 
 from .output_dir import name_of
 from .overview import Overview
@@ -43,27 +44,25 @@ def to_html(run: Overview) -> str:
         parts.append(f"<div>{escape(tracker)}: {link}</div>")
     # The totals come first, since a chart leaves out the series beyond its last colour.
     terms = filter(is_training_loss, run.series)
-    losses = {name: run.series[name] for name in [run.loss, *run.validation_losses, *terms] if name}
+    names = list(dict.fromkeys(name for name in [run.loss, *run.validation_losses, *terms] if name))
+    run.read_extremes(filter(is_training_loss, names[: len(COLOURS)]))
+    losses = {name: run.series[name] for name in names}
     scores = {name: points for name, points in run.series.items() if is_headline(name.removesuffix("50"))}
     return f"<div>{''.join(parts)}{chart('Loss', losses)}{chart('Evaluation', scores)}</div>"
 
 
 def chart(title: str, series: Mapping[str, Points]) -> str:
-    """Return an HTML figure with a curve for each series and a legend, or "" if no value is finite.
+    """Return an HTML figure with a curve for each series and a legend, or "" if there are no points.
 
     A series' position in `series` decides its colour, also if a series before it is empty. The series beyond
-    the last colour are left out.
+    the last colour are left out. Crosses at the top mark where a series is NaN or infinite.
     """
     curves = {}
     legend = []
     for colour, (name, points) in zip(COLOURS, series.items(), strict=False):
-        drawn = finite(points)
-        if drawn:
-            curves[colour] = drawn
-            _, last = points[-1]
-            legend.append(
-                f'<div><span style="color:{colour}">&#9632;</span> {escape(name)}: {last:.4g}</div>'
-            )
+        if points:
+            curves[colour] = points
+            legend.append(_legend_entry(name, colour, points))
     if not curves:
         return ""
     if len(series) > len(COLOURS):
@@ -79,14 +78,37 @@ def chart(title: str, series: Mapping[str, Points]) -> str:
     )
 
 
+def non_finite(points: Points) -> Points:
+    return [point for point in points if not math.isfinite(point[1])]
+
+
+def outline(pixels: Iterable[tuple[int, float]]) -> list[tuple[int, float]]:
+    """Thin out a line without changing how it looks: keep each column's first, lowest, highest and last."""
+    kept = []
+    for x, column in groupby(pixels, key=itemgetter(0)):
+        ys = [y for _, y in column]
+        kept += [(x, y) for y, _ in groupby([ys[0], min(ys), max(ys), ys[-1]])]
+    return kept
+
+
+def _legend_entry(name: str, colour: str, points: Points) -> str:
+    """Return a series' colour, name and last value, and where it is first NaN or infinite."""
+    _, last = points[-1]
+    text = f"{escape(name)}: {last:.4g}"
+    for iteration, value in non_finite(points)[:1]:
+        text += f" (&#215; first {value} at {iteration:,})"
+    return f'<div><span style="color:{colour}">&#9632;</span> {text}</div>'
+
+
 def _plot(curves: dict[str, Points]) -> str:
     """Return the SVG elements of the axes and the curves, which are given by colour."""
-    iterations, values = zip(*chain(*curves.values()), strict=True)
-    x_ticks = _ticks(0, max(4, *iterations))
-    y_ticks = _ticks(min(0, *values), max(values))
+    everything = list(chain(*curves.values()))
+    values = [value for _, value in finite(everything)]
+    x_ticks = _ticks(0, max(4, *(iteration for iteration, _ in everything)))
+    y_ticks = _ticks(min([0, *values]), max(values, default=1))
 
-    def to_x(iteration: float) -> float:
-        return round(_LEFT + _WIDTH * iteration / x_ticks[-1], 1)
+    def to_x(iteration: float) -> int:
+        return round(_LEFT + _WIDTH * iteration / x_ticks[-1])
 
     def to_y(value: float) -> float:
         share = (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
@@ -101,12 +123,14 @@ def _plot(curves: dict[str, Points]) -> str:
         svg += f'<text x="{to_x(tick)}" y="{_BOTTOM_EDGE + 15}" text-anchor="middle">{tick:,.0f}</text>'
     svg += f'<text x="{_LEFT + _WIDTH / 2}" y="{_BOTTOM_EDGE + 30}" text-anchor="middle">iteration</text>'
     for colour, points in curves.items():
-        pixels = [(to_x(iteration), to_y(value)) for iteration, value in points]
+        pixels = outline((to_x(iteration), to_y(value)) for iteration, value in finite(points))
         path = " ".join(f"{x},{y}" for x, y in pixels)
         svg += f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
         dots = pixels if len(pixels) <= _MAX_DOTS else pixels[-1:]
         for x, y in dots:
             svg += f'<circle cx="{x}" cy="{y}" r="2.5" fill="{colour}"/>'
+        for x in sorted({to_x(iteration) for iteration, _ in non_finite(points)}):
+            svg += f'<text x="{x}" y="{_TOP}" text-anchor="middle" fill="{colour}">&#215;</text>'
     return svg
 
 

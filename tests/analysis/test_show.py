@@ -93,6 +93,20 @@ def test_any_values_can_be_drawn_at_any_width(tmp_path, cli, monkeypatch, column
     assert any("\u2800" < letter <= "\u28ff" for letter in out) == any(map(math.isfinite, values))
 
 
+def test_a_long_curve_reaches_its_peak_and_its_dip_and_marks_a_nan(tmp_path, cli):
+    losses = dict.fromkeys(range(30_000), 50.0) | {7507: 99.0, 15_011: 1.0, 22_513: math.nan}
+    Written(tmp_path).put("total_loss", losses)
+    rows = [line.split("│") for line in cli("show", tmp_path).out.splitlines() if "│" in line]
+    marks = {label.strip(): (len(row) - len(row.lstrip())) / 56 for label, row in rows if label.strip()}
+    assert marks == pytest.approx({"99": 0.25, "1": 0.5, "nan": 0.75}, abs=0.03)
+
+
+def test_an_unknown_cost_is_not_zero(run, cli):
+    rows = [["missed", 12, None], ["class", 3, 0.0]]
+    run.add(Table(iteration=399, name="val/bbox/errors", columns=["error", "count", "dAP"], rows=rows))
+    assert "missed unknown (12), class 0.0 (3)" in cli("show", run.directory).out
+
+
 def test_users_text_stays_text(tmp_path, cli):
     odd = "[red]:smile:\x1b[2J"
     Written(tmp_path, odd).put("bbox/AP", {9: 1.0}).put(f"bbox/AP-{odd}", {9: 1.0}).end("failed", odd)

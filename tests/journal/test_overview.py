@@ -1,7 +1,9 @@
 """The quick reading of a run, against the whole."""
 
+import math
 import random
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -31,13 +33,54 @@ def long(tmp_path):
 def test_evaluations_and_the_latest_values_are_exact_and_the_rest_is_a_sample(long):
     whole, quick = Run.open(long.directory).metrics(), Overview(long.folder).series
     assert {name: quick[name] for name in SPARSE} == {name: whole[name] for name in SPARSE}
-    assert 300 < len(quick["total_loss"]) < 700 and set(quick["total_loss"]) < set(whole["total_loss"])
+    assert 300 < len(quick["total_loss"]) < 1500 and set(quick["total_loss"]) < set(whole["total_loss"])
     assert quick["total_loss"][-1] == whole["total_loss"][-1]
     brief = Overview(long.folder, is_brief=True)
     assert {name: brief.series[name] for name in brief.headlines} == {
         name: whole[name] for name in SPARSE[:3]
     }
     assert brief.iteration == 5999
+
+
+def test_a_spike_that_a_resume_has_abandoned_hides_none_before_it(tmp_path):
+    losses = dict.fromkeys(range(20_000), 1.0) | {7001: -3e-7, 7002: math.inf, 7003: 40.0, 7004: 900.0}
+    written = Written(tmp_path).put("total_loss", losses)
+    run = Overview(written.folder)
+    assert (7004, 900) in run.series["total_loss"]
+    written.end("stopped").begin(iteration=7004, rewind=7004).put("total_loss", {7004: 1.0})
+    run.update()
+    for overview in (run, Overview(written.folder)):
+        unusual = {at: value for at, value in overview.series["total_loss"] if value != 1}
+        assert unusual == {7001: -3e-7, 7002: math.inf, 7003: 40}
+
+
+def test_an_update_finds_the_spike_among_many_new_points(long):
+    run = Overview(long.folder)
+    long.put("total_loss", dict.fromkeys(range(6000, 9000), 0.5) | {7777: 12.0})
+    run.update()
+    assert (7777, 12) in run.series["total_loss"]
+
+
+def test_a_damaged_line_is_no_spike_and_hides_none(tmp_path):
+    written = Written(tmp_path).put("loss", dict.fromkeys(range(20_000), 1.0) | {7001: 5.0, 7002: 2.5})
+    written.path.write_bytes(written.path.read_bytes().replace(b'"loss":2.5', b'"loss":9.5'))
+    assert max(value for _, value in Overview(written.folder).series["loss"]) == 5
+
+
+def test_a_page_keeps_the_spike_and_the_nan_of_each_term(tmp_path):
+    unusual = {4321: {"loss_café": 800.0}, 9876: {"loss_box": math.nan}}
+    usual = {"total_loss": 2.0, "loss_café": 1.0, "loss_box": 1.0}
+    Written(tmp_path).add(
+        *(Scalars(iteration=at, values=usual | unusual.get(at, {})) for at in range(20_000))
+    )
+    page = ElementTree.fromstring(Run.open(tmp_path)._repr_html_())
+    texts = [text.text for text in page.iter("text")]
+    assert "800" in texts and texts.count("×") == 1
+    assert "loss_box: 1 (× first nan at 9,876)" in "".join(page.itertext())
+    tops = [
+        min(float(xy.split(",")[1]) for xy in line.get("points").split()) for line in page.iter("polyline")
+    ]
+    assert tops == [179.6, 10, 179.8]
 
 
 def test_an_update_reads_only_what_is_new_and_waits_for_a_torn_line(long):
