@@ -1,13 +1,15 @@
 """Using the private names of `EventStorage`, detectron2's writers, trainers and their evaluation hooks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from detectron2.engine import EvalHook, HookBase, TrainerBase
 from detectron2.utils import events
 from detectron2.utils.events import EventStorage, EventWriter, JSONWriter
 from fvcore.common.history_buffer import HistoryBuffer
+
+from .patches import Original, wrapped_for
 
 # The 0.6 release smooths over a series' last samples, main over its samples in the last iterations.
 WINDOW_COUNTS_ITERATIONS = hasattr(EventStorage, "count_samples")
@@ -105,6 +107,25 @@ def evaluation_periods(trainer: TrainerBase) -> list[int]:
 def due_evaluations(trainer: TrainerBase, iteration: int) -> list[EvalHook | PeriodicEvaluation]:
     """Return the hooks that evaluate after this step, each in its method `_do_eval`."""
     return [hook for hook in _periodic(trainer) if (iteration + 1) % hook._period == 0]
+
+
+def stock_eval_hook(trainer: TrainerBase) -> EvalHook | None:
+    """Return the first hook with `EvalHook`'s own evaluation. It has a barrier, so every rank runs it."""
+    for hook in hooks(trainer):
+        if next((kind for kind in type(hook).__mro__ if "_do_eval" in vars(kind)), None) is EvalHook:
+            return hook
+    return None
+
+
+def after_each_evaluation(hook: EvalHook, then: Callable[[], None]) -> AbstractContextManager[None]:
+    """Call `then` whenever the hook has evaluated without an error."""
+
+    def evaluate(original: Original, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        then()
+        return result
+
+    return wrapped_for(hook, "_do_eval", evaluate)
 
 
 def evaluate_now(trainer: TrainerBase) -> None:
