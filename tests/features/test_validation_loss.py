@@ -1,23 +1,29 @@
 import hashlib
 import json
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import LazyConfig
-from detectron2.data import DatasetMapper, build_detection_test_loader, build_detection_train_loader
+from detectron2.data import (
+    DatasetMapper,
+    build_detection_test_loader,
+    build_detection_train_loader,
+    get_detection_dataset_dicts,
+)
 from detectron2.data import transforms as T
-from detectron2.engine import BestCheckpointer, DefaultTrainer, SimpleTrainer
-from detectron2.evaluation import COCOEvaluator
+from detectron2.engine import BestCheckpointer, DefaultTrainer, EvalHook, SimpleTrainer
+from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage, JSONWriter
 
 from d2_tracking import Run, ValidationLossHook, track
 from d2_tracking.journal.records import Image
 from tests.features.reports.scenes import on_ranks, recorded
-from tests.support import tiny, toy
+from tests.support import scripts, tiny, toy
 from tests.support.isolation import seed
 from tests.support.jobs import stock_metrics
 
@@ -38,11 +44,19 @@ class Trainer(DefaultTrainer):
         return COCOEvaluator(dataset_name)
 
 
-def train(shapes, output_dir, overrides, hooks=()):
+def on_cpu(model, **arguments):
+    """detectron2 would give DDP the id of a GPU."""
+    if comm.get_world_size() == 1:
+        return model
+    return torch.nn.parallel.DistributedDataParallel(model, **arguments)
+
+
+def train(shapes, output_dir, overrides, hooks=(), kind=Trainer):
     """Returns all that training leaves behind but for the validation loss, and then that."""
     seed(1)
     output_dir.mkdir(exist_ok=True)
-    trainer = Trainer(tiny.config(shapes, output_dir, *SHORT, *overrides))
+    with mock.patch("detectron2.engine.defaults.create_ddp_model", on_cpu):
+        trainer = kind(tiny.config(shapes, output_dir, *SHORT, *overrides))
     trainer.register_hooks(list(hooks))
     trainer.train()
     series = {name: history.values() for name, history in trainer.storage.histories().items()}
@@ -79,6 +93,100 @@ def test_training_is_bit_identical_with_the_hook_or_the_option(start, shapes, tm
     assert stock_metrics(tmp_path / "hook")["validation/total_loss"] == found["validation/total_loss"]
 
 
+class Unscored(Trainer):
+    """Has an evaluator only for the training set."""
+
+    @classmethod
+    def build_evaluator(cls, cfg, dataset_name):
+        if dataset_name != "shapes_train":
+            raise NotImplementedError
+        return COCOEvaluator(dataset_name)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.slow
+def test_without_an_evaluator_the_option_gives_what_the_hook_does(start, shapes, tmp_path, ranks):
+    def job():
+        tiny.register(shapes)
+        train(shapes, tmp_path / "first", [], kind=Unscored)
+        plain, _ = train(shapes, tmp_path / "plain", [], kind=Unscored)
+        _, by_hook = train(shapes, tmp_path / "hook", [], [ValidationLossHook(3)], Unscored)
+        with track(validation_loss=True):
+            tracked, by_option = train(shapes, tmp_path / "option", [], kind=Unscored)
+        assert (tracked["weights"], tracked["random"]) == (plain["weights"], plain["random"])
+        assert by_option == by_hook
+
+    assert not any("could not" in rank.output for rank in on_ranks(start, tmp_path, ranks, job))
+    assert [at for at, _ in Run.open(tmp_path / "option").metrics()["validation/total_loss"]] == [2, 6]
+
+
+def test_a_test_set_without_an_evaluator_gets_its_loss_beside_one_that_has(start, shapes, tmp_path):
+    def job(gate):
+        tiny.register(shapes)
+        with track(validation_loss=True, evaluation_report=False):
+            train(shapes, tmp_path / "out", ["DATASETS.TEST", ["shapes_val", "shapes_train"]], kind=Unscored)
+
+    assert "could not" not in start.function(job).wait().output
+    series = Run.open(tmp_path / "out").metrics().items()
+    found = {name: [at for at, _ in points] for name, points in series if name.endswith("/total_loss")}
+    assert found == {f"validation/shapes_{split}/total_loss": [2, 6] for split in ("val", "train")}
+
+
+def test_a_lazy_config_without_an_evaluator_can_stop_early_by_its_loss(start, shapes, tmp_path):
+    def job(gate):
+        from detectron2.config import instantiate
+        from detectron2.engine import default_setup
+
+        tiny.register(shapes)
+        with track(validation_loss=True, patience=2, monitor="validation/total_loss"):
+            cfg = LazyConfig.load(f"{shapes}/tiny_lazy.py")
+            cfg.train.output_dir = str(tmp_path / "out")
+            default_setup(cfg, None)
+            model = instantiate(cfg.model)
+            trainer = SimpleTrainer(
+                model, instantiate(cfg.dataloader.train), torch.optim.SGD(model.parameters(), 0)
+            )
+            trainer.register_hooks([EvalHook(2, lambda: None)])
+            trainer.train(0, 20)
+
+    assert "could not" not in start.function(job).wait().output
+    assert [at for at, _ in Run.open(tmp_path / "out").metrics()["validation/total_loss"]] == [1, 3, 5]
+
+
+def test_a_rank_that_evaluates_alone_is_not_left_waiting(start, shapes, tmp_path):
+    class Alone(Trainer):
+        @classmethod
+        def test(cls, cfg, model):
+            if comm.is_main_process():
+                records = get_detection_dataset_dicts("shapes_val")
+                sampler = torch.utils.data.SequentialSampler(records)
+                loader = build_detection_test_loader(
+                    records, mapper=DatasetMapper(cfg, False), sampler=sampler
+                )
+                return inference_on_dataset(
+                    model.module, loader, COCOEvaluator("shapes_val", distributed=False)
+                )
+
+    def job():
+        tiny.register(shapes)
+        with track(validation_loss=True, evaluation_report=False):
+            train(shapes, tmp_path / "out", [], kind=Alone)
+
+    main, _ = on_ranks(start, tmp_path, 2, job)
+    assert "could not" not in main.output
+    assert [at for at, _ in Run.open(tmp_path / "out").metrics()["validation/total_loss"]] == [2, 6]
+
+
+def test_a_training_that_can_have_no_loss_says_why_once(in_process, caplog):
+    with track(validation_loss=True):
+        scripts.Trainer(scripts.config("no_test_set", "DATASETS.TEST", ())).train()
+        trainer = scripts.Trainer(scripts.config("no_hook"))
+        trainer._hooks = [hook for hook in trainer._hooks if not isinstance(hook, EvalHook)]
+        trainer.train()
+    assert caplog.text.count("no config names a test set; set DATASETS.TEST") == 1
+    assert caplog.text.count("has no EvalHook and never evaluated") == 1
+
+
 class Reducing(torch.nn.Module):
     """Normalises by the objects of all ranks, as DETR does."""
 
@@ -103,6 +211,7 @@ def validate(hook, model, cfg=None):
 
 def test_uneven_and_empty_shards_give_the_value_of_one_rank(start, shapes, tmp_path):
     def job():
+
         from detectron2.data import DatasetCatalog
 
         tiny.register(shapes)
@@ -159,7 +268,6 @@ def test_the_option_covers_lazy_configs_and_plain_loops_and_yields_to_a_hook(sta
     def job(gate):
         from detectron2.config import instantiate
         from detectron2.engine import default_setup
-        from detectron2.evaluation import inference_on_dataset
 
         tiny.register(shapes)
         with track(validation_loss=True, evaluation_report=False):

@@ -1,8 +1,9 @@
 """Computes the validation loss: the mean of a model's training losses over a test set.
 
-`ValidationLossHook` does so periodically in a trainer, and `ValidationLoss` after each evaluation under
-`track`. Neither leaves a trace in training: the model's state and the random generators are restored, and the
-images go through a copy of the training's mapper.
+`ValidationLossHook` does so periodically in a trainer. Under `track`, `ValidationLoss` does so after each
+evaluation, and `LossWithoutEvaluator` for the test sets that a trainer does not evaluate. None leaves a trace
+in training: the model's state and the random generators are restored, and the images go through a copy of the
+training's mapper.
 """
 
 import math
@@ -109,19 +110,12 @@ class ValidationLossHook(PeriodicEvaluation):
                 return
 
     def _do_eval(self) -> None:
-        side_effects.await_metrics(self.trainer)
         model = self.trainer.model if self._model is None else self._model
-        with dispatcher.observer.evaluating():
-            means = _validation_losses(model, self._get_loaders, self.trainer.iter)
-        for dataset, losses in means.items():
-            self.trainer.storage.put_scalars(**validation_series(losses, dataset), smoothing_hint=False)
+        put_validation_losses(self.trainer, model, self._get_loaders)
 
     def _get_loaders(self) -> Mapping[str, Any]:
         if self._loaders is None:
-            by_name = loaders_for_test_sets(self.trainer, self.trainer.cfg)
-            if len(by_name) == 1:
-                by_name = {"": next(iter(by_name.values()))}
-            self._loaders = by_name
+            self._loaders = loaders_for_test_sets(self.trainer, self.trainer.cfg)
         return self._loaders
 
 
@@ -180,6 +174,17 @@ class ValidationLoss(EvaluationFeature):
             loop.storage.put_scalars(**series, smoothing_hint=False)
             self.evaluation.provisional = list(series)
         self.evaluation.losses = means[""]
+
+
+def put_validation_losses(
+    trainer: TrainerBase, model: Module, get_loaders: Callable[[], Mapping[str, DataLoader]]
+) -> None:
+    """Compute a model's losses on each loader, and put them into the storage. Every rank must call this."""
+    side_effects.await_metrics(trainer)
+    with dispatcher.observer.evaluating():
+        means = _validation_losses(model, get_loaders, trainer.iter)
+    for dataset, losses in means.items():
+        trainer.storage.put_scalars(**validation_series(losses, dataset), smoothing_hint=False)
 
 
 def _is_on_all_ranks(start: EvaluationStarted) -> bool:

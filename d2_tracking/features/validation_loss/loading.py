@@ -5,7 +5,7 @@ import inspect
 import io
 import pickle
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import cached_property
 from types import FunctionType
@@ -29,14 +29,25 @@ _NOT_COPIED = (type, np.ndarray, torch.Tensor, Module, TrainerBase)
 _LONGEST_COPIED = 256  # A longer list or dict is data, such as the records that a mosaic draws from.
 
 
-def loaders_for_test_sets(trainer: TrainerBase | None, cfg: Config | None) -> dict[str, Any]:
-    """Return a loader with targets for each test set of a yacs config or a LazyConfig, by name."""
+def loaders_for_test_sets(
+    trainer: TrainerBase | None, cfg: Config | None, but_for: Collection[str | None] = ()
+) -> dict[str, Any]:
+    """Return a loader with targets for each test set of a yacs config or a LazyConfig, by name.
+
+    A config's only test set has the name "". Of several, those in `but_for` are left out.
+    """
     if isinstance(cfg, CfgNode) and cfg.DATASETS.TEST:
         build = getattr(trainer, "build_test_loader", build_detection_test_loader)
-        return {name: with_targets(build(cfg, name), trainer, cfg) for name in cfg.DATASETS.TEST}
+        names = [name for name in cfg.DATASETS.TEST if name not in but_for]
+        by_name = {name: with_targets(build(cfg, name), trainer, cfg) for name in names}
+        if len(by_name) == 1 and not but_for:
+            return {"": by_name[names[0]]}
+        return by_name
     if cfg is not None and "test" in cfg.get("dataloader", ()):
         return {"": with_targets(instantiate(cfg["dataloader"].test), trainer, cfg)}
-    raise ValueError("no config names a test set; give ValidationLossHook a data_loader")
+    raise ValueError(
+        "no config names a test set; set DATASETS.TEST, or give ValidationLossHook a data_loader"
+    )
 
 
 def with_targets(loader: DataLoader, trainer: TrainerBase | None, cfg: Config | None) -> Any:
