@@ -18,6 +18,7 @@ from ..features.slowness.feature import Slowness
 from ..features.stopping.feature import EarlyStopping, LateScores
 from ..features.stopping.judge import StoppingRule
 from ..features.validation_loss import ValidationLoss
+from ..features.validation_loss.without_evaluator import LossWithoutEvaluator
 from ..ranks.signals import leave_requeue_to_the_rank
 from ..upstream import evaluators, processes
 from ..upstream import events as e
@@ -93,6 +94,8 @@ class EveryTraining(Subscriber):
         if options.diagnosis and not options.disabled:
             training.add(Slowness)
             training.add(FailureAnalysis)
+        if options.validation_loss and not options.disabled:
+            training.add(LossWithoutEvaluator)
         # These decide what is trained and saved, and so hold also if nothing is recorded.
         rule = StoppingRule(options)
         if rule.has_effect:
