@@ -49,6 +49,9 @@ class Save:
     weights: str = ""  # A digest of a few weights, which recognises a model that has loaded the file.
     others: list[str] = field(default_factory=list)  # The digests of the file's other models, such as an EMA.
     fingerprint: str = ""
+    classes: list[str] = field(
+        default_factory=list
+    )  # In the order of the model's class ids. Empty if unknown.
 
 
 class RunFolder:
@@ -190,7 +193,7 @@ class RunFolder:
     def note_saved(self, save: Save) -> None:
         """Note that the run has just saved a checkpoint. This replaces an earlier note of the same name."""
         (self.path / "saved").mkdir(exist_ok=True)
-        note = vars(save) | {"time": clock.now()}
+        note = vars(save) | {"time": clock.now(), "classes": list(map(redact, save.classes))}
         del note["name"]
         replace_file(self.path / "saved" / f"{save.name}.json", json.dumps(note))
 
@@ -200,7 +203,8 @@ class RunFolder:
         for file in self.path.glob("saved/*.json"):
             with suppress(OSError, ValueError, KeyError, TypeError):
                 note = json.loads(file.read_bytes())
-                optional = {key: note[key] for key in ("weights", "others", "fingerprint") if key in note}
+                keys = ("weights", "others", "fingerprint", "classes")
+                optional = {key: note[key] for key in keys if key in note}
                 found.append(Save(file.stem, float(note["time"]), int(note["iteration"]), **optional))
         return found
 
