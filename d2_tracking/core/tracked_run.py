@@ -292,6 +292,7 @@ class TrackedRun:
         name = save_name(file, os.path.realpath(file.parent) == self.directory)
         content = fingerprint(file) if file.is_file() else ""
         save = Save(name, iteration=iteration, weights=weights, others=others, fingerprint=content)
+        save = replace(save, classes=self.description.classes)
         if is_offered(file, self.options.checkpoints):
             if content:
                 self._await_results(file, save)
