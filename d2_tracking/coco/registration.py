@@ -57,7 +57,7 @@ def checked(datasets: Sequence[Sequence[str]]) -> list[CheckedDataset]:
     return [
         CheckedDataset(
             name,
-            _keypoint_metadata(file),
+            {"thing_classes": file.classes} | _keypoint_metadata(file),
             _readable_path(file),
             file.images,
             _has_rle(file.annotations),
@@ -77,7 +77,7 @@ def register_everywhere(entries: list[CheckedDataset]) -> None:
         if name in DatasetCatalog:
             raise ValueError(f"--coco: the name {name!r} is taken by another data set. Choose another.")
     _register(entries)
-    os.environ[_DATASETS] = json.dumps(json.loads(os.environ.get(_DATASETS, "[]")) + entries)
+    os.environ[_DATASETS] = json.dumps(registered() + entries)
     module = os.environ.get(_MODULE, "")
     if module != __name__:
         os.environ[_USERS_MODULE] = module
@@ -91,7 +91,12 @@ def setup_environment() -> None:
     users_module = os.environ.get(_USERS_MODULE)
     if users_module:
         setup_custom_environment(users_module)
-    _register([CheckedDataset(*fields) for fields in json.loads(os.environ.get(_DATASETS, "[]"))])
+    _register(registered())
+
+
+def registered() -> list[CheckedDataset]:
+    """Return the data sets of `--coco`, in any process of the job."""
+    return [CheckedDataset(*fields) for fields in json.loads(os.environ.get(_DATASETS, "[]"))]
 
 
 def _register(entries: list[CheckedDataset]) -> None:

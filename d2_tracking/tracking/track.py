@@ -23,6 +23,7 @@ from ..journal.run import Run
 from ..launching.launch import launch
 from ..upstream.events import LaunchCalled
 from ..util import logger
+from .class_numbers import CheckClassNumbers
 from .features import EveryEvaluation, guarded
 from .following import FollowTrainings
 from .request import TrackRequest, make_request
@@ -96,6 +97,7 @@ class Block(Subscriber):
         self._has_ranks = False
         self._trainings = FollowTrainings()
         self._sweep = ApplySweep(is_unchanged=bool(request.wrapper))
+        self._class_numbers = CheckClassNumbers()
         self._features = ExitStack()
 
     @contextmanager
@@ -169,6 +171,8 @@ class Block(Subscriber):
                 self._features.enter_context(dispatcher.including(subscriber))
         if os.environ.get(SWEEP_VALUES):  # It decides what is trained, and so holds if nothing is recorded.
             self._features.enter_context(dispatcher.including(self._sweep))
+        if self._class_numbers.datasets:
+            self._features.enter_context(dispatcher.including(self._class_numbers))
         self._features.enter_context(guarded(options))
 
     def _end(self, error: BaseException | None) -> None:
