@@ -132,7 +132,7 @@ def test_each_record_arrives_in_its_native_form_and_only_once(start, wandb_track
     assert ["background", ODD, 2] in rows_of("mix_table")
     assert json.loads(files[value("val/bbox/per class")["path"]])["columns"] == ["class", "AP (%)"]
     shaded = files[value("mix (shares)")["path"]].decode()
-    assert "mix (score > 0.25)" in shaded and ODD not in shaded
+    assert "mix (score &gt; 0.25)" in shaded and ODD not in shaded
     assert re.findall(r"156,([\d.]+)\)[^>]*>(\d+)", shaded) == [("0.75", "3"), ("0.25", "1"), ("1.0", "2")]
     assert set(overview["rawconfig"]["_wandb"]["visualize"]) == {"pr", "mix"}
     assert b"&lt;b&gt;a|b" in files[value("hang")["path"]]
