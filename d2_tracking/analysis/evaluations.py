@@ -21,6 +21,11 @@ class RecordedEvaluation:
     names: EvaluationNames = field(compare=False)  # Those of the run.
 
     @property
+    def name(self) -> str:
+        """The series without its metric, such as "cells_test/bbox"."""
+        return self.series.rpartition("/")[0]
+
+    @property
     def metric(self) -> str:
         """The headline's metric: "AP", "mIoU" or "PQ"."""
         return self.series.rpartition("/")[2]
@@ -37,7 +42,7 @@ class RecordedEvaluation:
     @property
     def explanation(self) -> str:
         """What a numbered name stands for, such as "INPUT.MIN_SIZE_TEST = 400, not 800". Else empty."""
-        return self.names.explain(self._name, self.run.headlines)
+        return self.names.explain(self.name, self.run.headlines)
 
     @property
     def labels(self) -> str:
@@ -54,8 +59,8 @@ class RecordedEvaluation:
             return False
         if UNEXPLAINED in (self.explanation, other.explanation):
             return False
-        models = self.names.models_of(self._name)
-        other_models = other.names.models_of(other._name)
+        models = self.names.models_of(self.name)
+        other_models = other.names.models_of(other.name)
         if models and other_models and models.isdisjoint(other_models):
             return False
         if not (self._meaning.settings and other._meaning.settings):
@@ -64,26 +69,22 @@ class RecordedEvaluation:
         return (self._overridden_keys | other._overridden_keys).isdisjoint(changed_keys)
 
     @property
-    def _name(self) -> str:
-        return self.series.rpartition("/")[0]
-
-    @property
     def _usual_task(self) -> str:
-        return self.task.removesuffix(self.names.number_in(self._name, self.run.headlines))
+        return self.task.removesuffix(self.names.number_in(self.name, self.run.headlines))
 
     @cached_property
     def _meaning(self) -> Meaning:
-        return self.names.meaning_of(self._name)
+        return self.names.meaning_of(self.name)
 
     @property
     def _differences(self) -> str:
         """How the test settings differ from the usual ones, in words. Older runs know no more than that."""
-        return next((definition.differences for definition in self.names.uses_of(self._name)), "")
+        return next((definition.differences for definition in self.names.uses_of(self.name)), "")
 
     @cached_property
     def _overridden_keys(self) -> set[str]:
         """The test settings that are not those of the run's config, or not those of the usual name."""
-        usual = self.names.meaning_of(self._name.removesuffix(self.task) + self._usual_task)
+        usual = self.names.meaning_of(self.name.removesuffix(self.task) + self._usual_task)
         own = Meaning(settings=settings_in(self.run.config))
         return {*self._meaning.changed_keys(own), *self._meaning.changed_keys(usual)}
 

@@ -84,6 +84,7 @@ def screen(run: Overview, facts: dict[str, Any], console: Console) -> list[Rende
     if facts["metrics"]:
         parts += ["", *_metrics(facts["metrics"])]
     notes = [
+        *(_note(each["name"], each["stands_for"]) for each in facts["evaluations"] if each["stands_for"]),
         *_evaluations(facts["evaluations"]),
         *_findings(facts["findings"], console.width),
         *_checkpoints(facts["checkpoints"]),

@@ -155,12 +155,14 @@ def _best_and_last(run: Overview, name: str, is_loss: bool) -> dict[str, Any]:
 
 
 def _evaluation(evaluation: RecordedEvaluation) -> dict[str, Any]:
-    """Return the weakest classes and the error kinds of a task's latest evaluation."""
+    """Return what a task's name stands for, and the weakest classes and error kinds of its latest result."""
     iteration, _ = evaluation.run.series[evaluation.series][-1]
     weakest = sorted(evaluation.per_class(iteration).items(), key=lambda pair: pair[1])[:_MOST_WEAK_CLASSES]
     return {
         "dataset": evaluation.dataset,
         "task": evaluation.task,
+        "name": evaluation.name,
+        "stands_for": evaluation.explanation,
         "iteration": iteration,
         "weakest_classes": [{"class": name, evaluation.class_metric: value} for name, value in weakest],
         "errors": evaluation.errors(iteration),

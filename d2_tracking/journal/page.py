@@ -6,10 +6,11 @@ from html import escape
 from itertools import chain, groupby
 from operator import itemgetter
 
+from .meanings import EvaluationNames
 from .output_dir import name_of
 from .overview import Overview
 from .progress import urls_of
-from .rules import Points, finite, is_headline, is_training_loss
+from .rules import Points, finite, is_headline, is_training_loss, stem_of
 
 # Each colour is legible on both a light and a dark page.
 COLOURS = (
@@ -48,7 +49,13 @@ def to_html(run: Overview) -> str:
     run.read_extremes(filter(is_training_loss, names[: len(COLOURS)]))
     losses = {name: run.series[name] for name in names}
     scores = {name: points for name, points in run.series.items() if is_headline(name.removesuffix("50"))}
-    return f"<div>{''.join(parts)}{chart('Loss', losses)}{chart('Evaluation', scores)}</div>"
+    parts += [chart("Loss", losses), chart("Evaluation", scores)]
+    names = EvaluationNames(folder)
+    for name in map(stem_of, run.headlines):
+        explanation = names.explain(name, run.headlines)
+        if explanation:
+            parts.append(f"<div>{escape(name)}: {escape(explanation)}</div>")
+    return f"<div>{''.join(parts)}</div>"
 
 
 def chart(title: str, series: Mapping[str, Points]) -> str:
