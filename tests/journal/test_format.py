@@ -15,12 +15,14 @@ from d2_tracking import Run, TensorBoardWriter, put_file, track
 from d2_tracking.delivery.status import survey
 from d2_tracking.journal import records, segment
 from d2_tracking.journal.appender import Appender
-from d2_tracking.journal.folder import RunFolder, find_runs
+from d2_tracking.journal.folder import FORMAT, RunFolder, find_runs
+from d2_tracking.journal.progress import Progress
 from d2_tracking.journal.records import End, Log, Scalars, Start
 from d2_tracking.journal.segment import Damaged
 from tests.support.scripts import aps, evaluate, events, iterations, plain_loop, runs
 
 RELEASED = Path(__file__).parent / "format-1"
+LATER_KINDS = {"artifact", "dataset", "evaluated"}
 
 
 @pytest.fixture
@@ -43,7 +45,8 @@ def test_a_format_1_journal_opens_whole(released):
     (folder,) = find_runs(released)
     found = [record for segment in folder.segments() for record in segment.records()]
     kinds = [cls for cls in vars(records).values() if isinstance(cls, type) and hasattr(cls, "kind")]
-    assert {record.kind for record in found} == {cls.kind for cls in kinds if cls is not records.Artifact}
+    assert {record.kind for record in found} == {cls.kind for cls in kinds} - LATER_KINDS
+    assert run.datasets == {}
     old_lines = [line for path in folder.segment_paths() for line in path.read_bytes().splitlines()]
     for record, line in zip(found, old_lines, strict=True):  # Later releases only add fields, at the end.
         assert segment.encode_line(record).startswith(line.rpartition(b',"crc"')[0])
@@ -89,6 +92,37 @@ def test_a_format_2_line_reads_back():
     )
 
 
+def test_format_3_lines_read_back():
+    lines = [
+        b'{"kind":"dataset","time":1.5,"iteration":3,"name":"val","split":"test","images":2,"objects":5,'
+        b'"classes":["cat"],"digest":"44136f"',
+        b'{"kind":"evaluated","time":1.5,"iteration":3,"weights":"0a1b"',
+    ]
+    sizes = {"images": 2, "objects": 5, "classes": ["cat"]}
+    assert [segment.decode_line(line + b',"crc":"%08x"}\n' % zlib.crc32(line)) for line in lines] == [
+        records.Dataset(time=1.5, iteration=3, name="val", split="test", digest="44136f", **sizes),
+        records.Evaluated(time=1.5, iteration=3, weights="0a1b"),
+    ]
+
+
+@pytest.mark.slow
+def test_records_that_no_tracker_shows_are_passed_over(tmp_path, start, tracker):
+    folder = RunFolder.new(tmp_path / "out")
+    appender = Appender(folder, Start(trackers={tracker.name: {"project": tracker.project}}))
+    unshown = [
+        records.Dataset(iteration=3, name="val", split="test", images=2, objects=5, classes=[], digest="44"),
+        records.Evaluated(iteration=3, weights="0a1b"),
+    ]
+    appender.append(*unshown, Scalars(iteration=3, values={"loss": 0.5}), *unshown)
+    appender.close(End(status="completed"))
+    start.cli("sync", tmp_path / "out", env=tracker.env)
+    delivery = start.status(tmp_path / "out")[0]["trackers"][tracker.name]
+    assert delivery["pending"] == 0
+    assert list(tracker.scalars(delivery["id"]).values()) == [[(3, 0.5)]]
+    assert not Progress.load(folder, tracker.name).refused
+    assert not survey(folder)[1]
+
+
 @pytest.mark.slow
 def test_a_format_1_journal_is_delivered(released, start, tracker):
     start.cli("sync", released, "--to", tracker.name, "--new-run", env=tracker.env)
@@ -99,8 +133,8 @@ def test_a_format_1_journal_is_delivered(released, start, tracker):
 
 
 def test_a_newer_format_is_refused_clearly(released, start):
-    next(released.rglob("run.json")).write_text('{"format": 3}')
-    with pytest.raises(ValueError, match="format 3.*Upgrade"):
+    next(released.rglob("run.json")).write_text(json.dumps({"format": FORMAT + 1}))
+    with pytest.raises(ValueError, match=f"format {FORMAT + 1}.*Upgrade"):
         Run.open(released)
     for command in ("status", "sync"):
         assert "Upgrade d2_tracking" in start.cli(command, released, code=2).stderr

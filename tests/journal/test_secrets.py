@@ -76,6 +76,8 @@ def every_record(text):
         r.Summary(values={text: 1}),
         r.Dropped(counts={text: 1}),
         r.Scalars(iteration=0, values={text: 1}),
+        r.Dataset(**named, split="train", images=1, objects=1, classes=[text], digest=""),
+        r.Evaluated(iteration=0, weights=""),
         r.Histogram(**named, **numbers),
         r.Table(**named, columns=[text, "b"], rows=[[1, text]]),
         r.PrecisionRecall(**named, curves=[curve]),
