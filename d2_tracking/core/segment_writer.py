@@ -34,8 +34,9 @@ _QUIET_SECONDS = 10  # A wait is explained in the log after so long.
 class SegmentWriter:
     """Appends records to one segment of a run, and supervises the uploaders that deliver it.
 
-    Its threads record the log and machine statistics, encode images (`work`) and finish evaluation reports
-    (`reports`). It ends with `close`, `await_delivery` and `end_delivery`, or else with `hand_over`.
+    Its threads record the log and machine statistics, encode images (`work`), finish evaluation reports
+    (`reports`) and read data sets (`datasets`). It ends with `close`, `await_delivery` and `end_delivery`,
+    or else with `hand_over`.
     """
 
     def __init__(
@@ -61,6 +62,8 @@ class SegmentWriter:
         self.iteration: int | None = None  # The latest iteration that has a scalar.
         self.work = WorkQueue("encoder")
         self.reports = WorkQueue("reporter")  # Its own thread, since one report may take a minute.
+        self.datasets = WorkQueue("data sets")  # Likewise, since a large one is read over minutes.
+        self.is_ending = threading.Event()  # Is set once the script waits for these threads.
         self.log_buffer = log_buffer
         self._start = start
         self._appender = Appender(folder, start)
@@ -192,7 +195,8 @@ class SegmentWriter:
                     supervisor.log_progress()
 
     def _stop_threads(self, encoding_seconds: float) -> None:
-        """Let the reports and images finish within this time, stop the tickers, and record the last log."""
+        """Let the queued work finish within this time, stop the tickers, and record the last log."""
+        self.is_ending.set()
         deadline = time.monotonic() + encoding_seconds
         unfinished = self.reports.finish(encoding_seconds / 2)
         if unfinished:
@@ -200,6 +204,9 @@ class SegmentWriter:
         unencoded = self.work.finish(deadline - time.monotonic())
         if unencoded:
             self.drop("images that were still waiting to be encoded at the end", unencoded)
+        unread = self.datasets.finish(deadline - time.monotonic())
+        if unread:
+            self.drop("data sets that were still being read at the end", unread)
         for ticker in self._tickers:
             ticker.stop(1)
         if self._machine and self._sampled_iteration is None:  # A short training gets one sample too.
