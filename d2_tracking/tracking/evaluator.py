@@ -10,6 +10,7 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.evaluation import DatasetEvaluator
 from detectron2.utils import comm
 
+from ..capture.datasets import describe_test_set
 from ..core.clients import Source, resolve_source
 from ..core.events import Evaluation
 from ..core.job import job
@@ -19,7 +20,8 @@ from ..features.reports.feature import reports_for
 from ..features.reports.report import Report
 from ..features.reports.semantic import SemanticReport
 from ..features.reports.standalone_scoring import Scorer, Share
-from ..upstream import evaluators
+from ..journal.records import Dataset
+from ..upstream import evaluators, loaders
 from ..upstream.configs import Config
 from ..upstream.evaluators import around_next_evaluate
 from ..util import warn_once
@@ -57,6 +59,7 @@ class TrackingEvaluator(DatasetEvaluator):
         self._dataset_name = dataset_name
         self._iteration = None if iteration is None else int(iteration)
         self._model = self._callers_cfg = None
+        self._test_set: Dataset | None = None
         self._scorer = Scorer(dataset_name)
         self._following = ExitStack()
         # This rank's predictions. None after an error in collecting them, since half a report would mislead.
@@ -68,10 +71,15 @@ class TrackingEvaluator(DatasetEvaluator):
         return vars(self) | {"_following": ExitStack()}
 
     def reset(self) -> None:
+        listed: list[DatasetEvaluator] = []
         partners = []
         with log_errors("find the other evaluators"):
             listed, self._model, self._callers_cfg = evaluators.surroundings()
             partners = [pair for pair in reports_for(listed) if pair[1].dataset == self._dataset_name]
+        self._test_set = None
+        with log_errors("describe the test set"):
+            if job.records(self._directory or job.directory) and not self._observed():
+                self._test_set = describe_test_set(self._dataset_name, listed, loaders.evaluated_loader())
         self._begin(partners)
 
     def process(self, inputs: Any, outputs: Any) -> None:
@@ -148,20 +156,27 @@ class TrackingEvaluator(DatasetEvaluator):
         test_settings = cfg.get("TEST") or {}
         return test_settings.get("KEYPOINT_OKS_SIGMAS", ())  # type: ignore[no-any-return]
 
+    def _observed(self) -> Evaluation | None:
+        """Return the evaluation that `track` is recording, unless the reports are to go elsewhere."""
+        if self._iteration is None and self._directory in (None, job.directory_in_use()):
+            return job.evaluation
+        return None
+
     def _hand_in(self, reports: list[Report[Any]]) -> None:
         """Add the reports to the evaluation that `track` is recording, or else record them as a new one."""
         model = self._model
         self._model = None
         if not reports:
             return
-        observed = job.evaluation
-        if observed and self._iteration is None and self._directory in (None, job.directory_in_use()):
+        observed = self._observed()
+        if observed:
             observed.attachments += reports
             return
         cfg = self._callers_cfg if self._cfg is None else self._cfg
         evaluation = Evaluation(
             model, self._dataset_name, cfg, self._directory, self._iteration, records_results=False
         )
+        evaluation.test_set = self._test_set
         evaluation.take_results(self._results)
         evaluation.attachments += reports
         job.start_evaluation(evaluation)

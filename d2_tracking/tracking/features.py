@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from ..capture.datasets import describe_test_set
 from ..core.dispatcher import Order, Subscriber, dispatcher, on
 from ..core.events import Evaluation
 from ..core.feature import Training
@@ -124,6 +125,9 @@ class EveryEvaluation(Subscriber):
             loops = dispatcher.loops
             loss = ValidationLoss(evaluation, loops.training, loops.last_trainer(), job.config)
             features.enter_context(dispatcher.including(loss))
+        if job.records():
+            with log_errors("describe the test set"):
+                evaluation.test_set = describe_test_set(event.dataset, event.evaluator, event.loader)
         job.start_evaluation(evaluation)
         is_reported = any(isinstance(each, TrackingEvaluator) for each in evaluators.members(event.evaluator))
         if self._options.evaluation_report and job.evaluation is evaluation and not is_reported:

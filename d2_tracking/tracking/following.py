@@ -8,7 +8,10 @@ from pathlib import Path
 from detectron2.utils.events import JSONWriter
 from torch import is_grad_enabled
 
+from ..capture.datasets import ImageKeys, image_keys, is_for_validation
+from ..capture.facts import ConfigSnapshot
 from ..core.clients import directory_of, normal_form
+from ..core.datasets import note_loaded_sets
 from ..core.dispatcher import Order, Subscriber, dispatcher, on
 from ..core.job import job
 from ..core.storage_reader import holds_training
@@ -32,6 +35,7 @@ class FollowTrainings(Subscriber):
         self.has_seen_a_loop = False
         self._is_set_up = False  # From `default_setup` to the end of the training that follows.
         self._json_writer: Callable[[], JSONWriter | None] = lambda: None  # The latest outside a trainer.
+        self._loaded: ImageKeys = {}
         self._with_writer: weakref.WeakSet[Loop] = weakref.WeakSet()
         self._with_gradients: weakref.WeakSet[Loop] = weakref.WeakSet()
 
@@ -44,9 +48,19 @@ class FollowTrainings(Subscriber):
                 self._is_set_up = directory_of(event.cfg) is not None
                 job.forget_log()
 
+    @on(e.DatasetLoaded)
+    def _dataset_loaded(self, event: e.DatasetLoaded) -> None:
+        if job.records():
+            self._loaded[event.name] = image_keys(event.records)
+
     @on(e.LoaderBuilt)
     def _loader_built(self, event: e.LoaderBuilt) -> None:
-        job.note_loader(event.loader)
+        if not job.records():
+            return
+        note_loaded_sets(event.loader, self._loaded)
+        configured = [] if job.config is None else ConfigSnapshot(job.config).datasets("train")
+        if not is_for_validation(event.loader, configured, self._loaded):
+            job.note_loader(event.loader)
 
     @on(e.JsonWriterMade)
     def _json_writer_made(self, event: e.JsonWriterMade) -> None:

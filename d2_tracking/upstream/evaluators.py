@@ -79,6 +79,23 @@ def ground_truth(evaluator: DatasetEvaluator) -> Any:
     return evaluator._lvis_api if isinstance(evaluator, LVISEvaluator) else evaluator._coco_api
 
 
+def find_ground_truth(evaluator: DatasetEvaluator) -> Any:
+    """Return any evaluator's `COCO` or `LVIS` object, or None. Projects copy those evaluators' code."""
+    return getattr(evaluator, "_lvis_api", getattr(evaluator, "_coco_api", None))
+
+
+def class_of_category(evaluator: DatasetEvaluator) -> Mapping[Any, int]:
+    """Return the model's class for each category id of the ground truth, if the metadata says that."""
+    return getattr(getattr(evaluator, "_metadata", None), "thing_dataset_id_to_contiguous_id", {})
+
+
+def has_converted_masks(truth: Any) -> bool:
+    """Return whether an evaluation of masks has replaced polygons of a `COCO` or `LVIS` object with RLE."""
+    # Scoring gives each object the key "ignore". A mask that is as it was in the JSON file has no bytes.
+    masks = (each.get("segmentation") for each in truth.anns.values() if "ignore" in each)
+    return any(isinstance(mask, dict) and isinstance(mask["counts"], bytes) for mask in masks)
+
+
 def pixel_counts(evaluator: SemSegEvaluator) -> Any:
     """Return the confusion matrix, with a row for each true class. Ignored pixels are left out."""
     return np.array(evaluator._conf_matrix).T[:-1, :-1]

@@ -1,7 +1,7 @@
 """The events, in the order in which a job gives them, and the `Loop` that most of them are about.
 
     LaunchCalled
-    ConfigChosen, LoggerSetUp, LoaderBuilt, CheckpointerMade, CheckpointLoaded, JsonWriterMade
+    ConfigChosen, LoggerSetUp, DatasetLoaded, LoaderBuilt, CheckpointerMade, CheckpointLoaded, JsonWriterMade
     StorageEntered
         TrainingStarted
             StepStarted
@@ -151,6 +151,14 @@ class ConfigChosen(Event):
 @dataclass(frozen=True)
 class LoggerSetUp(Event):
     """`setup_logger` has given a logger its handlers."""
+
+
+@dataclass(frozen=True)
+class DatasetLoaded(Event):
+    """`DatasetCatalog.get` returns. Do not keep `records`: each forked loader worker would copy them."""
+
+    name: str
+    records: Any
 
 
 @dataclass(frozen=True)

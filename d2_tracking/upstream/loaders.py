@@ -5,16 +5,18 @@ worker, which `SampleError` does.
 """
 
 import inspect
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Sized
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import dropwhile
 from types import FrameType
 from typing import Any
 
+from detectron2.data import DatasetFromList
 from torch._utils import ExceptionWrapper
-from torch.utils.data import dataloader
+from torch.utils.data import Dataset, IterableDataset, dataloader
 from torch.utils.data._utils import worker
 
 from ..delivery.faults import log_errors
@@ -22,6 +24,7 @@ from .frames import error_in_flight, frames_of
 from .patches import Around, Original, wrapped
 
 _DYING_SECONDS = 2
+_MOST_LAYERS = 20  # A loader's `dataset` may be the loader itself.
 _NAME_KEYS = ("file_name", "image_id")
 
 
@@ -29,6 +32,44 @@ def innermost_dataset(loader: Any) -> Any:
     """Return the records under the loader's layers of batching, sampling and mapping."""
     inner = _layer_below(loader)
     return loader if inner is None else innermost_dataset(inner)
+
+
+def records_of(loader: Any) -> Sequence[Any] | None:
+    """Return the list of records under a loader's layers of batching, sampling and mapping.
+
+    Returns None if there is none, if reading it would run the script's code, or if a layer such as `Subset`
+    leaves some of it out.
+    """
+    layers = []
+    layer = _layer_below(loader)
+    while layer is not None and len(layers) < _MOST_LAYERS:
+        layers.append(layer)
+        layer = _layer_below(layer)
+    if not layers:
+        return None
+    records: Sequence[Any] = layers.pop()
+    getter = getattr(type(records), "__getitem__", None)
+    if getter not in (list.__getitem__, DatasetFromList.__getitem__) or not records:
+        return None
+    for layer in layers:
+        is_indexed = isinstance(layer, Dataset) and not isinstance(layer, IterableDataset)
+        if is_indexed and isinstance(layer, Sized) and len(layer) < len(records):
+            return None
+    return records
+
+
+def samples_a_part(loader: Any, records: Sized) -> bool:
+    """Return whether a loader's sampler takes only a part of the records, as a rank's share."""
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
+    return isinstance(sampler, Sized) and len(sampler) < len(records)
+
+
+def evaluated_loader() -> Any:
+    """Return the loader of the `inference_on_dataset` that this thread is in, or None."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name != "inference_on_dataset":
+        frame = frame.f_back
+    return frame.f_locals.get("data_loader") if frame else None
 
 
 def mapped(loader: Any) -> tuple[Any, Callable[[Any], Any]] | None:

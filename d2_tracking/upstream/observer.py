@@ -13,7 +13,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from detectron2.data import build
+from detectron2.data import DatasetCatalog, build
 from detectron2.engine import DefaultTrainer, TrainerBase, defaults
 from detectron2.evaluation import evaluator as evaluation
 from detectron2.utils import logger
@@ -49,6 +49,7 @@ class Observer:
             (diverted, defaults, "default_setup", self._set_up, (e.ConfigChosen,)),
             (diverted, logger, "setup_logger", self._set_up_logger, (e.LoggerSetUp,)),
             (wrapped, DefaultTrainer, "__init__", self._make_trainer, (e.ConfigChosen, e.JsonWriterMade)),
+            (wrapped, type(DatasetCatalog), "get", self._load_dataset, (e.DatasetLoaded,)),
             (diverted, build, "build_batch_data_loader", self._build_loader, (e.LoaderBuilt,)),
             (wrapped, Checkpointer, "__init__", self._make_checkpointer, (e.CheckpointerMade,)),
             (wrapped, Checkpointer, "load", self._load, (e.CheckpointLoaded,)),
@@ -114,6 +115,11 @@ class Observer:
             original(trainer, cfg, *args, **kwargs)
         finally:
             self._is_making_trainer = False
+
+    def _load_dataset(self, original: Original, catalog: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        records = original(catalog, name, *args, **kwargs)
+        self.emit(e.DatasetLoaded(name, records))
+        return records
 
     def _build_loader(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         loader = original(*args, **kwargs)
