@@ -17,6 +17,7 @@ from ..journal.redaction import redact
 from ..journal.rules import Values, contradicts, evaluation_suffixes
 from ..upstream import models, trainers
 from ..upstream.events import Loop
+from .datasets import record_test_set
 from .events import Evaluation, ResultsRecorded
 from .naming import Name
 from .placement import Provenance
@@ -79,6 +80,7 @@ class EvaluationRecorder:
         if evaluation.records_results or self._given:
             self._record_values(name, iteration, new)
         run.define(iteration, definition)
+        record_test_set(run, iteration, evaluation.test_set)
         if not (repeated and _has_report(run, iteration, evaluation, label)):
             for attachment in evaluation.attachments:
                 attachment.record(run, iteration, label)

@@ -16,6 +16,7 @@ from ..upstream.events import Loop
 from ..util import logger
 from . import routing
 from .clients import Client, Setup
+from .datasets import record_training_sets
 from .dispatcher import dispatcher
 from .events import AbortHeard, AbortRequested, RunClosed, RunClosing, RunOpened, RunUsed
 from .placement import Provenance
@@ -123,7 +124,10 @@ class Runs:
 
     def record_setup(self, run: TrackedRun, loop: Loop) -> None:
         """Record the config and the data with which a loop trains."""
-        run.record_config(run.iteration or 0)
+        start = run.iteration or 0
+        run.record_config(start)
+        with log_errors("describe the training set"):
+            record_training_sets(run, start, self._setup.loader_of(loop))
 
     def begin_results(
         self, provenance: Provenance, directory: str, iteration: int, cfg: Config | None
@@ -290,7 +294,7 @@ class Runs:
         run.record_origin()
         if is_first_training:
             with log_errors("describe the job"):
-                run.record_sizes(start, self._setup.model_of(loop), self._setup.loader_of(loop))
+                run.record_size(self._setup.model_of(loop))
         return run
 
     def _open_for_final_evaluation(self, directory: str, loop: Loop, start: int) -> TrackedRun:

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from torch.nn import Module
-from torch.utils.data import DataLoader
 
-from ..capture.facts import Description, instances_per_class, parameter_count
+from ..capture.facts import Description, parameter_count
 from ..capture.log import LogBuffer
 from ..capture.origin import with_code
 from ..capture.scalars import SeriesLimit
@@ -193,15 +192,10 @@ class TrackedRun:
             self.segment.append_later("record the config", lambda: config.records(iteration))
             self._note_test_sets(config.datasets("test"))
 
-    def record_sizes(self, iteration: int, model: Module | None, loader: DataLoader | None) -> None:
-        """Record the model's number of parameters, and the training set's instances per class."""
+    def record_size(self, model: Module | None) -> None:
+        """Record the model's number of parameters."""
         if hasattr(model, "parameters"):
             self.segment.append(parameter_count(model))
-        if loader is not None:
-            classes = self.description.classes
-            self.segment.append_later(
-                "count the instances", lambda: instances_per_class(loader, classes, iteration)
-            )
 
     def hand_over(self, ends: bool) -> LogBuffer:
         """Close the segment without waiting for delivery, since another opens at once. Return its log buffer.
@@ -291,8 +285,10 @@ class TrackedRun:
         self._has_saved = True
         name = save_name(file, os.path.realpath(file.parent) == self.directory)
         content = fingerprint(file) if file.is_file() else ""
-        save = Save(name, iteration=iteration, weights=weights, others=others, fingerprint=content)
-        save = replace(save, classes=self.description.classes)
+        classes = self.description.classes
+        save = Save(
+            name, iteration=iteration, weights=weights, others=others, fingerprint=content, classes=classes
+        )
         if is_offered(file, self.options.checkpoints):
             if content:
                 self._await_results(file, save)
