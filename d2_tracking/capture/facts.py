@@ -1,18 +1,15 @@
 """The facts that a run records once: its config, class names, command, environment and sizes."""
 
-import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from detectron2.data import DatasetFromList, Metadata, MetadataCatalog
+from detectron2.data import Metadata, MetadataCatalog
 from torch.nn import Module
-from torch.utils.data import DataLoader
 
 from ..analysis.redacted_config import RedactedConfig, flatten
 from ..journal.records import Cell, Config, Record, Summary, Table
-from ..upstream import configs, loaders
+from ..upstream import configs
 from . import origin
 from .machine import describe_environment, gpu_identities, gpus_in_use
 
@@ -104,40 +101,3 @@ def parameter_count(model: Module) -> Summary:
             "trainable_parameters": sum(each.numel() for each in parameters if each.requires_grad),
         }
     )
-
-
-def instances_per_class(loader: DataLoader, classes: Sequence[str], iteration: int) -> list[Table]:
-    """Return a table of the instances and images of each class, or no table if they cannot be counted.
-
-    It counts in the list that the loader already holds, since `DatasetCatalog` would parse the files again.
-    """
-    dataset = loaders.innermost_dataset(loader)
-    if not isinstance(dataset, DatasetFromList | list):
-        return []
-    instances: Counter[int] = Counter()
-    images: Counter[int] = Counter()
-    for index in range(len(dataset)):
-        item = dataset[index]
-        if isinstance(item, dict):
-            ids = [
-                int(each["category_id"]) for each in item.get("annotations", ()) if not each.get("iscrowd")
-            ]
-            instances.update(ids)
-            images.update(set(ids))
-        if index % 20 == 19:
-            time.sleep(0.0001)  # Releases the GIL to the training thread.
-    if not instances:
-        return []
-    names = dict(enumerate(classes))
-    rows: list[list[Cell]] = [
-        [names.get(index, str(index)), instances[index], images[index]]
-        for index in sorted({*names, *instances})
-    ]
-    return [
-        Table(
-            iteration=iteration,
-            name="training data/instances per class",
-            columns=["class", "instances", "images"],
-            rows=rows,
-        )
-    ]

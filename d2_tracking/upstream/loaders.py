@@ -28,12 +28,6 @@ _MOST_LAYERS = 20  # A loader's `dataset` may be the loader itself.
 _NAME_KEYS = ("file_name", "image_id")
 
 
-def innermost_dataset(loader: Any) -> Any:
-    """Return the records under the loader's layers of batching, sampling and mapping."""
-    inner = _layer_below(loader)
-    return loader if inner is None else innermost_dataset(inner)
-
-
 def records_of(loader: Any) -> Sequence[Any] | None:
     """Return the list of records under a loader's layers of batching, sampling and mapping.
 
