@@ -25,6 +25,7 @@ SECTIONS = {
     "evaluation": "The evaluation report",
     "suspects": "Suspect labels",
     "loader": "The first batch",
+    "datasets": "Recording data sets",
     "long": "Long runs",
     "reading": "`show` and `compare`",
     "faults": "Faults",
