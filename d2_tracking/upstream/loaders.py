@@ -34,7 +34,7 @@ def records_of(loader: Any) -> Sequence[Any] | None:
     Returns None if there is none, if reading it would run the script's code, or if a layer such as `Subset`
     leaves some of it out.
     """
-    layers = []
+    layers: list[Any] = []
     layer = _layer_below(loader)
     while layer is not None and len(layers) < _MOST_LAYERS:
         layers.append(layer)
