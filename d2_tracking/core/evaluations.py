@@ -8,15 +8,17 @@ from weakref import WeakKeyDictionary
 
 from detectron2.utils.events import EventStorage
 
+from ..capture.datasets import describe_test_set
 from ..delivery.faults import log_errors
 from ..journal.rules import Values
 from ..upstream import configs, models, trainers
 from ..upstream.configs import Config
-from ..upstream.events import Loop
+from ..upstream.events import EvaluationEnded, EvaluationStarted, Loop
 from ..upstream.models import Weights
 from . import routing
 from .clients import Setup, directory_of
-from .dispatcher import dispatcher
+from .datasets import record_test_set
+from .dispatcher import Order, Subscriber, dispatcher, on
 from .evaluation_recorder import EvaluationRecorder, PendingEvaluation
 from .events import Evaluation
 from .naming import Name, names_in
@@ -172,6 +174,10 @@ class Evaluations:
                 given = next((name for name in candidates[pending] if name not in unavailable), None)
                 if given:
                     taken.append(given)
+                    pending.evaluation.drop_unwanted_results(given, stored)
+                elif not (pending.evaluation.records_results or pending.evaluation.attachments):
+                    record_test_set(run, iteration, pending.evaluation.test_set)
+                    continue
                 # What a script has put under the plain name is another measurement, or it would be `given`.
                 occupied = stored if iteration == now and not given else {}
                 dispatcher.emit(EvaluationRecorder(pending, run, iteration, plain, given).record(occupied))
@@ -183,6 +189,41 @@ class Evaluations:
     def _open_run(self, pending: PendingEvaluation, iteration: int) -> TrackedRun:
         cfg = pending.evaluation.cfg
         return self._runs.begin_results(pending.provenance, pending.directory, iteration, cfg)
+
+
+class EvaluationsUnderWriters(Subscriber):
+    """Follows the evaluations of a training that has only writers, so that its results have a meaning too.
+
+    Under `track`, `EveryEvaluation` does that.
+    """
+
+    order = Order.RECORDING
+    purpose = "follow an evaluation"
+
+    def __init__(self, setup: Setup, runs: Runs, evaluations: Evaluations) -> None:
+        self._setup = setup
+        self._runs = runs
+        self._evaluations = evaluations
+        self._under_way: list[tuple[EvaluationStarted, Evaluation]] = []
+
+    @on(EvaluationStarted)
+    def _started(self, event: EvaluationStarted) -> None:
+        loop = dispatcher.loops.training
+        with self._runs.lock:
+            run = next(iter(self._runs.of_loop(loop)), None)
+            if run is None or self._setup.clients.block:
+                return
+            evaluation = Evaluation(event.model, event.dataset, event.cfg, records_results=False)
+            self._under_way.append((event, evaluation))
+            self._evaluations.start(evaluation, run.directory, loop, run)
+        evaluation.test_set = describe_test_set(event.dataset, event.evaluator, event.loader)
+
+    @on(EvaluationEnded)
+    def _ended(self, event: EvaluationEnded) -> None:
+        if self._under_way and self._under_way[-1][0] is event.start:
+            _, evaluation = self._under_way.pop()
+            evaluation.take_results(event.results)
+            self._evaluations.finish(evaluation, event.error)
 
 
 def _tell_models_apart(due: list[PendingEvaluation]) -> None:

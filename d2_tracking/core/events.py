@@ -32,7 +32,7 @@ class Evaluation:
     cfg: Config | None = None
     directory: str | None = None  # Set only if the user has named the output directory.
     iteration: int | None = None  # Set only if the user has named the iteration.
-    records_results: bool = True  # If False, `results` serve only to find the evaluation's name.
+    records_results: bool = True  # If False, `results` count only if the script puts them in its storage.
     visible_configs: list[Config] = field(default_factory=list)  # See `EvaluationStarted`.
     test_set: Dataset | None = None  # The labels that it is scored against, if they are known.
     results: Values = field(default_factory=dict)  # By the evaluator's own names, such as "bbox/AP".
@@ -45,6 +45,11 @@ class Evaluation:
         for name, value in flatten(results or {}, separator="/"):
             with suppress(TypeError, ValueError, RuntimeError):  # Evaluators also return arrays and text.
                 self.results[name] = float(value)
+
+    def drop_unwanted_results(self, name: Name, stored: Values) -> None:
+        """Unless all results are to be recorded, keep only those that a storage has under this name."""
+        if not self.records_results:
+            self.results = {key: value for key, value in self.results.items() if name.series(key) in stored}
 
     @property
     def tasks(self) -> list[str]:

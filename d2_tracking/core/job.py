@@ -24,7 +24,7 @@ from ..util import logger
 from .adoption import Adoption
 from .clients import Client, Clients, Setup, directory_of
 from .dispatcher import Order, Subscriber, dispatcher, on
-from .evaluations import Evaluations
+from .evaluations import Evaluations, EvaluationsUnderWriters
 from .events import Evaluation, LoopRecorded, RunClosed, RunOpened
 from .feature import Finding, Training
 from .pending_puts import PendingPuts, Put
@@ -61,6 +61,7 @@ class Job(Subscriber):
         # These need upstream to be wrapped, and so are subscribed only while anyone may record.
         self._recorders = [
             self._trainings,
+            EvaluationsUnderWriters(setup, runs, self._evaluations),
             CheckpointNotes(setup, runs),
             TrialChecks(setup, runs.known.placement),
             FollowLoggers(),

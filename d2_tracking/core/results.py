@@ -19,9 +19,9 @@ from ..journal.rules import (
 )
 from .naming import Name
 
-# The (iteration, value) pairs that evaluations have recorded since the last training began, by their series
-# in a storage. All runs share one such dict, since a storage may hold the results of several.
-AccountedFor = dict[str, list[tuple[int, float]]]
+# The values that evaluations have recorded since the last training began, by their series in a storage.
+# All runs share one such dict, since a storage outside training may hold the results of several.
+AccountedFor = dict[str, list[float]]
 
 
 class Results:
@@ -34,18 +34,19 @@ class Results:
         self._folder = folder
         self._own_segment: int | None = None  # The number of the open segment.
         self._own: dict[int, Values] = {}  # Its results, by iteration.
-        self._copies: dict[int, set[str]] = {}  # By iteration, the series in which a storage has them too.
+        # By iteration, the (series, value) pairs as which a storage may have those results too.
+        self._copies: dict[int, list[tuple[str, float]]] = {}
         self._models: dict[tuple[int, str | None, Name], Hashable] = {}  # By iteration, data set and label.
         self._accounted_for = accounted_for
 
     def begin_segment(self, number: int | None) -> None:
         self._own_segment = number
         self._own = {}
-        self._copies = {}
 
     def forget_evaluations(self) -> None:
         """Forget all calls of `reserve` and `account_for`, as a new training must."""
         self._models.clear()
+        self._copies.clear()
         self._accounted_for.clear()
 
     def at(self, iteration: int) -> Values:
@@ -77,7 +78,7 @@ class Results:
 
     def copies_at(self, iteration: int) -> set[str]:
         """Return the series in which a storage may hold results that are recorded already."""
-        return self._copies.get(iteration, set())
+        return {name for name, _ in self._copies.get(iteration, ())}
 
     def is_free_for(self, model: Hashable, iteration: int, dataset: str | None, label: Name) -> bool:
         """Return whether no other model has reserved this label. Equal scores do not prove equal models."""
@@ -93,9 +94,9 @@ class Results:
 
     def account_for(self, iteration: int, values: Values) -> None:
         """Note values that an evaluation has recorded, so that a storage's copy of them is skipped."""
-        self._copies.setdefault(iteration, set()).update(values)
+        self._copies.setdefault(iteration, []).extend(values.items())
         for name, value in values.items():
-            self._accounted_for.setdefault(name, []).append((iteration, value))
+            self._accounted_for.setdefault(name, []).append(value)
 
     def admit(
         self, iteration: int, values: Values, in_training: bool, claim: Callable[[str, str], bool]
@@ -128,14 +129,17 @@ class Results:
 
     def _unaccounted(self, iteration: int, values: Values, in_training: bool) -> Values:
         """Return those of a storage's values that no evaluation has recorded."""
-        unaccounted = {}
-        for name, value in values.items():
-            # Outside training, a storage may hold an evaluation's results at any iteration.
-            accounted_for = self._accounted_for.get(name, ())
-            earlier = (each for at, each in accounted_for if at == iteration or not in_training)
-            if not any(is_same_result(value, each) for each in earlier):
-                unaccounted[name] = value
-        return unaccounted
+        # Outside training, a storage may hold an evaluation's results at any iteration, and for any run.
+        accounted_for = self._accounted_for
+        if in_training:
+            accounted_for = {}
+            for name, value in self._copies.get(iteration, ()):
+                accounted_for.setdefault(name, []).append(value)
+        return {
+            name: value
+            for name, value in values.items()
+            if not any(is_same_result(value, each) for each in accounted_for.get(name, ()))
+        }
 
 
 def merged(by_iteration: dict[int, Values]) -> Values:

@@ -50,9 +50,9 @@ def to_html(run: Overview) -> str:
     losses = {name: run.series[name] for name in names}
     scores = {name: points for name, points in run.series.items() if is_headline(name.removesuffix("50"))}
     parts += [chart("Loss", losses), chart("Evaluation", scores)]
-    names = EvaluationNames(folder)
+    evaluation_names = EvaluationNames(folder)
     for name in map(stem_of, run.headlines):
-        explanation = names.explain(name, run.headlines)
+        explanation = evaluation_names.explain(name, run.headlines)
         if explanation:
             parts.append(f"<div>{escape(name)}: {escape(explanation)}</div>")
     return f"<div>{''.join(parts)}</div>"

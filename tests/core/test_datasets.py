@@ -114,7 +114,7 @@ def test_a_training_records_its_sets_once_and_loads_none_again(in_process, regis
     assert shown("training data/instances per class") == [["nut", 2, 2], ["bolt", 1, 1]]
 
 
-def test_a_writer_alone_records_the_same_training_set(in_process, register):
+def test_a_writer_alone_records_the_same_sets(in_process, register):
     class WithWriter(Trainer):
         def build_writers(self):
             return [TensorBoardWriter(self)]
@@ -122,7 +122,7 @@ def test_a_writer_alone_records_the_same_training_set(in_process, register):
     WithWriter(config("alone")).fit()
     with track() as run:
         Trainer(config()).fit()
-    assert Run.open("alone").datasets == {"train": run.datasets["train"]}
+    assert Run.open("alone").datasets == run.datasets != {}
 
 
 def test_a_set_that_is_trained_and_tested_on_is_listed_once(in_process, register):

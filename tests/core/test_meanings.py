@@ -88,15 +88,16 @@ def test_corrected_labels_get_a_curve_of_their_own_and_are_never_the_best(capsys
     assert "bbox_2: other labels" in run._repr_html_()
 
 
+@EITHER_WAY
 @pytest.mark.parametrize("period", [20, 1])
 @pytest.mark.parametrize(
     ("opts", "labels"),
     [(("INPUT.MAX_SIZE_TEST", 99), 0), ((), 1), (("DATASETS.TEST", ("other",)), None)],
     ids=["settings", "labels", "data set"],
 )
-def test_a_resume_that_measures_otherwise_begins_another_curve(opts, labels, period):
-    job("TEST.EVAL_PERIOD", period, labels=None if labels is None else 0)
-    job("TEST.EVAL_PERIOD", period, *LONGER, *opts, labels=labels, score=7)
+def test_a_resume_that_measures_otherwise_begins_another_curve(opts, labels, period, writer_alone):
+    job("TEST.EVAL_PERIOD", period, labels=None if labels is None else 0, writer_alone=writer_alone)
+    job("TEST.EVAL_PERIOD", period, *LONGER, *opts, labels=labels, score=7, writer_alone=writer_alone)
     found = aps(Run.open("out"))
     assert {name: {value for _, value in points} for name, points in found.items()} == {
         "bbox/AP": {60},
@@ -105,9 +106,13 @@ def test_a_resume_that_measures_otherwise_begins_another_curve(opts, labels, per
     assert events(records.Checkpoint)[-1].metrics["bbox_2/AP"] == 7
 
 
-def test_a_writer_alone_knows_the_settings_of_a_resume(capsys):
-    job(writer_alone=True)
-    job(*LONGER, "INPUT.MIN_SIZE_TEST", 30, writer_alone=True)
+def test_results_of_an_evaluation_that_is_not_seen_have_the_settings_of_the_config(capsys):
+    class Unseen(Trainer):
+        test = classmethod(lambda cls, cfg, model: {"bbox": {"AP": cfg.INPUT.MIN_SIZE_TEST}})
+
+    for opts in ((), (*LONGER, "INPUT.MIN_SIZE_TEST", 30)):
+        with track():
+            Unseen(config("out", *opts)).fit(resume=True)
     assert aps(Run.open("out")) == {"bbox/AP": [(19, 60), (40, 60)], "bbox_2/AP": [(59, 30), (80, 30)]}
     assert "bbox_2: INPUT.MIN_SIZE_TEST = 30, not 60" in shown(capsys)
 
@@ -120,6 +125,20 @@ def test_a_resume_with_other_training_settings_or_paths_goes_on_with_the_curve(w
     job(*opts(1))
     job(*LONGER, *opts(2), writer_alone=writer_alone)
     assert aps(Run.open("out")) == {"bbox/AP": [(19, 60), (40, 60), (59, 60), (80, 60)]}
+
+
+def test_a_writer_alone_records_the_test_set_and_no_result_that_the_script_keeps_to_itself():
+    class Own(Trainer):
+        def build_writers(self):
+            return [TensorBoardWriter(self), TensorBoardWriter("second")]
+
+        def test(self, cfg, model):
+            return {"bbox": {"AP": super().test(cfg, model)["bbox"]["AP"]}}
+
+    trainer = Own(config(), lambda at: at == 5 and evaluate(trainer.model, 7, "test", labels=3))
+    trainer.fit()
+    assert aps(Run.open("out")) == aps(Run.open("second")) == {"bbox/AP": [(19, 60), (40, 60)]}
+    assert Run.open("out").datasets["test"]["objects"] == 1 and "bbox/AP50" not in Run.open("out").metrics()
 
 
 def test_a_scripts_name_does_not_pass_to_another_model_in_a_resume():

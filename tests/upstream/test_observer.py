@@ -62,7 +62,7 @@ def test_each_name_is_wrapped_once_whatever_is_switched_on():
     assert set(depths().values()) == {0} and not {"after_step", "after_train"} & vars(trainer).keys()
 
 
-def test_a_writer_alone_wraps_only_what_shows_storages_checkpoints_and_loggers():
+def test_a_writer_alone_wraps_only_what_shows_storages_checkpoints_evaluations_and_loggers():
     writer = TensorBoardWriter("out")
     assert {name.split(".")[-2] for name, depth in depths().items() if depth} == {
         *(
@@ -73,6 +73,7 @@ def test_a_writer_alone_wraps_only_what_shows_storages_checkpoints_and_loggers()
             "JSONWriter",
             "TensorboardXWriter",
             "logger",
+            "evaluator",
         )
     }
     writer.close()

@@ -134,6 +134,6 @@ def test_a_result_that_no_pass_gave_has_no_report_and_one_warning(caplog, change
         for _ in range(2):
             scenes.evaluate(Changing("scenes", ("bbox",)))
     assert "bbox/AP" in Run.open("out").metrics()
-    assert bool(scenes.recorded("out")[1]) == is_reported
+    assert any(each.name.startswith("scenes/") for each in scenes.recorded("out")[1]) == is_reported
     assert caplog.text.count("scenes gets no report on bbox") == (not is_reported)
     assert "get no evaluation report" not in caplog.text
