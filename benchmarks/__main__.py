@@ -28,6 +28,7 @@ SECTIONS = {
     "datasets": "Recording data sets",
     "long": "Long runs",
     "reading": "`show` and `compare`",
+    "coverage": "How often intervals hold the truth",
     "faults": "Faults",
 }
 

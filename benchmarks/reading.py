@@ -10,9 +10,9 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from d2_tracking.analysis.bootstrap import RESAMPLES
 from d2_tracking.journal import segment
 from d2_tracking.journal.records import Log, Scalars, Table
-from tests.support import simulated
 from tests.support.written import Written
 
 from . import detections, machine, report, workload
@@ -44,22 +44,17 @@ def measure(lab: Lab) -> list[str]:
     images = lab.size(5000)
     resampled = _timed("compare", *[_evaluated(lab, images)] * 2, times=1)
     show, table = f"`show`, {iterations:,} iterations of 30 series", f"{runs} runs of 90,000 iterations"
-    trials = lab.size(1000)
     return [
         report.targets(
             report.bounded(show, shown.seconds, "s", 1),
             report.bounded("Its peak memory", shown.megabytes, "MB", 100),
             report.bounded(f"`compare`, the table of {table}", listed.first_line, "s", 2),
             report.bounded(
-                f"`compare`, 1,000 resamples of two runs, {images:,} images", resampled.seconds, "s", 30
+                f"`compare`, {RESAMPLES} resamples of two runs, {images:,} images", resampled.seconds, "s", 30
             ),
         ),
         f"With the differences from the baseline, but no matches to resample, the {runs} runs take "
         f"{report.number(listed.seconds, 's')} and {report.number(listed.megabytes, 'MB')}.",
-        report.table(
-            ("Test images", f"Intervals that cover the true difference, of {trials:,}"),
-            ((str(size), f"{100 * simulated.coverage(size, trials):.1f} %") for size in (10, 20, 50, 200)),
-        ),
     ]
 
 

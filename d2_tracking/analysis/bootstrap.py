@@ -8,37 +8,60 @@ of IoU thresholds. D is the number of one class's detections, and H that of its 
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from .matches import Matches
 
-RESAMPLES = 1000
+RESAMPLES = 400  # They give a standard error to within about 4 %.
 _SEED = 0
 _BATCH_SIZE = 50  # More would save little time, and a class's arrays would outgrow the processor's cache.
+_FEW_DETECTIONS = 1000  # With fewer, one batch has all resamples.
 
 
-def resampled(matches: Matches, advance: Callable[[int], None] = lambda count: None) -> Any:
-    """Return (R, C): each class's AP in percent on each resample.
+@dataclass(frozen=True)
+class Resampled:
+    """What intervals need of one evaluation. A *cell* is a class in an image that has objects of it."""
+
+    classes: list[str]
+    num_images: int
+    grid: tuple[list[float], list[float]]  # The IoU thresholds and the recall points.
+    ap: Any  # (1 + R, C) Each class's AP in percent on the test set itself, and then on each resample.
+    # For each cell:
+    cell_class: Any
+    cell_image: Any
+    cell_hits: Any  # Summed over the IoU thresholds.
+
+
+def resampled(matches: Matches, advance: Callable[[int], None] = lambda count: None) -> Resampled:
+    """Score an evaluation on resamples of its images.
 
     Evaluations of the same images get the same resamples, so their rows can be subtracted in pairs. After
     each batch of resamples, `advance` is called with its size.
     """
-    batches = []
-    for image_counts in _draw_batches(len(matches.images)):
+    num_images = len(matches.images)
+    batches = [weighted(matches, np.ones((1, num_images), np.int32))]
+    batch_size = RESAMPLES if len(matches.detection_image) < _FEW_DETECTIONS else _BATCH_SIZE
+    for image_counts in _draw_batches(num_images, batch_size):
         batches.append(weighted(matches, image_counts))
         advance(len(image_counts))
-    return np.vstack(batches)
 
-
-def interval(values: Any) -> tuple[float, float] | tuple[None, None]:
-    """Return the range of the middle 95 % of the values that are not NaN. With none, both ends are None."""
-    defined = values[~np.isnan(values)]
-    if not len(defined):
-        return None, None
-    low, high = np.percentile(defined, [2.5, 97.5])
-    return float(low), float(high)
+    cells = np.unique(matches.object_class.astype(np.int64) * num_images + matches.object_image)
+    hits = (matches.outcome == 1).sum(axis=0)  # (D,)
+    detection_cell = matches.detection_class.astype(np.int64) * num_images + matches.detection_image
+    places = np.searchsorted(cells, detection_cell[hits > 0])
+    cell_hits = np.bincount(places, hits[hits > 0], len(cells))
+    return Resampled(
+        classes=matches.classes,
+        num_images=num_images,
+        grid=(matches.thresholds, matches.recall_points),
+        ap=np.vstack(batches),
+        cell_class=cells // num_images,
+        cell_image=cells % num_images,
+        cell_hits=cell_hits,
+    )
 
 
 def mean_of_classes(scores: Any) -> Any:
@@ -64,11 +87,11 @@ def weighted(matches: Matches, image_counts: Any) -> Any:
     return scores
 
 
-def _draw_batches(num_images: int) -> Iterator[Any]:
-    """Yield the resamples in batches of (`_BATCH_SIZE`, I), with how often each image was drawn."""
+def _draw_batches(num_images: int, batch_size: int) -> Iterator[Any]:
+    """Yield (`batch_size`, I), with how often each image was drawn. The size has no effect on the draws."""
     generator = np.random.default_rng(_SEED)
-    for _ in range(RESAMPLES // _BATCH_SIZE):
-        drawn = generator.integers(num_images, size=(_BATCH_SIZE, num_images))
+    for _ in range(RESAMPLES // batch_size):
+        drawn = generator.integers(num_images, size=(batch_size, num_images))
         yield np.array([np.bincount(row, minlength=num_images) for row in drawn], np.int32)
 
 

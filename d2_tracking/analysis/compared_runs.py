@@ -1,30 +1,40 @@
-"""Turning the arguments of `compare` into a list of runs, and finding the config keys that differ."""
+"""Turning the arguments of `compare` into runs, and finding the config keys and data that differ."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from ..journal.folder import RunFolder
+from ..journal.folder import RunFolder, RunStatus
 from ..journal.output_dir import Directory, directory_of, labels_of, name_of, own_runs, runs_meant_by
 from ..journal.overview import Overview
+from ..journal.records import Dataset
 from ..journal.rules import Point, best, is_same_value
 from ..journal.run import Run, folder_of
 from ..journal.segment import JOB_METRICS
 
 At = Literal["last", "best"]  # Which of its evaluations a run is judged by.
 
-_OUTPUT_DIR_KEY = re.compile(r"(.*\.)?output_dir", re.IGNORECASE)
+OUTPUT_DIR_KEY = re.compile(r"(.*\.)?output_dir", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ComparedRun:
     """One run in a comparison."""
 
     label: str  # The run's name, with its directory or id if another run has the same name.
     at: At
     overview: Overview  # Made with `is_brief`, so it lacks the curves.
+
+    @cached_property
+    def status(self) -> RunStatus:
+        return self.overview.folder.run_status()
+
+    @property
+    def is_stopped_early(self) -> bool:
+        return self.status.status == "completed" and self.status.reason.startswith("stopped early")
 
     def point(self, series: str) -> Point:
         """Return the point of a headline series by which the run is judged. With no best, it is the last."""
@@ -49,7 +59,7 @@ class ComparedRun:
             "name": name_of(run.folder),
             "label": self.label,
             "directory": str(directory_of(run.folder)),
-            "status": run.folder.run_status().status,
+            "status": self.status.status,
             "iteration": run.iteration,
             "metrics": metrics,
             "evaluated_at": evaluated_at,
@@ -93,10 +103,30 @@ def differing_keys(runs: Sequence[ComparedRun]) -> dict[str, list[Any]]:
     recorded = [config for config in configs if config]
     differing = {}
     for key in sorted(set().union(*recorded)):
-        if _OUTPUT_DIR_KEY.fullmatch(key):
+        if OUTPUT_DIR_KEY.fullmatch(key):
             continue
         if not all(is_same_value(key, config.get(key), recorded[0].get(key)) for config in recorded):
             differing[key] = [config.get(key) for config in configs]
+    return differing
+
+
+def differing_data(runs: Sequence[ComparedRun]) -> dict[str, list[Dataset | None]]:
+    """Return the data sets that differ between the runs, each with its record in every run that has it.
+
+    A run that has recorded no training set, or no test set, makes none of that split differ.
+    """
+    datasets = [run.overview.datasets for run in runs]
+    splits = {name: dataset.split for own in datasets for name, dataset in own.items()}
+    differing = {}
+    for name, split in splits.items():
+        digests = set()
+        for own in datasets:
+            if name in own:
+                digests.add(own[name].digest)
+            elif any(dataset.split == split for dataset in own.values()):
+                digests.add("")
+        if len(digests) > 1:
+            differing[name] = [own.get(name) for own in datasets]
     return differing
 
 

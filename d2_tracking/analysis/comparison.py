@@ -17,12 +17,19 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from ..journal.output_dir import Directory
 from ..journal.overview import Overview
 from ..journal.page import COLOURS, chart
+from ..journal.records import Dataset
+from ..journal.rules import VALIDATION, Points
 from ..journal.run import Run
 from ..util import no_formula, printable, strict_json
 from . import bootstrap
-from .compared_runs import At, compared_runs, untracked_jobs
-from .differences import Change, ComparisonData, Difference, details, heading, verdict
+from .compared_runs import At, ComparedRun, compared_runs, untracked_jobs
+from .comparison_data import ComparisonData
+from .differences import Difference
+from .intervals import Change
+from .measurements import Score
+from .notes import DIGEST_LENGTH, legend, meaning_of, notes
 from .screen import format_iteration, format_number, plain_text, wrapping_table
+from .verdicts import details, heading, verdict
 
 Grid = list[list[str]]  # A table. The first row has the headings, and the first column names each row.
 
@@ -40,7 +47,8 @@ def compare(*runs: Run | Directory, at: At = "last") -> "Comparison":
     """Compare runs with the first of them, at each one's "last" or "best" evaluation.
 
     A directory stands for its latest run and for every run below it. Given alone, it stands for its earlier
-    runs too. The result displays in a notebook, prints, and has `to_dict()`.
+    runs too. Trainings that differ only in their seed are compared as groups. The result displays in a
+    notebook, prints, and has `to_dict()`.
     """
     if at not in ("last", "best"):
         raise ValueError(f'`at` must be "last" or "best", not {at!r}.')
@@ -49,16 +57,27 @@ def compare(*runs: Run | Directory, at: At = "last") -> "Comparison":
     if any(isinstance(run, list | tuple) for run in runs):
         raise TypeError("Give each run as an argument of its own, as in compare(*runs).")
     compared = compared_runs(runs, at)
-    return Comparison(compared, at, untracked_jobs(runs, compared), _progress_bar)
+    return Comparison(compared, untracked_jobs(runs, compared), _progress_bar)
 
 
 class Comparison(ComparisonData):
     """The result of `compare`. It displays in a notebook, prints, and has `to_dict()`."""
 
     def to_dict(self) -> dict[str, Any]:
-        """Return `runs`, `config`, `differences` and `notes` in JSON's types. NaN becomes None."""
-        differences = [_difference_as_dict(each, self.baseline) for each in self.differences]
-        content = {"runs": self.runs, "config": self.config, "differences": differences, "notes": self.notes}
+        """Return `runs`, `config`, `data`, `groups`, `differences` and `notes` in JSON's types.
+
+        NaN becomes None.
+        """
+        groups = self.groups
+        differences = self.differences
+        content = {
+            "runs": self.runs,
+            "config": self.config,
+            "data": {name: list(map(_digest_of, datasets)) for name, datasets in self.data.items()},
+            "groups": list(map(_group_as_dict, groups)),
+            "differences": list(map(_difference_as_dict, differences)),
+            "notes": [*legend(self), *notes(self, [*groups, *differences])],
+        }
         return dict(strict_json(content))
 
     def __repr__(self) -> str:
@@ -70,17 +89,35 @@ class Comparison(ComparisonData):
         return html_body(self)
 
 
-def _difference_as_dict(difference: Difference, baseline: str) -> dict[str, Any]:
+def _digest_of(dataset: Dataset | None) -> str | None:
+    return dataset.digest if dataset else None
+
+
+def _group_as_dict(difference: Difference) -> dict[str, Any]:
+    evaluation = difference.baseline.scores[0].evaluation
+    return {
+        "runs": [score.run.overview.folder.id for score in difference.other.scores],
+        "baseline": [score.run.overview.folder.id for score in difference.baseline.scores],
+        "dataset": evaluation.dataset,
+        "task": evaluation.task,
+        **_change_as_dict(difference.change),
+        "verdict": verdict(difference),
+    }
+
+
+def _difference_as_dict(difference: Difference) -> dict[str, Any]:
+    evaluation = difference.baseline.scores[0].evaluation
+    run = difference.other.scores[0].run
     per_class = [{"class": name, **_change_as_dict(change)} for name, change in difference.per_class.items()]
     return {
-        "run": difference.run.overview.folder.id,
-        "label": difference.run.label,
-        "dataset": difference.evaluation.dataset,
-        "task": difference.evaluation.task,
-        "metric": difference.evaluation.metric,
+        "run": run.overview.folder.id,
+        "label": run.label,
+        "dataset": evaluation.dataset,
+        "task": evaluation.task,
+        "metric": evaluation.metric,
         **_change_as_dict(difference.change),
         "per_class": per_class,
-        "verdict": verdict(difference, baseline),
+        "verdict": verdict(difference),
     }
 
 
@@ -102,18 +139,27 @@ def _progress_bar(title: str) -> Iterator[Callable[[int], None]]:
 
 
 def _grids(comparison: ComparisonData) -> list[Grid]:
-    """Return the table of runs, with a column for each config key that differs.
+    """Return the table of runs, with a column for each config key and data set that differs.
 
-    If there are many such keys, they get a second table instead, with a row for each key.
+    If there are many of those, they get a second table instead, with a row for each.
     """
     runs = comparison.runs
-    metrics = dict.fromkeys(name for run in runs for name in run["metrics"])
-    table = [["run", "status", "iteration", *metrics]]
-    for run in runs:
-        results = [_format_result(run, name) for name in metrics]
-        table.append([run["label"], run["status"], format_iteration(run["iteration"]), *results])
+    columns = [["run", *(run["label"] for run in runs)]]
+    numbers = comparison.group_numbers
+    if numbers:
+        columns.append(["group", *(str(numbers.get(run, "")) for run in comparison.compared_runs)])
+    columns.append(["status", *(run["status"] for run in runs)])
+    columns.append(["iteration", *(format_iteration(run["iteration"]) for run in runs)])
+    for loss in _losses(comparison):
+        columns.append([loss, *(format_number(run["metrics"].get(loss)) for run in runs)])
+    for measurement in comparison.measurements:
+        scores = map(measurement.scores.get, comparison.compared_runs)
+        columns.append([measurement.heading, *map(_format_score, scores)])
+    table = list(map(list, zip(*columns, strict=True)))
 
     config_rows = [[key, *map(_format_setting, values)] for key, values in comparison.config.items()]
+    for name, datasets in comparison.data.items():
+        config_rows.append([f"data: {name}", *map(_format_dataset, datasets)])
     if len(config_rows) > max(_MOST_CONFIG_COLUMNS, len(runs)):
         config_headings = ["config", *(run["label"] for run in runs)]
         return [table, [config_headings, *config_rows]]
@@ -131,12 +177,24 @@ def _format_setting(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _format_result(run: dict[str, Any], name: str) -> str:
-    """Format a run's metric, and add its iteration if that is before the run's last."""
-    text = format_number(run["metrics"].get(name))
-    iteration = run["evaluated_at"].get(name)
-    if iteration is not None and iteration < (run["iteration"] or 0):
-        text += f" at {iteration:,}"
+def _losses(comparison: ComparisonData) -> list[str]:
+    """Return the names of the runs' training losses."""
+    return list(dict.fromkeys(filter(None, (run.overview.loss for run in comparison.compared_runs))))
+
+
+def _format_dataset(dataset: Dataset | None) -> str:
+    if dataset is None:
+        return ""
+    return f"{dataset.digest[:DIGEST_LENGTH]} ({dataset.images:,} images, {dataset.objects:,} objects)"
+
+
+def _format_score(score: Score | None) -> str:
+    """Format a score, and add its iteration if that is before the run's last."""
+    if score is None:
+        return ""
+    text = format_number(score.value)
+    if not score.is_of_final_weights:
+        text += f" at {score.iteration:,}"
     return text
 
 
@@ -150,16 +208,22 @@ def print_comparison(comparison: ComparisonData, console: Console) -> None:
         if number > 0:
             console.line()
         console.print(table, soft_wrap=False)
-    for index in range(len(comparison.runs)):
-        for difference in comparison.differences_of(index):
-            console.line()
-            console.print(plain_text(heading(difference, comparison.baseline), "bold"), soft_wrap=False)
-            for detail in details(difference, comparison.baseline):
-                console.print(Padding(plain_text(detail), (0, 0, 0, 2), expand=False), soft_wrap=False)
-    notes = comparison.notes
-    if notes:
+    _print_sentences(legend(comparison), console)
+    shown = []
+    for difference in comparison.shown():
+        shown.append(difference)
         console.line()
-        console.print(plain_text(" ".join(notes), "dim"), soft_wrap=False)
+        console.print(plain_text(heading(difference), "bold"), soft_wrap=False)
+        for detail in details(difference):
+            console.print(Padding(plain_text(detail), (0, 0, 0, 2), expand=False), soft_wrap=False)
+    _print_sentences(notes(comparison, shown), console)
+
+
+def _print_sentences(sentences: list[str], console: Console) -> None:
+    if sentences:
+        console.line()
+    for sentence in sentences:
+        console.print(plain_text(sentence, "dim"), soft_wrap=False)
 
 
 def _split_to_fit(grid: Grid, width: int) -> Iterator[Grid]:
@@ -191,14 +255,21 @@ def html_page(comparison: ComparisonData) -> str:
 
 def html_body(comparison: ComparisonData) -> str:
     """Return a comparison as a fragment of HTML, for a notebook or for `html_page`."""
-    parts = [*map(_html_table, _grids(comparison)), f"<div>{''.join(_html_charts(comparison))}</div>"]
-    for difference in comparison.differences:
-        lines = [f"<b>{escape(heading(difference, comparison.baseline))}</b>"]
-        lines += map(escape, details(difference, comparison.baseline))
+    parts = [*map(_html_table, _grids(comparison)), _html_sentences(legend(comparison))]
+    parts.append(f"<div>{''.join(_html_charts(comparison))}</div>")
+    shown = list(comparison.shown())
+    for difference in shown:
+        lines = [f"<b>{escape(heading(difference))}</b>", *map(escape, details(difference))]
         parts.append(f"<p>{'<br/>'.join(lines)}</p>")
-    parts.append(f'<p style="opacity:0.7">{escape(" ".join(comparison.notes))}</p>')
+    parts.append(_html_sentences(notes(comparison, shown)))
     # Without these classes, a notebook would render what stands between two dollar signs as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _html_sentences(sentences: list[str]) -> str:
+    if not sentences:
+        return ""
+    return f'<p style="opacity:0.7">{"<br/>".join(map(escape, sentences))}</p>'
 
 
 def _html_table(grid: Grid) -> str:
@@ -213,18 +284,30 @@ def _html_row(cells: list[str], tag: str) -> str:
 
 
 def _html_charts(comparison: ComparisonData) -> Iterator[str]:
-    """Yield a chart for each loss and headline, with the runs overlaid. A run has one colour in all."""
-    # The runs are read again, since their brief overviews lack the curves.
-    runs = {run.label: Overview(run.overview.folder) for run in comparison.compared_runs[: len(COLOURS)]}
-    losses = []
-    headlines = []
-    for run in runs.values():
-        losses += [name for name in (run.loss, *run.validation_losses) if name]
-        headlines += run.headlines
-    for name in dict.fromkeys(losses + headlines):
-        yield chart(name, {label: run.series.get(name, []) for label, run in runs.items()})
+    """Yield a chart for each loss and measurement, with the runs overlaid. A run has one colour in all."""
+    drawn = comparison.compared_runs[: len(COLOURS)]
+    losses: dict[str, dict[ComparedRun, Points]] = {}
+    for run in drawn:
+        whole = Overview(run.overview.folder)  # The brief overview lacks these curves.
+        for name in filter(None, (whole.loss, *whole.validation_losses)):
+            losses.setdefault(_loss_title(comparison, run, name), {})[run] = whole.series[name]
+    results = {
+        measurement.heading: {run: score.curve for run, score in measurement.scores.items()}
+        for measurement in comparison.measurements
+    }
+    for title, curves in (losses | results).items():
+        yield chart(title, {run.label: curves.get(run, []) for run in drawn})
     if len(comparison.compared_runs) > len(COLOURS):
         yield f"<p>The charts show the first {len(COLOURS)} runs.</p>"
+
+
+def _loss_title(comparison: ComparisonData, run: ComparedRun, loss: str) -> str:
+    """Return the title of a loss's chart. That of a named evaluation goes by its measurement."""
+    for measurement in comparison.measurements:
+        score = measurement.scores.get(run)
+        if score and loss == f"{VALIDATION}{score.evaluation.series.rpartition('/')[0]}/total_loss":
+            return f"validation loss with {measurement.heading}"
+    return loss
 
 
 def write_csv(comparison: ComparisonData, stream: TextIO) -> None:
@@ -238,20 +321,37 @@ def write_csv(comparison: ComparisonData, stream: TextIO) -> None:
 
 
 def _csv_row(comparison: ComparisonData, index: int) -> dict[str, Any]:
-    """Return one run's values by column: its facts, its metrics, the config keys and its differences."""
-    run = comparison.runs[index]
-    row = {"run": run["label"], "id": run["id"], "status": run["status"], "iteration": run["iteration"]}
-    row |= run["metrics"]
+    """Return one run's values by column: its facts, scores, config keys, data and differences."""
+    run = comparison.compared_runs[index]
+    facts = comparison.runs[index]
+    row = {"run": run.label, "id": facts["id"], "status": facts["status"], "iteration": facts["iteration"]}
+    if run.overview.loss:
+        row[run.overview.loss] = facts["metrics"][run.overview.loss]
+    for measurement in comparison.measurements:
+        score = measurement.scores.get(run)
+        if score:
+            row[measurement.heading] = score.value
+            meaning = meaning_of(score, measurement)
+            if meaning:
+                row[f"{measurement.heading} meaning"] = meaning
+    if comparison.group_numbers:
+        row["group"] = comparison.group_numbers.get(run)
     taken = set(row)
     for key, values in comparison.config.items():
         column = f"config.{key}" if key in taken else key
         row[column] = values[index]
-    for difference in comparison.differences_of(index):
-        series = difference.evaluation.series
-        row[f"{series} difference"] = difference.change.value
-        row[f"{series} low"] = difference.change.low
-        row[f"{series} high"] = difference.change.high
+    for name, datasets in comparison.data.items():
+        row[f"data: {name}"] = _digest_of(datasets[index])
+    for difference in comparison.groups:
+        if any(score.run is run for score in difference.other.scores):
+            row |= _csv_change(f"{difference.measurement.heading} group", difference.change)
+    for difference in comparison.differences_of(run):
+        row |= _csv_change(difference.measurement.heading, difference.change)
     return row
+
+
+def _csv_change(name: str, change: Change) -> dict[str, float | None]:
+    return {f"{name} difference": change.value, f"{name} low": change.low, f"{name} high": change.high}
 
 
 def _csv_cell(value: Any) -> Any:

@@ -1,274 +1,166 @@
-"""Computing how each run's results differ from the baseline's, and putting that into words."""
+"""Computing how a run, or a group of seeds, differs from the baseline in one measurement."""
 
 import math
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from statistics import fmean
 
-import numpy as np
-
-from . import bootstrap, matches
-from .compared_runs import At, ComparedRun, differing_keys
-from .evaluations import RecordedEvaluation, evaluations_of
+from . import bootstrap, intervals, matches
+from .bootstrap import Resampled
+from .intervals import FEWEST_IMAGES, Change, ImageError
 from .matches import Matches
+from .measurements import Measurement, Score
 
 # Takes a title, and gives a context whose value advances the bar by a number of resamples.
 ProgressBar = Callable[[str], AbstractContextManager[Callable[[int], None]]]
 
-_FEWEST_IMAGES = 10  # With fewer, there is no interval.
-_ENOUGH_IMAGES = 50  # With fewer, the simulation in `make bench` shows the interval to miss too often.
 _SAME_AP = 0.01  # On a GPU, two evaluations of the same weights differ in the last digits.
-_MOST_CLASSES = 5  # That are named as having moved most.
 
 
 @dataclass(frozen=True)
-class Change:
-    """A run's value minus the baseline's, with its 95 % interval if there is one."""
+class Side:
+    """One side of a difference: a single run's score, or those of a group's seeds."""
 
-    value: float
-    low: float | None = None
-    high: float | None = None
+    name: str
+    scores: Sequence[Score]
+    absent: Sequence[str] = ()  # The labels of the group's other seeds.
+
+    @property
+    def mean(self) -> float:
+        return fmean(score.value for score in self.scores)
 
 
 @dataclass(frozen=True)
 class Difference:
-    """How one run differs from the baseline in one task on one data set."""
+    """One side's score minus the baseline's. Both sides are single runs, or both are groups."""
 
-    run: ComparedRun
-    evaluation: RecordedEvaluation  # The baseline's.
+    measurement: Measurement
+    baseline: Side
+    other: Side
     change: Change  # Of the headline.
     per_class: dict[str, Change]  # The classes that moved most come first.
-    num_images: int = 0  # The number of test images, if there is an interval.
-    why_no_interval: str = ""
+    num_images: int  # The number of test images, if they were resampled. Else 0.
+    why_not_resampled: str
+
+    @property
+    def scores(self) -> list[Score]:
+        return [*self.baseline.scores, *self.other.scores]
+
+    @property
+    def is_of_groups(self) -> bool:
+        return len(self.other.scores) > 1
 
 
-class _NoInterval(Exception):
-    """No interval can be computed. The message gives the reason, as a clause for the user."""
+class _NotResampled(Exception):
+    """The test images cannot be resampled. The message gives the reason, as a clause for the user."""
 
 
-class Baseline:
-    """The first run of a comparison, which the others are compared with. It is resampled only once."""
+class Differences:
+    """Computes differences. Resampling takes time, so it keeps the resamples that may be needed again."""
 
-    def __init__(self, run: ComparedRun, progress_bar: ProgressBar) -> None:
-        self._run = run
+    def __init__(self, progress_bar: ProgressBar) -> None:
         self._progress_bar = progress_bar
-        self._evaluations = evaluations_of(run.overview)
-        self._resampled: dict[str, Any] = {}  # By headline series, the result of `bootstrap.resampled`.
+        self._resampled: dict[Score, Resampled] = {}
 
-    def differences(self, run: ComparedRun) -> Iterator[Difference]:
-        """Yield a difference for each of the baseline's evaluations that the run has too."""
-        candidates = evaluations_of(run.overview)
-        for own in self._evaluations:
-            other = self._counterpart(own, run, candidates)
-            if other:
-                yield self._difference(own, run, other)
-
-    def _counterpart(
-        self, own: RecordedEvaluation, run: ComparedRun, candidates: list[RecordedEvaluation]
-    ) -> RecordedEvaluation | None:
-        """Return the run's evaluation that corresponds to one of the baseline's, or None.
-
-        It must have the same task and metric. The best sign is then the same data set's name, next the same
-        series where a data set is unknown, and last the same labels under another name.
-        """
-        same_task = [other for other in candidates if other.task == own.task and other.metric == own.metric]
-        for other in same_task:
-            if other.dataset == own.dataset:
-                return other
-        for other in same_task:
-            if None in (other.dataset, own.dataset) and other.series == own.series:
-                return other
-        labels = _labels_digest(self._run, own)
-        return next((other for other in same_task if labels and _labels_digest(run, other) == labels), None)
-
-    def _difference(self, own: RecordedEvaluation, run: ComparedRun, other: RecordedEvaluation) -> Difference:
-        own_iteration, own_value = self._run.point(own.series)
-        other_iteration, other_value = run.point(other.series)
-        delta = other_value - own_value
-        class_deltas = _class_deltas(own.per_class(own_iteration), other.per_class(other_iteration))
+    def between(self, measurement: Measurement, baseline: Side, other: Side) -> Difference:
+        scores = [*baseline.scores, *other.scores]
+        error = None
+        class_errors: dict[str, ImageError] = {}
+        num_images = 0
+        reason = ""
         try:
-            own_matches = _load_matches(self._run, own)
-            other_matches = _load_matches(run, other)
-            _check_comparable(own_matches, other_matches)
-        except _NoInterval as error:
-            per_class = {name: Change(value) for name, value in class_deltas}
-            return Difference(run, own, Change(delta), per_class, why_no_interval=str(error))
+            resampled = self._resample(scores)
+        except _NotResampled as refusal:
+            reason = str(refusal)
+        else:
+            split = len(baseline.scores)
+            error, class_errors = intervals.image_errors(resampled[:split], resampled[split:])
+            num_images = resampled[0].num_images
+        if len(other.scores) == 1:
+            self._resampled.pop(other.scores[0], None)
 
-        if own.series not in self._resampled:
-            self._resampled[own.series] = self._resample(self._run, own_matches)
-        samples = self._resample(run, other_matches) - self._resampled[own.series]  # (resamples, classes)
-        class_samples = dict(zip(own_matches.classes, samples.T, strict=True))
-        per_class = {
-            name: Change(value, *bootstrap.interval(class_samples.get(name, np.array([]))))
-            for name, value in class_deltas
-        }
-        change = Change(delta, *bootstrap.interval(bootstrap.mean_of_classes(samples)))
-        return Difference(run, own, change, per_class, len(own_matches.images))
+        per_class = {}
+        for name in scores[0].per_class:
+            if all(name in score.per_class for score in scores):
+                per_class[name] = _change(baseline, other, class_errors.get(name), name)
+        moved_most = dict(sorted(per_class.items(), key=lambda pair: -abs(pair[1].value)))
+        change = _change(baseline, other, error)
+        return Difference(measurement, baseline, other, change, moved_most, num_images, reason)
 
-    def _resample(self, run: ComparedRun, kept: Matches) -> Any:
-        with self._progress_bar(f"Resampling {run.label}, {kept.dataset}/{kept.task}") as advance:
-            return bootstrap.resampled(kept, advance)
+    def _resample(self, scores: list[Score]) -> list[Resampled]:
+        """Return each score's resamples, or raise `_NotResampled`. All that is quick is checked first."""
+        files = list(map(_file_of, scores))
+        if len({file.labels for file in files}) > 1:
+            raise _NotResampled("the kept matches differ in their images' ids or in their labels")
+        for score in scores:
+            # Selection favours what suits these very images, and more seeds do not average that out.
+            if score.selection and len(scores) > 2:
+                raise _NotResampled(f"{score.run.label} {score.selection.how} on them")
+        for score, file in zip(scores, files, strict=True):
+            if score not in self._resampled:
+                kept = _read(score, file)
+                with self._progress_bar(f"Resampling {score.run.label}, {score.evaluation.title}") as advance:
+                    self._resampled[score] = bootstrap.resampled(kept, advance)
+        resampled = [self._resampled[score] for score in scores]
+        if any(each.grid != resampled[0].grid for each in resampled):
+            raise _NotResampled("the runs were evaluated at different IoU thresholds or recall points")
+        return resampled
 
 
-def _class_deltas(baseline: dict[str, float], other: dict[str, float]) -> list[tuple[str, float]]:
-    """Return each class that both runs have, with the change in its result, the largest change first."""
-    deltas = [(name, other[name] - value) for name, value in baseline.items() if name in other]
-    return sorted(deltas, key=lambda pair: -abs(pair[1]))
+def _change(baseline: Side, other: Side, error: ImageError | None, class_name: str | None = None) -> Change:
+    """Return the change in the headline, or in one class."""
+
+    def values(side: Side) -> list[float]:
+        if class_name is None:
+            return [score.value for score in side.scores]
+        return [score.per_class[class_name] for score in side.scores]
+
+    value = fmean(values(other)) - fmean(values(baseline))
+    if class_name is not None and error is None:  # It may be in too few images even for a seeds' interval.
+        return Change(value)
+    if len(other.scores) > 1:
+        return intervals.between_groups(values(baseline), values(other), error)
+    return intervals.between_checkpoints(value, error, (_choices(baseline), _choices(other)))
 
 
-def _load_matches(run: ComparedRun, evaluation: RecordedEvaluation) -> Matches:
-    """Return the matches of the very evaluation by which the run is judged, or raise `_NoInterval`."""
-    iteration, value = run.point(evaluation.series)
-    if not math.isfinite(value):
-        raise _NoInterval(f"{run.label} has no {evaluation.metric} at iteration {iteration}")
-    if evaluation.metric != "AP":
-        raise _NoInterval(f"runs keep each image's results for AP only, and not for {evaluation.metric}")
-    try:
-        kept = matches.load(run.overview.folder, str(evaluation.dataset), evaluation.task, run.at)
-    except (OSError, ValueError, KeyError, zipfile.BadZipFile, zlib.error) as error:
-        raise _NoInterval(f"the matches of {run.label} cannot be read ({error})") from error
+def _choices(side: Side) -> int:
+    selection = side.scores[0].selection
+    return selection.choices if selection else 1
+
+
+def _file_of(score: Score) -> matches.Kept:
+    """Return the file with the matches of the very evaluation that gave a score, or raise `_NotResampled`."""
+    label = score.run.label
+    metric = score.evaluation.metric
+    if not math.isfinite(score.value):
+        raise _NotResampled(f"{label} has no {metric} at iteration {score.iteration}")
+    if metric != "AP":
+        raise _NotResampled(f"runs keep each image's results for AP only, and not for {metric}")
+    kept = score.kept
     if kept is None:
-        raise _NoInterval(
-            f"{run.label} kept no matches. The evaluation report keeps them, and an imported run has none. "
+        raise _NotResampled(
+            f"{label} kept no matches. The evaluation report keeps them, and an imported run has none. "
             "Evaluate its checkpoint under `d2-tracking run` to add them"
         )
+    is_same_ap = abs(kept.AP - score.value) < _SAME_AP
     # detectron2 stamps the final evaluation one iteration after the checkpoint that gives the same result.
-    is_repeated = abs(kept.iteration - iteration) == 1 and abs(kept.AP - value) < _SAME_AP
-    if kept.iteration != iteration and not is_repeated:
-        raise _NoInterval(f"{run.label} has matches of iteration {kept.iteration}, but not of {iteration}")
+    is_repeated = abs(kept.iteration - score.iteration) == 1 and is_same_ap
+    if kept.iteration != score.iteration and not is_repeated:
+        raise _NotResampled(
+            f"{label} has matches of iteration {kept.iteration}, but not of {score.iteration}"
+        )
+    if not is_same_ap:
+        raise _NotResampled(f"the matches of {label} give an AP of {kept.AP:.2f}, not {score.value:.2f}")
     return kept
 
 
-def _labels_digest(run: ComparedRun, evaluation: RecordedEvaluation) -> str | None:
-    """Return the digest of the test set's labels, or None if the evaluation has no usable matches."""
+def _read(score: Score, file: matches.Kept) -> Matches:
     try:
-        return _load_matches(run, evaluation).labels
-    except _NoInterval:
-        return None
-
-
-def _check_comparable(one: Matches, other: Matches) -> None:
-    """Raise `_NoInterval` unless two evaluations can be resampled in pairs."""
-    if one.labels != other.labels:
-        what = "images" if one.images != other.images else "labels"
-        raise _NoInterval(f"the runs were evaluated on different {what}, so their AP cannot be compared")
-    if one.thresholds != other.thresholds or one.recall_points != other.recall_points:
-        raise _NoInterval("the runs were evaluated at different IoU thresholds or recall points")
-    if len(one.images) < _FEWEST_IMAGES:
-        raise _NoInterval(
-            f"that takes at least {_FEWEST_IMAGES} test images, and there are {len(one.images)}"
-        )
-
-
-def _format_change(change: Change) -> str:
-    """Return a text such as "+1.20 (-0.31 to +2.75)"."""
-    if not math.isfinite(change.value):
-        return "not defined"
-    if change.low is None:
-        return f"{change.value:+.2f}"
-    return f"{change.value:+.2f} ({change.low:+.2f} to {change.high:+.2f})"
-
-
-def heading(difference: Difference, baseline: str) -> str:
-    """Return a line such as "lr0.005 minus lr0.02, val/bbox AP: -2.64 (-4.40 to -1.15)"."""
-    evaluation = difference.evaluation
-    what = f"{evaluation.title} {evaluation.metric}"
-    return f"{difference.run.label} minus {baseline}, {what}: {_format_change(difference.change)}"
-
-
-def verdict(difference: Difference, baseline: str) -> str:
-    """Say whether the run is better than the baseline, and what the interval does not cover."""
-    low = difference.change.low
-    high = difference.change.high
-    if low is None or high is None:
-        return f"There is no interval: {difference.why_no_interval}."
-    label = difference.run.label
-    images = f"these {difference.num_images:,} test images"
-    if low == high == 0:
-        text = f"{label} scores the same as {baseline} on {images}."
-    elif low <= 0 <= high:
-        text = f"{images.capitalize()} cannot tell {label} from {baseline}."
-    else:
-        side = "better" if low > 0 else "worse"
-        text = f"{label} is {side} than {baseline}, by more than the choice of {images} explains."
-    text += " The interval does not cover training again with another seed."
-    if difference.num_images < _ENOUGH_IMAGES:
-        text += " With so few images it is also too narrow."
-    return text
-
-
-def details(difference: Difference, baseline: str) -> Iterator[str]:
-    """Yield the lines below a heading: the verdict, and the classes that moved most, if any did."""
-    yield verdict(difference, baseline)
-    moved = [
-        f"{name} {_format_change(change)}" for name, change in difference.per_class.items() if change.value
-    ]
-    if moved:
-        yield f"Moved most: {', '.join(moved[:_MOST_CLASSES])}"
-
-
-class ComparisonData:
-    """All that a comparison shows. The intervals take time, so each run's are computed at first use.
-
-    Attributes:
-        runs: the facts of each of `compared_runs`.
-        config: the keys that differ, each with its value in every run.
-        baseline: the label of the first run.
-    """
-
-    def __init__(
-        self, runs: Sequence[ComparedRun], at: At, untracked: Sequence[str], progress_bar: ProgressBar
-    ) -> None:
-        self.compared_runs = runs
-        self.at = at
-        self.runs = [run.facts() for run in runs]
-        self.config = differing_keys(runs)
-        self.baseline = runs[0].label
-        self._untracked = untracked
-        self._baseline = Baseline(runs[0], progress_bar)
-        self._differences: dict[int, list[Difference]] = {0: []}  # By the run's index.
-
-    def differences_of(self, index: int) -> list[Difference]:
-        """Return how the run at this index differs from the baseline."""
-        if index not in self._differences:
-            self._differences[index] = list(self._baseline.differences(self.compared_runs[index]))
-        return self._differences[index]
-
-    @property
-    def differences(self) -> list[Difference]:
-        """The differences of all runs."""
-        return [each for index in range(len(self.runs)) for each in self.differences_of(index)]
-
-    @property
-    def notes(self) -> list[str]:
-        """Sentences on what the comparison leaves out, and on what the intervals mean."""
-        return [*self._omissions(), *self._caveats()]
-
-    def _omissions(self) -> Iterator[str]:
-        runs = self.compared_runs
-        if len(runs) == 1:
-            yield "There is only this run. Give a second one to compare it with."
-        elif not runs[0].overview.headlines:
-            yield f"The baseline, {self.baseline}, has no evaluation to compare the others with."
-        else:
-            unrelated = [runs[index].label for index in range(1, len(runs)) if not self.differences_of(index)]
-            if unrelated:
-                names = ", ".join(unrelated)
-                yield f"Not evaluated on any data set and task that {self.baseline} was: {names}."
-        without_config = [run.label for run in runs if not run.overview.config]
-        if without_config:
-            yield f"Recorded without a config: {', '.join(without_config)}."
-        if self._untracked:
-            yield f"Left out until `d2-tracking import` makes their runs: {', '.join(self._untracked)}."
-
-    def _caveats(self) -> Iterator[str]:
-        num_intervals = sum(each.change.low is not None for each in self.differences)
-        if num_intervals:
-            yield "In brackets are paired 95 % intervals, from resampling the test images."
-        if num_intervals > 1:
-            yield "Of many intervals, about one in twenty excludes 0 by chance alone."
-        if self.differences and self.at == "best":
-            yield "Each run's best evaluation was picked on the test images themselves, which flatters it."
+        kept = matches.read(file.path)
+    except matches.READ_ERRORS as error:
+        raise _NotResampled(f"the matches of {score.run.label} cannot be read ({error})") from error
+    count = len(set(kept.object_image.tolist()))
+    if count < FEWEST_IMAGES:
+        raise _NotResampled(f"it takes at least {FEWEST_IMAGES} test images with objects, not {count}")
+    return kept

@@ -8,6 +8,7 @@ archive of the arrays, with the other fields in a member of JSON.
 import encodings.cp437  # noqa: F401
 import json
 import zipfile
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -18,6 +19,7 @@ import numpy as np
 from ..journal.folder import RunFolder
 from ..util import digest, replacing
 
+READ_ERRORS = (OSError, ValueError, KeyError, zipfile.BadZipFile, zlib.error)  # Of a damaged file.
 _ABOUT = "about.json"
 
 
@@ -61,15 +63,33 @@ def keep(folder: RunFolder, matches: Matches) -> None:
             np.savez_compressed(file, **{name: getattr(matches, name) for name in _ARRAYS})
         with zipfile.ZipFile(draft, "a", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr(_ABOUT, json.dumps(about))
-    for path in set(directory.glob("*.npz")) - set(_last_and_best(folder, directory).values()):
+    wanted = {kept.path for kept in _last_and_best(folder, directory).values()}
+    for path in set(directory.glob("*.npz")) - wanted:
         path.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A file of matches, with what can be read of it at little cost."""
+
+    path: Path
+    iteration: int
+    AP: float
+    labels: str
+
+
+def find(folder: RunFolder, dataset: str, task: str, at: Literal["last", "best"] = "last") -> Kept | None:
+    """Return the file of a run's latest or best evaluation, or None if it has kept none."""
+    return _last_and_best(folder, _directory(folder, dataset, task)).get(at)
 
 
 def load(folder: RunFolder, dataset: str, task: str, at: Literal["last", "best"] = "last") -> Matches | None:
     """Return the matches of a run's latest or best evaluation, or None if it has kept none."""
-    path = _last_and_best(folder, _directory(folder, dataset, task)).get(at)
-    if path is None:
-        return None
+    kept = find(folder, dataset, task, at)
+    return read(kept.path) if kept else None
+
+
+def read(path: Path) -> Matches:
     with np.load(path) as archive:
         return Matches(**json.loads(archive[_ABOUT]), **{name: archive[name] for name in _ARRAYS})
 
@@ -78,19 +98,19 @@ def _directory(folder: RunFolder, dataset: str, task: str) -> Path:
     return folder.path / "matches" / digest(json.dumps([dataset, task]))
 
 
-def _last_and_best(folder: RunFolder, directory: Path) -> dict[str, Path]:
+def _last_and_best(folder: RunFolder, directory: Path) -> dict[str, Kept]:
     """Return the "last" and the "best" of the files that are readable and that no resume has abandoned.
 
     If there is no such file, the result is empty.
     """
     abandoned_from = folder.abandoned_from()
-    ap_by_path = {}
+    files = []
     by_iteration = sorted(directory.glob("*.npz"), key=lambda path: (len(path.name), path.name))
     for path in by_iteration:
-        with suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        with suppress(*READ_ERRORS), zipfile.ZipFile(path) as archive:
             about = json.loads(archive.read(_ABOUT))
             if about["iteration"] < abandoned_from.get(about["segment"], np.inf):
-                ap_by_path[path] = about["AP"]
-    if not ap_by_path:
+                files.append(Kept(path, about["iteration"], about["AP"], about["labels"]))
+    if not files:
         return {}
-    return {"last": list(ap_by_path)[-1], "best": max(ap_by_path, key=lambda path: ap_by_path[path])}
+    return {"last": files[-1], "best": max(files, key=lambda kept: kept.AP)}

@@ -1,4 +1,4 @@
-"""The interval: each resample against pycocotools, and the whole against a simulated truth."""
+"""Each resample against pycocotools."""
 
 import numpy as np
 import pytest
@@ -33,14 +33,10 @@ def test_a_resample_scores_as_a_data_set_with_copies_of_the_images(seed):
     assert bootstrap.mean_of_classes(found) == pytest.approx([expected[expected >= 0].mean()])
 
 
-def test_pairing_narrows_the_interval():
-    one, other = (
-        bootstrap.resampled(each)[:, 0] for each in simulated.two_models(np.random.default_rng(0), 300)
-    )
-    assert np.ptp(bootstrap.interval(other - one)) < 0.7 * np.ptp(bootstrap.interval(other[::-1] - one))
-
-
-@pytest.mark.slow
-def test_the_interval_covers_the_true_difference_95_times_in_100(monkeypatch):
-    monkeypatch.setattr(bootstrap, "RESAMPLES", 400)
-    assert simulated.coverage(images=80, trials=500) == pytest.approx(0.95, abs=0.025)
+def test_the_size_of_a_batch_does_not_change_the_resamples(monkeypatch):
+    """Two runs with different numbers of detections must still be paired."""
+    rng = np.random.default_rng(0)
+    kept = simulated.Images(simulated.World(images=31), rng).matches(0, 0, rng)
+    at_once = bootstrap.resampled(kept).ap
+    monkeypatch.setattr(bootstrap, "_FEW_DETECTIONS", 0)
+    np.testing.assert_allclose(bootstrap.resampled(kept).ap, at_once)

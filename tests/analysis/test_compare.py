@@ -3,6 +3,7 @@ import io
 import json
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,6 +13,8 @@ from detectron2.evaluation import COCOEvaluator
 from detectron2.utils.events import EventStorage
 
 from d2_tracking import Run, compare, track
+from d2_tracking.analysis import matches
+from d2_tracking.journal.folder import find_runs
 from tests.features.reports import scenes
 from tests.support.in_process import new_process
 from tests.support.written import Written
@@ -59,27 +62,51 @@ def test_a_difference_is_the_runs_ap_minus_the_baselines_and_names_the_class_tha
     assert found["AP"] == scores[1] - scores[0]
     assert 0 < found["low"] < found["AP"] < found["high"]
     moved = found["per_class"][0]
-    assert moved["class"] == scenes.NAMES[1] and 80 < moved["low"] <= moved["AP"] <= moved["high"]
-    assert "strong is better than weak" in found["verdict"] and "another seed" in found["verdict"]
+    assert moved["class"] == scenes.NAMES[1] and 70 < moved["low"] < moved["AP"] < moved["high"]
+    assert found["verdict"].startswith("The checkpoint of strong scores higher than that of weak on these 30")
     assert found == only_difference(weak, strong)  # It is seeded.
     back = only_difference(strong, weak)
     assert (back["low"], back["high"]) == pytest.approx((-found["high"], -found["low"]))
-    assert "weak is worse than strong" in back["verdict"]
+    assert "weak scores lower than that of strong" in back["verdict"]
 
 
 def test_a_difference_within_chance_is_no_verdict(evaluate):
     one, other = evaluate("one", {9: {3, 4}}), evaluate("other", {9: {5}})
-    assert "These 30 test images cannot tell other from one" in only_difference(one, other)["verdict"]
+    assert "These 30 test images cannot tell the checkpoints" in only_difference(one, other)["verdict"]
     same = only_difference(one, one)
-    assert (same["AP"], same["low"], same["high"]) == (0, 0, 0)
+    assert same["low"] < same["AP"] == 0 < same["high"]  # Other images might tell them apart.
 
 
 def test_at_best_takes_each_runs_best_evaluation(evaluate):
-    runs = evaluate("steady", {9: {3}}), evaluate("peaked", {9: set(), 19: set(range(15))})
-    assert only_difference(*runs)["high"] < 0 <= only_difference(*runs, at="best")["low"]
-    result = compare(*runs, at="best")
-    assert result.to_dict()["runs"][1]["evaluated_at"] == {"bbox/AP": 9}
-    assert "flatters" in str(result)
+    runs = evaluate("steady", {9: set(range(12))}), evaluate("peaked", {9: set(), 19: set(range(25))})
+    assert only_difference(*runs)["high"] < 0 < only_difference(*runs, at="best")["low"]
+    assert compare(*runs, at="best").to_dict()["runs"][1]["evaluated_at"] == {"bbox/AP": 9}
+
+
+def test_the_best_of_several_evaluations_may_be_behind_but_never_ahead(evaluate):
+    peaked = evaluate("peaked", {9: set(range(12)), 19: set(range(20))})
+    weak, strong = evaluate("weak", {9: set(range(26))}), evaluate("strong", {9: set()})
+    for order in ((weak, peaked), (peaked, weak)):
+        assert only_difference(*order, at="best")["verdict"] == (
+            "peaked was chosen as the best of 2 evaluations on these same images, which flatters it. "
+            "That supports no claim that peaked is ahead."
+        )
+    behind = only_difference(strong, peaked, at="best")
+    assert "peaked scores lower" in behind["verdict"]
+    assert behind["AP"] - behind["low"] > 1.1 * (behind["high"] - behind["AP"])
+
+
+def test_the_seed_is_mentioned_once(evaluate):
+    shown = str(compare(*(evaluate(f"run{count}", {9: set(range(count))}) for count in (0, 10, 20))))
+    assert shown.count(" minus ") == 2 and shown.count("or more seeds") == 1
+    assert "better" not in shown and "worse" not in shown
+
+
+def test_matches_of_another_ap_give_no_interval(evaluate):
+    runs = evaluate("one", {9: {3}}), evaluate("other", {9: set()})
+    (folder,) = find_runs("other")
+    matches.keep(folder, replace(matches.load(folder, "scenes", "bbox"), AP=50.0))
+    assert "the matches of other give an AP of 50.00, not 100.00" in only_difference(*runs)["verdict"]
 
 
 def test_the_same_labels_under_another_name_are_paired(evaluate):
@@ -118,9 +145,11 @@ def test_a_checkpoints_evaluation_gives_the_final_one_its_matches(evaluate):
     assert "matches of iteration 9, but not of 10" in only_difference(runs[0], worse)["verdict"]
 
 
-def test_other_images_and_too_few_get_no_interval(evaluate):
+def test_other_images_are_not_subtracted_and_too_few_get_no_interval(evaluate):
     one, other = evaluate("one", {9: set()}), evaluate("other", {9: set()}, images=5)
-    assert "on different images" in only_difference(one, other)["verdict"]
+    result = compare(one, other).to_dict()
+    assert result["differences"] == []
+    assert "bbox/AP (2) of other is on other labels than one was tested on" in result["notes"][1]
     assert "at least 10 test images" in only_difference(other, other)["verdict"]
 
 
@@ -182,7 +211,7 @@ def test_an_untracked_job_is_named_with_its_cure(sweep, cli):
     for job in ("stock", "lr0.02"):
         (sweep / job).mkdir(exist_ok=True)
         (sweep / job / "metrics.json").touch()
-    (note,) = compare(sweep).to_dict()["notes"]
+    note = compare(sweep).to_dict()["notes"][0]
     assert note == f"Left out until `d2-tracking import` makes their runs: {sweep / 'stock'}."
     for command in ("show", "compare"):
         assert "`d2-tracking import`" in cli(command, sweep / "stock", code=2).err
@@ -202,8 +231,10 @@ def test_runs_that_cannot_be_compared_are_named(sweep):
     result = compare(sweep / "lr0.02", sweep / "elsewhere", sweep / "young").to_dict()
     assert result["differences"] == [] and result["config"] == {}
     assert result["notes"] == [
-        "Not evaluated on any data set and task that lr0.02 was: elsewhere, young.",
+        "bbox/AP (2) of elsewhere: recorded as bbox/AP; on test.",
+        "Not evaluated with any data set, task and settings that lr0.02 was: elsewhere, young.",
         "Recorded without a config: elsewhere.",
+        "Not counted as a seed: young (running).",
     ]
     assert "young, has no evaluation" in str(compare(sweep / "young", sweep))
 

@@ -1,0 +1,117 @@
+"""Putting a difference into words that claim no more than its interval has shown."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from .differences import Difference, Side
+from .intervals import Change
+
+_MOST_CLASSES = 5  # That are named as having moved most.
+_MOST_NAMES = 5
+
+
+def listing(names: Iterable[str]) -> str:
+    """Join names with commas. A long list ends in "and N more"."""
+    unique = list(dict.fromkeys(names))
+    text = ", ".join(unique[:_MOST_NAMES])
+    if len(unique) > _MOST_NAMES:
+        text += f" and {len(unique) - _MOST_NAMES} more"
+    return text
+
+
+def heading(difference: Difference) -> str:
+    """Return a line such as "lr0.005 minus lr0.02, val/bbox AP: -2.64 (-4.40 to -1.15)"."""
+    evaluation = difference.baseline.scores[0].evaluation
+    what = f"{evaluation.title} {evaluation.metric}"
+    if evaluation.explanation:
+        what += f" ({evaluation.explanation})"
+    change = _format_change(difference.change)
+    return f"{difference.other.name} minus {difference.baseline.name}, {what}: {change}"
+
+
+def details(difference: Difference) -> Iterator[str]:
+    """Yield the lines below a heading: the verdict, the groups' means, and the classes that moved most."""
+    yield verdict(difference)
+    if difference.is_of_groups:
+        for side in (difference.other, difference.baseline):
+            labels = listing(score.run.label for score in side.scores)
+            text = f"{side.name}: {side.mean:.2f}, the mean of {labels}"
+            if side.absent:
+                text += f". Without this evaluation at the same iteration: {listing(side.absent)}"
+            yield text
+    moved = [
+        f"{name} {_format_change(change)}" for name, change in difference.per_class.items() if change.value
+    ]
+    if moved:
+        yield f"Moved most: {', '.join(moved[:_MOST_CLASSES])}"
+
+
+def verdict(difference: Difference) -> str:
+    """Say what the difference shows. Only of groups may that be "better" or "worse"."""
+    sentences = [_finding(difference)]
+    if difference.is_of_groups and difference.change.low is not None and not difference.num_images:
+        sentences.append(f"The choice of test images is not covered: {difference.why_not_resampled}.")
+    return " ".join(sentences)
+
+
+def _finding(difference: Difference) -> str:
+    change = difference.change
+    baseline = difference.baseline
+    other = difference.other
+    if change.value > 0:
+        flattery = _flattery(other)
+    elif change.value < 0:
+        flattery = _flattery(baseline)
+    else:
+        flattery = ""
+    if change.low is None or change.high is None:
+        return f"There is no interval: {_why_no_interval(difference)}. {flattery}".rstrip()
+    if flattery:
+        return flattery
+
+    is_shown = change.low > 0 or change.high < 0
+    images = f"these {difference.num_images:,} test images"
+    if not difference.is_of_groups:
+        if not is_shown:
+            both = f"the checkpoints of {other.name} and {baseline.name}"
+            return f"{images.capitalize()} cannot tell {both} apart."
+        direction = "higher" if change.value > 0 else "lower"
+        return (
+            f"The checkpoint of {other.name} scores {direction} than that of {baseline.name} on {images}, "
+            "by more than the choice of images explains."
+        )
+    chance = f"the seeds and the choice of {images}" if difference.num_images else "the seeds"
+    if not is_shown:
+        return f"No difference is shown between {other.name} and {baseline.name}: {chance} could explain it."
+    direction = "better" if change.value > 0 else "worse"
+    where = "" if difference.num_images else " on these test images"
+    return f"{other.name} is {direction} than {baseline.name}{where}, by more than {chance} explain."
+
+
+def _flattery(leader: Side) -> str:
+    """Return why the side with the higher score may not be called ahead, or "" if it may."""
+    for score in leader.scores:
+        if score.selection:
+            return (
+                f"{score.run.label} {score.selection.how} on these same images, which flatters it. "
+                f"That supports no claim that {leader.name} is ahead."
+            )
+    return ""
+
+
+def _why_no_interval(difference: Difference) -> str:
+    if difference.is_of_groups and math.isfinite(difference.change.value):
+        return "within each group, all seeds have the same score"
+    for score in difference.scores:
+        if not math.isfinite(score.value):
+            return f"{score.run.label} has no {score.evaluation.metric} at iteration {score.iteration}"
+    return difference.why_not_resampled
+
+
+def _format_change(change: Change) -> str:
+    """Return a text such as "+1.20 (-0.31 to +2.75)"."""
+    if not math.isfinite(change.value):
+        return "not defined"
+    if change.low is None:
+        return f"{change.value:+.2f}"
+    return f"{change.value:+.2f} ({change.low:+.2f} to {change.high:+.2f})"
