@@ -44,8 +44,8 @@ WORLDS = {
 
 def measure(lab: Lab) -> list[str]:
     trials = lab.size(2000)
-    rows = [_row(name, world, trials) for name, world in WORLDS.items()]
-    head = f"{trials:,} trials of", "AP", "The class that is covered least", f"At least {_TARGET} %"
+    rows = [_row(name, world, trials if world.keeps_matches else 3 * trials) for name, world in WORLDS.items()]
+    head = "Case", "Trials", "AP", "The class that is covered least", f"At least {_TARGET} %"
     return [report.table(head, rows)]
 
 
@@ -58,4 +58,4 @@ def _row(name: str, world: World, trials: int) -> report.Row:
         if count >= _FEWEST_INTERVALS
     ]
     worst = f"{min(classes):.1f} %" if classes else "no interval"
-    return name, f"{whole:.1f} %", worst, report.verdict(min([whole, *classes]) >= _TARGET)
+    return name, f"{trials:,}", f"{whole:.1f} %", worst, report.verdict(min([whole, *classes]) >= _TARGET)

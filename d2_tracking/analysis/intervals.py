@@ -17,6 +17,7 @@ from .bootstrap import Resampled
 
 FEWEST_IMAGES = 10  # A test set, or a class, with objects in fewer images gets no interval.
 _TAIL = 0.025
+_IMAGE_TAIL = 0.02  # With `_TAIL`, intervals over many images cover about 94.5 %.
 _LEAST_MARGIN = 0.005  # A narrower interval would be printed with no width.
 # See `_unseen_variance`.
 _UNSEEN_IMAGES = 3
@@ -42,7 +43,7 @@ class ImageError:
 
     def margin(self, choices: int = 1) -> float:
         """Return one side of the interval. It is wider for the best of several `choices` (Bonferroni)."""
-        return t_quantile(_TAIL / choices, self.num_images - 1) * self.standard_error
+        return t_quantile(_IMAGE_TAIL / choices, self.num_images - 1) * self.standard_error
 
 
 def image_errors(

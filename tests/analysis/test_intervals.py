@@ -44,7 +44,7 @@ def test_an_interval_over_many_images_is_no_wider_than_it_must_be():
     errors = [
         intervals.image_errors(*([bootstrap.resampled(each)] for each in pair))[0] for pair in pairs[:10]
     ]
-    assert np.mean([error.margin() for error in errors]) == pytest.approx(1.96 * spread, rel=0.12)
+    assert np.mean([error.margin() for error in errors]) == pytest.approx(1.96 * spread, rel=0.15)
 
 
 def test_a_class_with_one_object_has_no_interval_and_widens_that_of_the_whole():
