@@ -44,7 +44,10 @@ WORLDS = {
 
 def measure(lab: Lab) -> list[str]:
     trials = lab.size(2000)
-    rows = [_row(name, world, trials if world.keeps_matches else 3 * trials) for name, world in WORLDS.items()]
+    rows = []
+    for name, world in WORLDS.items():
+        repeats = 1 if world.keeps_matches else 3  # Without resamples, a trial is quick.
+        rows.append(_row(name, world, repeats * trials))
     head = "Case", "Trials", "AP", "The class that is covered least", f"At least {_TARGET} %"
     return [report.table(head, rows)]
 

@@ -32,6 +32,15 @@ class ComparedRun:
     def status(self) -> RunStatus:
         return self.overview.folder.run_status()
 
+    @cached_property
+    def loss(self) -> str | None:
+        """The name of the training loss. Finding it takes a look at every series."""
+        return self.overview.loss
+
+    @cached_property
+    def iteration(self) -> int | None:
+        return self.overview.iteration
+
     @property
     def is_stopped_early(self) -> bool:
         return self.status.status == "completed" and self.status.reason.startswith("stopped early")
@@ -48,8 +57,8 @@ class ComparedRun:
         run = self.overview
         metrics = {}
         evaluated_at = {}
-        if run.loss:
-            metrics[run.loss] = run.series[run.loss][-1][1]
+        if self.loss:
+            metrics[self.loss] = run.series[self.loss][-1][1]
         for name in run.headlines:
             iteration, value = self.point(name)
             metrics[name] = value
@@ -60,7 +69,7 @@ class ComparedRun:
             "label": self.label,
             "directory": str(directory_of(run.folder)),
             "status": self.status.status,
-            "iteration": run.iteration,
+            "iteration": self.iteration,
             "metrics": metrics,
             "evaluated_at": evaluated_at,
         }

@@ -150,7 +150,7 @@ def _grids(comparison: ComparisonData) -> list[Grid]:
         columns.append(["group", *(str(numbers.get(run, "")) for run in comparison.compared_runs)])
     columns.append(["status", *(run["status"] for run in runs)])
     columns.append(["iteration", *(format_iteration(run["iteration"]) for run in runs)])
-    for loss in _losses(comparison):
+    for loss in dict.fromkeys(run.loss for run in comparison.compared_runs if run.loss):
         columns.append([loss, *(format_number(run["metrics"].get(loss)) for run in runs)])
     for measurement in comparison.measurements:
         scores = map(measurement.scores.get, comparison.compared_runs)
@@ -175,11 +175,6 @@ def _format_setting(value: Any) -> str:
     if isinstance(value, str):
         return value
     return json.dumps(value, ensure_ascii=False)
-
-
-def _losses(comparison: ComparisonData) -> list[str]:
-    """Return the names of the runs' training losses."""
-    return list(dict.fromkeys(filter(None, (run.overview.loss for run in comparison.compared_runs))))
 
 
 def _format_dataset(dataset: Dataset | None) -> str:
@@ -325,8 +320,8 @@ def _csv_row(comparison: ComparisonData, index: int) -> dict[str, Any]:
     run = comparison.compared_runs[index]
     facts = comparison.runs[index]
     row = {"run": run.label, "id": facts["id"], "status": facts["status"], "iteration": facts["iteration"]}
-    if run.overview.loss:
-        row[run.overview.loss] = facts["metrics"][run.overview.loss]
+    if run.loss:
+        row[run.loss] = facts["metrics"][run.loss]
     for measurement in comparison.measurements:
         score = measurement.scores.get(run)
         if score:

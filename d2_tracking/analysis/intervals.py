@@ -17,7 +17,8 @@ from .bootstrap import Resampled
 
 FEWEST_IMAGES = 10  # A test set, or a class, with objects in fewer images gets no interval.
 _TAIL = 0.025
-_IMAGE_TAIL = 0.02  # With `_TAIL`, intervals over many images cover about 94.5 %.
+# With `_TAIL`, an interval over many images covers about 94.5 %, and one over seeds alone 93.5 % at worst.
+_SAFER_TAIL = 0.02
 _LEAST_MARGIN = 0.005  # A narrower interval would be printed with no width.
 # See `_unseen_variance`.
 _UNSEEN_IMAGES = 3
@@ -43,7 +44,7 @@ class ImageError:
 
     def margin(self, choices: int = 1) -> float:
         """Return one side of the interval. It is wider for the best of several `choices` (Bonferroni)."""
-        return t_quantile(_IMAGE_TAIL / choices, self.num_images - 1) * self.standard_error
+        return t_quantile(_SAFER_TAIL / choices, self.num_images - 1) * self.standard_error
 
 
 def image_errors(
@@ -113,7 +114,8 @@ def between_groups(baseline: Sequence[float], other: Sequence[float], error: Ima
     (Banerjee's interval), since Welch's pooled ones cover too little with two or three seeds.
     """
     value = float(np.mean(other) - np.mean(baseline))
-    margins = [_seed_margin(baseline), _seed_margin(other)]
+    tail = _TAIL if error else _SAFER_TAIL
+    margins = [_seed_margin(baseline, tail), _seed_margin(other, tail)]
     if error:
         if error.num_images < FEWEST_IMAGES:
             return Change(value)
@@ -124,8 +126,8 @@ def between_groups(baseline: Sequence[float], other: Sequence[float], error: Ima
     return Change(value, value - margin, value + margin)
 
 
-def _seed_margin(scores: Sequence[float]) -> float:
-    return t_quantile(_TAIL, len(scores) - 1) * float(np.std(scores, ddof=1)) / math.sqrt(len(scores))
+def _seed_margin(scores: Sequence[float], tail: float) -> float:
+    return t_quantile(tail, len(scores) - 1) * float(np.std(scores, ddof=1)) / math.sqrt(len(scores))
 
 
 @cache

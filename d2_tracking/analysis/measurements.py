@@ -45,7 +45,7 @@ class Score:
 
     @property
     def is_of_final_weights(self) -> bool:
-        return self.iteration >= (self.run.overview.iteration or 0)
+        return self.iteration >= (self.run.iteration or 0)
 
     @cached_property
     def selection(self) -> Selection | None:

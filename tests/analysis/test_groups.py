@@ -68,7 +68,7 @@ def words(result):
 
 def test_groups_have_a_mean_difference_and_an_interval_over_seeds(two_groups, tmp_path):
     group = only_group(tmp_path)
-    margin = 4.3027 * math.sqrt(2 / 3)
+    margin = 4.849 * math.sqrt(2 / 3)  # Student's t for 2 % with two degrees of freedom.
     assert group.pop("verdict").startswith(
         "Group 2 is worse than Group 1 on these test images, by more than the seeds explain. "
         "The choice of test images is not covered: a0 kept no matches."
