@@ -1,5 +1,6 @@
 """Finding the trainings that differ only in their seed, and which of them count as a seed of their own."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -95,10 +96,13 @@ class Recipe:
             return []
         script, *arguments = self._origin.command
         words = [part for argument in arguments if argument != "--resume" for part in argument.split("=", 1)]
-        own_names = {PurePath(self.run.overview.folder.output_dir()).name, *map(str, self.fixed_seed)}
+        output_dir = self.trainings[-1].start.output_dir
+        own_names = {PurePath(output_dir).name, *map(str, self.fixed_seed)}
         kept = [PurePath(script).name]
         for previous, word in pairwise(["", *words]):
             if any(each in self.config or _INCIDENTAL_OPTION.fullmatch(each) for each in (previous, word)):
+                continue
+            if os.path.normpath(os.path.join(self._origin.cwd, word)) == output_dir:
                 continue
             if previous.startswith("-") or PurePath(word).name not in own_names:
                 kept.append(word)

@@ -80,11 +80,19 @@ def _finding(difference: Difference) -> str:
             f"The checkpoint of {other.name} scores {direction} than that of {baseline.name} on {images}, "
             "by more than the choice of images explains."
         )
+    early = [score for score in difference.scores if not (score.is_of_final_weights or score.selection)]
+    if early and len({score.iteration for score in difference.scores}) > 1:
+        return (
+            f"{early[0].run.label} has this result only up to iteration {early[0].iteration:,}, "
+            "and trained on. That supports no claim about its training."
+        )
     chance = f"the seeds and the choice of {images}" if difference.num_images else "the seeds"
     if not is_shown:
         return f"No difference is shown between {other.name} and {baseline.name}: {chance} could explain it."
     direction = "better" if change.value > 0 else "worse"
     where = "" if difference.num_images else " on these test images"
+    if early:
+        where += f" at iteration {early[0].iteration:,}"
     return f"{other.name} is {direction} than {baseline.name}{where}, by more than {chance} explain."
 
 

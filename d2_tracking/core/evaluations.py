@@ -119,7 +119,7 @@ class Evaluations:
             is_second_model = not models.is_part_of(evaluation.model, loop.model)
         if not is_second_model:
             return None
-        return self._runs.known.placement.file_of(evaluation.model)
+        return self._runs.known.placement.file_of(evaluation.model, loop.model)
 
     def _start_outside_training(
         self, evaluation: Evaluation, directory: str, loop: Loop | None

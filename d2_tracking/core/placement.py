@@ -166,10 +166,15 @@ class Placement:
         """Return whether a checkpoint of this iteration has been loaded since the last training."""
         return any(load.provenance.iteration == iteration for load in self._loads)
 
-    def file_of(self, model: Model | None) -> Path | None:
-        """Return the checkpoint that a model has loaded, if it still has those weights."""
+    def file_of(self, model: Model | None, trained: Module | None) -> Path | None:
+        """Return the checkpoint that a model has loaded, if it still has those weights.
+
+        An ensemble that also holds the `trained` model has loaded for a resume, and that gives None.
+        """
         known = self._identify_unchanged(model)
-        return known.file if known else None
+        if known is None or models.is_part_of(trained, known.model()):
+            return None
+        return known.file
 
     def run_to_resume(
         self, output_dir: OutputDir, start: int, model: Module | None, last_trained: RunFolder | None

@@ -12,7 +12,10 @@ from pathlib import Path
 from torch.nn import Module
 
 from ..capture import cluster
+from ..capture.facts import ConfigSnapshot
+from ..delivery.faults import log_errors
 from ..journal.folder import RunFolder, Save
+from ..journal.meanings import Meaning, settings_in
 from ..journal.output_dir import OutputDir
 from ..journal.records import Checkpoint, IterationRecord, Origin, Role, Start
 from ..journal.rules import kept_records, rewind_at
@@ -70,7 +73,9 @@ def for_next_piece(known: KnownRuns, directory: str, loop: Loop, start: int) -> 
     return None
 
 
-def for_training(known: KnownRuns, directory: str, start: int, model: Module | None) -> Choice:
+def for_training(
+    known: KnownRuns, directory: str, start: int, model: Module | None, cfg: Config | None = None
+) -> Choice:
     """Choose the run of a training that begins at iteration `start`."""
     for run in known.open:
         # If the run that `init_clearml` prepared holds no training, the user has asked for a new task.
@@ -78,7 +83,7 @@ def for_training(known: KnownRuns, directory: str, start: int, model: Module | N
             return Choice(run.folder, directory)
     output_dir = known.setup.clients.output_dir(directory)
     if start <= 0:  # A loop that steps its storage first may start it at -1.
-        folder = _interrupted_attempt(output_dir) or _run_of_initial_weights(known, directory, model)
+        folder = _interrupted_attempt(output_dir) or _run_of_initial_weights(known, directory, model, cfg)
         return Choice(folder, directory)
     last_trained = None
     if directory in known.trained:
@@ -174,14 +179,24 @@ def _may_join(known: KnownRuns, folder: RunFolder, run_directory: str, directory
     return not known.setup.adoption.reports_elsewhere(folder, clients.trackers(directory))
 
 
-def _run_of_initial_weights(known: KnownRuns, directory: str, model: Module | None) -> RunFolder | None:
-    """Return the run that evaluated the model before its training, if all its results are at iteration 0."""
+def _run_of_initial_weights(
+    known: KnownRuns, directory: str, model: Module | None, cfg: Config | None
+) -> RunFolder | None:
+    """Return the run that evaluated the model before its training, if all its results are at iteration 0.
+
+    It must have tested as the training's config does, or it would keep the usual names from the training.
+    """
     if not known.untrained:
         return None
     digest = Weights(model).digest
+    own = Meaning()
+    with log_errors("read the config"):
+        if cfg is not None:
+            own = Meaning(settings=settings_in(ConfigSnapshot(cfg).parameters))
     for (run_directory, family), run in reversed(known.untrained.items()):
         may_be_same_weights = not digest or family in ("", digest)
-        if run_directory == directory and not run.iteration and may_be_same_weights:
+        is_of_this_model = run_directory == directory and not run.iteration and may_be_same_weights
+        if is_of_this_model and not own.changed_keys(run.own_meaning()):
             return run.folder
     return None
 

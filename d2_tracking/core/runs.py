@@ -321,13 +321,14 @@ class Runs:
     def _choose_for_training(self, directory: str, loop: Loop, start: int) -> tuple[TrackedRun, Save | None]:
         """Return a loop's run, described but not opened, and the save that it resumes if that is known."""
         self._offer_remaining_checkpoints()
-        choice = routing.for_training(self.known, directory, start, loop.model)
+        cfg = self._setup.config_of(directory, loop)
+        choice = routing.for_training(self.known, directory, start, loop.model, cfg)
         run = self.get(choice)
         self.known.trained[directory] = run
         self.known.untrained = {}
         self.known.just_trained = []
         self.trained_with_cfg = run
-        self._describe(run, self._setup.config_of(directory, loop))
+        self._describe(run, cfg)
         return run, choice.save
 
     def _offer_remaining_checkpoints(self) -> None:

@@ -165,7 +165,9 @@ class RunResults:
         own = _meaning_in(self._config)
         meaning = _meaning_in(attempt.config).completed_by(own)
         weights = "the model in training" if attempt.trains else redact(attempt.weights.path.name)
-        definition = Definition([stem + number], meaning, number, weights, is_plain=not number)
+        definition = Definition(
+            [stem + number], meaning, number, weights, is_plain=not number, is_imported=True
+        )
         definition = self.names.relate(definition, own)
         if definition.differences and not number and not self.names.uses_of(stem):
             return False

@@ -30,7 +30,9 @@ _OF_TESTING = re.compile(
 _NOT_OF_TESTING = re.compile(
     r"^(DATASETS\.TEST|MODEL\.(WEIGHTS|DEVICE)|TEST\.(EVAL_PERIOD|EXPECTED_RESULTS|PRECISE_BN.*))$"
     r"|(?<![a-z])(train|loss|criterion|freeze|batch_size|per_batch|positive_fraction|vis_period|output_dir)(?![a-z])"
-    r"|dataset_name$|^TEST\.AUG\.ENABLED$",
+    r"|(?<![a-z])(iou_thresholds|iou_labels|matchers?|smooth_l1_beta|boundary_thresh|append_gt|min_keypoints)(?![a-z])"
+    r"|(?<![a-z])(dropout|drop_path|drop_rate|act_checkpoint|use_checkpoint)(?![a-z])"
+    r"|_weight$|dataset_name$|^TEST\.AUG\.ENABLED$",
     re.IGNORECASE,
 )
 
@@ -116,6 +118,7 @@ class Definition:
     weights: str = ""  # Such as "model_final.pth".
     command: str = ""
     is_plain: bool = False  # Whether the names are those that `EvalHook` gives.
+    is_imported: bool = False  # Whether the settings were read from an untracked job's files.
     # `EvaluationNames.relate` fills in how the meaning differs from that of the usual name:
     differences: str = ""  # In the test settings.
     is_relabelled: bool = False
@@ -283,7 +286,11 @@ def _agree(one: Definition, other: Definition) -> bool:
 
     Where a part is unknown, they must at least differ from the usual name in the same way.
     """
-    if one.meaning.has_other_labels(other.meaning) or one.meaning.changed_keys(other.meaning):
+    changed_keys = one.meaning.changed_keys(other.meaning)
+    if one.is_imported != other.is_imported:
+        # A job's files have its config as of `default_setup`, and scripts go on to fit the model to the data.
+        changed_keys = [key for key in changed_keys if "test" in key.lower()]
+    if changed_keys or one.meaning.has_other_labels(other.meaning):
         return False
     return one.differences == other.differences and one.is_relabelled == other.is_relabelled
 

@@ -41,6 +41,9 @@ _LOGGED_DIGITS = 1e-3  # An imported result may have only three decimals.
 _NUMBER = re.compile(r"_([2-9]|[1-9]\d+)$")
 # Matches a `_target_` up to its last module. The group ends after the top-level package.
 _INNER_MODULES = re.compile(r"(\b_target_['\"]?: ['\"]\w+\.)(?:[a-z_]\w*\.)+")
+# What differs from process to process in the name of a function: the random package into which LazyConfig
+# loads a file, the script's module in a spawned rank, and an address.
+_OF_ONE_PROCESS = re.compile(r"(?<=\._cfg_loader)[0-9a-f]{4}|(?<=\b__)mp_(?=main__\.)| at 0x[0-9a-f]+(?=>)")
 
 
 def is_per_class(series: str) -> bool:
@@ -233,13 +236,16 @@ def contradicts(values: Values, recorded: Values) -> bool:
 
 
 def is_same_value(key: str, one: Any, other: Any) -> bool:
-    """Return whether two values of a config's key are equal, however much of a `_target_` each spells out.
+    """Return whether two values of a config's key are equal, however each spells the functions in it.
 
-    Older runs name the module that defines a target, and newer ones the package that exports it.
+    Older runs name the module that defines a `_target_`, and newer ones the package that exports it.
     """
-    if one == other:
-        return True
-    return _INNER_MODULES.sub(r"\1", repr({key: one})) == _INNER_MODULES.sub(r"\1", repr({key: other}))
+
+    def spelling(value: Any) -> str:
+        text = _OF_ONE_PROCESS.sub("", repr({key: value}))
+        return _INNER_MODULES.sub(r"\1", text)
+
+    return one == other or spelling(one) == spelling(other)
 
 
 def evaluation_suffixes() -> Iterator[str]:

@@ -326,3 +326,24 @@ def test_two_test_sets_with_the_same_labels_pair_by_name(train, tmp_path, meanin
     train("b", 2, 21.0, series="fog/bbox/AP", **sets).put("clear/bbox/AP", {100: 52.0})
     found = [(each["dataset"], each["AP"]) for each in compare(tmp_path).to_dict()["differences"]]
     assert found == [("clear", 2), ("fog", 1)]
+
+
+@pytest.mark.parametrize(
+    ("evaluated_at", "verdict"),
+    [
+        (100, "b0 has this result only up to iteration 49"),
+        (49, "worse than Group 1 on these test images at it"),
+    ],
+)
+def test_a_result_from_before_the_end_is_not_held_against_a_final_one(train, tmp_path, evaluated_at, verdict):
+    for seed in range(3):
+        train(f"a{seed}", 0.02, {evaluated_at: 40.0 + seed}, seed=seed)
+    for seed in range(3):
+        train(f"b{seed}", 0.005, {49: 20.0 + seed}, seed=seed)
+    assert verdict in only_group(tmp_path)["verdict"]
+
+
+def test_any_option_may_name_the_output_directory(train, tmp_path):
+    for name, rate, seed in (("a", 1, 0), ("b", 1, 1), ("c", 2, 0), ("d", 2, 1)):
+        train(name, rate, rate + seed / 10, replace(origin("--work-dir", name), cwd=str(tmp_path)), seed=seed)
+    assert len(only_group(tmp_path)["runs"]) == 2

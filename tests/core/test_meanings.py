@@ -7,13 +7,17 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
+import torch
+from detectron2.config import LazyConfig
 from detectron2.engine import BestCheckpointer, CallbackHook, default_setup
 from detectron2.evaluation import COCOEvaluator
 
 from d2_tracking import Run, TensorBoardWriter, compare, track
+from d2_tracking.capture.facts import ConfigSnapshot
 from d2_tracking.cli import main
 from d2_tracking.journal import records
-from d2_tracking.journal.folder import find_runs
+from d2_tracking.journal.folder import RunFolder, find_runs
+from d2_tracking.journal.meanings import Definition, EvaluationNames, Meaning
 from d2_tracking.util import digest
 from tests.features.reports import scenes
 from tests.support.in_process import new_process
@@ -30,6 +34,7 @@ from tests.support.scripts import (
     loaded,
     plain_loop,
     raising,
+    runs,
 )
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -139,6 +144,49 @@ def test_a_writer_alone_records_the_test_set_and_no_result_that_the_script_keeps
     trainer.fit()
     assert aps(Run.open("out")) == aps(Run.open("second")) == {"bbox/AP": [(19, 60), (40, 60)]}
     assert Run.open("out").datasets["test"]["objects"] == 1 and "bbox/AP50" not in Run.open("out").metrics()
+
+
+def test_a_function_in_a_lazy_config_is_the_same_at_each_load():
+    Path("base.py").write_text("model = dict(norm=lambda channels: None)")
+    Path("top.py").write_text("from .base import model")
+    first, second = (ConfigSnapshot(LazyConfig.load("top.py")).parameters for _ in range(2))
+    assert "<lambda>" in first["model.norm"]
+    assert not Meaning(settings=first).changed_keys(Meaning(settings=second))
+    in_a_rank = Meaning(settings={"model.norm": "__mp_main__.norm"})
+    assert not in_a_rank.changed_keys(Meaning(settings={"model.norm": "__main__.norm"}))
+    assert in_a_rank.changed_keys(Meaning(settings={"model.norm": "__main__.other"}))
+
+
+def test_a_requeued_teacher_and_student_add_nothing():
+    class Both(Trainer):
+        def test(self, cfg, model):
+            return {"bbox_student": evaluate(model, 1)["bbox"], **evaluate(self.teacher, 2)}
+
+    for _ in range(2):
+        new_process()
+        with track():
+            trainer = Both(config())
+            trainer.teacher = Net()
+            trainer.checkpointer.model = torch.nn.ModuleList([trainer.teacher, trainer.model])
+            trainer.fit(resume=True)
+    assert aps(Run.open("out")) == {"bbox_student/AP": [(19, 1), (40, 1)], "bbox/AP": [(19, 2), (40, 2)]}
+
+
+def test_a_first_look_with_other_settings_does_not_take_the_trainings_name():
+    with track():
+        trainer = Trainer(config())
+        evaluate(trainer.model, 7, cfg=config("out", "MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0.7))
+        trainer.fit()
+    assert [aps(run) for run in runs()] == [{"bbox/AP": [(0, 7)]}, {"bbox/AP": [(19, 60), (40, 60)]}]
+
+
+@pytest.mark.parametrize(
+    ("key", "agrees"), [("MODEL.ROI_HEADS.NUM_CLASSES", True), ("INPUT.MIN_SIZE_TEST", False)]
+)
+def test_an_imported_config_may_lack_what_the_script_has_set_later(key, agrees):
+    names = EvaluationNames(RunFolder(Path("run")))
+    assert names.claim(Definition(["bbox"], Meaning(settings={key: 80}), is_imported=True))
+    assert names.claim(Definition(["bbox"], Meaning(settings={key: 3}))) == agrees
 
 
 def test_a_scripts_name_does_not_pass_to_another_model_in_a_resume():

@@ -8,10 +8,11 @@ import detectron2
 import pytest
 
 from d2_tracking import Run
+from d2_tracking.journal.records import Table
 from tests.support import tiny
 from tests.support.checks import assert_delivered, only_run
 from tests.support.jobs import stock_metrics
-from tests.support.scripts import aps
+from tests.support.scripts import aps, events
 
 # Beside the package, in the release as in a checkout.
 TOOLS = Path(detectron2.__file__).parent.parent / "tools"
@@ -128,7 +129,9 @@ def test_test_time_augmentation_arrives_under_the_same_name_after_training_and_a
     run = Run.open(tmp_path / "out")
     evaluated_at = {name: [at for at, _ in points] for name, points in aps(run).items()}
     assert evaluated_at == {"bbox/AP": [19, 40], "bbox_TTA/AP": [40]}
-    assert run.per_class("shapes_val", "bbox_TTA") != run.per_class("shapes_val") != []
+    tables = events(Table, tmp_path / "out")
+    reports = {table.name: table.iteration for table in tables if table.name.endswith("/per class")}
+    assert reports == {"shapes_val/bbox/per class": 40, "shapes_val/bbox_TTA/per class": 40}
 
 
 @pytest.mark.slow
