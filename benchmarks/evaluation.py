@@ -102,7 +102,7 @@ def evaluate(line, data: Path, masks: bool, tracked: bool) -> None:
     began = time.thread_time(), _all_cpu()
     with ExitStack() as stack:
         if tracked:
-            for name in ("add", "record"):
+            for name in ("_add", "record"):
                 stack.enter_context(wrapped(DetectionReport, name, timed))
             run = stack.enter_context(track(to=["tensorboard"], journal_dir="out"))
         results = inference_on_dataset(model, loader, evaluator)
