@@ -14,6 +14,7 @@ from ..journal.records import Dataset
 from ..journal.rules import Point, best, is_same_value
 from ..journal.run import Run, folder_of
 from ..journal.segment import JOB_METRICS
+from .evaluations import RecordedEvaluation, evaluations_of
 
 At = Literal["last", "best"]  # Which of its evaluations a run is judged by.
 
@@ -40,6 +41,10 @@ class ComparedRun:
     @cached_property
     def iteration(self) -> int | None:
         return self.overview.iteration
+
+    @cached_property
+    def evaluations(self) -> list[RecordedEvaluation]:
+        return evaluations_of(self.overview)
 
     @property
     def is_stopped_early(self) -> bool:

@@ -39,7 +39,7 @@ class RecordedEvaluation:
     def title(self) -> str:
         return f"{self.dataset}/{self.task}" if self.dataset else self.task
 
-    @property
+    @cached_property
     def explanation(self) -> str:
         """What a numbered name stands for, such as "INPUT.MIN_SIZE_TEST = 400, not 800". Else empty."""
         return self.names.explain(self.name, self.run.headlines)
@@ -68,7 +68,7 @@ class RecordedEvaluation:
         changed_keys = self._meaning.changed_keys(other._meaning)
         return (self._overridden_keys | other._overridden_keys).isdisjoint(changed_keys)
 
-    @property
+    @cached_property
     def _usual_task(self) -> str:
         return self.task.removesuffix(self.names.number_in(self.name, self.run.headlines))
 

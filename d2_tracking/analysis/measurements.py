@@ -12,7 +12,7 @@ from ..journal.checkpoints import is_named_best
 from ..journal.rules import FreeNames, best, finite
 from . import matches
 from .compared_runs import ComparedRun
-from .evaluations import RecordedEvaluation, evaluations_of
+from .evaluations import RecordedEvaluation
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Score:
         if self.run.at == "best" and own_count > 1:
             return Selection(own_count, f"was chosen as the best of {own_count} evaluations")
         dataset = self.evaluation.dataset
-        curves = [finite(run.series[each.series]) for each in evaluations_of(run) if each.dataset == dataset]
+        curves = [finite(run.series[each.series]) for each in self.run.evaluations if each.dataset == dataset]
         if self.run.is_stopped_early and self._may_be_monitored():
             return Selection(max(1, *map(len, curves)), "was stopped early by its results")
         if self.is_of_final_weights:
@@ -130,7 +130,7 @@ def measurements_of(runs: Sequence[ComparedRun]) -> list[Measurement]:
     for run in runs:
         # Two test sets may have the same labels, as with clean and corrupted images. So names go first.
         unplaced = []
-        for evaluation in evaluations_of(run.overview):
+        for evaluation in run.evaluations:
             score = Score(run, evaluation)
             namesakes = [each for each in measurements if score.has_dataset_of(each.first)]
             if not _place(score, namesakes):
