@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from ..journal.meanings import DIGEST_LENGTH
 from ..journal.output_dir import Directory
 from ..journal.overview import Overview
 from ..journal.page import COLOURS, chart
@@ -27,7 +28,7 @@ from .comparison_data import ComparisonData
 from .differences import Difference
 from .intervals import Change
 from .measurements import Score
-from .notes import DIGEST_LENGTH, legend, meaning_of, notes
+from .notes import legend, meaning_of, notes
 from .screen import format_iteration, format_number, plain_text, wrapping_table
 from .verdicts import details, heading, verdict
 
@@ -300,7 +301,7 @@ def _loss_title(comparison: ComparisonData, run: ComparedRun, loss: str) -> str:
     """Return the title of a loss's chart. That of a named evaluation goes by its measurement."""
     for measurement in comparison.measurements:
         score = measurement.scores.get(run)
-        if score and loss == f"{VALIDATION}{score.evaluation.series.rpartition('/')[0]}/total_loss":
+        if score and loss == f"{VALIDATION}{score.evaluation.name}/total_loss":
             return f"validation loss with {measurement.heading}"
     return loss
 

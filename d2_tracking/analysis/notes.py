@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
+from ..journal.meanings import DIGEST_LENGTH
 from .compared_runs import ComparedRun
 from .comparison_data import ComparisonData
 from .differences import Difference
 from .intervals import FEWEST_IMAGES
 from .measurements import Measurement, Score
 from .verdicts import listing
-
-DIGEST_LENGTH = 8  # So much of a digest is shown.
 
 
 def meaning_of(score: Score, measurement: Measurement) -> str:

@@ -14,7 +14,7 @@ from ..capture.facts import ConfigSnapshot
 from ..journal.meanings import SECOND_MODEL, Definition, EvaluationNames, Meaning, settings_in
 from ..journal.records import Evaluated, Table, per_class_table
 from ..journal.redaction import redact
-from ..journal.rules import Values, contradicts, evaluation_suffixes
+from ..journal.rules import Values, contradicts, evaluation_suffixes, iteration_for
 from ..upstream import models, trainers
 from ..upstream.events import Loop
 from .datasets import record_test_set
@@ -72,7 +72,7 @@ class EvaluationRecorder:
         run.results.reserve(self._model, self._iteration, evaluation.dataset, label)
 
         values = self._series(name)
-        iteration = self._iteration_of(evaluation.result_series(name))
+        iteration = iteration_for(evaluation.result_series(name), self._iteration, self._earlier)
         repeated = {series: value for series, value in self._earlier[iteration].items() if series in values}
         new = {series: value for series, value in values.items() if series not in repeated}
         values |= repeated
@@ -141,13 +141,6 @@ class EvaluationRecorder:
     def _series(self, name: Name) -> Values:
         """Return the results and the validation losses by their series, if the evaluation had this name."""
         return self._evaluation.result_series(name) | self._losses(name)
-
-    def _iteration_of(self, results: Values) -> int:
-        """Return the iteration at which the run has these results already, or else the evaluation's own."""
-        for iteration, recorded in self._earlier.items():
-            if not recorded.keys().isdisjoint(results):
-                return iteration
-        return self._iteration
 
     def _record_values(self, name: Name, iteration: int, new: Values) -> None:
         """Record the values that the run lacks, and hand a training's storage the validation losses."""

@@ -34,8 +34,7 @@ class Results:
         self._folder = folder
         self._own_segment: int | None = None  # The number of the open segment.
         self._own: dict[int, Values] = {}  # Its results, by iteration.
-        # By iteration, the (series, value) pairs as which a storage may have those results too.
-        self._copies: dict[int, list[tuple[str, float]]] = {}
+        self._copies: dict[int, AccountedFor] = {}  # This run's share of `accounted_for`, by iteration.
         self._models: dict[tuple[int, str | None, Name], Hashable] = {}  # By iteration, data set and label.
         self._accounted_for = accounted_for
 
@@ -76,9 +75,9 @@ class Results:
                     iterations.append(record.iteration)
         return {each: self.at(each) for each in dict.fromkeys(iterations)}
 
-    def copies_at(self, iteration: int) -> set[str]:
-        """Return the series in which a storage may hold results that are recorded already."""
-        return {name for name, _ in self._copies.get(iteration, ())}
+    def copies_at(self, iteration: int) -> AccountedFor:
+        """Return the recorded results that a storage may hold at an iteration too, by their series there."""
+        return self._copies.get(iteration, {})
 
     def is_free_for(self, model: Hashable, iteration: int, dataset: str | None, label: Name) -> bool:
         """Return whether no other model has reserved this label. Equal scores do not prove equal models."""
@@ -94,8 +93,9 @@ class Results:
 
     def account_for(self, iteration: int, values: Values) -> None:
         """Note values that an evaluation has recorded, so that a storage's copy of them is skipped."""
-        self._copies.setdefault(iteration, []).extend(values.items())
+        copies = self._copies.setdefault(iteration, {})
         for name, value in values.items():
+            copies.setdefault(name, []).append(value)
             self._accounted_for.setdefault(name, []).append(value)
 
     def admit(
@@ -130,11 +130,7 @@ class Results:
     def _unaccounted(self, iteration: int, values: Values, in_training: bool) -> Values:
         """Return those of a storage's values that no evaluation has recorded."""
         # Outside training, a storage may hold an evaluation's results at any iteration, and for any run.
-        accounted_for = self._accounted_for
-        if in_training:
-            accounted_for = {}
-            for name, value in self._copies.get(iteration, ()):
-                accounted_for.setdefault(name, []).append(value)
+        accounted_for = self.copies_at(iteration) if in_training else self._accounted_for
         return {
             name: value
             for name, value in values.items()

@@ -20,6 +20,7 @@ from ..journal.rules import (
     evaluation_suffixes,
     headlines_of,
     is_headline,
+    iteration_for,
     iterations_of_same_weights,
     iterations_of_weights,
     rewind_at,
@@ -148,8 +149,7 @@ class RunResults:
             is_free = not any(contradicts(values, known) for known in earlier.values())
             if is_free and self._claim(attempt, stem, number):
                 break
-        repeated_at = (at for at, known in earlier.items() if not known.keys().isdisjoint(values))
-        iteration = next(repeated_at, result.iteration)
+        iteration = iteration_for(values, result.iteration, earlier)
         new = {series: value for series, value in values.items() if series not in earlier[iteration]}
         self._scores[iteration] = new | earlier[iteration]
         if number:

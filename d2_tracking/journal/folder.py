@@ -49,9 +49,7 @@ class Save:
     weights: str = ""  # A digest of a few weights, which recognises a model that has loaded the file.
     others: list[str] = field(default_factory=list)  # The digests of the file's other models, such as an EMA.
     fingerprint: str = ""
-    classes: list[str] = field(
-        default_factory=list
-    )  # In the order of the model's class ids. Empty if unknown.
+    classes: list[str] = field(default_factory=list)  # By the model's class ids. Empty if unknown.
 
 
 class RunFolder:

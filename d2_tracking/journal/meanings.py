@@ -18,6 +18,7 @@ from .records import Cell, Table
 from .rules import is_same_value, number_of
 
 SECOND_MODEL = "second"  # The `Meaning.model` of one that changes with the trained model, such as an EMA.
+DIGEST_LENGTH = 8  # So much of a digest of labels is shown.
 UNEXPLAINED = "a further result for the same weights, for a reason that is not known"
 
 _TABLE = "evaluations"
@@ -249,7 +250,9 @@ class EvaluationNames:
         elif meaning.model == "" and usual_models and "" not in usual_models:
             parts.append("the trained model")
         if definition.is_relabelled:
-            parts.append(f"other labels ({meaning.dataset or ''} {meaning.labels[:8]}".rstrip() + ")")
+            parts.append(
+                f"other labels ({meaning.dataset or ''} {meaning.labels[:DIGEST_LENGTH]}".rstrip() + ")"
+            )
         if definition.differences:
             parts.append(definition.differences)
         return "; ".join(parts) or UNEXPLAINED
@@ -261,7 +264,7 @@ class EvaluationNames:
             return None
         rows = set()
         for each in definitions:
-            data = (each.meaning.dataset or "", each.meaning.labels[:8])
+            data = (each.meaning.dataset or "", each.meaning.labels[:DIGEST_LENGTH])
             rows |= {(name, *data, each.weights, each.command, each.differences) for name in each.names}
         cells: list[list[Cell]] = [list(row) for row in sorted(rows)]
         # Trackers show a table's latest iteration, so this one must not sit before an earlier one.

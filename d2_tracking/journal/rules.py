@@ -175,6 +175,17 @@ def iterations_of_same_weights(iteration: int, ends: Container[int | None]) -> l
     return [iteration]
 
 
+def iteration_for(results: Values, own: int, earlier: Mapping[int, Values]) -> int:
+    """Return the iteration at which results belong: that of an evaluation which they repeat, or their `own`.
+
+    `earlier` has what a run holds for the same weights, by iteration.
+    """
+    for iteration, recorded in earlier.items():
+        if not recorded.keys().isdisjoint(results):
+            return iteration
+    return own
+
+
 def rewind_at(start: int, finished_at: Container[int | None]) -> int:
     """Return the first iteration of a run's history that a training which begins at `start` abandons.
 

@@ -21,7 +21,7 @@ from ..features.reports.report import Report
 from ..features.reports.semantic import SemanticReport
 from ..features.reports.standalone_scoring import Scorer, Share
 from ..journal.records import Dataset
-from ..upstream import evaluators, loaders
+from ..upstream import evaluators
 from ..upstream.configs import Config
 from ..upstream.evaluators import around_next_evaluate
 from ..util import warn_once
@@ -72,14 +72,15 @@ class TrackingEvaluator(DatasetEvaluator):
 
     def reset(self) -> None:
         listed: list[DatasetEvaluator] = []
+        loader = None
         partners = []
         with log_errors("find the other evaluators"):
-            listed, self._model, self._callers_cfg = evaluators.surroundings()
+            listed, self._model, loader, self._callers_cfg = evaluators.surroundings()
             partners = [pair for pair in reports_for(listed) if pair[1].dataset == self._dataset_name]
         self._test_set = None
         with log_errors("describe the test set"):
             if job.records(self._directory or job.directory) and not self._observed():
-                self._test_set = describe_test_set(self._dataset_name, listed, loaders.evaluated_loader())
+                self._test_set = describe_test_set(self._dataset_name, listed, loader)
         self._begin(partners)
 
     def process(self, inputs: Any, outputs: Any) -> None:
@@ -157,13 +158,13 @@ class TrackingEvaluator(DatasetEvaluator):
         return test_settings.get("KEYPOINT_OKS_SIGMAS", ())  # type: ignore[no-any-return]
 
     def _observed(self) -> Evaluation | None:
-        """Return the evaluation that `track` is recording, unless the reports are to go elsewhere."""
+        """Return the evaluation that `track` or a writer follows, unless the reports are to go elsewhere."""
         if self._iteration is None and self._directory in (None, job.directory_in_use()):
             return job.evaluation
         return None
 
     def _hand_in(self, reports: list[Report[Any]]) -> None:
-        """Add the reports to the evaluation that `track` is recording, or else record them as a new one."""
+        """Add the reports to the evaluation that is being followed, or else record them as a new one."""
         model = self._model
         self._model = None
         if not reports:

@@ -45,8 +45,8 @@ def members(evaluator: Any) -> Iterator[Any]:
         yield evaluator
 
 
-def surroundings() -> tuple[list[DatasetEvaluator], Any, Any]:
-    """Return the evaluators, the model and the config of the `inference_on_dataset` that is under way.
+def surroundings() -> tuple[list[DatasetEvaluator], Any, Any, Any]:
+    """Return the evaluators, model, loader and config of the `inference_on_dataset` that is under way.
 
     detectron2 tells an evaluator none of them, so they are read from the stack. Call this from an evaluator's
     `reset`. What cannot be found there is empty or None.
@@ -59,8 +59,9 @@ def surroundings() -> tuple[list[DatasetEvaluator], Any, Any]:
             listed = list(members(owner))
         frame = frame.f_back
     if frame is None:
-        return listed, None, None
-    return listed, frame.f_locals.get("model"), configs.if_config(function_locals(frame.f_back).get("cfg"))
+        return listed, None, None, None
+    cfg = configs.if_config(function_locals(frame.f_back).get("cfg"))
+    return listed, frame.f_locals.get("model"), frame.f_locals.get("data_loader"), cfg
 
 
 def dataset_name(evaluator: DatasetEvaluator) -> str | None:

@@ -5,7 +5,6 @@ worker, which `SampleError` does.
 """
 
 import inspect
-import sys
 import time
 from collections.abc import Callable, Sequence, Sized
 from contextlib import AbstractContextManager
@@ -56,14 +55,6 @@ def samples_a_part(loader: Any, records: Sized) -> bool:
     """Return whether a loader's sampler takes only a part of the records, as a rank's share."""
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", getattr(loader, "sampler", None))
     return isinstance(sampler, Sized) and len(sampler) < len(records)
-
-
-def evaluated_loader() -> Any:
-    """Return the loader of the `inference_on_dataset` that this thread is in, or None."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code.co_name != "inference_on_dataset":
-        frame = frame.f_back
-    return frame.f_locals.get("data_loader") if frame else None
 
 
 def mapped(loader: Any) -> tuple[Any, Callable[[Any], Any]] | None:
