@@ -12,7 +12,7 @@ import re
 import shutil
 import stat
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -139,6 +139,12 @@ def _config_type(value: Any) -> type:
 def counted(count: int, noun: str) -> str:
     """Return a positive count with its noun, as in "1 rank" or "2 ranks"."""
     return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
+
+
+def joined(words: Sequence[str]) -> str:
+    """Join words as in "a, b and c"."""
+    all_but_last = ", ".join(words[:-1])
+    return " and ".join(filter(None, [all_but_last, *words[-1:]]))
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

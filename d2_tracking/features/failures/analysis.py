@@ -26,6 +26,7 @@ from torch.nn import Module
 from ...capture import facts
 from ...capture.facts import ConfigSnapshot
 from ...capture.log import AS_FINDING
+from ...capture.samples import Inputs
 from ...core.dispatcher import Order, on
 from ...core.feature import Feature, Finding, Training, append_report, report_path
 from ...delivery.faults import log_errors
@@ -34,7 +35,7 @@ from ...ranks.monitor import QuestionHeard
 from ...upstream.events import HooksStarted, StepEnded, TrainingEnded
 from ...util import call_within, logger, warn_once
 from . import non_finite
-from .batches import Batch, Inputs, RecentBatches
+from .batches import Batch, RecentBatches
 from .evidence import Verdict, gather_evidence
 from .failing_batch import draw_batch, save_batch
 from .failure import Failure

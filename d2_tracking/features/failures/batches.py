@@ -1,32 +1,21 @@
-"""Keeps the latest batches for a failure report, and reads the samples in a batch."""
+"""Keeps the latest batches for a failure report."""
 
 import os
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-from detectron2.structures import Instances
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ...capture.media import is_on_host
-from ...journal.redaction import redact
+from ...capture.samples import Inputs, count_of, samples_in, size_of
 from ...upstream.steps import terms_in
-from ...util import printable
+from ...util import joined
 
-Sample = Mapping[str, Any]
-Inputs = tuple[Any, ...]  # All arguments of one call of the model.
 Losses = dict[str, Tensor]
 Measurement = tuple[tuple[int, int] | None, int | None]  # A sample's `size_of` and `count_of`.
-
-NAMELESS = "a sample without a name"
-
-_LISTS = (list, tuple)
-_MAPPINGS = (dict, Mapping)  # A dict is recognised much faster than a `Mapping`.
 
 _MOST_NAMES = 4
 _MOST_BATCHES = 256  # A loop may call its model for ever without ending a step.
@@ -34,73 +23,6 @@ _MOST_MEASUREMENTS = 2000
 # The first images are all measured. After those, one image is measured in every `_STRIDE`th iteration.
 _FIRST_MEASUREMENTS = 100
 _STRIDE = 47
-
-
-def samples_in(inputs: Inputs) -> Sequence[Sample]:
-    """Return detectron2's list of dicts among a model's inputs. Any other batch counts as one sample."""
-    for each in inputs:
-        if isinstance(each, _LISTS) and each and isinstance(each[0], _MAPPINGS):
-            return each
-    if inputs and isinstance(inputs[0], Mapping):
-        return [inputs[0]]
-    parts: Sequence[Any] = inputs
-    if len(inputs) == 1 and isinstance(inputs[0], _LISTS):
-        parts = inputs[0]
-    return [{f"input {number}": part for number, part in enumerate(parts)}]
-
-
-def name_of(sample: Sample) -> str:
-    """Name a sample by its file, or else by its id, or else by the shapes of its tensors."""
-    file = sample.get("file_name")
-    if file:
-        if isinstance(file, _LISTS):
-            file = ", ".join(map(str, file))
-        return quotable(str(file))
-    image_id = sample.get("image_id")
-    if image_id is not None and is_on_host(image_id):
-        return quotable(f"image_id {image_id}")
-    shapes = [f"{key} {tuple(value.shape)}" for key, value in sample.items() if torch.is_tensor(value)]
-    if shapes:
-        return quotable(f"a sample with {', '.join(shapes[:3])}")
-    return NAMELESS
-
-
-def size_of(sample: Sample) -> tuple[int, int] | None:
-    """Return the height and width of the image that the model gets, or None if the sample has no image."""
-    shape: Sequence[int] = getattr(sample.get("image"), "shape", ())
-    return (shape[-2], shape[-1]) if len(shape) > 1 else None
-
-
-def instances_of(sample: Sample) -> dict[str, Any]:
-    """Return the fields of the sample's ground truth, such as `gt_boxes`."""
-    instances = sample.get("instances")
-    return instances.get_fields() if isinstance(instances, Instances) else {}
-
-
-def count_of(sample: Sample) -> int | None:
-    """Return the number of ground-truth instances, or None if the sample has no such fields."""
-    return next(map(len, instances_of(sample).values()), None)
-
-
-def as_array(value: Any, may_use_device: bool) -> NDArray[Any] | None:
-    """Convert a tensor, or a structure around a tensor such as `Boxes`, to an array on the host.
-
-    Return None if the value is no tensor or array, or is on a device that may not be used.
-    """
-    tensor = value
-    if not torch.is_tensor(value):
-        tensor = getattr(value, "tensor", value)
-    if isinstance(tensor, np.ndarray):
-        return tensor
-    if not torch.is_tensor(tensor):
-        return None
-    if not is_on_host(tensor):
-        if not may_use_device:
-            return None
-        tensor = tensor.detach().cpu()
-    if tensor.dtype is torch.bfloat16:  # NumPy has no such type.
-        tensor = tensor.float()
-    return np.asarray(tensor.detach().numpy())
 
 
 def in_brief(names: Sequence[str]) -> str:
@@ -114,17 +36,6 @@ def in_brief(names: Sequence[str]) -> str:
     if len(names) > _MOST_NAMES:
         shown.append(f"{len(names) - _MOST_NAMES} more")
     return joined(shown)
-
-
-def joined(words: Sequence[str]) -> str:
-    """Join words as in "a, b and c"."""
-    all_but_last = ", ".join(words[:-1])
-    return " and ".join(filter(None, [all_but_last, *words[-1:]]))
-
-
-def quotable(text: str) -> str:
-    """Make a user's text, such as a file name, fit for a report: without secrets or terminal codes."""
-    return printable(redact(text))
 
 
 @dataclass(slots=True)

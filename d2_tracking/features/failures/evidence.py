@@ -15,24 +15,22 @@ from numpy.typing import NDArray
 from torch.nn import Module
 
 from ...capture.media import is_on_host
-from ...journal.records import FindingKind
-from ...journal.rules import main_loss
-from ...upstream import models
-from ...upstream.events import Loop
-from .batches import (
+from ...capture.samples import (
     NAMELESS,
-    Batch,
-    RecentBatches,
     Sample,
     as_array,
     count_of,
-    in_brief,
     instances_of,
     name_of,
     quotable,
     samples_in,
     size_of,
 )
+from ...journal.records import FindingKind
+from ...journal.rules import main_loss
+from ...upstream import models
+from ...upstream.events import Loop
+from .batches import Batch, RecentBatches, in_brief
 
 _MOST_OF_A_KIND = 3  # Instances of one sample that are listed for the same flaw.
 _HISTORY_LENGTH = 50

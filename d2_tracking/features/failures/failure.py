@@ -6,13 +6,14 @@ import signal
 import statistics
 from functools import cached_property
 
+from ...capture.samples import quotable, samples_in
 from ...journal.records import FindingKind
 from ...ranks.lifelines import is_symptom
 from ...upstream import frames, loaders, steps
 from ...upstream.events import Loop
 from ...upstream.frames import chain_of, frames_of
 from ...upstream.loaders import SampleError
-from .batches import Measurement, RecentBatches, losses_in, quotable, samples_in
+from .batches import Measurement, RecentBatches, losses_in
 from .evidence import (
     RankEvidence,
     SampleFacts,

@@ -11,8 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from ...util import name_ranks
-from .batches import joined
+from ...util import joined, name_ranks
 from .evidence import BatchFacts, RankEvidence, Verdict, batch_listings, flaw_lines, has_flaws
 
 # The loss has jumped if one of its last values is over `_JUMP` times the earlier median. Detection losses
