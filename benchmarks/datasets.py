@@ -87,7 +87,7 @@ def train_in_turns(line: Line, data: Path, rounds: int) -> None:
     may_read = threading.Event()
     turns: dict[bool, list[float]] = {True: [0.0] * rounds, False: [0.0] * rounds}
     read = 0
-    paced = recording._paced
+    paced = recording.paced
 
     def gated(records: Any, is_ending: threading.Event) -> Iterator[Any]:
         nonlocal read
@@ -109,7 +109,7 @@ def train_in_turns(line: Line, data: Path, rounds: int) -> None:
             super().run_step()
             turns[bool(is_reading)][number] += time.monotonic() - began
 
-    with mock.patch.object(recording, "_paced", gated), d2_tracking.track():
+    with mock.patch.object(recording, "paced", gated), d2_tracking.track():
         Timed(data, 10**6).train()
 
 

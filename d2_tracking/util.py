@@ -136,9 +136,9 @@ def _config_type(value: Any) -> type:
     return list if isinstance(value, tuple) else type(value)
 
 
-def counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str, plural: str = "") -> str:
     """Return a positive count with its noun, as in "1 rank" or "2 ranks"."""
-    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
+    return f"{count:,} {plural or noun + 's'}" if count > 1 else f"{count} {noun}"
 
 
 def joined(words: Sequence[str]) -> str:

@@ -15,7 +15,9 @@ from .core.dispatcher import dispatcher
 from .core.job import job
 from .core.options import Options, check_naming, check_options
 from .delivery.faults import log_errors
+from .features.checks import Checks
 from .upstream import trainers
+from .upstream.events import Loop
 
 
 class TrackerWriter(EventWriter):
@@ -47,7 +49,8 @@ class TrackerWriter(EventWriter):
             project: where the tracker files the run. By default "detectron2".
             name: the run's name. By default that of the output directory.
             tags: the run's tags.
-            options: `drain_seconds`, `journal_dir`, `every_iteration`, `checkpoints` and `disabled`.
+            options: `drain_seconds`, `journal_dir`, `every_iteration`, `checkpoints`, `checks` and
+                `disabled`.
         """
         naming = check_naming(project, name, tags)
         given = check_options(options, for_track=False)
@@ -115,6 +118,13 @@ class _Rejoin(HookBase):
             if loop:
                 for client in self._clients:
                     job.join(client, loop)
+                self._start_checks(loop)
+
+    def _start_checks(self, loop: Loop) -> None:
+        """Have the set-up checked, unless a `track` block does that."""
+        mode = job.clients.options(self._clients[0].directory).checks
+        if mode != "off" and not job.clients.block:
+            job.follow(loop).add(Checks, mode, is_on_every_rank=False)
 
 
 class ClearMLWriter(TrackerWriter):

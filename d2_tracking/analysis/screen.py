@@ -29,6 +29,7 @@ _STATUS_STYLES = {"running": "cyan", "completed": "green", "failed": "red", "sto
 _MOST_SERIES = 10
 _MOST_EVALUATIONS = 2
 _MOST_FINDINGS = 3
+_MOST_MISTAKES = 12
 _MOST_CHECKPOINTS = 3
 _BAR_WIDTH = 20
 _QUIET_SECONDS = 120  # The screen says so if a running job has recorded no point for longer than this.
@@ -163,12 +164,16 @@ def _cost(row: dict[str, Any]) -> str:
 
 
 def _findings(findings: list[dict[str, Any]], width: int) -> Iterator[Text]:
-    """Yield the first line of each of the latest findings."""
-    for finding in findings[-_MOST_FINDINGS:]:
+    """Yield the latest mistakes in the set-up, and the first line of each of the latest other findings."""
+    mistakes = [each for each in findings if each["kind"] == "setup"][-_MOST_MISTAKES:]
+    others = [each for each in findings if each["kind"] != "setup"][-_MOST_FINDINGS:]
+    for mistake in mistakes:
+        yield _note("Set-up", mistake["text"], "bold yellow")
+    for finding in others:
         kind = finding["kind"].replace("_", " ").capitalize()
         first_line = finding["text"].strip().partition("\n")[0]
         yield _note(f"{kind} at {finding['iteration']:,}", shortened(first_line, 2 * width), "bold yellow")
-    yield from _more(len(findings) - _MOST_FINDINGS, "findings")
+    yield from _more(len(findings) - len(mistakes) - len(others), "findings")
 
 
 def _checkpoints(checkpoints: list[dict[str, Any]]) -> Iterator[Text]:

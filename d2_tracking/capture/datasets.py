@@ -16,12 +16,14 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from detectron2.data import DatasetCatalog
 from detectron2.structures import BoxMode
 from detectron2.utils import comm
 from pycocotools import mask as mask_util
 
 from ..journal.records import Cell, Dataset, Split, Table
 from ..upstream import evaluators, loaders
+from ..upstream.side_effects import own_generators_preserved, random_state_preserved
 from ..util import digest
 from .facts import class_names
 
@@ -29,7 +31,7 @@ from .facts import class_names
 ImageKeys = dict[str, Sequence[int]]
 
 # What reading records of another format than detectron2's raises. Their labels are unknown.
-_OTHER_FORMAT = (AttributeError, KeyError, TypeError, ValueError, struct.error)
+OTHER_FORMAT = (AttributeError, KeyError, TypeError, ValueError, struct.error)
 _LABEL_FILES = ("sem_seg_file_name", "pan_seg_file_name")
 _LVIS_LISTS = ("neg_category_ids", "not_exhaustive_category_ids")
 _TAIL_BYTES = 4096
@@ -71,13 +73,21 @@ class _Totals:
         )
 
 
+def registered_records(name: str) -> Any:
+    """Load a data set's records, without advancing the random generators. An unknown one has none."""
+    if name not in DatasetCatalog:
+        return []
+    with random_state_preserved(), own_generators_preserved(DatasetCatalog[name]):
+        return DatasetCatalog.get(name)
+
+
 def describe(name: str, split: Split, records: Iterable[Any], classes: list[str]) -> Dataset | None:
     """Describe records in detectron2's standard format. Return None for any other format."""
     totals = _Totals()
     try:
         for record in records:
             totals.add(_read_image(record))
-    except _OTHER_FORMAT:
+    except OTHER_FORMAT:
         return None
     return totals.as_dataset(name, split, classes)
 
@@ -92,8 +102,8 @@ def describe_test_set(name: str | None, evaluator: Any, loader: Any) -> Dataset 
     for member in evaluators.members(evaluator):
         truth = evaluators.find_ground_truth(member)
         if truth is not None and evaluators.dataset_name(member) in (None, name):
-            with suppress(*_OTHER_FORMAT):
-                return _describe_ground_truth(title, truth, evaluators.class_of_category(member))
+            with suppress(*OTHER_FORMAT):
+                return _describe_ground_truth(title, truth, member)
             return None
     records = loaders.records_of(loader)
     if records is None:
@@ -131,7 +141,7 @@ def describe_training_sets(
             ids = [int(each["category_id"]) for each in objects if not each.get("iscrowd")]
             instances.update(ids)
             images.update(set(ids))
-    except _OTHER_FORMAT:
+    except OTHER_FORMAT:
         return [], None
     if None in parts:
         parts = {"+".join(configured) or "training set": whole}
@@ -197,22 +207,27 @@ def _instances_per_class(instances: Counter[int], images: Counter[int], classes:
 # A COCO or LVIS evaluator's ground truth.
 
 
-def _describe_ground_truth(name: str, truth: Any, class_of_category: Mapping[Any, int]) -> Dataset | None:
+def _describe_ground_truth(name: str, truth: Any, evaluator: Any) -> Dataset | None:
     """Describe a `COCO` or `LVIS` object as the records that detectron2 would load from its file."""
     if evaluators.has_converted_masks(truth):
         return _before_scoring.get(truth)
-    categories = sorted(truth.cats)
-    categories.sort(key=lambda category: class_of_category.get(category, len(truth.cats)))
+    categories = _categories(truth, evaluator)
     classes = [str(truth.cats[category].get("name", category)) for category in categories]
-    dataset = describe(name, "test", _as_records(truth, categories), classes)
+    dataset = describe(name, "test", ground_truth_records(truth, evaluator), classes)
     if dataset:
         _before_scoring[truth] = dataset
     return dataset
 
 
-def _as_records(truth: Any, categories: list[Any]) -> Iterator[dict[str, Any]]:
-    """Yield a record for each image. `categories` are the ids of the classes, in the model's order."""
-    class_ids = {category: index for index, category in enumerate(categories)}
+def _categories(truth: Any, evaluator: Any) -> list[Any]:
+    """Return the ids of the ground truth's categories, in the order of the model's classes."""
+    class_of_category = evaluators.class_of_category(evaluator)
+    return sorted(sorted(truth.cats), key=lambda category: class_of_category.get(category, len(truth.cats)))
+
+
+def ground_truth_records(truth: Any, evaluator: Any) -> Iterator[dict[str, Any]]:
+    """Yield a record for each image of an evaluator's `COCO` or `LVIS` object."""
+    class_ids = {category: index for index, category in enumerate(_categories(truth, evaluator))}
     by_image = defaultdict(list)
     for annotation in truth.dataset.get("annotations", ()):
         if annotation["category_id"] in class_ids:  # Others are not scored.

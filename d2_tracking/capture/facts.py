@@ -46,6 +46,9 @@ class ConfigSnapshot(RedactedConfig):
                 del tree["optimizer"]["params"]["model"]
         super().__init__(tree)
         self._has_defaults = configs.is_yacs(cfg)
+        self.is_lazy = configs.is_lazy(cfg)
+        self.weights_key = "train.init_checkpoint" if self.is_lazy else "MODEL.WEIGHTS"
+        self.rate_key = "optimizer.lr" if self.is_lazy else "SOLVER.BASE_LR"
 
     def records(self, iteration: int) -> Iterator[Record]:
         """Yield the config's record, and for a yacs config a table of its changes from the defaults."""

@@ -186,7 +186,9 @@ class SamplePainter:
             mask = None
             if masks and len(figures) < MOST_LABELS:  # Masks are slow to draw.
                 mask = masks[index]
-            points = None if keypoints is None else np.nan_to_num(keypoints[index])
+            points = None
+            if keypoints is not None and keypoints.shape[2:] == (3,):
+                points = keypoints[index]
             figures.append(
                 DrawnObject(boxes[index], class_id, label, index in flawed, mask=mask, keypoints=points)
             )

@@ -26,8 +26,8 @@ from .tracked_run import TrackedRun
 
 _KINDS = (Table, Text, Image, Artifact)
 # The names under which the library records texts and pictures of its own.
-_RESERVED_TEXT = re.compile(r"(hang|failure|slowness) report")
-_RESERVED_PICTURE = re.compile(r"failing batch|.+/(predictions|worst images|suspect labels)[^/]*/\d+")
+_RESERVED_TEXT = re.compile(r"(hang|failure|slowness) report|set-up report/.+")
+_RESERVED_PICTURE = re.compile(r"(first|failing) batch|.+/(predictions|worst images|suspect labels)[^/]*/\d+")
 
 _CHUNK = 1 << 20
 

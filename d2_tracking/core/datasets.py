@@ -44,8 +44,8 @@ def record_training_sets(run: TrackedRun, iteration: int, loader: Any) -> None:
     loaded = next((sets for built, sets in _loaded_before.items() if built is loader), {})
 
     def record() -> None:
-        paced = _paced(records, segment.is_ending)
-        datasets, per_class = describe_training_sets(paced, configured, loaded, description.classes)
+        slowly = paced(records, segment.is_ending)
+        datasets, per_class = describe_training_sets(slowly, configured, loaded, description.classes)
         has_added = _add(run.folder, segment, iteration, datasets)
         if has_added and per_class:
             segment.append(replace(per_class, iteration=iteration))
@@ -67,13 +67,13 @@ def record_test_set(run: TrackedRun, iteration: int, dataset: Dataset | None) ->
     segment.datasets.submit("record the test set", record)
 
 
-def _paced(records: Sequence[Any], is_ending: threading.Event) -> Iterator[Any]:
-    """Yield the records with pauses, which leave training its speed. They cease when the segment ends."""
+def paced(records: Sequence[Any], is_awaited: threading.Event) -> Iterator[Any]:
+    """Yield the records with pauses, which leave training its speed. There are none while `is_awaited`."""
     pause_at = time.monotonic() + _WORK_SECONDS
     for record in records:
         yield record
         if time.monotonic() > pause_at:
-            is_ending.wait(_PAUSE_SECONDS)
+            is_awaited.wait(_PAUSE_SECONDS)
             pause_at = time.monotonic() + _WORK_SECONDS
 
 

@@ -21,6 +21,7 @@ from .datasets import record_test_set
 from .dispatcher import Order, Subscriber, dispatcher, on
 from .evaluation_recorder import EvaluationRecorder, PendingEvaluation
 from .events import Evaluation
+from .findings import mistake_behind
 from .naming import Name, names_in
 from .pending_puts import PendingPuts
 from .placement import Provenance
@@ -79,7 +80,8 @@ class Evaluations:
     def finish(self, evaluation: Evaluation, error: BaseException | None = None) -> None:
         """Record an evaluation that has ended, or have it wait for `settle`.
 
-        An error is recorded only if the weights have no run, so that it fails no training.
+        An error is recorded only if the weights have no run, so that it fails no training. Mistakes in the
+        set-up are recorded in any case.
         """
         with self._runs.lock:
             pending = next((each for each in self._under_way if each.evaluation is evaluation), None)
@@ -88,14 +90,20 @@ class Evaluations:
             self._under_way.remove(pending)
             iteration = pending.provenance.iteration or 0
             if error is not None:
+                mistake = mistake_behind(str(error), evaluation.mistakes)
+                if mistake:
+                    self._runs.causes.name(error, mistake.text)
                 if not pending.run and not pending.provenance.run_exists:
                     self._runs.end_results(self._open_run(pending, iteration), error)
+                elif evaluation.mistakes:
+                    self._runs.end_results(self._open_run(pending, iteration))
             elif evaluation.results or evaluation.losses or evaluation.attachments:
                 if pending.loop and evaluation.iteration is None:
                     self._waiting.append(pending)
                 else:
                     self._record_all([pending], {})
-            elif not pending.run and self._puts.is_waiting:  # An evaluator may do nothing but put pictures.
+            elif not pending.run and (self._puts.is_waiting or evaluation.mistakes):
+                # An evaluator may do nothing but put pictures.
                 self._runs.end_results(self._open_run(pending, iteration))
 
     def settle(self, storage: EventStorage) -> None:
@@ -132,6 +140,9 @@ class Evaluations:
         cfg = self._setup.cfg if evaluation.cfg is None else evaluation.cfg
         cfgs = [cfg, *evaluation.visible_configs]
         provenance = routing.provenance_of(self._runs.known, evaluation.model, directory, cfgs)
+        with log_errors("check the set-up"):
+            evaluation.load = self._runs.known.placement.load_of(evaluation.model)
+            evaluation.learnt_classes = provenance.classes
         if evaluation.directory and provenance.directory not in (None, directory):
             # The user has said where the results go, so the weights' run in another directory is ignored.
             provenance = Provenance(provenance.description, provenance.iteration)
@@ -187,8 +198,14 @@ class Evaluations:
                 self._runs.end_results(run)
 
     def _open_run(self, pending: PendingEvaluation, iteration: int) -> TrackedRun:
-        cfg = pending.evaluation.cfg
-        return self._runs.begin_results(pending.provenance, pending.directory, iteration, cfg)
+        """Open the run of an evaluation outside training, and record the mistakes in its set-up there."""
+        evaluation = pending.evaluation
+        run = self._runs.begin_results(pending.provenance, pending.directory, iteration, evaluation.cfg)
+        run.misnumbered.discard(str(evaluation.dataset))  # It may have been registered anew.
+        with log_errors("check the set-up"):
+            for mistake in evaluation.mistakes:
+                mistake.record(run, iteration)
+        return run
 
 
 class EvaluationsUnderWriters(Subscriber):

@@ -12,7 +12,9 @@ from ..ranks.outcome import Outcome
 from ..upstream.configs import Config
 from ..upstream.events import Event
 from ..upstream.models import Model
+from .findings import Mistake
 from .naming import Name, validation_series
+from .placement import Load
 from .tracked_run import TrackedRun
 
 
@@ -35,6 +37,10 @@ class Evaluation:
     records_results: bool = True  # If False, `results` count only if the script puts them in its storage.
     visible_configs: list[Config] = field(default_factory=list)  # See `EvaluationStarted`.
     test_set: Dataset | None = None  # The labels that it is scored against, if they are known.
+    # These three are set only outside training.
+    load: Load | None = None  # The checkpoint that the model has loaded.
+    learnt_classes: list[str] = field(default_factory=list)  # The model's, if some run knows them.
+    mistakes: list[Mistake] = field(default_factory=list)
     results: Values = field(default_factory=dict)  # By the evaluator's own names, such as "bbox/AP".
     losses: Values = field(default_factory=dict)  # The validation loss, by the model's own names.
     provisional: list[str] = field(default_factory=list)  # Series that hold `losses` until they are named.

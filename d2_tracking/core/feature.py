@@ -1,20 +1,22 @@
-"""`Feature`, the `Training` that it is handed, and the `Finding` that it may report."""
+"""`Feature`, and the `Training` that it is handed."""
 
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 from PIL import Image
 from torch.nn import Module
+from torch.utils.data import DataLoader
 
 from ..capture.media import Picture
 from ..delivery.faults import log_errors
-from ..journal.records import HANG_REPORT, FindingKind, Record, Text
+from ..journal.folder import RunFolder
+from ..journal.records import Record
 from ..journal.redaction import redact
 from ..upstream import configs
 from ..upstream.configs import Config
@@ -24,39 +26,15 @@ from .clients import Setup
 from .dispatcher import Order, Subscriber, dispatcher, on
 from .evaluations import Evaluations
 from .events import Evaluation, RunUsed
+from .findings import Finding, Mistake, mistake_behind
+from .placement import Load
 from .runs import Runs
 from .tracked_run import TrackedRun
 
 F = TypeVar("F", bound="Feature")
 P = ParamSpec("P")
 
-# The name under which trackers show each kind of finding.
-FINDING_TITLES: dict[FindingKind, str] = {
-    "hang": HANG_REPORT,
-    "non_finite": "failure report",
-    "out_of_memory": "failure report",
-    "bad_sample": "failure report",
-    "slow_rank": "slowness report",
-    "slow_data": "slowness report",
-}
 _MOST_WAITING = 10_000  # Calls of `record` and `report` that wait for a run. Most ranks never get one.
-
-
-@dataclass(frozen=True)
-class Finding:
-    """What a feature has found to be wrong with a training."""
-
-    kind: FindingKind
-    rank: int | None  # None if it is about all ranks, or none stands out.
-    iteration: int
-    text: str
-
-    def record(self, run: TrackedRun) -> None:
-        """Record the finding in a run. Any thread may, since this does not need the job's lock."""
-        name = FINDING_TITLES[self.kind]
-        run.record(
-            Text(iteration=self.iteration, name=name, text=self.text, finding=self.kind, rank=self.rank)
-        )
 
 
 class Feature(Subscriber):
@@ -108,6 +86,7 @@ class Training(Subscriber):
         self.loop = loop
         self.ranks = setup.ranks
         self.forwards = Forwards(loop)
+        self.mistakes: list[Mistake] = []  # What the checks have found or suspect, on the main rank.
         self._setup = setup
         self._runs = runs
         self._evaluations = evaluations
@@ -146,6 +125,11 @@ class Training(Subscriber):
         return self._setup.model_of(self.loop)
 
     @property
+    def loader(self) -> DataLoader | None:
+        """The trainer's data loader, or else the training loader that was built last, on the main rank."""
+        return self._setup.loader_of(self.loop)
+
+    @property
     def runs(self) -> list[TrackedRun]:
         """The open runs that record this training: one for each output directory of its writers.
 
@@ -166,6 +150,15 @@ class Training(Subscriber):
         """
         return self._runs.is_failing
 
+    def load_of(self, model: Module) -> Load | None:
+        """Return the checkpoint that a model was seen to load, if the model has not changed since."""
+        return self._runs.known.placement.load_of(model)
+
+    def last_saver(self, directory: str) -> RunFolder | None:
+        """Return the run that saved a directory's last checkpoint, or None if that is not known."""
+        folder, save = self._runs.known.placement.last_saver(self._setup.clients.output_dir(directory))
+        return folder if save else None
+
     def record(self, *records: Record) -> None:
         """Append records to the training's runs, or else to the first that opens. Any thread may do so."""
         self._for_each_run(lambda run: run.record(*records))
@@ -174,14 +167,38 @@ class Training(Subscriber):
         """Record a finding, as `record` does. Log its text too, with `extra=capture.log.AS_FINDING`."""
         self._for_each_run(finding.record)
 
-    def report_picture(self, name: str, iteration: int, picture: Image.Image) -> None:
-        """Record a picture that belongs to a finding, as `report` does."""
-        size = 3 * picture.width * picture.height
-        self._for_each_run(lambda run: run.segment.add_image(name, iteration, lambda: Picture(picture), size))
+    def report_mistake(self, mistake: Mistake) -> None:
+        """Log and record a mistake in the set-up, and add it to `mistakes`. Any thread may do so.
+
+        It takes the place of a suspicion on the same subject. A subject is reported only once.
+        """
+        with self._waiting_lock:
+            earlier = [each for each in self.mistakes if each.subject == mistake.subject]
+            if any(each.is_certain for each in earlier):
+                return
+            self.mistakes = [*(each for each in self.mistakes if each not in earlier), mistake]
+        if mistake.is_certain:
+            mistake.log()
+            self._for_each_run(lambda run: mistake.record(run, max(0, self.loop.start)))
+
+    def mistake_behind(self, error: str) -> Mistake | None:
+        """Return the mistake that has led to an error with this message. A suspected one is now reported."""
+        mistake = mistake_behind(error, self.mistakes)
+        if mistake:
+            self.report_mistake(replace(mistake, is_certain=True))
+        return mistake
+
+    def record_picture(self, name: str, iteration: int, draw: Callable[[], Image.Image]) -> None:
+        """Record a picture, as `record` does. `draw` is called on the encoder thread."""
+        self._for_each_run(lambda run: run.segment.add_image(name, iteration, lambda: Picture(draw()), 0))
 
     def name_cause(self, error: BaseException, headline: str) -> None:
         """Explain an error. If it ends the run, the reason for the run's status begins with `headline`."""
         self._runs.causes.name(error, headline)
+
+    def has_cause(self, error: BaseException) -> bool:
+        """Return whether some feature has explained an error."""
+        return self._runs.causes.has(error)
 
     def stop(self, reason: str, after: int | None = None) -> None:
         """Leave the loop as if it had run to its end. Every rank must call this in the same step.

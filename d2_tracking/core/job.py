@@ -26,7 +26,8 @@ from .clients import Client, Clients, Setup, directory_of
 from .dispatcher import Order, Subscriber, dispatcher, on
 from .evaluations import Evaluations, EvaluationsUnderWriters
 from .events import Evaluation, LoopRecorded, RunClosed, RunOpened
-from .feature import Finding, Training
+from .feature import Training
+from .findings import Finding
 from .pending_puts import PendingPuts, Put
 from .runs import Runs
 from .tracked_run import TrackedRun

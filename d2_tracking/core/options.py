@@ -82,6 +82,7 @@ class Options:
         False, SWITCH, "send raw losses at every iteration, not one smoothed point a write"
     )
     checkpoints: str = _shared("best", _one_of("best", "all", "none"), "which checkpoints to upload")
+    checks: str = _shared("warn", _one_of("warn", "error", "off"), "what to do about a mistake in the set-up")
     disabled: bool = _shared(False, SWITCH, "record nothing")
     hang_seconds: float = _option(300.0, _SECONDS, "report a hang after this long; 0 switches that off")
     on_hang: str = _option("report", _one_of("report", "abort"), "what to do about a hang")

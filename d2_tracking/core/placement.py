@@ -12,12 +12,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fvcore.common.checkpoint import Checkpointer
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from ..journal.checkpoints import fingerprint
 from ..journal.folder import DEFAULT_JOURNAL, RunFolder, Save
 from ..journal.output_dir import OutputDir
+from ..journal.records import Checkpoint
 from ..upstream import models
+from ..upstream.checkpoints import LoadEffects
 from ..upstream.events import CheckpointLoaded, Loop
 from ..upstream.models import Model, Weights
 
@@ -41,10 +43,34 @@ class Provenance:
     def run_exists(self) -> bool:
         return self.folder is not None and self.folder.path.exists()
 
+    @property
+    def classes(self) -> list[str]:
+        """The names of the classes that the weights have learnt. Empty if no run knows them."""
+        if self.folder is None:
+            return []
+        save = self.save or max(self.folder.saves(), key=lambda save: save.time, default=None)
+        if save is None:
+            return []
+        if save.classes:
+            return save.classes
+        # Older journals name the classes only of checkpoints that were offered for upload.
+        offered = self.folder.events(Checkpoint)
+        return next((each.classes for each in offered if each.fingerprint == save.fingerprint), [])
+
     def is_in(self, file: Path) -> bool:
         """Return whether the weights are those of this checkpoint, as far as its path tells."""
         is_in_directory = self.directory is None or file.resolve().is_relative_to(self.directory)
         return file.name == self.description and is_in_directory
+
+
+@dataclass(frozen=True)
+class Load:
+    """The checkpoint that a model has loaded last."""
+
+    file: Path
+    effects: LoadEffects
+    left_out: dict[str, Parameter]  # Those that no load has set, and that are still as they were built.
+    classes: list[str]  # See `Provenance`.
 
 
 @dataclass(eq=False)
@@ -58,6 +84,8 @@ class _KnownModel:
     fingerprint: str = ""  # Of that file.
     initial: bool = False  # See `CheckpointLoaded`.
     writes: list[int] = field(default_factory=list)  # See `models.writes`. It stands in for `weights`.
+    effects: LoadEffects = field(default_factory=LoadEffects)  # Of the load of `file`.
+    left_out: dict[str, list[float]] = field(default_factory=dict)  # The first values of unset parameters.
 
     def is_unchanged(self) -> bool:
         """Return whether the model is alive and still has those weights."""
@@ -97,6 +125,11 @@ class Placement:
             weakref.ref(event.model), weights, provenance, file, _fingerprint(file), event.initial
         )
         known.writes = models.writes(event.model)
+        known.effects = event.effects
+        set_before = self._set_parameters()
+        for name, parameter in models.parameters_left_out(event.model, event.effects.missing or ()).items():
+            if id(parameter) not in set_before:
+                known.left_out[name] = models.head(parameter).tolist()
         self._remember(known)
         self._loads = [*self._loads[-20:], known]
         _look_up(known, output_dirs)  # At once, since a running training may save under this name again.
@@ -151,6 +184,20 @@ class Placement:
             if other.weights and other.weights.digest == digest:
                 return other.provenance
         return Provenance("unknown", family=digest)
+
+    def load_of(self, model: Model | None) -> Load | None:
+        """Return the checkpoint that a model was seen to load, if the model has not changed since."""
+        known = self._identify_unchanged(model)
+        whole = known.model() if known else None
+        if known is None or whole is None or known.file is None:
+            return None
+        own = set(map(id, models.parameters_of(model)))  # The model may be one member of an ensemble.
+        left_out = {}
+        for name, each in whole.named_parameters():
+            was_left_out = id(each) in own and name in known.left_out
+            if was_left_out and models.head(each).tolist() == known.left_out[name]:
+                left_out[name] = each
+        return Load(known.file, known.effects, left_out, known.provenance.classes)
 
     def is_untouched(self, model: Module, failed: bool) -> bool:
         """Return whether a model is as it was when it was loaded, or when an earlier training left it."""
@@ -224,6 +271,15 @@ class Placement:
             if found:
                 return found
         return Provenance("unknown")
+
+    def _set_parameters(self) -> set[int]:
+        """Return the `id` of each parameter that a load or a training has set."""
+        found = set()
+        for known in self._known:
+            model = known.model()
+            if model is not None:
+                found |= {id(each) for name, each in model.named_parameters() if name not in known.left_out}
+        return found
 
     def _remember(self, known: _KnownModel) -> None:
         """Make this the latest entry. Drop any earlier entry of its model, and those of dead models."""

@@ -88,6 +88,7 @@ class TrackedRun:
         self.results = results
         self.evaluation_names = EvaluationNames(folder)
         self.given_names: set[Name] = set()  # Those under which the latest training has put evaluations.
+        self.misnumbered: set[str] = set()  # The test sets whose class ids are not the model's.
         self.is_config_due = False  # Whether a resume's config is yet to be recorded, after its first step.
         self.checkpoints = Checkpoints()
         self.series = SeriesLimit(lambda what, count: self.segment.drop(what, count))
@@ -172,6 +173,7 @@ class TrackedRun:
         """
         self.iteration = start
         self.given_names = set()
+        self.misnumbered = set()
         self.is_config_due = False
         self.early_stop_reason = ""
         self.checkpoints.forget_scores()

@@ -9,15 +9,16 @@ from .clock import now
 Status = Literal["running", "completed", "failed", "stopped"]
 Role = Literal["training", "evaluation"]
 Split = Literal["train", "test"]
-FindingKind = Literal["hang", "non_finite", "out_of_memory", "bad_sample", "slow_rank", "slow_data"]
+FindingKind = Literal["hang", "non_finite", "out_of_memory", "bad_sample", "slow_rank", "slow_data", "setup"]
 Cell = str | int | float | None
 
 HANG_REPORT = "hang report"  # Names a hang's `Text`. In older journals, only this marks it as a finding.
 PER_CLASS = "/per class"  # Ends the name of a table that has a row for each class.
 DATA_SETS = "config/data sets"  # Names the table of a run's `Dataset`s.
+SET_UP = "config/set-up"  # Names the table of facts about a training.
 LOG_LENGTH = 50_000  # The log is cut into `Log` records of about this many characters at most.
 _OWN_TABLE = re.compile(
-    rf"evaluations|config/changes from defaults|{DATA_SETS}|training data/instances per class"
+    rf"evaluations|config/changes from defaults|{DATA_SETS}|{SET_UP}|training data/instances per class"
     r"|.*/.*(bbox|segm|keypoints|sem_seg|panoptic_seg).*"
     r"/(per class|errors|suspect labels|precision-recall|confusion matrix)"
 )

@@ -159,6 +159,9 @@ class Causes:
         """Remember a one-line cause for an error."""
         self._diagnosis = identity_of(error), headline
 
+    def has(self, error: BaseException) -> bool:
+        return self._diagnosis is not None and self._diagnosis[0] == identity_of(error)
+
     def forget(self) -> None:
         self._diagnosis = None
 

@@ -9,10 +9,9 @@ from ..capture.facts import ConfigSnapshot
 from ..coco import registration
 from ..core.dispatcher import Order, Subscriber, dispatcher, on
 from ..core.job import job
-from ..core.placement import Placement, Provenance
+from ..core.placement import Placement
 from ..delivery.faults import log_errors
 from ..journal.output_dir import OutputDir
-from ..journal.records import Checkpoint
 from ..journal.redaction import redact
 from ..upstream import configs, evaluators, models
 from ..upstream.configs import Config
@@ -70,7 +69,7 @@ class CheckClassNumbers(Subscriber):
         with log_errors(self.purpose):
             named_files = [Path(name).absolute() for name in [configs.weights(cfg)] if name]
             checkpoint = self._placement.provenance_of(model, named_files, _output_dirs())
-            learnt = _classes_of(checkpoint)
+            learnt = checkpoint.classes
             module = models.module_of(model)
             outputs = None if module is None else models.class_count(module)
         for name in datasets:
@@ -89,15 +88,3 @@ def _output_dirs() -> list[OutputDir]:
     directory = job.directory_in_use()
     has_journal = "://" not in directory or job.clients.options(directory).journal_dir
     return [job.clients.output_dir(directory)] if has_journal else []
-
-
-def _classes_of(checkpoint: Provenance) -> list[str]:
-    """Return the names of a checkpoint's classes, or none if no run knows them."""
-    save = checkpoint.save
-    if save is None or checkpoint.folder is None:
-        return []
-    if save.classes:
-        return save.classes
-    # Older journals name the classes only of checkpoints that were offered for upload.
-    offered = checkpoint.folder.events(Checkpoint)
-    return next((each.classes for each in offered if each.fingerprint == save.fingerprint), [])

@@ -11,6 +11,7 @@ from ..core.job import job
 from ..core.monitoring import monitored
 from ..core.options import Options
 from ..delivery.faults import log_errors
+from ..features.checks import Checks, check_evaluation
 from ..features.failures.analysis import FailureAnalysis
 from ..features.hangs.watchdog import watching
 from ..features.preemption import LatestCheckpointer, Preemption
@@ -95,6 +96,8 @@ class EveryTraining(Subscriber):
         if options.diagnosis and not options.disabled:
             training.add(Slowness)
             training.add(FailureAnalysis)
+        if options.checks != "off" and not options.disabled:
+            training.add(Checks, options.checks)
         if options.validation_loss and not options.disabled:
             training.add(LossWithoutEvaluator)
         # These decide what is trained and saved, and so hold also if nothing is recorded.
@@ -133,6 +136,13 @@ class EveryEvaluation(Subscriber):
         if self._options.evaluation_report and job.evaluation is evaluation and not is_reported:
             with log_errors(Reports.purpose):
                 features.enter_context(dispatcher.including(Reports(evaluation, event)))
+
+    @on(e.EvaluationStarted, may_raise=True)
+    def _check(self, event: e.EvaluationStarted) -> None:
+        """Check an evaluation outside training. Inside one, that training's `Checks` do."""
+        loop = dispatcher.loops.training
+        if self._options.checks != "off" and not (loop and loop.has_started):
+            check_evaluation(job.evaluation, event, job.ranks, self._options.checks)
 
     @on(e.EvaluationEnded)
     def _ended(self, event: e.EvaluationEnded) -> None:

@@ -1,4 +1,4 @@
-"""Saving checkpoints atomically, and saving from one rank while the others are elsewhere.
+"""Seeing what a load changes, saving atomically, and saving from one rank while the others are elsewhere.
 
 fvcore writes a checkpoint and `last_checkpoint` in place, so a kill during a save leaves half a file. Here,
 each goes to a *draft* beside its final path, which is renamed once it is complete.
@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -20,8 +21,9 @@ from torch.distributed import distributed_c10d as c10d
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from ..delivery.faults import log_errors
 from ..util import DRAFT_PREFIX, replacing, warn_once
-from . import clearml_sdk, distributed, frames
+from . import clearml_sdk, distributed, frames, schedules
 from .models import search
 from .patches import Original, wrapped, wrapped_for
 
@@ -33,6 +35,42 @@ _open_drafts: set[Path] = set()
 _SHARDED_MODULES = {"FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}
 _SHARDED_TENSORS = {"DTensor", "ShardedTensor", "FlatParameter"}
 _SHARDED_OPTIMIZERS = {"ZeroRedundancyOptimizer", "OSS", "DistributedFusedAdam", "DistributedFusedLAMB"}
+
+
+@dataclass
+class LoadEffects:
+    """What one load of a checkpoint has changed, and what it has not."""
+
+    missing: set[str] | None = None  # The model's keys that got no value. None if that is not known.
+    unused: list[str] = field(default_factory=list)  # The file's keys that the model lacks.
+    file_shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # Of keys whose shapes differ.
+    # The base learning rate of each parameter group, before and after the load. Empty if unknown.
+    built_rates: list[float] = field(default_factory=list)
+    loaded_rates: list[float] = field(default_factory=list)
+
+
+@contextmanager
+def watching_load(checkpointer: Checkpointer) -> Iterator[LoadEffects]:
+    """Fill in the effects of the load that the checkpointer makes inside the block."""
+    effects = LoadEffects()
+    holders = list(checkpointer.checkpointables.values())
+    guard = log_errors("follow the load of a checkpoint")
+
+    def load_model(original: Original, *args: Any, **kwargs: Any) -> Any:
+        keys = original(*args, **kwargs)
+        if hasattr(keys, "incorrect_shapes"):  # A subclass may return nothing.
+            with guard:
+                effects.unused = list(keys.unexpected_keys)
+                effects.file_shapes = {key: tuple(shape) for key, shape, _ in keys.incorrect_shapes}
+                effects.missing = set(keys.missing_keys)
+        return keys
+
+    with guard:
+        effects.built_rates = schedules.base_rates(holders) or schedules.present_rates(holders)
+    with wrapped_for(checkpointer, "_load_model", load_model):
+        yield effects
+    with guard:
+        effects.loaded_rates = schedules.base_rates(holders)
 
 
 @contextmanager

@@ -81,6 +81,10 @@ def is_yacs(cfg: Config) -> bool:
     return isinstance(cfg, CfgNode)
 
 
+def is_lazy(cfg: Config) -> bool:
+    return isinstance(cfg, DictConfig)
+
+
 def yacs_defaults() -> dict[str, Any]:
     return dict(plain(get_cfg()))
 

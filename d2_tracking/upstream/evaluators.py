@@ -71,6 +71,11 @@ def dataset_name(evaluator: DatasetEvaluator) -> str | None:
     return name if isinstance(name, str) else None
 
 
+def is_stock_coco(evaluator: DatasetEvaluator) -> bool:
+    """Return whether this is `COCOEvaluator` itself. A subclass may map or drop the model's classes."""
+    return type(evaluator) is COCOEvaluator
+
+
 def is_distributed(evaluator: DatasetEvaluator) -> bool:
     return bool(getattr(evaluator, "_distributed", True))
 

@@ -37,6 +37,7 @@ from torch.nn import Module
 from torch.utils.data import DataLoader
 
 from . import frames, trainers
+from .checkpoints import LoadEffects
 from .configs import Config
 from .frames import error_in_flight
 from .models import Model, held_by
@@ -190,6 +191,7 @@ class CheckpointLoaded(Event):
     iteration: int | None
     initial: bool
     resumes: bool
+    effects: LoadEffects = field(default_factory=LoadEffects)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Finding models among a script's objects, asking about them, and recognising their weights by a sample."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -44,6 +44,16 @@ def parameters_of(model: Model | None) -> list[Parameter]:
 def head(parameter: Parameter) -> torch.Tensor:
     """Return a parameter's first few values, on its own device."""
     return parameter.detach().reshape(-1)[:8]
+
+
+def parameters_left_out(model: Module, missing: Collection[str]) -> dict[str, Parameter]:
+    """Return the parameters whose keys are `missing`, by name. A shared one counts if all its keys are."""
+    named: dict[str, Parameter] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        named |= module.named_parameters(path, recurse=False)
+    given = {id(each) for name, each in named.items() if name not in missing}
+    left_out = {id(each) for each in parameters_of(model)} - given
+    return {name: each for name, each in model.named_parameters() if id(each) in left_out}
 
 
 def is_part_of(part: Model | None, whole: Model | None) -> bool:

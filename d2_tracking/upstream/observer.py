@@ -23,6 +23,7 @@ from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 from ..delivery.faults import log_errors
 from . import configs, evaluators, trainers
 from . import events as e
+from .checkpoints import watching_load
 from .frames import function_locals
 from .loops import Loops
 from .patches import Original, calling_frame, diverted, wrapped
@@ -133,7 +134,8 @@ class Observer:
         self.emit(e.CheckpointerMade(checkpointer))
 
     def _load(self, original: Original, checkpointer: Checkpointer, path: Any, *args: Any, **kw: Any) -> Any:
-        extra_state = original(checkpointer, path, *args, **kw)
+        with watching_load(checkpointer) as effects:
+            extra_state = original(checkpointer, path, *args, **kw)
         if path:
             restored = args[0] if args else kw.get("checkpointables")
             initial = bool(checkpointer.checkpointables) and restored == []
@@ -141,7 +143,7 @@ class Observer:
             is_own = file.parent == Path(os.path.abspath(checkpointer.save_dir or ""))
             resumes = is_own and bool(checkpointer.checkpointables) and not initial
             iteration = _iteration_in(extra_state)
-            self.emit(e.CheckpointLoaded(checkpointer.model, file, iteration, initial, resumes))
+            self.emit(e.CheckpointLoaded(checkpointer.model, file, iteration, initial, resumes, effects))
         return extra_state
 
     def _save(self, original: Original, checkpointer: Checkpointer, name: str, **state: Any) -> Any:

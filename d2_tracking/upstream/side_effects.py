@@ -1,12 +1,12 @@
-"""Hiding the side effects of the extra forward passes that compute the validation loss.
+"""Hiding the side effects of our own calls of the script's code: its model, and its data sets' functions.
 
 A forward pass in training mode changes buffers, draws random numbers, puts scalars, and may call other ranks.
 """
 
 import random
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from detectron2.engine import TrainerBase
 from detectron2.utils import events
 
 from . import distributed
+from .models import search
 from .patches import diverted
 
 _NOISY = (torch.nn.modules.batchnorm._NormBase, torch.nn.modules.dropout._DropoutNd)
@@ -101,6 +102,25 @@ def random_state_preserved() -> Iterator[None]:
         np.random.set_state(numpy)
         for generator, state in of_torch:
             generator.set_state(state)
+
+
+@contextmanager
+def own_generators_preserved(function: Callable[..., Any]) -> Iterator[None]:
+    """Put back the state of the generators among a function's global and enclosed variables."""
+    function = getattr(function, "func", function)  # Out of a `partial`.
+    variables = list(getattr(function, "__globals__", {}).values())
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # The variable has no value yet.
+            variables.append(cell.cell_contents)
+    with ExitStack() as undo:
+        for each in search(variables, lambda thing: issubclass(type(thing), GENERATORS), depth=1):
+            if isinstance(each, np.random.Generator):
+                undo.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
+            elif isinstance(each, np.random.RandomState | torch.Generator):
+                undo.callback(each.set_state, each.get_state())
+            elif not isinstance(each, random.SystemRandom):
+                undo.callback(each.setstate, each.getstate())
+        yield
 
 
 def seed_generators(value: int, own: Sequence[Any] = ()) -> None:

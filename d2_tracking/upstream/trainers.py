@@ -104,6 +104,11 @@ def evaluation_periods(trainer: TrainerBase) -> list[int]:
     return [hook._period for hook in _periodic(trainer)]
 
 
+def evaluates_at_the_end(trainer: TrainerBase) -> bool:
+    evaluating = (hook for hook in hooks(trainer) if isinstance(hook, EvalHook))
+    return any(getattr(hook, "_eval_after_train", True) for hook in evaluating)
+
+
 def due_evaluations(trainer: TrainerBase, iteration: int) -> list[EvalHook | PeriodicEvaluation]:
     """Return the hooks that evaluate after this step, each in its method `_do_eval`."""
     return [hook for hook in _periodic(trainer) if (iteration + 1) % hook._period == 0]

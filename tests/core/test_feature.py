@@ -9,7 +9,8 @@ from detectron2.utils.events import EventStorage
 
 from d2_tracking import PreemptionHook, Run, track
 from d2_tracking.core.dispatcher import Order, Subscriber, dispatcher, on
-from d2_tracking.core.feature import FINDING_TITLES, Feature, Finding
+from d2_tracking.core.feature import Feature
+from d2_tracking.core.findings import FINDING_TITLES, Finding
 from d2_tracking.core.job import job
 from d2_tracking.journal.records import FindingKind, Scalars
 from d2_tracking.upstream import events

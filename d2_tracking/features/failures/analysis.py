@@ -16,7 +16,7 @@ import io
 import socket
 import sys
 import threading
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,8 @@ from ...capture.facts import ConfigSnapshot
 from ...capture.log import AS_FINDING
 from ...capture.samples import Inputs
 from ...core.dispatcher import Order, on
-from ...core.feature import Feature, Finding, Training, append_report, report_path
+from ...core.feature import Feature, Training, append_report, report_path
+from ...core.findings import Finding
 from ...delivery.faults import log_errors
 from ...ranks.channel import Questions
 from ...ranks.monitor import QuestionHeard
@@ -151,7 +152,10 @@ class FailureAnalysis(Feature):
             where = f" on rank {rank}" if size > 1 else ""
             paragraphs.append(f"The error{where} was {failure.summary}")
         finding = Finding(verdict.kind, verdict.rank, verdict.iteration, "\n\n".join(paragraphs))
-        reported = self._ask([0], {"for": "report", "finding": asdict(finding)}).get(0)
+        # A NaN that a flawed sample explains is no symptom of a mistake in the set-up.
+        is_explained = failure.is_non_finite and any(sample["flaws"] for sample in verdict.samples)
+        symptom = "" if is_explained else failure.summary
+        reported = self._ask([0], {"for": "report", "finding": asdict(finding), "symptom": symptom}).get(0)
         if rank and not reported:  # detectron2 logs other ranks only to their files.
             print(finding.text, file=sys.stderr, flush=True)
             self._log_and_write(finding.text, AS_FINDING)
@@ -184,7 +188,7 @@ class FailureAnalysis(Feature):
                     return failure.evidence
                 return gather_evidence(self._ranks.rank, self.loop, self._batches, may_use_device=False)
             if request["for"] == "report":
-                return self._report(Finding(**request["finding"]))
+                return self._report(Finding(**request["finding"]), request["symptom"])
             if request["for"] == "batch":
                 for batch in self._batches.kept:
                     if id(batch) == request["key"]:
@@ -193,13 +197,24 @@ class FailureAnalysis(Feature):
                 self._add_picture(request["iteration"], request["note"], request.get("picture", ""))
         return None
 
-    def _report(self, finding: Finding) -> str:
-        """On rank 0, record a finding unless another came first. Return the headline of the first."""
+    def _report(self, finding: Finding, symptom: str) -> str:
+        """On rank 0, record a finding unless another came first. Return the headline of the first.
+
+        If a mistake in the set-up leads to the error `symptom`, the report begins with that mistake.
+        """
         with self._reporting:
             if self._reported_headline:
                 return self._reported_headline
+            mistake = self.training.mistake_behind(symptom)
+            is_sample_innocent = mistake is not None and finding.kind == "bad_sample"
+            if mistake:
+                effect = finding.text
+                if is_sample_innocent:
+                    effect = f"The error at iteration {finding.iteration} was {symptom}"
+                finding = replace(finding, text=f"{mistake.text}\n\n{effect}")
             self._reported_headline = finding.text.partition("\n")[0]
-        self.training.report(finding)
+        if not is_sample_innocent:
+            self.training.report(finding)
         call_within(_DISK_SECONDS, lambda: self._log_and_write(finding.text, AS_FINDING))
         return self._reported_headline
 
@@ -232,7 +247,7 @@ class FailureAnalysis(Feature):
         """Add the note on the saved batch to the report, and record its picture: a PNG in base64, or ""."""
         png = base64.b64decode(picture)
         if png:
-            self.training.report_picture("failing batch", iteration, Image.open(io.BytesIO(png)).copy())
+            self.training.record_picture("failing batch", iteration, lambda: Image.open(io.BytesIO(png)))
         call_within(_DISK_SECONDS, lambda: self._log_and_write(note, png=png))
 
     def _log_and_write(self, text: str, extra: dict[str, bool] | None = None, png: bytes = b"") -> None:

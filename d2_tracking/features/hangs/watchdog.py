@@ -14,7 +14,8 @@ from typing import Protocol
 
 from ...capture.log import AS_FINDING
 from ...core.dispatcher import Order, Subscriber, dispatcher, on
-from ...core.feature import Finding, append_report
+from ...core.feature import append_report
+from ...core.findings import Finding
 from ...core.options import Options
 from ...delivery.faults import log_errors
 from ...ranks.channel import RankChannel

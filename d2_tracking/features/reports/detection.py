@@ -18,6 +18,7 @@ from detectron2.evaluation import COCOEvaluator, DatasetEvaluator, LVISEvaluator
 
 from ...analysis import matches
 from ...analysis.matches import Matches
+from ...core.findings import are_classes_misnumbered
 from ...core.naming import Name
 from ...core.segment_writer import SegmentWriter
 from ...core.tracked_run import TrackedRun
@@ -118,6 +119,7 @@ class DetectionReport(Report[ScoredTask]):
             limbs={task: each.limbs(self.dataset) for task, each in tasks.items()},
             files=self._image_files(tasks.values()),
             recorded_series=run.results.at(iteration),
+            names_suspects=not are_classes_misnumbered(run, self.dataset),
         )
         self.finish_later(run, deferred.record)
 
@@ -140,6 +142,7 @@ class _DeferredReport:
     limbs: Mapping[str, Sequence[Sequence[Sequence[int]]]]
     files: ImageFiles
     recorded_series: Collection[str]  # Those that already have a point at this iteration.
+    names_suspects: bool  # False if the model numbers the classes otherwise, and so contradicts right labels.
 
     def record(self, segment: SegmentWriter) -> None:
         """Record each task's curves, matches, errors and suspects. The main task adds matrix and pictures."""
@@ -153,6 +156,7 @@ class _DeferredReport:
             suspects = []
             if matching.task != "keypoints":
                 self._record_errors(segment, matching)
+            if matching.task != "keypoints" and self.names_suspects:
                 suspects = find_suspects(matching)
                 segment.append(self._suspect_table(matching, suspects))
             if matching is main:

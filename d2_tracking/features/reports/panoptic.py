@@ -19,12 +19,13 @@ from detectron2.data import MetadataCatalog
 from detectron2.evaluation import COCOPanopticEvaluator, DatasetEvaluator
 from PIL import Image
 
+from ...capture.datasets import registered_records
 from ...core.naming import Name
 from ...core.segment_writer import SegmentWriter
 from ...core.tracked_run import TrackedRun
 from ...journal.records import Cell, Table, per_class_table
 from ...upstream.evaluators import Annotation, seeing_panoptic_quality
-from .report import Report, dataset_records
+from .report import Report
 from .segmentation_pictures import (
     Classes,
     LabelMaps,
@@ -90,7 +91,9 @@ class PanopticReport(Report[PanopticResult]):
         entries = [entry_by_image.get(true["image_id"], {}) for true, _ in pairs]
         sizes = [entry.get("width", 1000) * entry.get("height", 1000) for entry in entries]
         # The records come first, since Cityscapes' panoptic JSON gives the image files other names.
-        files = {record.get("image_id"): record.get("file_name") for record in dataset_records(self.dataset)}
+        files = {
+            record.get("image_id"): record.get("file_name") for record in registered_records(self.dataset)
+        }
         root = str(MetadataCatalog.get(self.dataset).get("image_root", ""))
         samples = []
         for index in searchable(sizes):

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
-from detectron2.data import DatasetCatalog
 from detectron2.evaluation import DatasetEvaluator
 
 from ...core.naming import Name
@@ -17,7 +16,6 @@ from ...core.tracked_run import TrackedRun
 from ...delivery.faults import log_errors
 from ...journal.records import Confusion
 from ...upstream.evaluators import result_at
-from ...upstream.side_effects import random_state_preserved
 from ...util import warn_once
 
 T = TypeVar("T")
@@ -142,14 +140,6 @@ def _pass_that_gave(score: float | None, passes: Sequence[Pass[T]]) -> Pass[T] |
     # since even `deepcopy` keeps a float's identity. Failing that, the fullest of equal passes is taken.
     closest = min(passes, key=lambda each: (each.score is not score, each.distance(score), -each.size))
     return closest if closest.distance(score) <= _ROUNDING else None
-
-
-def dataset_records(dataset: str) -> Any:
-    """Load a data set's records without advancing the random generators. An unregistered one has none."""
-    if dataset not in DatasetCatalog:
-        return []
-    with random_state_preserved():
-        return DatasetCatalog.get(dataset)
 
 
 def evenly_spaced(items: Sequence[T], count: int = PICTURES) -> list[T]:

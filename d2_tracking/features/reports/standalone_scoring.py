@@ -20,13 +20,14 @@ from detectron2.utils.file_io import PathManager
 from pycocotools import mask as masks
 from pycocotools.coco import COCO
 
+from ...capture.datasets import registered_records
 from ...coco.objects import repair_objects
 from ...upstream import evaluators
 from ...upstream.evaluators import Annotation
 from ...upstream.side_effects import random_state_preserved
 from ...util import warn_once
 from .detection import DetectionReport, ScoredTask
-from .report import Report, dataset_records
+from .report import Report
 from .semantic import Regions, SemanticReport, SemanticResult, read_labels
 
 _TASK_FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
@@ -42,7 +43,7 @@ class PixelCounter:
         metadata = MetadataCatalog.get(dataset)
         self._truth_files = {
             record["file_name"]: record["sem_seg_file_name"]
-            for record in dataset_records(dataset)
+            for record in registered_records(dataset)
             if "sem_seg_file_name" in record
         }
         self._class_names = [str(name) for name in metadata.get("stuff_classes", ())]

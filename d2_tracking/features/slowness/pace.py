@@ -19,7 +19,8 @@ from typing import Any, NamedTuple
 
 from ...capture.cluster import usable_cores
 from ...capture.log import AS_FINDING
-from ...core.feature import Finding, Training
+from ...core.feature import Training
+from ...core.findings import Finding
 from ...delivery.faults import log_errors
 from ...journal.records import FindingKind, Scalars
 from ...util import counted, logger, name_ranks

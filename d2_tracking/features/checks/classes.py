@@ -1,0 +1,245 @@
+"""Finding a model's classification heads, and the mistakes in how many classes they have and in their order.
+
+Counts are read from the layers and not from the config, whose keys a model need not use.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from detectron2.data import MetadataCatalog
+from detectron2.modeling import FastRCNNOutputLayers, ProposalNetwork, RetinaNet
+from torch.nn import Conv2d, Linear, Module
+
+from ...capture.facts import ConfigSnapshot, class_names
+from ...core.findings import EVERY_TEST_SET, Mistake
+from ...upstream import evaluators, models
+from ...util import counted, joined
+from .labels import Labels
+
+# What torch's losses say of a class id beyond the head's, on a CPU and on a GPU.
+_ID_OUT_OF_RANGE = r"Target -?\d+ is out of bounds|Class values must be|device-side assert"
+_UNKNOWN_PREDICTION = r"A prediction has class="  # `COCOEvaluator`'s assertion.
+_MOST_NAMES = 6
+
+
+@dataclass(frozen=True)
+class Head:
+    """A layer that chooses among a fixed number of classes."""
+
+    path: str  # That of the module which has its `num_classes`, such as "roi_heads". Empty for the model.
+    yacs_key: str
+    classifier: Linear | Conv2d
+    count: int
+    classifies: Literal["objects", "pixels", "either"]
+    ignored: int | None = None  # The label of pixels that no loss counts.
+
+    def key(self, config: ConfigSnapshot) -> str:
+        """Return the config's key for the number of classes. A LazyConfig may have several."""
+        if not config.is_lazy:
+            return self.yacs_key
+        prefix = f"model.{self.path}".rstrip(".") + "."
+        keys = [key for key in config.parameters if key.startswith(prefix) and key.endswith(".num_classes")]
+        return joined([key for key in keys if config.parameters[key] == self.count]) or f"{prefix}num_classes"
+
+    def fitting_counts(self, dataset: str) -> list[int]:
+        """Return the numbers of classes that would suit a data set, the usual one first."""
+        metadata = MetadataCatalog.get(dataset) if dataset in MetadataCatalog else {}
+        things = list(metadata.get("thing_classes") or ())
+        stuff = list(metadata.get("stuff_classes") or ())
+        counts = []
+        if self.classifies != "objects" and stuff:
+            # Panoptic models number things and stuff together, or give all things one more class.
+            counts += [
+                len(stuff),
+                len({*things, *stuff}),
+                len(things) + len(stuff),
+                len(stuff) + bool(things),
+            ]
+        if self.classifies != "pixels" and things:
+            counts.append(len(things))
+        usual = len(class_names([dataset]))
+        if self.classifies == "either" and usual:
+            counts.insert(0, usual)
+        return counts
+
+
+def heads_of(model: Module) -> list[Head]:
+    """Return the heads with a fixed set of classes. A frozen or custom classifier may hold any vocabulary."""
+    found = [_head_in(path, part) for path, part in model.named_modules()]
+    heads = [head for head in found if head and head.classifier.weight.requires_grad]
+    by_kind = {head.classifies: head for head in reversed(heads)}
+    # A model with heads of several sizes has one for each data set, and we cannot tell which.
+    ambiguous = {head.classifies for head in heads if head.count != by_kind[head.classifies].count}
+    return [head for kind, head in sorted(by_kind.items()) if kind not in ambiguous]
+
+
+def _head_in(path: str, part: Module) -> Head | None:
+    if isinstance(part, FastRCNNOutputLayers) and type(part).forward is FastRCNNOutputLayers.forward:
+        layer: Any = getattr(part, "cls_score", None)
+        if type(layer) is Linear:
+            owner = path.partition(".box_predictor")[0]
+            return Head(owner, "MODEL.ROI_HEADS.NUM_CLASSES", layer, layer.out_features - 1, "objects")
+    if isinstance(part, RetinaNet):
+        layer = getattr(part.head, "cls_score", None)
+        if type(layer) is Conv2d:
+            return Head(path, "MODEL.RETINANET.NUM_CLASSES", layer, part.num_classes, "objects")
+    if path.endswith("sem_seg_head"):
+        key = "MODEL.SEM_SEG_HEAD.NUM_CLASSES"
+        layer = getattr(part, "predictor", None)
+        if isinstance(layer, Conv2d) and _is_detectron2s(part):
+            return Head(path, key, layer, layer.out_channels, "pixels", vars(part).get("ignore_value"))
+        layer = getattr(layer, "class_embed", None)  # MaskFormer's, with one more output for "no object".
+        if type(layer) is Linear and layer.out_features - 1 == vars(part).get("num_classes"):
+            return Head(path, key, layer, layer.out_features - 1, "either")
+    return None
+
+
+def is_stock(model: Module) -> bool:
+    """Return whether all but the backbone is detectron2's own code, so that labels have their usual use."""
+    parts = (part for path, part in model.named_modules() if not path.startswith("backbone"))
+    return all(_is_detectron2s(part) or type(part).__module__.startswith("torch.") for part in parts)
+
+
+def _is_detectron2s(part: Module) -> bool:
+    return type(part).__module__.startswith("detectron2.")
+
+
+def count_mistake(head: Head, dataset: str, labels: Labels | None, config: ConfigSnapshot) -> Mistake | None:
+    """Hold a head against its training set's class names, and the labels that are known to reach it.
+
+    A head with fewer classes than the data is only suspected until a label proves it too small, since a
+    mapper or a model may merge classes on purpose.
+    """
+    fitting = head.fitting_counts(dataset)
+    seen = labels.examples(head.classifies) if labels else {}
+    ids = [each for each in seen if each != head.ignored]
+    subject = f"classes of {head.classifies}"
+    has = f"The model has {_classes(head.count)}"
+    if ids and min(ids) < 0:
+        text = f"{dataset} has labels with the class id {min(ids)}, as in {seen[min(ids)]}."
+        return Mistake(subject, f"{text} Number the classes from 0.", _ID_OUT_OF_RANGE, EVERY_TEST_SET)
+    if ids and max(ids) >= head.count:
+        highest = max(ids)
+        place = "outside its range"
+        if highest == head.count and head.classifies == "objects":
+            place = "its background"
+        text = (
+            f"{has}, and the class id {highest} is {place}. But {dataset} has labels with that id, as in "
+            f"{seen[highest]}. {_cure_for_high_ids(head, ids, fitting, config)}"
+        )
+        return Mistake(subject, text, _ID_OUT_OF_RANGE, EVERY_TEST_SET)
+    if not fitting or head.count in fitting or (ids and max(ids) >= max(fitting)):
+        return None  # In the last case, the names are not those of the labels.
+    text = f"{has} and {dataset} has {fitting[0]:,}. Set {head.key(config)} to {fitting[0]}."
+    if head.count > fitting[0]:
+        return Mistake(subject, text, _UNKNOWN_PREDICTION, EVERY_TEST_SET)
+    return Mistake(subject, text, _ID_OUT_OF_RANGE, EVERY_TEST_SET, is_certain=False)
+
+
+def _cure_for_high_ids(head: Head, ids: list[int], fitting: list[int], config: ConfigSnapshot) -> str:
+    highest = max(ids)
+    key = head.key(config)
+    if head.count in fitting:  # The head suits the names, so the labels are off.
+        cure = f"Number its {_classes(head.count)} from 0 to {head.count - 1}"
+        if head.classifies == "pixels":
+            ignore_key = key.replace("NUM_CLASSES", "IGNORE_VALUE").replace("num_classes", "ignore_value")
+            cure += f", or set {ignore_key} to {highest} if that marks unlabelled pixels"
+        return f"{cure}."
+    needed = next((count for count in fitting if count > highest), highest + 1)
+    if min(ids) > 0:
+        return f"Set {key} to {needed}, or number the classes from 0."
+    return f"Set {key} to {needed}."
+
+
+def evaluator_mistake(heads: list[Head], evaluator: Any, config: ConfigSnapshot) -> Mistake | None:
+    """Find a COCO evaluator that knows fewer classes than the model predicts, and so will raise."""
+    dataset = evaluators.dataset_name(evaluator)
+    known = len(evaluators.class_of_category(evaluator))
+    for head in heads:
+        if head.classifies == "objects" and 0 < known < head.count:
+            text = (
+                f"The model has {_classes(head.count)} and {dataset} has {known:,}. List all of the model's "
+                f"classes in {dataset}, or train with {head.key(config)} set to {known}."
+            )
+            return Mistake(f"classes of {dataset}", text, _UNKNOWN_PREDICTION, str(dataset))
+    return None
+
+
+def order_mistake(model: Module, learnt: list[str], dataset: str) -> Mistake | None:
+    """Find a test set that gives one of the model's classes another id than it was trained with."""
+    names = class_names([dataset])
+    moved = _moved_class(model, learnt, names)
+    if moved is None:
+        return None
+    text = (
+        f"{dataset} has its classes in another order than the model's training set: {moved!r} is class "
+        f"{names.index(moved)} there, but was trained as {learnt.index(moved)}. "
+        f"Give {dataset} the {_key_of(dataset, names)} {_listed(learnt)}, and number its labels to match."
+    )
+    return Mistake(f"order of {dataset}", text, misnumbers=dataset)
+
+
+def checkpoint_order_mistake(model: Module, learnt: list[str], file: str, dataset: str) -> Mistake | None:
+    """Find a training set that has the very classes of the loaded checkpoint, in another order."""
+    names = class_names([dataset])
+    moved = _moved_class(model, learnt, names)
+    if moved is None or set(names) != set(learnt):  # A second stage may teach the head other classes.
+        return None
+    text = (
+        f"{dataset} has its classes in another order than {file}: {moved!r} is class {names.index(moved)} "
+        f"there, but was trained as {learnt.index(moved)}. "
+        f"Give {dataset} the {_key_of(dataset, names)} {_listed(learnt)}, and number its labels to match."
+    )
+    return Mistake(f"order of {dataset}", text, misnumbers=EVERY_TEST_SET)
+
+
+def _moved_class(model: Module, learnt: list[str], names: list[str]) -> str | None:
+    """Return a class that has another id in `names` than in `learnt`, if the model must confuse it.
+
+    Lists that merely overlap are taken for different vocabularies, which the script maps onto each other.
+    """
+    heads = heads_of(model)
+    if heads:
+        is_class_agnostic = all(head.count == 1 for head in heads)
+        are_comparable = not is_class_agnostic and (set(names) <= set(learnt) or set(learnt) <= set(names))
+    elif isinstance(model, ProposalNetwork) or models.class_count(model) is not None:
+        are_comparable = False  # It has no classes, or may change its vocabulary for each data set.
+    else:
+        are_comparable = set(names) == set(learnt)
+    if not are_comparable:
+        return None
+    uses = Counter([*names, *learnt])
+    shared = (name for name in names if name in learnt and uses[name] == 2)
+    return next((name for name in shared if names.index(name) != learnt.index(name)), None)
+
+
+def untaught_mistake(trained: Labels, tested: Labels, learnt: list[str]) -> Mistake | None:
+    """Find the classes of which a test set has objects, and the whole training set has none."""
+    names = class_names([tested.name])
+    taught = {name for index, name in enumerate(learnt) if trained.objects[index]}
+    counts = {name: tested.objects[index] for index, name in enumerate(names) if name in learnt}
+    untaught = [name for name, count in counts.items() if count and name not in taught]
+    if not (taught and untaught):
+        return None
+    objects = counted(sum(counts[name] for name in untaught), "object")
+    text = (
+        f"{tested.name} has {objects} of {_listed(untaught)}, and {trained.name} has none, so their AP "
+        "will be 0. Add such objects to the training set, or leave them out of the test set."
+    )
+    return Mistake(f"untrained classes of {tested.name}", text)
+
+
+def _classes(count: int) -> str:
+    return counted(count, "class", "classes")
+
+
+def _listed(names: list[str]) -> str:
+    shown = ", ".join(map(repr, names[:_MOST_NAMES]))
+    return f"[{shown}, ...]" if len(names) > _MOST_NAMES else f"[{shown}]"
+
+
+def _key_of(dataset: str, names: list[str]) -> str:
+    """Return the name of the metadata's list that holds these classes."""
+    things = list(map(str, MetadataCatalog.get(dataset).get("thing_classes") or ()))
+    return "thing_classes" if things == names else "stuff_classes"

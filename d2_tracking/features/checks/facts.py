@@ -1,0 +1,93 @@
+"""Putting into words what a training is about to do. These are facts, which the user alone can judge."""
+
+from torch.nn import Module
+
+from ...capture.facts import class_names
+from ...core.placement import Load
+from ...upstream import models, trainers
+from ...upstream.events import Loop
+from ...upstream.schedules import Schedule
+from ...util import counted, joined
+from .labels import Labels
+from .weights import is_untrained, parts_named
+
+_LIMIT_ATTRIBUTES = ("test_topk_per_image", "max_detections_per_image")
+
+
+def of_dataset(name: str, images: int, labels: Labels | None, classes: list[str] | None = None) -> str:
+    """Describe a data set. `labels` is None until all of them have been counted."""
+    parts = [counted(images, "image")]
+    if labels and labels.objects:
+        parts.append(counted(labels.objects.total(), "object"))
+    count = len(classes or class_names([name]))
+    if count:
+        parts.append(counted(count, "class", "classes"))
+    return f"{name}: {', '.join(parts)}"
+
+
+def of_length(start: int, end: int, batch: int | None, images: int | None) -> str:
+    text = counted(end, "iteration")
+    if batch:
+        text += f" of {counted(batch, 'image')}"
+    if batch and images:
+        text += f", or {end * batch / images:,.3g} epochs"
+    if start > 0:
+        text += f"; resumed at iteration {start:,}"
+    return text
+
+
+def of_rate(schedule: Schedule, base_rate: float) -> str:
+    return f"peaks at {schedule.peak * base_rate:.3g} in iteration {schedule.peak_at:,}"
+
+
+def of_weights(model: Module, load: Load | None) -> str:
+    """Say what share of the parameters' values a checkpoint has given, and which parts start anew."""
+    if load is None or load.effects.missing is None:
+        return "none loaded" if is_untrained(model) else ""
+    if not load.left_out:
+        return f"all loaded from {load.file.name}"
+    total = sum(each.numel() for each in models.parameters_of(model))
+    left_out = sum(each.numel() for each in load.left_out.values())
+    permille = 1000 * (total - left_out) // total  # Rounded down, so that it is never 100 %.
+    parts = parts_named(model, load.left_out.values())
+    return f"{permille / 10:g} % loaded from {load.file.name}; starting anew: {parts}"
+
+
+def of_evaluations(loop: Loop, test_sets: list[str], configured_period: int) -> str:
+    if loop.trainer is None:
+        return _every([configured_period], loop) if test_sets and configured_period else ""
+    periods = trainers.evaluation_periods(loop.trainer)
+    if not test_sets:
+        return ""
+    if trainers.evaluates_at_the_end(loop.trainer):
+        return joined([*filter(None, [_every(periods, loop)]), "at the end"])
+    return _every(periods, loop)
+
+
+def of_checkpoints(loop: Loop) -> str:
+    savers = loop.periodic_checkpointers()
+    if not savers:
+        return ""
+    return joined([*filter(None, [_every([each.period for each in savers], loop)]), "at the end"])
+
+
+def _every(periods: list[int], loop: Loop) -> str:
+    """Name the periods that come round before the training ends, as in "every 500 iterations"."""
+    end = loop.max_iteration
+    due = sorted({period for period in periods if end is None or period < end})
+    return f"every {joined([f'{period:,}' for period in due])} iterations" if due else ""
+
+
+def of_detection_limit(model: Module, counted_sets: list[Labels]) -> str:
+    """Say how many images have more objects than the model may detect in one."""
+    limits = (vars(part).get(name) for part in model.modules() for name in _LIMIT_ATTRIBUTES)
+    limit = next((each for each in limits if isinstance(each, int) and each > 0), None)
+    counted_sets = [labels for labels in counted_sets if labels.objects]
+    if limit is None or not counted_sets:
+        return ""
+    crowded = []
+    for labels in counted_sets:
+        images = sum(count for objects, count in labels.images_by_objects.items() if objects > limit)
+        if images:
+            crowded.append(f"{counted(images, 'image')} of {labels.name}")
+    return f"{limit} objects in an image; more are in {joined(crowded) or 'no image'}"
