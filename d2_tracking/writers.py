@@ -122,9 +122,10 @@ class _Rejoin(HookBase):
 
     def _start_checks(self, loop: Loop) -> None:
         """Have the set-up checked, unless a `track` block does that."""
-        mode = job.clients.options(self._clients[0].directory).checks
-        if mode != "off" and not job.clients.block:
-            job.follow(loop).add(Checks, mode, is_on_every_rank=False)
+        if job.clients.block and job.clients.options(None).checks != "off":
+            return
+        if job.clients.options(self._clients[0].directory).checks != "off":
+            job.follow(loop).add(Checks, is_on_every_rank=False)
 
 
 class ClearMLWriter(TrackerWriter):

@@ -22,11 +22,12 @@ from ..upstream import configs
 from ..upstream.configs import Config
 from ..upstream.events import Event, Loop, StepEnded, TrainingStarted
 from ..upstream.steps import Forwards
-from .clients import Setup
+from .clients import Setup, normal_form
 from .dispatcher import Order, Subscriber, dispatcher, on
 from .evaluations import Evaluations
 from .events import Evaluation, RunUsed
 from .findings import Finding, Mistake, mistake_behind
+from .options import Options
 from .placement import Load
 from .runs import Runs
 from .tracked_run import TrackedRun
@@ -115,6 +116,12 @@ class Training(Subscriber):
         if not own and (clients.block or clients.waiting_writers()):
             return self._setup.directory
         return own or None
+
+    @property
+    def options(self) -> Options:
+        """Those of the `track` block, and of the writers that this rank has in the output directory."""
+        directory = self.output_dir
+        return self._setup.clients.options(normal_form(directory) if directory else None)
 
     @property
     def model(self) -> Module | None:

@@ -49,6 +49,7 @@ class Mistake:
         text: one line with the evidence, the config key and the value to set.
         symptoms: a regular expression for the errors that it leads to, if any.
         misnumbers: the test set whose labels cannot be held against the model's classes, if any.
+        is_in_labels: whether the labels are wrong, and not the config. A failure then still names its images.
         is_certain: if False, the mistake is reported only once one of its symptoms has occurred.
     """
 
@@ -56,6 +57,7 @@ class Mistake:
     text: str
     symptoms: str = ""
     misnumbers: str = ""
+    is_in_labels: bool = False
     is_certain: bool = True
 
     def __post_init__(self) -> None:

@@ -97,7 +97,7 @@ class EveryTraining(Subscriber):
             training.add(Slowness)
             training.add(FailureAnalysis)
         if options.checks != "off" and not options.disabled:
-            training.add(Checks, options.checks)
+            training.add(Checks)
         if options.validation_loss and not options.disabled:
             training.add(LossWithoutEvaluator)
         # These decide what is trained and saved, and so hold also if nothing is recorded.

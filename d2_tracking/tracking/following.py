@@ -15,6 +15,7 @@ from ..core.datasets import note_loaded_sets
 from ..core.dispatcher import Order, Subscriber, dispatcher, on
 from ..core.job import job
 from ..core.storage_reader import holds_training
+from ..features.checks import check_loaded_set
 from ..upstream import configs, trainers
 from ..upstream import events as e
 from ..upstream.events import Loop
@@ -52,6 +53,8 @@ class FollowTrainings(Subscriber):
     def _dataset_loaded(self, event: e.DatasetLoaded) -> None:
         if job.records():
             self._loaded[event.name] = image_keys(event.records)
+            if job.clients.options(None).checks != "off":
+                check_loaded_set(event, job.config)
 
     @on(e.LoaderBuilt)
     def _loader_built(self, event: e.LoaderBuilt) -> None:

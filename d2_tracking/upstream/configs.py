@@ -60,6 +60,13 @@ def test_sets(cfg: Config) -> list[str]:
     return list(_first(cfg, "DATASETS.TEST") or ())
 
 
+def drops_images_without_keypoints(cfg: Config, dataset: str) -> bool:
+    """Return whether this is a yacs config's only training set, and images without keypoints are left out."""
+    is_only_set = list(_first(cfg, "DATASETS.TRAIN") or ()) == [dataset]
+    least = _first(cfg, "MODEL.ROI_KEYPOINT_HEAD.MIN_KEYPOINTS_PER_IMAGE")
+    return bool(is_only_set and least and _first(cfg, "MODEL.KEYPOINT_ON"))
+
+
 def weights(cfg: Config | None) -> str:
     """Return the path or URL of the initial weights, or "" if there are none."""
     return str(_first(cfg, "MODEL.WEIGHTS", "train.init_checkpoint") or "")

@@ -101,7 +101,7 @@ def shown(name=DATA_SETS):
 
 
 def test_a_training_records_its_sets_once_and_loads_none_again(in_process, register):
-    with track() as run:
+    with track(checks="off") as run:  # The checks load the test set before the first step.
         trainer = Trainer(config())
         gc.collect()
         assert [(name, records()) for name, records in register.loads] == [("train", None)]

@@ -41,7 +41,7 @@ def test_no_more_than_two_batches_are_held_and_none_after_training(train):
     def watched():
         for batch in batches():
             images.append(weakref.ref(batch[0]["image"]))
-            most.append(sum(each() is not None for each in images[:-1]))
+            most.append(sum(each() is not None for each in images[1:-1]))  # The first waits to be drawn.
             yield batch
 
     gc.disable()

@@ -6,7 +6,7 @@ The main process makes the checks. They repair nothing, and one that cannot be s
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -14,6 +14,8 @@ from PIL import Image
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from ...capture.datasets import OTHER_FORMAT
+from ...capture.facts import ConfigSnapshot
 from ...capture.media import is_on_host
 from ...capture.samples import Inputs, Marked, Sample, SamplePainter, as_array, instances_of, samples_in
 from ...core.dispatcher import Order, Subscriber, dispatcher, on
@@ -22,17 +24,28 @@ from ...core.feature import Feature, Training
 from ...core.findings import Mistake
 from ...delivery.faults import log_errors
 from ...ranks.membership import Ranks
-from ...upstream import frames, models, schedules, trainers
-from ...upstream.events import EvaluationStarted, HooksStarted, Loop, StepStarted, TrainingEnded
+from ...upstream import configs, frames, models, schedules, trainers
+from ...upstream.configs import Config
+from ...upstream.events import (
+    DatasetLoaded,
+    EvaluationStarted,
+    HooksStarted,
+    Loop,
+    StepStarted,
+    TrainingEnded,
+)
 from ...util import logger
 from .inspection import Inspection, mistakes_in
+from .labels import Labels, head_without_labels
 
 _DOING = "check the set-up"
 _QUICK_SECONDS = 0.4  # How long the first step waits for the labels to be read.
 _END_SECONDS = 30  # Likewise the end of a training that has not failed.
 _FIRST_BATCHES = 20  # So many have their labels checked.
 # How long the other ranks wait for the main one's word. If they go on without it, DDP holds them up instead.
-_WORD_SECONDS = {"warn": 5, "error": 1800, "evaluation": 60}
+_WORD_SECONDS = 5
+_STRICT_WORD_SECONDS = 1800  # With checks="error".
+_EVALUATION_WORD_SECONDS = 60  # Likewise, before an evaluation.
 
 _checked_optimizers: WeakSet[Optimizer] = WeakSet()  # A plain loop may open a new storage for each epoch.
 _ordinals = {"training": itertools.count(), "evaluation": itertools.count()}  # They agree between ranks.
@@ -47,24 +60,24 @@ class Checks(Feature):
     order = Order.DIAGNOSIS
     purpose = _DOING
 
-    def __init__(self, training: Training, mode: str, is_on_every_rank: bool = True) -> None:
-        """`mode` is "warn" or "error". A writer's checks are not on every rank, since the writer is not."""
+    def __init__(self, training: Training, is_on_every_rank: bool = True) -> None:
+        """A writer's checks are not on every rank, since the writer is not."""
         super().__init__(training)
-        self._mode = mode
+        self._is_strict = False
         self._is_on_every_rank = is_on_every_rank
         self._has_begun = False
         self._inspection: Inspection | None = None
         self._batches = 0
         self._of_batches: list[Mistake] = []  # The mistakes that only a batch has shown.
         self._first_steps = self.undo.enter_context(ExitStack())
-        self._first_steps.enter_context(dispatcher.including(_FirstSteps(self.loop, self._step_is_due)))
+        self._first_steps.enter_context(dispatcher.including(_FirstSteps(training, self._step_is_due)))
         self.undo.callback(self._finish, 0)
 
     def _step_is_due(self) -> None:
         if not self._has_begun:
             self._has_begun = True
             self._check()
-        elif self._mode == "error" and self._of_batches:
+        elif self._is_strict and self._of_batches:
             self._first_steps.close()
             _refuse([each.text for each in self._of_batches])
         elif self._inspection is None or max(self._batches, self.loop.steps) >= _FIRST_BATCHES:
@@ -73,22 +86,22 @@ class Checks(Feature):
     def _check(self) -> None:
         """Make the checks if this is a training, and raise on every rank if they are to end it."""
         holders = []
+        ranks = self.training.ranks
         with log_errors(_DOING):
             holders = _holders_if_training(self.loop)
-        if not holders:
-            return
-        ranks = self.training.ranks
-        if ranks.is_main:
-            with log_errors(_DOING):
+            options = self.training.options  # Only now are those of the trainer's writers sure to be known.
+            self._is_strict = options.checks == "error"
+            if holders and ranks.is_main and options.checks != "off" and not options.disabled:
                 self._inspect(holders)
-        texts = [each.text for each in self.training.mistakes if each.is_certain]
-        if self._is_on_every_rank:  # They wait, so that none fails of a mistake that has yet to be found.
-            texts = _word_of_main_rank(ranks, "training", texts, _WORD_SECONDS[self._mode])
-        if self._mode == "error":
-            _refuse(texts)
+        refused = [each.text for each in self.training.mistakes if each.is_certain and self._is_strict]
+        # The other ranks wait in any case, so that none fails of a mistake that has yet to be found.
+        if holders and self._is_on_every_rank:
+            seconds = _STRICT_WORD_SECONDS if self._is_strict else _WORD_SECONDS
+            refused = _word_of_main_rank(ranks, "training", refused, seconds)
+        _refuse(refused)
 
     def _inspect(self, holders: list[object]) -> None:
-        is_strict = self._mode == "error"
+        is_strict = self._is_strict
         inspection = Inspection(self.training, _trained_model(self.loop, holders), holders)
         self._inspection = inspection
         inspection.start(is_thorough=is_strict)
@@ -151,13 +164,17 @@ class Checks(Feature):
 
 
 class _FirstSteps(Subscriber):
-    """Calls a function before each step. It is subscribed only for the first few, to spare the rest."""
+    """Calls a function before each step, or once if a resume finds no step left.
+
+    It is subscribed only for the first few steps, so that the rest cost nothing.
+    """
 
     order = Order.REPORTS
     purpose = _DOING
 
-    def __init__(self, loop: Loop, call: Callable[[], None]) -> None:
-        self.loop = loop
+    def __init__(self, training: Training, call: Callable[[], None]) -> None:
+        self.loop = training.loop
+        self._training = training
         self._call = call
 
     @on(StepStarted, may_raise=True)
@@ -167,6 +184,14 @@ class _FirstSteps(Subscriber):
     @on(HooksStarted, may_raise=True)
     def _hooks_started(self, event: HooksStarted) -> None:
         if event.error is None and event.loop.has_no_step_left:
+            self._call()
+
+    @on(TrainingEnded, may_raise=True)
+    def _ended(self, event: TrainingEnded) -> None:
+        loop = event.loop
+        if event.error or loop.has_started or loop.storage.latest():
+            return
+        if 0 < (configs.max_iteration(self._training.config) or 0) <= loop.start:  # A plain loop's limit.
             self._call()
 
 
@@ -182,7 +207,24 @@ def check_evaluation(
             mistake.log()
             texts.append(mistake.text)
     if mode == "error":
-        _refuse(_word_of_main_rank(ranks, "evaluation", texts, _WORD_SECONDS["evaluation"]))
+        _refuse(_word_of_main_rank(ranks, "evaluation", texts, _EVALUATION_WORD_SECONDS))
+
+
+def check_loaded_set(event: DatasetLoaded, cfg: Config | None) -> None:
+    """Log a training set that has no keypoints for the config's head.
+
+    detectron2 is about to drop all its images, and to raise before there is a training or a run.
+    """
+    if cfg is None or not configs.drops_images_without_keypoints(cfg, event.name):
+        return
+    labels = Labels(event.name)
+    with suppress(*OTHER_FORMAT):
+        for record in event.records if isinstance(event.records, list) else ():
+            labels.add_record(record)
+            if labels.keypoints:
+                return
+        if labels.objects:
+            head_without_labels("keypoint", labels, ConfigSnapshot(cfg)).log()
 
 
 def _is_drawable(sample: Sample) -> bool:

@@ -117,8 +117,10 @@ def count_mistake(head: Head, dataset: str, labels: Labels | None, config: Confi
     subject = f"classes of {head.classifies}"
     has = f"The model has {_classes(head.count)}"
     if ids and min(ids) < 0:
-        text = f"{dataset} has labels with the class id {min(ids)}, as in {seen[min(ids)]}."
-        return Mistake(subject, f"{text} Number the classes from 0.", _ID_OUT_OF_RANGE, EVERY_TEST_SET)
+        lowest = min(ids)
+        text = f"{dataset} has labels with the class id {lowest}, as in {seen[lowest]}. "
+        text += "Number the classes from 0."
+        return Mistake(subject, text, _ID_OUT_OF_RANGE, EVERY_TEST_SET, is_in_labels=True)
     if ids and max(ids) >= head.count:
         highest = max(ids)
         place = "outside its range"
@@ -128,7 +130,7 @@ def count_mistake(head: Head, dataset: str, labels: Labels | None, config: Confi
             f"{has}, and the class id {highest} is {place}. But {dataset} has labels with that id, as in "
             f"{seen[highest]}. {_cure_for_high_ids(head, ids, fitting, config)}"
         )
-        return Mistake(subject, text, _ID_OUT_OF_RANGE, EVERY_TEST_SET)
+        return Mistake(subject, text, _ID_OUT_OF_RANGE, EVERY_TEST_SET, is_in_labels=head.count in fitting)
     if not fitting or head.count in fitting or (ids and max(ids) >= max(fitting)):
         return None  # In the last case, the names are not those of the labels.
     text = f"{has} and {dataset} has {fitting[0]:,}. Set {head.key(config)} to {fitting[0]}."

@@ -100,7 +100,7 @@ class Inspection:
         """Make the quick checks, and begin the others. `is_thorough` loads test sets of any size."""
         loop = self._loop
         limit = loop.max_iteration or configs.max_iteration(self._training.config)
-        if limit and limit <= loop.start:
+        if limit and loop.first_step is None:
             # A job that was cut off in its final evaluation is rightly resumed to finish that.
             if not any(run.segment.role == "training" for run in self._training.runs):
                 self._report(partial(schedule.no_step_mistake, loop.start, limit, self._config))

@@ -91,13 +91,13 @@ def missing_labels(model: Module, labels: Labels, config: ConfigSnapshot) -> lis
     mistakes = []
     parts = list(model.modules())
     if not labels.masks and any(isinstance(part, BaseMaskRCNNHead) for part in parts):
-        mistakes.append(_head_without_labels("mask", labels, config))
+        mistakes.append(head_without_labels("mask", labels, config))
     if not labels.keypoints and any(isinstance(part, BaseKeypointRCNNHead) for part in parts):
-        mistakes.append(_head_without_labels("keypoint", labels, config))
+        mistakes.append(head_without_labels("keypoint", labels, config))
     return mistakes if labels.objects else []
 
 
-def _head_without_labels(kind: str, labels: Labels, config: ConfigSnapshot) -> Mistake:
+def head_without_labels(kind: str, labels: Labels, config: ConfigSnapshot) -> Mistake:
     cure = f"Set MODEL.{kind.upper()}_ON to False"
     if config.is_lazy:
         cure = f"Set model.roi_heads.{kind}_in_features to None"

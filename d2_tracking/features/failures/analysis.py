@@ -155,11 +155,12 @@ class FailureAnalysis(Feature):
         # A NaN that a flawed sample explains is no symptom of a mistake in the set-up.
         is_explained = failure.is_non_finite and any(sample["flaws"] for sample in verdict.samples)
         symptom = "" if is_explained else failure.summary
-        reported = self._ask([0], {"for": "report", "finding": asdict(finding), "symptom": symptom}).get(0)
+        answer = self._ask([0], {"for": "report", "finding": asdict(finding), "symptom": symptom}).get(0)
+        reported, is_batch_wanted = answer or ("", True)
         if rank and not reported:  # detectron2 logs other ranks only to their files.
             print(finding.text, file=sys.stderr, flush=True)
             self._log_and_write(finding.text, AS_FINDING)
-        if verdict.batch_to_save and reported in (None, headline):
+        if verdict.batch_to_save and is_batch_wanted:
             owner, key = verdict.batch_to_save
             saved = self._ask([owner], {"for": "batch", "key": key}).get(owner)
             if saved:
@@ -197,26 +198,30 @@ class FailureAnalysis(Feature):
                 self._add_picture(request["iteration"], request["note"], request.get("picture", ""))
         return None
 
-    def _report(self, finding: Finding, symptom: str) -> str:
-        """On rank 0, record a finding unless another came first. Return the headline of the first.
+    def _report(self, finding: Finding, symptom: str) -> tuple[str, bool]:
+        """On rank 0, record a finding unless another came first.
 
         If a mistake in the set-up leads to the error `symptom`, the report begins with that mistake.
+
+        Returns:
+            The headline of the report that stands, and whether that report is about the finding's batch.
         """
         with self._reporting:
             if self._reported_headline:
-                return self._reported_headline
+                return self._reported_headline, False
             mistake = self.training.mistake_behind(symptom)
-            is_sample_innocent = mistake is not None and finding.kind == "bad_sample"
+            is_batch_innocent = False
             if mistake:
+                is_batch_innocent = finding.kind == "bad_sample" and not mistake.is_in_labels
                 effect = finding.text
-                if is_sample_innocent:
+                if is_batch_innocent:
                     effect = f"The error at iteration {finding.iteration} was {symptom}"
                 finding = replace(finding, text=f"{mistake.text}\n\n{effect}")
             self._reported_headline = finding.text.partition("\n")[0]
-        if not is_sample_innocent:
+        if not is_batch_innocent:
             self.training.report(finding)
         call_within(_DISK_SECONDS, lambda: self._log_and_write(finding.text, AS_FINDING))
-        return self._reported_headline
+        return self._reported_headline, not is_batch_innocent
 
     def _save_and_draw(self, batch: Batch, may_use_device: bool) -> dict[str, str]:
         """Save a batch on this machine. Return a "note" that says where, and its "picture" if it has one."""

@@ -54,7 +54,7 @@ def test_the_documented_lines_replay_a_real_models_failure(in_process, shapes, r
     with pytest.raises(IndexError, match="out of bounds"), track():
         (trainer := DefaultTrainer(cfg)).train()
     DetectionCheckpointer(trainer.model, "output").save("model_0000001")
-    assert "train3.png: instance 0 has a class id out of range" in Run.open("output").findings[0]["text"]
+    assert "train3.png: instance 0 has a class id out of range" in Run.open("output").findings[-1]["text"]
 
     Path("output/failing_batch_rank0.pkl").rename("output/failing_batch_rank1.pkl")
     page = (ROOT / "docs/diagnosis.md").read_text().partition("## Replaying")[2]

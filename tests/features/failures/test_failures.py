@@ -46,7 +46,8 @@ def test_bad_data_is_named_with_its_loss_and_its_files(train, caplog, change, wh
     assert f"Cause: bad data.\n  /data/23b.jpg: {flaw}\n\n" in found["text"]
     assert "of iteration 22:\n  /data/22a.jpg, 30x40, 2 instances\n  /data/22b.jpg" in found["text"]
     assert "divergence" not in found["text"] and caplog.text.count(found["text"]) == 1
-    assert [(each.name, each.iteration) for each in scripts.events(records.Image)] == [("failing batch", 23)]
+    pictures = [(each.name, each.iteration) for each in scripts.events(records.Image)]
+    assert pictures == [("first batch", 0), ("failing batch", 23)]
 
 
 @pytest.mark.parametrize("iteration", [0, 1, 29])
