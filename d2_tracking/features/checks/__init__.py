@@ -4,9 +4,10 @@ The main process makes the checks. They repair nothing, and one that cannot be s
 """
 
 import itertools
-import threading
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -42,10 +43,9 @@ _DOING = "check the set-up"
 _QUICK_SECONDS = 0.4  # How long the first step waits for the labels to be read.
 _END_SECONDS = 30  # Likewise the end of a training that has not failed.
 _FIRST_BATCHES = 20  # So many have their labels checked.
-# How long the other ranks wait for the main one's word. If they go on without it, DDP holds them up instead.
-_WORD_SECONDS = 5
-_STRICT_WORD_SECONDS = 1800  # With checks="error".
-_EVALUATION_WORD_SECONDS = 60  # Likewise, before an evaluation.
+_PATIENCE_SECONDS = 5  # How long the other ranks wait for the main one to begin its checks.
+_EVALUATION_PATIENCE_SECONDS = 60  # Likewise with checks="error", before an evaluation.
+_LONGEST_SECONDS = 1800  # Likewise with it before a training, and for the checks to end.
 
 _checked_optimizers: WeakSet[Optimizer] = WeakSet()  # A plain loop may open a new storage for each epoch.
 _ordinals = {"training": itertools.count(), "evaluation": itertools.count()}  # They agree between ranks.
@@ -63,7 +63,7 @@ class Checks(Feature):
     def __init__(self, training: Training, is_on_every_rank: bool = True) -> None:
         """A writer's checks are not on every rank, since the writer is not."""
         super().__init__(training)
-        self._is_strict = False
+        self._mode = "off"
         self._is_on_every_rank = is_on_every_rank
         self._has_begun = False
         self._inspection: Inspection | None = None
@@ -77,7 +77,7 @@ class Checks(Feature):
         if not self._has_begun:
             self._has_begun = True
             self._check()
-        elif self._is_strict and self._of_batches:
+        elif self._mode == "error" and self._of_batches:
             self._first_steps.close()
             _refuse([each.text for each in self._of_batches])
         elif self._inspection is None or max(self._batches, self.loop.steps) >= _FIRST_BATCHES:
@@ -86,28 +86,34 @@ class Checks(Feature):
     def _check(self) -> None:
         """Make the checks if this is a training, and raise on every rank if they are to end it."""
         holders = []
-        ranks = self.training.ranks
         with log_errors(_DOING):
+            self._mode = self.training.options.checks  # Only now are a trainer's writers sure to have joined.
             holders = _holders_if_training(self.loop)
-            options = self.training.options  # Only now are those of the trainer's writers sure to be known.
-            self._is_strict = options.checks == "error"
-            if holders and ranks.is_main and options.checks != "off" and not options.disabled:
-                self._inspect(holders)
-        refused = [each.text for each in self.training.mistakes if each.is_certain and self._is_strict]
-        # The other ranks wait in any case, so that none fails of a mistake that has yet to be found.
-        if holders and self._is_on_every_rank:
-            seconds = _STRICT_WORD_SECONDS if self._is_strict else _WORD_SECONDS
-            refused = _word_of_main_rank(ranks, "training", refused, seconds)
-        _refuse(refused)
+        if not holders:
+            return
+        inspect = partial(self._inspect, holders)
+        if self._is_on_every_rank:
+            # The others wait for a mere warning too, so that none fails of a mistake not yet found.
+            patience = _LONGEST_SECONDS if self._mode == "error" else _PATIENCE_SECONDS
+            _refuse(_on_main_rank(self.training.ranks, "training", inspect, patience))
+        else:
+            _refuse(inspect())
+        if self.loop.trainer is None:
+            _checked_optimizers.update(schedules.optimizers_in(holders))
 
-    def _inspect(self, holders: list[object]) -> None:
-        is_strict = self._is_strict
-        inspection = Inspection(self.training, _trained_model(self.loop, holders), holders)
-        self._inspection = inspection
-        inspection.start(is_thorough=is_strict)
-        inspection.wait(threading.TIMEOUT_MAX if is_strict else _QUICK_SECONDS)
-        inspection.tell_facts()
-        self._first_steps.enter_context(self.training.forwards.listening(self._forward_ended))
+    def _inspect(self, holders: list[object]) -> list[str]:
+        """Begin the inspection, and return the texts of the mistakes for which the training is refused."""
+        is_strict = self._mode == "error"
+        with log_errors(_DOING):
+            if self._mode == "off" or self.training.options.disabled or not self.training.ranks.is_main:
+                return []
+            inspection = Inspection(self.training, _trained_model(self.loop, holders), holders)
+            self._inspection = inspection
+            inspection.start(is_thorough=is_strict)
+            inspection.wait(math.inf if is_strict else _QUICK_SECONDS)
+            inspection.tell_facts()
+            self._first_steps.enter_context(self.training.forwards.listening(self._forward_ended))
+        return [each.text for each in self.training.mistakes if each.is_certain and is_strict]
 
     def _forward_ended(self, model: Module, inputs: Inputs, output: Any, error: Exception | None) -> None:
         inspection = self._inspection
@@ -146,8 +152,7 @@ class Checks(Feature):
     @on(TrainingEnded)
     def _ended(self, event: TrainingEnded) -> None:
         error = event.error
-        is_cut_short = error is not None or self.training.ranks.are_ending()
-        self._finish(_QUICK_SECONDS if is_cut_short else _END_SECONDS)
+        self._finish(_QUICK_SECONDS if error else _END_SECONDS)
         if not isinstance(error, Exception) or self.training.has_cause(error):
             return
         mistake = self.training.mistake_behind(str(error))
@@ -199,15 +204,20 @@ def check_evaluation(
     evaluation: Evaluation | None, event: EvaluationStarted, ranks: Ranks, mode: str
 ) -> None:
     """Check an evaluation outside training. `evaluation` is None on the ranks that do not record it."""
-    texts = []
-    if evaluation:
+
+    def inspect() -> list[str]:
+        if evaluation is None:
+            return []
         with log_errors(_DOING):
             evaluation.mistakes = mistakes_in(evaluation, event)
         for mistake in evaluation.mistakes:
             mistake.log()
-            texts.append(mistake.text)
+        return [mistake.text for mistake in evaluation.mistakes]
+
     if mode == "error":
-        _refuse(_word_of_main_rank(ranks, "evaluation", texts, _EVALUATION_WORD_SECONDS))
+        _refuse(_on_main_rank(ranks, "evaluation", inspect, _EVALUATION_PATIENCE_SECONDS))
+    else:
+        inspect()
 
 
 def check_loaded_set(event: DatasetLoaded, cfg: Config | None) -> None:
@@ -249,7 +259,6 @@ def _holders_if_training(loop: Loop) -> list[object]:
         optimizers = schedules.optimizers_in(variables)
         if optimizers:
             is_new = _checked_optimizers.isdisjoint(optimizers)
-            _checked_optimizers.update(optimizers)
             return schedules.schedulers_in(variables) + optimizers if is_new else []
     return []
 
@@ -266,16 +275,25 @@ def _trained_model(loop: Loop, holders: list[object]) -> Module | None:
     return trained[0] if len(trained) == 1 else None
 
 
-def _word_of_main_rank(ranks: Ranks, about: str, texts: list[str], seconds: float) -> list[str]:
-    """Return the main rank's `texts` on every rank. No collective is used, since not all ranks need call."""
+def _on_main_rank(ranks: Ranks, about: str, find: Callable[[], list[str]], patience: float) -> list[str]:
+    """Call `find` on the main rank, and return its result on every rank.
+
+    The other ranks wait for `patience` seconds until it begins, and then until it has ended. They wait on
+    the store, since a collective would time out, or hang if the main rank makes no checks.
+    """
     channel = ranks.channel
     if channel is None:
-        return texts
+        return find()
     topic = f"checks/{about}/{next(_ordinals[about])}"
     if channel.rank == 0:
+        channel.post(topic, None)
+        texts = find()
         channel.post(topic, texts)
         return texts
-    return list(channel.gather(topic, [0], seconds, ranks.are_ending).get(0, []))
+    if not channel.gather(topic, [0], patience, ranks.are_ending):
+        return []
+    answers = channel.gather(topic, [0], _LONGEST_SECONDS, ranks.are_ending, lambda texts: texts is not None)
+    return list(answers.get(0, []))
 
 
 def _refuse(texts: list[str]) -> None:

@@ -202,14 +202,12 @@ def _moved_class(model: Module, learnt: list[str], names: list[str]) -> str | No
     Lists that merely overlap are taken for different vocabularies, which the script maps onto each other.
     """
     heads = heads_of(model)
-    if heads:
-        is_class_agnostic = all(head.count == 1 for head in heads)
-        are_comparable = not is_class_agnostic and (set(names) <= set(learnt) or set(learnt) <= set(names))
-    elif isinstance(model, ProposalNetwork) or models.class_count(model) is not None:
-        are_comparable = False  # It has no classes, or may change its vocabulary for each data set.
-    else:
-        are_comparable = set(names) == set(learnt)
-    if not are_comparable:
+    if isinstance(model, ProposalNetwork) or [head.count for head in heads] == [1]:
+        return None  # It tells no classes apart.
+    if not heads and models.class_count(model) is not None:
+        return None  # It may change its vocabulary for each data set.
+    is_subset = set(names) <= set(learnt) or set(learnt) <= set(names)
+    if not (set(names) == set(learnt) or (is_subset and heads and is_stock(model))):
         return None
     uses = Counter([*names, *learnt])
     shared = (name for name in names if name in learnt and uses[name] == 2)

@@ -1,6 +1,7 @@
 """Running the checks of one training, or of one evaluation outside training, on the main process."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -21,13 +22,14 @@ from ...core.segment_writer import WorkQueue
 from ...delivery.faults import log_errors
 from ...journal.records import SET_UP, Cell, Table
 from ...upstream import configs, evaluators, loaders, models, schedules
-from ...upstream.events import EvaluationStarted
+from ...upstream.events import EvaluationStarted, Loop
 from ...upstream.side_effects import alone
 from ...util import logger
 from . import classes, facts, labels, schedule, weights
 from .labels import Labels
 
 _FIRST_RECORDS = 500  # The labels are judged once after so many records, so that most mistakes show at once.
+_POLL_SECONDS = 0.05
 _LABEL_FILES = 8  # Of semantic labels, so many are read.
 # Loading a test set runs the script's code, which must not happen beside training. With more training images
 # than these it would take too long before the first step, and so the test set waits for its first evaluation.
@@ -66,6 +68,7 @@ class Inspection:
         self._training = training
         self._loop = training.loop
         self._holders = holders
+        self._start = _start_of(training.loop)
         self._config = ConfigSnapshot(training.config or {})
         self._test_sets = self._config.datasets("test")
         training_sets = self._config.datasets("train")
@@ -117,8 +120,9 @@ class Inspection:
             partial(weights.training_mistake, self.model, self._load, self._config),
             self._checkpoint_mistakes,
             lambda: None if course is None else schedule.warmup_mistake(course, self._config),
-            lambda: None if loop.start > 0 else schedule.overwrite_mistake(self._training, self._config),
         )
+        if self._start == 0:
+            self._report(partial(schedule.overwrite_mistake, self._training, self._load, self._config))
         is_small = self._records is not None and len(self._records) <= _MOST_IMAGES_TO_LOAD_TEST_SETS
         for name in self._test_sets:
             self._check_test_set(name, _load_quietly(name) if is_small or is_thorough else None)
@@ -126,9 +130,12 @@ class Inspection:
             self._settled_facts = self._read_facts(course, limit)
 
     def wait(self, seconds: float) -> None:
-        """Let the thread work without pauses, and wait at most this long for it."""
+        """Let the thread work without pauses, and wait at most this long for it, or until the job ends."""
+        deadline = time.monotonic() + seconds
         self._is_awaited.set()
-        self._queue.wait(seconds)
+        while time.monotonic() < deadline and not self._training.ranks.are_ending():
+            if self._queue.wait(_POLL_SECONDS):
+                break
         self._is_awaited.clear()
 
     def finish(self, seconds: float) -> None:
@@ -161,7 +168,8 @@ class Inspection:
             records = None if event.dataset in self._test_images else loaders.records_of(event.loader)
             self._check_test_set(event.dataset, records)
         has_wrong_head = any(each.misnumbers == EVERY_TEST_SET for each in self._training.mistakes)
-        heads = self._heads if models.is_part_of(event.model, self.model) and not has_wrong_head else []
+        is_plain = self._is_stock and _model_of(event) is self.model
+        heads = self._heads if is_plain and not has_wrong_head else []
         self._report(partial(_evaluator_mistakes, event, heads, self._config, self._checked_files))
 
     def _report(self, *checks: Check) -> None:
@@ -179,7 +187,10 @@ class Inspection:
 
     def _label_mistakes(self, seen: Labels | None) -> list[Mistake]:
         """Return the mistakes in the heads. `seen` are labels that are known to reach them."""
-        found = [classes.count_mistake(head, self._dataset, seen, self._config) for head in self._heads]
+        heads = self._heads
+        if not self._is_stock:  # Such a model may keep one more class for a purpose, as for "unknown".
+            heads = [head for head in heads if head.count - 1 not in head.fitting_counts(self._dataset)]
+        found = [classes.count_mistake(head, self._dataset, seen, self._config) for head in heads]
         if seen:
             found += labels.missing_labels(self.model, seen, self._config)
         return [each for each in found if each]
@@ -242,7 +253,7 @@ class Inspection:
         found = {}
         if limit:
             images = len(self._records) if self._records else None
-            found["length"] = facts.of_length(loop.start, limit, self._config.images_per_step, images)
+            found["length"] = facts.of_length(self._start, limit, self._config.images_per_step, images)
         rates = schedules.base_rates(self._holders)
         if course and rates:
             configured = self._config.parameters.get(self._config.rate_key)
@@ -275,26 +286,38 @@ class Inspection:
             rows = self._rows()
             if rows != self._recorded_rows:
                 self._recorded_rows = rows
-                iteration = max(0, self._loop.start)
                 self._training.record(
-                    Table(iteration=iteration, name=SET_UP, columns=["about", "fact"], rows=rows)
+                    Table(iteration=self._start, name=SET_UP, columns=["about", "fact"], rows=rows)
                 )
 
 
 def mistakes_in(evaluation: Evaluation, event: EvaluationStarted) -> list[Mistake]:
     """Return the mistakes of an evaluation outside training."""
     config = ConfigSnapshot(evaluation.cfg or {})
-    module = models.module_of(event.model)
-    model = Module() if module is None else models.unwrapped(module)
+    model = _model_of(event)
     learnt = evaluation.learnt_classes
     found = list(_found_by(partial(weights.evaluation_mistake, model, evaluation.load, config)))
     heads = []
     if not found and event.dataset:  # Otherwise the model is not the one that has learnt the classes.
         found += _found_by(partial(classes.order_mistake, model, learnt, event.dataset))
-        # A head that did not suit its training set was that training's mistake.
-        heads = [head for head in classes.heads_of(model) if len(learnt) in (0, head.count)]
+        if isinstance(event.model, Module) and classes.is_stock(model):  # Other code may drop classes.
+            # A head that did not suit its training set was that training's mistake.
+            heads = [head for head in classes.heads_of(model) if len(learnt) in (0, head.count)]
     found += _found_by(partial(_evaluator_mistakes, event, heads, config, set()))
     return found
+
+
+def _start_of(loop: Loop) -> int:
+    """Return where a training starts. A plain loop may enter its storage at 0, and then jump to a resume."""
+    if loop.first_step is not None and loop.first_step > loop.start + 1:
+        return loop.first_step
+    return max(0, loop.start)
+
+
+def _model_of(event: EvaluationStarted) -> Module:
+    """Return the evaluated model without its wrappers. For a plain function it is an empty one."""
+    module = models.module_of(event.model)
+    return Module() if module is None else models.unwrapped(module)
 
 
 def _evaluator_mistakes(

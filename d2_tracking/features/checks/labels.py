@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 from detectron2.data import MetadataCatalog, detection_utils
-from detectron2.modeling import BaseKeypointRCNNHead, BaseMaskRCNNHead
 from detectron2.structures import BoxMode
 from torch.nn import Module
 
@@ -89,10 +88,10 @@ class Labels:
 def missing_labels(model: Module, labels: Labels, config: ConfigSnapshot) -> list[Mistake]:
     """Find the mask and keypoint heads for which none of these objects has a label."""
     mistakes = []
-    parts = list(model.modules())
-    if not labels.masks and any(isinstance(part, BaseMaskRCNNHead) for part in parts):
+    roi_heads = getattr(model, "roi_heads", None)
+    if not labels.masks and getattr(roi_heads, "mask_on", False):
         mistakes.append(head_without_labels("mask", labels, config))
-    if not labels.keypoints and any(isinstance(part, BaseKeypointRCNNHead) for part in parts):
+    if not labels.keypoints and getattr(roi_heads, "keypoint_on", False):
         mistakes.append(head_without_labels("keypoint", labels, config))
     return mistakes if labels.objects else []
 

@@ -72,7 +72,7 @@ def no_step_mistake(start: int, limit: int, config: ConfigSnapshot) -> Mistake:
     return Mistake("steps", text)
 
 
-def overwrite_mistake(training: Training, config: ConfigSnapshot) -> Mistake | None:
+def overwrite_mistake(training: Training, load: Load | None, config: ConfigSnapshot) -> Mistake | None:
     """Find the checkpoints of an unfinished training in the directory to which one from 0 will save.
 
     A training that no run knows is unfinished if it has left no `model_final.pth`.
@@ -87,6 +87,8 @@ def overwrite_mistake(training: Training, config: ConfigSnapshot) -> Mistake | N
     file = OutputDir(directory).last_checkpoint()
     if file is None or not file.is_file():
         return None
+    if loop.trainer is None and load and load.file.resolve() == file.resolve():
+        return None  # The loop goes on from it, and counts its iterations in its own way.
     saver = training.last_saver(directory)
     if saver:
         is_finished = saver.run_status().status == "completed"

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from detectron2.modeling import build_model
+from detectron2.modeling import GeneralizedRCNN, build_model
 from PIL import Image
 
 from d2_tracking import Run
@@ -223,3 +223,15 @@ def test_a_model_of_the_scripts_own_may_relabel_its_batch(setups):
         build_model = classmethod(lambda cls, cfg: Agnostic(build_model(cfg)))
 
     assert mistakes(setups.train(COUNT, 1, *UNTESTED, trainer=Relabelling)) == []
+
+
+def test_a_model_of_the_scripts_own_may_keep_one_more_class_and_map_its_outputs(setups):
+    class OpenWorld(GeneralizedRCNN):
+        pass
+
+    class Extending(Trainer):
+        build_model = classmethod(lambda cls, cfg: OpenWorld(cfg))
+
+    setups.register("shapes_val", setups.records("val", lambda id: id // 2), ["red", "blue"])
+    assert mistakes(setups.train(COUNT, 4, trainer=Extending)) == []
+    assert len(mistakes(setups.train(COUNT, 80, *UNTESTED, trainer=Extending))) == 1

@@ -4,8 +4,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from detectron2.engine import hooks
+import torch
+from detectron2.engine import default_setup, hooks
 from detectron2.projects.deeplab.lr_scheduler import WarmupPolyLR
+from detectron2.utils.events import EventStorage
 
 from d2_tracking import Run, track
 from tests.features.checks.setups import facts, mistakes
@@ -150,3 +152,24 @@ def test_starting_over_a_finished_training_is_sound(is_tracked):
     if not is_tracked:
         shutil.rmtree("out/tracking")
     assert mistakes(train()) == []
+
+
+def test_a_plain_loop_that_jumps_to_its_resume_overwrites_nothing_and_is_not_bound_by_the_config(caplog):
+    train(stop_at=25)
+    with track(), EventStorage() as storage:
+        scripts.Trainer(scripts.config())
+        optimizer = torch.optim.SGD(scripts.Net().parameters(), lr=0.1)
+        for storage.iter in range(50, 52):
+            optimizer.step()
+    assert "resumed at iteration 50" in caplog.text and "Mistake" not in caplog.text
+
+
+def test_a_plain_loop_that_was_refused_is_refused_again():
+    train(stop_at=25)
+    optimizer = torch.optim.SGD(scripts.Net().parameters(), lr=0.1)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="will overwrite"), track(checks="error"):
+            default_setup(scripts.config(), None)
+            with EventStorage() as storage:
+                storage.iter = 0
+                optimizer.step()
