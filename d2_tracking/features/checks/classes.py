@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from detectron2.data import MetadataCatalog
 from detectron2.modeling import FastRCNNOutputLayers, ProposalNetwork, RetinaNet
+from detectron2.modeling.meta_arch.fcos import FCOS
 from torch.nn import Conv2d, Linear, Module
 
 from ...capture.facts import ConfigSnapshot, class_names
@@ -80,7 +81,7 @@ def _head_in(path: str, part: Module) -> Head | None:
         if type(layer) is Linear:
             owner = path.partition(".box_predictor")[0]
             return Head(owner, "MODEL.ROI_HEADS.NUM_CLASSES", layer, layer.out_features - 1, "objects")
-    if isinstance(part, RetinaNet):
+    if isinstance(part, RetinaNet | FCOS):
         layer = getattr(part.head, "cls_score", None)
         if type(layer) is Conv2d:
             return Head(path, "MODEL.RETINANET.NUM_CLASSES", layer, part.num_classes, "objects")
