@@ -137,7 +137,9 @@ def count_mistake(head: Head, dataset: str, labels: Labels | None, config: Confi
     text = f"{has} and {dataset} has {fitting[0]:,}. Set {head.key(config)} to {fitting[0]}."
     if head.count > fitting[0]:
         return Mistake(subject, text, _UNKNOWN_PREDICTION, EVERY_TEST_SET)
-    return Mistake(subject, text, _ID_OUT_OF_RANGE, EVERY_TEST_SET, is_certain=False)
+    # MaskFormer's matcher indexes the scores by class id before any loss sees it.
+    beyond_scores = rf"index \d+ is out of bounds for dimension \d with size {len(head.classifier.weight)}\b"
+    return Mistake(subject, text, f"{_ID_OUT_OF_RANGE}|{beyond_scores}", EVERY_TEST_SET, is_certain=False)
 
 
 def _cure_for_high_ids(head: Head, ids: list[int], fitting: list[int], config: ConfigSnapshot) -> str:
