@@ -9,7 +9,7 @@ from ...upstream.events import Loop
 from ...upstream.schedules import Schedule
 from ...util import counted, joined
 from .labels import Labels
-from .weights import is_untrained, parts_named
+from .weights import is_untrained, parts_named, still_random
 
 _LIMIT_ATTRIBUTES = ("test_topk_per_image", "max_detections_per_image")
 
@@ -49,8 +49,9 @@ def of_weights(model: Module, load: Load | None) -> str:
     total = sum(each.numel() for each in models.parameters_of(model))
     left_out = sum(each.numel() for each in load.left_out.values())
     permille = 1000 * (total - left_out) // total  # Rounded down, so that it is never 100 %.
-    parts = parts_named(model, load.left_out.values())
-    return f"{permille / 10:g} % loaded from {load.file.name}; starting anew: {parts}"
+    text = f"{permille / 10:g} % loaded from {load.file.name}"
+    parts = parts_named(model, still_random(model, load).values())
+    return f"{text}; starting anew: {parts}" if parts else text
 
 
 def of_evaluations(loop: Loop, test_sets: list[str], configured_period: int) -> str:

@@ -23,15 +23,23 @@ def is_untrained(model: Module) -> bool:
 
     That shows in the values, however and whenever weights might have been loaded.
     """
-    biases = []
-    for part in model.modules():
-        if "Norm" in type(part).__name__:
-            tensors = [*part.parameters(recurse=False), *part.buffers(recurse=False)]
-            if not all(_is_constant(each) for each in tensors if _is_vector(each)):
-                return False
-        elif _is_vector(part._parameters.get("bias")):
-            biases.append(part._parameters["bias"])
-    return sum(map(_is_constant, biases)) > len(biases) / 2
+    if _has_trained_norm(model):
+        return False
+    biases = [part._parameters.get("bias") for part in model.modules() if not _is_norm(part)]
+    vectors = [each for each in biases if each is not None and _is_vector(each)]
+    return sum(map(_is_constant, vectors)) > len(vectors) / 2
+
+
+def _has_trained_norm(model: Module) -> bool:
+    for part in filter(_is_norm, model.modules()):
+        tensors = [*part.parameters(recurse=False), *part.buffers(recurse=False)]
+        if not all(_is_constant(each) for each in tensors if _is_vector(each)):
+            return True
+    return False
+
+
+def _is_norm(part: Module) -> bool:
+    return "Norm" in type(part).__name__
 
 
 def is_new(head: Head) -> bool:
@@ -100,7 +108,7 @@ def _no_key_matches(model: Module, load: Load, config: ConfigSnapshot) -> Mistak
 
 def _part_not_loaded(model: Module, load: Load, config: ConfigSnapshot) -> Mistake | None:
     """Frozen parameters do not count, since a model may fetch those itself, as it does a text encoder."""
-    names = [name for name, each in load.left_out.items() if each.requires_grad]
+    names = [name for name, each in still_random(model, load).items() if each.requires_grad]
     if not names:
         return None
     cure = (
@@ -116,6 +124,16 @@ def _part_not_loaded(model: Module, load: Load, config: ConfigSnapshot) -> Mista
             )
     parts = parts_named(model, (load.left_out[name] for name in names))
     return Mistake("weights", f"A part of the model was not loaded from {load.file.name}: {parts}. {cure}")
+
+
+def still_random(model: Module, load: Load) -> dict[str, torch.nn.Parameter]:
+    """Return the parameters that a load has left out, except parts that came pretrained, as timm's do."""
+    left_out = set(map(id, load.left_out.values()))
+    for part in model.modules():
+        own = set(map(id, part.parameters()))
+        if own and own <= left_out and _has_trained_norm(part):
+            left_out -= own
+    return {name: each for name, each in load.left_out.items() if id(each) in left_out}
 
 
 def _classes_with(head: Head, outputs: int) -> int:
