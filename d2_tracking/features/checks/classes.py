@@ -21,6 +21,7 @@ from .labels import Labels
 # What torch's losses say of a class id beyond the head's, on a CPU and on a GPU.
 _ID_OUT_OF_RANGE = r"Target -?\d+ is out of bounds|Class values must be|device-side assert"
 _UNKNOWN_PREDICTION = r"A prediction has class="  # `COCOEvaluator`'s assertion.
+_UNKNOWN_PIXELS = r"cannot reshape array of size \d+ into shape \((\d+),\1\)"  # From `SemSegEvaluator`.
 _MOST_NAMES = 6
 
 
@@ -132,11 +133,14 @@ def count_mistake(head: Head, dataset: str, labels: Labels | None, config: Confi
             f"{seen[highest]}. {_cure_for_high_ids(head, ids, fitting, config)}"
         )
         return Mistake(subject, text, _ID_OUT_OF_RANGE, EVERY_TEST_SET, is_in_labels=head.count in fitting)
-    if not fitting or head.count in fitting or (ids and max(ids) >= max(fitting)):
+    # A head that has only a panoptic set's things is suspected too, since its mapper may give it stuff.
+    may_lack_stuff = head.classifies == "either" and head.count < len(class_names([dataset]))
+    fits = head.count in fitting and not may_lack_stuff
+    if not fitting or fits or (ids and max(ids) >= max(fitting)):
         return None  # In the last case, the names are not those of the labels.
     text = f"{has} and {dataset} has {fitting[0]:,}. Set {head.key(config)} to {fitting[0]}."
     if head.count > fitting[0]:
-        return Mistake(subject, text, _UNKNOWN_PREDICTION, EVERY_TEST_SET)
+        return Mistake(subject, text, f"{_UNKNOWN_PREDICTION}|{_UNKNOWN_PIXELS}", EVERY_TEST_SET)
     # MaskFormer's matcher indexes the scores by class id before any loss sees it.
     beyond_scores = rf"index \d+ is out of bounds for dimension \d with size {len(head.classifier.weight)}\b"
     return Mistake(subject, text, f"{_ID_OUT_OF_RANGE}|{beyond_scores}", EVERY_TEST_SET, is_certain=False)
