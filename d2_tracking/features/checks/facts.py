@@ -54,27 +54,26 @@ def of_weights(model: Module, load: Load | None) -> str:
     return f"{text}; starting anew: {parts}" if parts else text
 
 
-def of_evaluations(loop: Loop, test_sets: list[str], configured_period: int) -> str:
+def of_evaluations(loop: Loop, end: int | None, test_sets: list[str], configured_period: int) -> str:
     if loop.trainer is None:
-        return _every([configured_period], loop) if test_sets and configured_period else ""
+        return _every([configured_period], end) if test_sets and configured_period else ""
     periods = trainers.evaluation_periods(loop.trainer)
     if not test_sets:
         return ""
     if trainers.evaluates_at_the_end(loop.trainer):
-        return joined([*filter(None, [_every(periods, loop)]), "at the end"])
-    return _every(periods, loop)
+        return joined([*filter(None, [_every(periods, end)]), "at the end"])
+    return _every(periods, end)
 
 
-def of_checkpoints(loop: Loop) -> str:
+def of_checkpoints(loop: Loop, end: int | None) -> str:
     savers = loop.periodic_checkpointers()
     if not savers:
         return ""
-    return joined([*filter(None, [_every([each.period for each in savers], loop)]), "at the end"])
+    return joined([*filter(None, [_every([each.period for each in savers], end)]), "at the end"])
 
 
-def _every(periods: list[int], loop: Loop) -> str:
+def _every(periods: list[int], end: int | None) -> str:
     """Name the periods that come round before the training ends, as in "every 500 iterations"."""
-    end = loop.max_iteration
     due = sorted({period for period in periods if end is None or period < end})
     return f"every {joined([f'{period:,}' for period in due])} iterations" if due else ""
 

@@ -260,8 +260,8 @@ class Inspection:
             found["learning rate"] = facts.of_rate(course, configured if configured in rates else max(rates))
         found["weights"] = facts.of_weights(self.model, self._load)
         period = configs.evaluation_period(self._training.config)
-        found["evaluations"] = facts.of_evaluations(loop, self._test_sets, period)
-        found["checkpoints"] = facts.of_checkpoints(loop)
+        found["evaluations"] = facts.of_evaluations(loop, limit, self._test_sets, period)
+        found["checkpoints"] = facts.of_checkpoints(loop, limit)
         return found
 
     def _rows(self) -> list[list[Cell]]:
