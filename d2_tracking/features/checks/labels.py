@@ -198,6 +198,8 @@ def changed_images(evaluator: Any, records: Iterable[Any]) -> list[str]:
     truth = evaluators.find_ground_truth(evaluator)
     changed = []
     with suppress(*OTHER_FORMAT):
+        if any(each["category_id"] not in truth.cats for each in truth.dataset.get("annotations", ())):
+            return []  # Labels without a class name are converted, but are not read back.
         converted = {each["image_id"]: each for each in ground_truth_records(truth, evaluator)}
         for index, record in enumerate(records):
             earlier = converted.pop(record.get("image_id", index), None)
