@@ -26,6 +26,7 @@ SECTIONS = {
     "suspects": "Suspect labels",
     "loader": "The first batch",
     "datasets": "Recording data sets",
+    "checks": "Checking the set-up",
     "long": "Long runs",
     "reading": "`show` and `compare`",
     "coverage": "How often intervals hold the truth",

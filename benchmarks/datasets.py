@@ -19,6 +19,7 @@ from detectron2.structures import BoxMode
 import d2_tracking
 from d2_tracking.capture.datasets import describe_test_set
 from d2_tracking.core import datasets as recording
+from d2_tracking.features.checks import inspection
 from tests.support import tiny
 
 from . import report
@@ -43,23 +44,15 @@ def measure(lab: Lab) -> list[str]:
         starts[is_tracked].append(first_step)
         if is_tracked:
             exits.append(end)
-    job = lab.job(train_in_turns, data, lab.size(150))
+    job = lab.job(train_in_turns, data, lab.size(150), "recording")
     reading, held, images_read = job.hear()
     job.end()
-    ratio = median(one / other for one, other in zip(reading, held, strict=True))
     test_seconds = lab.job(describe_ground_truth, data).hear()
     delay = median(starts[True]) - median(starts[False])
     return [
         report.targets(
             report.bounded(f"Delay of the first step, {IMAGES:,} images, {OBJECTS:,} objects", delay, "s", 1),
-            (
-                "Step time while they are read",
-                report.number(1000 * median(reading) / _TURN_STEPS, "ms"),
-                f"{report.number(1000 * median(held) / _TURN_STEPS, 'ms')} (reading held)",
-                report.number(ratio),
-                "at most 1.1",
-                report.verdict(ratio <= 1.1),
-            ),
+            step_time("Step time while they are read", reading, held),
         ),
         f"Beside training, {report.number(images_read / sum(reading))} images are read a second. "
         f"A job that ends after one step waits {report.number(median(exits), 's')} for the rest. "
@@ -68,11 +61,24 @@ def measure(lab: Lab) -> list[str]:
     ]
 
 
+def step_time(measure: str, reading: list[float], held: list[float]) -> report.Row:
+    """The row for the turns of `train_in_turns`."""
+    ratio = median(one / other for one, other in zip(reading, held, strict=True))
+    return (
+        measure,
+        report.number(1000 * median(reading) / _TURN_STEPS, "ms"),
+        f"{report.number(1000 * median(held) / _TURN_STEPS, 'ms')} (reading held)",
+        report.number(ratio),
+        "at most 1.1",
+        report.verdict(ratio <= 1.1),
+    )
+
+
 def train_one_step(line: Line, data: Path, is_tracked: bool) -> None:
     """Says the seconds from the script's start to the end of its step, and from there to the block's end."""
     _register(data, IMAGES)
     began = time.monotonic()
-    with d2_tracking.track() if is_tracked else contextlib.nullcontext():
+    with d2_tracking.track(checks="off") if is_tracked else contextlib.nullcontext():
         trainer = _Trainer(data, 1)
         trainer.train()
     ended = time.monotonic()
@@ -81,8 +87,11 @@ def train_one_step(line: Line, data: Path, is_tracked: bool) -> None:
     line.ask((trainer.stepped_at - began - trainer.serializing_seconds, ended - trainer.stepped_at))
 
 
-def train_in_turns(line: Line, data: Path, rounds: int) -> None:
-    """Says the seconds of turns in which the training set is read or is held, and how much was read."""
+def train_in_turns(line: Line, data: Path, rounds: int, reader: str) -> None:
+    """Says the seconds of turns in which the training set is read or is held, and how much was read.
+
+    `reader` is the thread that is held: "recording" or "checks".
+    """
     _register(data, IMAGES)
     may_read = threading.Event()
     turns: dict[bool, list[float]] = {True: [0.0] * rounds, False: [0.0] * rounds}
@@ -99,6 +108,8 @@ def train_in_turns(line: Line, data: Path, rounds: int) -> None:
     class Timed(_Trainer):
         def run_step(self) -> None:
             number, is_reading = divmod(self.iter // _TURN_STEPS, 2)
+            if read == IMAGES:
+                raise RuntimeError("The training set was read before the last turn.")
             if number == rounds:
                 line.ask((turns[True], turns[False], read))
             if is_reading:
@@ -109,7 +120,9 @@ def train_in_turns(line: Line, data: Path, rounds: int) -> None:
             super().run_step()
             turns[bool(is_reading)][number] += time.monotonic() - began
 
-    with mock.patch.object(recording, "paced", gated), d2_tracking.track():
+    module = inspection if reader == "checks" else recording
+    checks = "warn" if reader == "checks" else "off"
+    with mock.patch.object(module, "paced", gated), d2_tracking.track(checks=checks):
         Timed(data, 10**6).train()
 
 
@@ -148,25 +161,31 @@ class _Trainer(DefaultTrainer):
 
 
 def _register(data: Path, images: int) -> None:
-    """Registers "large", with as many objects to an image as COCO has, each with a polygon."""
+    """Registers "large", in which all records have the same file."""
+    records = generate([str(data / "images/train0.png")] * images, len(tiny.CLASSES))
+    DatasetCatalog.register("large", lambda: records)
+    MetadataCatalog.get("large").thing_classes = list(tiny.CLASSES)
+
+
+def generate(files: list[str], classes: int) -> list[dict[str, Any]]:
+    """A record for each file, with as many objects to an image as COCO has, each with a polygon."""
+    images = len(files)
     draw = random.Random(0)
     polygons = [[round(draw.uniform(0, 60), 2) for _ in range(2 * _POINTS)] for _ in range(1000)]
-    file = str(data / "images/train0.png")
     records: list[dict[str, Any]] = [
         {"file_name": file, "image_id": number, "width": 80, "height": 60, "annotations": []}
-        for number in range(images)
+        for number, file in enumerate(files)
     ]
     for number in range(images * OBJECTS // IMAGES):
         annotation = {
             "iscrowd": 0,
             "bbox": [round(draw.uniform(10, 30), 2) for _ in range(4)],
-            "category_id": draw.randrange(len(tiny.CLASSES)),
+            "category_id": draw.randrange(classes),
             "segmentation": [draw.choice(polygons)],
             "bbox_mode": BoxMode.XYWH_ABS,
         }
         records[number % images]["annotations"].append(annotation)
-    DatasetCatalog.register("large", lambda: records)
-    MetadataCatalog.get("large").thing_classes = list(tiny.CLASSES)
+    return records
 
 
 def _check_record() -> None:
