@@ -85,7 +85,8 @@ def test_training_is_bit_identical_with_the_hook_or_the_option(start, shapes, tm
         assert by_option == by_hook
 
     assert "could not" not in start.function(job).wait().output
-    assert len(recorded(tmp_path / "option", (Image,))[1]) == ("VIS_PERIOD" in model)
+    pictures = [each for each in recorded(tmp_path / "option", (Image,))[1] if each.name != "first batch"]
+    assert len(pictures) == ("VIS_PERIOD" in model)
     found = Run.open(tmp_path / "option").metrics()
     assert [at for at, _ in found["validation/total_loss"]] == [at for at, _ in found["bbox/AP"]] == [2, 6]
     parts = [points[-1][1] for name, points in found.items() if name.startswith("validation/loss_")]

@@ -134,9 +134,8 @@ def test_the_report_and_the_picture_reach_every_tracker_and_the_batch_does_not(s
     assert status == "failed" and "loss_box became NaN at iteration 25, on 25b.jpg and 25a.jpg" in reason
     stored = tracker.everything(run)
     assert b"instance 1 has a non-finite box" in stored and b"only-in-the-batch" not in stored
-    assert [[at for at, _ in images] for name, images in tracker.images(run).items() if "batch" in name] == [
-        [25]
-    ]
+    (pictures,) = [images for name, images in tracker.images(run).items() if "failing" in name]
+    assert [at for at, _ in pictures] == [25]
 
 
 def pausing(place):

@@ -5,6 +5,7 @@ The main process makes the checks. They repair nothing, and one that cannot be s
 
 import itertools
 import math
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -40,8 +41,8 @@ from .inspection import Inspection, mistakes_in
 from .labels import Labels, head_without_labels
 
 _DOING = "check the set-up"
-_QUICK_SECONDS = 0.4  # How long the first step waits for the labels to be read.
-_END_SECONDS = 30  # Likewise the end of a training that has not failed.
+_QUICK_SECONDS = 0.5  # Until so long after the checks began, the first step waits for the labels to be read.
+_END_SECONDS = 30  # How long the end of a training waits for them, unless it has failed.
 _FIRST_BATCHES = 20  # So many have their labels checked.
 _PATIENCE_SECONDS = 5  # How long the other ranks wait for the main one to begin its checks.
 _EVALUATION_PATIENCE_SECONDS = 60  # Likewise with checks="error", before an evaluation.
@@ -107,10 +108,12 @@ class Checks(Feature):
         with log_errors(_DOING):
             if self._mode == "off" or self.training.options.disabled or not self.training.ranks.is_main:
                 return []
+            began = time.monotonic()
             inspection = Inspection(self.training, _trained_model(self.loop, holders), holders)
             self._inspection = inspection
             inspection.start(is_thorough=is_strict)
-            inspection.wait(math.inf if is_strict else _QUICK_SECONDS)
+            seconds_left = _QUICK_SECONDS - (time.monotonic() - began)
+            inspection.wait(math.inf if is_strict else seconds_left)
             inspection.tell_facts()
             self._first_steps.enter_context(self.training.forwards.listening(self._forward_ended))
         return [each.text for each in self.training.mistakes if each.is_certain and is_strict]

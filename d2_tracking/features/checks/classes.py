@@ -114,31 +114,19 @@ def count_mistake(head: Head, dataset: str, labels: Labels | None, config: Confi
     mapper or a model may merge classes on purpose.
     """
     fitting = head.fitting_counts(dataset)
-    seen = labels.examples(head.classifies) if labels else {}
-    ids = [each for each in seen if each != head.ignored]
+    examples = labels.examples(head.classifies) if labels else {}
+    seen = {class_id: file for class_id, file in examples.items() if class_id != head.ignored}
     subject = f"classes of {head.classifies}"
-    has = f"The model has {_classes(head.count)}"
-    if ids and min(ids) < 0:
-        lowest = min(ids)
-        text = f"{dataset} has labels with the class id {lowest}, as in {seen[lowest]}. "
-        text += "Number the classes from 0."
-        return Mistake(subject, text, _ID_OUT_OF_RANGE, EVERY_TEST_SET, is_in_labels=True)
-    if ids and max(ids) >= head.count:
-        highest = max(ids)
-        place = "outside its range"
-        if highest == head.count and head.classifies == "objects":
-            place = "its background"
-        text = (
-            f"{has}, and the class id {highest} is {place}. But {dataset} has labels with that id, as in "
-            f"{seen[highest]}. {_cure_for_high_ids(head, ids, fitting, config)}"
-        )
-        return Mistake(subject, text, _ID_OUT_OF_RANGE, EVERY_TEST_SET, is_in_labels=head.count in fitting)
+    if not all(0 <= class_id < head.count for class_id in seen):
+        text, is_in_labels = _ids_out_of_range(head, dataset, seen, config)
+        return Mistake(subject, text, _ID_OUT_OF_RANGE, EVERY_TEST_SET, is_in_labels)
     # A head that has only a panoptic set's things is suspected too, since its mapper may give it stuff.
     may_lack_stuff = head.classifies == "either" and head.count < len(class_names([dataset]))
-    fits = head.count in fitting and not may_lack_stuff
-    if not fitting or fits or (ids and max(ids) >= max(fitting)):
-        return None  # In the last case, the names are not those of the labels.
-    text = f"{has} and {dataset} has {fitting[0]:,}. Set {head.key(config)} to {fitting[0]}."
+    if not fitting or (head.count in fitting and not may_lack_stuff):
+        return None
+    if seen and max(seen) >= max(fitting):
+        return None  # The names are not those of these labels.
+    text = f"{_counts(head, dataset, fitting[0])}. Set {head.key(config)} to {fitting[0]}."
     if head.count > fitting[0]:
         return Mistake(subject, text, f"{_UNKNOWN_PREDICTION}|{_UNKNOWN_PIXELS}", EVERY_TEST_SET)
     # MaskFormer's matcher indexes the scores by class id before any loss sees it.
@@ -146,19 +134,42 @@ def count_mistake(head: Head, dataset: str, labels: Labels | None, config: Confi
     return Mistake(subject, text, f"{_ID_OUT_OF_RANGE}|{beyond_scores}", EVERY_TEST_SET, is_certain=False)
 
 
-def _cure_for_high_ids(head: Head, ids: list[int], fitting: list[int], config: ConfigSnapshot) -> str:
-    highest = max(ids)
+def _ids_out_of_range(
+    head: Head, dataset: str, seen: dict[int, str], config: ConfigSnapshot
+) -> tuple[str, bool]:
+    """Describe class ids that a head lacks. Also return whether the labels are at fault, and not the head.
+
+    `seen` has a file for each id. One is named only if the labels may be at fault.
+    """
+    wrong = min(seen) if min(seen) < 0 else max(seen)
+    place = "outside its range"
+    if wrong == head.count and head.classifies == "objects":
+        place = "its background"
     key = head.key(config)
-    if head.count in fitting:  # The head suits the names, so the labels are off.
-        cure = f"Number its {_classes(head.count)} from 0 to {head.count - 1}"
-        if head.classifies == "pixels":
-            ignore_key = key.replace("NUM_CLASSES", "IGNORE_VALUE").replace("num_classes", "ignore_value")
-            cure += f", or set {ignore_key} to {highest} if that marks unlabelled pixels"
-        return f"{cure}."
-    needed = next((count for count in fitting if count > highest), highest + 1)
-    if min(ids) > 0:
-        return f"Set {key} to {needed}, or number the classes from 0."
-    return f"Set {key} to {needed}."
+    fitting = head.fitting_counts(dataset)
+    needed = next((count for count in fitting if count > wrong), None)
+    otherwise = ""
+    if sorted(seen) == list(range(1, head.count + 1)):
+        otherwise = ", or number the classes from 0"
+
+    if wrong >= 0 and needed and head.count not in fitting:
+        evidence = f"{_counts(head, dataset, needed)}, so labels with the class id {wrong} are {place}."
+        return f"{evidence} Set {key} to {needed}{otherwise}.", False
+    evidence = (
+        f"{dataset} has labels with the class id {wrong}, as in {seen[wrong]}. "
+        f"The model has {_classes(head.count)}, so that id is {place}."
+    )
+    if wrong >= 0 and head.count not in fitting:
+        return f"{evidence} Set {key} to {wrong + 1}{otherwise}.", False
+    cure = f"Number the classes from 0 to {head.count - 1}"
+    if head.classifies == "pixels":
+        ignore_key = key.replace("NUM_CLASSES", "IGNORE_VALUE").replace("num_classes", "ignore_value")
+        cure += f", or set {ignore_key} to {wrong} if that marks unlabelled pixels"
+    return f"{evidence} {cure}.", True
+
+
+def _counts(head: Head, dataset: str, count: int) -> str:
+    return f"The model has {_classes(head.count)} and {dataset} has {count:,}"
 
 
 def evaluator_mistake(heads: list[Head], evaluator: Any, config: ConfigSnapshot) -> Mistake | None:
@@ -168,57 +179,53 @@ def evaluator_mistake(heads: list[Head], evaluator: Any, config: ConfigSnapshot)
     for head in heads:
         if head.classifies == "objects" and 0 < known < head.count:
             text = (
-                f"The model has {_classes(head.count)} and {dataset} has {known:,}. List all of the model's "
-                f"classes in {dataset}, or train with {head.key(config)} set to {known}."
+                f"{_counts(head, str(dataset), known)}. List all of the model's classes in {dataset}, "
+                f"or train with {head.key(config)} set to {known}."
             )
             return Mistake(f"classes of {dataset}", text, _UNKNOWN_PREDICTION, str(dataset))
     return None
 
 
-def order_mistake(model: Module, learnt: list[str], dataset: str) -> Mistake | None:
-    """Find a test set that gives one of the model's classes another id than it was trained with."""
+def order_mistake(model: Module, learnt: list[str], dataset: str, evaluator: Any = None) -> Mistake | None:
+    """Find a test set that gives one of the model's classes another id than it was trained with.
+
+    A script may map the model's classes onto other lists of names. So a list that lacks some, or has more,
+    counts only where detectron2's own model and `COCOEvaluator` are known to use the ids as they are.
+    """
     names = class_names([dataset])
-    moved = _moved_class(model, learnt, names)
-    if moved is None:
+    is_subset = set(names) <= set(learnt) or set(learnt) <= set(names)
+    is_unmapped = heads_of(model) and is_stock(model) and _has_stock_coco(evaluator)
+    if not (set(names) == set(learnt) or (is_subset and is_unmapped)):
         return None
-    text = (
-        f"{dataset} has its classes in another order than the model's training set: {moved!r} is class "
-        f"{names.index(moved)} there, but was trained as {learnt.index(moved)}. "
-        f"Give {dataset} the {_key_of(dataset, names)} {_listed(learnt)}, and number its labels to match."
-    )
-    return Mistake(f"order of {dataset}", text, misnumbers=dataset)
+    text = _order_text(model, learnt, "the model's training set", dataset)
+    return Mistake(f"order of {dataset}", text, misnumbers=dataset) if text else None
 
 
 def checkpoint_order_mistake(model: Module, learnt: list[str], file: str, dataset: str) -> Mistake | None:
     """Find a training set that has the very classes of the loaded checkpoint, in another order."""
-    names = class_names([dataset])
-    moved = _moved_class(model, learnt, names)
-    if moved is None or set(names) != set(learnt):  # A second stage may teach the head other classes.
+    if set(class_names([dataset])) != set(learnt):  # A second stage may teach the head other classes.
         return None
-    text = (
-        f"{dataset} has its classes in another order than {file}: {moved!r} is class {names.index(moved)} "
-        f"there, but was trained as {learnt.index(moved)}. "
-        f"Give {dataset} the {_key_of(dataset, names)} {_listed(learnt)}, and number its labels to match."
-    )
-    return Mistake(f"order of {dataset}", text, misnumbers=EVERY_TEST_SET)
+    text = _order_text(model, learnt, file, dataset)
+    return Mistake(f"order of {dataset}", text, misnumbers=EVERY_TEST_SET) if text else None
 
 
-def _moved_class(model: Module, learnt: list[str], names: list[str]) -> str | None:
-    """Return a class that has another id in `names` than in `learnt`, if the model must confuse it.
-
-    Lists that merely overlap are taken for different vocabularies, which the script maps onto each other.
-    """
+def _order_text(model: Module, learnt: list[str], source: str, dataset: str) -> str:
+    """Describe a class whose id in a data set is not the one learnt from `source`, if that matters."""
     heads = heads_of(model)
     if isinstance(model, ProposalNetwork) or [head.count for head in heads] == [1]:
-        return None  # It tells no classes apart.
+        return ""  # It tells no classes apart.
     if not heads and models.class_count(model) is not None:
-        return None  # It may change its vocabulary for each data set.
-    is_subset = set(names) <= set(learnt) or set(learnt) <= set(names)
-    if not (set(names) == set(learnt) or (is_subset and heads and is_stock(model))):
-        return None
+        return ""  # It may change its vocabulary for each data set.
+    names = class_names([dataset])
     uses = Counter([*names, *learnt])
-    shared = (name for name in names if name in learnt and uses[name] == 2)
-    return next((name for name in shared if names.index(name) != learnt.index(name)), None)
+    for index, name in enumerate(names):
+        if name in learnt and uses[name] == 2 and learnt.index(name) != index:
+            return (
+                f"{dataset} has its classes in another order than {source}: {name!r} is class {index} "
+                f"there, but was trained as {learnt.index(name)}. Give {dataset} the "
+                f"{_key_of(dataset, names)} [{_listed(learnt)}], and number its labels to match."
+            )
+    return ""
 
 
 def untaught_mistake(trained: Labels, tested: Labels, learnt: list[str]) -> Mistake | None:
@@ -231,10 +238,14 @@ def untaught_mistake(trained: Labels, tested: Labels, learnt: list[str]) -> Mist
         return None
     objects = counted(sum(counts[name] for name in untaught), "object")
     text = (
-        f"{tested.name} has {objects} of {_listed(untaught)}, and {trained.name} has none, so their AP "
-        "will be 0. Add such objects to the training set, or leave them out of the test set."
+        f"{tested.name} has {objects} of {_listed(untaught)}, and {trained.name} has none, so none "
+        "will be found. Add such objects to the training set, or leave them out of the test set."
     )
     return Mistake(f"untrained classes of {tested.name}", text)
+
+
+def _has_stock_coco(evaluator: Any) -> bool:
+    return any(map(evaluators.is_stock_coco, evaluators.members(evaluator)))
 
 
 def _classes(count: int) -> str:
@@ -243,7 +254,7 @@ def _classes(count: int) -> str:
 
 def _listed(names: list[str]) -> str:
     shown = ", ".join(map(repr, names[:_MOST_NAMES]))
-    return f"[{shown}, ...]" if len(names) > _MOST_NAMES else f"[{shown}]"
+    return f"{shown}, ..." if len(names) > _MOST_NAMES else shown
 
 
 def _key_of(dataset: str, names: list[str]) -> str:

@@ -30,14 +30,14 @@ def of_length(start: int, end: int, batch: int | None, images: int | None) -> st
     if batch:
         text += f" of {counted(batch, 'image')}"
     if batch and images:
-        text += f", or {end * batch / images:,.3g} epochs"
+        text += f", or {round(end * batch / images, 2):,g} epochs"
     if start > 0:
         text += f"; resumed at iteration {start:,}"
     return text
 
 
 def of_rate(schedule: Schedule, base_rate: float) -> str:
-    return f"peaks at {schedule.peak * base_rate:.3g} in iteration {schedule.peak_at:,}"
+    return f"a peak of {schedule.peak * base_rate:.3g} at iteration {schedule.peak_at:,}"
 
 
 def of_weights(model: Module, load: Load | None) -> str:
@@ -90,4 +90,4 @@ def of_detection_limit(model: Module, counted_sets: list[Labels]) -> str:
         images = sum(count for objects, count in labels.images_by_objects.items() if objects > limit)
         if images:
             crowded.append(f"{counted(images, 'image')} of {labels.name}")
-    return f"{limit} objects in an image; more are in {joined(crowded) or 'no image'}"
+    return f"{limit} objects an image, exceeded by {joined(crowded) or 'no image'}"

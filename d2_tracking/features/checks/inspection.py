@@ -125,7 +125,7 @@ class Inspection:
             self._report(partial(schedule.overwrite_mistake, self._training, self._load, self._config))
         is_small = self._records is not None and len(self._records) <= _MOST_IMAGES_TO_LOAD_TEST_SETS
         for name in self._test_sets:
-            self._check_test_set(name, _load_quietly(name) if is_small or is_thorough else None)
+            self._check_test_set(name, _load_quietly(name) if is_small or is_thorough else None, None)
         with log_errors("describe the set-up"):
             self._settled_facts = self._read_facts(course, limit)
 
@@ -166,7 +166,7 @@ class Inspection:
         """Check an evaluation within the training."""
         if event.dataset:
             records = None if event.dataset in self._test_images else loaders.records_of(event.loader)
-            self._check_test_set(event.dataset, records)
+            self._check_test_set(event.dataset, records, event.evaluator)
         has_wrong_head = any(each.misnumbers == EVERY_TEST_SET for each in self._training.mistakes)
         is_plain = self._is_stock and _model_of(event) is self.model
         heads = self._heads if is_plain and not has_wrong_head else []
@@ -195,9 +195,9 @@ class Inspection:
             found += labels.missing_labels(self.model, seen, self._config)
         return [each for each in found if each]
 
-    def _check_test_set(self, name: str, records: Sequence[Any] | None) -> None:
+    def _check_test_set(self, name: str, records: Sequence[Any] | None, evaluator: Any) -> None:
         """Check a test set's class names, and have the thread read its records if they are given."""
-        self._report(partial(classes.order_mistake, self.model, self.class_names, name))
+        self._report(partial(classes.order_mistake, self.model, self.class_names, name, evaluator))
         if records:
             self._test_images[name] = len(records)
             self._queue.submit("check the set-up", partial(self._read_test_set, name, records))
@@ -299,7 +299,7 @@ def mistakes_in(evaluation: Evaluation, event: EvaluationStarted) -> list[Mistak
     found = list(_found_by(partial(weights.evaluation_mistake, model, evaluation.load, config)))
     heads = []
     if not found and event.dataset:  # Otherwise the model is not the one that has learnt the classes.
-        found += _found_by(partial(classes.order_mistake, model, learnt, event.dataset))
+        found += _found_by(partial(classes.order_mistake, model, learnt, event.dataset, event.evaluator))
         if isinstance(event.model, Module) and classes.is_stock(model):  # Other code may drop classes.
             # A head that did not suit its training set was that training's mistake.
             heads = [head for head in classes.heads_of(model) if len(learnt) in (0, head.count)]

@@ -30,17 +30,26 @@ def warmup_mistake(schedule: Schedule, config: ConfigSnapshot) -> Mistake | None
     cure = f"SOLVER.WARMUP_ITERS to {end // 10}"
     if config.is_lazy:
         cure = f"lr_multiplier.warmup_length to {end / 10 / schedule.length:.2g}"
+    elif schedule.warmup < schedule.length:
+        cure += f", or SOLVER.STEPS to iterations after {schedule.warmup:,}"
     text = (
-        f"The learning rate never reaches {config.rate_key}, but at most {100 * schedule.peak:.2g} % of it: "
+        f"The learning rate never reaches {config.rate_key}, and peaks at {100 * schedule.peak:.2g} % of it: "
         f"{cause}. Set {cure}."
     )
     return Mistake("warm-up", text)
 
 
 def _is_short_trial(schedule: Schedule, config: ConfigSnapshot) -> bool:
-    """Return whether only a few iterations are run of a schedule whose steps were set for many more."""
-    steps = config.parameters.get("SOLVER.STEPS") or [0]
-    return schedule.length <= _LONGEST_TRIAL and min(steps) > schedule.length
+    """Return whether only a few iterations are run, of a schedule that suits a longer training.
+
+    It does if its steps all lie beyond the end, or if it has none and a warm-up that any training outlasts.
+    """
+    if schedule.length > _LONGEST_TRIAL:
+        return False
+    steps = config.parameters.get("SOLVER.STEPS")
+    if steps:
+        return bool(min(steps) > schedule.length)
+    return bool(config.parameters.get("SOLVER.WARMUP_ITERS", math.inf) < _LONGEST_TRIAL)
 
 
 def rate_mistake(load: Load, rates: list[float], config: ConfigSnapshot) -> Mistake | None:

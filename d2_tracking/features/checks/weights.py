@@ -1,5 +1,6 @@
 """Finding weights that were never loaded, that did not fit the model, or that fit only a part of it."""
 
+import statistics
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +16,8 @@ from .classes import Head, heads_of
 
 # Random weights diverge within a few steps, above all behind frozen batch norms.
 _DIVERGENCE = r"Loss became infinite or NaN|Predicted boxes or scores contain Inf/NaN"
+_INITIAL_DEVIATION = 0.01  # Of the weights of detectron2's classifiers.
+_USED_IN_INFERENCE = {"backbone", "proposal_generator", "roi_heads", "head", "sem_seg_head"}
 _MOST_PARTS = 4
 
 
@@ -43,8 +46,12 @@ def _is_norm(part: Module) -> bool:
 
 
 def is_new(head: Head) -> bool:
-    """Return whether a head has yet to learn any class."""
-    return _is_vector(head.classifier.bias) and _is_constant(head.classifier.bias)
+    """Return whether a head is as detectron2 has built it, and so holds no trained or embedded classes."""
+    bias = head.classifier.bias
+    if not (_is_vector(bias) and _is_constant(bias)):
+        return False
+    first_class: list[float] = head.classifier.weight[0].flatten().tolist()
+    return statistics.pstdev(first_class) < 2 * _INITIAL_DEVIATION
 
 
 def _is_vector(tensor: Any) -> bool:
@@ -82,9 +89,7 @@ def evaluation_mistake(model: Module, load: Load | None, config: ConfigSnapshot)
     if not is_untrained(model):
         return None
     key = config.weights_key
-    cure = (
-        f"Set {key} to a trained checkpoint, and load it with DetectionCheckpointer(model).load(cfg.{key})."
-    )
+    cure = f"Set {key} to a trained checkpoint."
     if config.parameters.get(key) and not load:
         cure = (
             f"{key} names {config.parameters[key]}, but it was never loaded. "
@@ -107,13 +112,19 @@ def _no_key_matches(model: Module, load: Load, config: ConfigSnapshot) -> Mistak
 
 
 def _part_not_loaded(model: Module, load: Load, config: ConfigSnapshot) -> Mistake | None:
-    """Frozen parameters do not count, since a model may fetch those itself, as it does a text encoder."""
-    names = [name for name, each in still_random(model, load).items() if each.requires_grad]
+    """Find trainable parameters that have another shape in the file, or that inference is known to need.
+
+    A model may fetch a frozen part itself, as it does a text encoder. And it may have parts of its own that
+    only training uses, such as a discriminator.
+    """
+    names = []
+    for name, parameter in still_random(model, load).items():
+        is_needed = name in load.effects.file_shapes or not _USED_IN_INFERENCE.isdisjoint(name.split("."))
+        if parameter.requires_grad and is_needed:
+            names.append(name)
     if not names:
         return None
-    cure = (
-        f"Evaluate with the config that it was trained with, or set {config.weights_key} to this model's own."
-    )
+    cure = f"Evaluate with the file's own config, or set {config.weights_key} to a checkpoint of this model."
     for head in heads_of(model):
         name = next((name for name in names if load.left_out[name] is head.classifier.weight), "")
         shape = load.effects.file_shapes.get(name)

@@ -213,7 +213,7 @@ class FailureAnalysis(Feature):
             is_batch_innocent = False
             if mistake:
                 is_batch_innocent = finding.kind == "bad_sample" and not mistake.is_in_labels
-                effect = finding.text
+                effect = f"What followed: {finding.text}"
                 if is_batch_innocent:
                     effect = f"The error at iteration {finding.iteration} was {symptom}"
                 finding = replace(finding, text=f"{mistake.text}\n\n{effect}")

@@ -5,11 +5,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from detectron2.data import (
+    DatasetCatalog,
+    DatasetMapper,
+    build_detection_test_loader,
+    build_detection_train_loader,
+)
 from detectron2.modeling import GeneralizedRCNN, build_model
 from PIL import Image
 
 from d2_tracking import Run
 from tests.features.checks.setups import NAMES, RETINANET, Trainer, mistakes, with_mapper
+from tests.support import scripts
 
 COUNT = "MODEL.ROI_HEADS.NUM_CLASSES"
 UNTESTED = ("DATASETS.TEST", ())
@@ -49,8 +56,17 @@ def test_a_key_that_the_model_does_not_use_is_no_mistake(setups):
 def test_labels_with_the_background_id(setups):
     setups.register("shapes_train", setups.records("train", lambda id: id + 1), ["none", *NAMES])
     (text,) = mistakes(setups.train(*UNTESTED))
-    assert "the class id 3 is its background" in text and ".png" in text
-    assert text.endswith(f"Set {COUNT} to 4, or number the classes from 0.")
+    assert text == (
+        "The model has 3 classes and shapes_train has 4, so labels with the class id 3 are its background. "
+        f"Set {COUNT} to 4, or number the classes from 0."
+    )
+
+
+def test_labels_beyond_the_head_of_a_data_set_without_names(setups):
+    setups.register("shapes_train", setups.records("train"), classes=None)
+    (text,) = mistakes(setups.train(COUNT, 2, *UNTESTED))
+    assert text.startswith("shapes_train has labels with the class id 2, as in train")
+    assert text.endswith(f"so that id is its background. Set {COUNT} to 3.")
 
 
 @pytest.mark.parametrize("trainer", [Trainer, with_mapper(lambda instances: None)])
@@ -81,7 +97,7 @@ def test_a_suspected_head_is_named_once_a_failure_proves_it(setups):
 
 def test_a_negative_id(setups):
     setups.register("shapes_train", setups.records("train", lambda id: id - 1), classes=None)
-    with pytest.raises(ValueError, match=r"class id -1, as in train\d+.png. Number the classes from 0"):
+    with pytest.raises(ValueError, match=r"class id -1, as in train\d+.png. .* Number the classes from 0"):
         setups.train(*UNTESTED, checks="error")
 
 
@@ -132,6 +148,11 @@ def test_a_test_set_that_lacks_a_class_moves_the_later_ones(setups):
     (text,) = mistakes(setups.train())
     assert "'blue' is class 1 there, but was trained as 2" in text
 
+    class Mapping(Trainer):
+        build_evaluator = classmethod(lambda cls, cfg, name: scripts.Score(1.0, name))
+
+    assert mistakes(setups.train(trainer=Mapping)) == [], "the script's own evaluator may map the classes"
+
 
 def test_a_test_set_with_another_vocabulary_is_the_scripts_affair(setups):
     setups.register("shapes_val", setups.records("val"), ["blue", "square", "disc"])
@@ -169,7 +190,60 @@ def test_a_tested_class_without_a_training_object(setups):
     setups.register("shapes_train", setups.records("train", lambda id: min(id, 1)))
     blue = sum(each["category_id"] == 2 for record in setups.records("val") for each in record["annotations"])
     (text,) = mistakes(setups.train())
-    assert text.startswith(f"shapes_val has {blue} objects of ['blue'], and shapes_train has none")
+    assert text.startswith(f"shapes_val has {blue} objects of 'blue', and shapes_train has none")
+
+
+def test_a_classifier_of_text_embeddings_may_know_classes_without_training_objects(setups):
+    class Embedded(Trainer):
+        @classmethod
+        def build_model(cls, cfg):
+            model = build_model(cfg)
+            torch.nn.init.orthogonal_(model.roi_heads.box_predictor.cls_score.weight)
+            return model
+
+    setups.register("shapes_train", setups.records("train", lambda id: min(id, 1)))
+    assert mistakes(setups.train(trainer=Embedded)) == []
+
+
+def test_labels_numbered_from_one_are_one_finding(setups):
+    """The file that the evaluator has just converted has ids without names, and is not outdated."""
+    for split in ("train", "val"):
+        setups.register(f"shapes_{split}", setups.records(split, lambda id: id + 1))
+
+    class Unchecked(Trainer):  # detectron2's own loader would refuse those ids.
+        @classmethod
+        def build_train_loader(cls, cfg):
+            records = DatasetCatalog.get("shapes_train")
+            return build_detection_train_loader(cfg, dataset=records)
+
+        @classmethod
+        def build_test_loader(cls, cfg, name):
+            return build_detection_test_loader(DatasetCatalog.get(name), mapper=DatasetMapper(cfg, False))
+
+    (text,) = mistakes(setups.train(trainer=Unchecked))
+    assert text.endswith("so that id is its background. Number the classes from 0 to 2.")
+
+
+def test_a_mask_former_with_too_few_classes_fails_in_its_matcher(setups):
+    class Former(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.sem_seg_head = torch.nn.Module()
+            self.sem_seg_head.num_classes = 1
+            self.sem_seg_head.predictor = torch.nn.ModuleDict({"class_embed": torch.nn.Linear(2, 2)})
+
+        def forward(self, batch):
+            scores = self.sem_seg_head.predictor.class_embed(torch.ones(1, 2))
+            return {"loss": sum(scores[:, each["instances"].gt_classes].sum() for each in batch)}
+
+    class Matching(Trainer):
+        build_model = classmethod(lambda cls, cfg: Former())
+
+    with pytest.raises(IndexError):
+        setups.train("SOLVER.MAX_ITER", 9, *UNTESTED, trainer=Matching)
+    said = "The model has 1 class and shapes_train has 3. Set MODEL.SEM_SEG_HEAD.NUM_CLASSES to 3."
+    run = Run.open("out")
+    assert run.reason.startswith(said) and [each["text"] for each in run.findings] == [said]
 
 
 def test_the_evaluators_assertion_leads_with_the_classes_that_it_lacks(setups):

@@ -54,12 +54,12 @@ def test_the_facts_are_logged_before_the_first_step_and_kept_as_a_table(setups, 
         "training set": "shapes_train: 16 images, 48 objects, 3 classes",
         "test set": "shapes_val: 5 images, 15 objects, 3 classes",
         "length": "4 iterations of 2 images, or 0.5 epochs",
-        "learning rate": "peaks at 0.02 in iteration 1",
+        "learning rate": "a peak of 0.02 at iteration 1",
         "weights": "none loaded",
         "evaluations": "every 3 iterations and at the end",
         "checkpoints": "at the end",
         "detection limit": (
-            "2 objects in an image; more are in 16 images of shapes_train and 5 images of shapes_val"
+            "2 objects an image, exceeded by 16 images of shapes_train and 5 images of shapes_val"
         ),
     }
     assert all(f"{about}: {fact}" in logged[0] for about, fact in facts(run).items())
@@ -123,14 +123,14 @@ def test_a_mistake_that_only_a_batch_shows_is_refused_before_the_next_step(setup
     def count_from_one(instances):
         instances.gt_classes[:] = 3
 
-    with pytest.raises(ValueError, match="the class id 3 is its background"):
+    with pytest.raises(ValueError, match="so that id is its background"):
         setups.train("SOLVER.MAX_ITER", 9, trainer=with_mapper(count_from_one), checks="error")
     assert Run.open("out").status == "failed"
 
 
 def test_show_has_every_mistake_in_full(setups, capsys):
     setups.register("shapes_val", setups.records("train")[:2], ["blue", "green", "red"])
-    opts = ("MODEL.ROI_HEADS.NUM_CLASSES", 7, "SOLVER.WARMUP_ITERS", 50, "MODEL.WEIGHTS", "forgotten.pkl")
+    opts = ("MODEL.ROI_HEADS.NUM_CLASSES", 7, "SOLVER.WARMUP_ITERS", 500, "MODEL.WEIGHTS", "forgotten.pkl")
     found = mistakes(setups.train(*opts, resume=None))
     capsys.readouterr()
     assert main(["show", "out"]) == 0
@@ -213,7 +213,7 @@ def test_a_trained_model_is_not_kept_alive(setups):
 
 def test_a_plain_loop_is_checked_once_for_all_its_storages(setups, caplog):
     with track() as run:
-        cfg = setups.config(*TOO_MANY, "SOLVER.WARMUP_ITERS", 50)
+        cfg = setups.config(*TOO_MANY, "SOLVER.WARMUP_ITERS", 500)
         default_setup(cfg, None)
         model = build_model(cfg)
         optimizer = build_optimizer(cfg, model)

@@ -51,8 +51,9 @@ def test_a_warm_up_that_outlasts_training(trainer):
 def test_a_decay_inside_the_warm_up():
     run = train("SOLVER.WARMUP_ITERS", 30, "SOLVER.STEPS", (20, 35))
     assert mistakes(run) == [
-        "The learning rate never reaches SOLVER.BASE_LR, but at most 10 % of it: it is stepped down at "
-        "iteration 20, within the warm-up of 30. Set SOLVER.WARMUP_ITERS to 2."
+        "The learning rate never reaches SOLVER.BASE_LR, and peaks at 10 % of it: it is stepped down at "
+        "iteration 20, within the warm-up of 30. Set SOLVER.WARMUP_ITERS to 2, or SOLVER.STEPS to "
+        "iterations after 30."
     ]
 
 
@@ -63,6 +64,7 @@ def test_a_decay_inside_the_warm_up():
         ("SOLVER.WARMUP_ITERS", 20, "SOLVER.LR_SCHEDULER_NAME", "WarmupCosineLR"),
         ("SOLVER.WARMUP_ITERS", 30, "SOLVER.STEPS", (20,), "SOLVER.GAMMA", 1.0),
         ("SOLVER.WARMUP_ITERS", 1000, "SOLVER.STEPS", (60000, 80000)),  # A short trial.
+        ("SOLVER.WARMUP_ITERS", 50),  # Likewise.
     ],
 )
 def test_sound_schedules_and_their_true_peak(opts):
@@ -72,7 +74,7 @@ def test_sound_schedules_and_their_true_peak(opts):
     )
     run = train(*opts, prepare=lambda trainer: trainer.register_hooks([note]))
     assert mistakes(run) == []
-    assert facts(run)["learning rate"] == f"peaks at {max(rates):.3g} in iteration {rates.index(max(rates))}"
+    assert facts(run)["learning rate"] == f"a peak of {max(rates):.3g} at iteration {rates.index(max(rates))}"
 
 
 def test_a_training_of_some_length_is_no_trial():

@@ -95,7 +95,7 @@ def test_evaluating_a_backbone_alone(setups, state):
     assert "not loaded from part.pth: proposal_generator and roi_heads." in text
 
 
-@pytest.mark.parametrize("how", ["two files", "a module's file", "by hand", "frozen"])
+@pytest.mark.parametrize("how", ["two files", "a module's file", "by hand", "pretrained", "frozen"])
 def test_the_rest_of_a_model_may_come_from_elsewhere(setups, state, how):
     _, heads = saved(state, lambda key: not key.startswith("backbone."), "heads.pth")
     _, backbone = saved(state, lambda key: key.startswith("backbone."))
@@ -107,10 +107,13 @@ def test_the_rest_of_a_model_may_come_from_elsewhere(setups, state, how):
             DetectionCheckpointer(model).load(backbone)
         if how == "a module's file":
             DetectionCheckpointer(model.backbone).load("own.pth")
+        if how == "pretrained":
+            model.backbone.load_state_dict(own_keys, strict=False)
+        model.discriminator = torch.nn.Linear(2, 2)  # Only a training would use it.
         model.backbone.requires_grad_(how != "frozen")
         DetectionCheckpointer(model).load(heads)
         if how == "by hand":
-            model.load_state_dict(state)
+            model.load_state_dict(state, strict=False)
 
     assert mistakes(setups.evaluate(prepare=prepare)) == []
 

@@ -52,7 +52,7 @@ def test_a_training_has_facts_and_no_finding(name, monkeypatch):
     assert run.findings == []
     told = {row["about"]: row["fact"] for row in run.table(SET_UP)}
     assert told["length"].startswith(f"{iterations:,} iterations")
-    assert told["learning rate"].startswith(f"peaks at {rate:g} ")
+    assert told["learning rate"].startswith(f"a peak of {rate:g} ")
     if name == CLASSIFIER:  # It has no records, and no constant bias that would show it to be untrained.
         return
     if weights:
