@@ -13,9 +13,16 @@ from itertools import dropwhile
 from types import FrameType
 from typing import Any
 
-from detectron2.data import DatasetFromList
+from detectron2.data import DatasetFromList, samplers
 from torch._utils import ExceptionWrapper
-from torch.utils.data import Dataset, IterableDataset, dataloader
+from torch.utils.data import (
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    dataloader,
+)
 from torch.utils.data._utils import worker
 
 from ..delivery.faults import log_errors
@@ -33,11 +40,7 @@ def records_of(loader: Any) -> Sequence[Any] | None:
     Returns None if there is none, if reading it would run the script's code, or if a layer such as `Subset`
     leaves some of it out.
     """
-    layers: list[Any] = []
-    layer = _layer_below(loader)
-    while layer is not None and len(layers) < _MOST_LAYERS:
-        layers.append(layer)
-        layer = _layer_below(layer)
+    layers = _layers_below(loader)
     if not layers:
         return None
     records: Sequence[Any] = layers.pop()
@@ -57,6 +60,25 @@ def samples_a_part(loader: Any, records: Sized) -> bool:
     return isinstance(sampler, Sized) and len(sampler) < len(records)
 
 
+def samples_all(loader: Any, records: Sized) -> bool:
+    """Return whether a loader is sure to take every record, on one rank or another.
+
+    Only the stock samplers tell. A script may split its data with a sampler of its own.
+    """
+    sampler: Any = None
+    for layer in [loader, *_layers_below(loader)]:
+        sampling = getattr(layer, "batch_sampler", None)
+        if sampling is not None:
+            sampler = getattr(sampling, "sampler", None)
+        else:
+            sampler = getattr(layer, "sampler", sampler)
+    if type(sampler) in (samplers.TrainingSampler, samplers.InferenceSampler):
+        return bool(sampler._size == len(records))
+    if type(sampler) is samplers.RepeatFactorTrainingSampler:
+        return bool(len(sampler._int_part) == len(records) and sampler._int_part.all())
+    return type(sampler) in (RandomSampler, SequentialSampler, DistributedSampler)
+
+
 def mapped(loader: Any) -> tuple[Any, Callable[[Any], Any]] | None:
     """Return a loader's records and their mapper, or None if it has no `MapDataset`."""
     while loader is not None and not hasattr(loader, "_map_func"):
@@ -74,6 +96,15 @@ def around_fetching(around: Around) -> AbstractContextManager[None]:
 
 def workers_of(iterator: Any) -> int:
     return int(iterator._num_workers)
+
+
+def _layers_below(loader: Any) -> list[Any]:
+    layers: list[Any] = []
+    layer = _layer_below(loader)
+    while layer is not None and len(layers) < _MOST_LAYERS:
+        layers.append(layer)
+        layer = _layer_below(layer)
+    return layers
 
 
 def _layer_below(loader: Any) -> Any:

@@ -195,7 +195,7 @@ def _leave(loop: Loop, last: int) -> NoReturn:
         try:
             _after_last_step(trainer, last)
         finally:  # `train()` calls it again on its way out.
-            loop.during.enter_context(wrapped_for(trainer, "after_train", lambda original: None))
+            loop.during.enter_context(trainers.without_after_train(trainer))
     raise EndOfLoop(0)
 
 

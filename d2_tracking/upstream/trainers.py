@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from detectron2.engine import EvalHook, HookBase, TrainerBase
+from detectron2.engine import DefaultTrainer, EvalHook, HookBase, TrainerBase
 from detectron2.utils import events
 from detectron2.utils.events import EventStorage, EventWriter, JSONWriter
 from fvcore.common.history_buffer import HistoryBuffer
@@ -102,6 +102,17 @@ class PeriodicEvaluation(HookBase):
 def evaluation_periods(trainer: TrainerBase) -> list[int]:
     """Return the period of each hook that evaluates before the end of training."""
     return [hook._period for hook in _periodic(trainer)]
+
+
+def builds_own_test_loader(trainer: TrainerBase | None) -> bool:
+    """Return whether a trainer overrides `DefaultTrainer.build_test_loader`."""
+    owners = (kind for kind in type(trainer).__mro__ if "build_test_loader" in vars(kind))
+    return next(owners, DefaultTrainer) is not DefaultTrainer
+
+
+def without_after_train(trainer: TrainerBase) -> AbstractContextManager[None]:
+    """Keep `train()` from calling its hooks' `after_train` on its way out."""
+    return wrapped_for(trainer, "after_train", lambda original: None)
 
 
 def evaluates_at_the_end(trainer: TrainerBase) -> bool:

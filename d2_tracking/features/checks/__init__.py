@@ -96,9 +96,12 @@ class Checks(Feature):
         if self._is_on_every_rank:
             # The others wait for a mere warning too, so that none fails of a mistake not yet found.
             patience = _LONGEST_SECONDS if self._mode == "error" else _PATIENCE_SECONDS
-            _refuse(_on_main_rank(self.training.ranks, "training", inspect, patience))
+            refused = _on_main_rank(self.training.ranks, "training", inspect, patience)
         else:
-            _refuse(inspect())
+            refused = inspect()
+        if refused and self.loop.trainer:  # Hooks take themselves apart there, but the script may try again.
+            self.undo.enter_context(trainers.without_after_train(self.loop.trainer))
+        _refuse(refused)
         if self.loop.trainer is None:
             _checked_optimizers.update(schedules.optimizers_in(holders))
 
@@ -261,8 +264,8 @@ def _holders_if_training(loop: Loop) -> list[object]:
     for variables in (frames.values_in(loop.frame), list(loop.frame.f_globals.values())):
         optimizers = schedules.optimizers_in(variables)
         if optimizers:
-            is_new = _checked_optimizers.isdisjoint(optimizers)
-            return schedules.schedulers_in(variables) + optimizers if is_new else []
+            new = [each for each in optimizers if each not in _checked_optimizers]
+            return new + [each for each in schedules.schedulers_in(variables) if each.optimizer in new]
     return []
 
 
@@ -301,4 +304,4 @@ def _on_main_rank(ranks: Ranks, about: str, find: Callable[[], list[str]], patie
 
 def _refuse(texts: list[str]) -> None:
     if texts:
-        raise ValueError("\n".join([*texts, 'To go on all the same, give checks="warn".']))
+        raise ValueError("\n".join([*texts, 'To go on all the same, give checks="warn", or --checks warn.']))

@@ -149,7 +149,7 @@ def _ids_out_of_range(
     fitting = head.fitting_counts(dataset)
     needed = next((count for count in fitting if count > wrong), None)
     otherwise = ""
-    if sorted(seen) == list(range(1, head.count + 1)):
+    if sorted(seen) == list(range(1, head.count + 1)) and needed in (None, head.count + 1):
         otherwise = ", or number the classes from 0"
 
     if wrong >= 0 and needed and head.count not in fitting:
@@ -232,9 +232,10 @@ def untaught_mistake(trained: Labels, tested: Labels, learnt: list[str]) -> Mist
     """Find the classes of which a test set has objects, and the whole training set has none."""
     names = class_names([tested.name])
     taught = {name for index, name in enumerate(learnt) if trained.objects[index]}
-    counts = {name: tested.objects[index] for index, name in enumerate(names) if name in learnt}
+    is_same_vocabulary = set(learnt) <= set(names) or set(names) <= set(learnt)
+    counts = {name: tested.objects[index] for index, name in enumerate(names)}
     untaught = [name for name, count in counts.items() if count and name not in taught]
-    if not (taught and untaught):
+    if not (is_same_vocabulary and taught and untaught):
         return None
     objects = counted(sum(counts[name] for name in untaught), "object")
     text = (

@@ -21,7 +21,7 @@ from ...core.findings import EVERY_TEST_SET, Mistake
 from ...core.segment_writer import WorkQueue
 from ...delivery.faults import log_errors
 from ...journal.records import SET_UP, Cell, Table
-from ...upstream import configs, evaluators, loaders, models, schedules
+from ...upstream import configs, evaluators, loaders, models, schedules, trainers
 from ...upstream.events import EvaluationStarted, Loop
 from ...upstream.side_effects import alone
 from ...util import logger
@@ -72,7 +72,7 @@ class Inspection:
         self._config = ConfigSnapshot(training.config or {})
         self._test_sets = self._config.datasets("test")
         training_sets = self._config.datasets("train")
-        self._dataset = next(iter(training_sets), "the training set")  # Whose class names count.
+        self._dataset = next(iter(training_sets), "the data")  # Whose class names count.
         self.class_names = class_names(training_sets)
 
         self.model = Module() if model is None else models.unwrapped(model)
@@ -85,8 +85,10 @@ class Inspection:
 
         self._records = loaders.records_of(training.loader)
         _, mapper = loaders.mapped(training.loader) or (None, None)
-        self._reach_the_heads = self._is_stock and type(mapper) is DatasetMapper  # Said of recorded labels.
-        self._trained = Labels("+".join(training_sets) or self._dataset)
+        self._trained = Labels("+".join(training_sets) or self._dataset, type(mapper) is DatasetMapper)
+        # Whether no code of the script's changes the labels on their way from the records to the heads.
+        self._keeps_labels = self._is_stock and self._trained.has_stock_mapper
+        self._takes_all = self._records is not None and loaders.samples_all(training.loader, self._records)
         self._batches = Labels(self._trained.name)
 
         self._queue = WorkQueue("checks")
@@ -125,7 +127,12 @@ class Inspection:
             self._report(partial(schedule.overwrite_mistake, self._training, self._load, self._config))
         is_small = self._records is not None and len(self._records) <= _MOST_IMAGES_TO_LOAD_TEST_SETS
         for name in self._test_sets:
-            self._check_test_set(name, _load_quietly(name) if is_small or is_thorough else None, None)
+            records = (
+                _load_quietly(name) if is_small or is_thorough else None
+            )  # It also sets the class names.
+            if trainers.builds_own_test_loader(loop.trainer):
+                records = None  # That may take only some of them, which its evaluation will show.
+            self._check_test_set(name, records, None)
         with log_errors("describe the set-up"):
             self._settled_facts = self._read_facts(course, limit)
 
@@ -165,7 +172,9 @@ class Inspection:
     def check_evaluation(self, event: EvaluationStarted) -> None:
         """Check an evaluation within the training."""
         if event.dataset:
-            records = None if event.dataset in self._test_images else loaders.records_of(event.loader)
+            records = loaders.records_of(event.loader)
+            if event.dataset in self._test_images or not loaders.samples_all(event.loader, records or ()):
+                records = None
             self._check_test_set(event.dataset, records, event.evaluator)
         has_wrong_head = any(each.misnumbers == EVERY_TEST_SET for each in self._training.mistakes)
         is_plain = self._is_stock and _model_of(event) is self.model
@@ -188,7 +197,7 @@ class Inspection:
     def _label_mistakes(self, seen: Labels | None) -> list[Mistake]:
         """Return the mistakes in the heads. `seen` are labels that are known to reach them."""
         heads = self._heads
-        if not self._is_stock:  # Such a model may keep one more class for a purpose, as for "unknown".
+        if not self._keeps_labels:  # The script may have a use for one more class, such as "unknown".
             heads = [head for head in heads if head.count - 1 not in head.fitting_counts(self._dataset)]
         found = [classes.count_mistake(head, self._dataset, seen, self._config) for head in heads]
         if seen:
@@ -206,7 +215,7 @@ class Inspection:
 
     def _read_training_set(self) -> None:
         records = self._records or []
-        seen = self._trained if self._reach_the_heads else None
+        seen = self._trained if self._keeps_labels and self._takes_all else None
         rest = paced(records, self._is_awaited)
         is_readable = self._count(islice(rest, _FIRST_RECORDS), self._trained)
         if is_readable and any(head.classifies == "pixels" for head in self._heads):
@@ -227,8 +236,10 @@ class Inspection:
         self._record_facts()
         if not has_training_set:
             return
-        if self._learns_all_anew:
+        if self._learns_all_anew and self._keeps_labels:
             self._report(partial(classes.untaught_mistake, self._trained, tested, self.class_names))
+        if not self._takes_all:
+            return
         is_only = set(self._test_sets) <= {name} and set(self._test_images) <= {name}
         key = "dataloader.test.dataset.names" if self._config.is_lazy else "DATASETS.TEST"
         self._report(
@@ -252,7 +263,7 @@ class Inspection:
         loop = self._loop
         found = {}
         if limit:
-            images = len(self._records) if self._records else None
+            images = len(self._records) if self._records and self._takes_all else None
             found["length"] = facts.of_length(self._start, limit, self._config.images_per_step, images)
         rates = schedules.base_rates(self._holders)
         if course and rates:

@@ -29,6 +29,7 @@ class Labels:
     """What has been counted so far in a data set's records, or in a model's batches."""
 
     name: str
+    has_stock_mapper: bool = False
     images: int = 0
     objects: Counter[int] = field(default_factory=Counter)  # By class id, without crowds.
     masks: int = 0  # How many objects have one.
@@ -113,11 +114,10 @@ def overlap_mistake(
 ) -> Mistake | None:
     """Find the labelled test images that are training images too, by their path or by their content.
 
-    A file that several records of one set share may hold tiles or frames, and does not count. Nor does a test
-    set that lies wholly inside the training set, beside another test set: it is there to show overfitting.
+    A test set that lies wholly inside the training set, beside another one, is there to show overfitting.
     """
-    training_files = _single_files(trained)
-    test_files = _single_files(tested)
+    training_files = _whole_files(trained)
+    test_files = _whole_files(tested)
     same_paths = (file for file in test_files & training_files if "://" in file or os.path.exists(file))
     twins = {file: file for file in same_paths}
     twins |= _equal_files(test_files - twins.keys(), training_files, is_over)
@@ -133,8 +133,9 @@ def overlap_mistake(
     return Mistake(f"images of {tested.name}", text)
 
 
-def _single_files(labels: Labels) -> set[str]:
-    return {file for file, records in labels.files.items() if records == 1}
+def _whole_files(labels: Labels) -> set[str]:
+    """Return the files that are one image each. A script's mapper may cut a shared one into tiles."""
+    return {file for file, records in labels.files.items() if records == 1 or labels.has_stock_mapper}
 
 
 def _equal_files(ours: Iterable[str], theirs: Iterable[str], is_over: Callable[[], bool]) -> dict[str, str]:

@@ -20,8 +20,9 @@ def warmup_mistake(schedule: Schedule, config: ConfigSnapshot) -> Mistake | None
         return None
     if schedule.warmup >= schedule.length:
         end = schedule.length
-        warmup = config.parameters.get("SOLVER.WARMUP_ITERS", schedule.warmup)  # The scheduler's is cut.
-        cause = f"the warm-up takes {warmup:,} iterations, and training only {end:,}"
+        cause = f"all {end:,} iterations are warm-up"
+        if "SOLVER.WARMUP_ITERS" in config.parameters:  # The scheduler knows only what is left of it.
+            cause += f", since that is set to {config.parameters['SOLVER.WARMUP_ITERS']:,}"
     elif schedule.decay_in_warmup:
         end = schedule.decay_in_warmup
         cause = f"it is stepped down at iteration {end:,}, within the warm-up of {schedule.warmup:,}"
@@ -32,11 +33,7 @@ def warmup_mistake(schedule: Schedule, config: ConfigSnapshot) -> Mistake | None
         cure = f"lr_multiplier.warmup_length to {end / 10 / schedule.length:.2g}"
     elif schedule.warmup < schedule.length:
         cure += f", or SOLVER.STEPS to iterations after {schedule.warmup:,}"
-    text = (
-        f"The learning rate never reaches {config.rate_key}, and peaks at {100 * schedule.peak:.2g} % of it: "
-        f"{cause}. Set {cure}."
-    )
-    return Mistake("warm-up", text)
+    return Mistake("warm-up", f"The learning rate never reaches {config.rate_key}: {cause}. Set {cure}.")
 
 
 def _is_short_trial(schedule: Schedule, config: ConfigSnapshot) -> bool:
@@ -108,6 +105,7 @@ def overwrite_mistake(training: Training, load: Load | None, config: ConfigSnaps
     key = "train.output_dir" if config.is_lazy else "OUTPUT_DIR"
     text = (
         "Training starts at iteration 0, and will overwrite the checkpoints of an unfinished training, "
-        f"whose last is {file}. Give --resume to go on from that, or set {key} to a new directory."
+        f"whose last is {file}. Give --resume or resume=True to go on from that, "
+        f"or set {key} to a new directory."
     )
     return Mistake("checkpoints", text)

@@ -193,6 +193,21 @@ def test_a_tested_class_without_a_training_object(setups):
     assert text.startswith(f"shapes_val has {blue} objects of 'blue', and shapes_train has none")
 
 
+def test_a_tested_class_that_the_training_set_does_not_even_list(setups):
+    setups.register("shapes_train", setups.records("train", lambda id: min(id, 1)), NAMES[:2])
+    assert "objects of 'blue', and shapes_train has none" in mistakes(setups.train(COUNT, 2))[0]
+
+
+@pytest.mark.parametrize(("count", "pasted"), [(3, 2), (4, 3)])
+def test_a_mapper_may_paste_objects_of_a_class_that_the_records_lack(setups, count, pasted):
+    def paste(instances):
+        instances.gt_classes[0] = pasted
+
+    setups.register("shapes_train", setups.records("train", lambda id: min(id, 1)))
+    opts = (COUNT, count, "MODEL.ROI_HEADS.SCORE_THRESH_TEST", 1.0)
+    assert mistakes(setups.train(*opts, trainer=with_mapper(paste))) == []
+
+
 def test_a_classifier_of_text_embeddings_may_know_classes_without_training_objects(setups):
     class Embedded(Trainer):
         @classmethod

@@ -1,5 +1,6 @@
 """When the checks run, what they say of a sound training, and that they leave it as it is."""
 
+import contextlib
 import gc
 import random
 import threading
@@ -105,6 +106,21 @@ def test_the_option(setups, caplog, monkeypatch, client, mode):
     assert (error is not None) == (mode == "error") == ("total_loss" not in run.metrics())
     if error:
         assert run.status == "failed" and SAID in run.reason.splitlines()[0]
+
+
+@pytest.mark.parametrize("client", ["track", "writer"])
+def test_a_refused_trainer_can_be_mended_and_started_again(setups, client):
+    setups.train("OUTPUT_DIR", "first")
+    kind = with_writer(checks="error") if client == "writer" else Trainer
+    with track(checks="error") if client == "track" else contextlib.nullcontext():
+        trainer = kind(setups.config("MODEL.WEIGHTS", "first/model_final.pth"))
+        with pytest.raises(ValueError, match="never loaded"):
+            trainer.train()
+        assert Run.open("out").status == "failed"
+        trainer.resume_or_load(resume=False)
+        trainer.train()
+    run = Run.open("out")
+    assert run.status == "completed" and mistakes(run) == [] and "bbox/AP" in run.metrics()
 
 
 def test_a_writer_that_is_given_no_trainer_checks_nothing(setups):
@@ -230,6 +246,10 @@ def test_a_plain_loop_is_checked_once_for_all_its_storages(setups, caplog):
                 writer.write()
     assert sorted(mistakes(run))[1] == SAID and "never reaches" in sorted(mistakes(run))[0]
     assert caplog.text.count("About to train") == 1
+    optimizer = build_optimizer(cfg, model)  # `scheduler` still holds the earlier one.
+    with track(), EventStorage() as storage:
+        storage.iter = 0
+    assert caplog.text.count("About to train") == 2
 
 
 def test_a_lazy_config_is_given_its_own_keys(setups):

@@ -1,14 +1,18 @@
 """Labels that a head lacks, test images that are trained on, and an outdated conversion of a test set."""
 
 import copy
+import re
 import shutil
 
 import pytest
+from detectron2.data import DatasetMapper, build_detection_test_loader, build_detection_train_loader
+from detectron2.data.samplers import TrainingSampler
 from PIL import Image
+from torch.utils.data import SubsetRandomSampler
 
 from d2_tracking import Run
 from d2_tracking.features.checks import inspection
-from tests.features.checks.setups import Trainer, mistakes, with_mapper
+from tests.features.checks.setups import Trainer, facts, mistakes, with_mapper
 
 MASKS = ("MODEL.MASK_ON", True, "MODEL.ROI_MASK_HEAD.CONV_DIM", 8, "MODEL.ROI_MASK_HEAD.POOLER_RESOLUTION", 3)
 KEYPOINTS = (
@@ -130,7 +134,46 @@ def test_tiles_of_one_file_and_unlabelled_images_are_no_leak(setups):
     training.append({**tested[1], "annotations": []})
     setups.register("shapes_train", training)
     setups.register("shapes_val", tested)
-    assert mistakes(setups.train("DATALOADER.FILTER_EMPTY_ANNOTATIONS", False)) == []
+    with_empty = ("DATALOADER.FILTER_EMPTY_ANNOTATIONS", False)
+    assert mistakes(setups.train(*with_empty, trainer=with_mapper(lambda instances: None))) == []
+    assert "shares 1 of its 5" in mistakes(setups.train(*with_empty))[0], "the stock mapper cuts no tiles"
+
+
+@pytest.mark.parametrize("sampler", [TrainingSampler(10), SubsetRandomSampler(range(10))])
+def test_a_sampler_may_hold_the_test_images_out(setups, sampler):
+    class Splitting(Trainer):
+        build_train_loader = classmethod(lambda cls, cfg: build_detection_train_loader(cfg, sampler=sampler))
+
+    setups.register("shapes_val", setups.records("train")[10:])
+    run = setups.train(trainer=Splitting, checks="error")
+    assert mistakes(run) == [] and "epochs" not in facts(run)["length"]
+
+
+def test_a_repeating_sampler_takes_every_image(setups):
+    setups.register("shapes_val", setups.records("train")[10:])
+    repeating = (
+        "DATALOADER.SAMPLER_TRAIN",
+        "RepeatFactorTrainingSampler",
+        "DATALOADER.REPEAT_THRESHOLD",
+        1.0,
+    )
+    assert "shares 6 of its 6" in mistakes(setups.train(*repeating))[0]
+
+
+@pytest.mark.parametrize(("first", "shared"), [(16, []), (15, ["shares 1 of its 6 images"])])
+def test_a_trainers_own_test_loader_decides_what_is_tested(setups, first, shared):
+    records = setups.records("train") + setups.records("val")
+    for number, record in enumerate(records):
+        record["image_id"] = number
+    setups.register("shapes_val", records)
+
+    class Choosing(Trainer):
+        @classmethod
+        def build_test_loader(cls, cfg, name):
+            return build_detection_test_loader(records[first:], mapper=DatasetMapper(cfg, False))
+
+    found = mistakes(setups.train(trainer=Choosing, checks="error"))
+    assert re.findall(r"shares \d+ of its \d+ images", " ".join(found)) == shared
 
 
 def move_a_box(records):

@@ -45,13 +45,15 @@ class Polynomial(scripts.Trainer):
 def test_a_warm_up_that_outlasts_training(trainer):
     (text,) = mistakes(train("SOLVER.WARMUP_ITERS", 1000, trainer=trainer))
     assert text.startswith("The learning rate never reaches SOLVER.BASE_LR")
-    assert text.endswith("takes 1,000 iterations, and training only 40. Set SOLVER.WARMUP_ITERS to 4.")
+    assert text.endswith(
+        "all 40 iterations are warm-up, since that is set to 1,000. Set SOLVER.WARMUP_ITERS to 4."
+    )
 
 
 def test_a_decay_inside_the_warm_up():
     run = train("SOLVER.WARMUP_ITERS", 30, "SOLVER.STEPS", (20, 35))
     assert mistakes(run) == [
-        "The learning rate never reaches SOLVER.BASE_LR, and peaks at 10 % of it: it is stepped down at "
+        "The learning rate never reaches SOLVER.BASE_LR: it is stepped down at "
         "iteration 20, within the warm-up of 30. Set SOLVER.WARMUP_ITERS to 2, or SOLVER.STEPS to "
         "iterations after 30."
     ]
@@ -79,7 +81,7 @@ def test_sound_schedules_and_their_true_peak(opts):
 
 def test_a_training_of_some_length_is_no_trial():
     opts = ("SOLVER.WARMUP_ITERS", 1000, "SOLVER.STEPS", (60000,), "SOLVER.MAX_ITER", 300)
-    assert "training only 300" in mistakes(train(*opts, stop_at=1))[0]
+    assert "all 300 iterations" in mistakes(train(*opts, stop_at=1))[0]
 
 
 def test_a_changed_rate_is_named_once_however_often_it_is_resumed():

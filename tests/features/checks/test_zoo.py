@@ -90,7 +90,7 @@ def test_detectron2s_regression_tests_have_only_their_own_mistakes(name, monkeyp
     if cfg.DATASETS.TRAIN == cfg.DATASETS.TEST:
         texts.append(f"{dataset} shares 4 of its 4 images with {dataset}")
     if "instant_test" in name:
-        texts.append("the warm-up takes 1,000 iterations, and training only 40")
+        texts.append("all 40 iterations are warm-up, since that is set to 1,000")
 
     assert_refused(zoo.train_one_step, cfg, texts)
 
