@@ -21,7 +21,7 @@ from .datasets import record_test_set
 from .dispatcher import Order, Subscriber, dispatcher, on
 from .evaluation_recorder import EvaluationRecorder, PendingEvaluation
 from .events import Evaluation
-from .findings import mistake_behind
+from .findings import CHECKING, mistake_behind
 from .naming import Name, names_in
 from .pending_puts import PendingPuts
 from .placement import Provenance
@@ -140,7 +140,7 @@ class Evaluations:
         cfg = self._setup.cfg if evaluation.cfg is None else evaluation.cfg
         cfgs = [cfg, *evaluation.visible_configs]
         provenance = routing.provenance_of(self._runs.known, evaluation.model, directory, cfgs)
-        with log_errors("check the set-up"):
+        with log_errors(CHECKING):
             evaluation.load = self._runs.known.placement.load_of(evaluation.model)
             evaluation.learnt_classes = provenance.classes
         if evaluation.directory and provenance.directory not in (None, directory):
@@ -202,7 +202,7 @@ class Evaluations:
         evaluation = pending.evaluation
         run = self._runs.begin_results(pending.provenance, pending.directory, iteration, evaluation.cfg)
         run.misnumbered.discard(str(evaluation.dataset))  # It may have been registered anew.
-        with log_errors("check the set-up"):
+        with log_errors(CHECKING):
             for mistake in evaluation.mistakes:
                 mistake.record(run, iteration)
         return run

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..capture.log import AS_FINDING
+from ..capture.samples import quotable
 from ..journal.records import HANG_REPORT, FindingKind, Text
-from ..journal.redaction import redact
-from ..util import logger, printable
+from ..util import logger
 from .tracked_run import TrackedRun
 
 # The name under which trackers show each kind of finding.
@@ -20,6 +20,7 @@ FINDING_TITLES: dict[FindingKind, str] = {
     "slow_data": "slowness report",
     "setup": "set-up report",
 }
+CHECKING = "check the set-up"  # For `log_errors`, which warns once for all faults under one such text.
 EVERY_TEST_SET = "*"  # Stands for all names in `Mistake.misnumbers`.
 
 
@@ -61,7 +62,7 @@ class Mistake:
     is_certain: bool = True
 
     def __post_init__(self) -> None:
-        self.text = printable(redact(self.text))
+        self.text = quotable(self.text)
 
     def log(self) -> None:
         logger.warning("Mistake in the set-up: %s", self.text, extra=AS_FINDING)

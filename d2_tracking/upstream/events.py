@@ -40,7 +40,7 @@ from . import frames, trainers
 from .checkpoints import LoadEffects
 from .configs import Config
 from .frames import error_in_flight
-from .models import Model, held_by
+from .models import Model, held_by, outermost
 
 
 @dataclass(eq=False)
@@ -114,6 +114,14 @@ class Loop:
             return held_by([self.trainer, *trainers.hooks(self.trainer)], depth=2)
         variables = frames.values_in(self.frame) if self.frame else []
         return held_by(variables, depth=1)
+
+    def global_values(self) -> list[object]:
+        """Return the values of the global variables of the code that has entered the storage."""
+        return list(self.frame.f_globals.values()) if self.frame else []
+
+    def visible_models(self) -> list[Module]:
+        """Return the whole models among `models()` and the global variables, without their parts."""
+        return outermost(held_by([*self.models(), *self.global_values()]))
 
     def periodic_checkpointers(self) -> list[PeriodicCheckpointer]:
         """Return this rank's `PeriodicCheckpointer`s. `DefaultTrainer` has one only on the main process."""

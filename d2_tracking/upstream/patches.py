@@ -79,8 +79,12 @@ def wrapped_for(instance: Any, name: str, around: Around) -> AbstractContextMana
             return around(types.MethodType(original, caller), *args, **kwargs)
         return original(caller, *args, **kwargs)
 
-    defining_class = next(kind for kind in type(instance).__mro__ if name in vars(kind))
-    return wrapped(defining_class, name, call)
+    return wrapped(defining_class(instance, name), name, call)
+
+
+def defining_class(instance: Any, name: str) -> type | None:
+    """Return the class from which an object has a method, or None if it has no such method."""
+    return next((kind for kind in type(instance).__mro__ if name in vars(kind)), None)
 
 
 def _restore(owner: Any, name: str, attribute: Any) -> None:

@@ -131,11 +131,7 @@ class Forwards:
         """Wrap the loop's model. If that is not known, wrap the models in the script's variables."""
         if not self._listeners:
             return
-        loop = self._loop
-        found = models.outermost(models.held_by([loop.model]))
-        if not found:
-            global_values = list(loop.frame.f_globals.values()) if loop.frame else []
-            found = models.outermost(models.held_by([*loop.models(), *global_values]))
+        found = models.outermost(models.held_by([self._loop.model])) or self._loop.visible_models()
         if self._models.keys() == set(map(id, found)):
             return  # New wrappers would have compiled code compile again.
         self._unwrap()

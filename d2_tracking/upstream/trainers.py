@@ -9,7 +9,7 @@ from detectron2.utils import events
 from detectron2.utils.events import EventStorage, EventWriter, JSONWriter
 from fvcore.common.history_buffer import HistoryBuffer
 
-from .patches import Original, wrapped_for
+from .patches import Original, defining_class, wrapped_for
 
 # The 0.6 release smooths over a series' last samples, main over its samples in the last iterations.
 WINDOW_COUNTS_ITERATIONS = hasattr(EventStorage, "count_samples")
@@ -106,8 +106,7 @@ def evaluation_periods(trainer: TrainerBase) -> list[int]:
 
 def builds_own_test_loader(trainer: TrainerBase | None) -> bool:
     """Return whether a trainer overrides `DefaultTrainer.build_test_loader`."""
-    owners = (kind for kind in type(trainer).__mro__ if "build_test_loader" in vars(kind))
-    return next(owners, DefaultTrainer) is not DefaultTrainer
+    return defining_class(trainer, "build_test_loader") not in (None, DefaultTrainer)
 
 
 def without_after_train(trainer: TrainerBase) -> AbstractContextManager[None]:
@@ -128,7 +127,7 @@ def due_evaluations(trainer: TrainerBase, iteration: int) -> list[EvalHook | Per
 def stock_eval_hook(trainer: TrainerBase) -> EvalHook | None:
     """Return the first hook with `EvalHook`'s own evaluation. It has a barrier, so every rank runs it."""
     for hook in hooks(trainer):
-        if next((kind for kind in type(hook).__mro__ if "_do_eval" in vars(kind)), None) is EvalHook:
+        if defining_class(hook, "_do_eval") is EvalHook:
             return hook
     return None
 

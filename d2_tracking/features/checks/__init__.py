@@ -23,7 +23,7 @@ from ...capture.samples import Inputs, Marked, Sample, SamplePainter, as_array, 
 from ...core.dispatcher import Order, Subscriber, dispatcher, on
 from ...core.events import Evaluation
 from ...core.feature import Feature, Training
-from ...core.findings import Mistake
+from ...core.findings import CHECKING, Mistake
 from ...delivery.faults import log_errors
 from ...ranks.membership import Ranks
 from ...upstream import configs, frames, models, schedules, trainers
@@ -40,7 +40,6 @@ from ...util import logger
 from .inspection import Inspection, mistakes_in
 from .labels import Labels, head_without_labels
 
-_DOING = "check the set-up"
 _QUICK_SECONDS = 0.5  # Until so long after the checks began, the first step waits for the labels to be read.
 _END_SECONDS = 30  # How long the end of a training waits for them, unless it has failed.
 _FIRST_BATCHES = 20  # So many have their labels checked.
@@ -59,7 +58,7 @@ class Checks(Feature):
     """
 
     order = Order.DIAGNOSIS
-    purpose = _DOING
+    purpose = CHECKING
 
     def __init__(self, training: Training, is_on_every_rank: bool = True) -> None:
         """A writer's checks are not on every rank, since the writer is not."""
@@ -87,7 +86,7 @@ class Checks(Feature):
     def _check(self) -> None:
         """Make the checks if this is a training, and raise on every rank if they are to end it."""
         holders = []
-        with log_errors(_DOING):
+        with log_errors(CHECKING):
             self._mode = self.training.options.checks  # Only now are a trainer's writers sure to have joined.
             holders = _holders_if_training(self.loop)
         if not holders:
@@ -108,7 +107,7 @@ class Checks(Feature):
     def _inspect(self, holders: list[object]) -> list[str]:
         """Begin the inspection, and return the texts of the mistakes for which the training is refused."""
         is_strict = self._mode == "error"
-        with log_errors(_DOING):
+        with log_errors(CHECKING):
             if self._mode == "off" or self.training.options.disabled or not self.training.ranks.is_main:
                 return []
             began = time.monotonic()
@@ -128,7 +127,7 @@ class Checks(Feature):
         self._batches += 1
         samples = samples_in(inputs)
         known = self.training.mistakes
-        with log_errors(_DOING):
+        with log_errors(CHECKING):
             inspection.add_batch(samples)
         self._of_batches += [each for each in self.training.mistakes if each.is_certain and each not in known]
         if self._batches == 1:
@@ -181,7 +180,7 @@ class _FirstSteps(Subscriber):
     """
 
     order = Order.REPORTS
-    purpose = _DOING
+    purpose = CHECKING
 
     def __init__(self, training: Training, call: Callable[[], None]) -> None:
         self.loop = training.loop
@@ -214,7 +213,7 @@ def check_evaluation(
     def inspect() -> list[str]:
         if evaluation is None:
             return []
-        with log_errors(_DOING):
+        with log_errors(CHECKING):
             evaluation.mistakes = mistakes_in(evaluation, event)
         for mistake in evaluation.mistakes:
             mistake.log()
@@ -261,7 +260,7 @@ def _holders_if_training(loop: Loop) -> list[object]:
         return [loop.trainer, *trainers.hooks(loop.trainer)]
     if loop.frame is None:
         return []
-    for variables in (frames.values_in(loop.frame), list(loop.frame.f_globals.values())):
+    for variables in (frames.values_in(loop.frame), loop.global_values()):
         optimizers = schedules.optimizers_in(variables)
         if optimizers:
             new = [each for each in optimizers if each not in _checked_optimizers]
@@ -275,8 +274,7 @@ def _trained_model(loop: Loop, holders: list[object]) -> Module | None:
         return models.module_of(loop.model)
     groups = [group for optimizer in schedules.optimizers_in(holders) for group in optimizer.param_groups]
     updated = {id(each) for group in groups for each in group["params"]}
-    global_values = list(loop.frame.f_globals.values()) if loop.frame else []
-    candidates = models.outermost(models.held_by([*loop.models(), *global_values]))
+    candidates = loop.visible_models()
     trained = [model for model in candidates if any(id(each) in updated for each in model.parameters())]
     return trained[0] if len(trained) == 1 else None
 

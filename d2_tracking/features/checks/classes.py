@@ -186,16 +186,16 @@ def evaluator_mistake(heads: list[Head], evaluator: Any, config: ConfigSnapshot)
     return None
 
 
-def order_mistake(model: Module, learnt: list[str], dataset: str, evaluator: Any = None) -> Mistake | None:
+def order_mistake(model: Module, learnt: list[str], dataset: str, evaluator: Any) -> Mistake | None:
     """Find a test set that gives one of the model's classes another id than it was trained with.
 
     A script may map the model's classes onto other lists of names. So a list that lacks some, or has more,
     counts only where detectron2's own model and `COCOEvaluator` are known to use the ids as they are.
     """
     names = class_names([dataset])
-    is_subset = set(names) <= set(learnt) or set(learnt) <= set(names)
-    is_unmapped = heads_of(model) and is_stock(model) and _has_stock_coco(evaluator)
-    if not (set(names) == set(learnt) or (is_subset and is_unmapped)):
+    if not _share_a_vocabulary(names, learnt):
+        return None
+    if set(names) != set(learnt) and not _are_ids_used_as_they_are(model, evaluator):
         return None
     text = _order_text(model, learnt, "the model's training set", dataset)
     return Mistake(f"order of {dataset}", text, misnumbers=dataset) if text else None
@@ -232,10 +232,9 @@ def untaught_mistake(trained: Labels, tested: Labels, learnt: list[str]) -> Mist
     """Find the classes of which a test set has objects, and the whole training set has none."""
     names = class_names([tested.name])
     taught = {name for index, name in enumerate(learnt) if trained.objects[index]}
-    is_same_vocabulary = set(learnt) <= set(names) or set(names) <= set(learnt)
     counts = {name: tested.objects[index] for index, name in enumerate(names)}
     untaught = [name for name, count in counts.items() if count and name not in taught]
-    if not (is_same_vocabulary and taught and untaught):
+    if not (_share_a_vocabulary(names, learnt) and taught and untaught):
         return None
     objects = counted(sum(counts[name] for name in untaught), "object")
     text = (
@@ -245,8 +244,14 @@ def untaught_mistake(trained: Labels, tested: Labels, learnt: list[str]) -> Mist
     return Mistake(f"untrained classes of {tested.name}", text)
 
 
-def _has_stock_coco(evaluator: Any) -> bool:
-    return any(map(evaluators.is_stock_coco, evaluators.members(evaluator)))
+def _share_a_vocabulary(names: list[str], others: list[str]) -> bool:
+    """Return whether one list of class names contains the other."""
+    return set(names) <= set(others) or set(others) <= set(names)
+
+
+def _are_ids_used_as_they_are(model: Module, evaluator: Any) -> bool:
+    has_stock_coco = any(map(evaluators.is_stock_coco, evaluators.members(evaluator)))
+    return has_stock_coco and is_stock(model) and bool(heads_of(model))
 
 
 def _classes(count: int) -> str:

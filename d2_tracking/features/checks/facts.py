@@ -61,7 +61,7 @@ def of_evaluations(loop: Loop, end: int | None, test_sets: list[str], configured
     if not test_sets:
         return ""
     if trainers.evaluates_at_the_end(loop.trainer):
-        return joined([*filter(None, [_every(periods, end)]), "at the end"])
+        return _every_and_at_the_end(periods, end)
     return _every(periods, end)
 
 
@@ -69,7 +69,11 @@ def of_checkpoints(loop: Loop, end: int | None) -> str:
     savers = loop.periodic_checkpointers()
     if not savers:
         return ""
-    return joined([*filter(None, [_every([each.period for each in savers], end)]), "at the end"])
+    return _every_and_at_the_end([each.period for each in savers], end)
+
+
+def _every_and_at_the_end(periods: list[int], end: int | None) -> str:
+    return joined([_every(periods, end), "at the end"])
 
 
 def _every(periods: list[int], end: int | None) -> str:

@@ -17,7 +17,7 @@ from ...capture.samples import Sample, quotable
 from ...core.datasets import paced
 from ...core.events import Evaluation
 from ...core.feature import Training
-from ...core.findings import EVERY_TEST_SET, Mistake
+from ...core.findings import CHECKING, EVERY_TEST_SET, Mistake
 from ...core.segment_writer import WorkQueue
 from ...delivery.faults import log_errors
 from ...journal.records import SET_UP, Cell, Table
@@ -42,7 +42,7 @@ def _found_by(*checks: Check) -> Iterator[Mistake]:
     """Yield what these checks find. A fault in one is a warning, and the others still run."""
     for check in checks:
         found = None
-        with log_errors("check the set-up"):
+        with log_errors(CHECKING):
             found = check()
         if isinstance(found, Mistake):
             yield found
@@ -94,7 +94,8 @@ class Inspection:
         self._queue = WorkQueue("checks")
         self._is_awaited = threading.Event()
         self._is_over = threading.Event()
-        self._counted: list[Labels] = []  # The data sets that have been read to their end.
+        self._is_training_set_counted = False
+        self._tested: dict[str, Labels] = {}  # The test sets that have been counted.
         self._test_images: dict[str, int] = {}  # For each test set that is read, or waits to be.
         self._checked_files: set[str] = set()  # The conversions that have been held against their data sets.
         self._settled_facts: dict[str, str] = {}
@@ -114,9 +115,9 @@ class Inspection:
         if self._records is None:
             self._report(partial(self._label_mistakes, None))
         else:
-            self._queue.submit("check the set-up", self._read_training_set)
+            self._queue.submit(CHECKING, self._read_training_set)
         course = None
-        with log_errors("check the set-up"):
+        with log_errors(CHECKING):
             course = schedules.schedule_in(self._holders, limit or 0)
         self._report(
             partial(weights.training_mistake, self.model, self._load, self._config),
@@ -127,9 +128,9 @@ class Inspection:
             self._report(partial(schedule.overwrite_mistake, self._training, self._load, self._config))
         is_small = self._records is not None and len(self._records) <= _MOST_IMAGES_TO_LOAD_TEST_SETS
         for name in self._test_sets:
-            records = (
-                _load_quietly(name) if is_small or is_thorough else None
-            )  # It also sets the class names.
+            records = None
+            if is_small or is_thorough:
+                records = _load_quietly(name)  # That also sets the class names.
             if trainers.builds_own_test_loader(loop.trainer):
                 records = None  # That may take only some of them, which its evaluation will show.
             self._check_test_set(name, records, None)
@@ -209,7 +210,7 @@ class Inspection:
         self._report(partial(classes.order_mistake, self.model, self.class_names, name, evaluator))
         if records:
             self._test_images[name] = len(records)
-            self._queue.submit("check the set-up", partial(self._read_test_set, name, records))
+            self._queue.submit(CHECKING, partial(self._read_test_set, name, records))
 
     # The work of the thread.
 
@@ -223,7 +224,7 @@ class Inspection:
                 self._trained.add_label_file(records[index])
         self._report(partial(self._label_mistakes, seen))
         if is_readable and self._count(rest, self._trained):
-            self._counted.append(self._trained)
+            self._is_training_set_counted = True
             self._report(partial(self._label_mistakes, seen))
             self._record_facts()
 
@@ -231,10 +232,9 @@ class Inspection:
         tested = Labels(name)
         if not self._count(paced(records, self._is_awaited), tested):
             return
-        has_training_set = any(each is self._trained for each in self._counted)
-        self._counted.append(tested)
+        self._tested[name] = tested
         self._record_facts()
-        if not has_training_set:
+        if not self._is_training_set_counted:
             return
         if self._learns_all_anew and self._keeps_labels:
             self._report(partial(classes.untaught_mistake, self._trained, tested, self.class_names))
@@ -276,16 +276,16 @@ class Inspection:
         return found
 
     def _rows(self) -> list[list[Cell]]:
-        counted = list(self._counted)
+        tested = dict(self._tested)  # The thread may add to it.
+        trained = self._trained if self._is_training_set_counted else None
         rows = []
         if self._records:
-            trained = next((each for each in counted if each is self._trained), None)
             text = facts.of_dataset(self._trained.name, len(self._records), trained, self.class_names)
             rows.append(("training set", text))
         for name, images in list(self._test_images.items()):
-            tested = next((each for each in counted if each.name == name and each is not self._trained), None)
-            rows.append(("test set", facts.of_dataset(name, images, tested)))
+            rows.append(("test set", facts.of_dataset(name, images, tested.get(name))))
         rows += self._settled_facts.items()
+        counted = [each for each in (trained, *tested.values()) if each]
         rows.append(("detection limit", facts.of_detection_limit(self.model, counted)))
         return [[about, quotable(text)] for about, text in rows if text]
 

@@ -29,7 +29,7 @@ class Labels:
     """What has been counted so far in a data set's records, or in a model's batches."""
 
     name: str
-    has_stock_mapper: bool = False
+    has_stock_mapper: bool = False  # Whether `DatasetMapper` itself is known to load these records.
     images: int = 0
     objects: Counter[int] = field(default_factory=Counter)  # By class id, without crowds.
     masks: int = 0  # How many objects have one.
