@@ -192,3 +192,31 @@ def test_what_an_attempt_withheld_stays_withheld_from_a_sync_with_other_settings
     later = PrivacyByAttempt(target, settings_from({}))
     assert (later.of(1), later.of(2)) == (Privacy(["log"], ["*.patch"]), Privacy())
     assert later.globs() == ("*.patch",)
+
+
+def shared_history_with_two_early_rows():
+    """Returns the history of a script's own run, and the `(row, step, commit)` of each call of the SDK."""
+    calls = []
+    run = SimpleNamespace(
+        log=None, _log=lambda row, step=None, commit=None: calls.append((row, step, commit))
+    )
+    history = History.shared_with_script(run)
+    history.markers["marker"] = {}
+    for offset in (1, 2):
+        history.add("marker", {"points": offset}, {"table": offset})
+    return history, calls
+
+
+def test_rows_from_before_the_first_step_take_none_of_the_scripts_steps():
+    history, calls = shared_history_with_two_early_rows()
+    assert calls == []
+    for step in (0, 1):
+        history({"mine": step}, step)
+    assert [(step, commit) for _, step, commit in calls] == [(0, False), (0, None), (1, False), (1, None)]
+    assert not history.waiting
+
+
+def test_early_rows_do_not_wait_for_a_script_that_logs_nothing():
+    history, calls = shared_history_with_two_early_rows()
+    history.stop_awaiting_script()
+    assert [row["table"] for row, _, _ in calls] == [1, 2]

@@ -74,6 +74,9 @@ class History:
     A run has one step counter. Every committed row advances it, and W&B drops a row whose `step=` is behind
     it. A row of ours would also commit one that the script is still filling. So once a script does either,
     our rows wait, and take the steps that it passes over, or join its rows.
+
+    Tables and pictures come before the first step, when it is not known yet how the script logs. They wait
+    for its first call, or for `stop_awaiting_script`.
     """
 
     def __init__(self, run: Any) -> None:
@@ -82,6 +85,7 @@ class History:
         self._lock = threading.RLock()
         self._free_step: int | None = None  # The next unused step. None unless the script has given a step.
         self._row_is_open = False  # Whether the script's last call had `commit=False`.
+        self._awaits_script = False  # Whether the script's way of logging has yet to show.
         self._log = run.log
 
     @classmethod
@@ -91,6 +95,7 @@ class History:
         if isinstance(run._log, cls):
             return run._log
         history = cls(run)
+        history._awaits_script = True
         history._log = run._log
         run._log = history
         return history
@@ -105,9 +110,16 @@ class History:
             self.waiting.append(row | {column: _format_marker(marker)})
             self._release_if_free()
 
+    def stop_awaiting_script(self) -> None:
+        """Take a script that has logged nothing so far for one that gives no steps."""
+        with self._lock:
+            self._awaits_script = False
+            self._release_if_free()
+
     def release(self) -> None:
         """Log the rows that wait, without regard to the script's steps."""
         with self._lock:
+            self._awaits_script = False
             while self.waiting:
                 self._log(self.waiting.popleft())
             self._free_step = None
@@ -124,6 +136,7 @@ class History:
                     free += 1
                 self._free_step = max(free, step + 1)
             self._log(data, step, commit)
+            self._awaits_script = False
             self._row_is_open = commit is False
             took_next_step = step is None and not self._row_is_open
             if took_next_step and self._free_step is not None:
@@ -131,7 +144,7 @@ class History:
             self._release_if_free()
 
     def _release_if_free(self) -> None:
-        if self._free_step is None and not self._row_is_open:
+        if self._free_step is None and not (self._row_is_open or self._awaits_script):
             self.release()
 
 

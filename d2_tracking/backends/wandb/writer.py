@@ -136,6 +136,8 @@ class Writer:
             case records.Origin():
                 self._write_origin(record, entry.segment)
             case records.IterationRecord():
+                if isinstance(record, records.Scalars):  # Steps have been trained by now.
+                    self._history.stop_awaiting_script()
                 return self._row(content.values(record), record.iteration)
         return {}
 
