@@ -7,9 +7,9 @@ from .integrations import clearml_local_jobs as _local_jobs
 
 if _typing.TYPE_CHECKING:
     from .analysis.comparison import compare
+    from .analysis.run import Run
     from .features.validation_loss import ValidationLossHook
     from .integrations.clearml_init import init_clearml
-    from .journal.run import Run
     from .launching.launch import launch
     from .tracking.evaluator import TrackingEvaluator
     from .tracking.hooks import DiagnosisHook, EarlyStoppingHook, PreemptionHook, WatchdogHook
@@ -46,7 +46,7 @@ _HOMES = {
     "EarlyStoppingHook": "tracking.hooks",
     "MLflowWriter": "writers",
     "PreemptionHook": "tracking.hooks",
-    "Run": "journal.run",
+    "Run": "analysis.run",
     "TensorBoardWriter": "writers",
     "TrackingEvaluator": "tracking.evaluator",
     "ValidationLossHook": "features.validation_loss",

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..journal.folder import RunFolder, RunStatus
-from ..journal.output_dir import Directory, directory_of, labels_of, name_of, own_runs, runs_meant_by
+from ..journal.output_dir import Directory, directory_of, labels_of, name_of, own_runs, runs_meant_by, tags_of
 from ..journal.overview import Overview
 from ..journal.records import Dataset
 from ..journal.rules import Point, best, is_same_value
-from ..journal.run import Run, folder_of
 from ..journal.segment import JOB_METRICS
 from .evaluations import RecordedEvaluation, evaluations_of
+from .run import Run, folder_of
 
 At = Literal["last", "best"]  # Which of its evaluations a run is judged by.
 
@@ -72,6 +72,7 @@ class ComparedRun:
             "id": run.folder.id,
             "name": name_of(run.folder),
             "label": self.label,
+            "tags": tags_of(run.folder),
             "directory": str(directory_of(run.folder)),
             "status": self.status.status,
             "iteration": self.iteration,

@@ -4,9 +4,9 @@ import csv
 import io
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from html import escape
+from dataclasses import asdict
 from typing import Any, TextIO
 
 from rich.cells import cell_len
@@ -14,34 +14,28 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from ..backends.display import format_iteration, format_number
 from ..journal.meanings import DIGEST_LENGTH
 from ..journal.output_dir import Directory
 from ..journal.overview import Overview
-from ..journal.page import COLOURS, chart
 from ..journal.records import Dataset
 from ..journal.rules import VALIDATION, Points
-from ..journal.run import Run
 from ..util import no_formula, printable, strict_json
 from . import bootstrap
+from .charts import COLOURS, Chart
 from .compared_runs import At, ComparedRun, compared_runs, untracked_jobs
 from .comparison_data import ComparisonData
 from .differences import Difference
 from .intervals import Change
 from .measurements import Score
 from .notes import legend, meaning_of, notes
-from .screen import format_iteration, format_number, plain_text, wrapping_table
-from .verdicts import details, heading, verdict
-
-Grid = list[list[str]]  # A table. The first row has the headings, and the first column names each row.
+from .pages import Grid, Page
+from .run import Run
+from .screen import plain_text, wrapping_table
+from .verdicts import details, from_to, heading, image_lines, verdict
 
 _MOST_CONFIG_COLUMNS = 4  # So many differing keys always fit beside the results.
 _COLUMN_GAP = 2
-
-_CELL_STYLE = 'style="text-align:left;padding:4px 12px 4px 0;border-bottom:1px solid #8884"'
-_PAGE_STYLE = (
-    ":root{color-scheme:light dark}"
-    "body{font:15px/1.45 system-ui,sans-serif;max-width:1240px;margin:24px auto;padding:0 16px}"
-)
 
 
 def compare(*runs: Run | Directory, at: At = "last") -> "Comparison":
@@ -57,8 +51,13 @@ def compare(*runs: Run | Directory, at: At = "last") -> "Comparison":
         raise ValueError("Give the runs or directories to compare.")
     if any(isinstance(run, list | tuple) for run in runs):
         raise TypeError("Give each run as an argument of its own, as in compare(*runs).")
+    return comparison_of(runs, at)
+
+
+def comparison_of(runs: Sequence[Run | Directory], at: At, sort: str | None = None) -> "Comparison":
+    """Compare runs as `compare` does. With `sort`, they are listed by that series, the best first."""
     compared = compared_runs(runs, at)
-    return Comparison(compared, untracked_jobs(runs, compared), _progress_bar)
+    return Comparison(compared, untracked_jobs(runs, compared), _progress_bar, sort)
 
 
 class Comparison(ComparisonData):
@@ -87,7 +86,7 @@ class Comparison(ComparisonData):
         return stream.getvalue().rstrip()
 
     def _repr_html_(self) -> str:
-        return html_body(self)
+        return page_of(self).fragment
 
 
 def _digest_of(dataset: Dataset | None) -> str | None:
@@ -118,6 +117,7 @@ def _difference_as_dict(difference: Difference) -> dict[str, Any]:
         "metric": evaluation.metric,
         **_change_as_dict(difference.change),
         "per_class": per_class,
+        "images": list(map(asdict, difference.images)),
         "verdict": verdict(difference),
     }
 
@@ -146,6 +146,8 @@ def _grids(comparison: ComparisonData) -> list[Grid]:
     """
     runs = comparison.runs
     columns = [["run", *(run["label"] for run in runs)]]
+    if any(run["tags"] for run in runs):
+        columns.append(["tags", *(", ".join(run["tags"]) for run in runs)])
     numbers = comparison.group_numbers
     if numbers:
         columns.append(["group", *(str(numbers.get(run, "")) for run in comparison.compared_runs)])
@@ -156,6 +158,10 @@ def _grids(comparison: ComparisonData) -> list[Grid]:
     for measurement in comparison.measurements:
         scores = map(measurement.scores.get, comparison.compared_runs)
         columns.append([measurement.heading, *map(_format_score, scores)])
+    sorting = comparison.sorting
+    if sorting and sorting.series not in (column[0] for column in columns):
+        values = map(sorting.values.get, comparison.compared_runs)
+        columns.append([sorting.series, *map(format_number, values)])
     table = list(map(list, zip(*columns, strict=True)))
 
     config_rows = [[key, *map(_format_setting, values)] for key, values in comparison.config.items()]
@@ -210,7 +216,7 @@ def print_comparison(comparison: ComparisonData, console: Console) -> None:
         shown.append(difference)
         console.line()
         console.print(plain_text(heading(difference), "bold"), soft_wrap=False)
-        for detail in details(difference):
+        for detail in (*details(difference), *image_lines(difference)):
             console.print(Padding(plain_text(detail), (0, 0, 0, 2), expand=False), soft_wrap=False)
     _print_sentences(notes(comparison, shown), console)
 
@@ -238,48 +244,30 @@ def _split_to_fit(grid: Grid, width: int) -> Iterator[Grid]:
         yield [[row[column] for column in columns] for row in grid]
 
 
-def html_page(comparison: ComparisonData) -> str:
-    """Return a comparison as a whole HTML document that needs no network."""
-    title = escape(f"Runs compared with {comparison.baseline}")
-    return (
-        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8"/>'
-        '<meta name="viewport" content="width=device-width, initial-scale=1"/>'
-        f"<title>{title}</title><style>{_PAGE_STYLE}</style></head>"
-        f"<body><h2>{title}</h2>{html_body(comparison)}</body></html>\n"
+def page_of(comparison: ComparisonData) -> Page:
+    """Return a comparison as HTML, for `compare --html` and for notebooks."""
+    shown = list(comparison.shown())
+    return Page.render(
+        "comparison.html",
+        f"Runs compared with {comparison.baseline.label}",
+        grids=_grids(comparison),
+        legend=legend(comparison),
+        charts=list(_charts(comparison)),
+        undrawn_runs=max(0, len(comparison.compared_runs) - len(COLOURS)),
+        differences=[(heading(each), list(details(each)), _images(each)) for each in shown],
+        notes=notes(comparison, shown),
     )
 
 
-def html_body(comparison: ComparisonData) -> str:
-    """Return a comparison as a fragment of HTML, for a notebook or for `html_page`."""
-    parts = [*map(_html_table, _grids(comparison)), _html_sentences(legend(comparison))]
-    parts.append(f"<div>{''.join(_html_charts(comparison))}</div>")
-    shown = list(comparison.shown())
-    for difference in shown:
-        lines = [f"<b>{escape(heading(difference))}</b>", *map(escape, details(difference))]
-        parts.append(f"<p>{'<br/>'.join(lines)}</p>")
-    parts.append(_html_sentences(notes(comparison, shown)))
-    # Without these classes, a notebook would render what stands between two dollar signs as mathematics.
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+def _images(difference: Difference) -> Grid:
+    rows = [
+        [image.file, f"{round(image.change, 1):+g}", from_to(image.missed), from_to(image.false)]
+        for image in difference.images
+    ]
+    return [["image", "mistakes", "missed", "false"], *rows]
 
 
-def _html_sentences(sentences: list[str]) -> str:
-    if not sentences:
-        return ""
-    return f'<p style="opacity:0.7">{"<br/>".join(map(escape, sentences))}</p>'
-
-
-def _html_table(grid: Grid) -> str:
-    rows = [_html_row(grid[0], "th"), *(_html_row(cells, "td") for cells in grid[1:])]
-    table = f'<table style="border-collapse:collapse">{"".join(rows)}</table>'
-    return f'<div style="overflow-x:auto;margin:12px 0">{table}</div>'
-
-
-def _html_row(cells: list[str], tag: str) -> str:
-    content = "".join(f"<{tag} {_CELL_STYLE}>{escape(cell)}</{tag}>" for cell in cells)
-    return f"<tr>{content}</tr>"
-
-
-def _html_charts(comparison: ComparisonData) -> Iterator[str]:
+def _charts(comparison: ComparisonData) -> Iterator[Chart]:
     """Yield a chart for each loss and measurement, with the runs overlaid. A run has one colour in all."""
     drawn = comparison.compared_runs[: len(COLOURS)]
     losses: dict[str, dict[ComparedRun, Points]] = {}
@@ -292,9 +280,7 @@ def _html_charts(comparison: ComparisonData) -> Iterator[str]:
         for measurement in comparison.measurements
     }
     for title, curves in (losses | results).items():
-        yield chart(title, {run.label: curves.get(run, []) for run in drawn})
-    if len(comparison.compared_runs) > len(COLOURS):
-        yield f"<p>The charts show the first {len(COLOURS)} runs.</p>"
+        yield Chart(title, {run.label: curves.get(run, []) for run in drawn})
 
 
 def _loss_title(comparison: ComparisonData, run: ComparedRun, loss: str) -> str:
@@ -330,6 +316,10 @@ def _csv_row(comparison: ComparisonData, index: int) -> dict[str, Any]:
             meaning = meaning_of(score, measurement)
             if meaning:
                 row[f"{measurement.heading} meaning"] = meaning
+    if comparison.sorting:
+        row.setdefault(comparison.sorting.series, comparison.sorting.values.get(run))
+    if any(each["tags"] for each in comparison.runs):
+        row["tags"] = ", ".join(facts["tags"])
     if comparison.group_numbers:
         row["group"] = comparison.group_numbers.get(run)
     taken = set(row)

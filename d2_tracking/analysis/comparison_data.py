@@ -7,29 +7,39 @@ from .compared_runs import ComparedRun, differing_data, differing_keys
 from .differences import Difference, Differences, ProgressBar, Side
 from .groups import Group, groups_of
 from .measurements import Measurement, Score, measurements_of
+from .sorting import Sorting
 
 
 class ComparisonData:
     """The content of a comparison. The intervals take time, so each is computed at first use.
 
     Attributes:
+        compared_runs: in the order in which they were given, or else in that of `sorting`.
         runs: the facts of each of `compared_runs`.
         config: the keys that differ, each with its value in every run.
         data: the data sets that differ, each with its record in every run that has it.
-        baseline: the label of the first run.
+        baseline: the run that was given first.
         all_groups: also those of a single run.
         numbered_groups: those of two or more seeds, each with its number.
     """
 
     def __init__(
-        self, runs: Sequence[ComparedRun], untracked: Sequence[str], progress_bar: ProgressBar
+        self,
+        runs: Sequence[ComparedRun],
+        untracked: Sequence[str],
+        progress_bar: ProgressBar,
+        sort: str | None,
     ) -> None:
-        self.compared_runs = runs
-        self.runs = [run.facts() for run in runs]
-        self.config = differing_keys(runs)
-        self.data = differing_data(runs)
-        self.baseline = runs[0].label
+        self.baseline = runs[0]
         self.measurements = measurements_of(runs)
+        self.sorting = None
+        self.compared_runs = runs
+        if sort is not None:
+            self.sorting = Sorting(sort, runs, self.measurements)
+            self.compared_runs = self.sorting.runs
+        self.runs = [run.facts() for run in self.compared_runs]
+        self.config = differing_keys(self.compared_runs)
+        self.data = differing_data(self.compared_runs)
         self.untracked = untracked
         self.all_groups = groups_of(runs, self.config)
         with_seeds = [group for group in self.all_groups if len(group.seeds) > 1]
@@ -77,15 +87,14 @@ class ComparisonData:
 
     def shared_measurements(self, run: ComparedRun) -> list[Measurement]:
         """Return the measurements that the baseline and another run both have."""
-        first = self.compared_runs[0]
-        if run is first:
+        if run is self.baseline:
             return []
-        return [each for each in self.measurements if first in each.scores and run in each.scores]
+        return [each for each in self.measurements if self.baseline in each.scores and run in each.scores]
 
     def _difference(self, measurement: Measurement, run: ComparedRun) -> Difference:
         score = measurement.scores[run]
         if score not in self._differences:
-            baseline = Side(self.baseline, [measurement.scores[self.compared_runs[0]]])
+            baseline = Side(self.baseline.label, [measurement.scores[self.baseline]])
             self._differences[score] = self._calculator.between(
                 measurement, baseline, Side(run.label, [score])
             )

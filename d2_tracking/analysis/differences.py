@@ -8,6 +8,7 @@ from statistics import fmean
 
 from . import bootstrap, intervals, matches
 from .bootstrap import Resampled
+from .image_changes import ImageChange, Mistakes, changed_most
 from .intervals import FEWEST_IMAGES, Change, ImageError
 from .matches import Matches
 from .measurements import Measurement, Score
@@ -42,6 +43,7 @@ class Difference:
     per_class: dict[str, Change]  # The classes that moved most come first.
     num_images: int  # The number of test images, if they were resampled. Else 0.
     why_not_resampled: str
+    images: list[ImageChange]  # Those that changed most, if every run has kept its matches.
 
     @property
     def scores(self) -> list[Score]:
@@ -62,6 +64,7 @@ class Differences:
     def __init__(self, progress_bar: ProgressBar) -> None:
         self._progress_bar = progress_bar
         self._resampled: dict[Score, Resampled] = {}
+        self._mistakes: dict[Score, Mistakes | None] = {}
 
     def between(self, measurement: Measurement, baseline: Side, other: Side) -> Difference:
         scores = [*baseline.scores, *other.scores]
@@ -86,13 +89,25 @@ class Differences:
                 per_class[name] = _change(baseline, other, class_errors.get(name), name)
         moved_most = dict(sorted(per_class.items(), key=lambda pair: -abs(pair[1].value)))
         change = _change(baseline, other, error)
-        return Difference(measurement, baseline, other, change, moved_most, num_images, reason)
+        images = self._changed_images(scores, len(baseline.scores))
+        return Difference(measurement, baseline, other, change, moved_most, num_images, reason, images)
+
+    def _changed_images(self, scores: list[Score], split: int) -> list[ImageChange]:
+        """Return the images that changed most from the first `split` scores to the rest, if that is known."""
+        try:
+            for score, file in zip(scores, _files_of(scores), strict=True):
+                if score not in self._mistakes:
+                    self._mistakes[score] = Mistakes.of(_read(score, file))
+        except _NotResampled:
+            return []
+        mistakes = list(filter(None, map(self._mistakes.get, scores)))
+        if len(mistakes) < len(scores):
+            return []
+        return changed_most(mistakes[:split], mistakes[split:])
 
     def _resample(self, scores: list[Score]) -> list[Resampled]:
         """Return each score's resamples, or raise `_NotResampled`. All that is quick is checked first."""
-        files = list(map(_file_of, scores))
-        if len({file.labels for file in files}) > 1:
-            raise _NotResampled("the kept matches differ in their images' ids or in their labels")
+        files = _files_of(scores)
         for score in scores:
             # Selection favours what suits these very images, and more seeds do not average that out.
             if score.selection and len(scores) > 2:
@@ -100,6 +115,7 @@ class Differences:
         for score, file in zip(scores, files, strict=True):
             if score not in self._resampled:
                 kept = _read(score, file)
+                _check_size(kept)
                 with self._progress_bar(f"Resampling {score.run.label}, {score.evaluation.title}") as advance:
                     self._resampled[score] = bootstrap.resampled(kept, advance)
         resampled = [self._resampled[score] for score in scores]
@@ -127,6 +143,14 @@ def _change(baseline: Side, other: Side, error: ImageError | None, class_name: s
 def _choices(side: Side) -> int:
     selection = side.scores[0].selection
     return selection.choices if selection else 1
+
+
+def _files_of(scores: list[Score]) -> list[matches.Kept]:
+    """Return each score's file of matches. Raise `_NotResampled` unless all are of the same images."""
+    files = list(map(_file_of, scores))
+    if len({file.labels for file in files}) > 1:
+        raise _NotResampled("the kept matches differ in their images' ids or in their labels")
+    return files
 
 
 def _file_of(score: Score) -> matches.Kept:
@@ -157,10 +181,12 @@ def _file_of(score: Score) -> matches.Kept:
 
 def _read(score: Score, file: matches.Kept) -> Matches:
     try:
-        kept = matches.read(file.path)
+        return matches.read(file.path)
     except matches.READ_ERRORS as error:
         raise _NotResampled(f"the matches of {score.run.label} cannot be read ({error})") from error
+
+
+def _check_size(kept: Matches) -> None:
     count = len(set(kept.object_image.tolist()))
     if count < FEWEST_IMAGES:
         raise _NotResampled(f"it takes at least {FEWEST_IMAGES} test images with objects, not {count}")
-    return kept

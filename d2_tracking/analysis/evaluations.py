@@ -1,13 +1,18 @@
-"""Finding a run's evaluations among its series: their data sets, tasks and per-class results."""
+"""Finding a run's evaluations among its series: their data sets, tasks and reports."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
+from typing import Any
 
 from ..journal.meanings import UNEXPLAINED, EvaluationNames, Meaning, settings_in
 from ..journal.overview import Overview
-from ..journal.records import Cell, per_class_table
+from ..journal.records import Cell, Confusion, Image, per_class_table
 from .redacted_config import datasets_in
+
+_DETECTION_TASK = re.compile(r"(?P<before>.*)(?:bbox|segm|keypoints)(?P<after>.*)")
 
 
 @dataclass(frozen=True)
@@ -108,6 +113,43 @@ class RecordedEvaluation:
     def errors(self, iteration: int) -> list[dict[str, Cell]]:
         """Return the rows of the table of error kinds. There are none if the evaluation has no report."""
         return self.run.table(f"{self.title}/errors", iteration)
+
+    def best_threshold(self, iteration: int) -> dict[str, Any] | None:
+        """Return the row of the table of thresholds with the best F1. None if no threshold finds an object.
+
+        Of equal rows it is the highest, since a lower one only keeps what the evaluation has not seen.
+        """
+        rows: list[dict[str, Any]] = self.run.table(f"{self.title}/thresholds", iteration)
+        useful = [row for row in reversed(rows) if row["F1"]]
+        return max(useful, key=lambda row: row["F1"], default=None)
+
+    def confusion(self, iteration: int) -> Confusion | None:
+        """Return the confusion matrix. Boxes, masks and keypoints have only one between them."""
+        return self.run.find(Confusion, f"{self.title}/confusion matrix", iteration)
+
+    def pictures(self, kind: str, iteration: int) -> list[Image]:
+        """Return the report's pictures of one kind, such as "worst images"."""
+        prefix = f"{self.title}/{kind}"
+        # Boxes, masks and keypoints share their pictures, which are listed with the task that chose them.
+        if self.metric == "AP" and self.confusion(iteration):
+            prefix = f"{self.dataset}/{kind}{self._picture_suffix}"
+        pictures = []
+        for number in count(1):
+            picture = self.run.find(Image, f"{prefix}/{number}", iteration)
+            if picture is None:
+                break
+            pictures.append(picture)
+        return pictures
+
+    @property
+    def _picture_suffix(self) -> str:
+        """The `Name.suffix` that the pictures were recorded with, such as "_ema_2" for "ema/bbox_2"."""
+        task = _DETECTION_TASK.fullmatch(self.task)
+        if task is None:  # The script's name for the evaluation has replaced the task.
+            return f"_{self.task}"
+        if not task["before"]:
+            return task["after"]
+        return f"_{task['before'].strip('/_')}{task['after']}"
 
 
 def evaluations_of(run: Overview) -> list[RecordedEvaluation]:

@@ -74,11 +74,7 @@ class Recipe:
 
     @cached_property
     def _origin(self) -> Origin:
-        for segment in reversed(self.trainings):
-            for record in segment.records(Origin.kind):
-                if isinstance(record, Origin):
-                    return record
-        return Origin(command=[])
+        return self.run.overview.folder.origin()
 
     @cached_property
     def _code(self) -> list[str]:

@@ -10,7 +10,7 @@ import json
 import zipfile
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +20,7 @@ from ..journal.folder import RunFolder
 from ..util import digest, replacing
 
 READ_ERRORS = (OSError, ValueError, KeyError, zipfile.BadZipFile, zlib.error)  # Of a damaged file.
+SCORE_THRESHOLDS = [step / 20 for step in range(1, 20)]  # Among these, the best single one is sought.
 _ABOUT = "about.json"
 
 
@@ -48,9 +49,10 @@ class Matches:
     detection_class: Any  # (D,)
     detection_score: Any  # (D,)
     outcome: Any  # (T, D) 1 is true, 0 is false, and -1 does not count.
+    files: list[str] = field(default_factory=list)  # The images' file names. Older runs lack them.
 
 
-_ARRAYS = [field.name for field in fields(Matches) if field.type is Any]
+_ARRAYS = [each.name for each in fields(Matches) if each.type is Any]
 
 
 def keep(folder: RunFolder, matches: Matches) -> None:

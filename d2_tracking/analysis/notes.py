@@ -29,6 +29,9 @@ def meaning_of(score: Score, measurement: Measurement) -> str:
 def legend(comparison: ComparisonData) -> list[str]:
     """Return the sentences that explain the table's columns, where a heading does not say all."""
     sentences = []
+    if comparison.sorting:
+        series = comparison.sorting.series
+        sentences.append(f"Sorted by {series}. The baseline is {comparison.baseline.label}.")
     for measurement in comparison.measurements:
         labels_by_meaning: dict[str, list[str]] = {}
         for run, score in measurement.scores.items():
@@ -45,7 +48,8 @@ def notes(comparison: ComparisonData, shown: Sequence[Difference]) -> list[str]:
 
 
 def _omissions(comparison: ComparisonData) -> Iterator[str]:
-    first, *others = comparison.compared_runs
+    first = comparison.baseline
+    others = [run for run in comparison.compared_runs if run is not first]
     if not others:
         yield "There is only this run. Give a second one to compare it with."
     elif not first.overview.headlines:
@@ -73,7 +77,7 @@ def _omissions(comparison: ComparisonData) -> Iterator[str]:
 
 def _on_other_labels(comparison: ComparisonData, measurement: Measurement) -> list[ComparedRun]:
     """Return the runs whose score is on a data set that the baseline was tested on only with other labels."""
-    first = comparison.compared_runs[0]
+    first = comparison.baseline
     if first in measurement.scores:
         return []
     own = [each.scores[first] for each in comparison.measurements if first in each.scores]
@@ -115,6 +119,8 @@ def _caveats(shown: Sequence[Difference]) -> Iterator[str]:
     resampled = [each for each in shown if each.num_images]
     if any(change.low is None and change.value for each in resampled for change in each.per_class.values()):
         yield f"A class that is in fewer than {FEWEST_IMAGES} test images has no interval."
+    if any(each.images for each in shown):
+        yield "An image's mistakes are counted at IoU 0.5, and at each run's best score threshold."
     if singles:
         yield (
             "A difference between two runs is one between two checkpoints. To tell an effect of the settings "

@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator
 from datetime import timedelta
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 from plotille import Canvas
@@ -18,12 +17,12 @@ from rich.style import StyleType
 from rich.table import Table
 from rich.text import Text
 
-from ..backends.display import reason_line, rounded, shortened
-from ..journal.checkpoints import is_named_best
+from ..backends.display import format_iteration, format_number, reason_line, shortened
 from ..journal.overview import Overview
-from ..journal.page import non_finite, outline
 from ..journal.rules import Points, finite
 from ..util import printable
+from .charts import non_finite, outline
+from .result import describe_checkpoint
 
 _STATUS_STYLES = {"running": "cyan", "completed": "green", "failed": "red", "stopped": "yellow"}
 _MOST_SERIES = 10
@@ -31,6 +30,7 @@ _MOST_EVALUATIONS = 2
 _MOST_FINDINGS = 3
 _MOST_MISTAKES = 12
 _MOST_CHECKPOINTS = 3
+_THRESHOLD = "{threshold}, with precision {precision:.1f} % and recall {recall:.1f} %"
 _BAR_WIDTH = 20
 _QUIET_SECONDS = 120  # The screen says so if a running job has recorded no point for longer than this.
 
@@ -42,20 +42,6 @@ _CHART_GAP = 3
 _CHART_COLOURS = ("cyan", "green", "yellow", "magenta")
 # A table for `str.translate` that replaces the Braille characters and the axis.
 _TO_ASCII = {0x2800 + dots: "*" for dots in range(1, 256)} | {ord("│"): "|"}
-
-
-def format_number(value: float | None) -> str:
-    """Format a value with about four significant digits. None gives an empty text."""
-    if value is None:
-        return ""
-    if abs(value) < 1e7:
-        return f"{rounded(value):.10g}"
-    return f"{value:.4g}"
-
-
-def format_iteration(value: int | None) -> str:
-    """Format an iteration with commas between its thousands. None gives an empty text."""
-    return "" if value is None else f"{value:,}"
 
 
 def plain_text(content: str, style: StyleType = "") -> Text:
@@ -76,6 +62,8 @@ def screen(run: Overview, facts: dict[str, Any], console: Console) -> list[Rende
     style = _STATUS_STYLES.get(facts["status"], "")
     header = [plain_text(facts["name"], "bold"), Text(facts["status"], style), Text(facts["id"], "dim")]
     parts: list[RenderableType] = [Text("  ").join(header)]
+    if facts["tags"]:
+        parts.append(_note("Tags", ", ".join(facts["tags"])))
     if facts["reason"].strip():
         parts.append(plain_text(shortened(reason_line(facts["reason"]), 3 * console.width), style))
     parts.append(_progress(facts, style, console))
@@ -86,18 +74,19 @@ def screen(run: Overview, facts: dict[str, Any], console: Console) -> list[Rende
         parts += ["", *_metrics(facts["metrics"])]
     notes = [
         *(_note(each["name"], each["stands_for"]) for each in facts["evaluations"] if each["stands_for"]),
-        *_evaluations(facts["evaluations"]),
+        *_evaluations(facts),
         *_findings(facts["findings"], console.width),
-        *_checkpoints(facts["checkpoints"]),
+        *_other_checkpoints(facts),
     ]
     if notes:
         parts += ["", *notes]
     return parts
 
 
-def links(facts: dict[str, Any]) -> list[Text]:
-    """Return a line with each tracker's URL. Print them without wrapping, so that they can be copied."""
-    return [_note(tracker, url) for tracker, url in facts["urls"].items()]
+def links(run: Overview, facts: dict[str, Any]) -> list[Text]:
+    """Return lines with the checkpoint's path and the trackers' URLs. To be copied, they must not wrap."""
+    places = {"Checkpoint to use": describe_checkpoint(run, facts["checkpoint"]), **facts["urls"]}
+    return [_note(title, place) for title, place in places.items() if place]
 
 
 def _progress(facts: dict[str, Any], style: str, console: Console) -> Text:
@@ -138,14 +127,15 @@ def _metrics(metrics: dict[str, dict[str, Any]]) -> Iterator[RenderableType]:
     yield from _more(len(metrics) - _MOST_SERIES, "series")
 
 
-def _evaluations(evaluations: list[dict[str, Any]]) -> Iterator[Text]:
-    """Yield the notes on each evaluation's weakest classes and costliest errors."""
+def _evaluations(facts: dict[str, Any]) -> Iterator[Text]:
+    """Yield the notes on each evaluation's weakest classes, costliest errors and best score threshold."""
+    evaluations = facts["evaluations"]
     detailed = [each for each in evaluations if each["weakest_classes"] or each["errors"]]
     for evaluation in detailed[:_MOST_EVALUATIONS]:
-        suffix = ""
+        suffix = f" at {evaluation['iteration']:,}"
         if len(evaluations) > 1:
             title = "/".join(filter(None, [evaluation["dataset"], evaluation["task"]]))
-            suffix = f" ({title})"
+            suffix += f" ({title})"
         # A row has the class's name and then its value, under the name of the metric.
         weakest = ["{} {:.1f}".format(*row.values()) for row in evaluation["weakest_classes"]]
         if weakest:
@@ -154,6 +144,8 @@ def _evaluations(evaluations: list[dict[str, Any]]) -> Iterator[Text]:
         errors.sort(key=lambda row: -(row["dAP"] or 0))
         if errors:
             yield _note(f"AP50 lost to errors{suffix}", ", ".join(map(_cost, errors)))
+        if evaluation["threshold"]:
+            yield _note(f"Best threshold{suffix}", _THRESHOLD.format(**evaluation["threshold"]))
     yield from _more(len(detailed) - _MOST_EVALUATIONS, "evaluations")
 
 
@@ -176,15 +168,14 @@ def _findings(findings: list[dict[str, Any]], width: int) -> Iterator[Text]:
     yield from _more(len(findings) - len(mistakes) - len(others), "findings")
 
 
-def _checkpoints(checkpoints: list[dict[str, Any]]) -> Iterator[Text]:
-    """Yield a note that names the best and the latest checkpoints, if there are any."""
-    if not checkpoints:
-        return
-    ranked = sorted(checkpoints, key=lambda each: (is_named_best(Path(each["path"])), each["iteration"]))
-    names = [f"{each['name']} ({each['iteration']:,})" for each in reversed(ranked[-_MOST_CHECKPOINTS:])]
-    if len(checkpoints) > len(names):
-        names.append(f"and {len(checkpoints) - len(names)} more")
-    yield _note("Checkpoints", ", ".join(names))
+def _other_checkpoints(facts: dict[str, Any]) -> Iterator[Text]:
+    """Yield a note that names the latest checkpoints besides the one to use, if there are any."""
+    others = [each for each in reversed(facts["checkpoints"]) if each != facts["checkpoint"]]
+    names = [f"{each['name']} ({each['iteration']:,})" for each in others[:_MOST_CHECKPOINTS]]
+    if len(others) > len(names):
+        names.append(f"and {len(others) - len(names)} more")
+    if names:
+        yield _note("Other checkpoints", ", ".join(names))
 
 
 def _note(title: str, content: str, title_style: str = "bold") -> Text:

@@ -8,15 +8,15 @@ from typing import Any
 from rich.console import Console, Group
 from rich.live import Live
 
-from ..journal.checkpoints import existing_checkpoints
 from ..journal.folder import RunFolder
-from ..journal.output_dir import directory_of, name_of
+from ..journal.output_dir import directory_of, name_of, tags_of
 from ..journal.overview import Overview, findings_in
 from ..journal.progress import urls_of
 from ..journal.records import Scalars, Text
 from ..journal.rules import best
 from ..util import strict_json
-from .evaluations import RecordedEvaluation, evaluations_of
+from .evaluations import RecordedEvaluation
+from .result import Result
 from .screen import links, screen
 
 _POLL_SECONDS = 1
@@ -34,7 +34,7 @@ def show(folder: RunFolder, console: Console, watch: bool, as_json: bool) -> Non
     if watch and console.is_terminal and not console.is_dumb_terminal and not as_json:
         _watch_in_terminal(run, console)
         return
-    updates = _changes(run) if watch else [_facts_of(run)]
+    updates = _changes(run) if watch else [facts_of(Result(run))]
     indent = None if watch else 2
     for number, facts in enumerate(updates):
         if as_json:
@@ -53,7 +53,7 @@ def _poll(run: Overview) -> Iterator[dict[str, Any]]:
         if not run.folder.segments():
             raise FileNotFoundError(f"{run.folder.path} has been moved or deleted.")
         run.update()
-        yield _facts_of(run)
+        yield facts_of(Result(run))
         if has_ended:
             return
         time.sleep(_POLL_SECONDS)
@@ -71,23 +71,24 @@ def _changes(run: Overview) -> Iterator[dict[str, Any]]:
 
 def _watch_in_terminal(run: Overview, console: Console) -> None:
     """Redraw a run on the terminal's alternate screen. Print its last state at the end, also after Ctrl-C."""
-    facts = _facts_of(run)
+    facts = facts_of(Result(run))
     try:
         with Live(console=console, screen=True, auto_refresh=False) as live:
             for facts in _poll(run):
-                live.update(Group(*screen(run, facts, console), *links(facts)), refresh=True)
+                live.update(Group(*screen(run, facts, console), *links(run, facts)), refresh=True)
     finally:
         _print_screen(run, facts, console)
 
 
 def _print_screen(run: Overview, facts: dict[str, Any], console: Console) -> None:
     console.print(Group(*screen(run, facts, console)), soft_wrap=False)
-    for link in links(facts):
+    for link in links(run, facts):
         console.print(link, soft_wrap=True)
 
 
-def _facts_of(run: Overview) -> dict[str, Any]:
+def facts_of(result: Result) -> dict[str, Any]:
     """Return all that `show` says about a run, but for its curves. `show --json` prints this dict."""
+    run = result.run
     folder = run.folder
     run_status = folder.run_status()
     trainings = folder.trainings()
@@ -98,6 +99,7 @@ def _facts_of(run: Overview) -> dict[str, Any]:
     return {
         "id": folder.id,
         "name": name_of(folder),
+        "tags": tags_of(folder),
         "directory": str(directory_of(folder)),
         "status": run_status.status,
         "reason": run_status.reason,
@@ -106,9 +108,10 @@ def _facts_of(run: Overview) -> dict[str, Any]:
         "seconds_left": _seconds_left(live_points, run.max_iteration),
         "seconds_since_last_point": silence,
         "metrics": _metrics(run),
-        "evaluations": [_evaluation(each) for each in evaluations_of(run)],
+        "evaluations": [_evaluation(each, result.iteration_to_show(each)) for each in result.evaluations],
         "findings": findings_in(run.records(Text)),
-        "checkpoints": existing_checkpoints(run),
+        "checkpoint": result.checkpoint,
+        "checkpoints": result.checkpoints,
         "urls": urls_of(folder),
     }
 
@@ -154,9 +157,8 @@ def _best_and_last(run: Overview, name: str, is_loss: bool) -> dict[str, Any]:
     }
 
 
-def _evaluation(evaluation: RecordedEvaluation) -> dict[str, Any]:
-    """Return what a task's name stands for, and the weakest classes and error kinds of its latest result."""
-    iteration, _ = evaluation.run.series[evaluation.series][-1]
+def _evaluation(evaluation: RecordedEvaluation, iteration: int) -> dict[str, Any]:
+    """Return what a task's name stands for, and its weakest classes, error kinds and best threshold."""
     weakest = sorted(evaluation.per_class(iteration).items(), key=lambda pair: pair[1])[:_MOST_WEAK_CLASSES]
     return {
         "dataset": evaluation.dataset,
@@ -166,4 +168,5 @@ def _evaluation(evaluation: RecordedEvaluation) -> dict[str, Any]:
         "iteration": iteration,
         "weakest_classes": [{"class": name, evaluation.class_metric: value} for name, value in weakest],
         "errors": evaluation.errors(iteration),
+        "threshold": evaluation.best_threshold(iteration),
     }

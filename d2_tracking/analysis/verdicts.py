@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterable, Iterator
 
 from .differences import Difference, Side
+from .image_changes import ImageChange
 from .intervals import Change
 
 _MOST_CLASSES = 5  # That are named as having moved most.
 _MOST_NAMES = 5
+_MOST_IMAGES = 3  # That are named in a line.
 
 
 def listing(names: Iterable[str]) -> str:
@@ -44,6 +46,25 @@ def details(difference: Difference) -> Iterator[str]:
     ]
     if moved:
         yield f"Moved most: {', '.join(moved[:_MOST_CLASSES])}"
+
+
+def image_lines(difference: Difference) -> Iterator[str]:
+    """Yield a line on the images with the most added mistakes, and one on those with the most removed."""
+    more = [image for image in difference.images if image.change > 0]
+    fewer = [image for image in reversed(difference.images) if image.change < 0]
+    for title, images in (("More", more), ("Fewer", fewer)):
+        if images:
+            yield f"{title} mistakes on: {', '.join(map(_format_image, images[:_MOST_IMAGES]))}"
+
+
+def _format_image(image: ImageChange) -> str:
+    """Return a text such as "7.jpg (missed 1 to 4, false 0 to 2)"."""
+    return f"{image.file} (missed {from_to(image.missed)}, false {from_to(image.false)})"
+
+
+def from_to(counts: list[float]) -> str:
+    """Return the baseline's count and the other side's, as "1 to 4"."""
+    return " to ".join(f"{round(count, 1):g}" for count in counts)
 
 
 def verdict(difference: Difference) -> str:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..journal.records import (
     PER_CLASS,
+    THRESHOLDS,
     Cell,
     Confusion,
     Curve,
@@ -29,9 +30,10 @@ from ..journal.records import (
 _DIGITS = 4
 _CUT = " ... "
 _PERCENTAGES = ("AP", "AP50", "AP75", "recall", "precision", "IoU", "Dice", "PQ", "SQ", "RQ")
-_PER_CLASS_HEADINGS = {
+_HEADINGS_WITH_UNITS = {
     **{column: f"{column} (%)" for column in _PERCENTAGES},
     "best_f1": "best F1 (0-1)",
+    "F1": "F1 (0-1)",
     "threshold": "score threshold (0-1)",
 }
 
@@ -57,18 +59,32 @@ def rounded(value: float) -> float:
     return float(f"{value:.{_DIGITS}g}")
 
 
+def format_number(value: float | None) -> str:
+    """Format a value with about four significant digits. None gives an empty text."""
+    if value is None:
+        return ""
+    if abs(value) < 1e7:
+        return f"{rounded(value):.10g}"
+    return f"{value:.4g}"
+
+
+def format_iteration(value: int | None) -> str:
+    """Format an iteration with commas between its thousands. None gives an empty text."""
+    return "" if value is None else f"{value:,}"
+
+
 def summary(record: Summary) -> dict[str, float]:
     """Return a summary's values, rounded."""
     return {name: rounded(value) for name, value in record.values.items()}
 
 
 def table(record: Table) -> Table:
-    """Round a table's numbers, and add units to the headings of a per-class table. A user's is unchanged."""
+    """Round a table's numbers, and add units to the headings of its scores. A user's is unchanged."""
     if not is_own_table(record.name):
         return record
     headings = record.columns
-    if record.name.endswith(PER_CLASS):
-        headings = [_PER_CLASS_HEADINGS.get(column, column) for column in headings]
+    if record.name.endswith((PER_CLASS, THRESHOLDS)):
+        headings = [_HEADINGS_WITH_UNITS.get(column, column) for column in headings]
     rows = [list(map(_rounded_cell, record.columns, row)) for row in record.rows]
     return replace(record, columns=headings, rows=rows)
 

@@ -8,7 +8,7 @@ from detectron2.data import Metadata, MetadataCatalog
 from torch.nn import Module
 
 from ..analysis.redacted_config import RedactedConfig, flatten
-from ..journal.records import Cell, Config, Record, Summary, Table
+from ..journal.records import CONFIG_CHANGES, Cell, Config, Record, Summary, Table
 from ..upstream import configs
 from . import origin
 from .machine import describe_environment, gpu_identities, gpus_in_use
@@ -62,12 +62,7 @@ class ConfigSnapshot(RedactedConfig):
                 rows.append([key, None, str(value)])
             elif defaults[key] != value:
                 rows.append([key, str(defaults[key]), str(value)])
-        yield Table(
-            iteration=iteration,
-            name="config/changes from defaults",
-            columns=["key", "default", "value"],
-            rows=rows,
-        )
+        yield Table(iteration=iteration, name=CONFIG_CHANGES, columns=["key", "default", "value"], rows=rows)
 
 
 def class_names(datasets: Sequence[str]) -> list[str]:

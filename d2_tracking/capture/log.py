@@ -8,10 +8,10 @@ from ..util import without_colours
 from . import limits
 
 _DATE_FORMAT = "%m/%d %H:%M:%S"  # That of `setup_logger`'s handlers, by which they are recognised.
-_IS_FINDING = "_d2_tracking_is_finding"
-# Pass it as `extra` when logging a message that is also recorded as a finding. That keeps the message out
-# of the run's log, where a tracker would show it a second time.
-AS_FINDING = {_IS_FINDING: True}
+_IS_NOT_RECORDED = "_d2_tracking_is_not_recorded"
+# Pass it as `extra` to keep a message out of the log that runs record. A tracker would show a finding a
+# second time there, and one run's result would land in the next run.
+NOT_RECORDED = {_IS_NOT_RECORDED: True}
 
 _attached: "WeakSet[LogBuffer]" = WeakSet()  # The buffers between their `attach` and their `detach`.
 
@@ -53,7 +53,7 @@ class LogBuffer(logging.Handler):
         # Python prints the warnings of a logger that has no handler. Adding ours must not silence them.
         if logging.lastResort and record.levelno >= logging.lastResort.level and self._must_show(record):
             logging.lastResort.handle(record)
-        if hasattr(record, _IS_FINDING):
+        if hasattr(record, _IS_NOT_RECORDED):
             return
         try:
             line = self.format(record)

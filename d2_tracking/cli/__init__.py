@@ -88,11 +88,12 @@ def _add_run(commands: Commands) -> None:
 def _add_show(commands: Commands) -> None:
     command = commands.add_parser("show", help="show one run on one screen", allow_abbrev=False)
     command.add_argument("directory", metavar="DIR", help=_DIRECTORY_HELP)
-    command.add_argument("--run", metavar="ID", help="this run; default: the latest")
+    command.add_argument("--run", metavar="ID", help="the run with this in its id; default: the latest")
     command.add_argument("--watch", action="store_true", help="follow the run until it ends")
     command.add_argument(
         "--json", action="store_true", help="print JSON; with --watch, a line for each change"
     )
+    command.add_argument("--html", type=Path, metavar="FILE", help="write a page that needs no network")
     command.set_defaults(handle=handle_show)
 
 
@@ -107,6 +108,7 @@ def _add_compare(commands: Commands) -> None:
     command.add_argument(
         "--at", choices=("last", "best"), default="last", help="which evaluation; default: last"
     )
+    command.add_argument("--sort", metavar="SERIES", help="list the best runs first, such as by bbox/AP")
     form = command.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
     form.add_argument("--csv", action="store_true", help="print CSV, with a row for each run")
@@ -132,7 +134,7 @@ def _add_status(commands: Commands) -> None:
 def _add_sync(commands: Commands) -> None:
     command = commands.add_parser("sync", help="deliver what is pending", allow_abbrev=False)
     command.add_argument("directories", nargs="+", metavar="DIR", help=_DIRECTORY_HELP)
-    command.add_argument("--run", metavar="ID", help="this run alone")
+    command.add_argument("--run", metavar="ID", help="only the run with this in its id")
     command.add_argument(
         "--to", action="append", default=[], choices=TRACKERS, help="this tracker alone, adding it if need be"
     )

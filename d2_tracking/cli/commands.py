@@ -48,12 +48,20 @@ def handle_run(args: argparse.Namespace, flags: Sequence[str]) -> int:
 def handle_show(args: argparse.Namespace) -> int:
     from ..analysis.show import show
 
+    if args.html and (args.watch or args.json):
+        return complain("--html writes the page once, so it goes with neither --watch nor --json.")
     if args.watch:
         _wait_for_a_run(args.directory)
     folders, has_all = _chosen_runs([args.directory], args.run)
     if not folders:
         return 2
-    show(folders[-1], _plain_console(), args.watch, args.json)
+    if args.html:
+        from ..analysis.run_page import run_page
+
+        run_page(folders[-1]).write(args.html)
+        _plain_console().print(f"Wrote {args.html}.")
+    else:
+        show(folders[-1], _plain_console(), args.watch, args.json)
     return 0 if has_all else 1
 
 
@@ -72,7 +80,8 @@ def _wait_for_a_run(directory: str) -> None:
 
 
 def handle_compare(args: argparse.Namespace) -> int:
-    from ..analysis.comparison import compare, html_page, print_comparison, write_csv
+    from ..analysis.comparison import comparison_of, page_of, print_comparison, write_csv
+    from ..analysis.sorting import UnknownSeries
 
     directories = args.directories
     if len(directories) > 1:  # A single path is not from a shell's pattern, and need not be searched twice.
@@ -80,16 +89,15 @@ def handle_compare(args: argparse.Namespace) -> int:
     if not directories:
         return 2
     try:
-        comparison = compare(*directories, at=args.at)
-    except NewerFormatError as error:
+        comparison = comparison_of(directories, args.at, args.sort)
+    except (NewerFormatError, UnknownSeries) as error:
         return complain(error)
     if args.json:
         print(json.dumps(comparison.to_dict(), indent=2))
     elif args.csv:
         write_csv(comparison, sys.stdout)
     elif args.html:
-        args.html.parent.mkdir(parents=True, exist_ok=True)
-        args.html.write_text(html_page(comparison), encoding="utf-8", errors="replace")
+        page_of(comparison).write(args.html)
         _plain_console().print(f"Wrote {args.html}.")
     else:
         print_comparison(comparison, _plain_console())

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from detectron2.utils.events import EventStorage
 
+from ..analysis.result import show_command
 from ..capture.datasets import describe_test_set
 from ..delivery.faults import log_errors
 from ..journal.rules import Values
@@ -15,6 +16,7 @@ from ..upstream import configs, models, trainers
 from ..upstream.configs import Config
 from ..upstream.events import EvaluationEnded, EvaluationStarted, Loop
 from ..upstream.models import Weights
+from ..util import logger
 from . import routing
 from .clients import Setup, directory_of
 from .datasets import record_test_set
@@ -201,6 +203,8 @@ class Evaluations:
         """Open the run of an evaluation outside training, and record the mistakes in its set-up there."""
         evaluation = pending.evaluation
         run = self._runs.begin_results(pending.provenance, pending.directory, iteration, evaluation.cfg)
+        if run.directory != pending.directory:
+            logger.info("The evaluation is in the run of its weights: %s", show_command(run.folder))
         run.misnumbered.discard(str(evaluation.dataset))  # It may have been registered anew.
         with log_errors(CHECKING):
             for mistake in evaluation.mistakes:

@@ -171,7 +171,7 @@ class Training(Subscriber):
         self._for_each_run(lambda run: run.record(*records))
 
     def report(self, finding: Finding) -> None:
-        """Record a finding, as `record` does. Log its text too, with `extra=capture.log.AS_FINDING`."""
+        """Record a finding, as `record` does. Log its text too, with `extra=capture.log.NOT_RECORDED`."""
         self._for_each_run(finding.record)
 
     def report_mistake(self, mistake: Mistake) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..capture.log import AS_FINDING
+from ..capture.log import NOT_RECORDED
 from ..capture.samples import quotable
 from ..journal.records import HANG_REPORT, FindingKind, Text
 from ..util import logger
@@ -65,7 +65,7 @@ class Mistake:
         self.text = quotable(self.text)
 
     def log(self) -> None:
-        logger.warning("Mistake in the set-up: %s", self.text, extra=AS_FINDING)
+        logger.warning("Mistake in the set-up: %s", self.text, extra=NOT_RECORDED)
 
     def record(self, run: TrackedRun, iteration: int) -> None:
         """Record the mistake in a run, unless that has it from an earlier attempt or evaluation."""

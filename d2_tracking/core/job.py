@@ -142,6 +142,8 @@ class Job(Subscriber):
                     if client.directory == self.directory and not (client.is_spent or self.clients.block):
                         self._puts.flush()
                     self._runs.close_idle(self.outcome_of(error))
+                    if not self.clients.block:
+                        self._runs.announce_results()
             finally:
                 self.clients.remove(client)
                 self._refresh()

@@ -1,14 +1,18 @@
 """`Runs`: the one place that opens runs, closes them and decides their status."""
 
+import logging
+import sys
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from ..capture.log import LogBuffer
+from ..analysis.result import closing_lines
+from ..capture.log import NOT_RECORDED, LogBuffer
 from ..delivery.faults import log_errors
 from ..journal.folder import Save
 from ..journal.records import Role, Start
+from ..journal.redaction import redact
 from ..ranks.outcome import Causes, Outcome
 from ..upstream import configs
 from ..upstream.configs import Config
@@ -46,6 +50,7 @@ class Runs:
         self._clients = setup.clients
         self._accounted_for: AccountedFor = {}
         self._late_uploads = LateUploads()
+        self._unannounced: set[TrackedRun] = set()  # Those whose training's result has yet to be logged.
         self._cause: Outcome | None = None  # Why the monitor is ending the work, or has ended the last.
         self._deadline: float | None = None  # The monotonic time by which the monitor wants delivery to end.
         self._abort: Outcome | None = None  # An Abort from a tracker that has yet to interrupt training.
@@ -70,6 +75,7 @@ class Runs:
         self.lock = threading.RLock()
         self.known = KnownRuns(self._setup, self.known.placement)
         self.by_loop = {}
+        self._unannounced = set()
         self._late_uploads = LateUploads()
 
     # Opening runs.
@@ -227,6 +233,7 @@ class Runs:
     def end_training(self, run: TrackedRun, error: BaseException | None) -> None:
         """Give a run its training's outcome and close it, unless another storage may continue it."""
         run.outcome = run.outcome or self.outcome_for(error)
+        self._unannounced.add(run)
         if run.outcome is None:
             self.known.just_trained.append(run)
         if run.state is RunState.TRAINING_IN_PIECES and run.outcome is None:
@@ -270,6 +277,20 @@ class Runs:
             self._close(run)
         self._offer_remaining_checkpoints()
         self.close_idle(None)
+        self.announce_results()
+
+    def announce_results(self) -> None:
+        """Log the result of each training that has ended, once its run is closed.
+
+        This does not happen as soon as a loop ends, since the script may go on with another epoch, or
+        evaluate the trained model.
+        """
+        closed = [run for run in self._unannounced if run.state is RunState.CLOSED]
+        for run in closed:
+            self._unannounced.remove(run)
+            with log_errors("sum up the run"):
+                if run.folder.segments():  # The script may have moved the directory.
+                    _announce(redact("\n".join(closing_lines(run.folder))))
 
     def finish_late_uploads(self) -> None:
         """Wait for the uploads that go on in the background, unless the process has a deadline."""
@@ -324,6 +345,8 @@ class Runs:
         cfg = self._setup.config_of(directory, loop)
         choice = routing.for_training(self.known, directory, start, loop.model, cfg)
         run = self.get(choice)
+        self._unannounced.discard(run)  # It goes on, so its result is yet to come.
+        self.announce_results()
         self.known.trained[directory] = run
         self.known.untrained = {}
         self.known.just_trained = []
@@ -425,3 +448,11 @@ class Runs:
             dispatcher.emit(AbortRequested(outcome))
         else:
             self._abort = outcome
+
+
+def _announce(text: str) -> None:
+    """Log a text, or print it if the script has not set up detectron2's logger. No later run records it."""
+    if logger.isEnabledFor(logging.INFO) or logging.getLogger("detectron2").level:
+        logger.info("%s", text, extra=NOT_RECORDED)
+    else:
+        print(text, file=sys.stderr)

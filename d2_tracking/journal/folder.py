@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from ..util import is_first_time, logger, replace_file
 from . import clock, rules
-from .records import End, IterationRecord, Status, TrackerSettings, naming_of
+from .records import End, IterationRecord, Origin, Status, TrackerSettings, naming_of
 from .redaction import redact
 from .segment import JOB_METRICS, Segment
 
@@ -139,6 +139,14 @@ class RunFolder:
     def config_sources(self) -> list[Segment]:
         """Return the segments to search for the run's config: its trainings, latest first, and then all."""
         return [*reversed(self.trainings()), *self.segments()]
+
+    def origin(self) -> Origin:
+        """Return how the latest training was started or, in a run without one, the first evaluation."""
+        for segment in self.config_sources():
+            for record in segment.records(Origin.kind):
+                if isinstance(record, Origin):
+                    return record
+        return Origin(command=[])
 
     def run_status(self) -> RunStatus:
         """Return the status of the latest training or, in a run without a training, of the last segment."""

@@ -169,15 +169,19 @@ def runs_meant_by(directory: Directory) -> list[RunFolder]:
 def with_id(
     folders: Sequence[RunFolder], id: str | None, directories: Iterable[Directory]
 ) -> list[RunFolder]:
-    """Return the runs that have this id, or all if `id` is None.
+    """Return the one run that has `id` as its id or as a part of that, or all runs if `id` is None.
 
-    Without any, raise a `FileNotFoundError` that names `directories`, where the runs were looked for.
+    With no such run, or several, raise a `FileNotFoundError` that names `directories`, which were searched.
     """
-    chosen = [folder for folder in folders if id in (None, folder.id)]
-    if chosen:
+    if id is None:
+        return list(folders)
+    chosen = [folder for folder in folders if id in folder.id]
+    if len(chosen) == 1:
         return chosen
     where = ", ".join(map(str, directories))
-    known = ", ".join(folder.id for folder in folders)
+    known = ", ".join(folder.id for folder in chosen or folders)
+    if chosen:
+        raise FileNotFoundError(f"{where} holds several runs with {id!r} in their ids. Give one of: {known}.")
     raise FileNotFoundError(f"{where} holds no run {id!r}. It has: {known}.")
 
 
@@ -185,6 +189,12 @@ def name_of(folder: RunFolder) -> str:
     """Return the name that the run was given, or else that of its output directory."""
     given = (settings.get("name") for settings in folder.trackers().values())
     return next(filter(None, given), Path(folder.output_dir()).name or folder.id)
+
+
+def tags_of(folder: RunFolder) -> list[str]:
+    """Return the tags that the run was given for any of its trackers."""
+    tags = (tag for settings in folder.trackers().values() for tag in settings.get("tags", ()))
+    return list(dict.fromkeys(tags))
 
 
 def directory_of(folder: RunFolder) -> Path:

@@ -14,8 +14,11 @@ from .records import (
     Cell,
     Checkpoint,
     Config,
+    Confusion,
     Dataset,
     Entry,
+    Image,
+    Origin,
     Record,
     Scalars,
     Summary,
@@ -39,12 +42,15 @@ from .rules import (
 from .segment import Segment, decode_line, line_opening, salvage_line
 
 R = TypeVar("R", bound=Record)
+Large = TypeVar("Large", Table, Confusion, Image)  # The kinds of record that are parsed only on demand.
 
 _SAMPLES = 500  # How many lines of scalars are parsed for the curves, at even distances.
 _LATEST = 12  # How many lines of scalars at the end of each segment are parsed too.
 _SCALARS = line_opening(Scalars.kind)
-_TABLE = re.compile(
-    re.escape(line_opening(Table.kind)) + rb',"time":[^,]*,"iteration":(-?\d+),"name":(".*?"),"columns"'
+_LARGE_KINDS = {line_opening(each.kind): each.kind for each in (Table, Confusion, Image)}
+_LARGE = re.compile(
+    rb'(%b),"time":[^,]*,"iteration":(-?\d+),"name":(".*?"),"(?:columns|labels|path)":'
+    % b"|".join(map(re.escape, _LARGE_KINDS))
 )
 _SCALARS_AT = re.compile(re.escape(_SCALARS) + rb',"time":[^,]*,"iteration":(-?\d+),')
 _VALUE = rb':"?(-?(?:\d+\.?\d*(?:e[-+]?\d+)?|NaN|Infinity))'  # What follows a series' name in a line.
@@ -60,9 +66,9 @@ class Overview:
     The sample includes the peaks, dips and NaNs of the training loss, and of any series that is given to
     `read_extremes`.
 
-    It also has the config, summaries, tables, texts and checkpoints. `is_brief` reads less, for listing many
-    runs: the series are only the headline metrics and the latest losses, and texts and checkpoints are left
-    out.
+    It also has the config, data sets, summaries and tables. `is_brief` reads no more than that, for listing
+    many runs, and the series are then only the headline metrics and the latest losses. Otherwise there are
+    also the origins, texts, checkpoints, confusion matrices and images.
     """
 
     def __init__(self, folder: RunFolder, is_brief: bool = False) -> None:
@@ -71,15 +77,15 @@ class Overview:
         self._is_brief = is_brief
         kinds = [Table.kind, Config.kind, Summary.kind, Dataset.kind]
         if not is_brief:
-            kinds += [Text.kind, Checkpoint.kind]
+            kinds += [Origin.kind, Text.kind, Checkpoint.kind, Confusion.kind, Image.kind]
         self._prefixes = {line_opening(kind)[:_PREFIX_BYTES] for kind in kinds}
         self._offsets: dict[int, int] = {}  # How far each segment has been read.
         # How far a series' extremes have been sought: by name, segment and first abandoned iteration.
         self._searched: dict[tuple[str, int, float], int] = {}
         self._entries: dict[tuple[int, int], Entry] = {}  # By segment and offset.
-        # Tables are large and few are wanted, so only their places are noted: by name, then by iteration.
-        self._tables: dict[str, dict[int, tuple[Segment, int]]] = {}
-        self._rows: dict[tuple[Segment, int], list[dict[str, Cell]]] = {}
+        # Few large records are wanted, so only their places are noted: by kind and name, then iteration.
+        self._places: dict[tuple[str, str], dict[int, tuple[Segment, int]]] = {}
+        self._large: dict[tuple[Segment, int], Record] = {}  # Those that have been parsed, by place.
         self.update()
 
     def update(self) -> None:
@@ -130,12 +136,17 @@ class Overview:
         return [entry.record for entry in entries if isinstance(entry.record, kind)]
 
     @property
-    def config(self) -> dict[str, Any]:
+    def config_record(self) -> Config:
         """The config of the latest training, or in a run without one, of the first evaluation."""
         for segment in self.folder.config_sources():
             for record in self.records(Config, segment):
-                return record.parameters
-        return {}
+                return record
+        return Config(text="", parameters={})
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The parameters of `config_record`."""
+        return self.config_record.parameters
 
     @property
     def datasets(self) -> dict[str, Dataset]:
@@ -183,29 +194,40 @@ class Overview:
         return values
 
     def has_table(self, name: str) -> bool:
-        return name in self._tables
+        return (Table.kind, name) in self._places
 
-    def table(self, name: str, iteration: int) -> list[dict[str, Cell]]:
-        """Return the rows that a table has at exactly this iteration, if any."""
-        place = self._tables.get(name, {}).get(iteration)
-        if place is None:
-            return []
-        segment, offset = place
-        if place not in self._rows:
+    def table(self, name: str, iteration: int | None = None) -> list[dict[str, Cell]]:
+        """Return the rows of the table that `find` gives, or none."""
+        table = self.find(Table, name, iteration)
+        return rows_of(table) if table else []
+
+    def find(self, kind: type[Large], name: str, iteration: int | None = None) -> Large | None:
+        """Return the table, matrix or image of this name at exactly this iteration, or else None.
+
+        Without an iteration, it is the latest that no resume has abandoned.
+        """
+        places = self._places.get((kind.kind, name), {})
+        kept = [at for at, (segment, _) in places.items() if at < self._abandoned_from[segment.number]]
+        if iteration is None:
+            iteration = max(kept, default=None)
+        if iteration not in kept:
+            return None
+        place = places[iteration]
+        if place not in self._large:
+            segment, offset = place
             _, entries = next(segment.read(offset))
-            record = entries[-1].record  # A damaged line may still end in a whole record.
-            self._rows[place] = rows_of(record) if isinstance(record, Table) else []
-        if iteration >= self._abandoned_from[segment.number]:
-            return []
-        return self._rows[place]
+            self._large[place] = entries[-1].record  # A damaged line may still end in a whole record.
+        record = self._large[place]
+        return record if isinstance(record, kind) else None
 
     def _add_line(self, segment: Segment, offset: int, line: bytes) -> None:
-        """Parse and keep the line that ends at `offset`. Of a table, only note the place."""
-        table = _TABLE.match(line)
-        if table:
+        """Parse and keep the line that ends at `offset`. Of a large record, only note the place."""
+        large = _LARGE.match(line)
+        if large:
+            opening, iteration, name = large.groups()
             with suppress(ValueError):
-                places = self._tables.setdefault(json.loads(table[2]), {})
-                places[int(table[1])] = segment, offset - len(line)
+                places = self._places.setdefault((_LARGE_KINDS[opening], json.loads(name)), {})
+                places[int(iteration)] = segment, offset - len(line)
             return
         record = decode_line(line) or salvage_line(line)
         if record:

@@ -1,6 +1,7 @@
 """The kinds of record that a journal holds, one to a line. Changing a field here changes the format."""
 
 import re
+import shlex
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, TypedDict, cast
 
@@ -14,13 +15,15 @@ Cell = str | int | float | None
 
 HANG_REPORT = "hang report"  # Names a hang's `Text`. In older journals, only this marks it as a finding.
 PER_CLASS = "/per class"  # Ends the name of a table that has a row for each class.
+THRESHOLDS = "/thresholds"  # Ends the name of a table that has a row for each score threshold.
+CONFIG_CHANGES = "config/changes from defaults"  # Names the table of a yacs config's changed keys.
 DATA_SETS = "config/data sets"  # Names the table of a run's `Dataset`s.
 SET_UP = "config/set-up"  # Names the table of facts about a training.
 LOG_LENGTH = 50_000  # The log is cut into `Log` records of about this many characters at most.
 _OWN_TABLE = re.compile(
-    rf"evaluations|config/changes from defaults|{DATA_SETS}|{SET_UP}|training data/instances per class"
+    rf"evaluations|{CONFIG_CHANGES}|{DATA_SETS}|{SET_UP}|training data/instances per class"
     r"|.*/.*(bbox|segm|keypoints|sem_seg|panoptic_seg).*"
-    r"/(per class|errors|suspect labels|precision-recall|confusion matrix)"
+    r"/(per class|thresholds|errors|suspect labels|precision-recall|confusion matrix)"
 )
 
 
@@ -131,6 +134,14 @@ class Origin(Record):
     environment: dict[str, str] = field(default_factory=dict)
     module: str = ""  # The script's name as a module, if `python -m` started it.
     launcher: list[str] = field(default_factory=list)  # Python's arguments for torchrun, with its options.
+
+    def command_line(self) -> str:
+        """Return the shell command that repeats the job in `cwd`. Without a script, it is empty."""
+        if not self.script:
+            return ""
+        script, *arguments = self.command
+        program = ["-m", self.module] if self.module else [script]
+        return shlex.join(["python", *self.launcher, *self.wrapper, *program, *arguments])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+from ..analysis.run import Run
 from ..backends import SWEEP_VALUES
 from ..core.clients import Client
 from ..core.dispatcher import Order, Subscriber, dispatcher, on
@@ -19,7 +20,6 @@ from ..core.options import Options, merge_options
 from ..integrations.edits import ApplyEdits, ApplySweep
 from ..journal.folder import RunFolder
 from ..journal.records import TrackerSettings
-from ..journal.run import Run
 from ..launching.launch import launch
 from ..upstream.events import LaunchCalled
 from ..util import logger

@@ -15,6 +15,7 @@ from detectron2.utils.events import EventStorage
 from d2_tracking import Run, compare, track
 from d2_tracking.analysis import matches
 from d2_tracking.journal.folder import find_runs
+from d2_tracking.journal.records import Scalars
 from tests.features.reports import scenes
 from tests.support.in_process import new_process
 from tests.support.written import Written
@@ -100,6 +101,82 @@ def test_the_seed_is_mentioned_once(evaluate):
     shown = str(compare(*(evaluate(f"run{count}", {9: set(range(count))}) for count in (0, 10, 20))))
     assert shown.count(" minus ") == 2 and shown.count("or more seeds") == 1
     assert "better" not in shown and "worse" not in shown
+
+
+def test_the_images_that_changed_most_are_listed_with_each_runs_mistakes(evaluate):
+    runs = evaluate("one", {9: {3, 4}}), evaluate("other", {9: {4, 7}})
+    assert only_difference(*runs)["images"] == [
+        {"file": "7.png", "missed": [0, 4], "false": [0, 0]},
+        {"file": "3.png", "missed": [4, 0], "false": [0, 0]},
+    ]
+    shown = str(compare(*runs))
+    assert "More mistakes on: 7.png (missed 0 to 4, false 0 to 0)" in shown
+    assert "Fewer mistakes on: 3.png (missed 4 to 0, false 0 to 0)" in shown
+    assert "<td>7.png</td>" in compare(*runs)._repr_html_()
+    assert only_difference(runs[0], runs[0])["images"] == []
+
+
+def test_few_images_and_matches_without_file_names_still_tell_which_changed(evaluate):
+    runs = evaluate("one", {9: {3}}, images=5), evaluate("other", {9: set()}, images=5)
+    assert [image["file"] for image in only_difference(*runs)["images"]] == ["3.png"]
+    for (folder,) in map(find_runs, runs):
+        matches.keep(folder, replace(matches.load(folder, "scenes", "bbox"), files=[]))
+    assert [image["file"] for image in only_difference(*runs)["images"]] == ["image 3"]
+
+
+def test_mistakes_are_counted_at_each_runs_own_best_threshold(evaluate):
+    runs = evaluate("one", {9: {3}}), evaluate("other", {9: {3}})
+    (folder,) = find_runs("other")
+    kept = matches.load(folder, "scenes", "bbox")
+    matches.keep(folder, replace(kept, detection_score=kept.detection_score / 4))
+    assert only_difference(*runs)["images"] == []
+    outcome = kept.outcome.copy()
+    outcome[:, kept.detection_image == kept.images.index(8)] = 0
+    matches.keep(folder, replace(kept, outcome=outcome))
+    assert only_difference(*runs)["images"] == [{"file": "8.png", "missed": [0, 4], "false": [0, 4]}]
+
+
+@pytest.fixture
+def ranked(tmp_path):
+    for name, ap, ap50, loss in (("a", 20, 60, 0.3), ("b", math.nan, 0, 0.4), ("c", 30, 50, 0.2)):
+        run = Written(tmp_path / name, config={"KEY": name}, tags=[name, "=all"])
+        run.put("lr", {9: loss}).put("total_loss", dict.fromkeys(range(10, 30), loss))
+        run.add(Scalars(iteration=29, values={"bbox/AP": ap, "bbox/AP50": ap50})).end()
+    Written(tmp_path / "d", config={"KEY": "d"})
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "series, order", [("bbox/AP", "cabd"), ("bbox/AP50", "acbd"), ("total_loss", "cabd"), ("lr", "bacd")]
+)
+def test_sorting_lists_the_best_first_and_keeps_the_baseline(ranked, cli, series, order):
+    result = json.loads(cli("compare", ranked, "--sort", series, "--json").out)
+    assert [run["label"] for run in result["runs"]] == result["config"]["KEY"] == list(order)
+    assert {each["label"]: each["AP"] for each in result["differences"]} == {"b": None, "c": 10}
+    assert result["notes"][0] == f"Sorted by {series}. The baseline is a."
+    rows = list(csv.DictReader(io.StringIO(cli("compare", ranked, "--sort", series, "--csv").out)))
+    assert [row["run"] for row in rows] == list(order) and rows[0][series]
+    assert cli("compare", ranked, "--sort", series).out.partition("Sorted")[0].split().count(series) == 1
+
+
+def test_sorting_ranks_only_scores_of_one_meaning(ranked, cli):
+    elsewhere = Written(ranked / "e", test_sets=["test"])
+    elsewhere.add(Scalars(iteration=9, values={"bbox/AP": 99, "bbox/AP50": 99}))
+    for series, place in (("bbox/AP", -1), ("bbox/AP50", -1), ("bbox/AP (2)", 0)):
+        result = json.loads(cli("compare", ranked, "--sort", series, "--json").out)
+        assert result["runs"][place]["label"] == "e"
+    assert "such as bbox/AP, bbox/AP (2), total_loss" in cli("compare", ranked, "--sort", "AP", code=2).err
+
+
+def test_tags_are_given_in_every_form(ranked, cli):
+    assert [run["tags"] for run in compare(ranked).to_dict()["runs"]][2:] == [["c", "=all"], []]
+    for shown in (
+        cli("compare", ranked).out,
+        cli("compare", ranked, "--csv").out,
+        cli("show", ranked / "c").out,
+    ):
+        assert "c, =all" in shown
+    assert json.loads(cli("show", ranked / "c", "--json").out)["tags"] == ["c", "=all"]
 
 
 def test_matches_of_another_ap_give_no_interval(evaluate):
@@ -275,8 +352,8 @@ def test_names_stay_text_and_the_page_needs_nothing_else(tmp_path, cli):
     assert [second[headings.index(key)] for key in ("'@KEY", "N")] == ["'-plain", "-1"]
 
     cli("compare", tmp_path, "--html", file := tmp_path / "new" / "page.html")
-    page = ElementTree.fromstring(file.read_text(encoding="utf-8").replace("\x1b", ""))
-    assert ODD.replace("\x1b", "") in [cell.text for cell in page.iter("td")]
+    page = ElementTree.fromstring(file.read_text(encoding="utf-8"))
+    assert spelled in [cell.text for cell in page.iter("td")]
     assert "Moved most: <i> +1.00" in "".join(page.itertext())
     assert [len(list(figure.iter("polyline"))) for figure in page.iter("figure")] == [2, 2]
     assert not [each for each in page.iter() if each.tag == "script" or {"src", "href"} & set(each.attrib)]

@@ -28,7 +28,10 @@ def run(tmp_path):
     run.put("validation/total_loss", {199: 1.5, 399: 1.75}).put("bbox/AP", {199: 31.0, 399: 29.5})
     classes = [["WBC", 50.0], ["absent", None], ["RBC", 9.0]]
     errors = [["class", 3, 0.5], ["both", 0, 0.0], ["missed", 1200, 7.25]]
+    thresholds = [[0.3, 80.0, 60.0, 0.686], [0.4, 80.0, 60.0, 0.686], [0.5, None, 0.0, 0.0]]
+    columns = ["threshold", "precision", "recall", "F1"]
     return run.add(
+        Table(iteration=399, name="val/bbox/thresholds", columns=columns, rows=thresholds),
         Table(iteration=399, name="val/bbox/per class", columns=["class", "AP"], rows=classes),
         Table(iteration=399, name="val/bbox/errors", columns=["error", "count", "dAP"], rows=errors),
         Text(iteration=200, name="slow", text="rank 1 is slow\nDetails.", finding="slow_rank", rank=1),
@@ -40,9 +43,10 @@ def test_one_screen_has_everything_at_80_columns(run, cli):
     run.folder.note_saved(Save("model_0000199.pth", iteration=199))
     Progress(key="", url=URL).save(run.folder, "tensorboard")
     out = cli("show", run.directory).out
-    *lines, link = (" ".join(line.split()) for line in out.splitlines())
+    *lines, checkpoint, link = (" ".join(line.split()) for line in out.splitlines())
+    assert checkpoint == f"Checkpoint to use: {run.directory}/model_0000199.pth (iteration 199, bbox/AP 31)"
     assert link == f"tensorboard: {URL}"
-    assert len(lines) < 24 and max(map(len, out.splitlines()[:-1])) <= 80 and "\x1b" not in out
+    assert len(lines) < 23 and max(map(len, out.splitlines()[:-2])) <= 80 and "\x1b" not in out
     assert lines[0] == f"cells running {run.folder.id}"
     assert lines[1].endswith("40 %, 400 of 1,000 iterations, 0:05:00 left")
     assert lines[3] == "total_loss bbox/AP" and lines[4].startswith("21│") and "31│" in lines[4]
@@ -51,10 +55,10 @@ def test_one_screen_has_everything_at_80_columns(run, cli):
         "validation/total_loss 1.75 399 1.5 199",
         "bbox/AP 29.5 399 31 199",
         "",
-        "Weakest classes: RBC 9.0, WBC 50.0",
-        "AP50 lost to errors: missed 7.2 (1,200), class 0.5 (3)",
+        "Weakest classes at 399: RBC 9.0, WBC 50.0",
+        "AP50 lost to errors at 399: missed 7.2 (1,200), class 0.5 (3)",
+        "Best threshold at 399: 0.4, with precision 80.0 % and recall 60.0 %",
         "Slow rank at 200: rank 1 is slow",
-        "Checkpoints: model_0000199 (199)",
     ]
 
 
@@ -118,7 +122,7 @@ def test_the_latest_run_is_shown_unless_one_is_named(run, tmp_path, cli):
     later = Written(tmp_path / "later")
     assert later.folder.id in cli("show", tmp_path).out
     assert run.folder.id in cli("show", tmp_path, "--run", run.folder.id).out
-    assert run.folder.id in cli("show", tmp_path, "--run", "7", code=2).err
+    assert run.folder.id in cli("show", tmp_path, "--run", "x", code=2).err
 
 
 def test_an_ascii_terminal_gets_ascii(run, start):

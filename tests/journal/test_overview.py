@@ -80,7 +80,7 @@ def test_a_page_keeps_the_spike_and_the_nan_of_each_term(tmp_path):
     tops = [
         min(float(xy.split(",")[1]) for xy in line.get("points").split()) for line in page.iter("polyline")
     ]
-    assert tops == [179.6, 10, 179.8]
+    assert tops == [0, 0, 169.8]
 
 
 def test_an_update_reads_only_what_is_new_and_waits_for_a_torn_line(long):

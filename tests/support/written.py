@@ -12,12 +12,14 @@ from d2_tracking.journal.records import Config, End, Scalars, Start
 class Written:
     """A run in `directory`. It counts as running until `end`, since this process is its owner."""
 
-    def __init__(self, directory, name=None, test_sets=("val",), config=None, **start):
+    def __init__(self, directory, name=None, test_sets=("val",), config=None, tags=(), **start):
         self.directory = Path(directory)
         self.folder = RunFolder.new(self.directory / "tracking")
         self.folder.create()
         self.folder.note_test_sets(list(test_sets))
         self._trackers = {"tensorboard": {"name": name} if name else {}}
+        if tags:
+            self._trackers["tensorboard"]["tags"] = list(tags)
         self.begin(**start)
         if config:
             self.add(Config(text="", parameters={"OUTPUT_DIR": str(directory), **config}))

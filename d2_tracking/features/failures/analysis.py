@@ -25,7 +25,7 @@ from torch.nn import Module
 
 from ...capture import facts
 from ...capture.facts import ConfigSnapshot
-from ...capture.log import AS_FINDING
+from ...capture.log import NOT_RECORDED
 from ...capture.samples import Inputs
 from ...core.dispatcher import Order, on
 from ...core.feature import Feature, Training, append_report, report_path
@@ -159,7 +159,7 @@ class FailureAnalysis(Feature):
         reported, is_batch_wanted = answer or ("", True)
         if rank and not reported:  # detectron2 logs other ranks only to their files.
             print(finding.text, file=sys.stderr, flush=True)
-            self._log_and_write(finding.text, AS_FINDING)
+            self._log_and_write(finding.text, NOT_RECORDED)
         if verdict.batch_to_save and is_batch_wanted:
             owner, key = verdict.batch_to_save
             saved = self._ask([owner], {"for": "batch", "key": key}).get(owner)
@@ -220,7 +220,7 @@ class FailureAnalysis(Feature):
             self._reported_headline = finding.text.partition("\n")[0]
         if not is_batch_innocent:
             self.training.report(finding)
-        call_within(_DISK_SECONDS, lambda: self._log_and_write(finding.text, AS_FINDING))
+        call_within(_DISK_SECONDS, lambda: self._log_and_write(finding.text, NOT_RECORDED))
         return self._reported_headline, not is_batch_innocent
 
     def _save_and_draw(self, batch: Batch, may_use_device: bool) -> dict[str, str]:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Protocol
 
-from ...capture.log import AS_FINDING
+from ...capture.log import NOT_RECORDED
 from ...core.dispatcher import Order, Subscriber, dispatcher, on
 from ...core.feature import append_report
 from ...core.findings import Finding
@@ -220,7 +220,7 @@ class _Watchdog(Subscriber):
             snapshots = [replace(snapshot, host="") for snapshot in snapshots]
         text = report(snapshots)
         if own.rank <= 1 or (channel and channel.answers):  # With no store, every rank gets here.
-            self._warn(text, AS_FINDING)
+            self._warn(text, NOT_RECORDED)
             self._write_file(text)
         if own.rank == 0:
             self._record(text, culprit(snapshots), own)

@@ -8,7 +8,7 @@ import hashlib
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from detectron2.data import MetadataCatalog
 from detectron2.evaluation import COCOEvaluator, DatasetEvaluator, LVISEvaluator
 
 from ...analysis import matches
-from ...analysis.matches import Matches
+from ...analysis.matches import SCORE_THRESHOLDS, Matches
 from ...core.findings import are_classes_misnumbered
 from ...core.naming import Name
 from ...core.segment_writer import SegmentWriter
@@ -25,6 +25,7 @@ from ...core.tracked_run import TrackedRun
 from ...delivery.faults import log_errors
 from ...journal.folder import RunFolder
 from ...journal.records import Cell, Confusion, Curve, PrecisionRecall, Scalars, Table, per_class_table
+from ...journal.redaction import redactor
 from ...journal.rules import FreeNames
 from ...upstream import evaluators
 from ...upstream.evaluators import seeing_matches
@@ -35,7 +36,7 @@ from .photos import ImageFiles
 from .report import PICTURE_BYTES, Report, commonest_classes, confusion_matrix
 
 MOST_CURVES = 20
-_SCORE_THRESHOLDS = [step / 100 for step in range(101)]  # The points of a precision-recall curve.
+_CURVE_THRESHOLDS = [step / 100 for step in range(101)]  # The points of a precision-recall curve.
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,7 @@ class DetectionReport(Report[ScoredTask]):
             limbs={task: each.limbs(self.dataset) for task, each in tasks.items()},
             files=self._image_files(tasks.values()),
             recorded_series=run.results.at(iteration),
+            test_thresholds=_test_thresholds(config.parameters if config else {}),
             names_suspects=not are_classes_misnumbered(run, self.dataset),
         )
         self.finish_later(run, deferred.record)
@@ -142,13 +144,17 @@ class _DeferredReport:
     limbs: Mapping[str, Sequence[Sequence[Sequence[int]]]]
     files: ImageFiles
     recorded_series: Collection[str]  # Those that already have a point at this iteration.
+    test_thresholds: Sequence[float]  # The config's, one of which the model may have applied to its scores.
     names_suspects: bool  # False if the model numbers the classes otherwise, and so contradicts right labels.
 
     def record(self, segment: SegmentWriter) -> None:
-        """Record each task's curves, matches, errors and suspects. The main task adds matrix and pictures."""
+        """Record each task's thresholds, curves, matches, errors and suspects.
+
+        The main task adds the confusion matrix and the pictures.
+        """
         main = self._main_matching()
         for matching in self.matchings.values():
-            segment.append(self._curves(matching))
+            segment.append(self._threshold_table(matching), self._curves(matching))
             if matching.positives.any():
                 self._save_matches(segment, matching)
             if matching.is_rotated:
@@ -177,6 +183,20 @@ class _DeferredReport:
     def _title(self, matching: Matching, chart: str) -> str:
         return f"{self.dataset}/{self.name.series(matching.task)}/{chart}"
 
+    def _threshold_table(self, matching: Matching) -> Table:
+        """Make the table of what each `SCORE_THRESH_TEST` would give, over all classes together."""
+        # A config has a threshold for each kind of model. One that a score lies below was not applied.
+        scores = matching.detections.score
+        applied = max((each for each in self.test_thresholds if not (scores < each).any()), default=0)
+        rows: list[list[Cell]] = []
+        for threshold in SCORE_THRESHOLDS:
+            is_known = threshold >= applied  # The evaluation has not seen the detections that it dropped.
+            cells = _precision_recall_f1(matching.overall, threshold) if is_known else [None] * 3
+            rows.append([threshold, *cells])
+        title = self._title(matching, "thresholds")
+        columns = ["threshold", "precision", "recall", "F1"]
+        return Table(iteration=self.iteration, name=title, columns=columns, rows=rows)
+
     def _curves(self, matching: Matching) -> PrecisionRecall:
         """Make the precision-recall curves of the commonest classes, and of all classes together."""
         class_names = self.class_names[matching.task]
@@ -193,8 +213,9 @@ class _DeferredReport:
         task = self.name.series(matching.task)
         class_names = self.class_names[matching.task]
         kept = to_matches(matching, self.dataset, task, self.iteration, segment.number or 0, class_names)
+        files = [redactor.text(self.files.name(image)) for image in matching.images]
         with segment.dropping("matches that the disk refused"):
-            matches.keep(self.folder, kept)
+            matches.keep(self.folder, replace(kept, files=files))
 
     def _record_errors(self, segment: SegmentWriter, matching: Matching) -> None:
         """Record the error kinds as a table, and as scalars unless this iteration has those already."""
@@ -299,12 +320,28 @@ def class_table(name: str, iteration: int, matching: Matching, class_names: Sequ
     return Table(iteration=iteration, name=name, columns=columns, rows=rows)
 
 
+def _test_thresholds(parameters: Mapping[str, Any]) -> list[float]:
+    """Return a config's values of `SCORE_THRESH_TEST`, or of `test_score_thresh` in a LazyConfig."""
+    keys = [key for key in parameters if key.endswith(("SCORE_THRESH_TEST", "test_score_thresh"))]
+    return [parameters[key] for key in keys if isinstance(parameters[key], float)]
+
+
+def _precision_recall_f1(ranking: Ranking, threshold: float) -> Sequence[Cell]:
+    """Return precision and recall in percent, and F1 from 0 to 1. What is not defined is None."""
+    true, false = map(int, ranking.counts(threshold))
+    kept = true + false
+    precision = 100 * true / kept if kept else None
+    if not ranking.positives:
+        return [precision, None, None]
+    return [precision, 100 * true / ranking.positives, 2 * true / (kept + ranking.positives)]
+
+
 def _curve(label: str, ranking: Ranking) -> Curve:
-    true, false = ranking.counts(_SCORE_THRESHOLDS)
+    true, false = ranking.counts(_CURVE_THRESHOLDS)
     return Curve(
         label=label,
         positives=ranking.positives,
-        thresholds=_SCORE_THRESHOLDS,
+        thresholds=_CURVE_THRESHOLDS,
         tp=true.tolist(),
         fp=false.tolist(),
     )

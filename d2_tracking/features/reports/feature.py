@@ -6,10 +6,10 @@ from typing import Any
 
 from detectron2.evaluation import DatasetEvaluator
 
+from ...analysis.run import REPORT_ADVICE
 from ...core.dispatcher import on
 from ...core.events import Evaluation
 from ...core.feature import EvaluationFeature
-from ...journal.run import REPORT_ADVICE
 from ...upstream import evaluators
 from ...upstream.evaluators import around_each_evaluate, seeing_inputs
 from ...upstream.events import EvaluationEnded, EvaluationStarted

@@ -18,7 +18,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from ...capture.cluster import usable_cores
-from ...capture.log import AS_FINDING
+from ...capture.log import NOT_RECORDED
 from ...core.feature import Training
 from ...core.findings import Finding
 from ...delivery.faults import log_errors
@@ -307,7 +307,7 @@ class PaceWatch:
             return
         self._reported = bottleneck
         if bottleneck:
-            logger.warning("%s", bottleneck.text, extra=AS_FINDING)
+            logger.warning("%s", bottleneck.text, extra=NOT_RECORDED)
             self._training.report(Finding(bottleneck.kind, bottleneck.rank, iteration, bottleneck.text))
         else:
             logger.info("Nothing holds training back any more, as of iteration %d.", iteration)

@@ -148,6 +148,7 @@ def test_rotated_boxes_get_the_table_the_curves_and_kept_matches(in_process, sce
 
     with track(journal_dir="out") as run:
         results = scenes.evaluate(RotatedCOCOEvaluator("scenes"), model)["bbox"]
-    assert set(scenes.report("out")) == {"scenes/bbox/per class", "scenes/bbox/precision-recall"}
+    parts = ("per class", "thresholds", "precision-recall")
+    assert set(scenes.report("out")) == {f"scenes/bbox/{part}" for part in parts}
     assert run.per_class("scenes")[0]["AP"] == pytest.approx(results[f"AP-{scenes.NAMES[0]}"])
     assert pytest.approx(results["AP"]) == matches.load(find_runs("out")[0], "scenes", "bbox").AP > 0

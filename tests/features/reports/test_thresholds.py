@@ -5,13 +5,15 @@ import random
 import numpy as np
 import pytest
 import torch
+from detectron2.engine import default_setup
 from detectron2.evaluation import COCOEvaluator
 
-from d2_tracking import track
+from d2_tracking import Run, track
 from d2_tracking.backends import display
 from d2_tracking.features.reports.matching import Ranking, threshold_between
 from d2_tracking.journal.records import Table
 from tests.features.reports import scenes
+from tests.support import scripts
 
 
 def rankings(dtype):
@@ -70,3 +72,39 @@ def test_the_matrix_and_the_pictures_have_what_detectron2_keeps(in_process, scen
     assert [box["score"] for box in report["scenes/predictions/2"][1]["predictions"]] == [0.31] * 4
     curve = report["scenes/bbox/precision-recall"].curves[-1]
     assert (curve["fp"][24:26], curve["tp"][30:32]) == ([3, 0], [11, 0])
+
+
+def above(threshold):
+    """The sloppy model, as detectron2 would run it with this `SCORE_THRESH_TEST`."""
+
+    def answer(record):
+        return [each for each in scenes.sloppy(record) if torch.tensor(each[4]) > threshold]
+
+    return scenes.Model(answer=answer)
+
+
+def test_each_row_is_what_pycocotools_counts_at_that_threshold(in_process, scenes_set, tmp_path):
+    with track(journal_dir="out"):
+        scenes.evaluate(COCOEvaluator("scenes", ("bbox",)))
+    rows = Run.open("out").table("scenes/bbox/thresholds")
+    assert [row["threshold"] for row in rows] == [round(0.05 * step, 2) for step in range(1, 20)]
+    assert rows[-1] == {"threshold": 0.95, "precision": None, "recall": 0, "F1": 0}
+    for row in rows[:13:3]:
+        scenes.evaluate(COCOEvaluator("scenes", ("bbox",), output_dir="cut"), above(row["threshold"]))
+        official = scenes.official(tmp_path / "data", "cut/coco_instances_results.json", "bbox")
+        images = [each for each in official.evalImgs if each and each["aRng"] == official.params.areaRng[0]]
+        counted = np.concatenate([each["dtMatches"][0][~each["dtIgnore"][0].astype(bool)] for each in images])
+        true = np.count_nonzero(counted)
+        expected = [100 * true / len(counted), 100 * true / 11, 2 * true / (len(counted) + 11)]
+        assert true and [row["precision"], row["recall"], row["F1"]] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("applied, unknown_rows", [(0.5, 9), (0.05, 0)])
+def test_rows_below_the_evaluations_own_threshold_are_unknown(in_process, scenes_set, applied, unknown_rows):
+    with track():
+        default_setup(scripts.config("out", "MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0.5), None)
+        scenes.evaluate(COCOEvaluator("scenes", ("bbox",)), above(applied))
+    run = Run.open("out")
+    is_unknown = [row["recall"] is None for row in run.table("scenes/bbox/thresholds")]
+    assert is_unknown == [True] * unknown_rows + [False] * (19 - unknown_rows)
+    assert ("where a better one may lie" in run._repr_html_()) == bool(unknown_rows)

@@ -1,12 +1,12 @@
-from xml.etree import ElementTree
-
+import PIL.Image
 import pytest
+import torch
 
 from d2_tracking import Run, track
 from d2_tracking.journal.appender import Appender
 from d2_tracking.journal.folder import RunFolder, Save
-from d2_tracking.journal.records import End, Scalars, Start
-from tests.support import scored
+from d2_tracking.journal.records import End, Origin, Scalars, Start
+from tests.support import scored, scripts
 from tests.support.in_process import new_process
 from tests.support.written import Written
 
@@ -18,13 +18,6 @@ def failed(tmp_path):
         appender.append(Scalars(iteration=at, values={"loss <b>a|b</b>": 1 / at, "bbox/AP": at, "lr": 0.1}))
     appender.close(End(status="failed", reason="[red]<b>a|b</b> :smile:"))
     return tmp_path
-
-
-def test_a_run_displays_curves_and_keeps_text_as_text(failed):
-    page = ElementTree.fromstring(Run.open(failed)._repr_html_())
-    assert len(page.findall(".//polyline")) == 2
-    assert "loss <b>a|b</b>" in "".join(page.itertext())
-    assert page.find("pre").text == "[red]<b>a|b</b> :smile:"
 
 
 def test_the_status_table_keeps_text_as_text(failed, start):
@@ -47,7 +40,7 @@ def test_what_is_missing_is_named(failed, tmp_path_factory, start):
         with pytest.raises(FileNotFoundError, match=message):
             Run.open(directory)
         assert message in start.cli("status", directory, code=2).stderr
-    assert Run.open(failed).id in start.cli("sync", failed, "--run", "7", code=2).stderr
+    assert Run.open(failed).id in start.cli("sync", failed, "--run", "x", code=2).stderr
     assert "clearml" in start.cli("sync", failed, "--to", "comet", code=2).stderr
     with pytest.raises(KeyError, match="TrackingEvaluator"):
         Run.open(failed).per_class("cells_val")
@@ -61,6 +54,7 @@ def test_reading_and_syncing_need_no_torch(failed, start, tmp_path_factory):
     start.cli("sync", failed, env=env)
     assert '"pending": 0' in start.cli("status", failed, "--json", env=env).stdout
     assert "failed" in start.cli("show", failed, env=env).stdout
+    start.cli("show", failed, "--html", failed / "page.html", env=env)
     assert "bbox/AP" in start.cli("compare", failed, failed, env=env).stdout
     code = f"import d2_tracking as d; print(d.Run.open('{failed}').status); d.compare; d.ClearMLWriter"
     job = start.script("-c", code, env=env).wait(1)
@@ -68,13 +62,38 @@ def test_reading_and_syncing_need_no_torch(failed, start, tmp_path_factory):
     assert "conda install -c conda-forge detectron2" in job.stderr
 
 
-def test_the_notebook_view_has_room_for_the_validation_loss(tmp_path):
-    terms = {f"loss_{number}": 1.0 for number in range(30)}
-    Written(tmp_path).add(
-        Scalars(iteration=9, values=terms | {"total_loss": 30, "validation/total_loss": 31})
-    )
-    text = "".join(ElementTree.fromstring(Run.open(tmp_path)._repr_html_()).itertext())
-    assert " total_loss: 30" in text and "validation/total_loss: 31" in text and "22 more" in text
+def test_a_part_of_an_id_will_do_if_only_one_run_has_it(tmp_path):
+    one, other = Written(tmp_path).folder.id, Written(tmp_path).folder.id
+    assert Run.open(tmp_path, one[-8:]).id == one
+    with pytest.raises(FileNotFoundError, match=f"several runs with '-' in their ids.*{one}, {other}"):
+        Run.open(tmp_path, "-")
+
+
+@pytest.mark.parametrize(
+    "given, command",
+    [
+        ({"wrapper": ["-m", "d2_tracking", "run"]}, "python -m d2_tracking run train.py 'a b'"),
+        ({"launcher": ["-m", "torch.distributed.run"]}, "python -m torch.distributed.run train.py 'a b'"),
+        ({"module": "tools.train"}, "python -m tools.train 'a b'"),
+        ({"script": ""}, ""),
+    ],
+)
+def test_the_origin_is_that_of_the_latest_training(tmp_path, given, command):
+    code = {"repository": "https://git.example/cells", "commit": "abc", "diff": "+1"}
+    run = Written(tmp_path).add(Origin(command=["first.py"], script="/first.py")).end("stopped")
+    run.begin().add(Origin(command=["train.py", "a b"], **{"script": "/train.py", **code, **given})).end()
+    run.begin(role="evaluation").add(Origin(command=["test.py"], script="/test.py"))
+    assert Run.open(tmp_path).origin == {"command": command, **code}
+
+
+def test_images_have_their_files(in_process):
+    with track(journal_dir="out") as run:
+        assert (run.images(), run.origin) == ([], {})
+        picture = torch.full((3, 2, 4), 7, dtype=torch.uint8)
+        scripts.plain_loop(stop=2, each_step=lambda storage: storage.put_image("mine", picture))
+    own = [image for image in run.images() if image["name"] == "mine"]
+    assert [image["iteration"] for image in own] == [0, 1]
+    assert PIL.Image.open(own[0]["path"]).getcolors() == [(8, (7, 7, 7))]
 
 
 def test_name_config_and_summary(in_process):

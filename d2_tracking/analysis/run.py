@@ -4,17 +4,16 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..util import warn_once
-from .checkpoints import existing_checkpoints
-from .folder import E, NewerFormatError, RunFolder, find_runs, oldest_first
-from .output_dir import Directory, name_of, runs_below, with_id
-from .overview import Overview, findings_in, rows_of
-from .page import to_html
-from .progress import urls_of
-from .records import (
+from ..journal.checkpoints import existing_checkpoints
+from ..journal.folder import E, NewerFormatError, RunFolder, find_runs, oldest_first
+from ..journal.output_dir import Directory, name_of, runs_below, with_id
+from ..journal.overview import Overview, findings_in, rows_of
+from ..journal.progress import urls_of
+from ..journal.records import (
     PER_CLASS,
     Cell,
     Dataset,
+    Image,
     Scalars,
     Status,
     Summary,
@@ -23,7 +22,8 @@ from .records import (
     is_own_table,
     per_class_table,
 )
-from .rules import as_series, best_and_last, datasets_by_name, stem_of
+from ..journal.rules import as_series, best_and_last, datasets_by_name, stem_of
+from ..util import warn_once
 
 REPORT_ADVICE = (
     "With `evaluation_report` on, `track` reports on the instances of COCOEvaluator and LVISEvaluator, on "
@@ -62,7 +62,10 @@ class Run:
 
     @classmethod
     def open(cls, directory: Directory, id: str | None = None) -> "Run":
-        """Return the latest run of an output directory or a journal directory, or the run with this `id`."""
+        """Return the latest run of an output directory or a journal directory.
+
+        With `id`, return the run of that id. Any part of an id will do, if only one run has it.
+        """
         return cls._at(with_id(find_runs(directory), id, [directory])[-1])
 
     @classmethod
@@ -120,6 +123,23 @@ class Run:
                 "digest": dataset.digest,
             }
             for name, dataset in datasets_by_name(self._events(Dataset)).items()
+        }
+
+    @property
+    def origin(self) -> dict[str, str]:
+        """The `command`, git `repository`, `commit` and uncommitted `diff` of the latest training.
+
+        What is not known is an empty text. Outside a git checkout, `diff` is the script's whole text.
+        """
+        folder = self._folder()
+        if folder is None:
+            return {}
+        origin = folder.origin()
+        return {
+            "command": origin.command_line(),
+            "repository": origin.repository,
+            "commit": origin.commit,
+            "diff": origin.diff,
         }
 
     @property
@@ -184,6 +204,16 @@ class Run:
         """Return `{name: [(iteration, value), ...]}`, without the points that a resume abandoned."""
         return as_series(self._events(Scalars))
 
+    def images(self) -> list[dict[str, Any]]:
+        """Return the `name`, `iteration` and file's `path` of each picture, in the order of recording."""
+        folder = self._folder()
+        if folder is None:
+            return []
+        return [
+            {"name": image.name, "iteration": image.iteration, "path": str(folder.path / image.path)}
+            for image in folder.events(Image)
+        ]
+
     def table(self, name: str) -> list[dict[str, Cell]]:
         """Return a table at its latest iteration, as a dict for each row. Raise `KeyError` without one.
 
@@ -214,8 +244,10 @@ class Run:
         return f"Run(id={self.id!r}, status={self.status!r})"
 
     def _repr_html_(self) -> str | None:
+        from .run_page import run_page  # Every tracked job imports `Run`, and few need Jinja.
+
         folder = self._folder()
-        return to_html(Overview(folder)) if folder else None
+        return run_page(folder).fragment if folder else None
 
     def _folder(self) -> RunFolder | None:
         """Return the run's folder, or None while the run is empty."""
