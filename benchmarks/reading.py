@@ -1,18 +1,21 @@
-"""`show` of a long run, `compare` of many runs, and the interval at COCO's size."""
+"""`show` of a long run, its page, `compare` of many runs, and the interval at COCO's size."""
 
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 from d2_tracking.analysis.bootstrap import RESAMPLES
 from d2_tracking.journal import segment
-from d2_tracking.journal.records import Log, Scalars, Table
+from d2_tracking.journal.folder import find_runs
+from d2_tracking.journal.records import Confusion, Image, Log, PrecisionRecall, Scalars, Table
 from tests.support.written import Written
 
 from . import detections, machine, report, workload
@@ -42,12 +45,19 @@ def measure(lab: Lab) -> list[str]:
             _write(directory / "many" / str(number), body)
         shown, listed = _timed("show", directory / "long"), _timed("compare", directory / "many")
     images = lab.size(5000)
-    resampled = _timed("compare", *[_evaluated(lab, images)] * 2, times=1)
+    evaluated = _evaluated(lab, images)
+    resampled = _timed("compare", evaluated, evaluated, times=1)
+    steps = lab.size(270_000)
+    page = lab.directory / "page.html"
+    paged = _timed("show", _with_reports(lab.directory / "reported", steps, evaluated), "--html", page)
+    assert page.read_text(encoding="utf-8").count("<img") == 12
     show, table = f"`show`, {iterations:,} iterations of 30 series", f"{runs} runs of 90,000 iterations"
     return [
         report.targets(
             report.bounded(show, shown.seconds, "s", 1),
             report.bounded("Its peak memory", shown.megabytes, "MB", 100),
+            report.bounded(f"`show --html`, {steps:,} iterations with COCO's reports", paged.seconds, "s", 3),
+            report.bounded("Its size", page.stat().st_size / machine.MB, "MB", 10),
             report.bounded(f"`compare`, the table of {table}", listed.first_line, "s", 2),
             report.bounded(
                 f"`compare`, {RESAMPLES} resamples of two runs, {images:,} images", resampled.seconds, "s", 30
@@ -80,6 +90,23 @@ def _write(directory: Path, body: bytes) -> None:
     with run.path.open("ab") as file:
         file.write(body)
     run.end()
+
+
+def _with_reports(directory: Path, iterations: int, evaluated: Path) -> Path:
+    """Write a training in which each evaluation has the report of `evaluated`, as boxes and again as masks."""
+    (source,) = find_runs(evaluated)
+    boxes = [record for kind in (Table, PrecisionRecall) for record in source.events(kind)]
+    masks = [replace(record, name=record.name.replace("bbox", "segm")) for record in boxes]
+    shared = [*source.events(Confusion), *source.events(Image)]
+    run = Written(directory, config={f"MODEL.KEY_{number}": number for number in range(_CONFIG_KEYS)})
+    shutil.copytree(source.path / "media", run.folder.path / "media")
+    with run.path.open("ab") as file:
+        file.write(_body(iterations))
+    for at in range(_EVALUATION_PERIOD - 1, iterations, _EVALUATION_PERIOD):
+        run.put("segm/AP", {at: random.random()})
+        run.add(*(replace(record, iteration=at) for record in [*boxes, *masks, *shared]))
+    run.end()
+    return directory
 
 
 def _evaluated(lab: Lab, images: int) -> Path:

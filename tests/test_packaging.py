@@ -20,7 +20,8 @@ def test_the_wheel_is_whole_and_leaves_torch_and_detectron2_alone(start, tmp_pat
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         names = set(wheel.namelist())
         metadata = message_from_bytes(wheel.read(next(name for name in names if name.endswith("METADATA"))))
-    assert {str(path.relative_to(ROOT)) for path in (ROOT / "d2_tracking").rglob("*.py")} <= names
+    files = [*(ROOT / "d2_tracking").rglob("*.py"), *(ROOT / "d2_tracking").rglob("templates/*")]
+    assert {str(path.relative_to(ROOT)) for path in files} <= names
     required = " ".join(metadata.get_all("Requires-Dist"))
     assert "clearml" in required and "tensorboard" in required
     assert not any(name in required for name in ("torch", "fvcore", "detectron2"))

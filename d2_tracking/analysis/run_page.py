@@ -55,6 +55,7 @@ def run_page(folder: RunFolder) -> Page:
         began=_as_date(folder.segments()[0].start.time),
         now=_as_date(time.time()),
         time_left=timedelta(seconds=round(facts["seconds_left"] or 0)),
+        has_trained=folder.has_training(),
         is_imported=any(segment.start.process is None for segment in folder.trainings()),
         reason=display.reason_line(facts["reason"]),
         traceback=display.reason_details(facts["reason"]),
@@ -107,9 +108,8 @@ class _Report:
     def __init__(self, evaluation: RecordedEvaluation, result: Result, pictures: _Pictures) -> None:
         self.evaluation = evaluation
         self.iteration = iteration = result.iteration_to_show(evaluation)
-        self.checkpoint = ""  # The name of the checkpoint to use, if the report is of its weights.
-        if result.checkpoint and iteration == result.iteration_of_checkpoint(evaluation):
-            self.checkpoint = result.checkpoint["name"]
+        self.weights = self._weights(result)
+        self.has_report = self._table("per class") is not None
         self.score = dict(evaluation.run.series[evaluation.series])[iteration]
         datasets = evaluation.run.datasets.values()
         self.test_set = next((each for each in datasets if each.digest == evaluation.labels), None)
@@ -128,11 +128,23 @@ class _Report:
 
     @property
     def mix_ups(self) -> Grid:
-        """The largest cells beside the diagonal of the confusion matrix."""
+        """The largest cells of the confusion matrix in which one class is taken for another."""
         assert self.confusion
-        cells = display.confusions(self.confusion)
-        rows = [[true, predicted, f"{count:,}"] for true, predicted, count in cells if true != predicted]
+        rows = []
+        for true, predicted, count in display.confusions(self.confusion):
+            if true != predicted and "background" not in (true, predicted):
+                rows.append([true, predicted, f"{count:,}"])
         return [["true", "predicted", "count"], *rows[:_MOST_MIX_UPS]]
+
+    def _weights(self, result: Result) -> str:
+        """Name what was evaluated, if that is the checkpoint to use, or all that the run has evaluated."""
+        evaluation = self.evaluation
+        if result.checkpoint and self.iteration == result.iteration_of_checkpoint(evaluation):
+            return str(result.checkpoint["name"])
+        evaluated = {definition.weights for definition in evaluation.names.uses_of(evaluation.name)}
+        if len(evaluated) == 1 and "unknown" not in evaluated and not evaluation.run.folder.has_training():
+            return evaluated.pop()
+        return ""
 
     def _table(self, part: str) -> Table | None:
         return self.evaluation.run.find(Table, f"{self.evaluation.title}/{part}", self.iteration)

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import PIL.Image
 import pytest
+from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.engine import default_setup
 from detectron2.evaluation import COCOEvaluator
 
@@ -141,6 +142,25 @@ def test_a_best_score_without_a_checkpoint_is_not_passed_off_as_the_checkpoints(
     run.end()
     expected = "bbox/AP 20 on val, with model_final. The best was 30, at iteration 19."
     assert result_of(page_of(tmp_path))["Score"] == expected
+
+
+def test_a_run_that_only_evaluates_names_the_weights(in_process):
+    DetectionCheckpointer(scripts.Net(), ".").save("theirs")
+    with track(journal_dir="out"):
+        scripts.evaluate(scripts.loaded("theirs.pth"), 5.0)
+    result = result_of(page_of("out"))
+    assert result["Score"].endswith("theirs.pth.") and "Checkpoint to use" not in result
+
+
+def test_a_large_matrix_has_its_commonest_mix_ups_listed(tmp_path):
+    labels = [*"abcdefghijkl", "background"]
+    counts = [[9] + [0] * 11 + [50] for _ in labels]
+    counts[2][1] = 20
+    matrix = Confusion(iteration=9, name="val/bbox/confusion matrix", labels=labels, counts=counts)
+    Written(tmp_path).put("bbox/AP", {9: 1.0}).add(matrix)
+    *_, whole, mix_ups = tables(page_of(tmp_path))
+    assert whole[3] == ["c", "9", "20", *[""] * 10, "50"]
+    assert mix_ups[:3] == [["true", "predicted", "count"], ["c", "b", "20"], ["b", "a", "9"]]
 
 
 def test_a_live_run_that_has_recorded_nothing_has_a_page(tmp_path):
