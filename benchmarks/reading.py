@@ -93,7 +93,7 @@ def _write(directory: Path, body: bytes) -> None:
 
 
 def _with_reports(directory: Path, iterations: int, evaluated: Path) -> Path:
-    """Write a training in which each evaluation has the report of `evaluated`, as boxes and again as masks."""
+    """Write a training whose evaluations each have the report of `evaluated`, as boxes and as masks."""
     (source,) = find_runs(evaluated)
     boxes = [record for kind in (Table, PrecisionRecall) for record in source.events(kind)]
     masks = [replace(record, name=record.name.replace("bbox", "segm")) for record in boxes]

@@ -39,14 +39,11 @@ class Result:
 
     @cached_property
     def checkpoint(self) -> dict[str, Any] | None:
-        """The checkpoint to use: one that was saved as the best, else the highest-scoring, else the latest.
+        """The checkpoint to use: the training's own choice, else the highest-scoring, else the latest."""
 
-        A file that is named as the best comes first, since the script has chosen it by a metric of its own.
-        """
-
-        def merit(checkpoint: dict[str, Any]) -> tuple[bool, float]:
+        def merit(checkpoint: dict[str, Any]) -> tuple[bool, float, bool]:
             score = checkpoint["metrics"].get(self._headline, -math.inf)
-            return is_named_best(PurePath(checkpoint["path"])), score
+            return self._is_own_choice(checkpoint), score, is_named_best(PurePath(checkpoint["path"]))
 
         return max(reversed(self.checkpoints), key=merit, default=None)
 
@@ -54,12 +51,12 @@ class Result:
         """Return the reason for the choice of the checkpoint, as words that follow its name."""
         assert self.checkpoint
         if len(self.checkpoints) == 1:
-            return "the run's only one on disk"
-        if is_named_best(PurePath(self.checkpoint["path"])):
+            return "the only one on disk"
+        if self._is_own_choice(self.checkpoint):
             return "which the training saved as its best"
         if self._headline in self.checkpoint["metrics"]:
             return f"which has the highest {self._headline} of the evaluated ones"
-        return "the latest, since none has a score"
+        return "the likeliest, since none has a score"
 
     def iteration_of_checkpoint(self, evaluation: RecordedEvaluation) -> int | None:
         """Return the iteration at which the checkpoint to use has had this evaluation, or None."""
@@ -72,6 +69,14 @@ class Result:
         if iteration is None or self.run.folder.run_status().status == "running":
             iteration, _ = self.run.series[evaluation.series][-1]
         return iteration
+
+    def _is_own_choice(self, checkpoint: dict[str, Any]) -> bool:
+        """Return whether the latest training has saved a checkpoint as its best, by whichever metric.
+
+        One from before a resume may be outdated, since the resumed job need not have kept a best model.
+        """
+        start = max((segment.start.iteration for segment in self.run.folder.trainings()[-1:]), default=0)
+        return is_named_best(PurePath(checkpoint["path"])) and checkpoint["iteration"] > start
 
     @property
     def _headline(self) -> str:

@@ -44,6 +44,13 @@ def test_the_checkpoint_to_use(tmp_path, cli, scores, saves, chosen):
     assert facts(cli, run)["checkpoint"]["name"] == chosen
 
 
+@pytest.mark.parametrize("score, chosen", [(40, "model_final"), (30, "model_best"), (20, "model_best")])
+def test_a_best_model_from_before_a_resume_must_still_score_best(tmp_path, cli, score, chosen):
+    run = Written(tmp_path, max_iteration=20).put("bbox/AP", {20: 30}).end()
+    save(run, model_best=20).begin(iteration=20, max_iteration=40, rewind=21).put("bbox/AP", {40: score})
+    assert facts(cli, save(run, model_final=39).end())["checkpoint"]["name"] == chosen
+
+
 def test_the_threshold_is_the_checkpoints_once_the_run_has_ended(tmp_path, cli):
     run = save(Written(tmp_path, max_iteration=30), peak=19, model_final=29).put("bbox/AP", {19: 30, 30: 20})
     for iteration, threshold in ((19, 0.3), (30, 0.6)):
