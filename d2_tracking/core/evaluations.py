@@ -205,6 +205,8 @@ class Evaluations:
         run = self._runs.begin_results(pending.provenance, pending.directory, iteration, evaluation.cfg)
         if run.directory != pending.directory:
             logger.info("The evaluation is in the run of its weights: %s", show_command(run.folder))
+        if evaluation.load:
+            run.record_weights_url(evaluation.load.url)
         run.misnumbered.discard(str(evaluation.dataset))  # It may have been registered anew.
         with log_errors(CHECKING):
             for mistake in evaluation.mistakes:

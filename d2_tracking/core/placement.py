@@ -71,6 +71,7 @@ class Load:
     effects: LoadEffects
     left_out: dict[str, Parameter]  # Those that no load has set, and that are still as they were built.
     classes: list[str]  # See `Provenance`.
+    url: str  # See `CheckpointLoaded`.
 
 
 @dataclass(eq=False)
@@ -83,6 +84,7 @@ class _KnownModel:
     file: Path | None = None  # The checkpoint that the model loaded.
     fingerprint: str = ""  # Of that file.
     initial: bool = False  # See `CheckpointLoaded`.
+    url: str = ""  # Likewise.
     writes: list[int] = field(default_factory=list)  # See `models.writes`. It stands in for `weights`.
     effects: LoadEffects = field(default_factory=LoadEffects)  # Of the load of `file`.
     left_out: dict[str, list[float]] = field(default_factory=dict)  # The first values of unset parameters.
@@ -126,6 +128,7 @@ class Placement:
         )
         known.writes = models.writes(event.model)
         known.effects = event.effects
+        known.url = event.url
         set_before = self._set_parameters()
         for name, parameter in models.parameters_left_out(event.model, event.effects.missing or ()).items():
             if id(parameter) not in set_before:
@@ -197,7 +200,12 @@ class Placement:
             was_left_out = id(each) in own and name in known.left_out
             if was_left_out and models.head(each).tolist() == known.left_out[name]:
                 left_out[name] = each
-        return Load(known.file, known.effects, left_out, known.provenance.classes)
+        return Load(known.file, known.effects, left_out, known.provenance.classes, known.url)
+
+    def url_of(self, model: Model | None) -> str:
+        """Return the URL of a model's last load. It is "" for a local file, and once a training has ended."""
+        known = self._identify(model)
+        return known.url if known else ""
 
     def is_untouched(self, model: Module, failed: bool) -> bool:
         """Return whether a model is as it was when it was loaded, or when an earlier training left it."""

@@ -125,6 +125,7 @@ class Runs:
         else:
             run = self._open_for_training(directory, loop, start)
         self.by_loop.setdefault(loop, {})[directory] = run
+        run.record_weights_url(self.known.placement.url_of(self._setup.model_of(loop)))
         dispatcher.emit(RunUsed(run, start))
         return run
 

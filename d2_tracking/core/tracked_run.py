@@ -22,6 +22,7 @@ from ..journal.checkpoints import best_to_offer, fingerprint, is_final, is_offer
 from ..journal.folder import RunFolder, Save
 from ..journal.meanings import SECOND_MODEL, Definition, EvaluationNames, Meaning, settings_in
 from ..journal.records import Checkpoint, End, IterationRecord, Record, Scalars, Start, TrackerSettings
+from ..journal.redaction import without_credentials
 from ..journal.rules import Values
 from ..ranks.outcome import Outcome, shortened
 from ..upstream.configs import Config
@@ -193,6 +194,11 @@ class TrackedRun:
         if config:
             self.segment.append_later("record the config", lambda: config.records(iteration))
             self._note_test_sets(config.datasets("test"))
+
+    def record_weights_url(self, url: str) -> None:
+        """Record the URL that the model's weights came from, if any. Its query may hold a signature."""
+        if url:
+            self.record(records.Loaded(url=without_credentials(url.partition("?")[0])))
 
     def record_size(self, model: Module | None) -> None:
         """Record the model's number of parameters."""

@@ -152,6 +152,14 @@ class Config(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Loaded(Record):
+    """Says that the model which is trained or evaluated has loaded its weights from a URL."""
+
+    kind = "loaded"
+    url: str  # Without its login and its query.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Log(Record):
     """Lines of the training log."""
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import ParseResult
 
 import torch
 from fvcore.common.checkpoint import Checkpointer
@@ -71,6 +72,14 @@ def watching_load(checkpointer: Checkpointer) -> Iterator[LoadEffects]:
         yield effects
     with guard:
         effects.loaded_rates = schedules.base_rates(holders)
+
+
+def url_being_loaded(checkpointer: Checkpointer, path: object) -> str:
+    """Return the URL from which fvcore's `Checkpointer.load` is loading `path`, or "" for a local file."""
+    # On detectron2's main branch, `DetectionCheckpointer` downloads the file and hands fvcore the copy.
+    parsed = getattr(checkpointer, "_parsed_url_during_load", None)
+    given = parsed.geturl() if isinstance(parsed, ParseResult) else str(path)
+    return given if "://" in given else ""
 
 
 @contextmanager

@@ -192,6 +192,7 @@ class CheckpointLoaded(Event):
         iteration: the one that the file names, if any.
         initial: a training takes only the weights, and not the optimizer's or scheduler's state.
         resumes: a training takes that state too, from a file in the checkpointer's own directory.
+        url: the one that the checkpointer was given, or "" if it was given a local path.
     """
 
     model: Module
@@ -200,6 +201,7 @@ class CheckpointLoaded(Event):
     initial: bool
     resumes: bool
     effects: LoadEffects = field(default_factory=LoadEffects)
+    url: str = ""
 
 
 @dataclass(frozen=True)

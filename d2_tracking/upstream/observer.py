@@ -23,7 +23,7 @@ from fvcore.common.checkpoint import Checkpointer, PeriodicCheckpointer
 from ..delivery.faults import log_errors
 from . import configs, evaluators, trainers
 from . import events as e
-from .checkpoints import watching_load
+from .checkpoints import url_being_loaded, watching_load
 from .frames import function_locals
 from .loops import Loops
 from .patches import Original, calling_frame, diverted, wrapped
@@ -143,7 +143,8 @@ class Observer:
             is_own = file.parent == Path(os.path.abspath(checkpointer.save_dir or ""))
             resumes = is_own and bool(checkpointer.checkpointables) and not initial
             iteration = _iteration_in(extra_state)
-            self.emit(e.CheckpointLoaded(checkpointer.model, file, iteration, initial, resumes, effects))
+            url = url_being_loaded(checkpointer, path)
+            self.emit(e.CheckpointLoaded(checkpointer.model, file, iteration, initial, resumes, effects, url))
         return extra_state
 
     def _save(self, original: Original, checkpointer: Checkpointer, name: str, **state: Any) -> Any:

@@ -22,7 +22,7 @@ from d2_tracking.journal.segment import Damaged
 from tests.support.scripts import aps, evaluate, events, iterations, plain_loop, runs
 
 RELEASED = Path(__file__).parent / "format-1"
-LATER_KINDS = {"artifact", "dataset", "evaluated"}
+LATER_KINDS = {"artifact", "dataset", "evaluated", "loaded"}
 
 
 @pytest.fixture
@@ -97,11 +97,13 @@ def test_format_3_lines_read_back():
         b'{"kind":"dataset","time":1.5,"iteration":3,"name":"val","split":"test","images":2,"objects":5,'
         b'"classes":["cat"],"digest":"44136f"',
         b'{"kind":"evaluated","time":1.5,"iteration":3,"weights":"0a1b"',
+        b'{"kind":"loaded","time":1.5,"url":"s3://cells/model_final.pth"',
     ]
     sizes = {"images": 2, "objects": 5, "classes": ["cat"]}
     assert [segment.decode_line(line + b',"crc":"%08x"}\n' % zlib.crc32(line)) for line in lines] == [
         records.Dataset(time=1.5, iteration=3, name="val", split="test", digest="44136f", **sizes),
         records.Evaluated(time=1.5, iteration=3, weights="0a1b"),
+        records.Loaded(time=1.5, url="s3://cells/model_final.pth"),
     ]
 
 
@@ -112,6 +114,7 @@ def test_records_that_no_tracker_shows_are_passed_over(tmp_path, start, tracker)
     unshown = [
         records.Dataset(iteration=3, name="val", split="test", images=2, objects=5, classes=[], digest="44"),
         records.Evaluated(iteration=3, weights="0a1b"),
+        records.Loaded(url="s3://cells/model_final.pth"),
     ]
     appender.append(*unshown, Scalars(iteration=3, values={"loss": 0.5}), *unshown)
     appender.close(End(status="completed"))

@@ -72,6 +72,7 @@ def every_record(text):
         r.Start(output_dir=text),
         r.Origin(command=[text], cwd=text, script=text, branch=text, environment={text: text}),
         r.Config(text=text, parameters={text: [{"path": text}]}),
+        r.Loaded(url=text),
         r.Log(iteration=0, text=text),
         r.Summary(values={text: 1}),
         r.Dropped(counts={text: 1}),
