@@ -1,5 +1,6 @@
 """What the ClearML backend delivers, read back from the server."""
 
+import json
 import math
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 from d2_tracking.backends.base import Refused
 from d2_tracking.journal import records as r
+from d2_tracking.journal.appender import Appender
 from tests.support.trackers.clearml import IGNORE_SDK_WARNINGS
 
 pytestmark = IGNORE_SDK_WARNINGS
@@ -84,17 +86,98 @@ def test_plots_are_interactive_figures_with_the_users_text_escaped(clearml):
         r.Confusion(iteration=4, name="c", labels=[MARKUP, "bg", "bg"], counts=[[1, 2, 3]] * 3),
     )
     plots = clearml.tracker.plots(backend.target.id)
-    assert {name: points[0][0] for name, points in plots.items()} == {
-        "w/w": 1,
-        "t/t": 2,
-        "pr/pr": 3,
-        "c/c": 4,
-    }
-    bars, table, line, heat = (plots[name][0][1]["data"][0] for name in ("w/w", "t/t", "pr/pr", "c/c"))
+    assert {name: points[0][0] for name, points in plots.items()} == {"w": 1, "t": 2, "pr": 3, "c": 4}
+    bars, table, line, heat = (plots[name][0][1]["data"][0] for name in ("w", "t", "pr", "c"))
     assert (bars["x"], bars["y"], bars["width"]) == ([0.5, 2.5], [1, 2], [1, 1])
-    assert table["cells"]["values"] == [[ESCAPED, "&#36;a&#36;"], [0.5, ""]]
+    assert table["cells"]["values"][:2] == [[ESCAPED, "&#36;a&#36;"], [0.5, ""]]
     assert (line["name"], line["x"], line["y"]) == (ESCAPED, [0.25, 0.75], [1.0, 0.5])
     assert (heat["y"], heat["text"][0]) == ([ESCAPED, "bg", "bg (2)"], [1, 2, 3])
+
+
+def test_a_plots_name_shows_once_and_similar_names_stay_apart(clearml):
+    names = ["my-val/bbox/errors", "my_val/bbox/errors", "my-val bbox errors", "a", "a-table", MARKUP]
+    backend = clearml.open()
+    clearml.send(backend, *(r.Table(iteration=1, name=name, columns=["a"], rows=[]) for name in names))
+    plots = clearml.tracker.call("events.get_task_plots", task=backend.target.id)["plots"]
+    shown = [(p["metric"], p["variant"], json.loads(p["plot_str"])["layout"]["title"]) for p in plots]
+    assert sorted(shown) == sorted((name, "table", "table") for name in names)
+
+
+@pytest.mark.parametrize("file", ["1.jpg", "images/plate-07/" * 12 + "well_B12.png"])
+def test_each_column_has_room_for_its_longest_word_in_a_narrow_window(clearml, file):
+    rows = [[file, "a sentence that wraps " * 50, 0.123456789012], ["b.jpg", "", None]]
+    columns = ["file", "note", "a_heading_longer_than_its_cells"]
+    backend = clearml.open()
+    clearml.send(backend, r.Table(iteration=1, name="t", columns=columns, rows=rows))
+    ((_, figure),) = clearml.tracker.plots(backend.target.id)["t"]
+    (table,) = figure["data"]
+    narrowest = 100 * len(table["cells"]["values"]) - 48  # As the UI lays it out, between its margins.
+    pixels = [narrowest * share / sum(table["columnwidth"]) for share in table["columnwidth"]]
+    assert pixels[0] > 8 * len(file) and pixels[2] > 8 * len(columns[2])
+    assert pixels[1] < 500 and not any(pixels[3:])
+    ((_, shown),) = clearml.tracker.tables(backend.target.id)["t"]
+    assert shown == [columns, [file, rows[0][1], "0.123456789012"], ["b.jpg", "", ""]]
+
+
+@pytest.mark.parametrize("owner", [{}, {"extra": {"console_captured": "1"}}])
+def test_the_table_of_findings_has_them_all_through_resumes_restarts_and_resends(clearml, owner):
+    tracker, run = clearml.tracker, clearml.open().target.id
+
+    def attempt(start, *records):
+        appender = Appender(clearml.folder, start)
+        appender.append(*records)
+        appender.close(r.End(status="stopped"))
+        for _ in range(2):
+            clearml.send(clearml.open(id=run, **owner), start, *records)
+        tables = tracker.tables(run).get("findings")
+        return tables and tables[-1][1][1:]  # The UI shows the highest iteration.
+
+    assert attempt(r.Start(), r.Text(iteration=0, name="notes", text="no finding")) is None
+
+    stack = f"Training hangs.\n\n  File {'/long/path' * 9}, line 3, in <module>\n    {MARKUP} $a$ &amp;"
+    mistake = r.Text(iteration=0, name="set-up report/a", text="word " * 19 + "word", finding="setup")
+    older_hang = r.Text(iteration=90, name=r.HANG_REPORT, text=stack)
+    setup = ["0", "setup", "", "word " * 15 + "word\nword word word word"]
+    assert attempt(r.Start(rewind=0), mistake, older_hang) == [["90", "hang", "", stack], setup]
+
+    abandoned = ["90", "hang\n(abandoned\nby a resume)", "", stack]
+    assert attempt(r.Start(iteration=80, rewind=80)) == [abandoned, setup]
+
+    slow = r.Text(iteration=85, name="slowness report", text="Slow.", finding="slow_rank", rank=0)
+    rows = attempt(r.Start(iteration=80), mistake, slow)
+    assert rows == [["85", "slow_rank", "0", "Slow."], setup, abandoned]
+
+
+def register(tracker, url, **fields):
+    return tracker.call("models.create", name="model", uri=url, labels={}, **fields)["id"]
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_the_input_model_is_the_newest_at_its_url_that_is_not_archived_and_stays(clearml, has_ended):
+    tracker, backend = clearml.tracker, clearml.open()
+    url = f"s3://{tracker.project}/model_final.pth"
+    _, newest = register(tracker, url), register(tracker, url)
+    register(tracker, url, system_tags=["archived"])
+    register(tracker, f"{url}.old")
+    clearml.upload_checkpoint(backend, "model_final", b"tuned")
+    if has_ended:
+        backend.set_status("completed", "")
+    clearml.send(backend, r.Loaded(url=url))
+    register(tracker, url)
+    clearml.send(backend, r.Loaded(url=url))
+    assert tracker.input_models(backend.target.id) == [("model_final", newest)]
+    assert tracker.models(backend.target.id) == {"model_final": b"tuned"}
+    assert tracker.status(backend.target.id)[0] == ("completed" if has_ended else "running")
+
+
+def test_neither_an_unregistered_url_nor_the_tasks_own_model_becomes_an_input(clearml):
+    tracker, backend = clearml.tracker, clearml.open()
+    clearml.upload_checkpoint(backend, "model_final", b"own")
+    own = tracker.output_models(backend.target.id)["model_final"]["uri"]
+    unknown = f"s3://{tracker.project}/R-50.pkl"
+    clearml.send(backend, r.Loaded(url=own), r.Loaded(url=unknown))
+    assert tracker.input_models(backend.target.id) == []
+    assert tracker.call("models.get_all", uri=[unknown])["models"] == []
 
 
 def test_a_record_beyond_the_request_limit_is_refused_rather_than_silently_dropped(clearml):
@@ -312,10 +395,8 @@ def test_people_see_rounded_numbers_units_row_shares_and_a_reason_of_one_line(cl
     backend.set_status("failed", reason)
     assert tracker.summary(run := backend.target.id) == {"bbox/AP_best": pytest.approx(41.23)}
     matrix, table = (points[0][1] for _, points in sorted(tracker.plots(run).items()))
-    assert (table["data"][0]["header"]["values"], table["data"][0]["cells"]["values"]) == (
-        ["AP (%)"],
-        [[33.33]],
-    )
+    (table,) = table["data"]
+    assert (table["header"]["values"], table["cells"]["values"][0]) == (["AP (%)"], [33.33])
     (heat,) = matrix["data"]
     assert (heat["z"], heat["text"]) == ([[0.9, 0.1], [None, None]], [[900, 100], [0, 0]])
     assert (heat["texttemplate"], matrix["layout"]["xaxis"]["title"]) == (

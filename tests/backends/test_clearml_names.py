@@ -43,7 +43,7 @@ def test_related_series_share_a_chart_and_others_do_not():
     assert names.scalar_place("bbox/AP") == ("bbox", "AP")
 
 
-@pytest.mark.parametrize("place", [names.scalar_place, names.image_place, names.plot_place])
+@pytest.mark.parametrize("place", [names.scalar_place, names.image_place])
 def test_every_short_name_keeps_its_ending_and_a_key_of_its_own(place):
     pieces = ["/", "-", "_", " ", "AP", "loss", "losses", "scores", "images", "rpn"]
     every = {"".join(parts) for length in range(5) for parts in itertools.product(pieces, repeat=length)}

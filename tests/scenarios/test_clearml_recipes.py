@@ -138,6 +138,8 @@ def test_a_local_pipeline_trains_and_then_evaluates_that_model_by_its_url(tracke
     assert [tracker.status(task)[0] for task in tasks] == ["completed"] * 3, job.output[-3000:]
     _, train, test = tasks
     assert tracker.parameters(test)["MODEL.WEIGHTS"] == tracker.output_models(train)["model_final"]["uri"]
+    assert tracker.input_models(test) == [("model_final", tracker.output_models(train)["model_final"]["id"])]
+    assert tracker.input_models(train) == []
     weight = torch.load(repository / "output/model_final.pth", weights_only=False)["model"]["weight"].item()
     assert tracker.scalars(test)["bbox/AP"] == [(39, pytest.approx(weight))]
     assert tracker.scalars(train)["bbox/AP"] == [(19, 4.75), (40, 10)]
@@ -172,19 +174,24 @@ def test_a_local_step_gets_its_arguments_with_a_checkout_or_the_scripts_text(cle
     assert got == [["cells", "a b", "1"], ["steps", "2"], ["steps", "3"]]
 
 
-def test_a_model_comes_back_through_the_sdk_and_its_url_works_as_the_weights(tracker, start, tmp_path):
+def test_a_model_comes_back_through_the_sdk_and_a_job_from_its_url_has_it_as_input(tracker, start, tmp_path):
     start.function(toy.job(tracker, name="baseline"), tracker.env).wait()
     code = recipe("clearml.md", "Getting a model back", {'"cells"': repr(tracker.project)})
     final = torch.load(tmp_path / "out/model_final.pth", weights_only=False)["model"]["weight"].item()
+    project = tracker.project
 
     def job(gate):
+        from clearml import Task
         from detectron2.config import get_cfg
 
         exec(code, names := {"cfg": get_cfg()})
         assert torch.load(names["file"], weights_only=False)["model"]["weight"] == final
         assert names["model"].name == "baseline - model_final"
-        trainer = toy.ToyTrainer("tuned", ["ClearMLWriter"], cfg=names["cfg"])
+        trainer = toy.ToyTrainer("tuned", ["ClearMLWriter"], cfg=names["cfg"], project=project)
         trainer.checkpointer.resume_or_load(trainer.cfg.MODEL.WEIGHTS, resume=False)
         assert trainer.model.weight == final
+        trainer.train(0, 20)
+        inputs = Task.get_task(project_name=project, task_name="tuned").models["input"]
+        assert (len(inputs), inputs["model_final"].id) == (1, names["model"].id)
 
     start.function(job, tracker.env | {"FVCORE_CACHE": tmp_path / "cache"}).wait()

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...journal.folder import RunFolder
+from ...journal.overview import findings_in
 from ...journal.records import (
     Artifact,
     Checkpoint,
@@ -16,8 +17,10 @@ from ...journal.records import (
     End,
     Entry,
     Image,
+    Loaded,
     Log,
     Origin,
+    Record,
     Scalars,
     Start,
     Status,
@@ -27,7 +30,7 @@ from ...journal.rules import as_series, finite
 from ..base import Backend, Target
 from . import description, script
 from .api import Api
-from .events import SCALAR, Charts, to_events
+from .events import SCALAR, Charts, findings_events, to_events
 from .files import Files
 from .status import TaskStatus, warn_of_wiped_output
 from .task import TaskClient
@@ -79,12 +82,16 @@ class ClearMLBackend(Backend):
         events, left_out = to_events([*records, *self._later_points(entries)], self._charts)
         for entry in entries:
             self._follow_progress(entry)
+        if any(_may_change_findings(entry.record) for entry in entries):
+            events += findings_events(self._folder)
         self._task.add_events(events)
         sent = [event["iter"] for event in events if event["type"] == SCALAR]
         self.target.memory["highest_iteration"] = max([self.target.memory["highest_iteration"] or 0, *sent])
         for entry in entries:
             if isinstance(entry.record, Config | Origin):
                 self._describe(entry.record, entry.segment)
+            elif isinstance(entry.record, Loaded):
+                self._files.add_input_model(entry.record.url)
         for why, count in left_out.items():
             self.target.refuse(why, count)
 
@@ -164,3 +171,10 @@ class ClearMLBackend(Backend):
             # An uploader has the environment of the job that started it, and `sync` has not.
             if start.process and start.process["pid"] == os.getppid():
                 description.set_variables(task)
+
+
+def _may_change_findings(record: Record) -> bool:
+    """Return whether a record is a finding, or begins a resume that may abandon some."""
+    if isinstance(record, Start):
+        return record.rewind is not None
+    return isinstance(record, Text) and bool(findings_in([record]))

@@ -3,10 +3,13 @@
 import html
 import json
 import math
+import textwrap
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from ...journal.folder import RunFolder
+from ...journal.overview import findings_in
 from ...journal.records import (
     Cell,
     Confusion,
@@ -38,6 +41,19 @@ _SINGLE_VALUE = -(2**31)  # The iteration that makes a scalar one of the UI's si
 _FLOAT32_MAX = 3.4028234e38
 
 Plot = Histogram | Table | PrecisionRecall | Confusion
+# A plot's name is its title, since the UI draws a title's plots into one figure. The UI prints the series and
+# the figure's own title next to that name, so both only say what kind of plot it is.
+_PLOT_SERIES = {Histogram: "histogram", Table: "table", PrecisionRecall: "curves", Confusion: "heatmap"}
+
+# In pixels, for the UI's tables and their font of size 12.
+_CHARACTER_WIDTH = 8
+_CELL_PADDING = 24
+_WIDEST_COLUMN = 2400
+_TABLE_MARGINS = 50
+_UI_COLUMN_WIDTH = 100
+# In characters: the length at which lines are wrapped.
+_CELL_LINE = 40
+_FINDING_LINE = 80
 
 
 class Charts:
@@ -128,8 +144,7 @@ def _events(record: Record, charts: Charts) -> Iterator[tuple[str, Json]]:
         for name, value in display.summary(record).items():
             yield name, event_at(SCALAR, ("Summary", name), _SINGLE_VALUE, value=value)
     elif isinstance(record, Plot):
-        figure = json.dumps(_plotly_figure(record), separators=(",", ":"), allow_nan=False)
-        yield "", event_at("plot", names.plot_place(record.name), record.iteration, plot_str=figure)
+        yield "", _plot(record, _PLOT_SERIES[type(record)])
     elif isinstance(record, Log):
         yield "", _console(record.text)
     elif isinstance(record, Text):
@@ -143,14 +158,44 @@ def event_at(kind: str, place: names.Place, iteration: int, **content: object) -
     return {"type": kind, "metric": place[0], "variant": place[1], "iter": iteration, **content}
 
 
+def findings_events(folder: RunFolder) -> list[Json]:
+    """Return the event for the table of all of a run's findings, if it has any.
+
+    The UI shows only a plot's highest iteration. So each such table is complete, and sits at the highest
+    iteration of any finding, even of one that a resume has abandoned.
+    """
+    records = [record for segment in folder.segments() for record in segment.records(Text.kind)]
+    findings = findings_in(record for record in records if isinstance(record, Text))
+    if not findings:
+        return []
+    kept = findings_in(folder.events(Text))
+    rows: list[list[Cell]] = []
+    for finding in reversed(findings):
+        kind = finding["kind"]
+        if finding not in kept:
+            kind += "\n(abandoned\nby a resume)"
+        row = [finding["iteration"], kind, finding["rank"], _wrapped(finding["text"], _FINDING_LINE)]
+        if row not in rows:  # A resume may record a finding again.
+            rows.append(row)
+    highest = max(finding["iteration"] for finding in findings)
+    columns = ["iteration", "kind", "rank", "text"]
+    table = Table(iteration=highest, name="findings", columns=columns, rows=rows)
+    return [_plot(table, "newest first") | {"timestamp": timestamp(table)}]
+
+
+def _plot(record: Plot, series: str) -> Json:
+    figure = json.dumps(_plotly_figure(record, series), separators=(",", ":"), allow_nan=False)
+    return event_at("plot", (record.name, series), record.iteration, plot_str=figure)
+
+
 def _console(text: str) -> Json:
     # Encoded as it will be stored, so that a line that is sent again can be recognised.
     message = text.removesuffix("\n").encode(errors="replace").decode()
     return {"type": "log", "level": "info", "msg": message}
 
 
-def _plotly_figure(record: Plot) -> Json:
-    layout: Json = {"title": _escaped(record.name)}
+def _plotly_figure(record: Plot, title: str) -> Json:
+    layout: Json = {"title": title}
     match record:
         case Histogram():
             data = [_bars(record)]
@@ -164,7 +209,7 @@ def _plotly_figure(record: Plot) -> Json:
             layout["yaxis"] = {"title": "precision", "range": [0, 1.02]}
         case Confusion():
             data = [_heatmap(record)]
-            # The threshold goes on the axis, since the UI adds the name to a title that differs from it.
+            # The threshold goes on the axis, since the UI adds the series to a title that differs from it.
             predicted = "predicted"
             if record.threshold is not None:
                 predicted += f", at score > {record.threshold}"
@@ -197,17 +242,45 @@ def _bars(record: Histogram) -> Json:
 
 
 def _table(record: Table) -> Json:
-    columns = [[_cell(cell) for cell in column] for column in zip(*record.rows, strict=False)]
+    columns = list(zip(record.columns, *record.rows, strict=False))  # Each begins with its heading.
+    widths = [_column_width(column) for column in columns]
+    values = [[_cell(cell) for cell in column[1:]] for column in columns]
+    # Plotly takes the widths as shares. The UI makes a table as wide as the window, or 100 pixels for each
+    # column if that is more. So a wide table gets its room from further columns, empty and of no width.
+    while values and len(values) * _UI_COLUMN_WIDTH < sum(widths) + _TABLE_MARGINS:
+        values.append([])
+        widths.append(0)
     return {
         "type": "table",
+        "columnwidth": widths,
         "header": {"values": [_escaped(name) for name in record.columns], "align": "left"},
-        "cells": {"values": columns or [[] for _ in record.columns], "align": "left"},
+        "cells": {"values": values, "align": "left"},
     }
+
+
+def _column_width(cells: Iterable[Cell]) -> int:
+    """Return the pixels that a column needs, so that Plotly cuts off none of its cells."""
+    longest = 0
+    for text in map(str, cells):
+        if "\n" not in text:  # Plotly wraps a cell at its spaces, unless it has line breaks of its own.
+            text = _wrapped(text, _CELL_LINE)
+        # Counted in bytes, which allows for the wider characters of other scripts.
+        longest = max(longest, *map(len, text.encode(errors="replace").split(b"\n")))
+    return min(longest * _CHARACTER_WIDTH + _CELL_PADDING, _WIDEST_COLUMN)
+
+
+def _wrapped(text: str, length: int) -> str:
+    """Break a text's lines at spaces where they are longer than `length`. No word or path is split."""
+    lines = []
+    for line in text.splitlines():
+        limit = 2 * length if line.startswith(" ") else length  # A stack reads best with its lines whole.
+        lines.append(textwrap.fill(line, limit, break_long_words=False, break_on_hyphens=False))
+    return "\n".join(lines)
 
 
 def _cell(cell: Cell) -> Cell:
     if isinstance(cell, str):
-        return _escaped(cell)
+        return _escaped(cell).replace("\n", "<br>")
     if cell is None or not math.isfinite(cell):
         return ""
     return cell

@@ -1,9 +1,13 @@
-"""Delivers images, checkpoints and artifacts: each file goes to a store, and then its URL to the task."""
+"""Delivers images, checkpoints and artifacts: each file goes to a store, and then its URL to the task.
+
+The model that a job has started from is on a store already, and is only listed in the task.
+"""
 
 import mimetypes
 import re
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Literal
 
 from ...journal.records import Artifact, Checkpoint, Image
 from .. import display
@@ -58,7 +62,21 @@ class Files:
             fields |= {"project": state.get("project"), "system_tags": [_MODEL_TAG], "ready": False}
             name = display.model_name(state["name"], checkpoint.name)
             model = self._task.call("models.create", name=name, **fields)["id"]
-        self._list_as_output(state, names.task_name(checkpoint.name), model)
+        self._list_model(state, "output", checkpoint.name, model)
+
+    def add_input_model(self, url: str) -> None:
+        """List the model that is registered at a URL among the task's inputs, unless the task has it.
+
+        As in the SDK, that is the newest one that is not archived, and it is listed under its file's name.
+        """
+        query = {"uri": [url], "system_tags": ["-archived"], "order_by": ["-created"]}
+        found = self._task.api.call("models.get_all", only_fields=["id"], **query)["models"]
+        if not found:
+            return
+        state = self._task.state("models")
+        listed = {item["model"] for items in state.get("models", {}).values() for item in items}
+        if listed.isdisjoint(model["id"] for model in found):
+            self._list_model(state, "input", Path(url).stem, found[0]["id"])
 
     def add_artifact(self, artifact: Artifact, file: Path) -> None:
         """Deliver a file that was given to `put_file`."""
@@ -103,16 +121,16 @@ class Files:
         same_file = re.compile(rf"/models/{re.escape(stem)}(\.\d{{1,4}})?\.[^./]+$")
         return [model for model in reply["models"] if same_file.search(model.get("uri", ""))]
 
-    def _list_as_output(self, state: Json, name: str, model: str) -> None:
-        """List a model among the task's outputs, in place of any other of this name."""
+    def _list_model(self, state: Json, side: Literal["input", "output"], name: str, model: str) -> None:
+        """List a model among the task's inputs or outputs, in place of any other of this name."""
+        name = names.task_name(name)
         if state["status"] == "in_progress":
-            self._task.call("tasks.add_or_update_model", name=name, model=model, type="output")
+            self._task.call("tasks.add_or_update_model", name=name, model=model, type=side)
             return
-        # An ended task refuses that call.
-        models = state.get("models", {})
-        others = [item for item in models.get("output", []) if item["name"] != name]
+        # An ended task refuses that call. The edit leaves the other side as it is.
+        others = [item for item in state.get("models", {}).get(side, []) if item["name"] != name]
         item = {"name": name, "model": model, "updated": datetime.now(timezone.utc).isoformat()}
-        self._task.call("tasks.edit", force=True, models=models | {"output": [*others, item]})
+        self._task.call("tasks.edit", force=True, models={side: [*others, item]})
 
     def _task_folder(self) -> str:
         """Return the task's folder on a store. It stays the same if the task is moved in the UI."""

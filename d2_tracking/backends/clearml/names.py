@@ -1,6 +1,6 @@
 """Maps our names to ClearML's: of series, tasks, projects and files.
 
-ClearML files each scalar, image and plot under a title (the chart) and a series. That pair is called a
+ClearML files each scalar and image under a title (the chart) and a series. That pair is called a
 *place* here. `title/series` ends with our name, and different names get different places. No title has a
 hyphen, because the server keys an event by `title-series`, so that (`a-b`, `c`) would overwrite (`a`, `b-c`).
 """
@@ -28,11 +28,6 @@ def scalar_place(name: str) -> Place:
 def image_place(name: str) -> Place:
     """Return an image's place. Images whose names have the same prefix share a title."""
     return _place(name, lambda name: name.rpartition("/")[0] or "images")
-
-
-def plot_place(name: str) -> Place:
-    """Return a plot's place. Each has its own title, since the UI draws a title's plots into one figure."""
-    return _place(name, lambda name: name)
 
 
 def task_name(name: str) -> str:

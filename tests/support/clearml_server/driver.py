@@ -5,6 +5,7 @@ from collections import Counter
 
 from d2_tracking.backends.base import Target
 from d2_tracking.backends.clearml import ClearMLBackend
+from d2_tracking.journal.folder import RunFolder
 from d2_tracking.journal.records import Checkpoint, Entry
 
 
@@ -12,6 +13,7 @@ class Driver:
     def __init__(self, tracker, directory):
         self.tracker = tracker
         self.refused = Counter()
+        self.folder = RunFolder(directory)
         self._directory = directory
 
     def backend(self, **target):

@@ -10,7 +10,7 @@ COMPANY = "d" * 32
 ENDPOINTS = {}
 
 _NOT_FOUND = {"task": 101, "model": 201, "project": 401, "queue": 701}
-_LIST_FILTERS = ("id", "project", "task", "status", "type", "parent", "tags", "system_tags")
+_LIST_FILTERS = ("id", "project", "task", "status", "type", "parent", "tags", "system_tags", "uri")
 
 
 class ApiError(Exception):

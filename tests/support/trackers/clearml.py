@@ -105,18 +105,19 @@ class ClearMLTracker(TrackerUnderTest):
         )
 
     def plots(self, run):
-        """{title/series: [(iteration, Plotly figure), ...]}"""
+        """{title: [(iteration, Plotly figure), ...]}"""
         series = {}
         plots = self.call("events.get_task_plots", task=run, iters=100, no_scroll=True)["plots"]
         for plot in sorted(plots, key=lambda plot: plot["iter"]):
-            name = f"{plot['metric']}/{plot['variant']}"
-            series.setdefault(name, []).append((plot["iter"], json.loads(plot["plot_str"])))
+            series.setdefault(plot["metric"], []).append((plot["iter"], json.loads(plot["plot_str"])))
         return series
 
     def tables(self, run):
         def cells(table):
-            rows = [table["header"]["values"], *zip(*table["cells"]["values"], strict=True)]
-            return [[rendered(cell) for cell in row] for row in rows]
+            headings = table["header"]["values"]
+            columns = table["cells"]["values"][: len(headings)]  # Any others only make the table wider.
+            rows = [headings, *zip(*columns, strict=True)]
+            return [[rendered(str(cell).replace("<br>", "\n")) for cell in row] for row in rows]
 
         return {
             name: [(at, cells(figure["data"][0])) for at, figure in figures]
@@ -158,6 +159,10 @@ class ClearMLTracker(TrackerUnderTest):
         """{name: the model's document}"""
         items = self.task(run)["models"].get("output", [])
         return {i["name"]: self.call("models.get_by_id", model=i["model"])["model"] for i in items}
+
+    def input_models(self, run):
+        """[(name, the model's id), ...]"""
+        return [(item["name"], item["model"]) for item in self.task(run)["models"].get("input", [])]
 
     def models(self, run):
         return {name: self.download(model["uri"]) for name, model in self.output_models(run).items()}
