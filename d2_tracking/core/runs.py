@@ -125,7 +125,6 @@ class Runs:
         else:
             run = self._open_for_training(directory, loop, start)
         self.by_loop.setdefault(loop, {})[directory] = run
-        run.record_weights_url(self.known.placement.url_of(self._setup.model_of(loop)))
         dispatcher.emit(RunUsed(run, start))
         return run
 
@@ -314,9 +313,11 @@ class Runs:
         else:
             self.record_setup(run, loop)
         run.record_origin()
-        if is_first_training:
-            with log_errors("describe the job"):
-                run.record_size(self._setup.model_of(loop))
+        with log_errors("describe the job"):
+            model = self._setup.model_of(loop)
+            run.record_weights_url(self.known.placement.url_of(model))
+            if is_first_training:
+                run.record_size(model)
         return run
 
     def _open_for_final_evaluation(self, directory: str, loop: Loop, start: int) -> TrackedRun:

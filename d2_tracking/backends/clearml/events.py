@@ -248,7 +248,7 @@ def _table(record: Table) -> Json:
     # Plotly takes the widths as shares. The UI makes a table as wide as the window, or 100 pixels for each
     # column if that is more. So a wide table gets its room from further columns, empty and of no width.
     while values and len(values) * _UI_COLUMN_WIDTH < sum(widths) + _TABLE_MARGINS:
-        values.append([])
+        values.append([""] * len(record.rows))
         widths.append(0)
     return {
         "type": "table",
