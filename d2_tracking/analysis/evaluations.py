@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
-from ..journal.meanings import UNEXPLAINED, EvaluationNames, Meaning, settings_in
+from ..journal.meanings import SECOND_MODEL, UNEXPLAINED, EvaluationNames, Meaning, settings_in
 from ..journal.overview import Overview
 from ..journal.records import Cell, Confusion, Image, per_class_table
 from .redacted_config import datasets_in
@@ -48,6 +48,13 @@ class RecordedEvaluation:
     def explanation(self) -> str:
         """What a numbered name stands for, such as "INPUT.MIN_SIZE_TEST = 400, not 800". Else empty."""
         return self.names.explain(self.name, self.run.headlines)
+
+    @property
+    def other_model(self) -> str:
+        """Which model was evaluated, if that is not the trained one. Else empty."""
+        if self._meaning.model == SECOND_MODEL:
+            return "a second model, such as an EMA"
+        return self._meaning.model or ""
 
     @property
     def labels(self) -> str:
@@ -117,11 +124,16 @@ class RecordedEvaluation:
     def best_threshold(self, iteration: int) -> dict[str, Any] | None:
         """Return the row of the table of thresholds with the best F1. None if no threshold finds an object.
 
-        Of equal rows it is the highest, since a lower one only keeps what the evaluation has not seen.
+        Of equal rows it is the highest. `is_lowest_seen` is added, and says that the evaluation's own
+        threshold has hidden the rows below, of which one may be better.
         """
         rows: list[dict[str, Any]] = self.run.table(f"{self.title}/thresholds", iteration)
-        useful = [row for row in reversed(rows) if row["F1"]]
-        return max(useful, key=lambda row: row["F1"], default=None)
+        useful = [row for row in rows if row["F1"]]
+        if not useful:
+            return None
+        best = max(reversed(useful), key=lambda row: row["F1"])
+        is_lowest_seen = rows[0]["F1"] is None and useful[0]["F1"] == best["F1"]
+        return {**best, "is_lowest_seen": is_lowest_seen}
 
     def confusion(self, iteration: int) -> Confusion | None:
         """Return the confusion matrix. Boxes, masks and keypoints have only one between them."""
@@ -154,7 +166,7 @@ class RecordedEvaluation:
 
 def evaluations_of(run: Overview) -> list[RecordedEvaluation]:
     """Return a `RecordedEvaluation` for each of a run's headline series."""
-    test_sets = run.folder.test_sets() or datasets_in(run.config, "test")
+    test_sets = run.test_sets or datasets_in(run.config, "test")
     names = EvaluationNames(run.folder)
     evaluations = []
     for series in run.headlines:

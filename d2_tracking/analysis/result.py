@@ -15,7 +15,7 @@ from ..journal.output_dir import directory_of, name_of, own_runs
 from ..journal.overview import Overview, findings_in
 from ..journal.progress import urls_of
 from ..journal.records import Text
-from ..journal.rules import best, iterations_of_same_weights, iterations_of_weights
+from ..journal.rules import Values, best, is_loss, iterations_of_same_weights, iterations_of_weights
 from ..util import printable
 from .evaluations import RecordedEvaluation, evaluations_of
 
@@ -71,12 +71,18 @@ class Result:
         return iteration
 
     def _is_own_choice(self, checkpoint: dict[str, Any]) -> bool:
-        """Return whether the latest training has saved a checkpoint as its best, by whichever metric.
+        """Return whether the training has saved a checkpoint as its best, by whichever metric.
 
-        One from before a resume may be outdated, since the resumed job need not have kept a best model.
+        A resumed job need not have kept a best model. So one from before the latest resume is outdated if a
+        checkpoint from after it has no worse result.
         """
+        if not is_named_best(PurePath(checkpoint["path"])):
+            return False
         start = max((segment.start.iteration for segment in self.run.folder.trainings()[-1:]), default=0)
-        return is_named_best(PurePath(checkpoint["path"])) and checkpoint["iteration"] > start
+        if checkpoint["iteration"] > start:
+            return True
+        later = [each["metrics"] for each in self.checkpoints if each["iteration"] > start]
+        return not any(_is_nowhere_worse(metrics, checkpoint["metrics"]) for metrics in later)
 
     @property
     def _headline(self) -> str:
@@ -98,6 +104,15 @@ class Result:
         return []
 
 
+def _is_nowhere_worse(results: Values, others: Values) -> bool:
+    """Return whether two checkpoints have results in common, and the first is at least as good in each."""
+    gains = []
+    for name in results.keys() & others.keys():
+        gain = results[name] - others[name]
+        gains.append(-gain if is_loss(name) else gain)
+    return min(gains, default=-1) >= 0
+
+
 def describe_checkpoint(run: Overview, checkpoint: dict[str, Any] | None) -> str:
     """Return a text such as "/out/model_final.pth (iteration 599, bbox/AP 42.69)", or "" for None."""
     if checkpoint is None:
@@ -111,6 +126,8 @@ def describe_checkpoint(run: Overview, checkpoint: dict[str, Any] | None) -> str
 
 def closing_lines(folder: RunFolder) -> list[str]:
     """Return the lines that end a training's log: how it ended, what it gave, and where to see more."""
+    if not folder.segments():
+        return [f"Run {folder.id} has ended, and has been moved or deleted from {folder.path.parent}."]
     run = Overview(folder)
     result = Result(run)
     run_status = folder.run_status()

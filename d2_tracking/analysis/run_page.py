@@ -56,6 +56,7 @@ def run_page(folder: RunFolder) -> Page:
         now=_as_date(time.time()),
         time_left=timedelta(seconds=round(facts["seconds_left"] or 0)),
         has_trained=folder.has_training(),
+        has_random_seed=-1 in (run.config.get("SEED"), run.config.get("train.seed")),
         is_imported=any(segment.start.process is None for segment in folder.trainings()),
         reason=display.reason_line(facts["reason"]),
         traceback=display.reason_details(facts["reason"]),
@@ -137,8 +138,10 @@ class _Report:
         return [["true", "predicted", "count"], *rows[:_MOST_MIX_UPS]]
 
     def _weights(self, result: Result) -> str:
-        """Name what was evaluated, if that is the checkpoint to use, or all that the run has evaluated."""
+        """Name what was evaluated, or return "" if only the iteration is known."""
         evaluation = self.evaluation
+        if evaluation.other_model:  # The checkpoint of that iteration need not hold it.
+            return evaluation.other_model
         if result.checkpoint and self.iteration == result.iteration_of_checkpoint(evaluation):
             return str(result.checkpoint["name"])
         evaluated = {definition.weights for definition in evaluation.names.uses_of(evaluation.name)}

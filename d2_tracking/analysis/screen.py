@@ -30,7 +30,6 @@ _MOST_EVALUATIONS = 2
 _MOST_FINDINGS = 3
 _MOST_MISTAKES = 12
 _MOST_CHECKPOINTS = 3
-_THRESHOLD = "{threshold}, with precision {precision:.1f} % and recall {recall:.1f} %"
 _BAR_WIDTH = 20
 _QUIET_SECONDS = 120  # The screen says so if a running job has recorded no point for longer than this.
 
@@ -145,8 +144,15 @@ def _evaluations(facts: dict[str, Any]) -> Iterator[Text]:
         if errors:
             yield _note(f"AP50 lost to errors{suffix}", ", ".join(map(_cost, errors)))
         if evaluation["threshold"]:
-            yield _note(f"Best threshold{suffix}", _THRESHOLD.format(**evaluation["threshold"]))
+            yield _note(f"Best threshold{suffix}", _threshold(evaluation["threshold"]))
     yield from _more(len(detailed) - _MOST_EVALUATIONS, "evaluations")
+
+
+def _threshold(row: dict[str, Any]) -> str:
+    text = f"{row['threshold']}, with precision {row['precision']:.1f} % and recall {row['recall']:.1f} %"
+    if row["is_lowest_seen"]:
+        text += ". The evaluation's own threshold hid the lower ones"
+    return text
 
 
 def _cost(row: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -32,6 +32,10 @@ _OLD_LAUNCHER = "torch.distributed.launch"
 # torchrun's flags for a program that is a module or an executable. They are not recorded with the launcher,
 # since the rest of the recorded command says how to run the program.
 _PROGRAM_FLAGS = ("-m", "--module", "--no-python", "--no_python")
+
+
+class _NotRecordable(Exception):
+    """The code cannot be recorded. The message is the reason, as a clause for the user."""
 
 
 def command_line(wrapper: Sequence[str]) -> Origin:
@@ -64,48 +68,57 @@ def with_code(origin: Origin) -> Origin:
     if not root and origin.module:  # An installed module may be run from a checkout of configs.
         root = _git(origin.cwd, "rev-parse", "--show-toplevel")
     if not root:
-        text = _recordable_code(Path(origin.script), "The script's text") if origin.script else ""
-        return replace(origin, diff=text)
+        if not origin.script:
+            return origin
+        return _with_text(origin, "The script's text", lambda: _recordable_code(Path(origin.script)))
     branch = _git(root, "symbolic-ref", "--short", "-q", "HEAD")
     remote = _git(root, "config", f"branch.{branch}.remote") or "origin"
     url = _git(root, "config", f"remote.{remote}.url")
     commit = _git(root, "rev-parse", "-q", "--verify", "HEAD")
     redactor.text(url)  # Teaches the redactor the URL's password, if it has one.
-    diff = _diff(root) if commit else ""
-    return replace(
-        origin, root=root, repository=without_credentials(url), branch=branch, commit=commit, diff=diff
-    )
+    origin = replace(origin, root=root, repository=without_credentials(url), branch=branch, commit=commit)
+    script = os.path.realpath(origin.script)
+    if origin.script and Path(script).is_relative_to(root) and not _git(root, "ls-files", "--", script):
+        origin = replace(origin, omission="The script is not recorded: git does not track it.")
+    if not commit:
+        return origin
+    return _with_text(origin, "The git diff", lambda: _diff(root))
+
+
+def _with_text(origin: Origin, what: str, read: Callable[[], str]) -> Origin:
+    """Return an origin with a diff or a script's text. If that is refused, warn and note it in its place."""
+    try:
+        return replace(origin, diff=read())
+    except _NotRecordable as reason:
+        omission = f"{what} is not recorded: {reason}."
+        warn_once(omission)
+        return replace(origin, omission=f"{omission} {origin.omission}".strip())
 
 
 def _diff(root: str) -> str:
-    """Return the uncommitted changes. Warn and return "" if they cannot be recorded or would not apply."""
+    """Return the uncommitted changes. Raise `_NotRecordable` if they are unfit or would not apply."""
     with tempfile.NamedTemporaryFile(prefix="d2_tracking-") as file:
         if _git_result(root, "diff", *_DIFF_OPTIONS, "HEAD", stdout=file.fileno()) is None:
-            warn_once("The git diff is not recorded: `git diff` failed, or took too long.")
-            return ""
-        diff = _recordable_code(Path(file.name), "The git diff")
+            raise _NotRecordable("`git diff` failed, or took too long")
+        diff = _recordable_code(Path(file.name))
         if diff and _git_result(root, *_CHECK_DIFF, file.name) is None:
-            warn_once("The git diff is not recorded: it would not apply, as when a binary file has changed.")
-            return ""
+            raise _NotRecordable("it would not apply, as when a binary file has changed")
         return diff
 
 
-def _recordable_code(file: Path, what: str) -> str:
-    """Return the text of a script or diff. Warn and return "" if it is too long, not UTF-8, or has a secret.
+def _recordable_code(file: Path) -> str:
+    """Return a script or a diff. Raise `_NotRecordable` if it is too long, not UTF-8, or has a secret.
 
     Code is recorded whole or not at all: with a secret blanked out, it would not be what ran.
     """
     if file.stat().st_size > limits.DIFF_BYTES:
-        warn_once(f"{what} is not recorded: it is longer than {limits.DIFF_BYTES} bytes.")
-        return ""
+        raise _NotRecordable(f"it is longer than {limits.DIFF_BYTES} bytes")
     try:
         code = file.read_bytes().decode()
     except UnicodeDecodeError:
-        warn_once(f"{what} is not recorded: it is not UTF-8.")
-        return ""
+        raise _NotRecordable("it is not UTF-8") from None
     if redactor.finds_secret_in(code):
-        warn_once(f"{what} is not recorded: it holds a secret. Keep secrets in environment variables.")
-        return ""
+        raise _NotRecordable("it holds a secret. Keep secrets in environment variables")
     return code
 
 

@@ -289,8 +289,7 @@ class Runs:
         for run in closed:
             self._unannounced.remove(run)
             with log_errors("sum up the run"):
-                if run.folder.segments():  # The script may have moved the directory.
-                    _announce(redact("\n".join(closing_lines(run.folder))))
+                _announce(redact("\n".join(closing_lines(run.folder))))
 
     def finish_late_uploads(self) -> None:
         """Wait for the uploads that go on in the background, unless the process has a deadline."""

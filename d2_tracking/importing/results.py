@@ -185,7 +185,7 @@ class RunResults:
     def headline(self) -> tuple[str, Points]:
         """Return the name and the points of the run's headline series. Both are empty if it has none."""
         series = as_series(Scalars(iteration=at, values=values) for at, values in self._scores.items())
-        return next(((name, series[name]) for name in headlines_of(series)), ("", []))
+        return next(((name, series[name]) for name in headlines_of(series, self.test_sets)), ("", []))
 
 
 def per_class(result: LoggedResult) -> Values:

@@ -91,6 +91,7 @@ class Overview:
     def update(self) -> None:
         """Read what the journal has gained since the last call."""
         self._segments = self.folder.segments()
+        self.test_sets = self.folder.test_sets()
         self._abandoned_from = abandoned_from(self._segments)
         self._spacing = math.inf  # In bytes, between two lines of the sample.
         if not self._is_brief:
@@ -156,7 +157,7 @@ class Overview:
     @property
     def headlines(self) -> list[str]:
         """The names of the AP, mIoU and PQ series. The first is the run's headline metric."""
-        return headlines_of(self.series)
+        return headlines_of(self.series, self.test_sets)
 
     @property
     def loss(self) -> str | None:

@@ -108,4 +108,7 @@ def progress_path(folder: RunFolder, tracker: str) -> Path:
 def urls_of(folder: RunFolder) -> dict[str, str]:
     """Return the run's address in each tracker that has been reached."""
     found = {name: Progress.load(folder, name).url for name in folder.trackers()}
+    events = folder.path / "tensorboard"
+    if found.get("tensorboard") and events.is_dir():  # That address moves with the run.
+        found["tensorboard"] = str(events)
     return {name: url for name, url in found.items() if url}

@@ -134,6 +134,7 @@ class Origin(Record):
     environment: dict[str, str] = field(default_factory=dict)
     module: str = ""  # The script's name as a module, if `python -m` started it.
     launcher: list[str] = field(default_factory=list)  # Python's arguments for torchrun, with its options.
+    omission: str = ""  # A sentence on the code that ran, and that is neither in `commit` nor in `diff`.
 
     def command_line(self) -> str:
         """Return the shell command that repeats the job in `cwd`. Without a script, it is empty."""
@@ -275,7 +276,7 @@ class File(IterationRecord):
 
 @dataclass(frozen=True, kw_only=True)
 class Image(File):
-    """A PNG."""
+    """A PNG or a JPEG, as the suffix of `path` says."""
 
     kind = "image"
     width: int

@@ -123,10 +123,17 @@ def is_stuck(values: Iterable[float]) -> bool:
     return not any(value and math.isfinite(value) for value in values)
 
 
-def headlines_of(series: Mapping[str, Points]) -> list[str]:
-    """Return the names of the AP, mIoU and PQ series in their order, but with those that are stuck last."""
-    names = filter(is_headline, series)
-    return sorted(names, key=lambda name: is_stuck(value for _, value in series[name]))
+def headlines_of(series: Mapping[str, Points], test_sets: Sequence[str] = ()) -> list[str]:
+    """Return the names of the AP, mIoU and PQ series in their order, but with those that are stuck last.
+
+    The order of `test_sets` comes before that of the series, which `metrics.json` sorts by the alphabet.
+    """
+
+    def place(name: str) -> tuple[bool, int]:
+        own_sets = (index for index, each in enumerate(test_sets) if name.startswith(f"{each}/"))
+        return is_stuck(value for _, value in series[name]), next(own_sets, len(test_sets))
+
+    return sorted(filter(is_headline, series), key=place)
 
 
 def headline_in(results: Values) -> str | None:

@@ -11,7 +11,8 @@ from detectron2.utils.events import EventStorage
 
 from d2_tracking import Run, TensorBoardWriter, launch, track
 from d2_tracking.journal.folder import Save, find_runs
-from d2_tracking.journal.records import Log, Table
+from d2_tracking.journal.progress import Progress
+from d2_tracking.journal.records import Log, Scalars, Table
 from tests.support import scored, scripts
 from tests.support.in_process import new_process
 from tests.support.written import Written
@@ -44,11 +45,30 @@ def test_the_checkpoint_to_use(tmp_path, cli, scores, saves, chosen):
     assert facts(cli, run)["checkpoint"]["name"] == chosen
 
 
-@pytest.mark.parametrize("score, chosen", [(40, "model_final"), (30, "model_best"), (20, "model_best")])
-def test_a_best_model_from_before_a_resume_must_still_score_best(tmp_path, cli, score, chosen):
-    run = Written(tmp_path, max_iteration=20).put("bbox/AP", {20: 30}).end()
-    save(run, model_best=20).begin(iteration=20, max_iteration=40, rewind=21).put("bbox/AP", {40: score})
+@pytest.mark.parametrize(
+    "ap, ap50, chosen",
+    [(40, 60, "model_final"), (40, 59, "model_best"), (30, 60, "model_best"), (20, 70, "model_best")],
+)
+def test_a_best_model_from_before_a_resume_must_still_be_best_by_something(tmp_path, cli, ap, ap50, chosen):
+    run = Written(tmp_path, max_iteration=20)
+    run.add(Scalars(iteration=20, values={"bbox/AP": 30, "bbox/AP50": 60})).end()
+    save(run, model_best=20).begin(iteration=20, max_iteration=40, rewind=21)
+    run.add(Scalars(iteration=40, values={"bbox/AP": ap, "bbox/AP50": ap50}))
     assert facts(cli, save(run, model_final=39).end())["checkpoint"]["name"] == chosen
+
+
+def test_the_first_test_set_decides_in_whichever_order_the_results_came(tmp_path, cli):
+    run = save(Written(tmp_path, test_sets=["val", "test"]), early=9, late=19)
+    run.put("test/bbox/AP", {9: 1, 19: 2}).put("val/bbox/AP", {9: 2, 19: 1}).end()
+    assert facts(cli, run)["checkpoint"]["name"] == "early"
+
+
+def test_a_moved_run_has_tensorboards_folder_where_it_is_now(tmp_path):
+    run = Written(tmp_path / "before").end()
+    (run.folder.path / "tensorboard").mkdir()
+    Progress(key="", url=str(run.folder.path / "tensorboard")).save(run.folder, "tensorboard")
+    moved = run.directory.rename(tmp_path / "after")
+    assert Run.open(moved).urls == {"tensorboard": f"{moved}/tracking/{run.folder.id}/tensorboard"}
 
 
 def test_the_threshold_is_the_checkpoints_once_the_run_has_ended(tmp_path, cli):
@@ -105,6 +125,13 @@ def test_a_plain_loops_result_waits_for_the_evaluation_after_it(endings):
     with track():
         scored.plain_loop([10, 20, 30, 40])
     assert [each["Score"] for each in endings()] == ["bbox/AP, best 40 at 39, last 40 at 39"]
+
+
+def test_a_script_that_moves_its_directory_is_told_why_there_is_no_result(in_process, caplog):
+    with track():
+        scored.Trainer([10]).train()
+        Path("out").rename("kept")
+    assert caplog.messages[-1].endswith(f"has been moved or deleted from {in_process}/out/tracking.")
 
 
 def test_under_a_writer_the_result_comes_when_training_returns(endings):

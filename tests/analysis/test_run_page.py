@@ -144,6 +144,20 @@ def test_a_best_score_without_a_checkpoint_is_not_passed_off_as_the_checkpoints(
     assert result_of(page_of(tmp_path))["Score"] == expected
 
 
+def test_a_second_models_score_is_not_credited_to_the_checkpoint(in_process):
+    class Trainer(scored.Trainer):
+        def test(self, cfg, model):
+            return super().test(cfg, model) | {"ema": scripts.evaluate(scripts.Net(), 99.0, cfg=cfg)}
+
+    with track():
+        Trainer([10]).train()
+    said = [text for text in map(words, page_of("out").iter("p")) if text.startswith("At iteration")]
+    assert said == [
+        "At iteration 10, with model_final.",
+        "At iteration 10, with a second model, such as an EMA.",
+    ]
+
+
 def test_a_run_that_only_evaluates_names_the_weights(in_process):
     DetectionCheckpointer(scripts.Net(), ".").save("theirs")
     with track(journal_dir="out"):
@@ -188,7 +202,9 @@ def test_users_text_stays_text(tmp_path, cli):
         Confusion(iteration=9, name=f"{ODD}/bbox/confusion matrix", labels=[ODD], counts=[[1]]),
         Table(iteration=9, name=f"{ODD}/bbox/suspect labels", columns=["file"], rows=[[ODD]]),
         Text(iteration=9, name="report", text=f"{ODD}\n\t{ODD}", finding="bad_sample"),
-        Origin(command=[ODD], script=ODD, cwd=ODD, commit=ODD, diff=ODD, environment={ODD: ODD}),
+        Origin(
+            command=[ODD], script=ODD, cwd=ODD, commit=ODD, diff=ODD, omission=ODD, environment={ODD: ODD}
+        ),
         Config(text=ODD, parameters={}),
     ).end("failed", f"{ODD}\n{ODD}")
     Progress(key="", url=f"javascript:{ODD}").save(run.folder, "tensorboard")

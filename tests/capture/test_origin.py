@@ -124,3 +124,16 @@ def test_a_diff_of_windows_lines_without_a_last_newline_is_kept_as_it_is(record,
     data.write_bytes(b"a\r\nc ")
     subprocess.run(["git", "apply", "--reverse"], input=origin.with_code(found).diff.encode(), check=True)
     assert data.read_bytes() == b"a\r\nb "
+
+
+def test_the_origin_says_which_code_it_lacks(record, tmp_path):
+    found = record("train.py")
+    commit_all(tmp_path)
+    assert origin.with_code(found).omission == ""
+    untracked = "The script is not recorded: git does not track it."
+    assert origin.with_code(record("new.py")).omission == untracked
+    (tmp_path / "pkg/train.py").write_bytes(b"caf\xe9")
+    assert (
+        origin.with_code(record("new.py")).omission
+        == f"The git diff is not recorded: it is not UTF-8. {untracked}"
+    )

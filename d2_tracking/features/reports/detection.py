@@ -153,6 +153,7 @@ class _DeferredReport:
         The main task adds the confusion matrix and the pictures.
         """
         main = self._main_matching()
+        main.score_threshold = max(main.score_threshold, self._applied_threshold(main))
         for matching in self.matchings.values():
             segment.append(self._threshold_table(matching), self._curves(matching))
             if matching.positives.any():
@@ -183,11 +184,17 @@ class _DeferredReport:
     def _title(self, matching: Matching, chart: str) -> str:
         return f"{self.dataset}/{self.name.series(matching.task)}/{chart}"
 
+    def _applied_threshold(self, matching: Matching) -> float:
+        """Return the threshold below which the model has dropped its detections, or 0 if that is not known.
+
+        A config has one for each kind of model. One that some score lies below was not applied.
+        """
+        scores = matching.detections.score
+        return max((each for each in self.test_thresholds if not (scores < each).any()), default=0)
+
     def _threshold_table(self, matching: Matching) -> Table:
         """Make the table of what each `SCORE_THRESH_TEST` would give, over all classes together."""
-        # A config has a threshold for each kind of model. One that a score lies below was not applied.
-        scores = matching.detections.score
-        applied = max((each for each in self.test_thresholds if not (scores < each).any()), default=0)
+        applied = self._applied_threshold(matching)
         rows: list[list[Cell]] = []
         for threshold in SCORE_THRESHOLDS:
             is_known = threshold >= applied  # The evaluation has not seen the detections that it dropped.

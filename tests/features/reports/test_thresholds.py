@@ -108,3 +108,10 @@ def test_rows_below_the_evaluations_own_threshold_are_unknown(in_process, scenes
     is_unknown = [row["recall"] is None for row in run.table("scenes/bbox/thresholds")]
     assert is_unknown == [True] * unknown_rows + [False] * (19 - unknown_rows)
     assert ("where a better one may lie" in run._repr_html_()) == bool(unknown_rows)
+
+
+def test_the_matrix_states_the_evaluations_own_threshold_if_that_is_higher(in_process, scenes_set):
+    with track():
+        default_setup(scripts.config("out", "MODEL.ROI_HEADS.SCORE_THRESH_TEST", 0.7), None)
+        scenes.evaluate(COCOEvaluator("scenes", ("bbox",)), above(0.7))
+    assert scenes.report("out")["scenes/bbox/confusion matrix"].threshold == 0.7
