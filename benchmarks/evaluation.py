@@ -1,5 +1,7 @@
 """`COCOEvaluator` at COCO's size under `track`, with the whole report, beside the same one untracked."""
 
+import gc
+import json
 import os
 import resource
 import tempfile
@@ -13,7 +15,7 @@ import psutil
 from . import detections, machine, report
 from .lab import Lab
 
-THREAD, CPU, MEMORY, KEPT_MEGABYTES = 1.05, 1.25, 1.1, 20
+THREAD, CPU, MEMORY, KEPT_MEGABYTES = 0.9, 1.25, 1.05, 20
 LINEAR = 12  # At ten times the images.
 _PATIENCE = 1800
 _GIB_FOR_TEN_TIMES = 22  # `COCOEvaluator` needs most of that.
@@ -23,7 +25,7 @@ class Cost(NamedTuple):
     thread: float
     cpu: float
     megabytes: float
-    ap: float
+    results: str  # As JSON, in which NaN equals NaN.
     kept_megabytes: float
     report_thread: float  # The part of `thread` that is spent in the report's own calls.
     megabytes_before: float  # The peak before the first of them.
@@ -41,7 +43,7 @@ def measure(lab: Lab) -> list[str]:
     for name, case in cases.items():
         ours, plain = _costs(lab, *case, (True, False))
         costs[name] = ours
-        assert ours.ap == plain.ap
+        assert ours.results == plain.results
         rows += [
             report.compared(f"{name}: thread CPU", ours.thread, "untracked", plain.thread, "s", THREAD),
             report.compared(f"{name}: all CPU", ours.cpu, "untracked", plain.cpu, "s", CPU),
@@ -89,6 +91,7 @@ def evaluate(line, data: Path, masks: bool, tracked: bool) -> None:
     from d2_tracking.upstream.patches import wrapped
 
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    gc.unfreeze()  # A script's collections also walk the objects of torch and detectron2.
     register_coco_instances("val", {}, str(data / "labels.json"), str(data))
     loader, model = [[record] for record in DatasetCatalog.get("val")], detections.Detector(data, masks)
     evaluator, seconds, peaks = COCOEvaluator("val"), [], []
@@ -110,7 +113,7 @@ def evaluate(line, data: Path, masks: bool, tracked: bool) -> None:
     for task in results if tracked else ():
         assert run.table(f"val/{task}/errors") and run.table(f"val/{task}/suspect labels")
     kept = sum(file.stat().st_size for file in Path().rglob("*.npz")) / machine.MB
-    line.say(Cost(thread, cpu, peak, results["bbox"]["AP"], kept, sum(seconds), min(peaks, default=peak)))
+    line.say(Cost(thread, cpu, peak, json.dumps(results), kept, sum(seconds), min(peaks, default=peak)))
 
 
 def _peak_megabytes() -> float:

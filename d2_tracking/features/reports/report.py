@@ -16,6 +16,7 @@ from ...core.tracked_run import TrackedRun
 from ...delivery.faults import log_errors
 from ...journal.records import Confusion
 from ...upstream.evaluators import result_at
+from ...upstream.scoring import scoring_faster
 from ...util import warn_once
 
 T = TypeVar("T")
@@ -87,6 +88,7 @@ class Report(ABC, Generic[T]):
         with ExitStack() as collecting:
             with self.logging_errors():
                 collecting.enter_context(self._collecting(evaluator))
+                collecting.enter_context(scoring_faster(evaluator))
             return evaluate()
 
     def choose_passes(self, results: Any) -> None:
