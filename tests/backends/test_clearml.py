@@ -285,6 +285,16 @@ def test_each_iteration_keeps_its_own_image_across_restarts_and_a_resend_replace
     assert shades == {"val/é 猫?": [(0, 1), (100, 2)], "val/é 猫#": [(0, 3)]}
 
 
+@pytest.mark.parametrize("suffix", [".png", ".jpg"])
+def test_an_image_keeps_its_suffix(clearml, tmp_path, suffix):
+    backend = clearml.open()
+    file = tmp_path / f"image{suffix}"
+    PIL.Image.new("L", (2, 2)).save(file)
+    backend.upload(r.Entry(1, 1, r.Image(iteration=3, name="a", path=file.name, width=2, height=2)), file)
+    (event,) = clearml.tracker.events(backend.target.id, "training_debug_image")
+    assert event["url"].endswith(suffix) and clearml.tracker.download(event["url"]) == file.read_bytes()
+
+
 def test_a_better_checkpoint_replaces_the_model_unless_that_was_published(clearml):
     tracker, backend = clearml.tracker, clearml.open()
     run = backend.target.id

@@ -31,7 +31,8 @@ class Files:
     def add_image(self, image: Image, file: Path) -> None:
         """Deliver an image as a debug sample."""
         # The server keys an image by its file too, so a resend must use the same path to replace it.
-        key = f"{self._task_folder()}/metrics/{names.file_name(image.name)}/{image.iteration:08d}.png"
+        folder = f"{self._task_folder()}/metrics/{names.file_name(image.name)}"
+        key = f"{folder}/{image.iteration:08d}{file.suffix}"
         destination = self._task.settings.recorded("image_destination") or self._storage.file_server()
         url = self._storage.upload(file, destination, key)
         place = names.image_place(image.name)
