@@ -34,14 +34,12 @@ class ScalarReader:
 
     It keeps a position for each series, so a series that is ahead cannot hide another's points.
     `window` is that of the smoothing. With `every_iteration`, dense series give every point too.
-    `admit` is given a series' name and number of points, and returns whether they may be recorded.
     """
 
-    def __init__(self, window: int, every_iteration: bool, admit: Callable[[str, int], bool]) -> None:
+    def __init__(self, window: int, every_iteration: bool) -> None:
         self.sparse: Points = {}  # The points of sparse series among those of the last `read`.
         self.window = window
         self._every_iteration = every_iteration
-        self._admit = admit
         self._series: dict[str, _Series] = defaultdict(_Series)
 
     def has_news(self, storage: EventStorage) -> bool:
@@ -51,15 +49,17 @@ class ScalarReader:
             for name, history in list(storage.histories().items())
         )
 
-    def read(self, storage: EventStorage, smoothed: bool = True, in_training: bool = True) -> Points:
-        """Return the points that are new since the last call.
+    def read(
+        self, storage: EventStorage, limit: "SeriesLimit", smoothed: bool = True, in_training: bool = True
+    ) -> Points:
+        """Return the points that are new since the last call, of the series that `limit` admits.
 
         Without `smoothed`, a dense series skips its one point. Without `in_training`, no series is dense.
         """
-        points: Points = {}
-        self.sparse = {}
+        points: Points = defaultdict(dict)
+        self.sparse = defaultdict(dict)
         hints = storage.smoothing_hints()
-        for name, history in list(storage.histories().items()):
+        for name, history in dict(storage.histories()).items():  # Another thread may add a series.
             series = self._series[name]
             series.seen, puts = trainers.puts_since(history, series.seen)
             if not puts:
@@ -69,15 +69,15 @@ class ScalarReader:
             series.put_at = iteration
             series.dense = in_training and (series.dense or _has_consecutive_iterations(previous, puts))
             if series.dense and not self._every_iteration:
-                if smoothed and iteration != previous and self._admit(name, 1):
+                if smoothed and iteration != previous and limit.admit(name, 1):
                     if hints.get(name, True):
                         value = self._median(history.values())
-                    points.setdefault(int(iteration), {})[name] = value
-            elif self._admit(name, len(puts)):
+                    points[int(iteration)][name] = value
+            elif limit.admit(name, len(puts)):
                 for value, iteration in puts:
-                    points.setdefault(int(iteration), {})[name] = value
+                    points[int(iteration)][name] = value
                     if not series.dense:
-                        self.sparse.setdefault(int(iteration), {})[name] = value
+                        self.sparse[int(iteration)][name] = value
         return points
 
     def _median(self, history: list[tuple[float, int]]) -> float:

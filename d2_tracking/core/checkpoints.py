@@ -55,13 +55,16 @@ class Checkpoints:
         self._scores.clear()
 
     def evaluated(self, iteration: int, values: Values, weights: str = "", is_plain: bool = False) -> None:
-        """Note results for the checkpoints of an iteration. See `_Scores` for the arguments."""
-        values = checkpoint_metrics(values)
+        """Note results for the checkpoints of an iteration. See `_Scores` for the arguments.
+
+        A loop may put sparse series at every write, so the metrics are picked only once a checkpoint asks.
+        """
+        values = dict(values)
         values.pop("eta_seconds", None)
         if values:
             self._scores.setdefault(iteration, []).append(_Scores(values, weights, is_plain))
-        for old in sorted(self._scores)[:-_MOST_ITERATIONS]:
-            del self._scores[old]
+        if len(self._scores) > _MOST_ITERATIONS:
+            del self._scores[min(self._scores)]
 
     def take(self, now: float, keep_final: bool) -> Iterator[Checkpoint]:
         """Remove the checkpoints that have their results or can expect none, and yield their records.
@@ -89,10 +92,12 @@ class Checkpoints:
                 yield replace(waiting.record, time=clock.now(), metrics=metrics)
 
     def _scores_of(self, file: Path, save: Save) -> list[_Scores]:
+        """Return the scores of a checkpoint's weights, with only the values that describe a checkpoint."""
         scores = []
         for iteration in iterations_of_weights(save.iteration, is_final(file)):
-            scores += self._scores.get(iteration, [])
-        return scores
+            for each in self._scores.get(iteration, []):
+                scores.append(replace(each, values=checkpoint_metrics(each.values)))
+        return [each for each in scores if each.values]
 
 
 def checkpoint_record(

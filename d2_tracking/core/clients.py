@@ -73,6 +73,9 @@ class Clients:
     def __iter__(self) -> Iterator[Client]:
         return iter(list(self._members))
 
+    def __contains__(self, client: Client) -> bool:
+        return client in self._members
+
     def add(self, client: Client) -> None:
         """Add a client in place of those it `replaces`. Raises ValueError if options contradict."""
         kept = [other for other in self if not client.replaces(other)]

@@ -106,8 +106,10 @@ class Results:
         Series with one stem, such as "bbox/AP" and "bbox/AP50", are numbered together. If they have a
         headline, `claim` is given the stem and a number, and says whether they may have that name.
         """
-        groups = by_stem(self._unaccounted(iteration, values, in_training))
         is_evaluation = not in_training or any(map(is_headline, values))
+        if not (is_evaluation or iteration in self._own or iteration in self._copies):
+            return values  # Nothing can clash. A loop that puts its losses only when it writes ends up here.
+        groups = by_stem(self._unaccounted(iteration, values, in_training))
         recorded = self._own.get(iteration, {})
         if groups and not in_training:
             recorded = merged(self.of_weights(iteration))

@@ -56,7 +56,7 @@ class StorageReader:
     """
 
     def __init__(self, window: int, every_iteration: bool) -> None:
-        self.scalars = ScalarReader(window, every_iteration, self._admit)
+        self.scalars = ScalarReader(window, every_iteration)
         self.run: TrackedRun | None = None  # The run that the storage was last read into.
         self.read_at: int | None = None  # The storage's iteration at that time.
         self.latest: int | None = None  # The highest iteration of a point that was read.
@@ -65,11 +65,12 @@ class StorageReader:
         self._last_write: tuple[int, float] | None = None  # Its iteration and monotonic time.
 
     def has_news(self, storage: EventStorage) -> bool:
-        return (
-            self.scalars.has_news(storage)
-            or self._images.has_news(trainers.images(storage))
-            or self._histograms.has_news(trainers.histograms(storage))
-        )
+        return self.scalars.has_news(storage) or self.has_media(storage)
+
+    def has_media(self, storage: EventStorage) -> bool:
+        """Return whether there is an image or a histogram that has not been read."""
+        has_images = self._images.has_news(trainers.images(storage))
+        return has_images or self._histograms.has_news(trainers.histograms(storage))
 
     def record_scalars(self, loop: Loop, run: TrackedRun, smoothed: bool) -> None:
         """Record a loop's new points, and the throughput. `smoothed` is as for `ScalarReader.read`."""
@@ -78,7 +79,7 @@ class StorageReader:
         if loop.has_no_step_left or not run.is_training:
             self._record_results(loop, run)
             return
-        points = self.scalars.read(loop.storage, smoothed)
+        points = self.scalars.read(loop.storage, run.series, smoothed)
         if not points:
             return
         latest = max(points)
@@ -132,7 +133,7 @@ class StorageReader:
 
     def _record_results(self, loop: Loop, run: TrackedRun) -> None:
         """Record the new points of a storage that trains nothing, as results of the weights that it has."""
-        points = self.scalars.read(loop.storage, in_training=False)
+        points = self.scalars.read(loop.storage, run.series, in_training=False)
         for put_at in sorted(points):
             self.latest = max(put_at, self.latest or 0)
             iteration = loop.recorded_at(put_at)
@@ -140,9 +141,6 @@ class StorageReader:
             if admitted:
                 run.record(Scalars(iteration=iteration, values=admitted))
             run.segment.iteration = max(iteration, run.segment.iteration or 0)
-
-    def _admit(self, name: str, points: int) -> bool:
-        return self.run is not None and self.run.series.admit(name, points)
 
     def _step_seconds(self, iteration: int, values: dict[str, float]) -> float | None:
         """Return the duration of a step, or None if that is not known.

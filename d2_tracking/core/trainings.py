@@ -135,7 +135,8 @@ class Trainings(Subscriber):
             if run is None:
                 return
             reader.record_scalars(loop, run, smoothed)
-            reader.record_media(storage, run, self._runs.is_failing)
+            if reader.has_media(storage):
+                reader.record_media(storage, run, self._runs.is_failing)
             if loop in self._runs.by_loop and run.is_training:  # A hook's own storage does not move the run.
                 run.iteration = loop.recorded_at(storage.iter)
             if run.checkpoints:

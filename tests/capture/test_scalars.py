@@ -5,14 +5,14 @@ from fvcore.common.history_buffer import HistoryBuffer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from d2_tracking.capture.scalars import ScalarReader
+from d2_tracking.capture.scalars import ScalarReader, SeriesLimit
 
 VALUES = st.floats(-1e6, 1e6) | st.sampled_from([math.nan, math.inf])
 STEPS = st.lists(st.tuples(st.lists(VALUES, max_size=2), st.booleans()), min_size=5, max_size=70)
 
 
 def reader(every_iteration=False, window=20):
-    return ScalarReader(window, every_iteration, lambda name, count: True)
+    return ScalarReader(window, every_iteration)
 
 
 @given(STEPS, st.booleans(), st.integers(1, 25))
@@ -27,7 +27,7 @@ def test_a_dense_series_has_the_stock_writers_value_and_a_sparse_one_is_exact(st
             if new and any(at + 1 in puts for at in puts):
                 value, at = storage.latest_with_smoothing_hint(window)["x"]
                 new = {at: {"x": float(value)}}
-            found = ours.read(storage)
+            found = ours.read(storage, SeriesLimit(print))
             assert found.keys() == new.keys()
             assert all(
                 found[at] == new[at]
@@ -46,5 +46,5 @@ def test_a_history_that_has_begun_to_forget_is_still_read():
     for storage.iter in range(12):
         storage.put_scalar("x", storage.iter)
         if storage.iter % 3 == 2:
-            found |= ours.read(storage)
+            found |= ours.read(storage, SeriesLimit(print))
     assert found == {at: {"x": at} for at in range(12)}

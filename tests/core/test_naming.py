@@ -424,6 +424,18 @@ def test_the_final_checkpoint_waits_for_the_evaluations_that_follow_a_plain_loop
     assert "MAX_ITER: 40" in final.config
 
 
+def test_a_checkpoint_gets_the_finite_values_among_a_loops_sparse_series():
+    def each_step(storage):
+        if storage.iter % 20 == 19:
+            storage.put_scalars(accuracy=storage.iter, eta_seconds=5, spread=float("nan"))
+
+    with track() as run:
+        plain_loop(each_step=each_step)
+    (final,) = events(records.Checkpoint)
+    assert final.metrics == {"accuracy": 39}
+    assert run.metrics()["accuracy"] == [(19, 19), (39, 39)]
+
+
 def test_checkpoints_that_are_never_evaluated_or_are_saved_after_training_are_offered():
     with track():
         model = plain_loop()
