@@ -23,6 +23,7 @@ SECTIONS = {
     "diagnosis": "The cost of diagnosis",
     "findings": "Findings of slowness",
     "evaluation": "The evaluation report",
+    "pictures": "The report's pictures",
     "suspects": "Suspect labels",
     "loader": "The first batch",
     "datasets": "Recording data sets",

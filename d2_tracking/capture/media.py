@@ -1,4 +1,4 @@
-"""Takes images and histograms from an `EventStorage`, and saves pictures as PNG in a run's media folder."""
+"""Takes images and histograms from an `EventStorage`, and saves pictures in a run's media folder."""
 
 import io
 import os
@@ -22,6 +22,11 @@ from . import limits
 
 T = TypeVar("T")
 _MOST_KEPT = 500
+# Pillow's settings, by file suffix. WebP would be smaller than JPEG, but TensorBoard does not know its type.
+_ENCODINGS: dict[str, dict[str, Any]] = {
+    "png": {"format": "PNG", "compress_level": 1},
+    "jpg": {"format": "JPEG", "quality": 80},
+}
 
 
 class BufferReader(Generic[T]):
@@ -132,10 +137,11 @@ class Picture:
     # For trackers that draw boxes themselves: the image with nothing on it, and the boxes by layer.
     undrawn: PIL.Image.Image | None = None
     layers: dict[str, list[Box]] | None = None
+    is_lossless: bool = False  # Set for a user's own image, whose pixels may be data.
 
 
 class ImageStore:
-    """Saves pictures as PNG files in a run's media folder, and appends a record for each.
+    """Saves pictures in a run's media folder, as JPEG or if lossless as PNG, and appends a record for each.
 
     A picture that a limit or the disk refuses is passed to `drop`, as a reason and a count. The store is for
     one thread at a time.
@@ -156,15 +162,16 @@ class ImageStore:
                 self._bytes = sum(file.stat().st_size for file in self._directory.iterdir())
             if self._bytes >= limits.MEDIA_BYTES:
                 return self._drop(f"images beyond {limits.MEDIA_BYTES >> 30} GiB on disk", 1)
-            drawn = _encoded(picture.image)
-            undrawn = _encoded(picture.undrawn) if picture.undrawn else b""
+            suffix = "png" if picture.is_lossless else "jpg"
+            drawn = _encoded(picture.image, suffix)
+            undrawn = _encoded(picture.undrawn, suffix) if picture.undrawn else b""
             disk = shutil.disk_usage(self._directory)  # Some mounts of object stores report no size.
             if disk.total and self._bytes + len(drawn) + len(undrawn) > limits.MEDIA_SHARE * disk.free:
                 return self._drop(f"images beyond {limits.MEDIA_SHARE:.0%} of the disk's free room", 1)
-            path = self._save(drawn)
+            path = self._save(drawn, suffix)
             overlay = None
             if undrawn:
-                overlay = Overlay(path=self._save(undrawn), layers=picture.layers or {})
+                overlay = Overlay(path=self._save(undrawn, suffix), layers=picture.layers or {})
         except OSError as error:
             return self._drop(f"images that the disk refused: {error.strerror or error}", 1)
         self._appender.append(
@@ -179,20 +186,20 @@ class ImageStore:
             )
         )
 
-    def _save(self, png: bytes) -> str:
+    def _save(self, content: bytes, suffix: str) -> str:
         """Write a new file, whole or not at all, and return its path from the run's folder."""
-        file = self._directory / f"{self._prefix}-{next(self._numbers):06d}.png"
+        file = self._directory / f"{self._prefix}-{next(self._numbers):06d}.{suffix}"
         try:
-            file.write_bytes(png)
+            file.write_bytes(content)
         except OSError:
             with suppress(OSError):
                 file.unlink()
             raise
-        self._bytes = (self._bytes or 0) + len(png)
+        self._bytes = (self._bytes or 0) + len(content)
         return f"media/{file.name}"
 
 
-def _encoded(image: PIL.Image.Image) -> bytes:
-    png = io.BytesIO()
-    image.save(png, "PNG", compress_level=1)
-    return png.getvalue()
+def _encoded(image: PIL.Image.Image, suffix: str) -> bytes:
+    file = io.BytesIO()
+    image.save(file, **_ENCODINGS[suffix])
+    return file.getvalue()

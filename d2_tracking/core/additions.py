@@ -146,7 +146,7 @@ class AddedFigure(Addition):
     image: PIL.Image.Image
 
     def record(self, run: TrackedRun, name: str, iteration: int, contents: RunContents) -> None:
-        run.segment.add_image(name, iteration, lambda: Picture(self.image), self.memory())
+        run.segment.add_image(name, iteration, lambda: Picture(self.image, is_lossless=True), self.memory())
 
     def memory(self) -> int:
         return 4 * self.image.width * self.image.height

@@ -168,4 +168,4 @@ def _admit_results(run: TrackedRun, iteration: int, values: Values, in_training:
 
 
 def _picture(array: Any) -> Picture:
-    return Picture(media.to_picture(array))
+    return Picture(media.to_picture(array), is_lossless=True)

@@ -33,7 +33,7 @@ def journal(start, tracker, tmp_path, make_records):
 
 def everything(folder):
     Picture.new("RGB", (8, 6), "red").save(folder / "drawn.png")
-    Picture.new("RGB", (8, 6), "blue").save(folder / "plain.png")
+    Picture.new("RGB", (8, 6), "blue").save(folder / "plain.jpg")
     (weights := folder / "model_final.pth").write_bytes(b"weights")
     box = {"xyxy": [1.0, 2.0, 5.0, 4.0], "class_id": 2, "label": ODD, "score": 0.5}
     curve = {"label": ODD, "positives": 4, "thresholds": [0, 0.5, 1], "tp": [3, 1, 0], "fp": [3, 0, 0]}
@@ -68,7 +68,7 @@ def everything(folder):
             iteration=9,
             name="[val]*",
             path="drawn.png",
-            overlay={"path": "plain.png", "layers": {"predictions": [box]}},
+            overlay={"path": "plain.jpg", "layers": {"predictions": [box]}},
             **size,
         ),
         r.Image(iteration=9, name="long" * 80, path="drawn.png", **size),
@@ -137,7 +137,9 @@ def test_each_record_arrives_in_its_native_form_and_only_once(start, wandb_track
     assert set(overview["rawconfig"]["_wandb"]["visualize"]) == {"pr", "mix"}
     assert b"&lt;b&gt;a|b" in files[value("hang")["path"]]
     assert [points[0][1].getpixel((0, 0)) for points in tracker.images(run).values()] == [(255, 0, 0)] * 2
-    boxes = json.loads(files[value("series/[val]%2A (boxes)")["boxes"]["predictions"]["path"]])
+    undrawn = value("series/[val]%2A (boxes)")
+    assert undrawn["path"].endswith(".jpg") and files[undrawn["path"]] == (folder / "plain.jpg").read_bytes()
+    boxes = json.loads(files[undrawn["boxes"]["predictions"]["path"]])
     assert boxes["class_labels"] == {"2": ODD}
     assert boxes["box_data"][0]["position"] == {"minX": 1, "minY": 2, "maxX": 5, "maxY": 4}
     (model,) = [artifact for artifact in tracker.read("artifacts", run) if artifact["type"] == "model"]

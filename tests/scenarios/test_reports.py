@@ -35,6 +35,7 @@ def test_errors_suspects_and_segmentations_arrive(start, tracker, tmp_path):
         "streets/sem_seg/predictions/1",
         "panoptic_seg/worst images/1",
     ):
-        assert [at for at, _ in find(tracker.images(run), picture)] == [9]
+        expected = "PNG" if name == "mlflow" else "JPEG"  # MLflow's image charts show no JPEG.
+        assert [(at, image.format) for at, image in find(tracker.images(run), picture)] == [(9, expected)]
     assert all(word in tracker.everything(run) for word in (b"probably another class", b"Dice", b"SQ (%)"))
     assert all("NaN" in why for why in Progress.load(find_runs(tmp_path / "out")[0], name).refused)

@@ -55,6 +55,13 @@ def _image_stem(record: Image | Chart) -> str:
     return f"images/{key}+step+{record.iteration}+timestamp+{int(record.time * 1000)}+{digest(source, 8)}"
 
 
+def _as_png(picture: PIL.Image.Image) -> bytes:
+    """Encode a picture as a PNG, since the UI's image charts pass over a JPEG."""
+    png = BytesIO()
+    picture.save(png, "PNG", compress_level=1)
+    return png.getvalue()
+
+
 def _as_table(chart: Chart) -> Table:
     """Return the numbers that a chart shows."""
     rows: list[list[Cell]]
@@ -102,12 +109,13 @@ class Artifacts:
             case Histogram() | PrecisionRecall() | Confusion():
                 self._chart(record)
 
-    def image(self, record: Image | Chart, png: bytes) -> None:
+    def image(self, record: Image | Chart, encoded: bytes) -> None:
         """Upload a picture, with the thumbnail and the tag that the UI's image charts need."""
         stem = _image_stem(record)
         thumbnail = BytesIO()
         try:
-            picture = PIL.Image.open(BytesIO(png))
+            picture = PIL.Image.open(BytesIO(encoded))
+            png = encoded if picture.format == "PNG" else _as_png(picture)
             picture.thumbnail(_THUMBNAIL)
             picture.save(thumbnail, "WEBP", quality=85, method=0)
         except (OSError, SyntaxError):

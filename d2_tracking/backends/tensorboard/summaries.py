@@ -66,9 +66,10 @@ def rows_shown(table: r.Table) -> int:
     return min(len(table.rows), _MOST_CELLS // max(1, len(table.columns)))
 
 
-def image(tag: str, png: bytes, width: int, height: int) -> Any:
+def image(tag: str, encoded: bytes, width: int, height: int) -> Any:
+    """Return a summary value for a PNG or a JPEG. TensorBoard tells them apart by their first bytes."""
     return Value(
-        tag=tag, image={"width": width, "height": height, "colorspace": 3, "encoded_image_string": png}
+        tag=tag, image={"width": width, "height": height, "colorspace": 3, "encoded_image_string": encoded}
     )
 
 

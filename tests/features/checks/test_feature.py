@@ -82,7 +82,7 @@ def test_the_first_batch_is_drawn_as_the_model_gets_it(setups):
     assert (picture.name, picture.iteration) == ("first batch", 0)
     (file,) = Path().glob(f"out/tracking/*/{picture.path}")
     colours = sorted(Image.open(file).convert("RGB").getcolors(1 << 20), reverse=True)
-    assert colours[0][1] == (200, 0, 0) and len(colours) > 5
+    assert colours[0][1] == pytest.approx((200, 0, 0), abs=4) and len(colours) > 5
 
 
 @pytest.mark.parametrize("mode", ["warn", "error", "off"])

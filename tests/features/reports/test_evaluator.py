@@ -146,8 +146,9 @@ def test_mix_ups_misses_and_false_alarms_land_in_their_cells_and_pictures(start,
     for name in (f"scenes/predictions/{number}" for number in range(1, 5)):
         assert found[name][1]["ground_truth"] == other[name][1]["ground_truth"]
     folder, pictures = scenes.recorded(tmp_path / "a", (records.Image,))
-    assert Image.open(folder / pictures[0].overlay["path"]).getpixel((1, 1)) == scenes.BACKDROP
-    assert Image.open(folder / pictures[0].path).getpixel((1, pictures[0].height - 1)) == scenes.BACKDROP
+    backdrop = pytest.approx(scenes.BACKDROP, abs=4)
+    assert Image.open(folder / pictures[0].overlay["path"]).getpixel((1, 1)) == backdrop
+    assert Image.open(folder / pictures[0].path).getpixel((1, pictures[0].height - 1)) == backdrop
 
 
 def test_nothing_predicted_scores_zero(start, data, tmp_path):

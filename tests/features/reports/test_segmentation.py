@@ -11,7 +11,7 @@ from detectron2.utils import comm
 from PIL import Image
 
 from d2_tracking import Run, TrackingEvaluator, track
-from d2_tracking.capture import facts
+from d2_tracking.capture import facts, media
 from d2_tracking.capture.drawing import MISTAKE, class_colour
 from d2_tracking.features.reports import segmentation_pictures
 from d2_tracking.journal import records
@@ -42,6 +42,12 @@ def evaluate(*evaluators):
 
 def both():
     return SemSegEvaluator("streets"), COCOPanopticEvaluator("streets")
+
+
+@pytest.fixture
+def exact_pictures(monkeypatch):
+    """Keeps the pixels as they are drawn, so that each can be checked."""
+    monkeypatch.setitem(media._ENCODINGS, "jpg", media._ENCODINGS["png"])
 
 
 def panels(directory, name):
@@ -80,6 +86,7 @@ def test_the_semantic_report_equals_the_evaluators_values(in_process):
 
 
 @pytest.mark.parametrize("task", ["sem_seg", "panoptic_seg"])
+@pytest.mark.usefixtures("exact_pictures")
 def test_the_worst_image_is_drawn_in_the_data_sets_colours_with_its_errors(in_process, data, task):
     with track(journal_dir="out"):
         evaluate(*both())
@@ -110,6 +117,7 @@ def test_a_panoptic_class_without_a_match_has_no_sq(in_process):
     assert (cars["PQ"], cars["SQ"], cars["RQ"]) == (0, None, 0)
 
 
+@pytest.mark.usefixtures("exact_pictures")
 def test_the_panoptic_report_equals_the_evaluators_values_and_shows_merged_objects(in_process):
     untracked = evaluate(COCOPanopticEvaluator("streets"))
     with track(journal_dir="out") as run:
@@ -248,6 +256,7 @@ def test_a_real_semantic_model_learns_and_gets_a_report_at_each_evaluation(in_pr
         (None, [class_colour(0), class_colour(1)]),
     ],
 )
+@pytest.mark.usefixtures("exact_pictures")
 def test_colours_may_be_written_in_any_usual_way_or_be_missing(in_process, given, expected):
     metadata = vars(MetadataCatalog.get("streets"))
     metadata["stuff_colors"], metadata["thing_colors"] = given, None
