@@ -177,6 +177,7 @@ def test_rows_that_the_server_refused_stay_pending(start, wandb_tracker, tmp_pat
 
 
 def a_failure(folder):
+    Picture.new("RGB", (8, 6), "blue").save(folder / "ours.jpg")
     Picture.new("RGB", (8, 6), "red").save(folder / "drawn.png")
     trace = 'Traceback (most recent call last):\n  File "x.py", line 1, in f\nOSError: no disk'
     return [
@@ -185,6 +186,7 @@ def a_failure(folder):
         r.Log(iteration=0, text="private line"),
         r.Scalars(iteration=1, values={"machine/cpu_percent": 5, **{f"AP-{n}": n for n in range(1203)}}),
         r.Image(iteration=1, name="private", path="drawn.png", width=8, height=6),
+        r.Image(iteration=1, name="ours", path="ours.jpg", width=8, height=6),
         r.End(status="failed", reason=f"OSError: no disk\n\n{trace}"),
     ]
 

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import PIL.Image
 import wandb
 
 from ...journal import records
@@ -47,14 +48,17 @@ def values(record: records.Record) -> dict[str, Any]:
     return {}
 
 
-def image(record: records.Image, file: Path, folder: Path, labels: dict[int, str]) -> dict[str, Any]:
+def image(
+    record: records.Image, file: Path, folder: Path, labels: dict[int, str], as_png: bool
+) -> dict[str, Any]:
     """Return what an image adds to the history: the picture, and any overlay with its layers of boxes.
 
     `folder` is the run's. `labels` is updated with the boxes' class names, and must be passed again with the
     next image of this name, since W&B keeps only the last names that it was given for a key.
     """
+    source = PIL.Image.open if as_png else str  # The SDK copies a file as it is, and saves a picture as PNG.
     key = names.media(record.name)
-    images = {key: wandb.Image(str(file))}
+    images = {key: wandb.Image(source(file))}
     if not record.overlay:
         return images
     plain_picture = folder / record.overlay["path"]
@@ -65,7 +69,7 @@ def image(record: records.Image, file: Path, folder: Path, labels: dict[int, str
             layer: {"box_data": [_box(box) for box in boxes], "class_labels": labels.copy()}
             for layer, boxes in record.overlay["layers"].items()
         }
-        images[f"{key} (boxes)"] = wandb.Image(str(plain_picture), boxes=layers)
+        images[f"{key} (boxes)"] = wandb.Image(source(plain_picture), boxes=layers)
     return images
 
 

@@ -99,7 +99,9 @@ class Writer:
         record = entry.record
         assert isinstance(record, records.Image)
         labels = self._labels.setdefault(record.name, {})
-        values = content.image(record, file, self._target.directory, labels)
+        # W&B's own images are PNGs, so a user who keeps those here means our JPEGs too.
+        as_png = any("png" in glob for glob in self._privacy.globs())
+        values = content.image(record, file, self._target.directory, labels, as_png)
         return self._add_row(IMAGES, entry, self._row(values, record.iteration))
 
     def _add_row(self, queue: str, entry: Entry, row: Row) -> Marker:
