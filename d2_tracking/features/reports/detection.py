@@ -187,10 +187,11 @@ class _DeferredReport:
     def _applied_threshold(self, matching: Matching) -> float:
         """Return the threshold below which the model has dropped its detections, or 0 if that is not known.
 
-        A config has one for each kind of model. One that some score lies below was not applied.
+        A config has one for each kind of model. One that would drop any of the detections was not applied.
         """
-        scores = matching.detections.score
-        return max((each for each in self.test_thresholds if not (scores < each).any()), default=0)
+        ranking = matching.overall
+        fitting = [each for each in self.test_thresholds if sum(ranking.counts(each)) == len(ranking.scores)]
+        return max(fitting, default=0)
 
     def _threshold_table(self, matching: Matching) -> Table:
         """Make the table of what each `SCORE_THRESH_TEST` would give, over all classes together."""
