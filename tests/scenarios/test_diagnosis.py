@@ -84,7 +84,8 @@ def test_another_ranks_error_is_explained_by_the_hook_while_rank_0_waits_for_it(
     run = on_machines(start, train, 2, backend)
     assert [(each["kind"], each["rank"]) for each in run.findings] == [(kind, 1)]
     assert run.status == "failed" and run.reason.startswith(f"rank 1: {what} at iteration 7")
-    assert (start.directory / "node0/out/log.txt").read_text().count(f"{what} at iteration 7") == 1
+    log, _, ending = (start.directory / "node0/out/log.txt").read_text().partition("Run out: failed")
+    assert log.count(f"{what} at iteration 7") == ending.count(f"{what} at iteration 7") == 1
 
 
 @pytest.mark.slow

@@ -44,5 +44,6 @@ def test_the_notebook_runs_in_a_real_kernel(start, projects, tmp_path):
     summary, _, table = (
         cell.outputs[0].data for cell in nbformat.read(folder / "executed.ipynb", 4).cells[-3:]
     )
-    assert run.id in summary["text/html"] and summary["text/html"].count("<svg") == 2
+    assert run.id in summary["text/html"] and summary["text/html"].count("<svg") == 4
+    assert "Score threshold" in summary["text/html"] and "<img" in summary["text/html"]
     assert "'class': 'blue'" in table["text/plain"]

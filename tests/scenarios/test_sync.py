@@ -67,7 +67,7 @@ def test_clearml_offline_mode_records_and_prints_the_command(start, clearml_trac
     job = start.function(toy.job(tracker), env).wait()
     assert not tracker.proxy.requests
 
-    start.cli(*job.output.rpartition("d2-tracking ")[2].splitlines()[0].split(), env=env)
+    start.cli("sync", *job.output.rpartition("d2-tracking sync ")[2].splitlines()[0].split(), env=env)
     assert only_run(tracker) == assert_whole_run_arrived(tracker, tmp_path / "out")
 
 

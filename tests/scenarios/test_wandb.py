@@ -99,7 +99,7 @@ def test_offline_attempts_reach_the_server_once_by_sync_or_by_the_next_attempt(
     online = wandb_tracker.env
     offline = online | {"WANDB_MODE": "offline"}
     job = start.function(toy.job(wandb_tracker, max_iter=20), offline).wait()
-    start.cli(*job.output.rpartition("d2-tracking ")[2].splitlines()[0].split(), env=online)
+    start.cli("sync", *job.output.rpartition("d2-tracking sync ")[2].splitlines()[0].split(), env=online)
     checks.assert_whole_run_arrived(wandb_tracker, tmp_path / "out")
 
     job = start.function(toy.job(wandb_tracker, resume=True), offline).wait()
