@@ -98,9 +98,7 @@ def configure(args):
 
 
 def show(run):
-    print(f"\nRun {run.id}: {run.status}.")
-    if points := run.metrics().get("bbox/AP"):
-        print(f"  Box AP {points[-1][1]:.1f} at iteration {points[-1][0]}.")
+    """Add to the lines that end the log."""
     urls = run.urls
     if "tensorboard" in urls:
         tensorboard = Path(sys.executable).with_name("tensorboard")
@@ -109,11 +107,9 @@ def show(run):
             "--logdir",
             urls["tensorboard"],
         ]
-        print(f"  See it with: {shlex.join(command)}")
-    if "clearml" in urls:
-        print(f"  In ClearML: {urls['clearml']}")
-    elif not HAS_CLEARML:
-        print("  To report to ClearML as well, run `clearml-init` and train again.")
+        print(f"\nSee it with: {shlex.join(command)}")
+    if not HAS_CLEARML:
+        print("To report to ClearML as well, run `clearml-init` and train again.")
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def urls():
     ("checkpointer", "path", "expected"),
     [
         (DetectionCheckpointer, URL, [URL]),
-        (DetectionCheckpointer, "store://me:hunter2@models/first.pth?unusual=signature", [URL]),
+        (DownloadsFirst, "store://me:hunter2@models/first.pth?unusual=signature", [URL]),
         (DetectionCheckpointer, "first.pth", []),
         (DownloadsFirst, URL, [URL]),
         (DownloadsFirst, "first.pth", []),
