@@ -8,7 +8,7 @@ from statistics import fmean
 
 from . import bootstrap, intervals, matches
 from .bootstrap import Resampled
-from .image_changes import ImageChange, Mistakes, changed_most
+from .image_changes import ImageChange, MistakesByImage, changed_most
 from .intervals import FEWEST_IMAGES, Change, ImageError
 from .matches import Matches
 from .measurements import Measurement, Score
@@ -64,7 +64,7 @@ class Differences:
     def __init__(self, progress_bar: ProgressBar) -> None:
         self._progress_bar = progress_bar
         self._resampled: dict[Score, Resampled] = {}
-        self._mistakes: dict[Score, Mistakes | None] = {}
+        self._mistakes: dict[Score, MistakesByImage | None] = {}
 
     def between(self, measurement: Measurement, baseline: Side, other: Side) -> Difference:
         scores = [*baseline.scores, *other.scores]
@@ -97,7 +97,7 @@ class Differences:
         try:
             for score, file in zip(scores, _files_of(scores), strict=True):
                 if score not in self._mistakes:
-                    self._mistakes[score] = Mistakes.of(_read(score, file))
+                    self._mistakes[score] = MistakesByImage.of(_read(score, file))
         except _NotResampled:
             return []
         mistakes = list(filter(None, map(self._mistakes.get, scores)))

@@ -7,7 +7,14 @@ from functools import cached_property
 from itertools import count
 from typing import Any
 
-from ..journal.meanings import SECOND_MODEL, UNEXPLAINED, EvaluationNames, Meaning, settings_in
+from ..journal.meanings import (
+    A_SECOND_MODEL,
+    SECOND_MODEL,
+    UNEXPLAINED,
+    EvaluationNames,
+    Meaning,
+    settings_in,
+)
 from ..journal.overview import Overview
 from ..journal.records import Cell, Confusion, Image, per_class_table
 from .redacted_config import datasets_in
@@ -53,7 +60,7 @@ class RecordedEvaluation:
     def other_model(self) -> str:
         """Which model was evaluated, if that is not the trained one. Else empty."""
         if self._meaning.model == SECOND_MODEL:
-            return "a second model, such as an EMA"
+            return A_SECOND_MODEL
         return self._meaning.model or ""
 
     @property

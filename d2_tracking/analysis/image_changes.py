@@ -13,7 +13,7 @@ _MOST_IMAGES = 5  # Of those with more mistakes, and as many of those with fewer
 
 
 @dataclass(frozen=True)
-class Mistakes:
+class MistakesByImage:
     """One evaluation's missed objects and false detections on each image, at its best score threshold.
 
     Each run has a threshold of its own, since two equally good models may give different scores.
@@ -25,7 +25,7 @@ class Mistakes:
     false: Any  # (I,)
 
     @classmethod
-    def of(cls, matches: Matches) -> "Mistakes | None":
+    def of(cls, matches: Matches) -> "MistakesByImage | None":
         """Count the mistakes at IoU 0.5, or return None if the evaluator had no such threshold."""
         at_50 = np.flatnonzero(np.isclose(matches.thresholds, 0.5))
         if not len(at_50):
@@ -59,7 +59,7 @@ class ImageChange:
         return self.missed[1] + self.false[1] - self.missed[0] - self.false[0]
 
 
-def changed_most(baseline: Sequence[Mistakes], other: Sequence[Mistakes]) -> list[ImageChange]:
+def changed_most(baseline: Sequence[MistakesByImage], other: Sequence[MistakesByImage]) -> list[ImageChange]:
     """Return the images with the most added mistakes and those with the most removed, by falling `change`."""
     change = _mean_mistakes(other) - _mean_mistakes(baseline)  # (I,)
     rising = np.argsort(change, kind="stable").tolist()
@@ -75,5 +75,5 @@ def changed_most(baseline: Sequence[Mistakes], other: Sequence[Mistakes]) -> lis
     return changes
 
 
-def _mean_mistakes(side: Sequence[Mistakes]) -> Any:
+def _mean_mistakes(side: Sequence[MistakesByImage]) -> Any:
     return np.mean([each.missed + each.false for each in side], axis=0)

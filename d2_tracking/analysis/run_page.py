@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 import PIL.Image
@@ -67,7 +68,7 @@ def run_page(folder: RunFolder) -> Page:
         failing_batch=pictures.embed(run.find(Image, "failing batch")),
         charts=list(_charts(run)),
         reports=[_Report(each, result, pictures) for each in result.evaluations],
-        attempts=_attempts(folder),
+        attempts=_attempts(run),
         environment=folder.origin().environment,
         datasets=_datasets(run),
         config_changes=_grid(run.find(Table, CONFIG_CHANGES)),
@@ -127,7 +128,7 @@ class _Report:
             for kind in ("predictions", "worst images", "suspect labels")
         }
 
-    @property
+    @cached_property
     def mix_ups(self) -> Grid:
         """The largest cells of the confusion matrix in which one class is taken for another."""
         assert self.confusion
@@ -239,12 +240,12 @@ class _Attempt:
     origin: Origin
 
 
-def _attempts(folder: RunFolder) -> list[_Attempt]:
+def _attempts(run: Overview) -> list[_Attempt]:
     """Return the run's first start, and each resume whose command or code differs from the one before it."""
     attempts = []
     previous = None
-    for segment in folder.trainings() or folder.segments()[:1]:
-        origin = next((each for each in segment.records(Origin.kind) if isinstance(each, Origin)), None)
+    for segment in run.folder.trainings() or run.folder.segments()[:1]:
+        origin = next(iter(run.records(Origin, segment)), None)
         if origin is None:
             continue
         recipe = (origin.command_line(), origin.commit, origin.diff)

@@ -73,7 +73,7 @@ def screen(run: Overview, facts: dict[str, Any], console: Console) -> list[Rende
         parts += ["", *_metrics(facts["metrics"])]
     notes = [
         *(_note(each["name"], each["stands_for"]) for each in facts["evaluations"] if each["stands_for"]),
-        *_evaluations(facts),
+        *_evaluations(facts["evaluations"]),
         *_findings(facts["findings"], console.width),
         *_other_checkpoints(facts),
     ]
@@ -126,9 +126,8 @@ def _metrics(metrics: dict[str, dict[str, Any]]) -> Iterator[RenderableType]:
     yield from _more(len(metrics) - _MOST_SERIES, "series")
 
 
-def _evaluations(facts: dict[str, Any]) -> Iterator[Text]:
+def _evaluations(evaluations: list[dict[str, Any]]) -> Iterator[Text]:
     """Yield the notes on each evaluation's weakest classes, costliest errors and best score threshold."""
-    evaluations = facts["evaluations"]
     detailed = [each for each in evaluations if each["weakest_classes"] or each["errors"]]
     for evaluation in detailed[:_MOST_EVALUATIONS]:
         suffix = f" at {evaluation['iteration']:,}"

@@ -143,7 +143,7 @@ class Job(Subscriber):
                         self._puts.flush()
                     self._runs.close_idle(self.outcome_of(error))
                     if not self.clients.block:
-                        self._runs.announce_results()
+                        self._runs.closing_lines.log()
             finally:
                 self.clients.remove(client)
                 self._refresh()

@@ -1,18 +1,14 @@
 """`Runs`: the one place that opens runs, closes them and decides their status."""
 
-import logging
-import sys
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from ..analysis.result import closing_lines
-from ..capture.log import NOT_RECORDED, LogBuffer
+from ..capture.log import LogBuffer
 from ..delivery.faults import log_errors
 from ..journal.folder import Save
 from ..journal.records import Role, Start
-from ..journal.redaction import redact
 from ..ranks.outcome import Causes, Outcome
 from ..upstream import configs
 from ..upstream.configs import Config
@@ -20,6 +16,7 @@ from ..upstream.events import Loop
 from ..util import logger
 from . import routing
 from .clients import Client, Setup
+from .closing_lines import ClosingLines
 from .datasets import record_training_sets
 from .dispatcher import dispatcher
 from .events import AbortHeard, AbortRequested, RunClosed, RunClosing, RunOpened, RunUsed
@@ -44,13 +41,13 @@ class Runs:
         self.by_loop: dict[Loop, dict[str, TrackedRun]] = {}  # The runs that end with a loop, by directory.
         self.trained_with_cfg: TrackedRun | None = None  # The last to be trained since `Setup.cfg` was set.
         self.causes = Causes()
+        self.closing_lines = ClosingLines()
         self.log_buffer = LogBuffer()  # Keeps the log for the next run while none is open.
         self.is_waiting = False  # Whether a run has ended, and its delivery is awaited.
         self._setup = setup
         self._clients = setup.clients
         self._accounted_for: AccountedFor = {}
         self._late_uploads = LateUploads()
-        self._unannounced: set[TrackedRun] = set()  # Those whose training's result has yet to be logged.
         self._cause: Outcome | None = None  # Why the monitor is ending the work, or has ended the last.
         self._deadline: float | None = None  # The monotonic time by which the monitor wants delivery to end.
         self._abort: Outcome | None = None  # An Abort from a tracker that has yet to interrupt training.
@@ -75,7 +72,7 @@ class Runs:
         self.lock = threading.RLock()
         self.known = KnownRuns(self._setup, self.known.placement)
         self.by_loop = {}
-        self._unannounced = set()
+        self.closing_lines = ClosingLines()
         self._late_uploads = LateUploads()
 
     # Opening runs.
@@ -233,7 +230,7 @@ class Runs:
     def end_training(self, run: TrackedRun, error: BaseException | None) -> None:
         """Give a run its training's outcome and close it, unless another storage may continue it."""
         run.outcome = run.outcome or self.outcome_for(error)
-        self._unannounced.add(run)
+        self.closing_lines.add(run)
         if run.outcome is None:
             self.known.just_trained.append(run)
         if run.state is RunState.TRAINING_IN_PIECES and run.outcome is None:
@@ -277,19 +274,7 @@ class Runs:
             self._close(run)
         self._offer_remaining_checkpoints()
         self.close_idle(None)
-        self.announce_results()
-
-    def announce_results(self) -> None:
-        """Log the result of each training that has ended, once its run is closed.
-
-        This does not happen as soon as a loop ends, since the script may go on with another epoch, or
-        evaluate the trained model.
-        """
-        closed = [run for run in self._unannounced if run.state is RunState.CLOSED]
-        for run in closed:
-            self._unannounced.remove(run)
-            with log_errors("sum up the run"):
-                _announce(redact("\n".join(closing_lines(run.folder))))
+        self.closing_lines.log()
 
     def finish_late_uploads(self) -> None:
         """Wait for the uploads that go on in the background, unless the process has a deadline."""
@@ -346,8 +331,8 @@ class Runs:
         cfg = self._setup.config_of(directory, loop)
         choice = routing.for_training(self.known, directory, start, loop.model, cfg)
         run = self.get(choice)
-        self._unannounced.discard(run)  # It goes on, so its result is yet to come.
-        self.announce_results()
+        self.closing_lines.discard(run)
+        self.closing_lines.log()
         self.known.trained[directory] = run
         self.known.untrained = {}
         self.known.just_trained = []
@@ -449,11 +434,3 @@ class Runs:
             dispatcher.emit(AbortRequested(outcome))
         else:
             self._abort = outcome
-
-
-def _announce(text: str) -> None:
-    """Log a text, or print it if the script has not set up detectron2's logger. No later run records it."""
-    if logger.isEnabledFor(logging.INFO) or logging.getLogger("detectron2").level:
-        logger.info("%s", text, extra=NOT_RECORDED)
-    else:
-        print(text, file=sys.stderr)

@@ -18,6 +18,7 @@ from .records import Cell, Table
 from .rules import is_same_value, number_of
 
 SECOND_MODEL = "second"  # The `Meaning.model` of one that changes with the trained model, such as an EMA.
+A_SECOND_MODEL = "a second model, such as an EMA"  # What readers are told of that one.
 DIGEST_LENGTH = 8  # So much of a digest of labels is shown.
 UNEXPLAINED = "a further result for the same weights, for a reason that is not known"
 
@@ -244,7 +245,7 @@ class EvaluationNames:
         usual_models = self.models_of(name.removesuffix(definition.number))
         parts = []
         if meaning.model == SECOND_MODEL and SECOND_MODEL not in usual_models:
-            parts.append("a second model, such as an EMA")
+            parts.append(A_SECOND_MODEL)
         elif meaning.model and meaning.model not in usual_models:
             parts.append(meaning.model)
         elif meaning.model == "" and usual_models and "" not in usual_models:

@@ -197,8 +197,8 @@ class Overview:
     def has_table(self, name: str) -> bool:
         return (Table.kind, name) in self._places
 
-    def table(self, name: str, iteration: int | None = None) -> list[dict[str, Cell]]:
-        """Return the rows of the table that `find` gives, or none."""
+    def table(self, name: str, iteration: int) -> list[dict[str, Cell]]:
+        """Return the rows that a table has at exactly this iteration, if any."""
         table = self.find(Table, name, iteration)
         return rows_of(table) if table else []
 

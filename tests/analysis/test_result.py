@@ -121,6 +121,12 @@ def test_a_training_ends_with_its_result_and_a_command_that_works(endings, cli, 
     assert run.id in cli(*shlex.split(endings()[0]["See more"])[1:]).out
 
 
+def test_the_findings_are_counted(endings):
+    with track() as run:
+        scored.Trainer([10, 20], "SOLVER.WARMUP_ITERS", 1000).train()
+    assert int(endings()[0]["Findings"]) == len(run.findings) > 0
+
+
 def test_a_plain_loops_result_waits_for_the_evaluation_after_it(endings):
     with track():
         scored.plain_loop([10, 20, 30, 40])

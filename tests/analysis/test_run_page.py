@@ -177,6 +177,15 @@ def test_a_large_matrix_has_its_commonest_mix_ups_listed(tmp_path):
     assert mix_ups[:3] == [["true", "predicted", "count"], ["c", "b", "20"], ["b", "a", "9"]]
 
 
+def test_an_imported_run_says_so_and_has_its_classes(tmp_path, cli):
+    row = '{"iteration": 19, "total_loss": 1.0, "bbox/AP": 7.0, "bbox/AP-cat": 3.0}\n'
+    (tmp_path / "metrics.json").write_text(row)
+    cli("import", tmp_path)
+    page = page_of(tmp_path)
+    assert "It was imported" in words(page) and "This evaluation has no report" in words(page)
+    assert [["class", "AP (%)"], ["cat", "3.0"]] in tables(page)
+
+
 def test_a_live_run_that_has_recorded_nothing_has_a_page(tmp_path):
     Written(tmp_path)
     page = page_of(tmp_path)
