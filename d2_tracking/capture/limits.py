@@ -1,4 +1,4 @@
-"""Bounds on what a run records, all set well above real use. `docs/reliability.md` lists them."""
+"""Bounds on what a run records, all set well above real use. `docs/limits.md` lists them."""
 
 NAME_LENGTH = 1000
 SERIES = 20_000
@@ -10,7 +10,7 @@ LOG_BYTES = 4 << 20  # Of log text that waits to be recorded.
 DIFF_BYTES = 500_000
 REASON_LENGTH = 8000  # Of the text that says why a run failed or stopped.
 
-# Bounds on what a script adds with the `put_*` functions. `docs/adding.md` lists these.
+# Bounds on what a script adds with the `put_*` functions.
 TABLE_ROWS = 10_000  # W&B shows no more.
 TABLE_CELLS = 200_000
 TABLE_BYTES = 2 << 20  # As JSON. Escaped for ClearML's plots, it must still fit into one request.

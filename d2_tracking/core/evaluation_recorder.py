@@ -1,7 +1,8 @@
 """Recording one evaluation in its run: under a name that has its meaning, and without replacing anything.
 
-`docs/results.md` states the rules. An evaluation's *plain* name is the one that `EvalHook` would give it,
-such as `bbox/AP`. Its *given* name is the one under which the script has put its results into the storage.
+`docs/internals/results.md` states the rules. An evaluation's *plain* name is the one that `EvalHook` would
+give it, such as `bbox/AP`. Its *given* name is the one under which the script has put its results into the
+storage.
 """
 
 import shlex

@@ -1,6 +1,7 @@
 """Following evaluations: finding the run, the iteration and the model of each, and the script's name for it.
 
-`docs/results.md` states the rules, and `evaluation_recorder.py` says what *plain* and *given* names are.
+`docs/internals/results.md` states the rules, and `evaluation_recorder.py` says what *plain* and *given*
+names are.
 """
 
 from pathlib import Path

@@ -53,7 +53,7 @@ class Feature(Subscriber):
                     self.training.stop("a trial run ends after 100 steps")
 
     A context that it enters on `self.undo` is left when the training ends, or when another feature of its
-    class replaces it. docs/architecture.md says how to add a feature.
+    class replaces it. docs/internals/architecture.md says how to add a feature.
     """
 
     loop: Loop

@@ -1,7 +1,7 @@
 """Choosing the run that a training or an evaluation belongs to, and what a resume abandons.
 
 The functions here return a decision. They open nothing and write nothing: `Runs` acts on what they say.
-`docs/results.md` states the rules for users.
+`docs/internals/results.md` states the rules for users.
 """
 
 from collections.abc import Iterable

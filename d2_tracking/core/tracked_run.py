@@ -38,7 +38,7 @@ _SECONDS_WHEN_BEHIND = 5
 
 
 class RunState(enum.Enum):
-    """What a run is open for. Only `Runs` changes it, and `docs/architecture.md` lists the transitions."""
+    """What a run is open for. Only `Runs` changes it, as `docs/internals/architecture.md` lists."""
 
     CLOSED = enum.auto()  # No segment is open.
     PREPARED = enum.auto()  # `init_clearml` has opened the run for the training that is to come.

@@ -1,5 +1,5 @@
-"""The journal: the files on disk that hold everything a run has recorded. `docs/journal.md` specifies them.
+"""The journal: the files on disk that hold everything a run has recorded.
 
-Start with `run.Run`, which users read a run through, and `folder.RunFolder`, which stands for its files.
+`docs/internals/journal.md` specifies them. Start with `folder.RunFolder`, which stands for one run's files.
 An `Appender` writes `records` to one segment of a run, and a `Segment` reads them back.
 """

@@ -1,7 +1,7 @@
 """What an evaluation has measured, and what each name of a run's evaluations stands for.
 
 A name, such as "bbox" or "test/segm_2", is the part of a result's series before its metric. The definitions
-of a run's names are files in its folder, which `docs/journal.md` describes.
+of a run's names are files in its folder, which `docs/internals/journal.md` describes.
 """
 
 import json

@@ -1,5 +1,6 @@
 """Generates a small COCO-format data set of circles, squares and triangles."""
 
+import argparse
 import json
 import random
 import tempfile
@@ -71,3 +72,9 @@ def draw_scene(rng):
             draw.polygon([(x, bottom), (right, bottom), ((x + right) / 2, y)], near(colour, 30))
         objects.append({"category_id": category + 1, "bbox": [x, y, size, size], "area": size * size})
     return picture, objects
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("directory", help="where to write train.json, val.json and images/")
+    generate(parser.parse_args().directory)

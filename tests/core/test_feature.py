@@ -143,7 +143,7 @@ def test_every_kind_of_finding_has_a_title():
     ids=["loop", "trainer"],
 )
 def test_the_architecture_pages_example_records_also_before_the_first_write(train):
-    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/internals/architecture.md").read_text(encoding="utf-8")
     module = {"__name__": "d2_tracking.features.threads"}
     exec(re.search(r"(?s)```python\n(.*?)```", page)[1], module)
     with track(), starting(lambda training: training.add(module["CountThreads"])):

@@ -53,9 +53,7 @@ def test_bccd_on_two_ranks_leaves_its_losses_and_its_best_and_final_model(
     opts = ["OUTPUT_DIR", out, "SOLVER.MAX_ITER", 60, "SOLVER.STEPS", "()", "DATALOADER.NUM_WORKERS", 0]
     opts += ["TEST.EVAL_PERIOD", 20, "SOLVER.CHECKPOINT_PERIOD", 20]
     if how == "writer":
-        snippet = re.search(
-            r"# Add one line to your trainer.\n(.*?)```", (ROOT / "README.md").read_text(), re.S
-        )
+        snippet = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
         (tmp_path / "train.py").write_text(WITH_WRITER.format(snippet=snippet[1]))
         command = ["train.py", data]
     else:

@@ -55,7 +55,7 @@ def test_the_jobs_of_an_array_on_one_node_keep_to_themselves(slurm, tmp_path):
 @pytest.mark.parametrize(("gpus", "kill_on_bad_exit"), [(2, "0"), (1, "1")])
 def test_the_manuals_script_is_requeued_and_goes_on_in_the_same_run(slurm, tmp_path, gpus, kill_on_bad_exit):
     (script,) = re.findall(
-        r"```sh\n(#!.*?scontrol requeue.*?)```", (ROOT / "docs/slurm.md").read_text(), re.S
+        r"```sh\n(#!.*?scontrol requeue.*?)```", (ROOT / "docs/clusters.md").read_text(), re.S
     )
     shutil.copy(ROOT / "tests/support/train_net.py", tmp_path)
     job = slurm.submit(
@@ -66,7 +66,7 @@ def test_the_manuals_script_is_requeued_and_goes_on_in_the_same_run(slurm, tmp_p
         "scancel", "--signal=USR1", job.number
     )  # As `--signal` does: to the tasks, and not to the shell.
     job.start_again()
-    stopped_at = last_checkpoint(directory := tmp_path / "output/cells")["iteration"]
+    stopped_at = last_checkpoint(directory := tmp_path / "output/long")["iteration"]
     assert (Run.open(directory).status, Run.open(directory).reason) == ("stopped", "SIGUSR1")
     assert f"Starting training from iteration {stopped_at + 1}" in job.wait().output
     assert_quiet(job)

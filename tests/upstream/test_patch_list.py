@@ -1,4 +1,4 @@
-"""docs/patches.md names everything that the package wraps, patches or reads from a frame."""
+"""docs/internals/patches.md names everything that the package wraps, patches or reads from a frame."""
 
 import ast
 import re
@@ -48,8 +48,8 @@ def sites_in(source):
 def listed():
     """By module, the last parts of the names in the first cells of the rows that link to it."""
     names = defaultdict(set)
-    for row in (ROOT / "docs/patches.md").read_text(encoding="utf-8").splitlines():
-        link = re.search(r"\]\(\.\./d2_tracking/(\S+)\)", row)
+    for row in (ROOT / "docs/internals/patches.md").read_text(encoding="utf-8").splitlines():
+        link = re.search(r"\]\(\.\./\.\./d2_tracking/(\S+)\)", row)
         if link and row.startswith("|"):
             dotted = re.findall(r"`([\w.]+)`", row.split("|")[1])
             names[link[1]] |= {name.rpartition(".")[2] for name in dotted}

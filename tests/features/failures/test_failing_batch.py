@@ -2,7 +2,9 @@
 
 import pickle
 import re
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -50,16 +52,17 @@ def test_the_documented_lines_replay_a_real_models_failure(in_process, shapes, r
         return mapped
 
     monkeypatch.setattr(DatasetMapper, "__call__", spoil)
-    cfg = tiny.config(shapes, "output", "DATALOADER.NUM_WORKERS", 0)
+    directory = "output/diverged"
+    cfg = tiny.config(shapes, directory, "DATALOADER.NUM_WORKERS", 0)
     with pytest.raises(IndexError, match="out of bounds"), track():
         (trainer := DefaultTrainer(cfg)).train()
-    DetectionCheckpointer(trainer.model, "output").save("model_0000001")
-    assert "train3.png: instance 0 has a class id out of range" in Run.open("output").findings[-1]["text"]
+    DetectionCheckpointer(trainer.model, directory).save("model_0000001")
+    assert "train3.png: instance 0 has a class id out of range" in Run.open(directory).findings[-1]["text"]
 
-    Path("output/failing_batch_rank0.pkl").rename("output/failing_batch_rank1.pkl")
+    monkeypatch.setitem(sys.modules, "train_net", SimpleNamespace(make_config=lambda *opts: cfg))
     page = (ROOT / "docs/diagnosis.md").read_text().partition("## Replaying")[2]
     with pytest.raises(IndexError, match="out of bounds"):
-        exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {"cfg": cfg})
+        exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
 
 
 def test_the_saved_batch_is_what_the_model_got_and_stays_out_of_the_journal(in_process, train):

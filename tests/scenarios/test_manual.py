@@ -1,0 +1,78 @@
+"""The manual's examples run as they are printed, page by page, with a shorter training."""
+
+import os
+import re
+import shutil
+import sys
+
+import pytest
+
+from d2_tracking import Run
+from tests.support.jobs import ROOT
+from tests.support.ports import free_port
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+
+# These wait for a person, or need SLURM, for which `test_slurm.py` starts a cluster.
+LEFT_OUT = re.compile(r"^(clearml-init|tensorboard|srun) ?", re.M)
+
+# By page: the trackers that it needs a server for, and the status of each run that it leaves.
+PAGES = {
+    "walkthrough": ([], {"first": "completed"}),
+    "usage": ([], dict.fromkeys(["baseline", "block", "writer", "notes"], "completed")),
+    "notebooks": ([], {"notebook": "completed"}),
+    "clearml": (["clearml"], {"baseline": "completed", "native": "completed"}),
+    "trackers": (["wandb"], dict.fromkeys(["baseline", "wandb", "mlflow"], "completed")),
+    "clusters": ([], {"machines": "completed", "torchrun": "completed"}),
+    "recording": ([], {"baseline": "completed"}),
+    "resuming": (["clearml"], {"resumed": "completed"}),
+    "checks": ([], {"mistaken": "failed"}),
+    "diagnosis": ([], {"diverged": "failed"}),
+    "evaluation": ([], {"baseline": "completed"}),
+    "comparing": ([], {f"lr{rate}-seed{seed}": "completed" for rate in (0.02, 0.002) for seed in (1, 2)}),
+    "stopping": ([], dict.fromkeys(["patient", "trial0", "trial1"], "completed")),
+    "coco": ([], {"export": "completed"}),
+    "importing": ([], {"untracked": "completed", "live": "completed"}),
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A copy of the folder in which the examples run, with a tenth of the iterations."""
+    ignored = shutil.ignore_patterns("output", "datasets")
+    copy = shutil.copytree(ROOT / "projects/Quickstart", tmp_path / "Quickstart", ignore=ignored)
+    config = copy / "shapes.yaml"
+    text = config.read_text().replace("MAX_ITER: 200", "MAX_ITER: 20").replace("PERIOD: 50", "PERIOD: 10")
+    config.write_text(text)
+    base = copy / "config.yaml"
+    base.write_text(base.read_text().replace("WARMUP_ITERS: 30", "WARMUP_ITERS: 3"))
+    return copy
+
+
+def examples(page):
+    """The language and the text of each block that can run unattended."""
+    text = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
+    text = text.replace("cd projects/Quickstart", "").replace("29500", str(free_port()))
+    text = re.sub(r"(?m)^(.*?) +# fails$", r"if \1; then exit 1; fi", text)
+    blocks = re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", text)
+    return [(language, code) for language, code in blocks if not LEFT_OUT.search(code)]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_of_a_page_run_in_order(start, folder, request, page):
+    trackers, expected = PAGES[page]
+    env = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}", "PET_MASTER_PORT": free_port()}
+    for tracker in trackers:
+        env |= request.getfixturevalue(f"{tracker}_tracker").env
+
+    for language, code in examples(page):
+        if language == "sh":
+            start.script("-ec", code, python="sh", cwd=folder, env=env).wait()
+        elif page == "notebooks":  # As in a kernel, `__main__` has no file that a rank could import.
+            start.script("-c", code, cwd=folder, env=env).wait()
+        else:
+            (folder / "example.py").write_text(code)
+            start.warm("example.py", cwd=folder, env=env).wait()
+
+    runs = Run.find(folder / "output")
+    assert sorted((run.name, run.status) for run in runs) == sorted(expected.items())
