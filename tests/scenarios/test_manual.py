@@ -14,7 +14,7 @@ from tests.support.ports import free_port
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 # These wait for a person, or need SLURM, for which `test_slurm.py` starts a cluster.
-LEFT_OUT = re.compile(r"^(clearml-init|tensorboard|srun) ?", re.M)
+LEFT_OUT = re.compile(r"^(clearml-init|tensorboard|srun)\b", re.M)
 
 # By page: the trackers that it needs a server for, and the status of each run that it leaves.
 PAGES = {
@@ -27,7 +27,7 @@ PAGES = {
     "recording": ([], {"baseline": "completed"}),
     "resuming": (["clearml"], {"resumed": "completed"}),
     "checks": ([], {"mistaken": "failed"}),
-    "diagnosis": ([], {"diverged": "failed"}),
+    "diagnosis": ([], {"broken": "failed"}),
     "evaluation": ([], {"baseline": "completed"}),
     "comparing": ([], {f"lr{rate}-seed{seed}": "completed" for rate in (0.02, 0.002) for seed in (1, 2)}),
     "stopping": ([], dict.fromkeys(["patient", "trial0", "trial1"], "completed")),
@@ -53,7 +53,6 @@ def examples(page):
     """The language and the text of each block that can run unattended."""
     text = (ROOT / f"docs/{page}.md").read_text(encoding="utf-8")
     text = text.replace("cd projects/Quickstart", "").replace("29500", str(free_port()))
-    text = re.sub(r"(?m)^(.*?) +# fails$", r"if \1; then exit 1; fi", text)
     blocks = re.findall(r"(?ms)^```(sh|python)\n(.*?)^```", text)
     return [(language, code) for language, code in blocks if not LEFT_OUT.search(code)]
 
@@ -67,12 +66,13 @@ def test_the_examples_of_a_page_run_in_order(start, folder, request, page):
 
     for language, code in examples(page):
         if language == "sh":
-            start.script("-ec", code, python="sh", cwd=folder, env=env).wait()
+            job = start.script("-ec", code, python="sh", cwd=folder, env=env)
         elif page == "notebooks":  # As in a kernel, `__main__` has no file that a rank could import.
-            start.script("-c", code, cwd=folder, env=env).wait()
+            job = start.script("-c", code, cwd=folder, env=env)
         else:
             (folder / "example.py").write_text(code)
-            start.warm("example.py", cwd=folder, env=env).wait()
+            job = start.warm("example.py", cwd=folder, env=env)
+        job.wait(1 if "# fails" in code else 0)
 
     runs = Run.find(folder / "output")
     assert sorted((run.name, run.status) for run in runs) == sorted(expected.items())

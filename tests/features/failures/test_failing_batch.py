@@ -2,9 +2,7 @@
 
 import pickle
 import re
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -52,14 +50,14 @@ def test_the_documented_lines_replay_a_real_models_failure(in_process, shapes, r
         return mapped
 
     monkeypatch.setattr(DatasetMapper, "__call__", spoil)
-    directory = "output/diverged"
+    directory = "output/broken"
     cfg = tiny.config(shapes, directory, "DATALOADER.NUM_WORKERS", 0)
     with pytest.raises(IndexError, match="out of bounds"), track():
         (trainer := DefaultTrainer(cfg)).train()
     DetectionCheckpointer(trainer.model, directory).save("model_0000001")
     assert "train3.png: instance 0 has a class id out of range" in Run.open(directory).findings[-1]["text"]
 
-    monkeypatch.setitem(sys.modules, "train_net", SimpleNamespace(make_config=lambda *opts: cfg))
+    Path(directory, "config.yaml").write_text(cfg.dump())
     page = (ROOT / "docs/diagnosis.md").read_text().partition("## Replaying")[2]
     with pytest.raises(IndexError, match="out of bounds"):
         exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
