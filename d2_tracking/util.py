@@ -12,9 +12,10 @@ import re
 import shutil
 import stat
 import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from dataclasses import fields
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, TypeVar
@@ -36,6 +37,7 @@ _TYPE_NAMES = {
     dict: "a dict",
 }
 
+_MOST_NAMES = 5
 _MAX_RANGES = 6
 
 # Begins the name of the temporary file of `replacing`. The final file's name is left out of that name,
@@ -93,6 +95,11 @@ def strict_json(value: Any, substitute: Callable[[float], Any] = lambda number: 
     return value
 
 
+def known_fields(cls: type, content: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the items of a file's JSON that are fields of a dataclass. Other releases may write others."""
+    return {field.name: content[field.name] for field in fields(cls) if field.name in content}
+
+
 def no_formula(text: str) -> str:
     """Put an apostrophe before a text that a spreadsheet would evaluate as a formula."""
     if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")):
@@ -145,6 +152,15 @@ def joined(words: Sequence[str]) -> str:
     """Join words as in "a, b and c"."""
     all_but_last = ", ".join(words[:-1])
     return " and ".join(filter(None, [all_but_last, *words[-1:]]))
+
+
+def listing(names: Iterable[str]) -> str:
+    """Join names with commas, each name once. A long list ends in "and N more"."""
+    unique = list(dict.fromkeys(names))
+    text = ", ".join(unique[:_MOST_NAMES])
+    if len(unique) > _MOST_NAMES:
+        text += f" and {len(unique) - _MOST_NAMES} more"
+    return text
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -3,16 +3,13 @@
 import csv
 import io
 import json
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any, TextIO
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.padding import Padding
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from ..backends.display import format_iteration, format_number
 from ..journal.meanings import DIGEST_LENGTH
@@ -21,9 +18,8 @@ from ..journal.overview import Overview
 from ..journal.records import Dataset
 from ..journal.rules import VALIDATION, Points
 from ..util import no_formula, printable, strict_json
-from . import bootstrap
 from .charts import COLOURS, Chart
-from .compared_runs import At, ComparedRun, compared_runs, untracked_jobs
+from .compared_runs import At, ComparedRun
 from .comparison_data import ComparisonData
 from .differences import Difference
 from .intervals import Change
@@ -51,13 +47,7 @@ def compare(*runs: Run | Directory, at: At = "last") -> "Comparison":
         raise ValueError("Give the runs or directories to compare.")
     if any(isinstance(run, list | tuple) for run in runs):
         raise TypeError("Give each run as an argument of its own, as in compare(*runs).")
-    return comparison_of(runs, at)
-
-
-def comparison_of(runs: Sequence[Run | Directory], at: At, sort: str | None = None) -> "Comparison":
-    """Compare runs as `compare` does. With `sort`, they are listed by that series, the best first."""
-    compared = compared_runs(runs, at)
-    return Comparison(compared, untracked_jobs(runs, compared), _progress_bar, sort)
+    return Comparison(runs, at)
 
 
 class Comparison(ComparisonData):
@@ -94,7 +84,7 @@ def _digest_of(dataset: Dataset | None) -> str | None:
 
 
 def _group_as_dict(difference: Difference) -> dict[str, Any]:
-    evaluation = difference.baseline.scores[0].evaluation
+    evaluation = difference.evaluation
     return {
         "runs": [score.run.overview.folder.id for score in difference.other.scores],
         "baseline": [score.run.overview.folder.id for score in difference.baseline.scores],
@@ -106,7 +96,7 @@ def _group_as_dict(difference: Difference) -> dict[str, Any]:
 
 
 def _difference_as_dict(difference: Difference) -> dict[str, Any]:
-    evaluation = difference.baseline.scores[0].evaluation
+    evaluation = difference.evaluation
     run = difference.other.scores[0].run
     per_class = [{"class": name, **_change_as_dict(change)} for name, change in difference.per_class.items()]
     return {
@@ -126,26 +116,14 @@ def _change_as_dict(change: Change) -> dict[str, float | None]:
     return {"AP": change.value, "low": change.low, "high": change.high}
 
 
-@contextmanager
-def _progress_bar(title: str) -> Iterator[Callable[[int], None]]:
-    """Show the progress of resampling if stderr is a terminal, and erase the bar afterwards."""
-    console = Console(stderr=True, force_jupyter=False)
-    title_column = TextColumn("{task.description}", markup=False)
-    columns = [title_column, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()]
-    # rich takes a notebook's kernel for a terminal, since that sets FORCE_COLOR, but nothing is erased there.
-    is_terminal = console.is_terminal and sys.stderr.isatty()
-    with Progress(*columns, console=console, transient=True, disable=not is_terminal) as progress:
-        task = progress.add_task(printable(title), total=bootstrap.RESAMPLES)
-        yield lambda count: progress.advance(task, count)
-
-
 def _grids(comparison: ComparisonData) -> list[Grid]:
     """Return the table of runs, with a column for each config key and data set that differs.
 
     If there are many of those, they get a second table instead, with a row for each.
     """
     runs = comparison.runs
-    columns = [["run", *(run["label"] for run in runs)]]
+    labels = [run["label"] for run in runs]
+    columns = [["run", *labels]]
     if any(run["tags"] for run in runs):
         columns.append(["tags", *(", ".join(run["tags"]) for run in runs)])
     numbers = comparison.group_numbers
@@ -162,17 +140,17 @@ def _grids(comparison: ComparisonData) -> list[Grid]:
     if sorting and sorting.series not in (column[0] for column in columns):
         values = map(sorting.values.get, comparison.compared_runs)
         columns.append([sorting.series, *map(format_number, values)])
-    table = list(map(list, zip(*columns, strict=True)))
 
     config_rows = [[key, *map(_format_setting, values)] for key, values in comparison.config.items()]
     for name, datasets in comparison.data.items():
         config_rows.append([f"data: {name}", *map(_format_dataset, datasets)])
     if len(config_rows) > max(_MOST_CONFIG_COLUMNS, len(runs)):
-        config_headings = ["config", *(run["label"] for run in runs)]
-        return [table, [config_headings, *config_rows]]
-    for index, row in enumerate(table):
-        row.extend(config_row[index] for config_row in config_rows)
-    return [table]
+        return [_transposed(columns), [["config", *labels], *config_rows]]
+    return [_transposed(columns + config_rows)]
+
+
+def _transposed(columns: Grid) -> Grid:
+    return list(map(list, zip(*columns, strict=True)))
 
 
 def _format_setting(value: Any) -> str:
@@ -204,12 +182,9 @@ def print_comparison(comparison: ComparisonData, console: Console) -> None:
     """Print the tables first, and then each difference as soon as it has been computed."""
     grids = [part for grid in _grids(comparison) for part in _split_to_fit(grid, console.width)]
     for number, (headings, *rows) in enumerate(grids):
-        table = wrapping_table(*headings)
-        for row in rows:
-            table.add_row(*map(plain_text, row))
         if number > 0:
             console.line()
-        console.print(table, soft_wrap=False)
+        console.print(wrapping_table(headings, rows), soft_wrap=False)
     _print_sentences(legend(comparison), console)
     shown = []
     for difference in comparison.shown():

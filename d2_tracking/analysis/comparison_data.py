@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import product
 
-from .compared_runs import ComparedRun, differing_data, differing_keys
-from .differences import Difference, Differences, ProgressBar, Side
+from ..journal.output_dir import Directory
+from .compared_runs import At, ComparedRun, compared_runs, differing_data, differing_keys, untracked_jobs
+from .differences import Difference, Differences, Side
 from .groups import Group, groups_of
 from .measurements import Measurement, Score, measurements_of
+from .run import Run
 from .sorting import Sorting
 
 
@@ -19,17 +22,13 @@ class ComparisonData:
         config: the keys that differ, each with its value in every run.
         data: the data sets that differ, each with its record in every run that has it.
         baseline: the run that was given first.
-        all_groups: also those of a single run.
-        numbered_groups: those of two or more seeds, each with its number.
+        all_groups: also those of a single run. If the baseline is in one, that is the first.
+        group_numbers: for each run that is one of two or more seeds, the number of its group.
     """
 
-    def __init__(
-        self,
-        runs: Sequence[ComparedRun],
-        untracked: Sequence[str],
-        progress_bar: ProgressBar,
-        sort: str | None,
-    ) -> None:
+    def __init__(self, arguments: Sequence[Run | Directory], at: At, sort: str | None = None) -> None:
+        """Take the arguments of `compare`. With `sort`, list the runs by that series, the best first."""
+        runs = compared_runs(arguments, at)
         self.baseline = runs[0]
         self.measurements = measurements_of(runs)
         self.sorting = None
@@ -40,41 +39,26 @@ class ComparisonData:
         self.runs = [run.facts() for run in self.compared_runs]
         self.config = differing_keys(self.compared_runs)
         self.data = differing_data(self.compared_runs)
-        self.untracked = untracked
+        self.untracked = untracked_jobs(arguments, runs)
         self.all_groups = groups_of(runs, self.config)
-        with_seeds = [group for group in self.all_groups if len(group.seeds) > 1]
-        self.numbered_groups = {group: number for number, group in enumerate(with_seeds, 1)}
-        self.baseline_group = next(
-            (group for group in self.all_groups if group.recipes[0].run is runs[0]), None
-        )
-        self._calculator = Differences(progress_bar)
+        self._numbered = [group for group in self.all_groups if group.number]
+        self.group_numbers = {seed.run: group.number for group in self._numbered for seed in group.seeds}
+        self._calculator = Differences()
         self._differences: dict[Score, Difference] = {}
-
-    @cached_property
-    def group_numbers(self) -> dict[ComparedRun, int]:
-        """For each run that is one of two or more seeds, the number of its group."""
-        return {seed.run: number for group, number in self.numbered_groups.items() for seed in group.seeds}
 
     @cached_property
     def group_differences(self) -> dict[Group, list[Difference]]:
         """How each group differs from the baseline's, in the measurements that both have two seeds of."""
-        own = self.baseline_group
+        if not self._numbered or self._numbered[0].recipes[0].run is not self.baseline:
+            return {}
+        own, *others = self._numbered
         found: dict[Group, list[Difference]] = {}
-        if own is None or own not in self.numbered_groups:
-            return found
-        for group in self.numbered_groups:
-            for measurement in self.measurements:
-                baseline = self._side(own, measurement)
-                other = self._side(group, measurement)
-                if group is not own and len(baseline.scores) > 1 and len(other.scores) > 1:
-                    found.setdefault(group, []).append(self._calculator.between(measurement, baseline, other))
+        for group, measurement in product(others, self.measurements):
+            baseline = _side(own, measurement)
+            other = _side(group, measurement)
+            if len(baseline.scores) > 1 and len(other.scores) > 1:
+                found.setdefault(group, []).append(self._calculator.between(measurement, baseline, other))
         return found
-
-    def _side(self, group: Group, measurement: Measurement) -> Side:
-        scores = group.scores(measurement)
-        scored = {score.run for score in scores}
-        absent = [seed.run.label for seed in group.seeds if seed.run not in scored]
-        return Side(f"Group {self.numbered_groups[group]}", scores, absent)
 
     @property
     def groups(self) -> list[Difference]:
@@ -113,3 +97,10 @@ class ComparisonData:
             for measurement in self.shared_measurements(run):
                 if measurement.scores[run] not in pooled:
                     yield self._difference(measurement, run)
+
+
+def _side(group: Group, measurement: Measurement) -> Side:
+    scores = group.scores(measurement)
+    scored = {score.run for score in scores}
+    absent = [seed.run.label for seed in group.seeds if seed.run not in scored]
+    return Side(f"Group {group.number}", scores, absent)

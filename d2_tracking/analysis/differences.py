@@ -1,20 +1,23 @@
 """Computing how a run, or a group of seeds, differs from the baseline in one measurement."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from ..util import printable
 from . import bootstrap, intervals, matches
 from .bootstrap import Resampled
+from .evaluations import RecordedEvaluation
 from .image_changes import ImageChange, MistakesByImage, changed_most
 from .intervals import FEWEST_IMAGES, Change, ImageError
 from .matches import Matches
 from .measurements import Measurement, Score
-
-# Takes a title, and gives a context whose value advances the bar by a number of resamples.
-ProgressBar = Callable[[str], AbstractContextManager[Callable[[int], None]]]
 
 _SAME_AP = 0.01  # On a GPU, two evaluations of the same weights differ in the last digits.
 
@@ -27,9 +30,11 @@ class Side:
     scores: Sequence[Score]
     absent: Sequence[str] = ()  # The labels of the group's other seeds.
 
-    @property
-    def mean(self) -> float:
-        return fmean(score.value for score in self.scores)
+    def values(self, class_name: str | None = None) -> list[float]:
+        """Return each score's headline, or its result for one class."""
+        if class_name is None:
+            return [score.value for score in self.scores]
+        return [score.per_class[class_name] for score in self.scores]
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,11 @@ class Difference:
         return [*self.baseline.scores, *self.other.scores]
 
     @property
+    def evaluation(self) -> RecordedEvaluation:
+        """The baseline's evaluation, which names the difference."""
+        return self.baseline.scores[0].evaluation
+
+    @property
     def is_of_groups(self) -> bool:
         return len(self.other.scores) > 1
 
@@ -61,23 +71,25 @@ class _NotResampled(Exception):
 class Differences:
     """Computes differences. Resampling takes time, so it keeps the resamples that may be needed again."""
 
-    def __init__(self, progress_bar: ProgressBar) -> None:
-        self._progress_bar = progress_bar
+    def __init__(self) -> None:
         self._resampled: dict[Score, Resampled] = {}
         self._mistakes: dict[Score, MistakesByImage | None] = {}
 
     def between(self, measurement: Measurement, baseline: Side, other: Side) -> Difference:
         scores = [*baseline.scores, *other.scores]
+        split = len(baseline.scores)
         error = None
         class_errors: dict[str, ImageError] = {}
         num_images = 0
         reason = ""
+        images = []
         try:
+            _check_matches(scores)
+            images = self._changed_images(scores, split)
             resampled = self._resample(scores)
         except _NotResampled as refusal:
             reason = str(refusal)
         else:
-            split = len(baseline.scores)
             error, class_errors = intervals.image_errors(resampled[:split], resampled[split:])
             num_images = resampled[0].num_images
         if len(other.scores) == 1:
@@ -89,17 +101,13 @@ class Differences:
                 per_class[name] = _change(baseline, other, class_errors.get(name), name)
         moved_most = dict(sorted(per_class.items(), key=lambda pair: -abs(pair[1].value)))
         change = _change(baseline, other, error)
-        images = self._changed_images(scores, len(baseline.scores))
         return Difference(measurement, baseline, other, change, moved_most, num_images, reason, images)
 
     def _changed_images(self, scores: list[Score], split: int) -> list[ImageChange]:
         """Return the images that changed most from the first `split` scores to the rest, if that is known."""
-        try:
-            for score, file in zip(scores, _files_of(scores), strict=True):
-                if score not in self._mistakes:
-                    self._mistakes[score] = MistakesByImage.of(_read(score, file))
-        except _NotResampled:
-            return []
+        for score in scores:
+            if score not in self._mistakes:
+                self._mistakes[score] = MistakesByImage.of(_read(score))
         mistakes = list(filter(None, map(self._mistakes.get, scores)))
         if len(mistakes) < len(scores):
             return []
@@ -107,17 +115,13 @@ class Differences:
 
     def _resample(self, scores: list[Score]) -> list[Resampled]:
         """Return each score's resamples, or raise `_NotResampled`. All that is quick is checked first."""
-        files = _files_of(scores)
         for score in scores:
             # Selection favours what suits these very images, and more seeds do not average that out.
             if score.selection and len(scores) > 2:
                 raise _NotResampled(f"{score.run.label} {score.selection.how} on them")
-        for score, file in zip(scores, files, strict=True):
+        for score in scores:
             if score not in self._resampled:
-                kept = _read(score, file)
-                _check_size(kept)
-                with self._progress_bar(f"Resampling {score.run.label}, {score.evaluation.title}") as advance:
-                    self._resampled[score] = bootstrap.resampled(kept, advance)
+                self._resampled[score] = _resample_with_progress(score)
         resampled = [self._resampled[score] for score in scores]
         if any(each.grid != resampled[0].grid for each in resampled):
             raise _NotResampled("the runs were evaluated at different IoU thresholds or recall points")
@@ -126,17 +130,13 @@ class Differences:
 
 def _change(baseline: Side, other: Side, error: ImageError | None, class_name: str | None = None) -> Change:
     """Return the change in the headline, or in one class."""
-
-    def values(side: Side) -> list[float]:
-        if class_name is None:
-            return [score.value for score in side.scores]
-        return [score.per_class[class_name] for score in side.scores]
-
-    value = fmean(values(other)) - fmean(values(baseline))
+    before = baseline.values(class_name)
+    after = other.values(class_name)
+    value = fmean(after) - fmean(before)
     if class_name is not None and error is None:  # It may be in too few images even for a seeds' interval.
         return Change(value)
-    if len(other.scores) > 1:
-        return intervals.between_groups(values(baseline), values(other), error)
+    if len(after) > 1:
+        return intervals.between_groups(before, after, error)
     return intervals.between_checkpoints(value, error, (_choices(baseline), _choices(other)))
 
 
@@ -145,20 +145,20 @@ def _choices(side: Side) -> int:
     return selection.choices if selection else 1
 
 
-def _files_of(scores: list[Score]) -> list[matches.Kept]:
-    """Return each score's file of matches. Raise `_NotResampled` unless all are of the same images."""
-    files = list(map(_file_of, scores))
-    if len({file.labels for file in files}) > 1:
+def _check_matches(scores: list[Score]) -> None:
+    """Raise `_NotResampled` unless each score has a value and its matches, all of the same images."""
+    for score in scores:
+        if not math.isfinite(score.value):
+            metric = score.evaluation.metric
+            raise _NotResampled(f"{score.run.label} has no {metric} at iteration {score.iteration}")
+    if len({_file_of(score).labels for score in scores}) > 1:
         raise _NotResampled("the kept matches differ in their images' ids or in their labels")
-    return files
 
 
 def _file_of(score: Score) -> matches.Kept:
     """Return the file with the matches of the very evaluation that gave a score, or raise `_NotResampled`."""
     label = score.run.label
     metric = score.evaluation.metric
-    if not math.isfinite(score.value):
-        raise _NotResampled(f"{label} has no {metric} at iteration {score.iteration}")
     if metric != "AP":
         raise _NotResampled(f"runs keep each image's results for AP only, and not for {metric}")
     kept = score.kept
@@ -179,14 +179,25 @@ def _file_of(score: Score) -> matches.Kept:
     return kept
 
 
-def _read(score: Score, file: matches.Kept) -> Matches:
+def _read(score: Score) -> Matches:
     try:
-        return matches.read(file.path)
+        return matches.read(_file_of(score).path)
     except matches.READ_ERRORS as error:
         raise _NotResampled(f"the matches of {score.run.label} cannot be read ({error})") from error
 
 
-def _check_size(kept: Matches) -> None:
+def _resample_with_progress(score: Score) -> Resampled:
+    """Resample a score's test images. If stderr is a terminal, show a bar, and erase it afterwards."""
+    kept = _read(score)
     count = len(set(kept.object_image.tolist()))
     if count < FEWEST_IMAGES:
         raise _NotResampled(f"it takes at least {FEWEST_IMAGES} test images with objects, not {count}")
+    console = Console(stderr=True, force_jupyter=False)
+    title_column = TextColumn("{task.description}", markup=False)
+    columns = [title_column, BarColumn(), TaskProgressColumn(), TimeRemainingColumn()]
+    # rich takes a notebook's kernel for a terminal, since that sets FORCE_COLOR, but nothing is erased there.
+    is_terminal = console.is_terminal and sys.stderr.isatty()
+    with Progress(*columns, console=console, transient=True, disable=not is_terminal) as progress:
+        title = printable(f"Resampling {score.run.label}, {score.evaluation.title}")
+        task = progress.add_task(title, total=bootstrap.RESAMPLES)
+        return bootstrap.resampled(kept, partial(progress.advance, task))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -15,14 +15,14 @@ from ..journal.meanings import (
     Meaning,
     settings_in,
 )
-from ..journal.overview import Overview
-from ..journal.records import Cell, Confusion, Image, per_class_table
+from ..journal.overview import Overview, rows_of
+from ..journal.records import Confusion, Image, Table, per_class_table
 from .redacted_config import datasets_in
 
 _DETECTION_TASK = re.compile(r"(?P<before>.*)(?:bbox|segm|keypoints)(?P<after>.*)")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RecordedEvaluation:
     """A run's evaluations of one task on one data set, at all iterations."""
 
@@ -30,7 +30,8 @@ class RecordedEvaluation:
     series: str  # The headline series, such as "cells_test/bbox/AP".
     dataset: str | None  # None if the run does not tell.
     task: str  # As the run names it, such as "bbox_2".
-    names: EvaluationNames = field(compare=False)  # Those of the run.
+    meaning: Meaning
+    names: EvaluationNames  # Those of the run.
 
     @property
     def name(self) -> str:
@@ -59,14 +60,14 @@ class RecordedEvaluation:
     @property
     def other_model(self) -> str:
         """Which model was evaluated, if that is not the trained one. Else empty."""
-        if self._meaning.model == SECOND_MODEL:
+        if self.meaning.model == SECOND_MODEL:
             return A_SECOND_MODEL
-        return self._meaning.model or ""
+        return self.meaning.model or ""
 
     @property
     def labels(self) -> str:
         """The digest of the labels that it was scored against. Empty if the run does not tell."""
-        return self._meaning.labels
+        return self.meaning.labels
 
     def means_the_same_as(self, other: "RecordedEvaluation") -> bool:
         """Return whether another run's evaluation is of this task, model and test settings.
@@ -82,18 +83,14 @@ class RecordedEvaluation:
         other_models = other.names.models_of(other.name)
         if models and other_models and models.isdisjoint(other_models):
             return False
-        if not (self._meaning.settings and other._meaning.settings):
+        if not (self.meaning.settings and other.meaning.settings):
             return self._differences == other._differences
-        changed_keys = self._meaning.changed_keys(other._meaning)
+        changed_keys = self.meaning.changed_keys(other.meaning)
         return (self._overridden_keys | other._overridden_keys).isdisjoint(changed_keys)
 
     @cached_property
     def _usual_task(self) -> str:
         return self.task.removesuffix(self.names.number_in(self.name, self.run.headlines))
-
-    @cached_property
-    def _meaning(self) -> Meaning:
-        return self.names.meaning_of(self.name)
 
     @property
     def _differences(self) -> str:
@@ -105,14 +102,23 @@ class RecordedEvaluation:
         """The test settings that are not those of the run's config, or not those of the usual name."""
         usual = self.names.meaning_of(self.name.removesuffix(self.task) + self._usual_task)
         own = Meaning(settings=settings_in(self.run.config))
-        return {*self._meaning.changed_keys(own), *self._meaning.changed_keys(usual)}
+        return {*self.meaning.changed_keys(own), *self.meaning.changed_keys(usual)}
+
+    def table(self, part: str, iteration: int) -> Table | None:
+        """Return one of the report's tables, such as "errors", or None if it has no such table."""
+        return self.run.find(Table, f"{self.title}/{part}", iteration)
+
+    def rows(self, part: str, iteration: int) -> list[dict[str, Any]]:
+        """Return the rows of `table`, if there are any."""
+        table = self.table(part, iteration)
+        return rows_of(table) if table else []
 
     def per_class(self, iteration: int) -> dict[str, float]:
         """Return each class's finite result, from the report's table or else from the evaluator's series."""
-        rows = self.run.table(per_class_table(str(self.dataset), self.task), iteration)
+        rows = self.rows("per class", iteration)
         results = {str(row.get("class")): row.get(self.class_metric) for row in rows}
         if not results:
-            prefix = f"{self.series.removesuffix(self.metric)}{self.class_metric}-"  # Such as "bbox/AP-".
+            prefix = f"{self.name}/{self.class_metric}-"  # Such as "bbox/AP-".
             results = {
                 name.removeprefix(prefix): value
                 for name, value in self.run.values_at(iteration).items()
@@ -124,17 +130,13 @@ class RecordedEvaluation:
             if isinstance(value, int | float) and math.isfinite(value)
         }
 
-    def errors(self, iteration: int) -> list[dict[str, Cell]]:
-        """Return the rows of the table of error kinds. There are none if the evaluation has no report."""
-        return self.run.table(f"{self.title}/errors", iteration)
-
     def best_threshold(self, iteration: int) -> dict[str, Any] | None:
         """Return the row of the table of thresholds with the best F1. None if no threshold finds an object.
 
         Of equal rows it is the highest. `is_lowest_seen` is added, and says that the evaluation's own
         threshold has hidden the rows below, of which one may be better.
         """
-        rows: list[dict[str, Any]] = self.run.table(f"{self.title}/thresholds", iteration)
+        rows = self.rows("thresholds", iteration)
         useful = [row for row in rows if row["F1"]]
         if not useful:
             return None
@@ -178,9 +180,10 @@ def evaluations_of(run: Overview) -> list[RecordedEvaluation]:
     evaluations = []
     for series in run.headlines:
         prefix = series.rpartition("/")[0]
-        dataset = names.meaning_of(prefix).dataset or _dataset_of(run, prefix, test_sets)
+        meaning = names.meaning_of(prefix)
+        dataset = meaning.dataset or _dataset_of(run, prefix, test_sets)
         task = prefix.removeprefix(f"{dataset}/")
-        evaluations.append(RecordedEvaluation(run, series, dataset, task, names))
+        evaluations.append(RecordedEvaluation(run, series, dataset, task, meaning, names))
     return evaluations
 
 

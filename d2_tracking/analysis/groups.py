@@ -128,9 +128,11 @@ class Group:
         seeds: the recipes that count as a seed each.
         left_out: each of the other runs, with the reason.
         namesake: an earlier group with the same config, which differs in something else.
+        number: counts the groups of two or more seeds from 1. It is 0 for any other.
     """
 
     namesake: "Group | None" = None
+    number: int = 0
     recipes: list[Recipe] = field(default_factory=list)
     seeds: list[Recipe] = field(default_factory=list)
     left_out: dict[ComparedRun, str] = field(default_factory=dict)
@@ -200,4 +202,7 @@ def groups_of(runs: Sequence[ComparedRun], differing_keys: Iterable[str]) -> lis
             candidates.append(group)
             groups.append(group)
         group.add(recipe)
+    with_seeds = [group for group in groups if len(group.seeds) > 1]
+    for number, group in enumerate(with_seeds, 1):
+        group.number = number
     return groups

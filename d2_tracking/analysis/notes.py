@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 from ..journal.meanings import DIGEST_LENGTH
+from ..util import listing
 from .compared_runs import ComparedRun
 from .comparison_data import ComparisonData
 from .differences import Difference
 from .intervals import FEWEST_IMAGES
 from .measurements import Measurement, Score
-from .verdicts import listing
 
 
 def meaning_of(score: Score, measurement: Measurement) -> str:
@@ -90,10 +90,9 @@ def _on_other_labels(comparison: ComparisonData, measurement: Measurement) -> li
 
 
 def _on_groups(comparison: ComparisonData) -> Iterator[str]:
-    own = comparison.baseline_group
-    for group, number in comparison.numbered_groups.items():
-        if own and group in comparison.group_differences:
-            yield f"Group {number} differs from Group 1 in {listing(group.differences_from(own))}."
+    for group in comparison.group_differences:
+        what = listing(group.differences_from(comparison.all_groups[0]))
+        yield f"Group {group.number} differs from Group 1 in {what}."
     left_out = []
     apart = []
     for group in comparison.all_groups:
@@ -109,7 +108,6 @@ def _on_groups(comparison: ComparisonData) -> Iterator[str]:
 
 
 def _caveats(shown: Sequence[Difference]) -> Iterator[str]:
-    singles = [each for each in shown if not each.is_of_groups]
     changes = [change for each in shown for change in (each.change, *each.per_class.values())]
     num_intervals = sum(change.low is not None for change in changes)
     if num_intervals:
@@ -121,7 +119,7 @@ def _caveats(shown: Sequence[Difference]) -> Iterator[str]:
         yield f"A class that is in fewer than {FEWEST_IMAGES} test images has no interval."
     if any(each.images for each in shown):
         yield "An image's mistakes are counted at IoU 0.5, and at each run's best score threshold."
-    if singles:
+    if not all(each.is_of_groups for each in shown):
         yield (
             "A difference between two runs is one between two checkpoints. To tell an effect of the settings "
             "from that of the seed, compare two or more seeds of each config."

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 from ..backends import TRACKERS
-from ..backends.display import format_number, reason_line, shortened
+from ..backends.display import format_iteration, format_number, reason_line, shortened
 from ..journal.checkpoints import existing_checkpoints, is_named_best
 from ..journal.folder import RunFolder
 from ..journal.output_dir import directory_of, name_of, own_runs
@@ -122,6 +122,17 @@ def describe_checkpoint(run: Overview, checkpoint: dict[str, Any] | None) -> str
         if headline in checkpoint["metrics"]:
             details += f", {headline} {format_number(checkpoint['metrics'][headline])}"
     return f"{checkpoint['path']} ({details})"
+
+
+def metrics_grid(metrics: dict[str, dict[str, Any]], order: tuple[str, str]) -> list[list[str]]:
+    """Return the facts' `metrics` as a table with headings. `order` is that of "best" and "last"."""
+    grid = [["", order[0], "at", order[1], "at"]]
+    for name, values in metrics.items():
+        row = [name]
+        for which in order:
+            row += [format_number(values[which]), format_iteration(values[f"{which}_iteration"])]
+        grid.append(row)
+    return grid
 
 
 def closing_lines(folder: RunFolder) -> list[str]:

@@ -74,9 +74,7 @@ class Run:
 
         A run in a newer format than this version reads is left out, with a warning.
         """
-        folders = []
-        for directory in directories:
-            folders += runs_below(directory)
+        folders = [folder for directory in directories for folder in runs_below(directory)]
         runs = []
         for folder in oldest_first(folders):
             try:

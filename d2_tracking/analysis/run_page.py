@@ -5,10 +5,9 @@ import io
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property
-from typing import Any
 
 import PIL.Image
 
@@ -20,7 +19,7 @@ from ..journal.rules import is_per_class, is_training_loss, stem_of
 from .charts import COLOURS, Chart
 from .evaluations import RecordedEvaluation
 from .pages import Grid, Page
-from .result import Result, describe_checkpoint
+from .result import Result, describe_checkpoint, metrics_grid
 from .show import facts_of
 
 _PICTURE_BYTES = 5_000_000  # Of all pictures on a page. As text they take a third more.
@@ -63,7 +62,7 @@ def run_page(folder: RunFolder) -> Page:
         traceback=display.reason_details(facts["reason"]),
         links={TRACKERS[tracker].label: url for tracker, url in facts["urls"].items()},
         checkpoint=describe_checkpoint(run, result.checkpoint),
-        scores=_scores(facts["metrics"]),
+        scores=metrics_grid(facts["metrics"], order=("best", "last")),
         threshold_key=_THRESHOLD_KEYS.get(str(run.config.get("MODEL.META_ARCHITECTURE"))),
         failing_batch=pictures.embed(run.find(Image, "failing batch")),
         charts=list(_charts(run)),
@@ -111,7 +110,7 @@ class _Report:
         self.evaluation = evaluation
         self.iteration = iteration = result.iteration_to_show(evaluation)
         self.weights = self._weights(result)
-        self.has_report = self._table("per class") is not None
+        self.has_report = evaluation.table("per class", iteration) is not None
         self.score = dict(evaluation.run.series[evaluation.series])[iteration]
         datasets = evaluation.run.datasets.values()
         self.test_set = next((each for each in datasets if each.digest == evaluation.labels), None)
@@ -119,8 +118,8 @@ class _Report:
         self.classes = _grid(self._classes())
         self.errors = self._errors()
         self.threshold = evaluation.best_threshold(iteration)
-        self.thresholds = _grid(self._table("thresholds"))
-        self.suspects = _grid(self._table("suspect labels"))
+        self.thresholds = _grid(evaluation.table("thresholds", iteration))
+        self.suspects = _grid(evaluation.table("suspect labels", iteration))
         self.confusion = evaluation.confusion(iteration)
         self.shares = display.row_shares(self.confusion) if self.confusion else []
         self.pictures = {
@@ -150,9 +149,6 @@ class _Report:
             return evaluated.pop()
         return ""
 
-    def _table(self, part: str) -> Table | None:
-        return self.evaluation.run.find(Table, f"{self.evaluation.title}/{part}", self.iteration)
-
     def _scores(self) -> Grid:
         """Return the results over all classes, such as AP and AP50, as a table of one row."""
         name = self.evaluation.name
@@ -167,7 +163,7 @@ class _Report:
         """Return the table of classes, the weakest first. Without a report, it is made from series."""
         evaluation = self.evaluation
         scores = evaluation.per_class(self.iteration)
-        table = self._table("per class") or Table(
+        table = evaluation.table("per class", self.iteration) or Table(
             iteration=self.iteration,
             name=per_class_table(str(evaluation.dataset), evaluation.task),
             columns=["class", evaluation.class_metric],
@@ -177,7 +173,7 @@ class _Report:
 
     def _errors(self) -> Grid:
         """Return the kinds of error, the costliest first."""
-        errors: list[dict[str, Any]] = self.evaluation.errors(self.iteration)
+        errors = self.evaluation.rows("errors", self.iteration)
         if not errors:
             return []
         grid = [["error", "AP50 lost", "count", "meaning"]]
@@ -207,18 +203,6 @@ def _format_cell(heading: str, cell: Cell) -> str:
     return f"{cell:.1f}"
 
 
-def _scores(metrics: dict[str, dict[str, Any]]) -> Grid:
-    """Return the best and last value of each of the series that `show` lists."""
-    grid = [["", "best", "at", "last", "at"]]
-    for name, values in metrics.items():
-        row = [name]
-        for which in ("best", "last"):
-            row.append(display.format_number(values[which]))
-            row.append(display.format_iteration(values[f"{which}_iteration"]))
-        grid.append(row)
-    return grid
-
-
 def _charts(run: Overview) -> Iterator[Chart]:
     terms = [name for name in run.series if is_training_loss(name) and name != run.loss]
     run.read_extremes(terms[: len(COLOURS)])
@@ -232,16 +216,8 @@ def _charts(run: Overview) -> Iterator[Chart]:
         yield Chart(title, {name: run.series[name] for name in names if name in run.series})
 
 
-@dataclass(frozen=True)
-class _Attempt:
-    """A start of the job, at the beginning of training or to resume it."""
-
-    iteration: int
-    origin: Origin
-
-
-def _attempts(run: Overview) -> list[_Attempt]:
-    """Return the run's first start, and each resume whose command or code differs from the one before it."""
+def _attempts(run: Overview) -> list[tuple[int, Origin]]:
+    """Return the iteration and origin of the first start, and of each resume with another command or code."""
     attempts = []
     previous = None
     for segment in run.folder.trainings() or run.folder.segments()[:1]:
@@ -250,7 +226,7 @@ def _attempts(run: Overview) -> list[_Attempt]:
             continue
         recipe = (origin.command_line(), origin.commit, origin.diff)
         if recipe != previous:
-            attempts.append(_Attempt(segment.start.iteration, origin))
+            attempts.append((segment.start.iteration, origin))
         previous = recipe
     return attempts
 

@@ -17,12 +17,12 @@ from rich.style import StyleType
 from rich.table import Table
 from rich.text import Text
 
-from ..backends.display import format_iteration, format_number, reason_line, shortened
+from ..backends.display import reason_line, shortened
 from ..journal.overview import Overview
 from ..journal.rules import Points, finite
 from ..util import printable
 from .charts import non_finite, outline
-from .result import describe_checkpoint
+from .result import describe_checkpoint, metrics_grid
 
 _STATUS_STYLES = {"running": "cyan", "completed": "green", "failed": "red", "stopped": "yellow"}
 _MOST_SERIES = 10
@@ -48,12 +48,14 @@ def plain_text(content: str, style: StyleType = "") -> Text:
     return Text(printable(content), style)
 
 
-def wrapping_table(*headings: str) -> Table:
-    """Return an empty table whose cells wrap, so that a narrow terminal cuts nothing off."""
-    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+def wrapping_table(headings: list[str], rows: list[list[str]]) -> Table:
+    """Return a table whose cells wrap, so that a narrow terminal cuts nothing off."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for heading in headings:
-        result.add_column(plain_text(heading), overflow="fold")
-    return result
+        table.add_column(plain_text(heading), overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain_text, row))
+    return table
 
 
 def screen(run: Overview, facts: dict[str, Any], console: Console) -> list[RenderableType]:
@@ -113,15 +115,11 @@ def _progress(facts: dict[str, Any], style: str, console: Console) -> Text:
 
 def _metrics(metrics: dict[str, dict[str, Any]]) -> Iterator[RenderableType]:
     """Yield the table of the series' last and best values."""
-    table = wrapping_table("", "last", "at", "best", "at")
+    headings, *rows = metrics_grid(metrics, order=("last", "best"))
+    table = wrapping_table(headings, rows[:_MOST_SERIES])
     for column in table.columns[1:]:
         column.justify = "right"
         column.no_wrap = True
-    for name, values in list(metrics.items())[:_MOST_SERIES]:
-        cells = [name]
-        for which in ("last", "best"):
-            cells += [format_number(values[which]), format_iteration(values[f"{which}_iteration"])]
-        table.add_row(*map(plain_text, cells))
     yield table
     yield from _more(len(metrics) - _MOST_SERIES, "series")
 

@@ -13,7 +13,7 @@ from ..journal.output_dir import directory_of, name_of, tags_of
 from ..journal.overview import Overview, findings_in
 from ..journal.progress import urls_of
 from ..journal.records import Scalars, Text
-from ..journal.rules import best
+from ..journal.rules import best, is_validation_total
 from ..util import strict_json
 from .evaluations import RecordedEvaluation
 from .result import Result
@@ -136,17 +136,16 @@ def _seconds_left(points: list[Scalars], max_iteration: int | None) -> float | N
 
 def _metrics(run: Overview) -> dict[str, dict[str, Any]]:
     """Return the last and the best point of the losses, of each headline, and of any AP50 beside it."""
-    losses = [name for name in (run.loss, *run.validation_losses) if name]
-    names = list(losses)
+    names = [run.loss, *run.validation_losses]
     for headline in run.headlines:
-        names += [name for name in (headline, f"{headline}50") if name in run.series]
-    return {name: _best_and_last(run, name, name in losses) for name in names}
+        names += [headline, f"{headline}50"]
+    return {name: _best_and_last(run, name) for name in names if name in run.series}
 
 
-def _best_and_last(run: Overview, name: str, is_loss: bool) -> dict[str, Any]:
+def _best_and_last(run: Overview, name: str) -> dict[str, Any]:
     points = run.series[name]
     # The training loss gets no best value. Only a sample of it is read, and its lowest value is luck anyway.
-    best_point = None if name == run.loss else best(points, is_loss)
+    best_point = None if name == run.loss else best(points, is_validation_total(name))
     best_iteration, best_value = best_point or (None, None)
     last_iteration, last_value = points[-1]
     return {
@@ -167,6 +166,6 @@ def _evaluation(evaluation: RecordedEvaluation, iteration: int) -> dict[str, Any
         "stands_for": evaluation.explanation,
         "iteration": iteration,
         "weakest_classes": [{"class": name, evaluation.class_metric: value} for name, value in weakest],
-        "errors": evaluation.errors(iteration),
+        "errors": evaluation.rows("errors", iteration),
         "threshold": evaluation.best_threshold(iteration),
     }

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from ..journal.overview import Overview
 from ..journal.rules import is_loss, stem_of
+from ..util import listing
 from .compared_runs import ComparedRun
 from .measurements import Measurement
-from .verdicts import listing
 
 
 class UnknownSeries(ValueError):

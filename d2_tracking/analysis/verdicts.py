@@ -1,29 +1,21 @@
 """Putting a difference into words that claim no more than its interval has shown."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from statistics import fmean
 
+from ..util import listing
 from .differences import Difference, Side
 from .image_changes import ImageChange
 from .intervals import Change
 
 _MOST_CLASSES = 5  # That are named as having moved most.
-_MOST_NAMES = 5
 _MOST_IMAGES = 3  # That are named in a line.
-
-
-def listing(names: Iterable[str]) -> str:
-    """Join names with commas. A long list ends in "and N more"."""
-    unique = list(dict.fromkeys(names))
-    text = ", ".join(unique[:_MOST_NAMES])
-    if len(unique) > _MOST_NAMES:
-        text += f" and {len(unique) - _MOST_NAMES} more"
-    return text
 
 
 def heading(difference: Difference) -> str:
     """Return a line such as "lr0.005 minus lr0.02, val/bbox AP: -2.64 (-4.40 to -1.15)"."""
-    evaluation = difference.baseline.scores[0].evaluation
+    evaluation = difference.evaluation
     what = f"{evaluation.title} {evaluation.metric}"
     if evaluation.explanation:
         what += f" ({evaluation.explanation})"
@@ -37,7 +29,7 @@ def details(difference: Difference) -> Iterator[str]:
     if difference.is_of_groups:
         for side in (difference.other, difference.baseline):
             labels = listing(score.run.label for score in side.scores)
-            text = f"{side.name}: {side.mean:.2f}, the mean of {labels}"
+            text = f"{side.name}: {fmean(side.values()):.2f}, the mean of {labels}"
             if side.absent:
                 text += f". Without this evaluation at the same iteration: {listing(side.absent)}"
             yield text
@@ -69,10 +61,10 @@ def from_to(counts: list[float]) -> str:
 
 def verdict(difference: Difference) -> str:
     """Say what the difference shows. Only of groups may that be "better" or "worse"."""
-    sentences = [_finding(difference)]
+    text = _finding(difference)
     if difference.is_of_groups and difference.change.low is not None and not difference.num_images:
-        sentences.append(f"The choice of test images is not covered: {difference.why_not_resampled}.")
-    return " ".join(sentences)
+        text += f" The choice of test images is not covered: {difference.why_not_resampled}."
+    return text
 
 
 def _finding(difference: Difference) -> str:
@@ -86,7 +78,10 @@ def _finding(difference: Difference) -> str:
     else:
         flattery = ""
     if change.low is None or change.high is None:
-        return f"There is no interval: {_why_no_interval(difference)}. {flattery}".rstrip()
+        reason = difference.why_not_resampled
+        if difference.is_of_groups and math.isfinite(change.value):
+            reason = "within each group, all seeds have the same score"
+        return f"There is no interval: {reason}. {flattery}".rstrip()
     if flattery:
         return flattery
 
@@ -126,15 +121,6 @@ def _flattery(leader: Side) -> str:
                 f"That supports no claim that {leader.name} is ahead."
             )
     return ""
-
-
-def _why_no_interval(difference: Difference) -> str:
-    if difference.is_of_groups and math.isfinite(difference.change.value):
-        return "within each group, all seeds have the same score"
-    for score in difference.scores:
-        if not math.isfinite(score.value):
-            return f"{score.run.label} has no {score.evaluation.metric} at iteration {score.iteration}"
-    return difference.why_not_resampled
 
 
 def _format_change(change: Change) -> str:

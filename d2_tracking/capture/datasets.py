@@ -12,7 +12,8 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -40,23 +41,16 @@ _TAIL_BYTES = 4096
 _before_scoring: WeakKeyDictionary[Any, Dataset] = WeakKeyDictionary()
 
 
-class _Image(NamedTuple):
-    """What one record adds to its data set."""
-
-    objects: int
-    checksum: int
-
-
+@dataclass
 class _Totals:
-    """Sums up images. A sum does not depend on their order."""
+    """The sums over some images, or over one. A sum does not depend on their order."""
 
-    def __init__(self) -> None:
-        self.images = 0
-        self.objects = 0
-        self.checksum = 0
+    images: int = 0
+    objects: int = 0
+    checksum: int = 0
 
-    def add(self, image: _Image) -> None:
-        self.images += 1
+    def add(self, image: "_Totals") -> None:
+        self.images += image.images
         self.objects += image.objects
         self.checksum += image.checksum
 
@@ -145,9 +139,8 @@ def describe_training_sets(
         return [], None
     if None in parts:
         parts = {"+".join(configured) or "training set": whole}
-    datasets = []
-    for name in sorted(map(str, parts)):
-        datasets.append(parts[name].as_dataset(name, "train", class_names([name]) or classes))
+    names = sorted(map(str, parts))
+    datasets = [parts[name].as_dataset(name, "train", class_names([name]) or classes) for name in names]
     return datasets, _instances_per_class(instances, images, datasets[0].classes)
 
 
@@ -251,14 +244,14 @@ def ground_truth_records(truth: Any, evaluator: Any) -> Iterator[dict[str, Any]]
 # One record's labels as bytes, which are equal however the record spells them.
 
 
-def _read_image(record: Mapping[str, Any]) -> _Image:
+def _read_image(record: Mapping[str, Any]) -> _Totals:
     objects = sorted(map(_object_bytes, record.get("annotations", ())))
     segments = sorted(map(_segment_bytes, record.get("segments_info", ())))
     parts = [_base_name(record.get("file_name") or record["image_id"]), _joined(objects), _joined(segments)]
     parts += [_label_file_bytes(record.get(key)) for key in _LABEL_FILES]
     parts += [array("q", sorted(record.get(key, ()))).tobytes() for key in _LVIS_LISTS]
     checksum = int.from_bytes(hashlib.sha256(_joined(parts)).digest(), "big")
-    return _Image(len(objects) or len(segments), checksum)
+    return _Totals(images=1, objects=len(objects) or len(segments), checksum=checksum)
 
 
 def _joined(parts: list[bytes]) -> bytes:

@@ -78,14 +78,21 @@ def is_on_host(image: Any) -> bool:
     return not isinstance(image, torch.Tensor) or image.device.type == "cpu"
 
 
+def to_array(tensor: torch.Tensor) -> npt.NDArray[Any]:
+    """Return a tensor's values on the host. If the tensor is there already, the two may share memory."""
+    tensor = tensor.detach()
+    if not is_on_host(tensor):
+        tensor = tensor.cpu()
+    if tensor.dtype is torch.bfloat16:  # NumPy has no such type.
+        tensor = tensor.float()
+    return tensor.numpy()
+
+
 def copy_of(image: Any) -> npt.NDArray[Any]:
     """Copy an image to the host. The storage holds the caller's own array, which may change at any time."""
     if isinstance(image, torch.Tensor):
         # NumPy makes the copy, so torch computes nothing for an image that is on the host already.
-        image = image.detach().cpu()
-        if image.dtype == torch.bfloat16:  # NumPy has no such type.
-            image = image.float()
-        image = image.numpy()
+        image = to_array(image)
     return np.array(image, order="K")
 
 

@@ -24,7 +24,7 @@ from .drawing import (
     sheet,
     stretched,
 )
-from .media import is_on_host
+from .media import is_on_host, to_array
 
 Sample = Mapping[str, Any]
 Inputs = tuple[Any, ...]  # All arguments of one call of the model.
@@ -96,15 +96,9 @@ def as_array(value: Any, may_use_device: bool) -> NDArray[Any] | None:
         tensor = getattr(value, "tensor", value)
     if isinstance(tensor, np.ndarray):
         return tensor
-    if not torch.is_tensor(tensor):
-        return None
-    if not is_on_host(tensor):
-        if not may_use_device:
-            return None
-        tensor = tensor.detach().cpu()
-    if tensor.dtype is torch.bfloat16:  # NumPy has no such type.
-        tensor = tensor.float()
-    return np.asarray(tensor.detach().numpy())
+    if torch.is_tensor(tensor) and (may_use_device or is_on_host(tensor)):
+        return to_array(tensor)
+    return None
 
 
 def quotable(text: str) -> str:

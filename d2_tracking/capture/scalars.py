@@ -11,6 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import median
 
 from detectron2.utils.events import EventStorage
 
@@ -93,11 +94,7 @@ class ScalarReader:
         # The sum is the quick test, but it is also NaN for infinities of both signs.
         if math.isnan(sum(values)) and any(map(math.isnan, values)):
             return math.nan
-        values.sort()
-        middle = len(values) // 2
-        if len(values) % 2:
-            return values[middle]
-        return (values[middle - 1] + values[middle]) / 2
+        return median(values)
 
 
 def _has_consecutive_iterations(previous: int | None, puts: list[tuple[float, int]]) -> bool:

@@ -174,11 +174,8 @@ def _checkpoints(
 
 def _class_names(attempt: Attempt) -> list[str]:
     """Return the classes in the first table of classes that an attempt has logged."""
-    for result in attempt.results:
-        table = per_class(result)
-        if table:
-            return list(table)
-    return []
+    tables = filter(None, map(per_class, attempt.results))
+    return list(next(tables, {}))
 
 
 def _saved_files(

@@ -176,8 +176,7 @@ class AttemptWriter:
         if is_closed:  # What comes after the end joins the run as an evaluation does, so the status stays.
             start = replace(start, role="evaluation")
         self.folder.create()
-        last_number = max((int(path.stem) for path in self.folder.segment_paths()), default=0)
-        self._claim(last_number + 1)
+        self._claim(self.folder.last_number() + 1)
         appender = Appender(self.folder, start)
         if appender.path is None:
             raise appender.error or OSError(f"{self.folder.path} cannot be written.")

@@ -24,13 +24,12 @@ class Appender:
     call tries to write again. Every record is redacted. An appender is safe to share between threads.
     """
 
-    def __init__(self, folder: RunFolder, start: Start, backlog_bytes: int = BACKLOG_BYTES) -> None:
+    def __init__(self, folder: RunFolder, start: Start) -> None:
         self.folder = folder
         self.path: Path | None = None  # Set once the segment's first line is on disk.
         self.error: OSError | None = None  # The last write's error, while the backlog waits for the disk.
         self.dropped: Counter[str] = Counter()  # By cause.
         self._unreported: Counter[str] = Counter()  # The part of `dropped` that no `Dropped` record has yet.
-        self._backlog_bytes = backlog_bytes
         self._backlog = bytearray()
         self._claimed: Path | None = None  # The segment's file, from the moment that it is created.
         self._descriptor: int | None = None
@@ -96,7 +95,7 @@ class Appender:
 
     def _fits_backlog(self, record: Record, line: bytes) -> bool:
         """Return whether a line may wait. Half of the room is kept for scalars, and an `End` always fits."""
-        room = self._backlog_bytes
+        room = BACKLOG_BYTES
         if not isinstance(record, Scalars):
             room //= 2
         return len(self._backlog) + len(line) <= room or isinstance(record, End)
@@ -128,7 +127,7 @@ class Appender:
         if self._claimed:
             return os.open(self._claimed, os.O_WRONLY)
         self.folder.create()
-        number = max((int(path.stem) for path in self.folder.segment_paths()), default=0)
+        number = self.folder.last_number()
         while True:
             number += 1
             path = self.folder.path / f"{number:06d}.jsonl"

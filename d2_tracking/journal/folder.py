@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from ..util import is_first_time, logger, replace_file
+from ..util import is_first_time, known_fields, logger, replace_file
 from . import clock, rules
 from .records import End, IterationRecord, Origin, Status, TrackerSettings, naming_of
 from .redaction import redact
@@ -119,6 +119,10 @@ class RunFolder:
             return [self.path / name for name in sorted(os.listdir(self.path)) if _SEGMENT.fullmatch(name)]
         return []
 
+    def last_number(self) -> int:
+        """Return the highest number that a segment's file has, or 0."""
+        return max((int(path.stem) for path in self.segment_paths()), default=0)
+
     def segments(self) -> list[Segment]:
         """Return the segments whose first line is complete, oldest first."""
         found = []
@@ -208,10 +212,9 @@ class RunFolder:
         found = []
         for file in self.path.glob("saved/*.json"):
             with suppress(OSError, ValueError, KeyError, TypeError):
-                note = json.loads(file.read_bytes())
-                keys = ("weights", "others", "fingerprint", "classes")
-                optional = {key: note[key] for key in keys if key in note}
-                found.append(Save(file.stem, float(note["time"]), int(note["iteration"]), **optional))
+                note = dict(json.loads(file.read_bytes()))
+                note.update(name=file.stem, time=float(note["time"]), iteration=int(note["iteration"]))
+                found.append(Save(**known_fields(Save, note)))
         return found
 
     def latest_time(self) -> float:

@@ -8,11 +8,11 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..util import digest
+from ..util import digest, known_fields
 from .folder import RunFolder
 from .records import Cell, Table
 from .rules import is_same_value, number_of
@@ -301,7 +301,6 @@ def _agree(one: Definition, other: Definition) -> bool:
 
 def _from_json(content: dict[str, Any]) -> Definition:
     """Read a definition's file. Those of journal format 2 lack some fields, which are then unknown."""
-    meaning = {each.name: content.pop(each.name) for each in fields(Meaning) if each.name in content}
+    meaning = Meaning(**known_fields(Meaning, content))
     content.setdefault("number", number_of(content["names"][0]))
-    known = {each.name: content[each.name] for each in fields(Definition) if each.name in content}
-    return Definition(meaning=Meaning(**meaning), **known)
+    return Definition(meaning=meaning, **known_fields(Definition, content))

@@ -9,8 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..util import logger, warn_once
-from . import folder as journal
-from .folder import DEFAULT_JOURNAL, POINTER, NewerFormatError, RunFolder, find_runs, oldest_first, pointers
+from .folder import (
+    DEFAULT_JOURNAL,
+    POINTER,
+    NewerFormatError,
+    RunFolder,
+    find_runs,
+    oldest_first,
+    point_to,
+    pointers,
+    runs_in,
+    runs_pointed_to,
+)
 from .progress import Progress
 
 Directory = str | os.PathLike[str]
@@ -49,7 +59,7 @@ class OutputDir:
         run = RunFolder(self.journal / id) if id else RunFolder.new(self.journal)
         if self.journal_dir and "://" not in self.directory:
             with suppress(OSError):
-                journal.point_to(run, Path(self.directory))
+                point_to(run, Path(self.directory))
         return run
 
     def branch(self, copied: RunFolder) -> RunFolder:
@@ -59,9 +69,9 @@ class OutputDir:
         """
         run = RunFolder.new(copied.path.parent)
         directory = Path(self.directory)
-        if copied.path in journal.pointers(directory):  # Only the pointer was copied.
+        if copied.path in pointers(directory):  # Only the pointer was copied.
             shutil.copytree(copied.path, run.path)
-            journal.point_to(run, directory, instead_of=copied.path)
+            point_to(run, directory, instead_of=copied.path)
         else:
             copied.path.rename(run.path)
         trackers = run.trackers()
@@ -93,12 +103,12 @@ class OutputDir:
 
     def readable_runs(self) -> list[RunFolder]:
         """Return the directory's runs, the newest first."""
-        found = journal.runs_pointed_to(Path(self.directory))
+        found = runs_pointed_to(Path(self.directory))
         with suppress(OSError):
-            found += journal.runs_in(Path(self.directory, DEFAULT_JOURNAL))
+            found += runs_in(Path(self.directory, DEFAULT_JOURNAL))
             if self.journal_dir:
-                found += journal.runs_in(self.journal, self.directory)
-        return journal.oldest_first(found)[::-1]
+                found += runs_in(self.journal, self.directory)
+        return oldest_first(found)[::-1]
 
     def latest_run(self) -> RunFolder | None:
         """Return the journal's latest run that has trained or, if none has, its latest run.

@@ -197,11 +197,6 @@ class Overview:
     def has_table(self, name: str) -> bool:
         return (Table.kind, name) in self._places
 
-    def table(self, name: str, iteration: int) -> list[dict[str, Cell]]:
-        """Return the rows that a table has at exactly this iteration, if any."""
-        table = self.find(Table, name, iteration)
-        return rows_of(table) if table else []
-
     def find(self, kind: type[Large], name: str, iteration: int | None = None) -> Large | None:
         """Return the table, matrix or image of this name at exactly this iteration, or else None.
 

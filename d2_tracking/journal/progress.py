@@ -2,11 +2,11 @@
 
 import copy
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..util import replace_file
+from ..util import known_fields, replace_file
 from .folder import RunFolder
 
 
@@ -52,7 +52,7 @@ class Progress:
         """
         try:
             content = json.loads(progress_path(folder, tracker).read_bytes())
-            return cls(**{item.name: content[item.name] for item in fields(cls) if item.name in content})
+            return cls(**known_fields(cls, content))
         except (FileNotFoundError, NotADirectoryError, ValueError, TypeError):
             return cls(key=folder.id)
 

@@ -5,14 +5,14 @@ import io
 import json
 import math
 import shutil
-from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from d2_tracking import compare
-from d2_tracking.analysis import comparison, matches
+from d2_tracking.analysis import differences, matches
 from d2_tracking.analysis.evaluations import RecordedEvaluation
 from d2_tracking.journal.folder import Save
 from d2_tracking.journal.records import Config, Dataset, Origin
@@ -116,12 +116,10 @@ def test_kept_matches_add_the_test_images_to_the_interval(train, tmp_path, monke
         run = train(str(number), number // 3, float(score), end=None)
         run.put("bbox/AP-class 0", {100: float(first_class)}).end()
         matches.keep(run.folder, replace(kept, iteration=100, AP=float(score)))
-    resampled = []
-    monkeypatch.setattr(
-        comparison, "_progress_bar", lambda title: nullcontext(resampled.append(title) or int)
-    )
+    resample = Mock(wraps=differences._resample_with_progress)
+    monkeypatch.setattr(differences, "_resample_with_progress", resample)
     both = only_group(tmp_path)
-    assert len(resampled) == 6
+    assert resample.call_count == 6
     assert both["verdict"] == (
         "Group 2 is better than Group 1, by more than the seeds "
         "and the choice of these 80 test images explain."

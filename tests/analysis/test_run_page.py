@@ -91,7 +91,7 @@ def test_a_report_is_whole_and_needs_no_other_file(in_process, scenes_set):
     "name", [Name(), Name(after="_2"), Name("ema/", "_TTA"), Name("ema_"), Name("student/", "_2", "bbox")]
 )
 def test_the_pictures_of_any_evaluation_name_are_found(name):
-    assert RecordedEvaluation(None, "", "val", name.series("bbox"), None)._picture_suffix == name.suffix
+    assert RecordedEvaluation(None, "", "val", name.series("bbox"), None, None)._picture_suffix == name.suffix
 
 
 @pytest.fixture

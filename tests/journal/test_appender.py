@@ -11,9 +11,10 @@ def blocked_folder(tmp_path):
     return RunFolder.new(tmp_path / "journal")
 
 
-def test_the_backlog_is_bounded_favours_scalars_and_counts_its_losses(tmp_path):
+def test_the_backlog_is_bounded_favours_scalars_and_counts_its_losses(tmp_path, monkeypatch):
+    monkeypatch.setattr("d2_tracking.journal.appender.BACKLOG_BYTES", 4000)
     folder = blocked_folder(tmp_path)
-    appender = Appender(folder, Start(), backlog_bytes=4000)
+    appender = Appender(folder, Start())
     for at in range(100):
         appender.append(Log(iteration=at, text="x" * 500), Scalars(iteration=at, values={"a": 1, "b": 2}))
     assert appender.error and appender.path is None
