@@ -80,7 +80,7 @@ def _wait_for_a_run(directory: str) -> None:
 
 
 def handle_compare(args: argparse.Namespace) -> int:
-    from ..analysis.comparison import comparison_of, page_of, print_comparison, write_csv
+    from ..analysis.comparison import Comparison, page_of, print_comparison, write_csv
     from ..analysis.sorting import UnknownSeries
 
     directories = args.directories
@@ -89,7 +89,7 @@ def handle_compare(args: argparse.Namespace) -> int:
     if not directories:
         return 2
     try:
-        comparison = comparison_of(directories, args.at, args.sort)
+        comparison = Comparison(directories, args.at, args.sort)
     except (NewerFormatError, UnknownSeries) as error:
         return complain(error)
     if args.json:
