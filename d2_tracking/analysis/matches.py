@@ -1,4 +1,4 @@
-"""Saving and loading an evaluation's matches, from which `compare` computes its intervals.
+"""Saving and reading an evaluation's matches, from which `compare` computes its intervals.
 
 For each data set and task, a run keeps those of its latest and of its best evaluation. Each is an `.npz`
 archive of the arrays, with the other fields in a member of JSON.
@@ -80,15 +80,9 @@ class Kept:
     labels: str
 
 
-def find(folder: RunFolder, dataset: str, task: str, at: Literal["last", "best"] = "last") -> Kept | None:
+def find(folder: RunFolder, dataset: str, task: str, at: Literal["last", "best"]) -> Kept | None:
     """Return the file of a run's latest or best evaluation, or None if it has kept none."""
     return _last_and_best(folder, _directory(folder, dataset, task)).get(at)
-
-
-def load(folder: RunFolder, dataset: str, task: str, at: Literal["last", "best"] = "last") -> Matches | None:
-    """Return the matches of a run's latest or best evaluation, or None if it has kept none."""
-    kept = find(folder, dataset, task, at)
-    return read(kept.path) if kept else None
 
 
 def read(path: Path) -> Matches:

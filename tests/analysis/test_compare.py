@@ -18,7 +18,7 @@ from d2_tracking.journal.folder import find_runs
 from d2_tracking.journal.records import Scalars
 from tests.features.reports import scenes
 from tests.support.in_process import new_process
-from tests.support.written import Written
+from tests.support.written import Written, kept_matches
 
 ODD = '=1+1,"<b>[red]$x$\x1b[2J'
 
@@ -120,14 +120,14 @@ def test_few_images_and_matches_without_file_names_still_tell_which_changed(eval
     runs = evaluate("one", {9: {3}}, images=5), evaluate("other", {9: set()}, images=5)
     assert [image["file"] for image in only_difference(*runs)["images"]] == ["3.png"]
     for (folder,) in map(find_runs, runs):
-        matches.keep(folder, replace(matches.load(folder, "scenes", "bbox"), files=[]))
+        matches.keep(folder, replace(kept_matches(folder, "scenes", "bbox"), files=[]))
     assert [image["file"] for image in only_difference(*runs)["images"]] == ["image 3"]
 
 
 def test_mistakes_are_counted_at_each_runs_own_best_threshold(evaluate):
     runs = evaluate("one", {9: {3}}), evaluate("other", {9: {3}})
     (folder,) = find_runs("other")
-    kept = matches.load(folder, "scenes", "bbox")
+    kept = kept_matches(folder, "scenes", "bbox")
     matches.keep(folder, replace(kept, detection_score=kept.detection_score / 4))
     assert only_difference(*runs)["images"] == []
     outcome = kept.outcome.copy()
@@ -182,7 +182,7 @@ def test_tags_are_given_in_every_form(ranked, cli):
 def test_matches_of_another_ap_give_no_interval(evaluate):
     runs = evaluate("one", {9: {3}}), evaluate("other", {9: set()})
     (folder,) = find_runs("other")
-    matches.keep(folder, replace(matches.load(folder, "scenes", "bbox"), AP=50.0))
+    matches.keep(folder, replace(kept_matches(folder, "scenes", "bbox"), AP=50.0))
     assert "the matches of other give an AP of 50.00, not 100.00" in only_difference(*runs)["verdict"]
 
 

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from d2_tracking.analysis import matches
 from d2_tracking.cli import main
 from d2_tracking.journal import process, segment
 from d2_tracking.journal.folder import RunFolder
@@ -48,3 +49,9 @@ def command(capsys, *arguments, code=0):
     capsys.readouterr()
     assert main(list(map(str, arguments))) == code
     return capsys.readouterr()
+
+
+def kept_matches(folder, dataset, task, at="last"):
+    """The matches of a run's latest or best evaluation, or None if it has kept none."""
+    kept = matches.find(folder, dataset, task, at)
+    return matches.read(kept.path) if kept else None

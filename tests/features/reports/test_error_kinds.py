@@ -9,11 +9,11 @@ from detectron2.evaluation import COCOEvaluator
 from detectron2.utils.events import EventStorage
 
 from d2_tracking import Run, TrackingEvaluator, track
-from d2_tracking.analysis import matches
 from d2_tracking.journal.folder import find_runs
 from tests.features.reports import scenes
 from tests.support import scripts
 from tests.support.in_process import new_process
+from tests.support.written import kept_matches
 
 KINDS = ["class", "location", "both", "duplicate", "background", "missed"]
 
@@ -162,16 +162,17 @@ def test_the_latest_and_the_best_matches_are_kept_and_can_be_read_without_torch(
     (folder,) = find_runs("out")
     assert len(list(folder.path.rglob("*.npz"))) == 4
     for task in ("bbox", "segm"):
-        last, best = (matches.load(folder, "scenes", task, at) for at in ("last", "best"))
+        last, best = (kept_matches(folder, "scenes", task, at) for at in ("last", "best"))
         scores = dict(run.metrics()[f"{task}/AP"])
         assert (last.iteration, best.iteration, last.labels) == (40, 20, best.labels)
         assert pytest.approx([scores[40], scores[20]]) == [last.AP, best.AP]
         assert (last.images, last.classes, last.outcome.shape) == ([1, 2, 3], scenes.NAMES, (10, 6))
-    assert matches.load(folder, "scenes", "keypoints") is None
+    assert kept_matches(folder, "scenes", "keypoints") is None
 
     reader = (
         "import sys; from d2_tracking.analysis import matches; from d2_tracking.journal.folder import *; "
-        "print(matches.load(find_runs(sys.argv[1])[0], 'scenes', 'bbox').iteration, 'torch' in sys.modules)"
+        "kept = matches.find(find_runs(sys.argv[1])[0], 'scenes', 'bbox', 'last'); "
+        "print(matches.read(kept.path).iteration, 'torch' in sys.modules)"
     )
     assert start.script("-c", reader, folder.path).wait().stdout.split() == ["40", "False"]
 
@@ -186,7 +187,7 @@ def test_matches_that_a_resume_has_abandoned_are_neither_the_latest_nor_the_best
             model = scripts.loaded("out/model_0000019.pth") if start else None
             scripts.plain_loop("out", model, start, stop, each_step)
         new_process()
-        kept = (matches.load(find_runs("out")[-1], "scenes", "bbox", at) for at in ("last", "best"))
+        kept = (kept_matches(find_runs("out")[-1], "scenes", "bbox", at) for at in ("last", "best"))
         return [each.iteration for each in kept]
 
     assert train(0, 40, {10: 0.5, 35: 1}) == [35, 35]
@@ -197,5 +198,5 @@ def test_matches_that_a_resume_has_abandoned_are_neither_the_latest_nor_the_best
 def test_an_earlier_checkpoint_does_not_become_the_latest(in_process, scenes_set):
     for iteration, share in {30: 0.5, 10: 0.25}.items():
         scenes.evaluate([coco(), TrackingEvaluator("scenes", "out", iteration)], finding(share))
-    assert matches.load(find_runs("out")[-1], "scenes", "bbox").iteration == 30
+    assert kept_matches(find_runs("out")[-1], "scenes", "bbox").iteration == 30
     assert Run.open("out").table("scenes/bbox/errors")[-1]["count"] == 6

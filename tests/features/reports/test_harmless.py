@@ -16,12 +16,12 @@ from detectron2.utils import comm
 from detectron2.utils.logger import setup_logger
 
 from d2_tracking import Run, TrackingEvaluator, track
-from d2_tracking.analysis import matches
 from d2_tracking.core import segment_writer
 from d2_tracking.features.reports import detection
 from d2_tracking.journal.folder import find_runs
 from tests.features.reports import scenes
 from tests.support import scripts
+from tests.support.written import kept_matches
 
 
 def coco():
@@ -151,4 +151,4 @@ def test_rotated_boxes_get_the_table_the_curves_and_kept_matches(in_process, sce
     parts = ("per class", "thresholds", "precision-recall")
     assert set(scenes.report("out")) == {f"scenes/bbox/{part}" for part in parts}
     assert run.per_class("scenes")[0]["AP"] == pytest.approx(results[f"AP-{scenes.NAMES[0]}"])
-    assert pytest.approx(results["AP"]) == matches.load(find_runs("out")[0], "scenes", "bbox").AP > 0
+    assert pytest.approx(results["AP"]) == kept_matches(find_runs("out")[0], "scenes", "bbox").AP > 0

@@ -9,11 +9,11 @@ from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.evaluation import COCOEvaluator, COCOPanopticEvaluator, LVISEvaluator, SemSegEvaluator
 
 from d2_tracking import Run, TrackingEvaluator, track
-from d2_tracking.analysis import matches
 from d2_tracking.journal.folder import find_runs
 from tests.features.reports import scenes, streets
 from tests.features.reports.test_lvis import federated
 from tests.features.reports.test_segmentation import make_evaluators_work
+from tests.support.written import kept_matches
 
 pytestmark = pytest.mark.usefixtures("in_process", "scenes_set")
 
@@ -63,7 +63,7 @@ def test_a_subset_is_not_reported(reported, is_first):
     kind = twice(COCOEvaluator, lambda evaluator: {"img_ids": [2]}, is_first)
     tasks = ("bbox", "segm")
     assert reported("both", [kind("scenes", tasks)]) == reported("plain", [COCOEvaluator("scenes", tasks)])
-    assert matches.load(find_runs("both")[-1], "scenes", "bbox").images == [1, 2, 3]
+    assert kept_matches(find_runs("both")[-1], "scenes", "bbox").images == [1, 2, 3]
 
 
 @pytest.mark.parametrize("order", [(None, [2]), ([2], None)])
@@ -78,7 +78,7 @@ def test_passes_that_all_score_zero_are_told_apart(reported, order, chosen):
             return {"bbox": found[chosen], "other": found[1 - chosen]}
 
     reported("out", [Subsets("scenes", ("bbox",))], scenes.Model(answer=lambda record: [(0, 0, 3, 0, 0.9)]))
-    assert matches.load(find_runs("out")[-1], "scenes", "bbox").images == (order[chosen] or [1, 2, 3])
+    assert kept_matches(find_runs("out")[-1], "scenes", "bbox").images == (order[chosen] or [1, 2, 3])
 
 
 @pytest.mark.parametrize("kind", [COCOEvaluator, LVISEvaluator])
