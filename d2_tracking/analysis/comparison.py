@@ -24,11 +24,10 @@ from .comparison_data import ComparisonData
 from .differences import Difference
 from .intervals import Change
 from .measurements import Score
-from .notes import legend, meaning_of, notes
 from .pages import Grid, Page
 from .run import Run
-from .screen import plain_text, wrapping_table
-from .verdicts import details, from_to, heading, image_lines, verdict
+from .show import plain_text, wrapping_table
+from .wording import details, from_to, heading, image_lines, legend, meaning_of, notes, verdict
 
 _MOST_CONFIG_COLUMNS = 4  # So many differing keys always fit beside the results.
 _COLUMN_GAP = 2

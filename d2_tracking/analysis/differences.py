@@ -1,12 +1,14 @@
-"""Computing how a run, or a group of seeds, differs from the baseline in one measurement."""
+"""Computing how a run, or a group of seeds, differs from the baseline: overall, by class and by image."""
 
 import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from statistics import fmean
+from statistics import fmean, mean
+from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
@@ -14,12 +16,26 @@ from ..util import printable
 from . import bootstrap, intervals, matches
 from .bootstrap import Resampled
 from .evaluations import RecordedEvaluation
-from .image_changes import ImageChange, MistakesByImage, changed_most
 from .intervals import FEWEST_IMAGES, Change, ImageError
-from .matches import Matches
+from .matches import SCORE_THRESHOLDS, Matches
 from .measurements import Measurement, Score
 
 _SAME_AP = 0.01  # On a GPU, two evaluations of the same weights differ in the last digits.
+_MOST_IMAGES = 5  # Of those with more mistakes, and as many of those with fewer.
+
+
+@dataclass(frozen=True)
+class ImageChange:
+    """One image's mistakes. Each list has the baseline's count and then the other side's."""
+
+    file: str
+    missed: list[float]  # For a group of seeds, these are means.
+    false: list[float]
+
+    @property
+    def change(self) -> float:
+        """How many more mistakes the other side makes."""
+        return self.missed[1] + self.false[1] - self.missed[0] - self.false[0]
 
 
 @dataclass(frozen=True)
@@ -73,7 +89,7 @@ class Differences:
 
     def __init__(self) -> None:
         self._resampled: dict[Score, Resampled] = {}
-        self._mistakes: dict[Score, MistakesByImage | None] = {}
+        self._mistakes: dict[Score, _MistakesByImage | None] = {}
 
     def between(self, measurement: Measurement, baseline: Side, other: Side) -> Difference:
         scores = [*baseline.scores, *other.scores]
@@ -107,11 +123,11 @@ class Differences:
         """Return the images that changed most from the first `split` scores to the rest, if that is known."""
         for score in scores:
             if score not in self._mistakes:
-                self._mistakes[score] = MistakesByImage.of(_read(score))
+                self._mistakes[score] = _MistakesByImage.of(_read(score))
         mistakes = list(filter(None, map(self._mistakes.get, scores)))
         if len(mistakes) < len(scores):
             return []
-        return changed_most(mistakes[:split], mistakes[split:])
+        return _changed_most(mistakes[:split], mistakes[split:])
 
     def _resample(self, scores: list[Score]) -> list[Resampled]:
         """Return each score's resamples, or raise `_NotResampled`. All that is quick is checked first."""
@@ -201,3 +217,58 @@ def _resample_with_progress(score: Score) -> Resampled:
         title = printable(f"Resampling {score.run.label}, {score.evaluation.title}")
         task = progress.add_task(title, total=bootstrap.RESAMPLES)
         return bootstrap.resampled(kept, partial(progress.advance, task))
+
+
+@dataclass(frozen=True)
+class _MistakesByImage:
+    """One evaluation's missed objects and false detections on each image, at its best score threshold.
+
+    Each run has a threshold of its own, since two equally good models may give different scores.
+    """
+
+    images: list[Any]  # Their ids.
+    files: list[str]  # Empty in older runs.
+    missed: Any  # (I,) for I images.
+    false: Any  # (I,)
+
+    @classmethod
+    def of(cls, matches: Matches) -> "_MistakesByImage | None":
+        """Count the mistakes at IoU 0.5, or return None if the evaluator had no such threshold."""
+        at_50 = np.flatnonzero(np.isclose(matches.thresholds, 0.5))
+        if not len(at_50):
+            return None
+        outcome = matches.outcome[at_50[0]]  # (D,)
+
+        def f1(threshold: float) -> float:
+            kept = outcome[matches.detection_score > threshold]
+            return float(2 * (kept == 1).sum() / ((kept >= 0).sum() + len(matches.object_image)))
+
+        def per_image(images: Any) -> Any:
+            return np.bincount(images, minlength=len(matches.images))
+
+        is_kept = matches.detection_score > max(reversed(SCORE_THRESHOLDS), key=f1)
+        found = per_image(matches.detection_image[is_kept & (outcome == 1)])
+        false = per_image(matches.detection_image[is_kept & (outcome == 0)])
+        return cls(matches.images, matches.files, per_image(matches.object_image) - found, false)
+
+
+def _changed_most(
+    baseline: Sequence[_MistakesByImage], other: Sequence[_MistakesByImage]
+) -> list[ImageChange]:
+    """Return the images with the most added mistakes and those with the most removed, by falling `change`."""
+    change = _mean_mistakes(other) - _mean_mistakes(baseline)  # (I,)
+    rising = np.argsort(change, kind="stable").tolist()
+    more = [image for image in rising[::-1][:_MOST_IMAGES] if change[image] > 0]
+    fewer = [image for image in rising[:_MOST_IMAGES] if change[image] < 0]
+    files = next((each.files for each in (*other, *baseline) if each.files), None)
+    changes = []
+    for image in [*more, *reversed(fewer)]:
+        missed = [mean(int(each.missed[image]) for each in side) for side in (baseline, other)]
+        false = [mean(int(each.false[image]) for each in side) for side in (baseline, other)]
+        file = files[image] if files else f"image {other[0].images[image]}"
+        changes.append(ImageChange(file, missed, false))
+    return changes
+
+
+def _mean_mistakes(side: Sequence[_MistakesByImage]) -> Any:
+    return np.mean([each.missed + each.false for each in side], axis=0)

@@ -1,7 +1,8 @@
-"""The result of a run: the checkpoint to use, its evaluations, and the lines that end a training's log."""
+"""The result of a run: the checkpoint to use, the facts that `show` gives, and the lines that end a log."""
 
 import math
 import shlex
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
@@ -11,15 +12,24 @@ from ..backends import TRACKERS
 from ..backends.display import format_iteration, format_number, reason_line, shortened
 from ..journal.checkpoints import existing_checkpoints, is_named_best
 from ..journal.folder import RunFolder
-from ..journal.output_dir import directory_of, name_of, own_runs
+from ..journal.output_dir import directory_of, name_of, own_runs, tags_of
 from ..journal.overview import Overview, findings_in
 from ..journal.progress import urls_of
-from ..journal.records import Text
-from ..journal.rules import Values, best, is_loss, iterations_of_same_weights, iterations_of_weights
+from ..journal.records import Scalars, Text
+from ..journal.rules import (
+    Values,
+    best,
+    is_loss,
+    is_validation_total,
+    iterations_of_same_weights,
+    iterations_of_weights,
+)
 from ..util import printable
 from .evaluations import RecordedEvaluation, evaluations_of
 
 _LONGEST_REASON = 300
+_MOST_WEAK_CLASSES = 5
+_PACE_SECONDS = 3600  # The time left is estimated from the pace over about so long.
 
 
 @dataclass(frozen=True)
@@ -111,6 +121,91 @@ def _is_nowhere_worse(results: Values, others: Values) -> bool:
         gain = results[name] - others[name]
         gains.append(-gain if is_loss(name) else gain)
     return min(gains, default=-1) >= 0
+
+
+def facts_of(result: Result) -> dict[str, Any]:
+    """Return all that `show` says about a run, but for its curves. `show --json` prints this dict."""
+    run = result.run
+    folder = run.folder
+    run_status = folder.run_status()
+    trainings = folder.trainings()
+    live_points = []  # Those of the attempt that is running now.
+    if trainings and run_status.status == "running":
+        live_points = run.records(Scalars, trainings[-1])
+    silence = max(0, time.time() - live_points[-1].time) if live_points else None
+    return {
+        "id": folder.id,
+        "name": name_of(folder),
+        "tags": tags_of(folder),
+        "directory": str(directory_of(folder)),
+        "status": run_status.status,
+        "reason": run_status.reason,
+        "iteration": run.iteration,
+        "max_iteration": run.max_iteration,
+        "seconds_left": _seconds_left(live_points, run.max_iteration),
+        "seconds_since_last_point": silence,
+        "metrics": _metrics(run),
+        "evaluations": [_evaluation(each, result.iteration_to_show(each)) for each in result.evaluations],
+        "findings": findings_in(run.records(Text)),
+        "checkpoint": result.checkpoint,
+        "checkpoints": result.checkpoints,
+        "urls": urls_of(folder),
+    }
+
+
+def _seconds_left(points: list[Scalars], max_iteration: int | None) -> float | None:
+    """Estimate the time to the end of training, or return None if the points do not tell.
+
+    The pace comes from the points' timestamps, not from the step time, so that evaluations and saves count.
+    """
+    if not points or not max_iteration:
+        return None
+    last = max(points, key=lambda point: point.iteration)
+    earlier = [point for point in points if point.iteration < last.iteration]
+    if not earlier:
+        return None
+    first = next((point for point in earlier if last.time - point.time < _PACE_SECONDS), earlier[-1])
+    if last.time <= first.time:
+        return None
+    seconds_per_step = (last.time - first.time) / (last.iteration - first.iteration)
+    return seconds_per_step * max(0, max_iteration - 1 - last.iteration)
+
+
+def _metrics(run: Overview) -> dict[str, dict[str, Any]]:
+    """Return the last and the best point of the losses, of each headline, and of any AP50 beside it."""
+    names = [run.loss, *run.validation_losses]
+    for headline in run.headlines:
+        names += [headline, f"{headline}50"]
+    return {name: _best_and_last(run, name) for name in names if name in run.series}
+
+
+def _best_and_last(run: Overview, name: str) -> dict[str, Any]:
+    points = run.series[name]
+    # The training loss gets no best value. Only a sample of it is read, and its lowest value is luck anyway.
+    best_point = None if name == run.loss else best(points, is_validation_total(name))
+    best_iteration, best_value = best_point or (None, None)
+    last_iteration, last_value = points[-1]
+    return {
+        "last": last_value,
+        "last_iteration": last_iteration,
+        "best": best_value,
+        "best_iteration": best_iteration,
+    }
+
+
+def _evaluation(evaluation: RecordedEvaluation, iteration: int) -> dict[str, Any]:
+    """Return what a task's name stands for, and its weakest classes, error kinds and best threshold."""
+    weakest = sorted(evaluation.per_class(iteration).items(), key=lambda pair: pair[1])[:_MOST_WEAK_CLASSES]
+    return {
+        "dataset": evaluation.dataset,
+        "task": evaluation.task,
+        "name": evaluation.name,
+        "stands_for": evaluation.explanation,
+        "iteration": iteration,
+        "weakest_classes": [{"class": name, evaluation.class_metric: value} for name, value in weakest],
+        "errors": evaluation.rows("errors", iteration),
+        "threshold": evaluation.best_threshold(iteration),
+    }
 
 
 def describe_checkpoint(run: Overview, checkpoint: dict[str, Any] | None) -> str:

@@ -19,8 +19,7 @@ from ..journal.rules import is_per_class, is_training_loss, stem_of
 from .charts import COLOURS, Chart
 from .evaluations import RecordedEvaluation
 from .pages import Grid, Page
-from .result import Result, describe_checkpoint, metrics_grid
-from .show import facts_of
+from .result import Result, describe_checkpoint, facts_of, metrics_grid
 
 _PICTURE_BYTES = 5_000_000  # Of all pictures on a page. As text they take a third more.
 _JPEG_QUALITY = 80

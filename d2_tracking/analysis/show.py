@@ -1,27 +1,51 @@
-"""`d2-tracking show`: gathering the facts of a run, and printing them once or for as long as it goes on."""
+"""`d2-tracking show`: printing a run, once or while it goes on. `compare` shares its cells and tables.
+
+`facts` is always the dict of `facts_of`, which `show --json` prints. Each curve has a chart of its own, since
+a pipe has no colours to tell curves apart.
+"""
 
 import json
+import math
 import time
 from collections.abc import Iterator
+from datetime import timedelta
+from itertools import pairwise
 from typing import Any
 
-from rich.console import Console, Group
+from plotille import Canvas
+from rich import box
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.style import StyleType
+from rich.table import Table
+from rich.text import Text
 
+from ..backends.display import reason_line, shortened
 from ..journal.folder import RunFolder
-from ..journal.output_dir import directory_of, name_of, tags_of
-from ..journal.overview import Overview, findings_in
-from ..journal.progress import urls_of
-from ..journal.records import Scalars, Text
-from ..journal.rules import best, is_validation_total
-from ..util import strict_json
-from .evaluations import RecordedEvaluation
-from .result import Result
-from .screen import links, screen
+from ..journal.overview import Overview
+from ..journal.rules import Points, finite
+from ..util import printable, strict_json
+from .charts import non_finite, outline
+from .result import Result, describe_checkpoint, facts_of, metrics_grid
 
 _POLL_SECONDS = 1
-_MOST_WEAK_CLASSES = 5
-_PACE_SECONDS = 3600  # The time left is estimated from the pace over about so long.
+_STATUS_STYLES = {"running": "cyan", "completed": "green", "failed": "red", "stopped": "yellow"}
+_MOST_SERIES = 10
+_MOST_EVALUATIONS = 2
+_MOST_FINDINGS = 3
+_MOST_MISTAKES = 12
+_MOST_CHECKPOINTS = 3
+_BAR_WIDTH = 20
+_QUIET_SECONDS = 120  # The screen says so if a running job has recorded no point for longer than this.
+
+# The charts' sizes are in characters.
+_CHART_HEIGHT = 6
+_NARROWEST_CHART = 36
+_WIDEST_CHART = 60
+_CHART_GAP = 3
+_CHART_COLOURS = ("cyan", "green", "yellow", "magenta")
+# A table for `str.translate` that replaces the Braille characters and the axis.
+_TO_ASCII = {0x2800 + dots: "*" for dots in range(1, 256)} | {ord("│"): "|"}
 
 
 def show(folder: RunFolder, console: Console, watch: bool, as_json: bool) -> None:
@@ -75,97 +99,237 @@ def _watch_in_terminal(run: Overview, console: Console) -> None:
     try:
         with Live(console=console, screen=True, auto_refresh=False) as live:
             for facts in _poll(run):
-                live.update(Group(*screen(run, facts, console), *links(run, facts)), refresh=True)
+                live.update(Group(*_screen(run, facts, console), *_links(run, facts)), refresh=True)
     finally:
         _print_screen(run, facts, console)
 
 
 def _print_screen(run: Overview, facts: dict[str, Any], console: Console) -> None:
-    console.print(Group(*screen(run, facts, console)), soft_wrap=False)
-    for link in links(run, facts):
+    console.print(Group(*_screen(run, facts, console)), soft_wrap=False)
+    for link in _links(run, facts):
         console.print(link, soft_wrap=True)
 
 
-def facts_of(result: Result) -> dict[str, Any]:
-    """Return all that `show` says about a run, but for its curves. `show --json` prints this dict."""
-    run = result.run
-    folder = run.folder
-    run_status = folder.run_status()
-    trainings = folder.trainings()
-    live_points = []  # Those of the attempt that is running now.
-    if trainings and run_status.status == "running":
-        live_points = run.records(Scalars, trainings[-1])
-    silence = max(0, time.time() - live_points[-1].time) if live_points else None
-    return {
-        "id": folder.id,
-        "name": name_of(folder),
-        "tags": tags_of(folder),
-        "directory": str(directory_of(folder)),
-        "status": run_status.status,
-        "reason": run_status.reason,
-        "iteration": run.iteration,
-        "max_iteration": run.max_iteration,
-        "seconds_left": _seconds_left(live_points, run.max_iteration),
-        "seconds_since_last_point": silence,
-        "metrics": _metrics(run),
-        "evaluations": [_evaluation(each, result.iteration_to_show(each)) for each in result.evaluations],
-        "findings": findings_in(run.records(Text)),
-        "checkpoint": result.checkpoint,
-        "checkpoints": result.checkpoints,
-        "urls": urls_of(folder),
-    }
+def plain_text(content: str, style: StyleType = "") -> Text:
+    """Return text in which neither rich's markup nor a control character has any effect."""
+    return Text(printable(content), style)
 
 
-def _seconds_left(points: list[Scalars], max_iteration: int | None) -> float | None:
-    """Estimate the time to the end of training, or return None if the points do not tell.
+def wrapping_table(headings: list[str], rows: list[list[str]]) -> Table:
+    """Return a table whose cells wrap, so that a narrow terminal cuts nothing off."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for heading in headings:
+        table.add_column(plain_text(heading), overflow="fold")
+    for row in rows:
+        table.add_row(*map(plain_text, row))
+    return table
 
-    The pace comes from the points' timestamps, not from the step time, so that evaluations and saves count.
+
+def _screen(run: Overview, facts: dict[str, Any], console: Console) -> list[RenderableType]:
+    """Return the parts of a run's screen, from the top."""
+    style = _STATUS_STYLES.get(facts["status"], "")
+    header = [plain_text(facts["name"], "bold"), Text(facts["status"], style), Text(facts["id"], "dim")]
+    parts: list[RenderableType] = [Text("  ").join(header)]
+    if facts["tags"]:
+        parts.append(_note("Tags", ", ".join(facts["tags"])))
+    if facts["reason"].strip():
+        parts.append(plain_text(shortened(reason_line(facts["reason"]), 3 * console.width), style))
+    parts.append(_progress(facts, style, console))
+    charts = _charts(run, facts["max_iteration"] or 0, console)
+    if charts:
+        parts += ["", charts]
+    if facts["metrics"]:
+        parts += ["", *_metrics(facts["metrics"])]
+    notes = [
+        *(_note(each["name"], each["stands_for"]) for each in facts["evaluations"] if each["stands_for"]),
+        *_evaluations(facts["evaluations"]),
+        *_findings(facts["findings"], console.width),
+        *_other_checkpoints(facts),
+    ]
+    if notes:
+        parts += ["", *notes]
+    return parts
+
+
+def _links(run: Overview, facts: dict[str, Any]) -> list[Text]:
+    """Return lines with the checkpoint's path and the trackers' URLs. To be copied, they must not wrap."""
+    places = {"Checkpoint to use": describe_checkpoint(run, facts["checkpoint"]), **facts["urls"]}
+    return [_note(title, place) for title, place in places.items() if place]
+
+
+def _progress(facts: dict[str, Any], style: str, console: Console) -> Text:
+    """Return the progress bar and the time left. Without a planned end, there is only the iteration."""
+    if facts["iteration"] is None:
+        if facts["status"] == "running":
+            return Text("No scalars yet.")
+        return Text("No scalars.")
+    total = facts["max_iteration"]
+    if total:
+        done = min(facts["iteration"] + 1, total)
+        full, empty = "#-" if console.options.ascii_only else "█░"
+        filled = full * (_BAR_WIDTH * done // total)
+        bar = Text(filled.ljust(_BAR_WIDTH, empty), style)
+        line = Text.assemble(bar, f" {100 * done // total} %, {done:,} of {total:,} iterations")
+    else:
+        line = Text(f"iteration {facts['iteration']:,}")
+    if facts["seconds_left"] is not None:
+        line.append(f", {_duration(facts['seconds_left'])} left")
+    silence = facts["seconds_since_last_point"] or 0
+    if silence > _QUIET_SECONDS:
+        line.append(f"\nThe last point came {_duration(silence)} ago.", "yellow")
+    return line
+
+
+def _metrics(metrics: dict[str, dict[str, Any]]) -> Iterator[RenderableType]:
+    """Yield the table of the series' last and best values."""
+    headings, *rows = metrics_grid(metrics, order=("last", "best"))
+    table = wrapping_table(headings, rows[:_MOST_SERIES])
+    for column in table.columns[1:]:
+        column.justify = "right"
+        column.no_wrap = True
+    yield table
+    yield from _more(len(metrics) - _MOST_SERIES, "series")
+
+
+def _evaluations(evaluations: list[dict[str, Any]]) -> Iterator[Text]:
+    """Yield the notes on each evaluation's weakest classes, costliest errors and best score threshold."""
+    detailed = [each for each in evaluations if each["weakest_classes"] or each["errors"]]
+    for evaluation in detailed[:_MOST_EVALUATIONS]:
+        suffix = f" at {evaluation['iteration']:,}"
+        if len(evaluations) > 1:
+            title = "/".join(filter(None, [evaluation["dataset"], evaluation["task"]]))
+            suffix += f" ({title})"
+        # A row has the class's name and then its value, under the name of the metric.
+        weakest = ["{} {:.1f}".format(*row.values()) for row in evaluation["weakest_classes"]]
+        if weakest:
+            yield _note(f"Weakest classes{suffix}", ", ".join(weakest))
+        errors = [row for row in evaluation["errors"] if row["count"]]
+        errors.sort(key=lambda row: -(row["dAP"] or 0))
+        if errors:
+            yield _note(f"AP50 lost to errors{suffix}", ", ".join(map(_cost, errors)))
+        if evaluation["threshold"]:
+            yield _note(f"Best threshold{suffix}", _threshold(evaluation["threshold"]))
+    yield from _more(len(detailed) - _MOST_EVALUATIONS, "evaluations")
+
+
+def _threshold(row: dict[str, Any]) -> str:
+    text = f"{row['threshold']}, with precision {row['precision']:.1f} % and recall {row['recall']:.1f} %"
+    if row["is_lowest_seen"]:
+        text += ". The evaluation's own threshold hid the lower ones"
+    return text
+
+
+def _cost(row: dict[str, Any]) -> str:
+    """Return a row of the table of errors as text, such as "missed 7.2 (1,200)"."""
+    gain = "unknown" if row["dAP"] is None else f"{row['dAP']:.1f}"
+    return f"{row['error']} {gain} ({row['count']:,})"
+
+
+def _findings(findings: list[dict[str, Any]], width: int) -> Iterator[Text]:
+    """Yield the latest mistakes in the set-up, and the first line of each of the latest other findings."""
+    mistakes = [each for each in findings if each["kind"] == "setup"][-_MOST_MISTAKES:]
+    others = [each for each in findings if each["kind"] != "setup"][-_MOST_FINDINGS:]
+    for mistake in mistakes:
+        yield _note("Set-up", mistake["text"], "bold yellow")
+    for finding in others:
+        kind = finding["kind"].replace("_", " ").capitalize()
+        first_line = finding["text"].strip().partition("\n")[0]
+        yield _note(f"{kind} at {finding['iteration']:,}", shortened(first_line, 2 * width), "bold yellow")
+    yield from _more(len(findings) - len(mistakes) - len(others), "findings")
+
+
+def _other_checkpoints(facts: dict[str, Any]) -> Iterator[Text]:
+    """Yield a note that names the latest checkpoints besides the one to use, if there are any."""
+    others = [each for each in reversed(facts["checkpoints"]) if each != facts["checkpoint"]]
+    names = [f"{each['name']} ({each['iteration']:,})" for each in others[:_MOST_CHECKPOINTS]]
+    if len(others) > len(names):
+        names.append(f"and {len(others) - len(names)} more")
+    if names:
+        yield _note("Other checkpoints", ", ".join(names))
+
+
+def _note(title: str, content: str, title_style: str = "bold") -> Text:
+    return Text.assemble(plain_text(f"{title}: ", title_style), plain_text(content))
+
+
+def _more(count: int, things: str) -> Iterator[Text]:
+    """Yield a line that says how many things were left out, if any were."""
+    if count > 0:
+        yield Text(f"More {things}: {count}. --json has all.", "dim")
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def _charts(run: Overview, max_iteration: int, console: Console) -> RenderableType | None:
+    """Return as many charts as fit side by side, the most important first. None if nothing can be drawn."""
+    names = dict.fromkeys([run.loss, *run.headlines[:1], *run.validation_losses[:1], *run.headlines[1:]])
+    curves = [(name, run.series[name]) for name in names if name and finite(run.series[name])]
+    if not curves:
+        return None
+    available = console.width + _CHART_GAP  # The last chart needs no gap.
+    fitting = max(1, available // (_NARROWEST_CHART + _CHART_GAP))
+    curves = curves[: min(fitting, len(_CHART_COLOURS))]
+    width = min(_WIDEST_CHART, available // len(curves) - _CHART_GAP)
+    end = max(1, max_iteration, *(points[-1][0] for _, points in curves))
+    translation = _TO_ASCII if console.options.ascii_only else {}
+    charts = [
+        _chart(name, points, end, width, colour, translation)
+        for (name, points), colour in zip(curves, _CHART_COLOURS, strict=False)
+    ]
+    grid = Table.grid(padding=(0, _CHART_GAP))
+    grid.add_row(*charts)
+    return grid
+
+
+def _chart(name: str, points: Points, end: int, width: int, colour: str, translation: dict[int, str]) -> Text:
+    """Return one curve with its title and axes. The horizontal axis runs from iteration 0 to `end`.
+
+    A row under the curve marks where it is NaN or infinite.
     """
-    if not points or not max_iteration:
-        return None
-    last = max(points, key=lambda point: point.iteration)
-    earlier = [point for point in points if point.iteration < last.iteration]
-    if not earlier:
-        return None
-    first = next((point for point in earlier if last.time - point.time < _PACE_SECONDS), earlier[-1])
-    if last.time <= first.time:
-        return None
-    seconds_per_step = (last.time - first.time) / (last.iteration - first.iteration)
-    return seconds_per_step * max(0, max_iteration - 1 - last.iteration)
+    values = [value for _, value in finite(points)]
+    low = min(values)
+    high = max(values)
+    if low == high:  # Stretch the range of a flat curve to 0. If the curve is at 0, show 0 to 1.
+        low = min(0, low)
+        high = max(0, high) if high else 1
+    labels = [f"{high:.3g}", *[""] * (_CHART_HEIGHT - 2), f"{low:.3g}"]
+    gaps = non_finite(points)
+    if gaps:
+        _, first = gaps[0]
+        labels.append(str(first))
+    margin = max(map(len, labels))
+    columns = max(1, width - margin - 1)
+    scaled = [(max(0, iteration) / end, (value - low) / (high - low)) for iteration, value in points]
+    lines = _plot([(x, y) for x, y in scaled if math.isfinite(y)], columns)
+    if gaps:
+        marked = {_dot_column(x, columns) // 2 for x, y in scaled if not math.isfinite(y)}
+        lines.append("".join("x" if column in marked else " " for column in range(columns)))
+
+    indent = " " * (margin + 1)
+    chart = Text(no_wrap=True, overflow="crop")
+    chart.append(f"{indent}{shortened(printable(name), columns)}\n", "bold")
+    for label, line in zip(labels, lines, strict=True):
+        chart.append(f"{label:>{margin}}│".translate(translation))
+        chart.append(f"{line.translate(translation)}\n", colour)
+    return chart.append(f"{indent}0{end:>{max(1, columns - 1)},}")
 
 
-def _metrics(run: Overview) -> dict[str, dict[str, Any]]:
-    """Return the last and the best point of the losses, of each headline, and of any AP50 beside it."""
-    names = [run.loss, *run.validation_losses]
-    for headline in run.headlines:
-        names += [headline, f"{headline}50"]
-    return {name: _best_and_last(run, name) for name in names if name in run.series}
+def _plot(points: list[tuple[float, float]], columns: int) -> list[str]:
+    """Draw a line through points whose x and y are from 0 to 1, as rows of Braille characters.
+
+    The line passes through every point, so a column of dots spans from its lowest to its highest.
+    """
+    # A character has two dots across and four up. The canvas counts in dots, so that no point falls off.
+    dots_up = 4 * _CHART_HEIGHT
+    canvas = Canvas(columns, _CHART_HEIGHT, 0, 0, 2 * columns, dots_up)
+    dots = outline((_dot_column(x, columns), round(y * (dots_up - 1))) for x, y in points)
+    for before, after in pairwise([dots[0], *dots]):  # The first is repeated, so that a lone point is drawn.
+        canvas.line(*before, *after)
+    plot: str = canvas.plot("\n")
+    return plot.replace("\u2800", " ").split("\n")
 
 
-def _best_and_last(run: Overview, name: str) -> dict[str, Any]:
-    points = run.series[name]
-    # The training loss gets no best value. Only a sample of it is read, and its lowest value is luck anyway.
-    best_point = None if name == run.loss else best(points, is_validation_total(name))
-    best_iteration, best_value = best_point or (None, None)
-    last_iteration, last_value = points[-1]
-    return {
-        "last": last_value,
-        "last_iteration": last_iteration,
-        "best": best_value,
-        "best_iteration": best_iteration,
-    }
-
-
-def _evaluation(evaluation: RecordedEvaluation, iteration: int) -> dict[str, Any]:
-    """Return what a task's name stands for, and its weakest classes, error kinds and best threshold."""
-    weakest = sorted(evaluation.per_class(iteration).items(), key=lambda pair: pair[1])[:_MOST_WEAK_CLASSES]
-    return {
-        "dataset": evaluation.dataset,
-        "task": evaluation.task,
-        "name": evaluation.name,
-        "stands_for": evaluation.explanation,
-        "iteration": iteration,
-        "weakest_classes": [{"class": name, evaluation.class_metric: value} for name, value in weakest],
-        "errors": evaluation.rows("errors", iteration),
-        "threshold": evaluation.best_threshold(iteration),
-    }
+def _dot_column(x: float, columns: int) -> int:
+    return round(x * (2 * columns - 1))
