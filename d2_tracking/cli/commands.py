@@ -81,7 +81,7 @@ def _wait_for_a_run(directory: str) -> None:
 
 def handle_compare(args: argparse.Namespace) -> int:
     from ..analysis.comparison import Comparison, page_of, print_comparison, write_csv
-    from ..analysis.sorting import UnknownSeries
+    from ..analysis.comparison_data import UnknownSeries
 
     directories = args.directories
     if len(directories) > 1:  # A single path is not from a shell's pattern, and need not be searched twice.
