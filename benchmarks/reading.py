@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from d2_tracking.analysis.bootstrap import RESAMPLES
+from d2_tracking.analysis.intervals import RESAMPLES
 from d2_tracking.journal import segment
 from d2_tracking.journal.folder import find_runs
 from d2_tracking.journal.records import Confusion, Image, Log, PrecisionRecall, Scalars, Table

@@ -13,10 +13,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from ..util import printable
-from . import bootstrap, intervals, matches
-from .bootstrap import Resampled
+from . import intervals, matches
 from .evaluations import RecordedEvaluation
-from .intervals import FEWEST_IMAGES, Change, ImageError
+from .intervals import FEWEST_IMAGES, Change, ImageError, Resampled
 from .matches import SCORE_THRESHOLDS, Matches
 from .measurements import Measurement, Score
 
@@ -215,8 +214,8 @@ def _resample_with_progress(score: Score) -> Resampled:
     is_terminal = console.is_terminal and sys.stderr.isatty()
     with Progress(*columns, console=console, transient=True, disable=not is_terminal) as progress:
         title = printable(f"Resampling {score.run.label}, {score.evaluation.title}")
-        task = progress.add_task(title, total=bootstrap.RESAMPLES)
-        return bootstrap.resampled(kept, partial(progress.advance, task))
+        task = progress.add_task(title, total=intervals.RESAMPLES)
+        return intervals.resampled(kept, partial(progress.advance, task))
 
 
 @dataclass(frozen=True)

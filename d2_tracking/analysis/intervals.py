@@ -1,19 +1,28 @@
 """The 95 % intervals of a difference: over test images, over seeds, or over both.
 
+The test images are resampled by the bootstrap, which draws as many as there are, with replacement. Each
+detection and each object then counts as often as its image was drawn, so nothing has to be matched again.
+`matches.py` explains the letters in the comments on array shapes.
+
 Each source of chance gives a margin, its standard error times Student's t. `benchmarks/coverage.py` simulates
 how often the intervals hold the truth, and the constants here rest on that.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from . import bootstrap
-from .bootstrap import Resampled
+from .matches import Matches, mean_of_classes, weighted
+
+RESAMPLES = 400  # They give a standard error to within about 4 %.
+_SEED = 0
+_BATCH_SIZE = 50  # More would save little time, and a class's arrays would outgrow the processor's cache.
+_FEW_DETECTIONS = 1000  # With fewer, one batch has all resamples.
+
 
 FEWEST_IMAGES = 10  # A test set, or a class, with objects in fewer images gets no interval.
 _TAIL = 0.025
@@ -24,6 +33,57 @@ _LEAST_MARGIN = 0.005  # A narrower interval would be printed with no width.
 _UNSEEN_IMAGES = 3
 _TELLING_IMAGES = 15
 _LARGEST_UNSEEN_ERROR = 30
+
+
+@dataclass(frozen=True)
+class Resampled:
+    """What intervals need of one evaluation. A *cell* is a class in an image that has objects of it."""
+
+    classes: list[str]
+    num_images: int
+    grid: tuple[list[float], list[float]]  # The IoU thresholds and the recall points.
+    ap: Any  # (1 + R, C) Each class's AP in percent on the test set itself, and then on each resample.
+    # For each cell:
+    cell_class: Any
+    cell_image: Any
+    cell_hits: Any  # Summed over the IoU thresholds.
+
+
+def resampled(matches: Matches, advance: Callable[[int], None] = lambda count: None) -> Resampled:
+    """Score an evaluation on resamples of its images.
+
+    Evaluations of the same images get the same resamples, so their rows can be subtracted in pairs. After
+    each batch of resamples, `advance` is called with its size.
+    """
+    num_images = len(matches.images)
+    batches = [weighted(matches, np.ones((1, num_images), np.int32))]
+    batch_size = RESAMPLES if len(matches.detection_image) < _FEW_DETECTIONS else _BATCH_SIZE
+    for image_counts in _draw_batches(num_images, batch_size):
+        batches.append(weighted(matches, image_counts))
+        advance(len(image_counts))
+
+    cells = np.unique(matches.object_class.astype(np.int64) * num_images + matches.object_image)
+    hits = (matches.outcome == 1).sum(axis=0)  # (D,)
+    detection_cell = matches.detection_class.astype(np.int64) * num_images + matches.detection_image
+    places = np.searchsorted(cells, detection_cell[hits > 0])
+    cell_hits = np.bincount(places, hits[hits > 0], len(cells))
+    return Resampled(
+        classes=matches.classes,
+        num_images=num_images,
+        grid=(matches.thresholds, matches.recall_points),
+        ap=np.vstack(batches),
+        cell_class=cells // num_images,
+        cell_image=cells % num_images,
+        cell_hits=cell_hits,
+    )
+
+
+def _draw_batches(num_images: int, batch_size: int) -> Iterator[Any]:
+    """Yield (`batch_size`, I), with how often each image was drawn. The size has no effect on the draws."""
+    generator = np.random.default_rng(_SEED)
+    for _ in range(RESAMPLES // batch_size):
+        drawn = generator.integers(num_images, size=(batch_size, num_images))
+        yield np.array([np.bincount(row, minlength=num_images) for row in drawn], np.int32)
 
 
 @dataclass(frozen=True)
@@ -67,7 +127,7 @@ def image_errors(
         for label, variance in zip(labels, unseen, strict=True)
     }
 
-    whole = bootstrap.mean_of_classes(samples)
+    whole = mean_of_classes(samples)
     num_images = len(np.unique(first.cell_image))
     num_disputed = len(np.unique(first.cell_image[is_disputed]))
     # A model may fail on a whole image, or on one class in it.

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from d2_tracking.analysis import bootstrap, intervals
+from d2_tracking.analysis import intervals
+from d2_tracking.analysis.matches import weighted
 from tests.support.simulated import Images, World, coverage
 
 
@@ -40,9 +41,9 @@ def test_an_interval_over_many_images_is_no_wider_than_it_must_be():
     test_sets = [Images(world, rng) for _ in range(300)]
     pairs = [[images.matches(side, 0, rng) for side in (0, 1)] for images in test_sets]
     once = np.ones((1, world.images), np.int32)
-    spread = np.std([bootstrap.weighted(other, once) - bootstrap.weighted(one, once) for one, other in pairs])
+    spread = np.std([weighted(other, once) - weighted(one, once) for one, other in pairs])
     errors = [
-        intervals.image_errors(*([bootstrap.resampled(each)] for each in pair))[0] for pair in pairs[:10]
+        intervals.image_errors(*([intervals.resampled(each)] for each in pair))[0] for pair in pairs[:10]
     ]
     assert np.mean([error.margin() for error in errors]) == pytest.approx(1.96 * spread, rel=0.15)
 
@@ -55,10 +56,19 @@ def test_a_class_with_one_object_has_no_interval_and_widens_that_of_the_whole():
     is_rare = found.detection_class == 1
     sides = [replace(found, outcome=np.where(is_rare, 0, found.outcome)) for _ in range(2)]
     sides[1].outcome[:, is_rare] = 1
-    whole, per_class = intervals.image_errors(*([bootstrap.resampled(each)] for each in sides))
+    whole, per_class = intervals.image_errors(*([intervals.resampled(each)] for each in sides))
     assert intervals.between_checkpoints(100, per_class["class 1"]) == intervals.Change(100)
     assert intervals.between_checkpoints(50, whole).low < 0
 
 
 def test_seeds_that_all_agree_claim_no_certainty():
     assert intervals.between_groups([30, 30], [31, 31, 31], None) == intervals.Change(1)
+
+
+def test_the_size_of_a_batch_does_not_change_the_resamples(monkeypatch):
+    """Two runs with different numbers of detections must still be paired."""
+    rng = np.random.default_rng(0)
+    kept = simulated.Images(simulated.World(images=31), rng).matches(0, 0, rng)
+    at_once = intervals.resampled(kept).ap
+    monkeypatch.setattr(intervals, "_FEW_DETECTIONS", 0)
+    np.testing.assert_allclose(intervals.resampled(kept).ap, at_once)

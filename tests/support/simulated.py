@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from d2_tracking.analysis import bootstrap, intervals
-from d2_tracking.analysis.matches import Matches
+from d2_tracking.analysis import intervals
+from d2_tracking.analysis.matches import Matches, weighted
 
 _BARS = np.array([0, 0.5, 1.2])  # The strength that a detection needs, at each of three IoU thresholds.
 
@@ -58,7 +58,7 @@ class Images:
 
 def scores(matches):
     """Returns the AP, and then each class's."""
-    (per_class,) = bootstrap.weighted(matches, np.ones((1, len(matches.images)), np.int32))
+    (per_class,) = weighted(matches, np.ones((1, len(matches.images)), np.int32))
     return np.append(np.nanmean(per_class), per_class)
 
 
@@ -80,7 +80,7 @@ def _changes(world, images, rng):
         sides[1] = [max(evaluations, key=lambda each: scores(each)[0])]
     errors = [None]  # Over seeds alone, a class has no interval.
     if world.keeps_matches:
-        whole, per_class = intervals.image_errors(*(list(map(bootstrap.resampled, side)) for side in sides))
+        whole, per_class = intervals.image_errors(*(list(map(intervals.resampled, side)) for side in sides))
         errors = [whole, *map(per_class.get, sides[0][0].classes)]
     rows = zip(*(np.transpose(list(map(scores, side))) for side in sides), errors, strict=False)
     if world.seeds != (1, 1):

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pycocotools import mask as masks
 
-from ...analysis.bootstrap import average_precision
+from ...analysis.matches import average_precision
 from .matching import BACKGROUND_IOU, CONFIDENT, IOU, Matching
 from .shapes import Overlaps, position_among_equals, split_by_class, stable_argsort
 

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from d2_tracking.analysis.bootstrap import average_precision
+from d2_tracking.analysis.matches import average_precision
 from d2_tracking.features.reports import detection
 from d2_tracking.features.reports.detection import to_matches
 from d2_tracking.features.reports.error_kinds import error_kinds

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
-from d2_tracking.analysis import bootstrap
+from d2_tracking.analysis import matches
 from d2_tracking.features.reports.detection import to_matches
 from d2_tracking.features.reports.matching import Matching
 from d2_tracking.upstream import evaluators
 from tests.features.reports import crowded
-from tests.support import simulated
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -28,15 +27,6 @@ def test_a_resample_scores_as_a_data_set_with_copies_of_the_images(seed):
     content |= {"images": copies(content["images"], "id"), "annotations": objects}
     precision = crowded.evaluated(content, copies(detections, "image_id"), "bbox").eval["precision"]
     expected = 100 * precision[:, :, :, 0, -1].mean(axis=(0, 1))
-    found = bootstrap.weighted(kept, counts)
+    found = matches.weighted(kept, counts)
     np.testing.assert_allclose(found[0], np.where(expected < 0, np.nan, expected), atol=1e-9)
-    assert bootstrap.mean_of_classes(found) == pytest.approx([expected[expected >= 0].mean()])
-
-
-def test_the_size_of_a_batch_does_not_change_the_resamples(monkeypatch):
-    """Two runs with different numbers of detections must still be paired."""
-    rng = np.random.default_rng(0)
-    kept = simulated.Images(simulated.World(images=31), rng).matches(0, 0, rng)
-    at_once = bootstrap.resampled(kept).ap
-    monkeypatch.setattr(bootstrap, "_FEW_DETECTIONS", 0)
-    np.testing.assert_allclose(bootstrap.resampled(kept).ap, at_once)
+    assert matches.mean_of_classes(found) == pytest.approx([expected[expected >= 0].mean()])
