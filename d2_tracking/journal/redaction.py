@@ -5,6 +5,7 @@ that we log. Code that shortens, escapes or draws a text must call `redact` firs
 cut or altered is no longer recognised.
 """
 
+import enum
 import logging
 import os
 import re
@@ -12,11 +13,11 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from ..util import logger
 from .records import Record, Scalars
-from .secret_names import is_secret, is_secret_anywhere, names_a_secret, surely_names_a_secret
 
 REDACTED = "<redacted>"
 _SHORTEST = 6  # A shorter secret is hidden beside its name only: elsewhere it would match innocent text.
@@ -89,9 +90,9 @@ class Redactor:
 
     def read_process(self) -> None:
         """Learn the secrets in the environment and the command line, which a script can change any time."""
-        for name in filter(names_a_secret, os.environ):
+        for name in filter(_names_a_secret, os.environ):
             value = os.environ.get(name, "")
-            if is_secret_anywhere(name, value):
+            if _is_secret_anywhere(name, value):
                 self._learn(value)
         if self._command != sys.argv:
             self._command = list(sys.argv)
@@ -120,7 +121,7 @@ class Redactor:
         if self._without_known(code) != code:
             return True
         return any(
-            len(value) >= _SHORTEST and _is_set(value) and is_secret_anywhere(name, value)
+            len(value) >= _SHORTEST and _is_set(value) and _is_secret_anywhere(name, value)
             for name, value in _LITERAL.findall(code)
         )
 
@@ -132,8 +133,8 @@ class Redactor:
             if len(value) == 2 and str(value[0]).lower() in ("authorization", "x-api-key"):  # An HTTP header.
                 return [value[0], self.value(value[0], value[1])]
             return [self.value(name, item) for item in value]
-        if isinstance(value, str | int) and _is_set(str(value)) and is_secret(name, str(value)):
-            if is_secret_anywhere(name, str(value)):
+        if isinstance(value, str | int) and _is_set(str(value)) and _is_secret(name, str(value)):
+            if _is_secret_anywhere(name, str(value)):
                 self._learn(str(value))
             return REDACTED
         return self._hidden(value)
@@ -152,7 +153,7 @@ class Redactor:
                 flag = ""
             if _FLAG_OR_KEY.fullmatch(previous) and not argument.startswith("--"):
                 result.append(self.value(previous, argument))
-            elif names_a_secret(flag):
+            elif _names_a_secret(flag):
                 result.append(self.value(flag, argument))
             elif equals and re.fullmatch(r"[\w.+-]+", name):
                 result.append(f"{name}={self.value(name, value)}")
@@ -233,7 +234,7 @@ def _without_named_secrets(text: str) -> str:
     parts = []
     done = 0  # How much of the text is in `parts`.
     for name in _NAME.finditer(text):
-        if name.end() <= done or not names_a_secret(name[1]):
+        if name.end() <= done or not _names_a_secret(name[1]):
             continue
         value = _VALUE.match(text, name.end())
         if value:
@@ -247,7 +248,7 @@ def _without_named_secrets(text: str) -> str:
 def _is_secret_in_text(name: str, value: str) -> bool:
     is_scheme = value in ("Bearer", "Basic", "Token")
     is_prose = len(value) < _SHORTEST and not surely_names_a_secret(name)  # As in "token: cat".
-    return _is_set(value) and not is_scheme and not is_prose and is_secret(name, value)
+    return _is_set(value) and not is_scheme and not is_prose and _is_secret(name, value)
 
 
 def _forms_of(secret: str) -> set[str]:
@@ -266,7 +267,7 @@ def _is_credential(field: str) -> bool:
     name, _, value = field.partition("=")
     if name == "odbc_connect":  # SQLAlchemy takes a whole connection string there, password included.
         return True
-    return is_secret(name, value) or (names_a_secret(name) and value.isdigit())
+    return _is_secret(name, value) or (_names_a_secret(name) and value.isdigit())
 
 
 def _is_generated(token: str) -> bool:
@@ -290,6 +291,135 @@ def _redact_line(line: logging.LogRecord) -> bool:
     line.msg = redact(line.getMessage())
     line.args = ()
     return True
+
+
+# Deciding whether a value is a secret, from its form and its name: a config key, a flag, an environment
+# variable or the like. The less certain the name, the more the value must look like a secret.
+
+
+class _Certainty(enum.IntEnum):
+    """How surely a name stands for a secret."""
+
+    NOT = 0
+    HARDLY = 1  # The `key` of `wandb.login`, but also that of `sorted`, and CHECKPOINT_KEY.
+    PERHAPS = 2  # TOKEN_PROD and TOKENS.staging, but also TOKEN_MIXER.
+    LIKELY = 3  # REPO_TOKEN, but also INIT_TOKEN and MAX_TOKEN.
+    SURELY = 4  # PGPASSWORD, API_KEYS and GITHUB_TOKEN_RO.
+
+
+# Splits a keyword off a name written as one word, like PGPASSWORD. "secretary" and "tokenizer" stay whole.
+_STEM = re.compile(
+    r"(password|passwd|passphrase|credential|webhook|secret(?!ar|io|iv|or|ed\b)|token(?!i[sz])"
+    r"|key(?!point|word|frame|board))(s\b)?"
+)
+# These words make a name certain, wherever they stand in it.
+_SECRET_WORDS = {"secret", "password", "passwd", "passphrase", "credential", "creds"}
+# "key", "token" and "webhook" are certain after one of these purposes, or beside one of the services.
+_PURPOSES = (
+    *("api", "access", "account", "auth", "bearer", "client", "encryption", "license", "private"),
+    *("refresh", "signing"),
+)
+_SERVICES = {"anthropic", "app", "aws", "azure", "clearml", "comet", "databricks", "discord", "gh", "github"}
+_SERVICES |= {"gitlab", "hf", "hub", "huggingface", "kaggle", "mlflow", "neptune", "openai", "roboflow"}
+_SERVICES |= {"slack", "telegram", "wandb"}
+_BEFORE_PASS = {"admin", "db", "ftp", "mail", "mysql", "pg", "proxy", "redis", "smtp", "ssh", "user"}
+_AMBIGUOUS = {"token", "auth", "authorization", "webhook"}
+# After these words, "token" is a language or transformer model's, and no secret.
+_OF_A_MODEL = {"bos", "class", "cls", "end", "eos", "image", "mask", "pad", "sep", "special", "start", "unk"}
+# A name that ends in one of these words says where a secret is kept, or what kind of authentication is used.
+_OF_A_PLACE = {"dir", "file", "path", "sock"}
+_OF_A_KIND = {"backend", "method", "mode", "name", "provider", "scheme", "target", "type"}
+
+_NUMBER = re.compile(r"[-+]?(\d+|\d*\.\d+(e[-+]?\d+)?|\de[-+]?\d{1,2})")
+_FILE = re.compile(r"[\w./~-]+\.(json|ya?ml|toml|ini|cfg|conf|txt|env|pem|crt|p12|pth|pkl|py)")
+_FOLDERS = re.compile(r"(~|\.\.?|/[a-z_]+)(/[a-z0-9_.-]+)+/?")
+_GENERATED = re.compile(r"(?=.*\d)(?=.*[A-Za-z])(?=.*[A-Za-z0-9]{16})[\w+/=-]{20,}")
+_WORDS = re.compile(r"([A-Z]?[a-z]{2,14}([_. ]|(?=[A-Z])|$))+|[A-Z]{2,11}|[<\[].*[>\]]")
+
+
+def _names_a_secret(name: str) -> bool:
+    """Return whether some value under this name could be a secret."""
+    return _certainty(name) > _Certainty.NOT
+
+
+def surely_names_a_secret(name: str) -> bool:
+    """Return whether the name leaves no doubt, as "password" does and "token" does not."""
+    return _certainty(name) == _Certainty.SURELY
+
+
+def _is_secret(name: str, value: str) -> bool:
+    """Return whether to hide a value where it stands under this name, which may be a dotted path."""
+    certainty = _certainty(name)
+    if certainty == _Certainty.NOT or _is_path(value):
+        return False
+    if certainty == _Certainty.HARDLY:
+        return bool(_GENERATED.fullmatch(value))
+    if _NUMBER.fullmatch(value):  # A password may be all digits.
+        return certainty == _Certainty.SURELY and value.isdigit() and len(value) >= 6
+    return certainty > _Certainty.PERHAPS or not _WORDS.fullmatch(value)
+
+
+def _is_secret_anywhere(name: str, value: str) -> bool:
+    """Return whether to hide a value wherever it appears, and not only beside this name.
+
+    A round number is not, and neither is a plain word under a name like INIT_TOKEN, which may be "person".
+    """
+    if not _is_secret(name, value) or (value.isdigit() and value.endswith("000")):
+        return False
+    is_qualified = _certainty(name) == _Certainty.LIKELY and len(_words(name.rpartition(".")[2])) > 1
+    return not (is_qualified and re.fullmatch(r"[a-z]{1,11}", value))
+
+
+@lru_cache(4096)
+def _certainty(name: str) -> _Certainty:
+    """Return how certain it is, from a name's words alone, that its value is a secret."""
+    words = _words(name)
+    if not words or words[-1] in _OF_A_PLACE:
+        return _Certainty.NOT
+    found = _Certainty.NOT
+    if words[-1] in ("key", "key+"):
+        found = _Certainty.HARDLY
+    before = ""
+    for index, word in enumerate(words):
+        after = words[index + 1 :]
+        singular = word.removesuffix("+")
+        if _is_secret_word(singular, before, after):
+            return _Certainty.SURELY
+        if singular in _AMBIGUOUS and before not in _OF_A_MODEL and words[-1] not in _OF_A_KIND:
+            is_last_and_singular = not after and word == singular
+            found = _Certainty.LIKELY if is_last_and_singular else _Certainty.PERHAPS
+        before = word
+    return found
+
+
+def _is_secret_word(word: str, before: str, after: list[str]) -> bool:
+    """Return whether a word surely stands for a secret, given the word before it and the words after it."""
+    if word in ("key", "token", "webhook"):
+        return before.endswith(_PURPOSES) or not _SERVICES.isdisjoint([before, *after])
+    if word in ("pass", "pwd"):
+        return before in _BEFORE_PASS
+    return word in _SECRET_WORDS
+
+
+def _words(name: str) -> list[str]:
+    """Return the name's words in lower case. A keyword of `_STEM` in the plural ends in `+`, not in `s`."""
+    words = " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+    return _STEM.sub(_separate_keyword, words).split()
+
+
+def _separate_keyword(match: re.Match[str]) -> str:
+    keyword, plural = match.groups()
+    return f" {keyword}+ " if plural else f" {keyword} "
+
+
+def _is_path(value: str) -> bool:
+    """Return whether a value looks like a path, or is the absolute path of something that exists.
+
+    A key in base64 may begin with a slash too, but has capitals and names no file.
+    """
+    if _FILE.fullmatch(value) or _FOLDERS.fullmatch(value):
+        return True
+    return value.startswith("/") and os.path.lexists(value)
 
 
 redactor = Redactor()

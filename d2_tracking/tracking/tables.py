@@ -15,9 +15,8 @@ from ..capture import limits
 from ..capture.media import copy_of, is_on_host
 from ..core.additions import AddedTable, LeftOut
 from ..journal.records import Cell
-from ..journal.redaction import redactor
+from ..journal.redaction import redactor, surely_names_a_secret
 from ..journal.rules import FreeNames
-from ..journal.secret_names import surely_names_a_secret
 
 _ADVICE = "save it, and use put_file"
 
