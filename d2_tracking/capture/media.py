@@ -85,7 +85,7 @@ def to_array(tensor: torch.Tensor) -> npt.NDArray[Any]:
         tensor = tensor.cpu()
     if tensor.dtype is torch.bfloat16:  # NumPy has no such type.
         tensor = tensor.float()
-    return tensor.numpy()
+    return np.asarray(tensor.numpy())
 
 
 def copy_of(image: Any) -> npt.NDArray[Any]:

@@ -68,7 +68,7 @@ def test_seeds_that_all_agree_claim_no_certainty():
 def test_the_size_of_a_batch_does_not_change_the_resamples(monkeypatch):
     """Two runs with different numbers of detections must still be paired."""
     rng = np.random.default_rng(0)
-    kept = simulated.Images(simulated.World(images=31), rng).matches(0, 0, rng)
+    kept = Images(World(images=31), rng).matches(0, 0, rng)
     at_once = intervals.resampled(kept).ap
     monkeypatch.setattr(intervals, "_FEW_DETECTIONS", 0)
     np.testing.assert_allclose(intervals.resampled(kept).ap, at_once)
