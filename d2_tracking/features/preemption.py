@@ -32,6 +32,7 @@ from ..upstream.events import (
     StepEnded,
     TrainingEnded,
 )
+from ..upstream.patches import assigned
 from ..util import call_within, logger, warn_once
 
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh", "fish"}
@@ -277,8 +278,7 @@ def _save_alone(loop: Loop, checkpointer: Checkpointer, name: str, iteration: in
     optimizers = checkpoints.sharded_optimizers(parts)
     with ExitStack() as undo:
         if loop.trainer:  # The trainer's saved state says where to resume, and it may be a step further.
-            undo.callback(setattr, loop.trainer, "iter", loop.trainer.iter)
-            loop.trainer.iter = iteration
+            undo.enter_context(assigned(loop.trainer, "iter", iteration))
         undo.enter_context(atomic_writes(checkpointer))  # A subclass may not call the wrapped `save`.
         undo.enter_context(checkpoints.without_state(optimizers))
         undo.enter_context(checkpoints.no_collectives())

@@ -64,7 +64,7 @@ class StackPosition:
         waiting = next(filter(None, collectives), None)
         in_inference = phase == "evaluation" and any(frames.is_inference(*name) for name in names)
         loop = observer.loops.training
-        hooks = trainers.hooks(loop.trainer) if loop and loop.trainer else []
+        hooks = trainers.hooks(loop.trainer) if loop else []
         return cls(phase, waiting, in_inference, calls, hooks)
 
     @classmethod

@@ -26,7 +26,7 @@ from ..delivery.faults import log_errors
 from ..util import DRAFT_PREFIX, replacing, warn_once
 from . import clearml_sdk, distributed, frames, schedules
 from .models import search
-from .patches import Original, wrapped, wrapped_for
+from .patches import Original, afterwards, assigned, wrapped, wrapped_for
 
 _ABANDONED_SECONDS = 10  # A draft that nobody has written to for so long is that of a killed process.
 _TURN_SECONDS = 60  # How long a save in place waits for the drafts of other processes to be finished.
@@ -57,18 +57,16 @@ def watching_load(checkpointer: Checkpointer) -> Iterator[LoadEffects]:
     holders = list(checkpointer.checkpointables.values())
     guard = log_errors("follow the load of a checkpoint")
 
-    def load_model(original: Original, *args: Any, **kwargs: Any) -> Any:
-        keys = original(*args, **kwargs)
+    def note_keys(keys: Any, /, *args: Any, **kwargs: Any) -> None:
         if hasattr(keys, "incorrect_shapes"):  # A subclass may return nothing.
             with guard:
                 effects.unused = list(keys.unexpected_keys)
                 effects.file_shapes = {key: tuple(shape) for key, shape, _ in keys.incorrect_shapes}
                 effects.missing = set(keys.missing_keys)
-        return keys
 
     with guard:
         effects.built_rates = schedules.base_rates(holders) or schedules.present_rates(holders)
-    with wrapped_for(checkpointer, "_load_model", load_model):
+    with wrapped_for(checkpointer, "_load_model", afterwards(note_keys)):
         yield effects
     with guard:
         effects.loaded_rates = schedules.base_rates(holders)
@@ -87,11 +85,8 @@ def atomic_writes(checkpointer: Checkpointer) -> Iterator["AtomicPaths"]:
     """Make each file that the checkpointer writes inside the block complete or absent."""
     paths = checkpointer.path_manager
     atomic = paths if isinstance(paths, AtomicPaths) else AtomicPaths(paths)
-    checkpointer.path_manager = atomic
-    try:
+    with assigned(checkpointer, "path_manager", atomic):
         yield atomic
-    finally:
-        checkpointer.path_manager = paths
 
 
 @contextmanager

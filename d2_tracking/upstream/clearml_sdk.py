@@ -6,7 +6,7 @@ import os
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path, PurePath
 from threading import Thread
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from ..backends.clearml import api
 from ..backends.clearml.status import PATIENCE, TIMEOUT_PROPERTY
 from ..util import warn_once
-from .patches import wrapped
+from .patches import assigned, wrapped
 
 _OWNER = "CLEARML_PROC_MASTER_ID"
 _TO_OPEN = (
@@ -65,9 +65,7 @@ def _has(*names: str) -> bool:
 def choices() -> dict[str, str]:
     """Return what the script has set by `Task.add_requirements` and similar calls, for the backend."""
     task_class = _task_class()
-    if task_class is None:
-        return {}
-    if not _has(*(f"clearml:Task.{name}" for name in _CHOICES)):
+    if task_class is None or not _has(*(f"clearml:Task.{name}" for name in _CHOICES)):
         return {}
     added, ignored, freeze, standalone = (getattr(task_class, name) for name in _CHOICES)
     found = {f"add:{name}": str(version or "") for name, version in added.items()}
@@ -104,20 +102,14 @@ def captures_stdout() -> bool:
     return any(type(stream).__module__.startswith("clearml.") for stream in (sys.stdout, sys.__stdout__))
 
 
-@contextmanager
-def tensorboard_capture_paused() -> Iterator[None]:
+def tensorboard_capture_paused() -> AbstractContextManager[None]:
     """Keep a task from `Task.init` from copying what is written to TensorBoard inside the block."""
     binding = sys.modules.get("clearml.binding.frameworks.tensorflow_bind")
-    patch: Any = getattr(binding, "PatchSummaryToEventTransformer", None)
-    is_known = binding and _has(f"{binding.__name__}:PatchSummaryToEventTransformer._current_task")
-    task = patch._current_task if is_known else None
-    if task is not None:
-        patch._current_task = None
-    try:
-        yield
-    finally:
-        if task is not None:
-            patch._current_task = task
+    if binding and _has(f"{binding.__name__}:PatchSummaryToEventTransformer._current_task"):
+        patch = binding.PatchSummaryToEventTransformer
+        if patch._current_task is not None:
+            return assigned(patch, "_current_task", None)
+    return nullcontext()
 
 
 def report_saved(checkpoint: Path) -> None:

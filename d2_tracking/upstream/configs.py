@@ -15,7 +15,7 @@ from detectron2.config import CfgNode, LazyConfig, get_cfg
 from omegaconf import DictConfig, ListConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
-from .models import search
+from .models import instances_in
 
 Config: TypeAlias = CfgNode | DictConfig | Mapping[str, Any]
 
@@ -31,7 +31,7 @@ def if_config(value: Any) -> Config | None:
 
 def among(things: Iterable[Any]) -> list[Config]:
     """Return the yacs configs and LazyConfigs among these objects, each once."""
-    return search(things, lambda thing: issubclass(type(thing), CfgNode | DictConfig), depth=0)
+    return instances_in(things, CfgNode | DictConfig)
 
 
 def of(trainer: object) -> Config | None:

@@ -19,14 +19,13 @@ from detectron2.evaluation import (
     COCOEvaluator,
     DatasetEvaluator,
     DatasetEvaluators,
-    LVISEvaluator,
     SemSegEvaluator,
 )
 from pycocotools.cocoeval import Params
 
 from . import configs
 from .frames import function_locals
-from .patches import Original, diverted, wrapped, wrapped_for
+from .patches import Original, afterwards, diverted, wrapped, wrapped_for
 
 Annotation = dict[str, Any]
 AroundEvaluate = Callable[[Callable[[], Any]], Any]  # Calls the function, and returns its results.
@@ -78,11 +77,6 @@ def is_stock_coco(evaluator: DatasetEvaluator) -> bool:
 
 def is_distributed(evaluator: DatasetEvaluator) -> bool:
     return bool(getattr(evaluator, "_distributed", True))
-
-
-def ground_truth(evaluator: DatasetEvaluator) -> Any:
-    """Return the `COCO` or `LVIS` object. Both have `imgs`, `cats` and `anns`."""
-    return evaluator._lvis_api if isinstance(evaluator, LVISEvaluator) else evaluator._coco_api
 
 
 def find_ground_truth(evaluator: DatasetEvaluator) -> Any:
@@ -141,38 +135,27 @@ def seeing_matches(evaluator: DatasetEvaluator, seen: Callable[[str, Any, Any], 
     """
     done = set()
 
-    def derive(original: Original, coco_eval: Any, *args: Any, **kwargs: Any) -> Any:
-        results = original(coco_eval, *args, **kwargs)
-        task = args[0] if args else kwargs.get("iou_type", "bbox")
-        seen(task, coco_eval, result_at(results, "AP"))
-        return results
+    def derived(results: Any, /, coco_eval: Any, iou_type: str = "bbox", *args: Any, **kwargs: Any) -> None:
+        seen(iou_type, coco_eval, result_at(results, "AP"))
 
-    def run(original: Original, evaluation: Any) -> Any:
-        result = original(evaluation)
+    def has_run(_: None, evaluation: Any) -> None:
         done.add(evaluation.params.iou_type)
         seen(evaluation.params.iou_type, evaluation, 100 * evaluation.results.get("AP", math.nan))
-        return result
 
     if isinstance(evaluator, COCOEvaluator):
-        with wrapped_for(evaluator, "_derive_coco_results", derive):
+        with wrapped_for(evaluator, "_derive_coco_results", afterwards(derived)):
             yield
     else:
-        with wrapped(sys.modules["lvis"].LVISEval, "run", run):
+        with wrapped(sys.modules["lvis"].LVISEval, "run", afterwards(has_run)):
             yield
         for task in ("bbox", "segm"):
             if task in getattr(evaluator, "_results", ()) and task not in done:
                 seen(task, None, math.nan)
 
 
-def seeing_semantic_scores(seen: Callable[[Any, Any], None]) -> AbstractContextManager[None]:
-    """Call `seen` with the evaluator and the results of each call of `SemSegEvaluator.evaluate`."""
-
-    def evaluate(original: Original, evaluator: Any, *args: Any, **kwargs: Any) -> Any:
-        results = original(evaluator, *args, **kwargs)
-        seen(evaluator, results)
-        return results
-
-    return wrapped(SemSegEvaluator, "evaluate", evaluate)
+def seeing_semantic_scores(seen: Callable[..., None]) -> AbstractContextManager[None]:
+    """Call `seen` with the results and the evaluator of each call of `SemSegEvaluator.evaluate`."""
+    return wrapped(SemSegEvaluator, "evaluate", afterwards(seen))
 
 
 def seeing_panoptic_quality(seen: Callable[..., None]) -> AbstractContextManager[None]:

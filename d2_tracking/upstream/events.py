@@ -80,6 +80,13 @@ class Loop:
         return int((self.trainer or self.storage).iter)
 
     @property
+    def true_start(self) -> int:
+        """Where training starts. A plain loop may enter its storage at 0, and then jump to a resume."""
+        if self.first_step is not None and self.first_step > self.start + 1:
+            return self.first_step
+        return self.start
+
+    @property
     def is_before_first_step(self) -> bool:
         """Whether this is a trainer's loop in which no step has begun."""
         return self.trainer is not None and self.first_step is None
@@ -112,8 +119,11 @@ class Loop:
         """Return the models that the trainer and its hooks hold, or those in a plain loop's variables."""
         if self.trainer:
             return held_by([self.trainer, *trainers.hooks(self.trainer)], depth=2)
-        variables = frames.values_in(self.frame) if self.frame else []
-        return held_by(variables, depth=1)
+        return held_by(self.local_values(), depth=1)
+
+    def local_values(self) -> list[object]:
+        """Return the values of the variables of the code that has entered the storage."""
+        return frames.values_in(self.frame) if self.frame else []
 
     def global_values(self) -> list[object]:
         """Return the values of the global variables of the code that has entered the storage."""

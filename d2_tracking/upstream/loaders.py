@@ -6,7 +6,7 @@ worker, which `SampleError` does.
 
 import inspect
 import time
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import dropwhile
@@ -27,7 +27,7 @@ from torch.utils.data._utils import worker
 
 from ..delivery.faults import log_errors
 from .frames import error_in_flight, frames_of
-from .patches import Around, Original, wrapped
+from .patches import Around, Original, assigned, wrapped
 
 _DYING_SECONDS = 2
 _MOST_LAYERS = 20  # A loader's `dataset` may be the loader itself.
@@ -40,7 +40,7 @@ def records_of(loader: Any) -> Sequence[Any] | None:
     Returns None if there is none, if reading it would run the script's code, or if a layer such as `Subset`
     leaves some of it out.
     """
-    layers = _layers_below(loader)
+    layers = list(_layers(loader))[1:]
     if not layers:
         return None
     records: Sequence[Any] = layers.pop()
@@ -66,7 +66,7 @@ def samples_all(loader: Any, records: Sized) -> bool:
     Only the stock samplers tell. A script may split its data with a sampler of its own.
     """
     sampler: Any = None
-    for layer in [loader, *_layers_below(loader)]:
+    for layer in _layers(loader):
         sampling = getattr(layer, "batch_sampler", None)
         if sampling is not None:
             sampler = getattr(sampling, "sampler", None)
@@ -81,12 +81,11 @@ def samples_all(loader: Any, records: Sized) -> bool:
 
 def mapped(loader: Any) -> tuple[Any, Callable[[Any], Any]] | None:
     """Return a loader's records and their mapper, or None if it has no `MapDataset`."""
-    while loader is not None and not hasattr(loader, "_map_func"):
-        loader = _layer_below(loader)
-    if loader is None:
-        return None
-    mapper = getattr(loader._map_func, "_obj", loader._map_func)  # Out of its `PicklableWrapper`.
-    return loader._dataset, mapper
+    for layer in _layers(loader):
+        if hasattr(layer, "_map_func"):
+            mapper = getattr(layer._map_func, "_obj", layer._map_func)  # Out of its `PicklableWrapper`.
+            return layer._dataset, mapper
+    return None
 
 
 def around_fetching(around: Around) -> AbstractContextManager[None]:
@@ -98,22 +97,18 @@ def workers_of(iterator: Any) -> int:
     return int(iterator._num_workers)
 
 
-def _layers_below(loader: Any) -> list[Any]:
-    layers: list[Any] = []
-    layer = _layer_below(loader)
-    while layer is not None and len(layers) < _MOST_LAYERS:
-        layers.append(layer)
-        layer = _layer_below(layer)
-    return layers
-
-
-def _layer_below(loader: Any) -> Any:
-    return getattr(loader, "dataset", getattr(loader, "_dataset", None))
+def _layers(layer: Any) -> Iterator[Any]:
+    """Yield a loader or a data set, and then each data set below it."""
+    for _ in range(_MOST_LAYERS):
+        if layer is None:
+            return
+        yield layer
+        layer = getattr(layer, "dataset", getattr(layer, "_dataset", None))
 
 
 def is_loading(frames: list[FrameType]) -> bool:
     """Return whether an error's frames lead through a loader."""
-    return any(_is_of_a_loader(frame) for frame in frames)
+    return any(map(_is_of_a_loader, frames))
 
 
 def relayed_error(frames: list[FrameType]) -> Any:
@@ -171,12 +166,8 @@ def workers_naming_samples() -> AbstractContextManager[None]:
     """Have the workers that start inside the block send a `SampleError`."""
 
     def construct(original: Original, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        own = loader.worker_init_fn
-        loader.worker_init_fn = partial(_start_worker, own)
-        try:
+        with assigned(loader, "worker_init_fn", partial(_start_worker, loader.worker_init_fn)):
             original(iterator, loader, *args, **kwargs)
-        finally:
-            loader.worker_init_fn = own
 
     return wrapped(dataloader._MultiProcessingDataLoaderIter, "__init__", construct)
 

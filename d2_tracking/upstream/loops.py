@@ -15,7 +15,7 @@ from . import events as e
 from . import trainers
 from .events import Loop
 from .frames import EndOfLoop, error_in_flight
-from .patches import Original, calling_frame, wrapped_for
+from .patches import Original, assigned, calling_frame, wrapped_for
 
 
 class Loops:
@@ -205,9 +205,8 @@ def _after_last_step(trainer: TrainerBase, last: int) -> None:
     Hooks tell success from failure by comparing `iter` with `max_iter`, so both are set. Hooks that have just
     evaluated this step are kept from evaluating it again.
     """
-    with ExitStack() as undo:
-        undo.callback(setattr, trainer, "max_iter", trainer.max_iter)
-        trainer.iter = trainer.max_iter = last + 1
+    with assigned(trainer, "max_iter", last + 1), ExitStack() as undo:
+        trainer.iter = last + 1
         for hook in trainers.due_evaluations(trainer, last):
             undo.enter_context(wrapped_for(hook, "_do_eval", lambda original, *args, **kwargs: None))
         trainer.after_train()

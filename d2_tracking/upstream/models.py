@@ -130,7 +130,12 @@ def takes_rgb(model: Module) -> bool:
 
 def held_by(things: Iterable[object], depth: int = 0) -> list[Module]:
     """Return the models among these objects, and among their attributes down to this depth."""
-    return search(things, lambda thing: issubclass(type(thing), Module), depth)
+    return instances_in(things, Module, depth)
+
+
+def instances_in(things: Iterable[object], kind: Any, depth: int = 0) -> list[Any]:
+    """Return the instances of a class, or of several, that `search` finds. Each is returned once."""
+    return search(things, lambda thing: issubclass(type(thing), kind), depth)
 
 
 def search(things: Iterable[object], is_wanted: Callable[[object], bool], depth: int) -> list[Any]:

@@ -26,7 +26,7 @@ from . import events as e
 from .checkpoints import url_being_loaded, watching_load
 from .frames import function_locals
 from .loops import Loops
-from .patches import Original, calling_frame, diverted, wrapped
+from .patches import Original, afterwards, calling_frame, diverted, wrapped
 
 _OF_LOOPS = (e.StorageEntered, e.TrainingStarted, e.StepStarted, e.HooksStarted, e.StepEnded, e.TrainingEnded)
 
@@ -48,11 +48,11 @@ class Observer:
         self.table: list[tuple[Any, Any, str, Callable[..., Any], tuple[type[e.Event], ...]]] = [
             (diverted, sys.modules["detectron2.engine.launch"], "launch", self._launch, (e.LaunchCalled,)),
             (diverted, defaults, "default_setup", self._set_up, (e.ConfigChosen,)),
-            (diverted, logger, "setup_logger", self._set_up_logger, (e.LoggerSetUp,)),
+            (diverted, logger, "setup_logger", afterwards(self._logger_set_up), (e.LoggerSetUp,)),
             (wrapped, DefaultTrainer, "__init__", self._make_trainer, (e.ConfigChosen, e.JsonWriterMade)),
-            (wrapped, type(DatasetCatalog), "get", self._load_dataset, (e.DatasetLoaded,)),
-            (diverted, build, "build_batch_data_loader", self._build_loader, (e.LoaderBuilt,)),
-            (wrapped, Checkpointer, "__init__", self._make_checkpointer, (e.CheckpointerMade,)),
+            (wrapped, type(DatasetCatalog), "get", afterwards(self._dataset_loaded), (e.DatasetLoaded,)),
+            (diverted, build, "build_batch_data_loader", afterwards(self._loader_built), (e.LoaderBuilt,)),
+            (wrapped, Checkpointer, "__init__", afterwards(self._checkpointer_made), (e.CheckpointerMade,)),
             (wrapped, Checkpointer, "load", self._load, (e.CheckpointLoaded,)),
             (wrapped, Checkpointer, "save", self._save, (e.CheckpointSaving, e.CheckpointSaved)),
             (wrapped, PeriodicCheckpointer, "step", loops.step_checkpointer, _OF_LOOPS),
@@ -65,7 +65,7 @@ class Observer:
             (wrapped, EventStorage, "put_histogram", partial(self._put, trainers.histograms), (e.MediaPut,)),
             (wrapped, EventStorage, "clear_images", self._clear, (e.MediaClearing,)),
             (wrapped, EventStorage, "clear_histograms", self._clear, (e.MediaClearing,)),
-            (wrapped, JSONWriter, "__init__", self._make_json_writer, (e.JsonWriterMade,)),
+            (wrapped, JSONWriter, "__init__", afterwards(self._json_writer_made), (e.JsonWriterMade,)),
             (wrapped, JSONWriter, "write", self._write, (e.StockWriting,)),
             (wrapped, TensorboardXWriter, "write", self._write, (e.StockWriting,)),
             (diverted, evaluation, "inference_on_dataset", self._evaluate, evaluations),
@@ -100,10 +100,8 @@ class Observer:
             self.emit(e.ConfigChosen(cfg, by_setup=True))
         return original(cfg, *args, **kwargs)
 
-    def _set_up_logger(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        made = original(*args, **kwargs)
+    def _logger_set_up(self, /, *args: Any, **kwargs: Any) -> None:
         self.emit(e.LoggerSetUp())
-        return made
 
     def _make_trainer(
         self, original: Original, trainer: DefaultTrainer, cfg: configs.Config, *args: Any, **kwargs: Any
@@ -117,20 +115,13 @@ class Observer:
         finally:
             self._is_making_trainer = False
 
-    def _load_dataset(self, original: Original, catalog: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        records = original(catalog, name, *args, **kwargs)
+    def _dataset_loaded(self, records: Any, catalog: Any, /, name: str, *args: Any, **kwargs: Any) -> None:
         self.emit(e.DatasetLoaded(name, records))
-        return records
 
-    def _build_loader(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        loader = original(*args, **kwargs)
+    def _loader_built(self, loader: Any, /, *args: Any, **kwargs: Any) -> None:
         self.emit(e.LoaderBuilt(loader))
-        return loader
 
-    def _make_checkpointer(
-        self, original: Original, checkpointer: Checkpointer, *args: Any, **kwargs: Any
-    ) -> None:
-        original(checkpointer, *args, **kwargs)
+    def _checkpointer_made(self, _: None, checkpointer: Checkpointer, /, *args: Any, **kwargs: Any) -> None:
         self.emit(e.CheckpointerMade(checkpointer))
 
     def _load(self, original: Original, checkpointer: Checkpointer, path: Any, *args: Any, **kw: Any) -> Any:
@@ -177,8 +168,7 @@ class Observer:
         self.emit(e.MediaClearing(storage))
         return original(storage)
 
-    def _make_json_writer(self, original: Original, writer: JSONWriter, *args: Any, **kwargs: Any) -> None:
-        original(writer, *args, **kwargs)
+    def _json_writer_made(self, _: None, writer: JSONWriter, /, *args: Any, **kwargs: Any) -> None:
         if not self._is_making_trainer:
             self.emit(e.JsonWriterMade(writer))
 

@@ -82,6 +82,28 @@ def wrapped_for(instance: Any, name: str, around: Around) -> AbstractContextMana
     return wrapped(defining_class(instance, name), name, call)
 
 
+def afterwards(seen: Callable[..., object]) -> Around:
+    """Return an `around` that makes the call, and then hands `seen` its result and its arguments."""
+
+    def around(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        seen(result, *args, **kwargs)
+        return result
+
+    return around
+
+
+@contextmanager
+def assigned(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Give an attribute another value inside the block."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
 def defining_class(instance: Any, name: str) -> type | None:
     """Return the class from which an object has a method, or None if it has no such method."""
     return next((kind for kind in type(instance).__mro__ if name in vars(kind)), None)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.utils.data._utils import signal_handling
 
-from .patches import wrapped
+from .patches import afterwards, wrapped
 
 
 def start_resource_tracker() -> bool:
@@ -73,12 +73,7 @@ def override_pickling(reduce: Callable[[Any], Any]) -> None:
 
 def on_loader_worker_start(started: Callable[[], None]) -> AbstractContextManager[None]:
     """Have `started` run in each forked worker, after torch has set its signal handlers."""
-
-    def start(original: Callable[[], None]) -> None:
-        original()
-        started()
-
-    return wrapped(signal_handling, "_set_worker_signal_handlers", start)
+    return wrapped(signal_handling, "_set_worker_signal_handlers", afterwards(lambda result: started()))
 
 
 def around_loader_worker_check(around: Callable[[Callable[[], None]], None]) -> AbstractContextManager[None]:

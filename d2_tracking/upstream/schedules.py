@@ -11,7 +11,7 @@ from detectron2.solver import LRMultiplier, WarmupParamScheduler
 from fvcore.common.param_scheduler import MultiStepParamScheduler
 from torch.optim import Optimizer, lr_scheduler
 
-from .models import search
+from .models import instances_in
 
 _SCHEDULER = getattr(lr_scheduler, "LRScheduler", lr_scheduler._LRScheduler)  # torch 1.13 has the second.
 _SAMPLES = 100  # At so many iterations a schedule is searched for its peak, and at the end of its warm-up.
@@ -38,9 +38,8 @@ def schedulers_in(holders: Iterable[object]) -> list[Any]:
     return _instances(holders, _SCHEDULER)
 
 
-def base_rates(holders: Iterable[object]) -> list[float]:
+def base_rates(holders: list[object]) -> list[float]:
     """Return the rate that the scheduler multiplies for each parameter group. Empty if that is unknown."""
-    holders = list(holders)
     scheduler = _only(schedulers_in(holders))
     if hasattr(scheduler, "base_lrs"):
         return list(map(float, scheduler.base_lrs))
@@ -105,7 +104,7 @@ def _of_groups(holders: Iterable[object], key: str) -> list[float]:
 
 
 def _instances(holders: Iterable[object], kind: type) -> list[Any]:
-    return search(map(_unproxied, holders), lambda thing: issubclass(type(thing), kind), depth=2)
+    return instances_in(map(_unproxied, holders), kind, depth=2)
 
 
 def _unproxied(thing: Any) -> Any:

@@ -15,7 +15,7 @@ from detectron2.engine import TrainerBase
 from detectron2.utils import events
 
 from . import distributed
-from .models import search
+from .models import instances_in
 from .patches import diverted
 
 _NOISY = (torch.nn.modules.batchnorm._NormBase, torch.nn.modules.dropout._DropoutNd)
@@ -89,34 +89,28 @@ def await_metrics(trainer: TrainerBase | None) -> None:
         executor.submit(int).result()  # It has one worker, so this empty task ends last.
 
 
-@contextmanager
-def random_state_preserved() -> Iterator[None]:
+def random_state_preserved() -> AbstractContextManager[None]:
     """Put back the state of the global generators when the block is left."""
-    python = random.getstate()
-    numpy = np.random.get_state()
-    of_torch = [(generator, generator.get_state()) for generator in _torch_generators()]
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        for generator, state in of_torch:
-            generator.set_state(state)
+    return _preserved(_global_generators())
 
 
-@contextmanager
-def own_generators_preserved(function: Callable[..., Any]) -> Iterator[None]:
+def own_generators_preserved(function: Callable[..., Any]) -> AbstractContextManager[None]:
     """Put back the state of the generators among a function's global and enclosed variables."""
     function = getattr(function, "func", function)  # Out of a `partial`.
     variables = list(getattr(function, "__globals__", {}).values())
     for cell in getattr(function, "__closure__", None) or ():
         with suppress(ValueError):  # The variable has no value yet.
             variables.append(cell.cell_contents)
+    return _preserved(instances_in(variables, GENERATORS, depth=1))
+
+
+@contextmanager
+def _preserved(generators: list[Any]) -> Iterator[None]:
     with ExitStack() as undo:
-        for each in search(variables, lambda thing: issubclass(type(thing), GENERATORS), depth=1):
+        for each in generators:
             if isinstance(each, np.random.Generator):
                 undo.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
-            elif isinstance(each, np.random.RandomState | torch.Generator):
+            elif hasattr(each, "set_state"):  # NumPy's older kind, or torch's.
                 undo.callback(each.set_state, each.get_state())
             elif not isinstance(each, random.SystemRandom):
                 undo.callback(each.setstate, each.getstate())
@@ -125,7 +119,7 @@ def own_generators_preserved(function: Callable[..., Any]) -> Iterator[None]:
 
 def seed_generators(value: int, own: Sequence[Any] = ()) -> None:
     """Seed the global generators with `value`, and each generator in `own` with a seed derived from it."""
-    for generator in (random, np.random, *_torch_generators()):
+    for generator in _global_generators():
         _seed_one(generator, value)
     seeds = np.random.SeedSequence(value).generate_state(len(own)).tolist()
     for generator, number in zip(own, seeds, strict=True):
@@ -141,7 +135,7 @@ def _seed_one(generator: Any, value: int) -> None:
         generator.seed(value)
 
 
-def _torch_generators() -> list[torch.Generator]:
+def _global_generators() -> list[Any]:
     # `torch.manual_seed` would queue a seed for a CUDA that is not in use yet, and that cannot be undone.
     on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    return [torch.default_generator, *on_gpus]
+    return [random, np.random, torch.default_generator, *on_gpus]

@@ -9,7 +9,7 @@ from detectron2.utils import events
 from detectron2.utils.events import EventStorage, EventWriter, JSONWriter
 from fvcore.common.history_buffer import HistoryBuffer
 
-from .patches import Original, defining_class, wrapped_for
+from .patches import afterwards, assigned, defining_class, wrapped_for
 
 # The 0.6 release smooths over a series' last samples, main over its samples in the last iterations.
 WINDOW_COUNTS_ITERATIONS = hasattr(EventStorage, "count_samples")
@@ -61,19 +61,19 @@ def histograms(storage: EventStorage) -> list[dict[str, Any]]:
     return storage._histograms  # type: ignore[no-any-return]
 
 
-def hooks(trainer: TrainerBase) -> list[HookBase]:
-    return trainer._hooks  # type: ignore[no-any-return]
+def hooks(trainer: TrainerBase | None) -> list[HookBase]:
+    """Return the trainer's own list of hooks. A plain loop, which has no trainer, has none."""
+    return getattr(trainer, "_hooks", [])
 
 
 def has_hook(trainer: TrainerBase | None, kind: type[HookBase]) -> bool:
-    return trainer is not None and any(isinstance(hook, kind) for hook in hooks(trainer))
+    return any(isinstance(hook, kind) for hook in hooks(trainer))
 
 
 def writers(trainer: TrainerBase | None) -> Iterator[EventWriter]:
     """Yield the writers of a trainer's `PeriodicWriter` hooks."""
-    if trainer:
-        for hook in hooks(trainer):
-            yield from getattr(hook, "_writers", ())
+    for hook in hooks(trainer):
+        yield from getattr(hook, "_writers", ())
 
 
 def json_window(writer: JSONWriter) -> int:
@@ -99,7 +99,7 @@ class PeriodicEvaluation(HookBase):
         raise NotImplementedError
 
 
-def evaluation_periods(trainer: TrainerBase) -> list[int]:
+def evaluation_periods(trainer: TrainerBase | None) -> list[int]:
     """Return the period of each hook that evaluates before the end of training."""
     return [hook._period for hook in _periodic(trainer)]
 
@@ -114,7 +114,7 @@ def without_after_train(trainer: TrainerBase) -> AbstractContextManager[None]:
     return wrapped_for(trainer, "after_train", lambda original: None)
 
 
-def evaluates_at_the_end(trainer: TrainerBase) -> bool:
+def evaluates_at_the_end(trainer: TrainerBase | None) -> bool:
     evaluating = (hook for hook in hooks(trainer) if isinstance(hook, EvalHook))
     return any(getattr(hook, "_eval_after_train", True) for hook in evaluating)
 
@@ -124,7 +124,7 @@ def due_evaluations(trainer: TrainerBase, iteration: int) -> list[EvalHook | Per
     return [hook for hook in _periodic(trainer) if (iteration + 1) % hook._period == 0]
 
 
-def stock_eval_hook(trainer: TrainerBase) -> EvalHook | None:
+def stock_eval_hook(trainer: TrainerBase | None) -> EvalHook | None:
     """Return the first hook with `EvalHook`'s own evaluation. It has a barrier, so every rank runs it."""
     for hook in hooks(trainer):
         if defining_class(hook, "_do_eval") is EvalHook:
@@ -134,13 +134,7 @@ def stock_eval_hook(trainer: TrainerBase) -> EvalHook | None:
 
 def after_each_evaluation(hook: EvalHook, then: Callable[[], None]) -> AbstractContextManager[None]:
     """Call `then` whenever the hook has evaluated without an error."""
-
-    def evaluate(original: Original, *args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        then()
-        return result
-
-    return wrapped_for(hook, "_do_eval", evaluate)
+    return wrapped_for(hook, "_do_eval", afterwards(lambda *args, **kwargs: then()))
 
 
 def evaluate_now(trainer: TrainerBase) -> None:
@@ -152,14 +146,10 @@ def evaluate_now(trainer: TrainerBase) -> None:
 @contextmanager
 def set_back(trainer: TrainerBase, iteration: int) -> Iterator[None]:
     """Put the trainer and its storage at an earlier iteration inside the block, without any event."""
-    before = trainer.iter, trainer.storage._iter
-    trainer.iter = trainer.storage._iter = iteration
-    try:
+    with assigned(trainer, "iter", iteration), assigned(trainer.storage, "_iter", iteration):
         yield
-    finally:
-        trainer.iter, trainer.storage._iter = before
 
 
-def _periodic(trainer: TrainerBase) -> list[EvalHook | PeriodicEvaluation]:
+def _periodic(trainer: TrainerBase | None) -> list[EvalHook | PeriodicEvaluation]:
     evaluating = (hook for hook in hooks(trainer) if isinstance(hook, EvalHook | PeriodicEvaluation))
     return [hook for hook in evaluating if getattr(hook, "_period", 0) > 0]

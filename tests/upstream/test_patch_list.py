@@ -8,7 +8,7 @@ from d2_tracking.upstream.observer import Observer
 from tests.support.jobs import ROOT
 
 PACKAGE = ROOT / "d2_tracking"
-WRAPS = {"wrapped", "wrapped_for", "diverted"}
+WRAPS = {"wrapped", "wrapped_for", "diverted", "assigned"}
 FRAME_READS = {"f_locals", "f_globals", "_getframe", "_current_frames"}
 
 

@@ -94,7 +94,7 @@ class DetectionReport(Report[ScoredTask]):
 
     def _add(self, evaluator: DatasetEvaluator, task: str, evaluation: Any, score: Any) -> None:
         with self.logging_errors():
-            scored = ScoredTask.read(evaluators.ground_truth(evaluator), task, evaluation)
+            scored = ScoredTask.read(evaluators.find_ground_truth(evaluator), task, evaluation)
             self._add_pass(task, score, len(scored.matching.images), scored)
 
     def _record(self, run: TrackedRun, iteration: int, name: Name) -> None:
@@ -163,9 +163,9 @@ class _DeferredReport:
             suspects = []
             if matching.task != "keypoints":
                 self._record_errors(segment, matching)
-            if matching.task != "keypoints" and self.names_suspects:
-                suspects = find_suspects(matching)
-                segment.append(self._suspect_table(matching, suspects))
+                if self.names_suspects:
+                    suspects = find_suspects(matching)
+                    segment.append(self._suspect_table(matching, suspects))
             if matching is main:
                 segment.append(self._confusion_matrix(main))
                 self._add_pictures(segment, main, suspects)
@@ -184,6 +184,9 @@ class _DeferredReport:
     def _title(self, matching: Matching, chart: str) -> str:
         return f"{self.dataset}/{self.name.series(matching.task)}/{chart}"
 
+    def _table(self, matching: Matching, chart: str, columns: list[str], rows: list[list[Cell]]) -> Table:
+        return Table(iteration=self.iteration, name=self._title(matching, chart), columns=columns, rows=rows)
+
     def _applied_threshold(self, matching: Matching) -> float:
         """Return the threshold below which the model has dropped its detections, or 0 if that is not known.
 
@@ -201,9 +204,7 @@ class _DeferredReport:
             is_known = threshold >= applied  # The evaluation has not seen the detections that it dropped.
             cells = _precision_recall_f1(matching.overall, threshold) if is_known else [None] * 3
             rows.append([threshold, *cells])
-        title = self._title(matching, "thresholds")
-        columns = ["threshold", "precision", "recall", "F1"]
-        return Table(iteration=self.iteration, name=title, columns=columns, rows=rows)
+        return self._table(matching, "thresholds", ["threshold", "precision", "recall", "F1"], rows)
 
     def _curves(self, matching: Matching) -> PrecisionRecall:
         """Make the precision-recall curves of the commonest classes, and of all classes together."""
@@ -228,13 +229,11 @@ class _DeferredReport:
     def _record_errors(self, segment: SegmentWriter, matching: Matching) -> None:
         """Record the error kinds as a table, and as scalars unless this iteration has those already."""
         kinds = error_kinds(matching)
-        title = self._title(matching, "errors")
-        rows: list[list[Cell]] = [list(kind) for kind in kinds]
-        columns = ["error", "count", "dAP"]
-        segment.append(Table(iteration=self.iteration, name=title, columns=columns, rows=rows))
+        table = self._table(matching, "errors", ["error", "count", "dAP"], [list(kind) for kind in kinds])
+        segment.append(table)
 
-        series = {f"{title}/dAP/{kind.name}": kind.gain for kind in kinds if kind.gain is not None}
-        series |= {f"{title}/count/{kind.name}": float(kind.number) for kind in kinds}
+        series = {f"{table.name}/dAP/{kind.name}": kind.gain for kind in kinds if kind.gain is not None}
+        series |= {f"{table.name}/count/{kind.name}": float(kind.number) for kind in kinds}
         if series.keys().isdisjoint(self.recorded_series):
             segment.append(Scalars(iteration=self.iteration, values=series))
 
@@ -253,9 +252,8 @@ class _DeferredReport:
             predicted = class_names[detections.label[suspect.detection]]
             score = float(detections.score[suspect.detection])
             rows.append([file, suspect.reason, label, predicted, score, *map(round, box.tolist())])
-        title = self._title(matching, "suspect labels")
         columns = ["file", "reason", "label", "predicted", "score", "x", "y", "width", "height"]
-        return Table(iteration=self.iteration, name=title, columns=columns, rows=rows)
+        return self._table(matching, "suspect labels", columns, rows)
 
     def _confusion_matrix(self, matching: Matching) -> Confusion:
         title = self._title(matching, "confusion matrix")

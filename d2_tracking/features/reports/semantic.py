@@ -78,13 +78,13 @@ class SemanticReport(Report[SemanticResult]):
         earlier = len(self._passes.get("sem_seg", ()))
         results = super().follow(evaluator, evaluate)
         if len(self._passes.get("sem_seg", ())) == earlier:
-            self._add(evaluator, results)
+            self._add(results, evaluator)
         return results
 
     def _collecting(self, evaluator: DatasetEvaluator) -> AbstractContextManager[None]:
         return evaluators.seeing_semantic_scores(self._add)
 
-    def _add(self, evaluator: SemSegEvaluator, results: Any) -> None:
+    def _add(self, results: Any, evaluator: SemSegEvaluator, /, *args: Any, **kwargs: Any) -> None:
         with self.logging_errors():
             result = SemanticResult(
                 *evaluators.semantic_classes(evaluator),

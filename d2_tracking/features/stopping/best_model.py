@@ -60,7 +60,7 @@ class ScoreHistory:
     def resumed(cls, directory: str, start: int) -> "ScoreHistory":
         """Load the history as it was before iteration `start`. The best model may still be of a later one.
 
-        If the file is missing or unreadable, the history is empty.
+        It is empty if `start` is 0, if there is no directory, or if the file is missing or unreadable.
         """
         file = os.path.join(directory, HISTORY_FILE)
 
@@ -68,7 +68,7 @@ class ScoreHistory:
             logger.warning("%s cannot be read (%s), so early stopping begins to count anew.", file, error)
 
         with log_errors("read the scores", warn):
-            if PathManager.exists(file):
+            if directory and start and PathManager.exists(file):
                 with PathManager.open(file, "rb") as stream:
                     return cls._from_json(json.load(stream), start)
         return cls(evaluated=start - 1)
@@ -196,14 +196,13 @@ def set_best_model_aside(directory: str, runs: list[TrackedRun]) -> None:
     if not file.is_file():
         return
     content = fingerprint(file)
-    own = [run.folder for run in runs]
-    candidates = list(own)
+    candidates = [run.folder for run in runs]
     for output_dir in OutputDir.around(file):
         candidates += output_dir.readable_runs()
     owner = next((folder for folder in candidates if _has_saved(folder, content)), None)
     if owner is None:
         owner = RunFolder.new(file.parent)
-    elif owner.id in {folder.id for folder in own}:
+    elif owner.id in {run.folder.id for run in runs}:
         return
     moved = file.rename(set_aside_path(file, owner.id))
     logger.info("An earlier training's %s is now %s.", BEST_MODEL_FILE, moved.name)

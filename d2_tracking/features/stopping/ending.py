@@ -25,9 +25,8 @@ from ...delivery.faults import log_errors
 from ...ranks.exchange import Exchange, Seat
 from ...ranks.membership import Ranks
 from ...ranks.outcome import Outcome
-from ...upstream import frames
 from ...upstream.events import Loop
-from ...upstream.models import search
+from ...upstream.models import instances_in
 from ...util import logger, warn_once
 from .judge import MissingSeries
 
@@ -180,12 +179,8 @@ def _find_instances(loop: Loop, kind: type[T]) -> list[T]:
 
     Lists and tuples are searched too, one level deep. Each instance is returned once.
     """
-    values: list[Any] = []
-    if loop.trainer:
-        values += vars(loop.trainer).values()
-    elif loop.frame:
-        values += frames.values_in(loop.frame)
+    values: list[Any] = list(vars(loop.trainer).values()) if loop.trainer else loop.local_values()
     for value in list(values):
         if type(value) in (list, tuple):
             values += value
-    return search(values, lambda value: issubclass(type(value), kind), depth=0)
+    return instances_in(values, kind)

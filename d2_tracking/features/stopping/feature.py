@@ -80,14 +80,9 @@ class EarlyStopping(Feature):
 
     def _begin(self) -> None:
         """Set up at the first step, when it is known at which iteration training starts."""
-        loop = self.loop
-        start = loop.start
-        first_step = loop.first_step or 0
-        if first_step > start + 1:  # The loop has set a later iteration before its first step.
-            start = first_step
+        start = self.loop.true_start
         self._is_decision_due = False  # Any evaluation so far was of the initial weights.
-        if loop.trainer:
-            self._periods = trainers.evaluation_periods(loop.trainer)
+        self._periods = trainers.evaluation_periods(self.loop.trainer)
         self._start_scoring(start)
         if start:
             self._resume(start)
@@ -114,10 +109,10 @@ class EarlyStopping(Feature):
         judge = self._scoring.judge
         stop = judge.earlier_stop()
         if stop and stop.iteration <= last_trained:
-            if judge.is_stop_saved:
+            if judge.history.is_stop_saved:
                 return Decision("stay stopped", stop.reason)
             return Decision("stop", stop.reason)
-        if self._is_evaluation_due(last_trained) and judge.has_missed(last_trained):
+        if self._is_evaluation_due(last_trained) and judge.history.evaluated < last_trained:
             return Decision("evaluate")
         return Decision()
 

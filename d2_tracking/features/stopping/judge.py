@@ -101,10 +101,8 @@ class Judge:
         self._has_seen_monitored = False  # Whether an evaluation of this attempt has given `series`.
         self._has_scored = False  # Whether this attempt has added a score.
 
-        history = ScoreHistory(evaluated=start - 1)
-        if directory and start:
-            history = ScoreHistory.resumed(directory, start)
-        self._history = history
+        history = ScoreHistory.resumed(directory, start)
+        self.history = history
         monitor = self._options.monitor or history.monitor
         is_unchanged = monitor == history.monitor and rule.mode_of(str(monitor)) == history.mode
         self._replaces_history = bool(history.monitor) and not is_unchanged
@@ -112,7 +110,7 @@ class Judge:
         self._best_size = best_model_size(directory) if directory else None
         if self._replaces_history:
             logger.warning("This training went by %s so far, so its count begins anew.", history.monitor)
-            self._history = ScoreHistory(evaluated=start - 1)
+            self.history = ScoreHistory(evaluated=start - 1)
         elif history.kept and not best_model_exists(directory):
             history.kept = None
         # A resume from before the best model takes that out of the run. An equal score then brings it back.
@@ -121,17 +119,12 @@ class Judge:
     @property
     def series(self) -> str | None:
         """The name of the monitored series. None until an evaluation has given it."""
-        return self._history.monitor
+        return self.history.monitor
 
     @property
     def series_in_run(self) -> str | None:
         """What the run calls the monitored series, such as "bbox_2/AP" once the labels have changed."""
-        return self._history.series_in_run or self.series
-
-    @property
-    def is_stop_saved(self) -> bool:
-        """False from a decision to stop until the final checkpoint is on disk."""
-        return self._history.is_stop_saved
+        return self.history.series_in_run or self.series
 
     def copy_weights(self, model: Model | None) -> WeightsCopy | None:
         """Copy a model's weights to the host, as a candidate for the best model. See `WeightsCopy.of`."""
@@ -139,16 +132,12 @@ class Judge:
 
     def has_judged(self, iteration: int) -> bool:
         """Return whether the latest score is of this iteration."""
-        scores = self._history.scores
+        scores = self.history.scores
         return bool(scores) and scores[-1].iteration == iteration
-
-    def has_missed(self, iteration: int) -> bool:
-        """Return whether the previous attempt ended before it had finished evaluating this iteration."""
-        return self._history.evaluated < iteration
 
     def earlier_stop(self) -> Stop | None:
         """Return the previous attempt's early stop. None if it had none, or the settings have lifted it."""
-        stop = self._history.stop
+        stop = self.history.stop
         if not stop or not self._rule.can_stop:
             return None
         patience = self._options.patience
@@ -170,8 +159,8 @@ class Judge:
             MissingSeries: if no evaluation has ever given the series, unless `may_wait`.
         """
         if not self._options.monitor and self._is_headline_stuck(values):
-            self._history.monitor = None
-            self._history.series_in_run = None
+            self.history.monitor = None
+            self.history.series_in_run = None
         detected_nothing = _detected_nothing(values)
         is_expected = not may_wait and not detected_nothing
         if self.series is None:
@@ -192,7 +181,7 @@ class Judge:
         """Return whether the monitored series is a headline stuck at 0 or NaN, while another has a value."""
         if not self.series or not is_headline(self.series):
             return False
-        own = [score.value for score in self._history.scores]
+        own = [score.value for score in self.history.scores]
         own.append(values.get(self.series, 0))
         return is_stuck(own) and not is_stuck(_headline_values(values))
 
@@ -203,9 +192,9 @@ class Judge:
         if not series and not may_wait:
             series = _fallback_series(self._seen_series)
         if series is not None and series in self._seen_series:
-            self._history.monitor = series
-            self._history.mode = self._rule.mode_of(series)
-            better = "higher" if self._history.mode == "max" else "lower"
+            self.history.monitor = series
+            self.history.mode = self._rule.mode_of(series)
+            better = "higher" if self.history.mode == "max" else "lower"
             logger.info("Evaluations are judged by %s, where %s is better.", series, better)
 
     def note_series_in_run(self, series: str) -> None:
@@ -214,7 +203,7 @@ class Judge:
         The run has then found other labels or test settings, so the earlier scores are no measure for the
         later ones. The earlier best model is kept under another name.
         """
-        history = self._history
+        history = self.history
         is_first_of_attempt = not self._has_scored
         self._has_scored = True
         if is_first_of_attempt and history.scores and series != self.series_in_run:
@@ -230,7 +219,7 @@ class Judge:
 
     def note_evaluated(self, iteration: int, value: float | None) -> None:
         """Add an evaluation to the history. `value` is None if it did not give the monitored series."""
-        history = self._history
+        history = self.history
         history.evaluated = iteration
         # Training has gone on, so forget an earlier stop, unless it is unsaved and still to be reached.
         if history.is_stop_saved or (history.stop and history.stop.iteration < iteration):
@@ -253,7 +242,7 @@ class Judge:
         if best_model_size(self._directory) not in (None, self._best_size):
             self.leave_best_to(SCRIPT)
             return
-        history = self._history
+        history = self.history
         gain = history.gain(score.value, history.kept)
         if gain > 0 or (gain == 0 and self._is_best_abandoned):
             with log_errors("save the best model", _warn_of_unsaved_model):
@@ -270,7 +259,7 @@ class Judge:
         """Stop saving the best model, since something else does. `owner` names that for the log."""
         if self.saves_best:
             self.saves_best = False
-            self._history.kept = None
+            self.history.kept = None
             logger.info("The best model is left to %s.", owner)
 
     def reason_to_stop(self, score: Score) -> str:
@@ -287,7 +276,7 @@ class Judge:
             return f"{stopped}: should_stop said so, with {self.series or 'a score of'} {score.value:.4g}"
 
         min_delta = self._options.min_delta
-        last_gain, count = self._history.last_gain(min_delta)
+        last_gain, count = self.history.last_gain(min_delta)
         if not 0 < self._options.patience <= count:
             return ""
         evaluations = counted(count, "evaluation")
@@ -299,12 +288,12 @@ class Judge:
 
     def note_stop(self, iteration: int, reason: str) -> None:
         """Add a decision to stop to the history. Its final checkpoint is yet to be saved."""
-        self._history.stop = Stop(iteration, int(self._options.patience), reason)
-        self._history.is_stop_saved = False
+        self.history.stop = Stop(iteration, int(self._options.patience), reason)
+        self.history.is_stop_saved = False
 
     def note_stop_saved(self) -> None:
         """Write to the history's file that the stop's final checkpoint is on disk."""
-        self._history.is_stop_saved = True
+        self.history.is_stop_saved = True
         self.save()
 
     def save(self) -> None:
@@ -314,7 +303,7 @@ class Judge:
         misspelt name thus costs no scores.
         """
         if self._directory and (self.series or not self._replaces_history):
-            self._history.save(self._directory)
+            self.history.save(self._directory)
 
 
 def _headline_values(values: Values) -> list[float]:

@@ -131,7 +131,7 @@ class Scoring(Feature):
         checkpointed = checkpointers[0].model if checkpointers else None
         self.judge = Judge(rule, directory, start, checkpointed)
         self._start = start
-        self._periods = trainers.evaluation_periods(trainer) if trainer else []
+        self._periods = trainers.evaluation_periods(trainer)
         self._pending: StepResults | None = None  # The evaluations that have not been judged yet.
         self._last_scored: int | None = None  # The iteration of the last call of `score`.
         self._has_results = False  # Whether any evaluation has given a result.

@@ -61,6 +61,7 @@ class ValidationLossHook(PeriodicEvaluation):
             raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
         if isinstance(data_loader, str):
             raise TypeError(f"data_loader must be a loader, not a data set's name. Use {_LOADER}.")
+        self._loaders: Mapping[str, Any] | None = None  # By data set. A single loader has the name "".
         if data_loader is not None:
             try:
                 len(data_loader)
@@ -68,10 +69,8 @@ class ValidationLossHook(PeriodicEvaluation):
                 raise ValueError(
                     f"data_loader has no length, and a training loader never ends. Use {_LOADER}."
                 ) from None
-        self._period = period
-        self._loaders: Mapping[str, Any] | None = None  # By data set. A single loader has the name "".
-        if data_loader is not None:
             self._loaders = {"": data_loader}
+        self._period = period
         self._model = model
 
     def before_train(self) -> None:

@@ -36,10 +36,8 @@ class LossWithoutEvaluator(Feature):
     def _started(self, event: TrainingStarted) -> None:
         trainer = self.loop.trainer
         self._has_schedule = trainers.has_hook(trainer, ValidationLossHook)
-        if trainer is None or self._has_schedule:
-            return
         hook = trainers.stock_eval_hook(trainer)
-        if hook:
+        if hook and not self._has_schedule:
             self._has_schedule = True
             self.undo.enter_context(trainers.after_each_evaluation(hook, self._validate))
 
