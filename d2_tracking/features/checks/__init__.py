@@ -26,7 +26,7 @@ from ...core.feature import Feature, Training
 from ...core.findings import CHECKING, Mistake
 from ...delivery.faults import log_errors
 from ...ranks.membership import Ranks
-from ...upstream import configs, frames, models, schedules, trainers
+from ...upstream import configs, models, schedules, trainers
 from ...upstream.configs import Config
 from ...upstream.events import (
     DatasetLoaded,
@@ -236,7 +236,7 @@ def check_loaded_set(event: DatasetLoaded, cfg: Config | None) -> None:
     with suppress(*OTHER_FORMAT):
         for record in event.records if isinstance(event.records, list) else ():
             labels.add_record(record)
-            if labels.keypoints:
+            if labels.objects_with["keypoint"]:
                 return
         if labels.objects:
             head_without_labels("keypoint", labels, ConfigSnapshot(cfg)).log()
@@ -258,9 +258,7 @@ def _holders_if_training(loop: Loop) -> list[object]:
     """
     if loop.trainer:
         return [loop.trainer, *trainers.hooks(loop.trainer)]
-    if loop.frame is None:
-        return []
-    for variables in (frames.values_in(loop.frame), loop.global_values()):
+    for variables in (loop.local_values(), loop.global_values()):
         optimizers = schedules.optimizers_in(variables)
         if optimizers:
             new = [each for each in optimizers if each not in _checked_optimizers]
@@ -271,7 +269,7 @@ def _holders_if_training(loop: Loop) -> list[object]:
 def _trained_model(loop: Loop, holders: list[object]) -> Module | None:
     """Return a trainer's model, or the one among a plain loop's variables that its optimizer updates."""
     if loop.trainer:
-        return models.module_of(loop.model)
+        return loop.model
     groups = [group for optimizer in schedules.optimizers_in(holders) for group in optimizer.param_groups]
     updated = {id(each) for group in groups for each in group["params"]}
     candidates = loop.visible_models()

@@ -3,7 +3,7 @@
 Counts are read from the layers and not from the config, whose keys a model need not use.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +14,7 @@ from torch.nn import Conv2d, Linear, Module
 
 from ...capture.facts import ConfigSnapshot, class_names
 from ...core.findings import EVERY_TEST_SET, Mistake
+from ...core.placement import Load
 from ...upstream import evaluators, models
 from ...util import counted, joined
 from .labels import Labels
@@ -68,12 +69,13 @@ class Head:
 
 def heads_of(model: Module) -> list[Head]:
     """Return the heads with a fixed set of classes. A frozen or custom classifier may hold any vocabulary."""
-    found = [_head_in(path, part) for path, part in model.named_modules()]
-    heads = [head for head in found if head and head.classifier.weight.requires_grad]
-    by_kind = {head.classifies: head for head in reversed(heads)}
+    by_kind = defaultdict(list)
+    for path, part in model.named_modules():
+        head = _head_in(path, part)
+        if head and head.classifier.weight.requires_grad:
+            by_kind[head.classifies].append(head)
     # A model with heads of several sizes has one for each data set, and we cannot tell which.
-    ambiguous = {head.classifies for head in heads if head.count != by_kind[head.classifies].count}
-    return [head for kind, head in sorted(by_kind.items()) if kind not in ambiguous]
+    return [heads[0] for _, heads in sorted(by_kind.items()) if len({head.count for head in heads}) == 1]
 
 
 def _head_in(path: str, part: Module) -> Head | None:
@@ -114,7 +116,7 @@ def count_mistake(head: Head, dataset: str, labels: Labels | None, config: Confi
     mapper or a model may merge classes on purpose.
     """
     fitting = head.fitting_counts(dataset)
-    examples = labels.examples(head.classifies) if labels else {}
+    examples = labels.examples[head.classifies] if labels else {}
     seen = {class_id: file for class_id, file in examples.items() if class_id != head.ignored}
     subject = f"classes of {head.classifies}"
     if not all(0 <= class_id < head.count for class_id in seen):
@@ -197,35 +199,36 @@ def order_mistake(model: Module, learnt: list[str], dataset: str, evaluator: Any
         return None
     if set(names) != set(learnt) and not _are_ids_used_as_they_are(model, evaluator):
         return None
-    text = _order_text(model, learnt, "the model's training set", dataset)
-    return Mistake(f"order of {dataset}", text, misnumbers=dataset) if text else None
+    return _moved_class(model, learnt, "the model's training set", dataset, misnumbers=dataset)
 
 
-def checkpoint_order_mistake(model: Module, learnt: list[str], file: str, dataset: str) -> Mistake | None:
+def checkpoint_order_mistake(model: Module, load: Load, dataset: str) -> Mistake | None:
     """Find a training set that has the very classes of the loaded checkpoint, in another order."""
-    if set(class_names([dataset])) != set(learnt):  # A second stage may teach the head other classes.
+    if set(class_names([dataset])) != set(load.classes):  # A second stage may teach the head other classes.
         return None
-    text = _order_text(model, learnt, file, dataset)
-    return Mistake(f"order of {dataset}", text, misnumbers=EVERY_TEST_SET) if text else None
+    return _moved_class(model, load.classes, load.file.name, dataset, misnumbers=EVERY_TEST_SET)
 
 
-def _order_text(model: Module, learnt: list[str], source: str, dataset: str) -> str:
-    """Describe a class whose id in a data set is not the one learnt from `source`, if that matters."""
+def _moved_class(
+    model: Module, learnt: list[str], source: str, dataset: str, misnumbers: str
+) -> Mistake | None:
+    """Find a class whose id in a data set is not the one learnt from `source`, if that matters."""
     heads = heads_of(model)
     if isinstance(model, ProposalNetwork) or [head.count for head in heads] == [1]:
-        return ""  # It tells no classes apart.
+        return None  # It tells no classes apart.
     if not heads and models.class_count(model) is not None:
-        return ""  # It may change its vocabulary for each data set.
+        return None  # It may change its vocabulary for each data set.
     names = class_names([dataset])
     uses = Counter([*names, *learnt])
     for index, name in enumerate(names):
         if name in learnt and uses[name] == 2 and learnt.index(name) != index:
-            return (
+            text = (
                 f"{dataset} has its classes in another order than {source}: {name!r} is class {index} "
                 f"there, but was trained as {learnt.index(name)}. Give {dataset} the "
                 f"{_key_of(dataset, names)} [{_listed(learnt)}], and number its labels to match."
             )
-    return ""
+            return Mistake(f"order of {dataset}", text, misnumbers=misnumbers)
+    return None
 
 
 def untaught_mistake(trained: Labels, tested: Labels, learnt: list[str]) -> Mistake | None:

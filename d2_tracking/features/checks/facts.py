@@ -55,38 +55,30 @@ def of_weights(model: Module, load: Load | None) -> str:
 
 
 def of_evaluations(loop: Loop, end: int | None, test_sets: list[str], configured_period: int) -> str:
-    if loop.trainer is None:
-        return _every([configured_period], end) if test_sets and configured_period else ""
-    periods = trainers.evaluation_periods(loop.trainer)
     if not test_sets:
         return ""
-    if trainers.evaluates_at_the_end(loop.trainer):
-        return _every_and_at_the_end(periods, end)
-    return _every(periods, end)
+    periods = trainers.evaluation_periods(loop.trainer)
+    if loop.trainer is None and configured_period:
+        periods = [configured_period]
+    return _when(periods, end, trainers.evaluates_at_the_end(loop.trainer))
 
 
 def of_checkpoints(loop: Loop, end: int | None) -> str:
-    savers = loop.periodic_checkpointers()
-    if not savers:
-        return ""
-    return _every_and_at_the_end([each.period for each in savers], end)
+    periods = [each.period for each in loop.periodic_checkpointers()]
+    return _when(periods, end, is_at_the_end=bool(periods))
 
 
-def _every_and_at_the_end(periods: list[int], end: int | None) -> str:
-    return joined([_every(periods, end), "at the end"])
-
-
-def _every(periods: list[int], end: int | None) -> str:
-    """Name the periods that come round before the training ends, as in "every 500 iterations"."""
+def _when(periods: list[int], end: int | None, is_at_the_end: bool) -> str:
+    """Return a text such as "every 500 iterations and at the end", without the periods that outlast `end`."""
     due = sorted({period for period in periods if end is None or period < end})
-    return f"every {joined([f'{period:,}' for period in due])} iterations" if due else ""
+    text = f"every {joined([f'{period:,}' for period in due])} iterations" if due else ""
+    return joined([text, "at the end"]) if is_at_the_end else text
 
 
 def of_detection_limit(model: Module, counted_sets: list[Labels]) -> str:
     """Say how many images have more objects than the model may detect in one."""
     limits = (vars(part).get(name) for part in model.modules() for name in _LIMIT_ATTRIBUTES)
     limit = next((each for each in limits if isinstance(each, int) and each > 0), None)
-    counted_sets = [labels for labels in counted_sets if labels.objects]
     if limit is None or not counted_sets:
         return ""
     crowded = []

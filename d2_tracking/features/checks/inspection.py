@@ -2,11 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, ParamSpec
 
 from detectron2.data import DatasetMapper
 from torch.nn import Module
@@ -22,7 +22,7 @@ from ...core.segment_writer import WorkQueue
 from ...delivery.faults import log_errors
 from ...journal.records import SET_UP, Cell, Table
 from ...upstream import configs, evaluators, loaders, models, schedules, trainers
-from ...upstream.events import EvaluationStarted, Loop
+from ...upstream.events import EvaluationStarted
 from ...upstream.side_effects import alone
 from ...util import logger
 from . import classes, facts, labels, schedule, weights
@@ -35,19 +35,18 @@ _LABEL_FILES = 8  # Of semantic labels, so many are read.
 # than these it would take too long before the first step, and so the test set waits for its first evaluation.
 _MOST_IMAGES_TO_LOAD_TEST_SETS = 10_000
 
-Check = Callable[[], Mistake | Iterable[Mistake] | None]
+P = ParamSpec("P")
+Found = Mistake | list[Mistake | None] | None
 
 
-def _found_by(*checks: Check) -> Iterator[Mistake]:
-    """Yield what these checks find. A fault in one is a warning, and the others still run."""
-    for check in checks:
-        found = None
-        with log_errors(CHECKING):
-            found = check()
-        if isinstance(found, Mistake):
-            yield found
-        elif found:
-            yield from found
+def _found_by(check: Callable[P, Found], *args: P.args, **kwargs: P.kwargs) -> list[Mistake]:
+    """Call a check, and return what it finds. A fault in it is only a warning, so that the others run."""
+    with log_errors(CHECKING):
+        found = check(*args, **kwargs)
+        if not isinstance(found, list):
+            found = [found]
+        return list(filter(None, found))
+    return []
 
 
 class Inspection:
@@ -68,20 +67,20 @@ class Inspection:
         self._training = training
         self._loop = training.loop
         self._holders = holders
-        self._start = _start_of(training.loop)
+        self._start = max(0, training.loop.true_start)
         self._config = ConfigSnapshot(training.config or {})
         self._test_sets = self._config.datasets("test")
         training_sets = self._config.datasets("train")
         self._dataset = next(iter(training_sets), "the data")  # Whose class names count.
         self.class_names = class_names(training_sets)
 
-        self.model = Module() if model is None else models.unwrapped(model)
+        self.model = _bare(model)
         self._load = training.load_of(self.model)
         self._heads = classes.heads_of(self.model)
         self._is_stock = classes.is_stock(self.model)
         # Only a new head is sure to know no class but the training set's.
-        object_heads = [head for head in self._heads if head.classifies == "objects"]
-        self._learns_all_anew = any(weights.is_new(head) and head.count > 1 for head in object_heads)
+        object_heads = [head for head in self._heads if head.classifies == "objects" and head.count > 1]
+        self._learns_all_anew = any(map(weights.is_new, object_heads))
 
         self._records = loaders.records_of(training.loader)
         _, mapper = loaders.mapped(training.loader) or (None, None)
@@ -109,23 +108,26 @@ class Inspection:
         if limit and loop.first_step is None:
             # A job that was cut off in its final evaluation is rightly resumed to finish that.
             if not any(run.segment.role == "training" for run in self._training.runs):
-                self._report(partial(schedule.no_step_mistake, loop.start, limit, self._config))
+                self._report(schedule.no_step_mistake, loop.start, limit, self._config)
             return
         self._is_awaited.set()
         if self._records is None:
-            self._report(partial(self._label_mistakes, None))
+            self._report(self._label_mistakes, None)
         else:
             self._queue.submit(CHECKING, self._read_training_set)
+        rates = []
         course = None
         with log_errors(CHECKING):
+            rates = schedules.base_rates(self._holders)
             course = schedules.schedule_in(self._holders, limit or 0)
-        self._report(
-            partial(weights.training_mistake, self.model, self._load, self._config),
-            self._checkpoint_mistakes,
-            lambda: None if course is None else schedule.warmup_mistake(course, self._config),
-        )
+        self._report(weights.training_mistake, self.model, self._load, self._config)
+        if self._load:
+            self._report(classes.checkpoint_order_mistake, self.model, self._load, self._dataset)
+            self._report(schedule.rate_mistake, self._load, rates, self._config)
+        if course:
+            self._report(schedule.warmup_mistake, course, self._config)
         if self._start == 0:
-            self._report(partial(schedule.overwrite_mistake, self._training, self._load, self._config))
+            self._report(schedule.overwrite_mistake, self._training, self._load, self._config)
         is_small = self._records is not None and len(self._records) <= _MOST_IMAGES_TO_LOAD_TEST_SETS
         for name in self._test_sets:
             records = None
@@ -135,7 +137,7 @@ class Inspection:
                 records = None  # That may take only some of them, which its evaluation will show.
             self._check_test_set(name, records, None)
         with log_errors("describe the set-up"):
-            self._settled_facts = self._read_facts(course, limit)
+            self._settled_facts = self._read_facts(course, rates, limit)
 
     def wait(self, seconds: float) -> None:
         """Let the thread work without pauses, and wait at most this long for it, or until the job ends."""
@@ -168,7 +170,7 @@ class Inspection:
         if self._is_stock:
             for sample in samples:
                 self._batches.add_sample(sample)
-            self._report(partial(self._label_mistakes, self._batches))
+            self._report(self._label_mistakes, self._batches)
 
     def check_evaluation(self, event: EvaluationStarted) -> None:
         """Check an evaluation within the training."""
@@ -178,24 +180,16 @@ class Inspection:
                 records = None
             self._check_test_set(event.dataset, records, event.evaluator)
         has_wrong_head = any(each.misnumbers == EVERY_TEST_SET for each in self._training.mistakes)
-        is_plain = self._is_stock and _model_of(event) is self.model
+        is_plain = self._is_stock and _bare(event.model) is self.model
         heads = self._heads if is_plain and not has_wrong_head else []
-        self._report(partial(_evaluator_mistakes, event, heads, self._config, self._checked_files))
+        self._report(_evaluator_mistakes, event, heads, self._config, self._checked_files)
 
-    def _report(self, *checks: Check) -> None:
-        for mistake in _found_by(*checks):
+    def _report(self, check: Callable[P, Found], *args: P.args, **kwargs: P.kwargs) -> None:
+        for mistake in _found_by(check, *args, **kwargs):
             if not self._is_over.is_set():
                 self._training.report_mistake(mistake)
 
-    def _checkpoint_mistakes(self) -> list[Mistake]:
-        load = self._load
-        if load is None:
-            return []
-        order = classes.checkpoint_order_mistake(self.model, load.classes, load.file.name, self._dataset)
-        rate = schedule.rate_mistake(load, schedules.base_rates(self._holders), self._config)
-        return [each for each in (order, rate) if each]
-
-    def _label_mistakes(self, seen: Labels | None) -> list[Mistake]:
+    def _label_mistakes(self, seen: Labels | None) -> Found:
         """Return the mistakes in the heads. `seen` are labels that are known to reach them."""
         heads = self._heads
         if not self._keeps_labels:  # The script may have a use for one more class, such as "unknown".
@@ -203,11 +197,11 @@ class Inspection:
         found = [classes.count_mistake(head, self._dataset, seen, self._config) for head in heads]
         if seen:
             found += labels.missing_labels(self.model, seen, self._config)
-        return [each for each in found if each]
+        return found
 
     def _check_test_set(self, name: str, records: Sequence[Any] | None, evaluator: Any) -> None:
         """Check a test set's class names, and have the thread read its records if they are given."""
-        self._report(partial(classes.order_mistake, self.model, self.class_names, name, evaluator))
+        self._report(classes.order_mistake, self.model, self.class_names, name, evaluator)
         if records:
             self._test_images[name] = len(records)
             self._queue.submit(CHECKING, partial(self._read_test_set, name, records))
@@ -222,10 +216,10 @@ class Inspection:
         if is_readable and any(head.classifies == "pixels" for head in self._heads):
             for index in range(0, len(records), max(1, len(records) // _LABEL_FILES)):
                 self._trained.add_label_file(records[index])
-        self._report(partial(self._label_mistakes, seen))
+        self._report(self._label_mistakes, seen)
         if is_readable and self._count(rest, self._trained):
             self._is_training_set_counted = True
-            self._report(partial(self._label_mistakes, seen))
+            self._report(self._label_mistakes, seen)
             self._record_facts()
 
     def _read_test_set(self, name: str, records: Sequence[Any]) -> None:
@@ -237,14 +231,12 @@ class Inspection:
         if not self._is_training_set_counted:
             return
         if self._learns_all_anew and self._keeps_labels:
-            self._report(partial(classes.untaught_mistake, self._trained, tested, self.class_names))
+            self._report(classes.untaught_mistake, self._trained, tested, self.class_names)
         if not self._takes_all:
             return
-        is_only = set(self._test_sets) <= {name} and set(self._test_images) <= {name}
+        is_only = {*self._test_sets, *self._test_images} <= {name}
         key = "dataloader.test.dataset.names" if self._config.is_lazy else "DATASETS.TEST"
-        self._report(
-            partial(labels.overlap_mistake, self._trained, tested, is_only, self._is_over.is_set, key)
-        )
+        self._report(labels.overlap_mistake, self._trained, tested, is_only, self._is_over.is_set, key)
 
     def _count(self, records: Iterable[Any], into: Labels) -> bool:
         """Count the records' labels, and return whether all of them could be."""
@@ -258,14 +250,15 @@ class Inspection:
 
     # The facts.
 
-    def _read_facts(self, course: schedules.Schedule | None, limit: int | None) -> dict[str, str]:
+    def _read_facts(
+        self, course: schedules.Schedule | None, rates: list[float], limit: int | None
+    ) -> dict[str, str]:
         """Return the facts that need no labels. Those that are not known are empty."""
         loop = self._loop
         found = {}
         if limit:
             images = len(self._records) if self._records and self._takes_all else None
             found["length"] = facts.of_length(self._start, limit, self._config.images_per_step, images)
-        rates = schedules.base_rates(self._holders)
         if course and rates:
             configured = self._config.parameters.get(self._config.rate_key)
             found["learning rate"] = facts.of_rate(course, configured if configured in rates else max(rates))
@@ -285,7 +278,7 @@ class Inspection:
         for name, images in list(self._test_images.items()):
             rows.append(("test set", facts.of_dataset(name, images, tested.get(name))))
         rows += self._settled_facts.items()
-        counted = [each for each in (trained, *tested.values()) if each]
+        counted = [each for each in (trained, *tested.values()) if each and each.objects]
         rows.append(("detection limit", facts.of_detection_limit(self.model, counted)))
         return [[about, quotable(text)] for about, text in rows if text]
 
@@ -305,35 +298,27 @@ class Inspection:
 def mistakes_in(evaluation: Evaluation, event: EvaluationStarted) -> list[Mistake]:
     """Return the mistakes of an evaluation outside training."""
     config = ConfigSnapshot(evaluation.cfg or {})
-    model = _model_of(event)
+    model = _bare(event.model)
     learnt = evaluation.learnt_classes
-    found = list(_found_by(partial(weights.evaluation_mistake, model, evaluation.load, config)))
+    found = _found_by(weights.evaluation_mistake, model, evaluation.load, config)
     heads = []
     if not found and event.dataset:  # Otherwise the model is not the one that has learnt the classes.
-        found += _found_by(partial(classes.order_mistake, model, learnt, event.dataset, event.evaluator))
+        found += _found_by(classes.order_mistake, model, learnt, event.dataset, event.evaluator)
         if isinstance(event.model, Module) and classes.is_stock(model):  # Other code may drop classes.
             # A head that did not suit its training set was that training's mistake.
             heads = [head for head in classes.heads_of(model) if len(learnt) in (0, head.count)]
-    found += _found_by(partial(_evaluator_mistakes, event, heads, config, set()))
-    return found
+    return found + _found_by(_evaluator_mistakes, event, heads, config, set())
 
 
-def _start_of(loop: Loop) -> int:
-    """Return where a training starts. A plain loop may enter its storage at 0, and then jump to a resume."""
-    if loop.first_step is not None and loop.first_step > loop.start + 1:
-        return loop.first_step
-    return max(0, loop.start)
-
-
-def _model_of(event: EvaluationStarted) -> Module:
-    """Return the evaluated model without its wrappers. For a plain function it is an empty one."""
-    module = models.module_of(event.model)
+def _bare(model: models.Model | None) -> Module:
+    """Return a model without its wrappers. For a plain function or None, it is an empty module."""
+    module = models.module_of(model)
     return Module() if module is None else models.unwrapped(module)
 
 
 def _evaluator_mistakes(
     event: EvaluationStarted, heads: list[classes.Head], config: ConfigSnapshot, checked_files: set[str]
-) -> list[Mistake]:
+) -> Found:
     """Return the mistakes in an evaluation's COCO evaluators. Converted files join `checked_files`."""
     found = []
     for evaluator in evaluators.members(event.evaluator):
@@ -352,7 +337,7 @@ def _evaluator_mistakes(
         changed = labels.changed_images(evaluator, records) if records else []
         if changed:
             found.append(labels.stale_file_mistake(name, file, changed))
-    return [each for each in found if each]
+    return found
 
 
 def _load_quietly(name: str) -> list[Any] | None:

@@ -20,6 +20,7 @@ from ...core.findings import Mistake
 from ...upstream import evaluators
 from ...util import counted
 
+_LABEL_KINDS = ("mask", "keypoint")  # Each has a head of its own.
 _SAMPLED_BYTES = 4096
 _BOX_TOLERANCE = 0.1  # In pixels. The conversion to COCO's format rounds.
 
@@ -32,20 +33,18 @@ class Labels:
     has_stock_mapper: bool = False  # Whether `DatasetMapper` itself is known to load these records.
     images: int = 0
     objects: Counter[int] = field(default_factory=Counter)  # By class id, without crowds.
-    masks: int = 0  # How many objects have one.
-    keypoints: int = 0  # Likewise.
+    objects_with: Counter[str] = field(default_factory=Counter)  # How many have a "mask" or a "keypoint".
     images_by_objects: Counter[int] = field(default_factory=Counter)  # By their number of objects.
     files: Counter[str] = field(default_factory=Counter)  # How many labelled records each image file has.
-    # For each class id, an image that has it.
-    _with_objects: dict[int, str] = field(default_factory=dict)
-    _with_pixels: dict[int, str] = field(default_factory=dict)
+    # For "objects" and for "pixels": the name of a file that has each class id.
+    examples: dict[str, dict[int, str]] = field(default_factory=lambda: defaultdict(dict))
 
     def add_record(self, record: Mapping[str, Any]) -> None:
         """Count a record in detectron2's standard format. Any other raises one of `OTHER_FORMAT`."""
         objects = [each for each in record.get("annotations", ()) if not each.get("iscrowd")]
         self._add_objects([int(each["category_id"]) for each in objects], record)
-        self.masks += sum(each.get("segmentation") is not None for each in objects)
-        self.keypoints += sum("keypoints" in each for each in objects)
+        self.objects_with["mask"] += sum(each.get("segmentation") is not None for each in objects)
+        self.objects_with["keypoint"] += sum("keypoints" in each for each in objects)
         is_labelled = objects or record.get("sem_seg_file_name") or record.get("segments_info")
         if is_labelled and record.get("file_name"):
             self.files[str(record["file_name"])] += 1
@@ -64,37 +63,32 @@ class Labels:
         if classes is not None and classes.ndim == 1:
             ids = [each for each in map(int, classes) if each != -1]  # A mapper's -1 stands for "ignore".
             self._add_objects(ids, sample)
-            self.masks += len(ids) * ("gt_masks" in fields)
-            self.keypoints += len(ids) * ("gt_keypoints" in fields)
+            for kind in _LABEL_KINDS:
+                self.objects_with[kind] += len(ids) * (f"gt_{kind}s" in fields)
         pixels = as_array(sample.get("sem_seg"), may_use_device=False)
         if pixels is not None and pixels.dtype.kind in "iu":
             self._add_pixels(pixels[..., ::4, ::4], name_of(sample))
-
-    def examples(self, of: str) -> dict[int, str]:
-        """Return a file for each class id that "objects" or "pixels" have. For anything else it is empty."""
-        return {"objects": self._with_objects, "pixels": self._with_pixels}.get(of, {})
 
     def _add_objects(self, ids: list[int], image: Mapping[str, Any]) -> None:
         self.images += 1
         self.images_by_objects[len(ids)] += 1
         self.objects.update(ids)
-        for class_id in set(ids).difference(self._with_objects):
-            self._with_objects[class_id] = os.path.basename(name_of(image))
+        for class_id in set(ids).difference(self.examples["objects"]):
+            self.examples["objects"][class_id] = os.path.basename(name_of(image))
 
     def _add_pixels(self, pixels: Any, file: str) -> None:
         for class_id in np.unique(pixels).tolist():
-            self._with_pixels.setdefault(class_id, os.path.basename(file))
+            self.examples["pixels"].setdefault(class_id, os.path.basename(file))
 
 
 def missing_labels(model: Module, labels: Labels, config: ConfigSnapshot) -> list[Mistake]:
     """Find the mask and keypoint heads for which none of these objects has a label."""
-    mistakes = []
     roi_heads = getattr(model, "roi_heads", None)
-    if not labels.masks and getattr(roi_heads, "mask_on", False):
-        mistakes.append(head_without_labels("mask", labels, config))
-    if not labels.keypoints and getattr(roi_heads, "keypoint_on", False):
-        mistakes.append(head_without_labels("keypoint", labels, config))
-    return mistakes if labels.objects else []
+    return [
+        head_without_labels(kind, labels, config)
+        for kind in _LABEL_KINDS
+        if labels.objects and not labels.objects_with[kind] and getattr(roi_heads, f"{kind}_on", False)
+    ]
 
 
 def head_without_labels(kind: str, labels: Labels, config: ConfigSnapshot) -> Mistake:

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -29,14 +30,14 @@ def is_untrained(model: Module) -> bool:
     if _has_trained_norm(model):
         return False
     biases = [part._parameters.get("bias") for part in model.modules() if not _is_norm(part)]
-    vectors = [each for each in biases if each is not None and _is_vector(each)]
+    vectors = list(filter(_is_vector, biases))
     return sum(map(_is_constant, vectors)) > len(vectors) / 2
 
 
 def _has_trained_norm(model: Module) -> bool:
     for part in filter(_is_norm, model.modules()):
         tensors = [*part.parameters(recurse=False), *part.buffers(recurse=False)]
-        if not all(_is_constant(each) for each in tensors if _is_vector(each)):
+        if not all(map(_is_constant, filter(_is_vector, tensors))):
             return True
     return False
 
@@ -59,7 +60,7 @@ def _is_vector(tensor: Any) -> bool:
     return is_plain and not tensor.is_meta and tensor.dim() == 1 and len(tensor) > 1
 
 
-def _is_constant(vector: torch.Tensor) -> bool:
+def _is_constant(vector: Any) -> bool:
     return len(set(vector.tolist())) == 1
 
 
@@ -117,23 +118,23 @@ def _part_not_loaded(model: Module, load: Load, config: ConfigSnapshot) -> Mista
     A model may fetch a frozen part itself, as it does a text encoder. And it may have parts of its own that
     only training uses, such as a discriminator.
     """
-    names = []
+    missing = {}
     for name, parameter in still_random(model, load).items():
         is_needed = name in load.effects.file_shapes or not _USED_IN_INFERENCE.isdisjoint(name.split("."))
         if parameter.requires_grad and is_needed:
-            names.append(name)
-    if not names:
+            missing[name] = parameter
+    if not missing:
         return None
     cure = f"Evaluate with the file's own config, or set {config.weights_key} to a checkpoint of this model."
     for head in heads_of(model):
-        name = next((name for name in names if load.left_out[name] is head.classifier.weight), "")
+        name = next((name for name in missing if missing[name] is head.classifier.weight), "")
         shape = load.effects.file_shapes.get(name)
         if shape and shape[1:] == head.classifier.weight.shape[1:]:
             count = _classes_with(head, shape[0])
             cure = (
                 f"The file has {count} classes and the model {head.count}. Set {head.key(config)} to {count}."
             )
-    parts = parts_named(model, (load.left_out[name] for name in names))
+    parts = parts_named(model, missing.values())
     return Mistake("weights", f"A part of the model was not loaded from {load.file.name}: {parts}. {cure}")
 
 
@@ -172,6 +173,6 @@ def parts_named(model: Module, parameters: Iterable[torch.Tensor]) -> str:
     return joined(parts)
 
 
-def _prefixes(name: str) -> list[str]:
-    pieces = name.split(".")
-    return [".".join(pieces[:length]) for length in range(1, len(pieces) + 1)]
+def _prefixes(name: str) -> Iterable[str]:
+    """Return "a", "a.b" and "a.b.c" for "a.b.c"."""
+    return accumulate(name.split("."), "{}.{}".format)
