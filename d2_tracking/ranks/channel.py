@@ -49,7 +49,7 @@ class RankChannel(Exchange):
     def news(self) -> list[Any] | None:
         """Return the values of the keys "ending", "released", "closing" and "question", in that order.
 
-        Returns None if nothing was announced or broadcast since the last news, or the store does not answer.
+        Returns None if nothing was announced or asked since the last news, or the store does not answer.
         """
         count = self._call(lambda store: store.add("news", 0))
         if count is None or count == self._news_count:
@@ -65,10 +65,43 @@ class RankChannel(Exchange):
         text = self._call(lambda store: announce(store, key, json.dumps(value)), insist=True)
         return json.loads(text or "null")
 
-    def broadcast(self, key: str, value: Any) -> None:
-        """Set or replace the value of a key, and have every rank's `news` report the change."""
-        self.write(key, value)
+    def ask(
+        self, ranks: list[int], request: Any, seconds: float, is_over: Callable[[], object]
+    ) -> dict[int, Any]:
+        """Send a request to these ranks, and `gather` their answers. Only one rank may ask at a time."""
+        name = os.urandom(6).hex()
+        self.write(f"request/{name}", request)
+        self.write("question", [name, ranks])
         self._call(lambda store: store.add("news", 1))
+        return self.gather(f"answer/{name}", ranks, seconds, is_over)
+
+    def answer(self, question: Any, respond: Callable[[Any], Any]) -> None:
+        """Answer a question from the `news` with `respond(request)`, if it is for this rank."""
+        name, ranks = question
+        if self.rank not in ranks:
+            return
+        request = self.read(f"request/{name}")
+        if request:
+            self.post(f"answer/{name}", respond(request))
+
+    def lead(self, work: Callable[[], str], seconds: float, is_over: Callable[[], object]) -> str:
+        """Run `work` on only the first of the ranks that call this at about the same time.
+
+        Returns its result on each of those ranks, or "" on a rank that it does not reach within `seconds`
+        and before `is_over()`.
+        """
+        number = self.read("rounds") or 0
+        leader = self.announce(f"leader/{number}", self.rank)
+        if leader not in (None, self.rank):
+            results = self.gather(f"result/{number}", [leader], seconds, is_over)
+            return str(results.get(leader, ""))
+        result = ""
+        try:
+            result = work()
+        finally:
+            self.post(f"result/{number}", result)
+            self.write("rounds", number + 1)
+        return result
 
     def tend_lifelines(self) -> None:
         """Connect the lifelines if that is still to do, and check them for ranks that have died."""
@@ -150,49 +183,3 @@ class RankChannel(Exchange):
 
     def _mark_broken(self, error: Exception) -> None:
         self.lost = self.broken = True
-
-
-class Questions:
-    """Sends requests to other ranks, and answers theirs. Every wait ends early once `is_over()` is true."""
-
-    def __init__(self, channel: RankChannel, is_over: Callable[[], object]) -> None:
-        self._channel = channel
-        self._is_over = is_over
-
-    def ask(self, ranks: list[int], request: Any, seconds: float) -> dict[int, Any]:
-        """Send a request to these ranks, and return the answers that arrive in time, by rank.
-
-        Only one rank may be asking at any moment.
-        """
-        name = os.urandom(6).hex()
-        self._channel.write(f"request/{name}", request)
-        self._channel.broadcast("question", [name, ranks])
-        return self._channel.gather(f"answer/{name}", ranks, seconds, self._is_over)
-
-    def answer(self, question: Any, respond: Callable[[Any], Any]) -> None:
-        """Answer a question from the channel's news with `respond(request)`, if it is for this rank."""
-        name, ranks = question
-        if self._channel.rank not in ranks:
-            return
-        request = self._channel.read(f"request/{name}")
-        if request:
-            self._channel.post(f"answer/{name}", respond(request))
-
-    def lead(self, work: Callable[[], str], seconds: float) -> str:
-        """Run `work` on only the first of the ranks that call this at about the same time.
-
-        Returns its result on each of those ranks, or "" on a rank that it does not reach within `seconds`.
-        """
-        channel = self._channel
-        number = channel.read("rounds") or 0
-        leader = channel.announce(f"leader/{number}", channel.rank)
-        if leader not in (None, channel.rank):
-            results = channel.gather(f"result/{number}", [leader], seconds, self._is_over)
-            return str(results.get(leader, ""))
-        result = ""
-        try:
-            result = work()
-        finally:
-            channel.post(f"result/{number}", result)
-            channel.write("rounds", number + 1)
-        return result

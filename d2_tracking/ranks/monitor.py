@@ -54,7 +54,7 @@ class MonitorTicked(Event):
 
 @dataclass(frozen=True)
 class QuestionHeard(Event):
-    """A rank has sent a question, for `Questions.answer`. Handlers run on the monitor thread: do not wait."""
+    """A rank has asked something of `RankChannel.answer`. Handlers run on the monitor thread: do not wait."""
 
     question: object
 

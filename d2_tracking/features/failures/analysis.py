@@ -23,15 +23,13 @@ from typing import Any
 from PIL import Image
 from torch.nn import Module
 
-from ...capture import facts
-from ...capture.facts import ConfigSnapshot
+from ...capture.facts import ConfigSnapshot, class_names
 from ...capture.log import NOT_RECORDED
 from ...capture.samples import Inputs
 from ...core.dispatcher import Order, on
 from ...core.feature import Feature, Training, append_report, report_path
 from ...core.findings import Finding
 from ...delivery.faults import log_errors
-from ...ranks.channel import Questions
 from ...ranks.monitor import QuestionHeard
 from ...upstream.events import HooksStarted, StepEnded, TrainingEnded
 from ...util import call_within, logger, warn_once
@@ -73,7 +71,7 @@ class FailureAnalysis(Feature):
 
     @on(HooksStarted)
     def _hooks_started(self, event: HooksStarted) -> None:
-        if isinstance(event.error, Exception):
+        if event.error:
             self._explain(event.error)
         self._batches.free_device_memory()
 
@@ -83,8 +81,7 @@ class FailureAnalysis(Feature):
 
     @on(TrainingEnded)
     def _ended(self, event: TrainingEnded) -> None:
-        if isinstance(event.error, Exception):
-            self._explain(event.error)
+        self._explain(event.error)
 
     @on(QuestionHeard)
     def _question_heard(self, event: QuestionHeard) -> None:
@@ -92,15 +89,15 @@ class FailureAnalysis(Feature):
 
         def answer() -> None:
             with log_errors("answer another rank"):
-                questions = self._questions()
-                if questions:
-                    questions.answer(event.question, self._respond)
+                channel = self._ranks.channel
+                if channel:
+                    channel.answer(event.question, self._respond)
 
         call_within(0, answer)
 
-    def _explain(self, error: Exception) -> None:
+    def _explain(self, error: BaseException | None) -> None:
         """Report the first error that leaves the training, and put its headline into the run's reason."""
-        if self._has_raised or self._ranks.are_ending():
+        if not isinstance(error, Exception) or self._has_raised or self._ranks.are_ending():
             return
         self._failure = Failure(error, self.loop, self._batches, self._ranks.rank)
         self._has_raised = True
@@ -112,16 +109,10 @@ class FailureAnalysis(Feature):
         if headline:
             self.training.name_cause(error, headline)
 
-    def _questions(self) -> Questions | None:
-        """Return the means to ask and answer other ranks, or None without a channel to them."""
-        channel = self._ranks.channel
-        return Questions(channel, self._ranks.are_ending) if channel else None
-
     def _analyse(self) -> None:
         """Lead the analysis or wait for its leader, unless this kind of error gets no report."""
         with log_errors("explain the failure"):
             failure = self._failure
-            questions = self._questions()
             if failure is None:
                 return
             verdict = None
@@ -130,8 +121,9 @@ class FailureAnalysis(Feature):
                 if verdict is None:
                     return
             lead = partial(self._lead, failure, verdict)
-            if questions:
-                self._headline = questions.lead(lead, _TOTAL_SECONDS - 1)
+            channel = self._ranks.channel
+            if channel:
+                self._headline = channel.lead(lead, _TOTAL_SECONDS - 1, self._ranks.are_ending)
             else:
                 self._headline = lead()
 
@@ -172,9 +164,9 @@ class FailureAnalysis(Feature):
         """Return the answers that come in time, by rank. A request to this rank itself needs no channel."""
         if ranks == [self._ranks.rank]:
             return {ranks[0]: self._respond(request)}
-        questions = self._questions()
-        if questions and ranks:
-            return questions.ask(ranks, request, _ANSWER_SECONDS)
+        channel = self._ranks.channel
+        if channel and ranks:
+            return channel.ask(ranks, request, _ANSWER_SECONDS, self._ranks.are_ending)
         return {}
 
     def _respond(self, request: dict[str, Any]) -> Any:
@@ -239,7 +231,8 @@ class FailureAnalysis(Feature):
 
         saving = call_within(0, save)
         with log_errors("draw the failing batch"):
-            picture = draw_batch(batch, self._class_names(), may_use_device)
+            training_sets = ConfigSnapshot(self.training.config or {}).datasets("train")
+            picture = draw_batch(batch, class_names(training_sets), may_use_device)
             if picture:
                 png = io.BytesIO()
                 picture.save(png, "PNG", compress_level=1)
@@ -261,9 +254,3 @@ class FailureAnalysis(Feature):
             append_report(self.training.output_dir, "failure_report.txt", text)
             if png:
                 report_path(self.training.output_dir, "failing_batch.png").write_bytes(png)
-
-    def _class_names(self) -> list[str]:
-        cfg = self.training.config
-        if cfg is None:
-            return []
-        return facts.class_names(ConfigSnapshot(cfg).datasets("train"))

@@ -73,6 +73,7 @@ class Failure:
         self._recent = recent
         self._rank = rank
         self._frames = frames_of(error)
+        self._relayed = loaders.relayed_error(self._frames)  # Set if the error is from a loader worker.
         last = next(reversed(recent.near(loop.iteration)), None)
         self._last_batch = last
         self._in_forward = last is not None and last.error_id == id(error)
@@ -178,20 +179,17 @@ class Failure:
         """Whether the error is the data loader's own, and no mere effect of another process's end."""
         if self._in_forward or isinstance(self._error, StopIteration):
             return False
-        if loaders.relayed_error(self._frames) or loaders.record_being_mapped(self._frames):
+        if self._relayed or loaders.record_being_mapped(self._frames):
             return True
         is_fetching = loaders.is_loading(self._frames) or steps.failed_to_fetch(self._frames)
         return is_fetching and not is_symptom(self._error)
 
     def _worker_error_line(self) -> str:
         """Return the exception's line in a loader worker's traceback, or "" if there is no such traceback."""
-        relayed = loaders.relayed_error(self._frames)
-        if not relayed:
-            return ""
-        lines = _EXCEPTION_LINE.findall(relayed.exc_msg)
+        lines = self._relayed and _EXCEPTION_LINE.findall(self._relayed.exc_msg)
         if not lines:
             return ""
-        name = relayed.exc_type.__name__
+        name = self._relayed.exc_type.__name__
         return str(next((line for line in reversed(lines) if line.startswith(name)), name))
 
     def _worker_signal(self) -> int | None:
@@ -203,12 +201,11 @@ class Failure:
         return loaders.worker_signal(self._frames)
 
     def _loader_verdict(self) -> Verdict:
-        relayed = loaders.relayed_error(self._frames)
         paragraph = "The sample is not known."
-        if relayed is None:
+        if self._relayed is None:
             record = loaders.record_being_mapped(self._frames)
-        elif isinstance(relayed, SampleError):
-            record = relayed.record
+        elif isinstance(self._relayed, SampleError):
+            record = self._relayed.record
         else:
             record = None
             paragraph = _WORKERS_CAME_FIRST
