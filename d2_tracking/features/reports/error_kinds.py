@@ -17,6 +17,7 @@ that of overlapping pairs.
 from collections.abc import Iterator
 from itertools import islice
 from operator import attrgetter
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,14 +48,13 @@ class ErrorKind(NamedTuple):
 def error_kinds(matching: Matching) -> list[ErrorKind]:
     """Count the errors of each kind, and compute the AP50 that fixing them would gain."""
     errors = _Errors(matching)
-    before = errors.mean_precision(None)
+    before = errors.precisions(None)
     kinds = []
     for kind, name in enumerate(KINDS):
         is_of_kind = errors.is_missed if kind == _MISSED else errors.kind == kind
-        after = errors.mean_precision(kind)
         gain = None
-        if before is not None and after is not None:
-            gain = max(after - before, 0.0)
+        if before:
+            gain = max(fmean(errors.precisions(kind)) - fmean(before), 0.0)
         kinds.append(ErrorKind(name, int(is_of_kind.sum()), gain))
     return kinds
 
@@ -112,8 +112,8 @@ class _Errors:
         # Once it has fixed something, tidecv puts errors ahead of true detections with the same score.
         self._order_after_fixing = np.lexsort((self.kind == _TRUE, -detections.score))  # (D,)
 
-    def mean_precision(self, fixed: int | None) -> float | None:
-        """Return the mean AP50 with the errors of one kind fixed, or with none. None with no object."""
+    def precisions(self, fixed: int | None) -> list[float]:
+        """Return the AP50 of each class that has objects, with the errors of one kind fixed, or with none."""
         matching = self._matching
         num_classes = len(matching.categories)
         label = matching.detections.label.copy()  # (D,)
@@ -141,7 +141,7 @@ class _Errors:
                 scores.append(average_precision(class_hits[index], int(positives[index]), _RECALL_POINTS))
             else:  # All its objects were missed, so finding them gains its whole AP.
                 scores.append(100.0)
-        return sum(scores) / len(scores) if scores else None
+        return scores
 
 
 def _closest_objects(pairs: Overlaps, num_detections: int) -> tuple[Any, Any]:

@@ -114,6 +114,7 @@ class Matching:
         # Each detection prefers an object that counts, then the higher IoU, and then the later object.
         preference = np.lexsort((-pairs.object, -pairs.iou, objects.ignored[pairs.object], pairs.detection))
         self._candidates = pairs[preference]
+        self.matched_object, self.outcome = self.match(IOU)  # Both are (D,).
 
     @property
     def is_rotated(self) -> bool:
@@ -131,20 +132,6 @@ class Matching:
         outcome = -self.detections.ignored.astype(np.int8)
         outcome[has_match] = np.where(self.objects.ignored[matched[has_match]], -1, 1)
         return matched, outcome
-
-    @cached_property
-    def _default_match(self) -> tuple[Any, Any]:
-        return self.match(IOU)
-
-    @property
-    def matched_object(self) -> Any:
-        """(D,) Each detection's object at IoU 0.5, or -1."""
-        return self._default_match[0]
-
-    @property
-    def outcome(self) -> Any:
-        """(D,) Each detection's outcome at IoU 0.5, as `match` gives it."""
-        return self._default_match[1]
 
     @cached_property
     def by_class(self) -> Any:

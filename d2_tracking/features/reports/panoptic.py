@@ -7,8 +7,8 @@ segments in `segments_info`.
 import io
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -56,13 +56,11 @@ class PanopticReport(Report[PanopticResult]):
     follows = (COCOPanopticEvaluator,)
     metric = "PQ"
 
-    @contextmanager
-    def _collecting(self, evaluator: DatasetEvaluator) -> Iterator[None]:
-        with ExitStack() as stack:
-            # The evaluator will say that panopticapi is missing, unless it is a subclass that does without.
-            with suppress(ImportError):
-                stack.enter_context(seeing_panoptic_quality(self._add))
-            yield
+    def _collecting(self, evaluator: DatasetEvaluator) -> AbstractContextManager[None]:
+        # The evaluator will say that panopticapi is missing, unless it is a subclass that does without.
+        with suppress(ImportError):
+            return seeing_panoptic_quality(self._add)
+        return nullcontext()
 
     def _add(self, result: Any, *paths: Any) -> None:
         """Take the result and the arguments of panopticapi's `pq_compute`."""

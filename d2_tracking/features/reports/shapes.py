@@ -8,7 +8,7 @@ those, and P the number of pairs of a detection and an object.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import chain, compress, repeat
 from operator import itemgetter
@@ -32,9 +32,9 @@ class Shapes:
     image: Any  # (N,)
     label: Any  # (N,) The class.
     score: Any  # (N,) Meaningless for objects.
-    box: Any  # (N, 4) x, y, width and height. None if any box is rotated.
     area: Any  # (N,)
     ignored: Any  # (N,) An ignored object does not count. An ignored detection counts only if it matches.
+    box: Any = None  # (N, 4) x, y, width and height. None if any box is rotated.
     # For "segm", each object's polygons or RLE, or each detection's RLE counts. For "keypoints", the points.
     outline: Any = None
     # For detections only:
@@ -45,6 +45,11 @@ class Shapes:
 
     def __len__(self) -> int:
         return len(self.image)
+
+    def take(self, rows: Any) -> "Shapes":
+        """Return a table of these rows."""
+        columns = {field.name: getattr(self, field.name) for field in fields(self)}
+        return Shapes(**{name: each.take(rows, axis=0) for name, each in columns.items() if each is not None})
 
     def on(self, image: int) -> range:
         """Return the rows that belong to one image."""
@@ -123,28 +128,24 @@ class Overlaps:
 def objects_of(evaluation: FinishedEvaluation) -> Shapes:
     """Read the ground-truth objects of the images and classes that were evaluated."""
     entries = evaluation.objects
-    image, label, score, box, area = _read_columns(evaluation, entries)
-    order = _evaluated_by_image(image, label)
+    objects = _read_shapes(evaluation, entries)
     crowd = np.fromiter((evaluation.has_crowds and bool(each.get("iscrowd")) for each in entries), bool)
-    ignored = np.fromiter((bool(each.get("ignore")) for each in entries), bool)
-    ignored |= _outside_area_range(evaluation, area)
+    ignored = objects.ignored | np.fromiter((bool(each.get("ignore")) for each in entries), bool)
     outline = None
     field = _OUTLINE_FIELDS.get(evaluation.task)
     if field:
         outline = np.fromiter((each.get(field) for each in entries), object)
-    image, label, score, box, area, ignored, outline, crowd = _take_rows(
-        order, image, label, score, box, area, ignored, outline, crowd
-    )
-    return Shapes(image, label, score, box, area, ignored, outline, crowd=crowd)
+    objects = replace(objects, ignored=ignored, outline=outline, crowd=crowd)
+    return objects.take(_evaluated_by_image(objects))
 
 
 def detections_of(evaluation: FinishedEvaluation) -> Shapes:
     """Read the detections of the images and classes that were evaluated."""
     entries = evaluation.detections
-    image, label, score, box, area = _read_columns(evaluation, entries)
-    order = _evaluated_by_image(image, label)
-    order = order[np.argsort(-score[order], kind="stable")]  # (D,) By falling score, and then by image.
-    rank = stable_argsort(image[order])  # (D,) For each final row, its position in `order`.
+    detections = _read_shapes(evaluation, entries)
+    order = _evaluated_by_image(detections)
+    order = order[np.argsort(-detections.score[order], kind="stable")]  # (D,) By falling score, then image.
+    rank = stable_argsort(detections.image[order])  # (D,) For each final row, its position in `order`.
     outline = mask_size = None
     if evaluation.task == "segm":
         masks = list(map(itemgetter("segmentation"), entries))
@@ -153,11 +154,9 @@ def detections_of(evaluation: FinishedEvaluation) -> Shapes:
         mask_size = np.fromiter(sides, np.int32).reshape(-1, 2)
     elif evaluation.task == "keypoints":
         outline = np.array(list(map(itemgetter("keypoints"), entries)), np.float32)
-    image, label, score, box, area, outline, mask_size = _take_rows(
-        order[rank], image, label, score, box, area, outline, mask_size
-    )
-    ignored = _outside_area_range(evaluation, area) | _uncounted_detections(evaluation, image, label)
-    return Shapes(image, label, score, box, area, ignored, outline, mask_size, rank)
+    detections = replace(detections, outline=outline, mask_size=mask_size).take(order[rank])
+    ignored = detections.ignored | _uncounted_detections(evaluation, detections)
+    return replace(detections, ignored=ignored, rank=rank)
 
 
 def overlaps_within_classes(
@@ -169,8 +168,8 @@ def overlaps_within_classes(
     for each group, that is for each image and class.
     """
     num_classes = len(evaluation.categories)
-    detection_rows, detection_groups = _sort_by_group(detections.image, detections.label, num_classes)  # (D,)
-    object_rows, object_groups = _sort_by_group(objects.image, objects.label, num_classes)  # (G,)
+    detection_rows, detection_groups = _sort_by_group(detections, num_classes)  # (D,)
+    object_rows, object_groups = _sort_by_group(objects, num_classes)  # (G,)
 
     # These have an entry for each group that has objects.
     groups, first_objects = np.unique(object_groups, return_index=True)
@@ -208,8 +207,11 @@ def split_by_class(values: Any, sorted_labels: Any, num_classes: int) -> list[An
     return np.split(values, np.searchsorted(sorted_labels, np.arange(1, num_classes)))
 
 
-def _read_columns(evaluation: FinishedEvaluation, entries: list[Annotation]) -> list[Any]:
-    """Return the columns image, label, score, box and area. An image or class that is not evaluated is -1."""
+def _read_shapes(evaluation: FinishedEvaluation, entries: list[Annotation]) -> Shapes:
+    """Read the columns that all tasks have, in the entries' order.
+
+    An image or class that is not evaluated is -1. An entry whose area is out of range is ignored.
+    """
     image_index = index_by_key(evaluation.images)
     class_index = index_by_key(evaluation.categories)
 
@@ -232,37 +234,28 @@ def _read_columns(evaluation: FinishedEvaluation, entries: list[Annotation]) -> 
     box = None
     if len(coordinates) == 4 * len(entries):  # A rotated box has five.
         box = coordinates.reshape(-1, 4)
-    return [image, label, score, box, area]
+    ignored = (area < evaluation.areas[0]) | (area > evaluation.areas[1])
+    return Shapes(image, label, score, area, ignored, box)
 
 
-def _take_rows(rows: Any, *columns: Any) -> Iterator[Any]:
-    """Yield these rows of each column. A column that is None stays None."""
-    for column in columns:
-        yield None if column is None else column.take(rows, axis=0)
-
-
-def _evaluated_by_image(image: Any, label: Any) -> Any:
+def _evaluated_by_image(shapes: Shapes) -> Any:
     """Return the rows whose image and class were evaluated, sorted by image."""
-    rows = np.flatnonzero((image >= 0) & (label >= 0))
-    return rows[stable_argsort(image[rows])]
+    rows = np.flatnonzero((shapes.image >= 0) & (shapes.label >= 0))
+    return rows[stable_argsort(shapes.image[rows])]
 
 
-def _outside_area_range(evaluation: FinishedEvaluation, area: Any) -> Any:
-    return (area < evaluation.areas[0]) | (area > evaluation.areas[1])
-
-
-def _sort_by_group(image: Any, label: Any, num_classes: int) -> tuple[Any, Any]:
+def _sort_by_group(shapes: Shapes, num_classes: int) -> tuple[Any, Any]:
     """Return the rows sorted by image and class, and each one's group, `image * num_classes + label`."""
-    groups = image.astype(np.int64) * num_classes + label
+    groups = shapes.image.astype(np.int64) * num_classes + shapes.label
     order = np.argsort(groups, kind="stable")
     return order, groups[order]
 
 
-def _uncounted_detections(evaluation: FinishedEvaluation, image: Any, label: Any) -> Any:
+def _uncounted_detections(evaluation: FinishedEvaluation, detections: Shapes) -> Any:
     """Mark the detections beyond the limit, and those of a class that LVIS has not verified on the image."""
     num_classes = len(evaluation.categories)
-    order, groups = _sort_by_group(image, label, num_classes)
-    uncounted = np.zeros(len(image), bool)  # (D,)
+    order, groups = _sort_by_group(detections, num_classes)
+    uncounted = np.zeros(len(detections), bool)  # (D,)
     uncounted[order] = position_among_equals(groups) >= evaluation.limit
     if evaluation.verified is not None:
         class_index = index_by_key(evaluation.categories)

@@ -19,6 +19,7 @@ from contextlib import ExitStack
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ...delivery.faults import log_errors
@@ -242,6 +243,5 @@ def _trimmed_mean(values: list[float]) -> tuple[float, float]:
     cut = int(len(values) * _TRIMMED)
     middle = sorted(values)[cut : len(values) - cut]
     winsorised = [middle[0]] * cut + middle + [middle[-1]] * cut
-    centre = statistics.fmean(winsorised)
-    deviation = math.sqrt(sum((each - centre) ** 2 for each in winsorised) / (len(values) - 1))
+    deviation = float(np.std(winsorised, ddof=1))
     return statistics.fmean(middle), deviation * math.sqrt(len(values)) / len(middle)
