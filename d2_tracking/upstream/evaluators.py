@@ -1,12 +1,14 @@
-"""Reading detectron2's evaluators, and watching one during an evaluation without changing its results.
+"""Reading detectron2's evaluators, and watching and speeding up one without changing its results.
 
 `COCOeval` and `LVISEval` differ in the names and shapes of their attributes, so both are read into a
 `FinishedEvaluation`.
 """
 
+import gc
 import importlib
 import inspect
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -19,9 +21,11 @@ from detectron2.evaluation import (
     COCOEvaluator,
     DatasetEvaluator,
     DatasetEvaluators,
+    LVISEvaluator,
+    RotatedCOCOEvaluator,
     SemSegEvaluator,
 )
-from pycocotools.cocoeval import Params
+from pycocotools.cocoeval import COCOeval, Params
 
 from . import configs
 from .frames import function_locals
@@ -31,6 +35,9 @@ Annotation = dict[str, Any]
 AroundEvaluate = Callable[[Callable[[], Any]], Any]  # Calls the function, and returns its results.
 
 _ANY_CATEGORY = -1  # pycocotools' id for the only category of an evaluation with `useCats=0`.
+_NEVER = 2_000_000_011  # A threshold of the garbage collector that is not reached, and is no script's own.
+
+_scripts_threshold = gc.get_threshold()[1]
 
 
 def members(evaluator: Any) -> Iterator[Any]:
@@ -321,3 +328,51 @@ def _read_lvis(evaluation: Any) -> FinishedEvaluation:
         has_crowds=False,
         verified=verified,
     )
+
+
+@contextmanager
+def scoring_faster(evaluator: DatasetEvaluator) -> Iterator[None]:
+    """Speed up the evaluator's `evaluate()` inside the block, if it is one of detectron2's own.
+
+    A subclass is left alone, since its code may leave cycles behind that hold much memory, or a GPU's.
+    """
+    with ExitStack() as undo:
+        if type(evaluator) in (COCOEvaluator, LVISEvaluator, RotatedCOCOEvaluator):
+            undo.callback(_resume_collections)
+            _postpone_collections()
+            if COCOeval.__module__ == "pycocotools.cocoeval":  # Other engines can pose as pycocotools.
+                undo.enter_context(wrapped(COCOeval, "computeIoU", _compute_iou))
+        yield
+
+
+def _compute_iou(original: Original, evaluation: Any, imgId: Any, catId: Any) -> Any:
+    """Return at once for a class with no object in the image, as most have.
+
+    pycocotools gives the same empty list, but only after it has sorted and converted the detections.
+    """
+    if evaluation.params.useCats and not evaluation._gts[imgId, catId]:
+        return []
+    return original(evaluation, imgId, catId)
+
+
+def _postpone_collections() -> None:
+    """Have the garbage collector visit only the youngest of its three generations.
+
+    Scoring builds millions of objects, and each full collection walks them all. `gc.disable` would also keep
+    the short-lived cycles, of pycocotools and of the script's other threads.
+    """
+    global _scripts_threshold
+    thresholds = gc.get_threshold()
+    if thresholds[1] != _NEVER:
+        _scripts_threshold = thresholds[1]
+        gc.set_threshold(thresholds[0], _NEVER)
+
+
+def _resume_collections() -> None:
+    """Put the script's threshold back, unless the script has set another meanwhile."""
+    thresholds = gc.get_threshold()
+    if thresholds[1] == _NEVER:
+        gc.set_threshold(thresholds[0], _scripts_threshold)
+
+
+os.register_at_fork(after_in_child=_resume_collections)  # Another thread may fork a worker meanwhile.

@@ -34,9 +34,8 @@ from ...ranks.monitor import QuestionHeard
 from ...upstream.events import HooksStarted, StepEnded, TrainingEnded
 from ...util import call_within, logger, warn_once
 from . import non_finite
-from .batches import Batch, RecentBatches
+from .batches import Batch, RecentBatches, draw_batch, save_batch
 from .evidence import Verdict, gather_evidence
-from .failing_batch import draw_batch, save_batch
 from .failure import Failure
 
 _ANSWER_SECONDS = 3.0  # The wait for the answers to one request.

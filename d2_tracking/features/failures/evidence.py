@@ -6,21 +6,17 @@ function here reads a tensor on a GPU, which could raise after a CUDA error or b
 
 import socket
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypedDict
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.nn import Module
 
 from ...capture.media import is_on_host
 from ...capture.samples import (
     NAMELESS,
     Sample,
-    as_array,
     count_of,
-    instances_of,
     name_of,
     quotable,
     samples_in,
@@ -30,79 +26,10 @@ from ...journal.records import FindingKind
 from ...journal.rules import main_loss
 from ...upstream import models
 from ...upstream.events import Loop
-from .batches import Batch, RecentBatches, in_brief
+from .batches import Batch, Inspector, RecentBatches, in_brief
 
-_MOST_OF_A_KIND = 3  # Instances of one sample that are listed for the same flaw.
 _HISTORY_LENGTH = 50
 _MOST_SAMPLES = 64
-
-
-@dataclass
-class Flaws:
-    """The flaws of one sample, as phrases for the report."""
-
-    texts: list[str] = field(default_factory=list)
-    instances: set[int] = field(default_factory=set)  # The indices of the flawed instances.
-
-    def add(self, is_flawed: NDArray[np.bool_], what: str, values: NDArray[Any] | None = None) -> None:
-        """Note the instances for which `is_flawed` is true, and quote their rows of `values`."""
-        indices = np.flatnonzero(is_flawed).tolist()
-        self.instances.update(indices)
-        for index in indices[:_MOST_OF_A_KIND]:
-            text = f"instance {index} has {what}"
-            if values is not None:
-                text += ": " + ", ".join(f"{each:g}" for each in np.ravel(values[index]))
-            self.texts.append(text)
-        if len(indices) > _MOST_OF_A_KIND:
-            self.texts[-1] += f" (as do {len(indices) - _MOST_OF_A_KIND} more)"
-
-
-class Inspector:
-    """Checks samples for non-finite values, empty boxes and class ids that the model does not have."""
-
-    def __init__(self, model: Module, may_use_device: bool) -> None:
-        self._class_count = models.class_count(model)
-        self._segmentation_labels = models.segmentation_labels(model)
-        self._may_use_device = may_use_device
-
-    def flaws_of(self, sample: Sample) -> Flaws:
-        flaws = Flaws()
-        for key, array in self._arrays(sample).items():
-            if array.dtype.kind == "f" and not np.isfinite(array).all():
-                what = "pixels" if key == "image" else f"values in {key!r}"
-                flaws.texts.append(f"non-finite {what}: {(~np.isfinite(array)).sum()} of {array.size}")
-            elif key == "sem_seg" and self._segmentation_labels:
-                count, ignored = self._segmentation_labels
-                wrong = [each for each in np.unique(array) if not 0 <= each < count and each != ignored]
-                if wrong:
-                    labels = ", ".join(f"{each:g}" for each in wrong[:5])
-                    flaws.texts.append(f"sem_seg has a class id out of range (0 to {count - 1}): {labels}")
-        for key, array in self._arrays(instances_of(sample)).items():
-            if len(array):
-                self._check_field(flaws, key, array)
-        return flaws
-
-    def _check_field(self, flaws: Flaws, key: str, array: NDArray[Any]) -> None:
-        """Check one field of a sample's `Instances`. The array has a row for each instance."""
-        if key == "gt_boxes":
-            is_finite = np.isfinite(array).all(axis=1)
-            boxes = np.where(is_finite[:, None], array, 0)
-            sides = boxes[:, 2:4]  # A rotated box has its width and height here.
-            if boxes.shape[1] == 4:
-                sides = sides - boxes[:, :2]
-            flaws.add(~is_finite, "a non-finite box", array)
-            flaws.add(is_finite & (sides <= 0).any(axis=1), "an empty box", array)
-        elif key == "gt_classes" and array.ndim == 1:
-            what = "a class id out of range"
-            if self._class_count:
-                what += f" (0 to {self._class_count - 1})"
-            flaws.add((array < 0) | (array >= (self._class_count or np.inf)), what, array)
-        elif array.dtype.kind == "f":
-            flaws.add(~np.isfinite(array.reshape(len(array), -1)).all(axis=1), f"non-finite {key}")
-
-    def _arrays(self, values: Sample) -> dict[str, NDArray[Any]]:
-        arrays = {key: as_array(value, self._may_use_device) for key, value in values.items()}
-        return {key: array for key, array in arrays.items() if array is not None}
 
 
 class SampleFacts(TypedDict):

@@ -15,8 +15,7 @@ from ...core.segment_writer import SegmentWriter
 from ...core.tracked_run import TrackedRun
 from ...delivery.faults import log_errors
 from ...journal.records import Confusion
-from ...upstream.evaluators import result_at
-from ...upstream.scoring import scoring_faster
+from ...upstream.evaluators import result_at, scoring_faster
 from ...util import warn_once
 
 T = TypeVar("T")

@@ -12,8 +12,8 @@ from pycocotools import mask as masks
 from pycocotools.cocoeval import COCOeval
 
 from d2_tracking import TrackingEvaluator, track
+from d2_tracking.upstream.evaluators import scoring_faster
 from d2_tracking.upstream.patches import wrapped, wrapped_for
-from d2_tracking.upstream.scoring import scoring_faster
 from tests.features.reports import crowded, scenes
 
 OWN = (600, 7, 9)  # A script's thresholds.

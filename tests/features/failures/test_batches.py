@@ -15,9 +15,7 @@ from PIL import Image
 
 from d2_tracking import Run, track
 from d2_tracking.capture.drawing import MISTAKE, class_colour
-from d2_tracking.features.failures.batches import Batch
-from d2_tracking.features.failures.evidence import Inspector
-from d2_tracking.features.failures.failing_batch import draw_batch
+from d2_tracking.features.failures.batches import Batch, Inspector, draw_batch
 from tests.support import detector, tiny
 from tests.support.detector import Detector, sample
 from tests.support.jobs import ROOT
