@@ -15,8 +15,8 @@ from ..core.clients import Source, resolve_source
 from ..core.events import Evaluation
 from ..core.job import job
 from ..delivery.faults import log_errors
+from ..features.reports import reports_for
 from ..features.reports.detection import DetectionReport
-from ..features.reports.feature import reports_for
 from ..features.reports.report import Report
 from ..features.reports.semantic import SemanticReport
 from ..features.reports.standalone_scoring import Scorer, Share

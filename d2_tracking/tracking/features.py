@@ -15,12 +15,11 @@ from ..features.checks import Checks, check_evaluation
 from ..features.failures.analysis import FailureAnalysis
 from ..features.hangs.watchdog import watching
 from ..features.preemption import LatestCheckpointer, Preemption
-from ..features.reports.feature import Reports
-from ..features.slowness.feature import Slowness
-from ..features.stopping.feature import EarlyStopping, LateScores
+from ..features.reports import Reports
+from ..features.slowness import Slowness
+from ..features.stopping import EarlyStopping, LateScores
 from ..features.stopping.judge import StoppingRule
-from ..features.validation_loss import ValidationLoss
-from ..features.validation_loss.without_evaluator import LossWithoutEvaluator
+from ..features.validation_loss import LossWithoutEvaluator, ValidationLoss
 from ..ranks.signals import leave_requeue_to_the_rank
 from ..upstream import evaluators, processes
 from ..upstream import events as e

@@ -16,8 +16,8 @@ from ..core.options import Options, check_options
 from ..features.failures.analysis import FailureAnalysis
 from ..features.hangs.watchdog import watching
 from ..features.preemption import Preemption
-from ..features.slowness.feature import Slowness
-from ..features.stopping.feature import EarlyStopping
+from ..features.slowness import Slowness
+from ..features.stopping import EarlyStopping
 from ..features.stopping.judge import StoppingRule
 from ..upstream import trainers
 from ..upstream.loaders import workers_naming_samples
