@@ -17,6 +17,8 @@ if _typing.TYPE_CHECKING:
     from .tracking.track import track
     from .writers import ClearMLWriter, MLflowWriter, TensorBoardWriter, WandbWriter
 
+__version__ = "0.2.0"
+
 __all__ = [
     "ClearMLWriter",
     "DiagnosisHook",

@@ -1,5 +1,6 @@
 """What `pip install` gives someone who has no checkout."""
 
+import re
 import shutil
 import zipfile
 from email import message_from_bytes
@@ -22,9 +23,15 @@ def test_the_wheel_is_whole_and_leaves_torch_and_detectron2_alone(start, tmp_pat
         metadata = message_from_bytes(wheel.read(next(name for name in names if name.endswith("METADATA"))))
     files = [*(ROOT / "d2_tracking").rglob("*.py"), *(ROOT / "d2_tracking").rglob("templates/*")]
     assert {str(path.relative_to(ROOT)) for path in files} <= names
+    assert metadata["Version"] == d2_tracking.__version__
     required = " ".join(metadata.get_all("Requires-Dist"))
     assert "clearml" in required and "tensorboard" in required
     assert not any(name in required for name in ("torch", "fvcore", "detectron2"))
+
+
+def test_the_command_prints_the_packages_version(start):
+    assert re.fullmatch(r"\d+\.\d+\.\d+", d2_tracking.__version__)
+    assert start.cli("--version").output == f"d2-tracking {d2_tracking.__version__}\n"
 
 
 def test_the_public_names_are_the_documented_ones():

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -26,10 +27,12 @@ def conda_inputs():
 
 
 def pip_inputs():
-    """All of pyproject.toml but the tools' settings."""
+    """Our version, and all of pyproject.toml but the tools' settings."""
+    package = (ROOT / "d2_tracking" / "__init__.py").read_text(encoding="utf-8")
+    version = re.findall(r"^__version__ = .*", package, re.M)
     tables = (ROOT / "pyproject.toml").read_text(encoding="utf-8").split("\n[")
     kept = [table for table in tables if not table.lstrip("[").startswith("tool.")]
-    return digest("\n".join(kept + WITHOUT_DEPENDENCIES))
+    return digest("\n".join(version + kept + WITHOUT_DEPENDENCIES))
 
 
 def digest(text):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+from .. import __version__
 from ..backends import TRACKERS
 from ..core.options import OPTIONS, SWITCH
 from .commands import (
@@ -30,6 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         arguments = sys.argv[1:]
     parser = argparse.ArgumentParser(prog="d2-tracking", description="Experiment tracking for detectron2.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for add_command in (_add_run, _add_show, _add_compare, _add_import, _add_status, _add_sync):
         add_command(commands)
