@@ -1,4 +1,4 @@
-"""Build an old environment in .conda-old/, and install d2_tracking there with the README's own command.
+"""Build an old environment in .conda-old/, and install d2_tracking there with the README's own commands.
 
 That needs a network, which the tests do without. They find the list of what was there before beside it.
 """
@@ -16,20 +16,29 @@ SPECIFICATION = ROOT / "tools" / "old-environment.yml"
 STAMP = PREFIX / "install.stamp"
 
 
+def install_commands():
+    """The README's `pip list` line, and the `pip install` line that follows it."""
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    found = re.search(r"^pip list .*\npip install .*", readme, re.M)
+    if not found:
+        raise SystemExit("README.md has no `pip list` line that is followed by a `pip install` line.")
+    return found[0]
+
+
 def main():
-    command = re.search(r"^pip install \..*", (ROOT / "README.md").read_text(encoding="utf-8"), re.M)[0]
-    inputs = digest(f"{PREFIX}\n{SPECIFICATION.read_text(encoding='utf-8')}\n{pip_inputs()}\n{command}")
+    commands = install_commands()
+    inputs = digest(f"{PREFIX}\n{SPECIFICATION.read_text(encoding='utf-8')}\n{pip_inputs()}\n{commands}")
     if STAMP.exists() and STAMP.read_text() == inputs:
         return
     STAMP.unlink(missing_ok=True)
     create(PREFIX, SPECIFICATION)
     activated = {"PATH": f"{PREFIX / 'bin'}{os.pathsep}{os.environ['PATH']}", "PYTHONNOUSERSITE": "1"}
-    run("bash", "-c", 'pip list --format=freeze > "$0"', PREFIX / "before.txt", **activated)
+    run("sh", "-c", 'pip list --format=freeze > "$0"', PREFIX / "before.txt", **activated)
     with tempfile.TemporaryDirectory() as source:  # pip leaves its build folders in the one that it installs.
         shutil.copytree(ROOT / "d2_tracking", f"{source}/d2_tracking")
         for name in ("pyproject.toml", "README.md"):
             shutil.copy(ROOT / name, source)
-        run("bash", "-c", f'cd "$0" && {command}', source, **activated)
+        run("sh", "-ec", f'cd "$0"\n{commands}', source, **activated)
     STAMP.write_text(inputs)
 
 

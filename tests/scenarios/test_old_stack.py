@@ -18,7 +18,7 @@ pytestmark = [
 ]
 
 
-def test_the_readmes_command_has_replaced_nothing():
+def test_the_readmes_commands_have_replaced_nothing():
     listing = [OLD / "bin/python", "-I", "-m", "pip", "list", "--format=freeze"]
     before, after = (
         set((OLD / "before.txt").read_text().split()),
