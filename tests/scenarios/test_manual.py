@@ -15,6 +15,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 # These wait for a person, or need SLURM, for which `test_slurm.py` starts a cluster.
 LEFT_OUT = re.compile(r"^(clearml-init|tensorboard|srun)\b", re.M)
+# These show a failure.
+FAILS = re.compile(r"NUM_CLASSES \d|# fails")
 
 # By page: the trackers that it needs a server for, and the status of each run that it leaves.
 PAGES = {
@@ -72,7 +74,7 @@ def test_the_examples_of_a_page_run_in_order(start, folder, request, page):
         else:
             (folder / "example.py").write_text(code)
             job = start.warm("example.py", cwd=folder, env=env)
-        job.wait(1 if "# fails" in code else 0)
+        job.wait(1 if FAILS.search(code) else 0)
 
     runs = Run.find(folder / "output")
     assert sorted((run.name, run.status) for run in runs) == sorted(expected.items())

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +56,7 @@ def test_the_documented_lines_replay_a_real_models_failure(in_process, shapes, r
     DetectionCheckpointer(trainer.model, directory).save("model_0000001")
     assert "train3.png: instance 0 has a class id out of range" in Run.open(directory).findings[-1]["text"]
 
-    Path(directory, "config.yaml").write_text(cfg.dump())
+    shutil.copy(f"{shapes}/tiny.yaml", f"{directory}/config.yaml")
     page = (ROOT / "docs/diagnosis.md").read_text().partition("## Replaying")[2]
     with pytest.raises(IndexError, match="out of bounds"):
         exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {})
