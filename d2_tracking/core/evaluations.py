@@ -32,12 +32,15 @@ from .runs import Runs
 from .tracked_run import TrackedRun
 
 
-class Evaluations:
+class Evaluations(Subscriber):
     """Follows each evaluation from its start until its results are in a run.
 
     Outside a storage, results are recorded when the evaluation ends. Inside one, they wait for `settle`,
     since the script may yet put them into the storage under a name of its own.
     """
+
+    order = Order.RECORDING
+    purpose = "record an evaluation"
 
     def __init__(self, setup: Setup, runs: Runs, puts: PendingPuts) -> None:
         # The loops that have evaluated outside training, with the run of their last results.
@@ -122,6 +125,29 @@ class Evaluations:
             with log_errors("record an evaluation"):
                 self._record_all(due, trainers.put_now(storage))
 
+    @on(EvaluationStarted)
+    def _started(self, event: EvaluationStarted) -> None:
+        """Follow an evaluation in a training that has only writers, so that its results have a meaning too.
+
+        Under `track`, `EveryEvaluation` starts each evaluation, with its features.
+        """
+        loop = dispatcher.loops.training
+        with self._runs.lock:
+            runs = self._runs.of_loop(loop)
+            if not runs or self._setup.clients.block:
+                return
+            evaluation = Evaluation(event.model, event.dataset, event.cfg, records_results=False, call=event)
+            self.start(evaluation, runs[0].directory, loop, runs[0])
+        evaluation.test_set = describe_test_set(event.dataset, event.evaluator, event.loader)
+
+    @on(EvaluationEnded)
+    def _ended(self, event: EvaluationEnded) -> None:
+        evaluation = self.current
+        if evaluation and evaluation.call is event.start:
+            evaluation.call = None  # It would keep the loader and the evaluator's predictions alive.
+            evaluation.take_results(event.results)
+            self.finish(evaluation, event.error)
+
     def _frozen_file(self, evaluation: Evaluation, loop: Loop) -> Path | None:
         """Return the checkpoint of an evaluated model that is not trained, and still has what it loaded."""
         if loop.model is None:
@@ -141,8 +167,8 @@ class Evaluations:
             self.outside_training[loop] = None
         self._runs.expect_work()
         cfg = self._setup.cfg if evaluation.cfg is None else evaluation.cfg
-        cfgs = [cfg, *evaluation.visible_configs]
-        provenance = routing.provenance_of(self._runs.known, evaluation.model, directory, cfgs)
+        visible = evaluation.call.visible_configs if evaluation.call else []
+        provenance = routing.provenance_of(self._runs.known, evaluation.model, directory, [cfg, *visible])
         with log_errors(CHECKING):
             evaluation.load = self._runs.known.placement.load_of(evaluation.model)
             evaluation.learnt_classes = provenance.classes
@@ -150,7 +176,7 @@ class Evaluations:
             # The user has said where the results go, so the weights' run in another directory is ignored.
             provenance = Provenance(provenance.description, provenance.iteration)
         if evaluation.cfg is None:
-            evaluation.cfg = self._config_in_use(evaluation.visible_configs, provenance)
+            evaluation.cfg = self._config_in_use(visible, provenance)
         return provenance
 
     def _config_in_use(self, visible: list[Config], provenance: Provenance) -> Config | None:
@@ -213,41 +239,6 @@ class Evaluations:
             for mistake in evaluation.mistakes:
                 mistake.record(run, iteration)
         return run
-
-
-class EvaluationsUnderWriters(Subscriber):
-    """Follows the evaluations of a training that has only writers, so that its results have a meaning too.
-
-    Under `track`, `EveryEvaluation` does that.
-    """
-
-    order = Order.RECORDING
-    purpose = "follow an evaluation"
-
-    def __init__(self, setup: Setup, runs: Runs, evaluations: Evaluations) -> None:
-        self._setup = setup
-        self._runs = runs
-        self._evaluations = evaluations
-        self._under_way: list[tuple[EvaluationStarted, Evaluation]] = []
-
-    @on(EvaluationStarted)
-    def _started(self, event: EvaluationStarted) -> None:
-        loop = dispatcher.loops.training
-        with self._runs.lock:
-            run = next(iter(self._runs.of_loop(loop)), None)
-            if run is None or self._setup.clients.block:
-                return
-            evaluation = Evaluation(event.model, event.dataset, event.cfg, records_results=False)
-            self._under_way.append((event, evaluation))
-            self._evaluations.start(evaluation, run.directory, loop, run)
-        evaluation.test_set = describe_test_set(event.dataset, event.evaluator, event.loader)
-
-    @on(EvaluationEnded)
-    def _ended(self, event: EvaluationEnded) -> None:
-        if self._under_way and self._under_way[-1][0] is event.start:
-            _, evaluation = self._under_way.pop()
-            evaluation.take_results(event.results)
-            self._evaluations.finish(evaluation, event.error)
 
 
 def _tell_models_apart(due: list[PendingEvaluation]) -> None:

@@ -10,7 +10,7 @@ from ..journal.records import Dataset
 from ..journal.rules import Values
 from ..ranks.outcome import Outcome
 from ..upstream.configs import Config
-from ..upstream.events import Event
+from ..upstream.events import EvaluationStarted, Event
 from ..upstream.models import Model
 from .findings import Mistake
 from .naming import Name, validation_series
@@ -35,7 +35,7 @@ class Evaluation:
     directory: str | None = None  # Set only if the user has named the output directory.
     iteration: int | None = None  # Set only if the user has named the iteration.
     records_results: bool = True  # If False, `results` count only if the script puts them in its storage.
-    visible_configs: list[Config] = field(default_factory=list)  # See `EvaluationStarted`.
+    call: EvaluationStarted | None = None  # The call of `inference_on_dataset`, until that returns.
     test_set: Dataset | None = None  # The labels that it is scored against, if they are known.
     # These three are set only outside training.
     load: Load | None = None  # The checkpoint that the model has loaded.

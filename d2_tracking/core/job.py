@@ -24,7 +24,7 @@ from ..util import logger
 from .adoption import Adoption
 from .clients import Client, Clients, Setup, directory_of
 from .dispatcher import Order, Subscriber, dispatcher, on
-from .evaluations import Evaluations, EvaluationsUnderWriters
+from .evaluations import Evaluations
 from .events import Evaluation, LoopRecorded, RunClosed, RunOpened
 from .feature import Training
 from .findings import Finding
@@ -62,7 +62,7 @@ class Job(Subscriber):
         # These need upstream to be wrapped, and so are subscribed only while anyone may record.
         self._recorders = [
             self._trainings,
-            EvaluationsUnderWriters(setup, runs, self._evaluations),
+            self._evaluations,
             CheckpointNotes(setup, runs),
             TrialChecks(setup, runs.known.placement),
             FollowLoggers(),
@@ -227,9 +227,9 @@ class Job(Subscriber):
                 loop, run = self._trainings.under_way(evaluation.directory)
                 self._evaluations.start(evaluation, directory, loop, run)
 
-    def finish_evaluation(self, evaluation: Evaluation, error: BaseException | None = None) -> None:
-        """Record an evaluation's results, now or once the script has put them into its storage."""
-        self._evaluations.finish(evaluation, error)
+    def finish_evaluation(self, evaluation: Evaluation) -> None:
+        """Record an evaluation without a `call`, now or once its results are in the storage."""
+        self._evaluations.finish(evaluation)
 
     def folder_for_copies(self) -> Path | None:
         """Return the folder in which `put_file` keeps its copy. If nothing is tracked, warn and give None."""

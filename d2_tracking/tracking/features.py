@@ -109,20 +109,20 @@ class EveryTraining(Subscriber):
 
 
 class EveryEvaluation(Subscriber):
-    """Records each call of `inference_on_dataset`, with what its features add to it."""
+    """Has each call of `inference_on_dataset` recorded, and runs the features that add to it."""
 
     order = Order.RECORDING
     purpose = "record an evaluation"
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._under_way: list[tuple[Evaluation, ExitStack]] = []  # Each with its features' subscriptions.
+        self._features: list[ExitStack] = []  # The subscriptions for each evaluation that is under way.
 
     @on(e.EvaluationStarted)
     def _started(self, event: e.EvaluationStarted) -> None:
-        evaluation = Evaluation(event.model, event.dataset, event.cfg, visible_configs=event.visible_configs)
+        evaluation = Evaluation(event.model, event.dataset, event.cfg, call=event)
         features = ExitStack()
-        self._under_way.append((evaluation, features))
+        self._features.append(features)
         if self._options.validation_loss:  # It comes first: every rank must join its collective.
             loops = dispatcher.loops
             loss = ValidationLoss(evaluation, loops.training, loops.last_trainer(), job.config)
@@ -145,7 +145,4 @@ class EveryEvaluation(Subscriber):
 
     @on(e.EvaluationEnded)
     def _ended(self, event: e.EvaluationEnded) -> None:
-        evaluation, features = self._under_way.pop()
-        features.close()
-        evaluation.take_results(event.results)
-        job.finish_evaluation(evaluation, event.error)
+        self._features.pop().close()
