@@ -19,6 +19,7 @@ from ..journal.records import (
     Histogram,
     Image,
     Log,
+    Origin,
     Record,
     Scalars,
     Summary,
@@ -146,6 +147,20 @@ def confusion_title(record: Confusion) -> str:
     if record.threshold is None:
         return record.name
     return f"{record.name} (score > {record.threshold})"
+
+
+def origin_text(origin: Origin) -> str:
+    """Return how and where an attempt was started, with a line for each fact that is known."""
+    facts = {
+        "command": origin.command_line(),
+        "directory": origin.cwd,
+        "interpreter": origin.python,
+        "repository": origin.repository,
+        "branch": origin.branch,
+        "commit": origin.commit,
+        **origin.environment,
+    }
+    return "".join(f"{name}: {fact}\n" for name, fact in facts.items() if fact)
 
 
 def model_name(run: str, checkpoint: str) -> str:

@@ -220,7 +220,9 @@ def test_an_adopted_run_keeps_what_its_user_set(rig):
     rig.target.adopted = True
     rig.tracker.client.log_param(rig.target.id, "SEED", "mine")
     backend = rig.open()
-    backend.send(entries(r.Config(text="", parameters={"SEED": 1}), r.Origin(command=[], script="other.py")))
+    backend.send(
+        entries(r.Config(text="", parameters={"SEED": 1}), r.Origin(command=["other.py"], script="other.py"))
+    )
     backend.set_status("failed", "why")
     run = rig.tracker.client.get_run(rig.target.id)
     assert (run.info.status, run.info.run_name, run.data.tags["mlflow.source.name"]) == (
@@ -258,7 +260,7 @@ def test_the_users_settings_hold(rig, monkeypatch):
     rig.target.extra["MLFLOW_ENABLE_SYSTEM_METRICS_LOGGING"] = "false"  # As training had it.
     classes = {f"AP-{number}": number for number in range(1203)}
     scalars = r.Scalars(iteration=1, values={"machine/cpu_percent": 3, **classes})
-    rig.open().send(entries(r.Origin(command=[], script="train.py", commit="abc"), scalars))
+    rig.open().send(entries(r.Origin(command=["train.py"], script="train.py", commit="abc"), scalars))
     data = rig.tracker.client.get_run(rig.target.id).data
     assert (data.tags["team"], data.tags["mlflow.source.name"]) == ("vision", "given")
     assert (data.tags["mlflow.source.git.commit"], data.metrics) == ("abc", classes)

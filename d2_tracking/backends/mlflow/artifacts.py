@@ -34,7 +34,7 @@ from ...journal.segment import Segment
 from ...util import digest, strict_json
 from .. import display
 from ..base import Refused, Target
-from .batches import LONGEST_TAG, command_line, legal_path
+from .batches import LONGEST_TAG, legal_path
 from .store import own_folder, translated
 
 _TABLES_TAG = "mlflow.loggedArtifacts"
@@ -100,7 +100,9 @@ class Artifacts:
             case Config():
                 self._put_in_attempt(entry.segment, "config.yaml", record.text.encode())
             case Origin():
-                self._origin(record, entry.segment)
+                self._put_in_attempt(entry.segment, "command.txt", display.origin_text(record).encode())
+                if record.diff:
+                    self._put_in_attempt(entry.segment, "diff.txt", record.diff.encode())
             case Text():
                 stem = f"{record.iteration:07d}-{digest(repr(record.time), 8)}"
                 self._put(f"reports/{legal_path(record.name)}/{stem}.txt", record.text.encode())
@@ -151,13 +153,6 @@ class Artifacts:
         else:
             name = legal_path(file.name)
         self._upload_as(name, file, f"files/{legal_path(record.name)}/{record.iteration:07d}")
-
-    def _origin(self, origin: Origin, segment: int) -> None:
-        facts = {"command": command_line(origin), "directory": origin.cwd, "commit": origin.commit}
-        lines = [f"{name}: {fact}\n" for name, fact in (facts | origin.environment).items() if fact]
-        self._put_in_attempt(segment, "command.txt", "".join(lines).encode())
-        if origin.diff:
-            self._put_in_attempt(segment, "diff.txt", origin.diff.encode())
 
     def _table(self, table: Table) -> None:
         shown = display.table(table)

@@ -5,7 +5,6 @@ A rewritten name depends on the original alone, so every uploader arrives at the
 
 import math
 import re
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -136,7 +135,7 @@ def source_tags(origin: Origin, existing: Mapping[str, str]) -> dict[str, str]:
         "mlflow.source.git.repoURL": origin.repository,
         "mlflow.source.git.branch": origin.branch,
         "mlflow.source.git.commit": origin.commit,
-        "d2_tracking.command": command_line(origin),
+        "d2_tracking.command": origin.command_line(),
     }
     return {key: legal_value(text, LONGEST_TAG) for key, text in tags.items() if text and key not in existing}
 
@@ -144,12 +143,6 @@ def source_tags(origin: Origin, existing: Mapping[str, str]) -> dict[str, str]:
 def environment_tags(origin: Origin) -> dict[str, str]:
     """Return the tags that say where an attempt ran."""
     return {legal_key(ENVIRONMENT + k): legal_value(v, LONGEST_TAG) for k, v in origin.environment.items()}
-
-
-def command_line(origin: Origin) -> str:
-    """Return the job's whole command, beginning with its Python."""
-    before_script = filter(None, [origin.python, *origin.wrapper])
-    return shlex.join([*before_script, *origin.command])
 
 
 def split(items: list[Any], most: int) -> Iterator[list[Any]]:

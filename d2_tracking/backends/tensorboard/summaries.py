@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -58,7 +57,7 @@ def values(record: r.Record) -> Iterator[Any]:
         case r.Config():
             yield text("run/config", record.text)
         case r.Origin():
-            yield text("run/origin", _origin(record))
+            yield text("run/origin", display.origin_text(record))
 
 
 def rows_shown(table: r.Table) -> int:
@@ -99,18 +98,6 @@ def _histogram(record: r.Histogram) -> Any:
         "bucket": record.counts,
     }
     return Value(tag=record.name, histo=histogram)
-
-
-def _origin(origin: r.Origin) -> str:
-    facts = {
-        "command": shlex.join(origin.command),
-        "directory": origin.cwd,
-        "repository": origin.repository,
-        "branch": origin.branch,
-        "commit": origin.commit,
-        **origin.environment,
-    }
-    return "\n".join(f"{name}: {fact}" for name, fact in facts.items() if fact)
 
 
 def _table(record: r.Table) -> str:
