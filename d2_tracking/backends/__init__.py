@@ -95,9 +95,7 @@ def is_wrong_call(error: BaseException) -> bool:
         return isinstance(error, ValueError) and bool(_UNKNOWN_SETTING.search(str(error)))
     # A call with wrong arguments raises in the caller's frame, so the innermost frame must be a backend's.
     modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_tb(error.__traceback__)]
-    if not modules or not _WRONG_ARGUMENTS.search(str(error)):
-        return False
-    return bool(modules[-1].startswith(__package__))
+    return bool(modules and modules[-1].startswith(__package__) and _WRONG_ARGUMENTS.search(str(error)))
 
 
 def _release(version: str) -> tuple[int, ...]:

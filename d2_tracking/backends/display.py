@@ -3,7 +3,6 @@
 The journal keeps the exact values.
 """
 
-import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -53,10 +52,8 @@ _KINDS_OF_NAMES = "kinds_of_names"
 
 def rounded(value: float) -> float:
     """Round to four significant digits, but keep every digit before the point, as a count needs."""
-    if not math.isfinite(value):
-        return value
     if abs(value) >= 10**_DIGITS:
-        return float(round(value))
+        return round(float(value), 0)
     return float(f"{value:.{_DIGITS}g}")
 
 

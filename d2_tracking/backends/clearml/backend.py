@@ -92,8 +92,8 @@ class ClearMLBackend(Backend):
                 self._describe(entry.record, entry.segment)
             elif isinstance(entry.record, Loaded):
                 self._files.add_input_model(entry.record.url)
-        for why, count in left_out.items():
-            self.target.refuse(why, count)
+        if left_out:
+            self.target.refuse("NaN, infinite or beyond 32-bit floats, which ClearML cannot store", left_out)
 
     def upload(self, entry: Entry, file: Path) -> None:
         if isinstance(entry.record, Image):

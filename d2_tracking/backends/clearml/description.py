@@ -109,7 +109,6 @@ class Parameters:
 
     def __init__(self, sections: Mapping[str, Mapping[str, Json]]) -> None:
         self.items = {item["name"]: item for item in sections.get(SECTION, {}).values()}
-        self._texts = {key: _text_of(item) for key, item in self.items.items()}
         self.edits = _edited(sections.get(SECTION, {}))
         self.edited_variables = _edited(sections.get(_VARIABLES, {}))
         # Where the SDK's own `Task.init` keeps detectron2's trailing arguments. It never replays them.
@@ -132,7 +131,7 @@ class Parameters:
 
         If the edits were `applied`, values that `DefaultTrainer` has since scaled do not count as lacking.
         """
-        is_rescaled = applied and to_text(config.get(WORLD_SIZE)) != self._texts.get(WORLD_SIZE)
+        is_rescaled = applied and to_text(config.get(WORLD_SIZE)) != _text_of(self.items.get(WORLD_SIZE, {}))
         lacking = []
         for key, text in self.edits.items():
             if is_rescaled and key in SCALED:

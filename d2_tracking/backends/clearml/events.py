@@ -5,7 +5,6 @@ import json
 import math
 import textwrap
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ...journal.folder import RunFolder
@@ -109,17 +108,17 @@ def _by_title(places: dict[str, names.Place]) -> dict[str, list[str]]:
     return charts
 
 
-def to_events(records: Iterable[Record], charts: Charts) -> tuple[list[Json], Counter[str]]:
-    """Return the records' events, and a count by reason of the values that ClearML cannot store."""
+def to_events(records: Iterable[Record], charts: Charts) -> tuple[list[Json], int]:
+    """Return the records' events, and the number of values that ClearML cannot store."""
     general = []
     per_class = []
-    left_out: Counter[str] = Counter()
+    left_out = 0
     for record in records:
         for name, event in _events(record, charts):
             # The server fails a whole batch for one such value, and the SDK would draw it as 0.
             is_storable = abs(event.get("value", 0)) <= _FLOAT32_MAX  # False for NaN too.
             if not is_storable:
-                left_out["NaN, infinite or beyond 32-bit floats, which ClearML cannot store"] += 1
+                left_out += 1
                 continue
             event["timestamp"] = timestamp(record)
             if is_per_class(name):

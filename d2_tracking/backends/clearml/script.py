@@ -263,10 +263,9 @@ def requirements(
 
 def _added_requirement(name: str, version: str) -> str:
     """Return the line for a call of `Task.add_requirements`. Without a version, the installed one counts."""
-    if not version:
-        installed = _distribution(name)
-        if installed:
-            return _requirement(installed)
+    installed = _distribution(name)
+    if installed and not version:
+        return _requirement(installed)
     if version[:1].isdigit():
         version = f"== {version}"
     return f"{name} {version}".strip()

@@ -173,10 +173,7 @@ class Artifacts:
             self._table(_as_table(chart))
 
     def _upload_as(self, name: str, file: Path, folder: str) -> None:
-        """Upload a file under a given name. The SDK keeps a file's name, so another name takes a link."""
-        if name == file.name:
-            self._upload(file, folder)
-            return
+        """Upload a file under a given name. The SDK keeps a file's name, so it is given a link."""
         with tempfile.TemporaryDirectory() as scratch:  # Not every output directory can hold a link.
             link = Path(scratch, name)
             link.symlink_to(file.absolute())

@@ -78,12 +78,10 @@ def candidate_uris(target: Target) -> list[str]:
 
     uris = []
     for choice in filter(None, choices):
-        uri = _absolute(choice, directory)
-        if _is_same(uri, of_environment):  # Only the environment has the credentials.
-            uri = _absolute(of_environment, directory)
-        if uri not in uris:
-            uris.append(uri)
-    return uris or [_default(directory)]
+        if _is_same(_absolute(choice, directory), of_environment):
+            choice = of_environment  # Only the environment has the credentials.
+        uris.append(_absolute(choice, directory))
+    return list(dict.fromkeys(uris)) or [_default(directory)]
 
 
 def experiment(target: Target, uri: str) -> dict[str, str]:

@@ -65,11 +65,20 @@ class EventFile:
         if goes_back_to:
             self._rewrite(self._merged(new, goes_back_to))
         else:
-            self._append(_framed_by_step(new.values()))
+            self.append(*_by_step(new.values()))
 
-    def append(self, event: Any) -> None:
-        """Append an event, even if it repeats a step of its series."""
-        self._append([(_frame(event), event)])
+    def append(self, *events: Any) -> None:
+        """Append events, even if they repeat a step of their series."""
+        with self._path.open("r+b") as file:
+            if file.seek(0, os.SEEK_END) > self._size:
+                file.truncate(self._size)  # A record that a crash or a full disk tore.
+            file.seek(self._size)
+            size = file.write(b"".join(map(_frame, events)))
+            file.flush()
+            os.fsync(file.fileno())
+        self._size += size
+        for event in events:
+            self._note(event)
 
     def remove(self, unwanted: Callable[[Any], bool]) -> None:
         """Remove the unwanted events. Nothing is done unless the latest event of some series is unwanted."""
@@ -86,20 +95,8 @@ class EventFile:
                 new.setdefault((series, event.step), event)
             else:
                 yield frame, event
-        yield from _framed_by_step(new.values())
-
-    def _append(self, framed: Iterable[Framed]) -> None:
-        framed = list(framed)
-        with self._path.open("r+b") as file:
-            if file.seek(0, os.SEEK_END) > self._size:
-                file.truncate(self._size)  # A record that a crash or a full disk tore.
-            file.seek(self._size)
-            size = file.write(b"".join(frame for frame, _ in framed))
-            file.flush()
-            os.fsync(file.fileno())
-        self._size += size
-        for _, event in framed:
-            self._note(event)
+        for event in _by_step(new.values()):
+            yield _frame(event), event
 
     def _rewrite(self, framed: Iterable[Framed]) -> None:
         """Write these events to a file with the next number, which replaces the present file."""
@@ -160,9 +157,8 @@ class EventFile:
                 yield header + rest, Event.FromString(rest[:length])
 
 
-def _framed_by_step(events: Iterable[Any]) -> Iterator[Framed]:
-    for event in sorted(events, key=lambda event: event.step):
-        yield _frame(event), event
+def _by_step(events: Iterable[Any]) -> list[Any]:
+    return sorted(events, key=lambda event: event.step)
 
 
 def _frame(event: Any) -> bytes:
