@@ -46,7 +46,6 @@ class SegmentWriter:
         drain_seconds: float | None,
         log_buffer: LogBuffer,
         on_abort: Callable[[str], None],
-        announced: set[str],
         gpus: list[str],
     ) -> None:
         """Write `start`, and start the threads and one uploader for each of its trackers.
@@ -55,7 +54,6 @@ class SegmentWriter:
             drain_seconds: the option of that name.
             log_buffer: collects the lines that are recorded as the run's log.
             on_abort: is called with the reason if a user aborts the run in a tracker.
-            announced: what earlier segments have logged, such as URLs. This segment adds to the set.
             gpus: the job's GPUs, for machine statistics.
         """
         self.role = start.role
@@ -70,7 +68,6 @@ class SegmentWriter:
         self._images = ImageStore(self._appender, self.drop)
         self._drain_seconds = drain_seconds
         self._on_abort = on_abort
-        self._announced = announced
         self._offline = set(filter(adoption.is_offline, start.trackers))
         self._supervisors: list[Supervisor] = []
         self._has_started_uploaders = False
@@ -273,9 +270,7 @@ class SegmentWriter:
         # The user's own W&B run can be reached only from inside this process.
         in_process = tracker == "wandb" and bool(self._start.trackers[tracker].get("adopted"))
         folder = self._appender.folder
-        return Supervisor(
-            folder, tracker, number, self._drain_seconds, in_process, self._on_abort, self._announced
-        )
+        return Supervisor(folder, tracker, number, self._drain_seconds, in_process, self._on_abort)
 
     def _announce_offline(self) -> None:
         for tracker in self._offline:

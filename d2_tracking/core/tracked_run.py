@@ -96,7 +96,6 @@ class TrackedRun:
         self._segment: SegmentWriter | None = None
         self._is_described = False  # Whether the open segment records the config of `description`.
         self._has_saved = False  # Whether this process has saved one of the run's checkpoints.
-        self._announced: set[str] = set()  # See `SegmentWriter`.
 
     @property
     def is_training(self) -> bool:
@@ -162,7 +161,7 @@ class TrackedRun:
         warn_of_risks(trackers)
         drain_seconds = self.options.drain_seconds
         self._segment = SegmentWriter(
-            self.folder, start, drain_seconds, log_buffer, on_abort, self._announced, self.description.gpus
+            self.folder, start, drain_seconds, log_buffer, on_abort, self.description.gpus
         )
         self.results.begin_segment(self._segment.number)
         self._is_described = False

@@ -19,7 +19,7 @@ from ..backends import TRACKERS
 from ..journal import process
 from ..journal.folder import RunFolder
 from ..journal.progress import Progress, progress_path
-from ..util import logger, warn_once
+from ..util import is_first_time, logger, warn_once
 from .faults import log_errors
 from .lease import STALE_SECONDS, Lease
 from .upload_queue import Movement, goal_now, has_reached
@@ -178,8 +178,7 @@ class Supervisor:
     """Keeps one tracker's uploader running for the life of one segment, and logs its URL and its problems.
 
     The owner calls `check` periodically, and `end` when it stops waiting. No method waits for the tracker.
-    `on_abort` is called with a reason if a user aborts the run in the tracker. `announced` holds the URLs and
-    commands that have been logged, so that supervisors which share the set log each only once.
+    `on_abort` is called with a reason if a user aborts the run in the tracker.
     """
 
     def __init__(
@@ -190,7 +189,6 @@ class Supervisor:
         drain_seconds: float | None,
         in_process: bool,
         on_abort: Callable[[str], None],
-        announced: set[str],
     ) -> None:
         self._folder = folder
         self._tracker = tracker
@@ -200,7 +198,6 @@ class Supervisor:
         )
         self._uploader_class = UploaderThread if in_process else UploaderProcess
         self._on_abort = on_abort
-        self._announced = announced
         self._uploader: UploaderProcess | UploaderThread | None = None
         self._outcome: int | None = None
         self._starts = 0
@@ -268,9 +265,9 @@ class Supervisor:
         if progress.server_cursors:
             logger.info("%s is offline. Deliver this run with: %s", self._label, sync_command(self._folder))
             return
-        if self.has_delivered:
-            return
-        if not has_reached(self._folder, self._tracker, progress, goal_now(self._folder)):
+        if not self.has_delivered and not has_reached(
+            self._folder, self._tracker, progress, goal_now(self._folder)
+        ):
             logger.warning(
                 "%s has not received everything. Deliver what is on disk with: %s",
                 self._label,
@@ -303,8 +300,7 @@ class Supervisor:
             self._on_abort(f"Abort in {self._label}")
 
     def _log_url(self, url: str | None) -> None:
-        if url and url not in self._announced:
-            self._announced.add(url)
+        if url and is_first_time((self._folder.path, url)):
             if self._tracker == "tensorboard":
                 url = f"tensorboard --logdir {shlex.quote(url)}"
             logger.info("%s: %s", self._label, url)
@@ -314,8 +310,7 @@ class Supervisor:
         problem = progress.main_problem()
         if progress.gone and problem:
             cure = f"{sync_command(self._folder)} --to {self._tracker} --new-run"
-            if cure not in self._announced:
-                self._announced.add(cure)
+            if is_first_time(cure):
                 logger.warning(
                     "%s: %s. Training goes on and is recorded. To deliver it: %s", self._label, problem, cure
                 )

@@ -70,7 +70,6 @@ class _DirectoryImport:
         self._importer = Importer(path, request, self._print)
         self._supervisors: list[Supervisor] = []  # One for each tracker of the run that is being followed.
         self._supervised = ("", 0)  # The id of that run, and the number of its segment.
-        self._announced: set[str] = set()
 
     def steps(self, follow: bool) -> Generator[None, None, int]:
         """Import and deliver, and return the exit code. Yield whenever the job or an upload is waited for."""
@@ -125,7 +124,7 @@ class _DirectoryImport:
         self._deliver([each for each in self._importer.runs if each.id != run.id])
         self._print(f"following run {run.id}. Ctrl-C leaves the job alone.")
         self._supervisors = [
-            Supervisor(run, tracker, segment, _DRAIN_SECONDS, False, self._aborted, self._announced)
+            Supervisor(run, tracker, segment, _DRAIN_SECONDS, False, self._aborted)
             for tracker in run.trackers()
         ]
 

@@ -108,7 +108,7 @@ def finish(store, following):
 def test_a_stuck_checkpoint_is_named_and_retried_and_holds_back_no_image(store, hours_pass, caplog):
     store.save(b"weights")
     store.draw("later.png")
-    supervisor = Supervisor(store.folder, TRACKER, 1, 100, True, None, set())
+    supervisor = Supervisor(store.folder, TRACKER, 1, 100, True, None)
     wait_for(lambda: supervisor.check() or (store.tries[1:] and "later.png" in store.arrived), "a second try")
     assert store.arrived == {"status": "running", "later.png": b"picture"}
 
