@@ -8,12 +8,10 @@ from typing import Any, ClassVar
 from detectron2.engine import HookBase, TrainerBase
 from detectron2.utils.events import EventWriter, get_event_storage
 
-from .backends import check_installed
-from .core import adoption
 from .core.clients import Client, Source, resolve_source
 from .core.dispatcher import dispatcher
 from .core.job import job
-from .core.options import Options, check_naming, check_options
+from .core.options import make_request
 from .delivery.faults import log_errors
 from .features.checks import Checks
 from .upstream import trainers
@@ -52,12 +50,11 @@ class TrackerWriter(EventWriter):
             options: `drain_seconds`, `journal_dir`, `every_iteration`, `checkpoints`, `checks` and
                 `disabled`.
         """
-        naming = check_naming(project, name, tags)
-        given = check_options(options, for_track=False)
-        if not Options.resolve(given).disabled and not adoption.is_switched_off(self._tracker):
-            check_installed(self._tracker)
+        request = make_request(self._tracker, project, name, tags, options, for_track=False)
         self._directory, cfg = resolve_source(source)
-        self._client = Client({self._tracker: naming}, given, self._directory, cfg, writer=weakref.ref(self))
+        self._client = Client(
+            request.trackers, request.options, self._directory, cfg, writer=weakref.ref(self)
+        )
         if isinstance(source, TrainerBase):
             self._client.trainer = weakref.ref(source.register_hooks.__self__)  # Hooks are given a proxy.
         job.acquire(self._client)

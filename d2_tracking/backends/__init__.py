@@ -181,6 +181,16 @@ def kept_variables(name: str) -> dict[str, str]:
     return {key: redact(os.environ[key]) for key in kept if os.environ[key]}
 
 
+def is_switched_off(name: str) -> bool:
+    """Return whether the user has disabled a tracker through its SDK. Only W&B has such a mode."""
+    if name != "wandb":
+        return False
+    run = getattr(sys.modules.get("wandb"), "run", None)
+    if run:
+        return bool(run.disabled)
+    return os.environ.get("WANDB_MODE", "").lower() == "disabled"
+
+
 def is_told_to_stay_offline(name: str) -> bool:
     """Return whether the environment puts a tracker in an offline mode that writes files of its own."""
     return name == "wandb" and os.environ.get("WANDB_MODE", "").lower() in WANDB_OFFLINE_MODES

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ..backends import SWEEP_VALUES, kept_variables
+from ..backends import SWEEP_VALUES, is_switched_off, kept_variables
 from ..backends.clearml.settings import privacy_choices
 from ..backends.clearml.status import is_wiped_by_agent
 from ..journal.folder import RunFolder
@@ -112,16 +112,6 @@ def warn_of_risks(trackers: dict[str, TrackerSettings]) -> None:
             "random generators, forks a reporter, takes over signals, and can deadlock a rank. "
             "d2_tracking.init_clearml(cfg) gives the same Task without that."
         )
-
-
-def is_switched_off(tracker: str) -> bool:
-    """Return whether the user has disabled a tracker through its SDK. Only W&B has such a mode."""
-    if tracker != "wandb":
-        return False
-    run = getattr(sys.modules.get("wandb"), "run", None)
-    if run:
-        return bool(run.disabled)
-    return os.environ.get("WANDB_MODE", "").lower() == "disabled"
 
 
 def is_offline(tracker: str) -> bool:

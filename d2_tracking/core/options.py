@@ -1,4 +1,7 @@
-"""The options of writers, `track` and `d2-tracking run`: their defaults, their checks and their variables."""
+"""The options of writers, `track` and `d2-tracking run`: their defaults, their checks and their variables.
+
+Checking them imports no detectron2.
+"""
 
 import math
 import os
@@ -9,6 +12,7 @@ from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
+from ..backends import check_installed, check_name, is_switched_off
 from ..delivery.upload_queue import DRAIN_SECONDS
 from ..journal.records import TrackerSettings
 from ..journal.redaction import redact
@@ -119,6 +123,38 @@ class Options:
 
 
 OPTIONS = {option.name: option for option in fields(Options)}
+
+
+@dataclass(frozen=True)
+class TrackRequest:
+    """A writer's or a `track` block's trackers and options. `launch` pickles a block's for its ranks."""
+
+    trackers: dict[str, TrackerSettings]
+    options: dict[str, Any]
+    wrapper: tuple[str, ...] = ()  # Under `d2-tracking run`, Python's arguments before the script's path.
+    mailbox: str | None = None  # A file in which the main rank tells the launcher where the run is.
+
+
+def make_request(
+    to: str | Iterable[str],
+    project: str | None,
+    name: str | None,
+    tags: Iterable[str] | None,
+    options: dict[str, Any],
+    for_track: bool = True,
+) -> TrackRequest:
+    """Check the arguments of `track` or of a writer. Raises for a wrong one, and for a missing SDK."""
+    trackers = list(to) if isinstance(to, Iterable) and not isinstance(to, str) else [to]
+    if not trackers:
+        raise ValueError("`to` names no tracker. To record nothing, give disabled=True.")
+    naming = check_naming(project, name, tags)
+    given = check_options(options, for_track)
+    disabled = Options.resolve(given).disabled
+    for tracker in trackers:
+        check_name(tracker)
+        if not disabled and not is_switched_off(tracker):
+            check_installed(tracker)
+    return TrackRequest(dict.fromkeys(trackers, naming), given)
 
 
 def check_options(options: Mapping[str, Any], for_track: bool) -> dict[str, Any]:

@@ -121,6 +121,8 @@ class SegmentWriter:
 
     def drop(self, what: str, count: int, example: str = "") -> None:
         """Count things that are left out of the journal, for `status`, and warn once for each `what`."""
+        if not count:
+            return
         self._appender.count_dropped(what, count)
         if what not in self._warned:
             self._warned.add(what)
@@ -196,14 +198,11 @@ class SegmentWriter:
         self.is_ending.set()
         deadline = time.monotonic() + encoding_seconds
         unfinished = self.reports.finish(encoding_seconds / 2)
-        if unfinished:
-            self.drop("the charts and pictures of evaluations that were unfinished at the end", unfinished)
+        self.drop("the charts and pictures of evaluations that were unfinished at the end", unfinished)
         unencoded = self.work.finish(deadline - time.monotonic())
-        if unencoded:
-            self.drop("images that were still waiting to be encoded at the end", unencoded)
+        self.drop("images that were still waiting to be encoded at the end", unencoded)
         unread = self.datasets.finish(deadline - time.monotonic())
-        if unread:
-            self.drop("data sets that were still being read at the end", unread)
+        self.drop("data sets that were still being read at the end", unread)
         for ticker in self._tickers:
             ticker.stop(1)
         if self._machine and self._sampled_iteration is None:  # A short training gets one sample too.

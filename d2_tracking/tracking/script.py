@@ -12,8 +12,8 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from ..coco import registration
+from ..core.options import TrackRequest, make_request
 from ..upstream.imports import after_import, needing_detectron2
-from .request import TrackRequest, make_request
 
 
 def prepare(

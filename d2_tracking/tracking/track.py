@@ -5,7 +5,6 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,7 +15,7 @@ from ..core.clients import Client
 from ..core.dispatcher import Order, Subscriber, dispatcher, on
 from ..core.events import RanksSpawning, RunUsed
 from ..core.job import job
-from ..core.options import Options, merge_options
+from ..core.options import Options, TrackRequest, make_request, merge_options
 from ..integrations.edits import ApplyEdits, ApplySweep
 from ..journal.folder import RunFolder
 from ..journal.records import TrackerSettings
@@ -26,7 +25,6 @@ from ..util import logger
 from .class_numbers import CheckClassNumbers
 from .features import EveryEvaluation, guarded
 from .following import FollowTrainings
-from .request import TrackRequest, make_request
 
 _NO_WORK = (
     "no training or evaluation was seen. Tracking follows trainers, loops that move an EventStorage on, and "
@@ -91,8 +89,8 @@ class Block(Subscriber):
     current: ClassVar["Block | None"] = None
 
     def __init__(self, request: TrackRequest) -> None:
-        self._request = request
         self._client = Client(request.trackers, request.options, wrapper=request.wrapper)
+        self._mailbox = request.mailbox
         self._folder: RunFolder | None = None
         self._has_ranks = False
         self._trainings = FollowTrainings()
@@ -104,10 +102,10 @@ class Block(Subscriber):
     def installed(self) -> Iterator["Block"]:
         """Track what happens inside the `with` statement, and end the open runs when it is left."""
         with ExitStack() as undo:
-            if self._request.mailbox is None:
+            if self._mailbox is None:
                 with suppress(OSError):
                     mailbox = undo.enter_context(tempfile.NamedTemporaryFile(prefix="d2_tracking-"))
-                    self._request = replace(self._request, mailbox=mailbox.name)
+                    self._mailbox = mailbox.name
                     undo.callback(self._close_mailbox)
             job.acquire(self._client)
             Block.current = self
@@ -120,21 +118,20 @@ class Block(Subscriber):
 
     def widen(self, request: TrackRequest) -> None:
         """Add the trackers and options of an inner block. They stay until this block ends."""
-        before = self._request
-        trackers = dict(before.trackers)
+        client = self._client
+        before = Options.resolve(client.options)
+        client.options = merge_options(client.options, request.options)
+        trackers = dict(client.trackers)
         for tracker, naming in request.trackers.items():
             trackers[tracker] = naming | trackers.get(tracker, TrackerSettings())
-        self._request = replace(
-            before, trackers=trackers, options=merge_options(before.options, request.options)
-        )
-        self._client.trackers, self._client.options = trackers, self._request.options
-        job.acquire(self._client)
-        if Options.resolve(self._request.options) != Options.resolve(before.options):
+        client.trackers = trackers
+        job.acquire(client)
+        if Options.resolve(client.options) != before:
             self._start_features()
 
     def locate(self) -> RunFolder | None:
         """Return the latest run of this process, or of the main rank that it has launched."""
-        mailbox = self._request.mailbox
+        mailbox = self._mailbox
         if not mailbox:
             return self._folder
         with suppress(OSError):
@@ -152,19 +149,21 @@ class Block(Subscriber):
     def _ranks_spawning(self, event: RanksSpawning) -> None:
         """Have each rank enter the same block, with whatever inner blocks have added by now."""
         self._has_ranks = True
-        event.contexts.append(partial(tracking, self._request))
+        client = self._client
+        request = TrackRequest(client.trackers, client.options, client.wrapper, self._mailbox)
+        event.contexts.append(partial(tracking, request))
 
     @on(RunUsed)
     def _run_used(self, event: RunUsed) -> None:
         if event.run.folder is self._folder and not self._has_ranks:
             return  # The mailbox names it already, as when a loop opens a storage for each step.
         self._folder = event.run.folder
-        if self._request.mailbox:
-            with suppress(OSError), open(self._request.mailbox, "r+b") as file:
+        if self._mailbox:
+            with suppress(OSError), open(self._mailbox, "r+b") as file:
                 file.truncate(file.write(os.fsencode(event.run.folder.path)))
 
     def _start_features(self) -> None:
-        options = Options.resolve(self._request.options)
+        options = Options.resolve(self._client.options)
         self._features.close()
         if not options.disabled:
             for subscriber in (ApplyEdits(self._client), self._trainings, EveryEvaluation(options)):
@@ -190,11 +189,11 @@ class Block(Subscriber):
         else:
             reason = _NO_LOSS if has_seen_a_loop else _NO_WORK
         message = f"d2-tracking: nothing was recorded: {reason}."
-        if self._request.wrapper:
+        if self._client.wrapper:
             print(message, file=sys.stderr)
         else:
             logger.warning(message)
 
     def _close_mailbox(self) -> None:
         self.locate()
-        self._request = replace(self._request, mailbox=None)
+        self._mailbox = None

@@ -13,8 +13,8 @@ from detectron2.utils import comm
 from omegaconf import OmegaConf
 
 from d2_tracking import WandbWriter, track
+from d2_tracking.core.options import make_request
 from d2_tracking.ranks.outcome import Outcome
-from d2_tracking.tracking.request import make_request
 from d2_tracking.tracking.track import tracking
 from tests.support import ranks, scripts
 from tests.support.in_process import new_process
