@@ -54,11 +54,11 @@ class Adoption:
         What was handed over is preferred, unless this process has opened a different run itself.
         """
         found = _PROBES.get(tracker, TrackerSettings)()
-        given = self.handed_over.get(tracker)
-        if tracker == "clearml":
-            return _with_clearml_settings(found, given or {})
+        given = self.handed_over.get(tracker, TrackerSettings())
         if given and found.get("id") in (None, given.get("id")):
-            return given
+            found = given.copy()
+        if tracker == "clearml":  # The job's own settings for the SDK take precedence over the launcher's.
+            found["extra"] = given.get("extra", {}) | found.get("extra", {}) | _clearml_settings()
         return found
 
     def settings(self, run: RunFolder, asked: dict[str, TrackerSettings]) -> dict[str, TrackerSettings]:
@@ -175,7 +175,7 @@ def _probe_wandb() -> TrackerSettings:
     trial = os.environ.get("WANDB_RUN_ID")
     if os.environ.get(SWEEP_VALUES) and trial:  # The sweep has made this run, in its own project.
         return {"id": trial, "extra": variables | {"project": variables.get("WANDB_PROJECT", "")}}
-    return {"extra": variables} if variables else {}
+    return {"extra": variables}
 
 
 _PROBES: dict[str, Callable[[], TrackerSettings]] = {
@@ -198,23 +198,6 @@ def _clearml_variable(name: str) -> str | None:
 
 def _is_clearml_variable_set(name: str) -> bool:
     return (_clearml_variable(name) or "").lower() not in ("", "0", "false", "no", "off")
-
-
-def _with_clearml_settings(found: TrackerSettings, given: TrackerSettings) -> TrackerSettings:
-    """Choose between the task that was `found` and the one that was handed over, and add the job's settings.
-
-    A launcher hands over settings without a task. Those are kept beneath the job's own.
-    """
-    chosen = found
-    inherited = {}
-    if "id" not in given:
-        inherited = given.get("extra", {})
-    elif found.get("id") in (None, given["id"]):
-        chosen = given
-    extra = inherited | chosen.get("extra", {}) | _clearml_settings()
-    if not extra:
-        return chosen
-    return chosen | {"extra": extra}
 
 
 def _clearml_settings() -> dict[str, str]:

@@ -122,6 +122,10 @@ class Clients:
         """Return a directory with the place of its journal. Raises ValueError if that would be remote."""
         return OutputDir(directory, self.options(directory).journal_dir or journal_under_agent(directory))
 
+    def has_journal(self, directory: str) -> bool:
+        """Return False for a remote directory, unless `journal_dir` gives it a local journal."""
+        return "://" not in directory or bool(self.options(directory).journal_dir)
+
     def trackers(self, directory: str) -> dict[str, TrackerSettings]:
         """Return the trackers that are wanted in a directory. A writer's naming wins over the block's."""
         found: dict[str, TrackerSettings] = {}

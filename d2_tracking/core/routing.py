@@ -158,8 +158,7 @@ def output_dirs_to_search(known: KnownRuns, first: str) -> list[OutputDir]:
     clients = known.setup.clients
     latest_first = [run.directory for run in reversed(known.by_folder.values())]
     directories = dict.fromkeys([first, *latest_first])
-    # A remote directory has no journal, unless `journal_dir` gives it a local one.
-    usable = (each for each in directories if "://" not in each or clients.options(each).journal_dir)
+    usable = filter(clients.has_journal, directories)
     return list(map(clients.output_dir, islice(usable, _MOST_OUTPUT_DIRS)))
 
 

@@ -67,7 +67,7 @@ def init_clearml(
             clearml_sdk.give_silent_logger()
         if disabled:
             return None
-        edits.apply_at_setup(cfg)
+        edits.apply_clone(cfg, by_setup=True)
     directory, _ = resolve_source(cfg)
     clearml_weights.allow_weights_of(cfg)
     if not job.ranks.stays_main:

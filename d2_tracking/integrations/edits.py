@@ -8,7 +8,7 @@ import ast
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -41,31 +41,26 @@ class ApplyEdits(Subscriber):
 
     @on(ConfigChosen, may_raise=True)
     def _config_chosen(self, event: ConfigChosen) -> None:
-        if "clearml" not in self._block.trackers:
-            return
-        if event.by_setup:
-            apply_at_setup(event.cfg)
-            return
-        # This is a trainer's config, which may be a copy of a config that was set up and edited.
-        task = os.environ.get("CLEARML_TASK_ID")
-        if task and not job.adoption.edited_configs:
-            _apply_clone(event.cfg, task)
+        if "clearml" in self._block.trackers:
+            apply_clone(event.cfg, event.by_setup)
 
 
-def apply_at_setup(cfg: Config) -> None:
-    """Under clearml-agent, apply the cloned task's edits to a config that is being set up.
+def _is_unedited(cfg: Config, by_setup: bool, edited: Sequence[object]) -> bool:
+    """Return whether a config has yet to be edited, given the configs that were `edited` at their set-up.
 
-    Each config is edited only once, so that values which the script then computes from the edits are kept.
+    Each is edited only once, so that values which the script then computes from the edits are kept. A
+    trainer's config, which is not `by_setup`, may be a copy of any of them.
     """
-    edited = job.adoption.edited_configs
+    if by_setup:
+        return not any(cfg is other for other in edited)
+    return not edited
+
+
+def apply_clone(cfg: Config, by_setup: bool) -> None:
+    """Under clearml-agent, apply the task's edits: its variables, `Args/opts`, then its config values."""
     task = os.environ.get("CLEARML_TASK_ID")
-    if task and not any(cfg is other for other in edited):
-        _apply_clone(cfg, task)
-        edited.append(cfg)
-
-
-def _apply_clone(cfg: Config, task: str) -> None:
-    """Apply a cloned task's edits: its environment variables, then `Args/opts`, then its config values."""
+    if not task or not _is_unedited(cfg, by_setup, job.adoption.edited_configs):
+        return
     parameters = trials.clearml_clone(task).parameters
     os.environ.update(_without_redacted(parameters.edited_variables))
     if parameters.opts:
@@ -77,6 +72,8 @@ def _apply_clone(cfg: Config, task: str) -> None:
     complaint = f"ClearML task {task} has {{}} under Hyperparameters, {SECTION}, but {{}}."
     _apply_values(cfg, texts, "Edited in ClearML", complaint)
     job.adoption.edited_tasks.add(task)
+    if by_setup:
+        job.adoption.edited_configs.append(cfg)
 
 
 def _without_redacted(texts: Mapping[str, str]) -> dict[str, str]:
@@ -131,13 +128,10 @@ class ApplySweep(Subscriber):
     def _config_chosen(self, event: ConfigChosen) -> None:
         if "wandb" in sys.modules and not self._is_unchanged:
             return
-        if not event.by_setup:
-            # A trainer's config may be a copy of an edited config, which the script has changed since.
-            if not self._edited:
-                _apply_trial(event.cfg, trials.sweep_values())
-        elif not any(event.cfg is other for other in self._edited):
+        if _is_unedited(event.cfg, event.by_setup, self._edited):
             _apply_trial(event.cfg, trials.sweep_values())
-            self._edited.append(event.cfg)
+            if event.by_setup:
+                self._edited.append(event.cfg)
 
 
 def _apply_trial(cfg: Config, values: dict[str, Any]) -> None:

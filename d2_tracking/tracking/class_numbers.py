@@ -86,5 +86,4 @@ class CheckClassNumbers(Subscriber):
 def _output_dirs() -> list[OutputDir]:
     """Return the job's output directory. `Placement` also looks for a checkpoint's run beside its file."""
     directory = job.directory_in_use()
-    has_journal = "://" not in directory or job.clients.options(directory).journal_dir
-    return [job.clients.output_dir(directory)] if has_journal else []
+    return [job.clients.output_dir(directory)] if job.clients.has_journal(directory) else []
