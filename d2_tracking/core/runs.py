@@ -251,17 +251,17 @@ class Runs:
 
     def end_adding(self) -> None:
         """Close the runs that are open only for puts."""
-        adding = [run for run in self.known.open if run.state is RunState.ADDING]
-        for run in adding:
-            self._close(run)
+        for run in self.known.open:
+            if run.state is RunState.ADDING:
+                self._close(run)
 
     def close_idle(self, outcome: Outcome | None) -> None:
         """Close the runs that are neither training nor evaluating. Those without an outcome take this one."""
         self.end_adding()  # These had ended before, so a later error is not theirs.
-        idle = [run for run in self.known.open if run.is_idle]
-        for run in idle:
-            run.outcome = run.outcome or outcome
-            self._close(run)
+        for run in self.known.open:
+            if run.is_idle:
+                run.outcome = run.outcome or outcome
+                self._close(run)
 
     def end_all(self, outcome: Outcome | None) -> None:
         """Close the idle runs and record all waiting checkpoints, when a block or the process ends."""
@@ -355,9 +355,9 @@ class Runs:
         With `state=None`, the run is open already and keeps its state and outcome. The new segment then
         only adds a tracker.
         """
-        idle = [other for other in self.known.open if other is not run and other.is_idle]
-        for other in idle:
-            self._close(other)
+        for other in self.known.open:
+            if other is not run and other.is_idle:
+                self._close(other)
         if run.state is RunState.CLOSED:
             log_buffer = self.log_buffer
             self.log_buffer = LogBuffer()

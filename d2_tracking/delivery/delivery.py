@@ -87,12 +87,9 @@ class Delivery:
             return True
         return False
 
-    def step_files(self, *queues: UploadQueue) -> bool:
-        """Send a batch of each of these queues of files, or of all. Return False if nothing was sent."""
-        if not self.opened:
-            return False
-        sent = [self._step(queue) for queue in queues or self.files]
-        return any(sent)
+    def step_files(self, queue: UploadQueue) -> bool:
+        """Send a batch of a queue of files. Return False if nothing was sent."""
+        return self.opened and self._step(queue)
 
     def fail(self, queue: UploadQueue) -> None:
         """Rewind a queue whose step has raised. After a failure of the points, connect again too."""

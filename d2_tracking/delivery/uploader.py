@@ -182,12 +182,8 @@ class Uploader:
                 segment.mark_dead()
         self._goal = goal_now(self._folder)
         self._draining_since = now
-        self._known_down = bool(self._delivery and "points" in self._delivery.progress.problems)
-        self._hurry()
-
-    def _hurry(self) -> None:
         if self._delivery:
-            self._delivery.is_awaited = True
+            self._known_down = "points" in self._delivery.progress.problems
         for worker in self._workers:
             worker.hurry()
 
@@ -205,7 +201,8 @@ class Uploader:
             queue.healthy = queue.name not in delivery.progress.problems
         self._workers = [Worker(delivery, queue) for queue in queues]
         if self._goal is not None:
-            self._hurry()
+            for worker in self._workers:
+                worker.hurry()
 
     def _cannot_start(self, error: Exception) -> None:
         """Save the reason why the backend could not be loaded, for the user to see."""
@@ -330,6 +327,7 @@ class Worker:
 
     def hurry(self) -> None:
         """Cut the current pause short, and keep the next ones short, since a process is waiting."""
+        self._delivery.is_awaited = True
         self._hurried_since = time.monotonic()
         self._wake.set()
 

@@ -24,7 +24,7 @@ def deliver(folder, start, *records):
     appender.append(*records)
     appender.close(r.End(status="completed"))
     delivery = Delivery(folder, "tensorboard")
-    while delivery.step_points() | delivery.step_files():
+    while delivery.step_points() or any(map(delivery.step_files, delivery.files)):
         pass
 
 

@@ -53,7 +53,7 @@ class World:
         self.unwritten = {}
 
     def deliver(self):
-        while self.delivery.step_points() | self.delivery.step_files():
+        while self.delivery.step_points() or any(map(self.delivery.step_files, self.delivery.files)):
             pass
 
     def crash_in_a_write_and_resume(self, cut, back):
