@@ -20,9 +20,8 @@ from ..upstream import models, trainers
 from ..upstream.events import Loop
 from .datasets import record_test_set
 from .events import Evaluation, ResultsRecorded
-from .naming import Name
+from .naming import Name, merged
 from .placement import Provenance
-from .results import merged
 from .tracked_run import TrackedRun
 
 

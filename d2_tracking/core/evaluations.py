@@ -26,8 +26,8 @@ from .evaluation_recorder import EvaluationRecorder, PendingEvaluation
 from .events import Evaluation
 from .findings import CHECKING, mistake_behind
 from .naming import Name, names_in
-from .pending_puts import PendingPuts
 from .placement import Provenance
+from .puts import PendingPuts
 from .runs import Runs
 from .tracked_run import TrackedRun
 

@@ -28,7 +28,7 @@ from .evaluations import Evaluations
 from .events import Evaluation, LoopRecorded, RunClosed, RunOpened
 from .feature import Training
 from .findings import Finding
-from .pending_puts import PendingPuts, Put
+from .puts import PendingPuts, Put
 from .runs import Runs
 from .tracked_run import TrackedRun
 from .trainings import CheckpointNotes, FollowLoggers, Trainings

@@ -20,8 +20,8 @@ from .closing_lines import ClosingLines
 from .datasets import record_training_sets
 from .dispatcher import dispatcher
 from .events import AbortHeard, AbortRequested, RunClosed, RunClosing, RunOpened, RunUsed
+from .naming import AccountedFor, Results
 from .placement import Provenance
-from .results import AccountedFor, Results
 from .routing import Choice, KnownRuns
 from .segment_writer import LateUploads
 from .tracked_run import RunState, TrackedRun

@@ -29,9 +29,8 @@ from ..upstream.configs import Config
 from ..util import logger, warn_once
 from .adoption import Adoption, warn_of_risks
 from .checkpoints import Checkpoints, checkpoint_record
-from .naming import Name
+from .naming import Name, Results
 from .options import Options
-from .results import Results
 from .segment_writer import SegmentWriter
 
 _SECONDS_WHEN_BEHIND = 5

@@ -18,8 +18,8 @@ from .clients import Client, Setup
 from .dispatcher import Order, Subscriber, dispatcher, on
 from .evaluations import Evaluations
 from .events import LoopRecorded
-from .pending_puts import PendingPuts
 from .placement import Provenance, TrainedModels, second_models
+from .puts import PendingPuts
 from .runs import Runs
 from .storage_reader import StorageReader, holds_only_results, holds_training
 from .tracked_run import RunState, TrackedRun

@@ -22,7 +22,7 @@ from d2_tracking.core.job import job
 from d2_tracking.delivery.status import survey
 from d2_tracking.journal import records
 from d2_tracking.journal.folder import find_runs
-from d2_tracking.tracking import tables
+from d2_tracking.tracking import puts
 from tests.support.scripts import events, plain_loop
 
 
@@ -136,7 +136,7 @@ def test_an_iteration_may_be_of_numpy_or_torch(run):
 
 def test_a_failing_job_reads_no_gpu_and_a_tensor_that_cannot_be_read_costs_its_table(run, monkeypatch):
     put_table("unreadable", [{"a": torch.ones(1, device="meta")}])
-    monkeypatch.setattr(tables, "is_on_host", lambda tensor: False)
+    monkeypatch.setattr(puts, "is_on_host", lambda tensor: False)
     put_table("sound", [{"a": torch.ones(1)}])
     try:
         raise RuntimeError("CUDA error")
@@ -275,6 +275,6 @@ def test_files_leave_the_disk_to_checkpoints(run, monkeypatch):
     ids=["array", "tensor", "lists", "text"],
 )
 def test_a_table_of_many_large_cells_is_refused_before_any_is_converted(run, monkeypatch, caplog, cell):
-    monkeypatch.setattr("d2_tracking.tracking.tables._plain", lambda value: 1 / 0)
+    monkeypatch.setattr("d2_tracking.tracking.puts._plain", lambda value: 1 / 0)
     put_table("masks", [{"mask": cell}] * 50)
     assert "leaves out tables of more than 2 MiB" in caplog.text

@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader
 
 from d2_tracking import Run, TensorBoardWriter, put_figure, put_file, put_table, put_text, track
 from d2_tracking.capture import limits
-from d2_tracking.core.additions import AddedFigure
 from d2_tracking.core.clients import Client
 from d2_tracking.core.job import job
+from d2_tracking.core.puts import AddedFigure
 from d2_tracking.delivery.status import survey
 from d2_tracking.journal import records
 from d2_tracking.journal.folder import find_runs
