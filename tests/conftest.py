@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import signal
@@ -44,6 +45,12 @@ def pytest_collection_modifyitems(items):
         trackers = [parameters.get(name) for name in ("tracker", "remote_tracker")]
         if "mlflow_server" in item.fixturenames or "mlflow" in trackers:
             item.add_marker(pytest.mark.xdist_group("mlflow"))
+
+
+def pytest_collection_finish():
+    """Spare each later garbage collection the objects of torch, the SDKs and the collected tests."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ def test_the_quantiles_are_those_of_the_tables(tail, degrees, expected):
     assert intervals.t_quantile(tail, degrees) == pytest.approx(expected, abs=0.001)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "world",
     [

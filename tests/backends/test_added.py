@@ -18,6 +18,7 @@ def upload(backend, directory, name, iteration):
     backend.upload(r.Entry(1, 1, record), file)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", ["running", "completed"])
 def test_clearml_gives_the_plain_name_to_the_latest_file_and_keeps_the_users_own(clearml, tmp_path, status):
     backend, tracker = clearml.open(), clearml.tracker

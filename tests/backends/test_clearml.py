@@ -119,6 +119,7 @@ def test_each_column_has_room_for_its_longest_word_in_a_narrow_window(clearml, f
     assert shown == [columns, [file, rows[0][1], "0.123456789012"], ["b.jpg", "", ""]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("owner", [{}, {"extra": {"console_captured": "1"}}])
 def test_the_table_of_findings_has_them_all_through_resumes_restarts_and_resends(clearml, owner):
     tracker, run = clearml.tracker, clearml.open().target.id

@@ -14,7 +14,7 @@ from d2_tracking.journal.folder import RunFolder
 from tests.support.trackers.clearml import IGNORE_SDK_WARNINGS
 from tests.support.waiting import wait_for
 
-pytestmark = IGNORE_SDK_WARNINGS
+pytestmark = [IGNORE_SDK_WARNINGS, pytest.mark.slow]
 POINT = r.Scalars(iteration=1, values={"lr": 1.0})
 
 

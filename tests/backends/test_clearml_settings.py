@@ -17,7 +17,7 @@ from d2_tracking.journal import records as r
 from tests.support.proxy import FaultyProxy
 from tests.support.trackers.clearml import IGNORE_SDK_WARNINGS
 
-pytestmark = IGNORE_SDK_WARNINGS
+pytestmark = [IGNORE_SDK_WARNINGS, pytest.mark.slow]
 SECRET = "s3cr3t-t0ken-value"
 TEXT = "import psutil\n"
 

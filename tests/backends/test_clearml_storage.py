@@ -14,7 +14,7 @@ from d2_tracking.journal import records as r
 from d2_tracking.upstream.clearml_weights import allow_weights_of
 from tests.support.trackers.clearml import IGNORE_SDK_WARNINGS
 
-pytestmark = IGNORE_SDK_WARNINGS
+pytestmark = [IGNORE_SDK_WARNINGS, pytest.mark.slow]
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,6 @@ Storage(None).upload(Path(sys.argv[1]), sys.argv[2], "model.pth")
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("has_boto3", "cause"), [(False, "(boto3) not found"), (True, "AccessDenied")])
 def test_a_missing_boto3_and_a_denied_bucket_are_named(clearml, monkeypatch, has_boto3, cause):
     """In a process of its own, since the SDK reads the credentials of buckets only once."""

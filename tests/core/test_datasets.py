@@ -294,6 +294,7 @@ def test_records_that_a_script_shares_out_among_ranks_are_unknown(start, tmp_pat
     assert sizes(tmp_path / "out") == {}
 
 
+@pytest.mark.slow
 def test_two_ranks_give_every_tracker_the_sets_that_one_rank_records(
     start, tmp_path, monkeypatch, clearml_tracker, mlflow_tracker, tensorboard_tracker, wandb_tracker
 ):

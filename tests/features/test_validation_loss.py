@@ -265,6 +265,7 @@ def test_a_failure_on_one_rank_is_one_warning_and_no_deadlock(start, shapes, tmp
     assert on_ranks(start, tmp_path, 2, job)[0].output.count("a mapper with is_train=True") == 1
 
 
+@pytest.mark.slow
 def test_the_option_covers_lazy_configs_and_plain_loops_and_yields_to_a_hook(start, shapes, tmp_path):
     def job(gate):
         from detectron2.config import instantiate

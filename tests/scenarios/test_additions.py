@@ -34,6 +34,7 @@ def assert_nothing_is_lost(directory, *trackers):
     assert not any(Progress.load(folder, tracker.name).refused for tracker in trackers)
 
 
+@pytest.mark.slow
 def test_a_job_of_two_ranks_reaches_all_four_trackers(
     start, tmp_path, monkeypatch, clearml_tracker, mlflow_tracker, tensorboard_tracker, wandb_tracker
 ):

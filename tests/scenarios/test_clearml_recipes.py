@@ -53,22 +53,23 @@ def test_a_queued_clone_of_a_torchrun_job_runs_alike_and_abort_ends_in_a_checkpo
     ).wait()
     tracker.call("queues.create", name=tracker.project)
     daemon = agent.daemon(start, tracker, tracker.project, tmp_path)
-    names = {'"cells"': repr(tracker.project), '"gpu"': repr(tracker.project), "/data/runs": str(tmp_path)}
-    start.script("-c", recipe("clearml-agent.md", "A queue", names), env=tracker.env).wait()
+    own = {'"shapes"': repr(tracker.project), '"gpu"': repr(tracker.project), ", 300)": ", 90000)"}
+    start.script("-c", recipe("clearml-agent.md", "Train on another machine", own), env=tracker.env).wait()
+    directory = tmp_path / "output/longer"
 
     clone = tracker.runs()[-1]
     wait_for(lambda: find(tracker.scalars(clone), "total_loss") or daemon.poll(), "the clone to train", 240)
     tracker.abort(clone)
     wait_for(lambda: tracker.status(clone)[0] != "running", "the agent to end the task")
-    log, points = tracker.log(clone), Run.open(tmp_path / clone).metrics()
+    log, points = tracker.log(clone), Run.open(directory).metrics()
     assert tracker.status(clone)[0] == "stopped", log[-3000:]
     assert "Task abort callback timeout set" in log
     assert all(f"rank {rank} of 2 runs in package 'pkg'" in log for rank in range(2))
     assert "the agent deletes" not in log
     saved = re.search(r"Saved (\S+)\. Resuming|(\S+) is saved already", log)
-    checkpoint = torch.load(tmp_path / clone / (saved[1] or saved[2]), weights_only=False)
+    checkpoint = torch.load(directory / (saved[1] or saved[2]), weights_only=False)
     assert checkpoint["iteration"] >= points["total_loss"][-1][0]
-    assert Run.open(tmp_path / clone).status == "stopped"
+    assert Run.open(directory).status == "stopped"
     assert_delivered(tracker, clone, points, ["total_loss"])
 
 
@@ -76,12 +77,13 @@ def test_the_optimizer_runs_its_trials_locally(tracker, start, repository):
     start.warm("pkg/train.py", "--project", tracker.project, env=tracker.env, cwd=repository).wait()
     base = only_run(tracker)
     own = {
-        '"cells"': repr(tracker.project),
+        '"shapes"': repr(tracker.project),
         "SOLVER.BASE_LR": "SOLVER.GAMMA",
-        "[0.005, 0.01, 0.02]": "[2, 1]",
+        "[0.005, 0.01]": "[2, 1]",
+        "[0].name": "[0].id",
     }
-    quick = {"period_min=1": "period_min=0.01", "period(1)": "period(0.02)"}
-    code = recipe("clearml-agent.md", "The optimizer", own | quick)
+    quick = {"period_min=0.2": "period_min=0.01", "period(0.2)": "period(0.02)"}
+    code = recipe("clearml-agent.md", "Search for hyperparameters", own | quick)
     (repository / "sweep.py").write_text(code)
     sweep = start.script("sweep.py", env=tracker.env | {"HOME": repository.parent}, cwd=repository).wait()
 
@@ -91,7 +93,7 @@ def test_the_optimizer_runs_its_trials_locally(tracker, start, repository):
         assert tracker.status(trial)[0] == "completed"
         assert tracker.scalars(trial)["bbox/AP"][-1][1] >= 9.75 + gamma
         assert tracker.log(trial).count("Starting training from iteration 0") == 1
-        assert Run.open(repository / f"output/trial-{gamma}").config["SOLVER.GAMMA"] == gamma
+        assert Run.open(repository / f"output/lr{gamma}").config["SOLVER.GAMMA"] == gamma
     assert f"Best: {trials['2']}" in sweep.stdout
     assert "not applied" not in sweep.output
 
@@ -123,11 +125,11 @@ def test_a_local_pipeline_trains_and_then_evaluates_that_model_by_its_url(tracke
     (repository := tmp_path / "cells").mkdir()
     (repository / "train_net.py").write_text(TRAIN_NET)
     own = {
-        '"cells"': repr(tracker.project),
-        "90000": "40",
+        '"shapes"': repr(tracker.project),
+        ": 100,": ": 40,",
         'test", project': 'test", pool_frequency=0.005, project',
     }
-    (repository / "steps.py").write_text(recipe("clearml-agent.md", "A pipeline", own))
+    (repository / "steps.py").write_text(recipe("clearml-agent.md", "Train, then test, as a pipeline", own))
     agent.commit_all(repository)
     run = ["-m", "d2_tracking", "run", "--to", "clearml", "--project", tracker.project, "--name", "baseline"]
     start.warm(*run, "train_net.py", env=tracker.env, cwd=repository).wait()
@@ -140,7 +142,9 @@ def test_a_local_pipeline_trains_and_then_evaluates_that_model_by_its_url(tracke
     assert tracker.parameters(test)["MODEL.WEIGHTS"] == tracker.output_models(train)["model_final"]["uri"]
     assert tracker.input_models(test) == [("model_final", tracker.output_models(train)["model_final"]["id"])]
     assert tracker.input_models(train) == []
-    weight = torch.load(repository / "output/model_final.pth", weights_only=False)["model"]["weight"].item()
+    final = torch.load(repository / "output/train/model_final.pth", weights_only=False)
+    weight = final["model"]["weight"].item()
+    assert torch.load(repository / "output/model_final.pth", weights_only=False)["iteration"] == 19
     assert tracker.scalars(test)["bbox/AP"] == [(39, pytest.approx(weight))]
     assert tracker.scalars(train)["bbox/AP"] == [(19, 4.75), (40, 10)]
     assert "not applied" not in job.output
@@ -176,7 +180,8 @@ def test_a_local_step_gets_its_arguments_with_a_checkout_or_the_scripts_text(cle
 
 def test_a_model_comes_back_through_the_sdk_and_a_job_from_its_url_has_it_as_input(tracker, start, tmp_path):
     start.function(toy.job(tracker, name="baseline"), tracker.env).wait()
-    code = recipe("clearml.md", "Getting a model back", {'"cells"': repr(tracker.project)})
+    own = {'"shapes"': repr(tracker.project), "print(model.get_local": "file = (model.get_local"}
+    code = recipe("clearml.md", "Get the model back", own)
     final = torch.load(tmp_path / "out/model_final.pth", weights_only=False)["model"]["weight"].item()
     project = tracker.project
 
@@ -184,10 +189,12 @@ def test_a_model_comes_back_through_the_sdk_and_a_job_from_its_url_has_it_as_inp
         from clearml import Task
         from detectron2.config import get_cfg
 
-        exec(code, names := {"cfg": get_cfg()})
+        exec(code, names := {})
+        cfg = get_cfg()
+        cfg.MODEL.WEIGHTS = names["model"].url
         assert torch.load(names["file"], weights_only=False)["model"]["weight"] == final
         assert names["model"].name == "baseline - model_final"
-        trainer = toy.ToyTrainer("tuned", ["ClearMLWriter"], cfg=names["cfg"], project=project)
+        trainer = toy.ToyTrainer("tuned", ["ClearMLWriter"], cfg=cfg, project=project)
         trainer.checkpointer.resume_or_load(trainer.cfg.MODEL.WEIGHTS, resume=False)
         assert trainer.model.weight == final
         trainer.train(0, 20)

@@ -159,6 +159,7 @@ def test_an_uploader_that_is_killed_or_stopped_is_replaced(start, tracker, tmp_p
     assert_whole_run_arrived(tracker, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_lost_reply_makes_no_duplicate(start, remote_tracker, tmp_path):
     tracker = remote_tracker
     job = start.function(toy.job(tracker, pause_at=[25, 45], max_iter=60), tracker.env)

@@ -364,6 +364,7 @@ def test_a_launched_job_survives_hangup_under_nohup_and_saves_when_every_pid_is_
     job.wait_until_gone()
 
 
+@pytest.mark.slow
 def test_the_launcher_passes_an_interrupt_on(start, tmp_path):
     flags = ["--num-gpus", 2, "--dist-url", "auto", "--steps", FOREVER, "--preemption"]
     job = start.warm(launched.__file__, *flags, "--writer", "TensorBoardWriter")

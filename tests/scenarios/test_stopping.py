@@ -41,6 +41,7 @@ def assert_steps(jobs, steps):
     ranks.assert_quiet(*jobs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("evaluates_everywhere", [True, False])
 def test_ranks_on_several_machines_stop_together_and_do_not_resume(
     start, tmp_path, backend, evaluates_everywhere
@@ -61,6 +62,7 @@ def test_ranks_on_several_machines_stop_together_and_do_not_resume(
     assert scored.saved("model_best", tmp_path / "out")["model"]["steps"].item() == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scores", "steps"), [(PEAKING, 40), ([1, 2], 20)])
 def test_a_plain_loop_may_step_its_checkpointer_on_the_main_process_alone(start, scores, steps):
     """Only that rank then knows the last iteration, and it may count iterations from 1."""
@@ -84,6 +86,7 @@ def test_a_plain_loop_may_step_its_checkpointer_on_the_main_process_alone(start,
     assert_steps(ranks.start_ranks(start, train), steps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "is_tracked", "caught", "reason"),
     [
@@ -260,6 +263,7 @@ def test_the_stock_tools_stop_early_on_bccd_and_the_best_model_has_its_ap(start,
         assert [scripts.aps(each) for each in scripts.runs(tmp_path / "out")] == [scores]
 
 
+@pytest.mark.slow
 def test_a_stock_tool_goes_by_the_validation_loss(start, shapes, tmp_path):
     ours = ["--validation-loss", "--monitor", "validation/total_loss", "--patience", 1, "--min-delta", 100]
     run_tool(start, shapes, "plain_train_net.py", 1, opts=["SOLVER.MAX_ITER", 900], ours=ours)

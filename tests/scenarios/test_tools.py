@@ -123,6 +123,7 @@ def test_bccd_is_trained_resumed_and_evaluated_on_two_ranks_and_reads_back_from_
         assert_delivered(tracker, run, expected, expected)
 
 
+@pytest.mark.slow
 def test_test_time_augmentation_arrives_under_the_same_name_after_training_and_alone(start, shapes, tmp_path):
     run_tool(start, shapes, "train_net.py", 1, opts=TTA, ours=["--no-evaluation-report"])
     run_tool(start, shapes, "train_net.py", 1, "--eval-only", "--resume", opts=TTA)

@@ -269,6 +269,7 @@ def test_files_leave_the_disk_to_checkpoints(run, monkeypatch):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "cell",
     [np.zeros((800, 1000), bool), torch.zeros(800, 1000), [[0] * 1000] * 800, {"a": "x" * 800_000}],

@@ -87,6 +87,7 @@ def test_the_draft_of_a_killed_job_goes_at_a_later_save(in_process):
     assert [path.name for path in Path("out").glob(".draft*")] == [".draft-in-use"]
 
 
+@pytest.mark.slow
 def test_a_sharded_optimizer_is_saved_without_its_stale_state_and_resumes(start, tmp_path):
     def train(gate):
         trainer = stopping(max_iter=500)

@@ -173,6 +173,7 @@ class Samples(torch.utils.data.IterableDataset):
         return batches()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "cause"), [(signal.SIGKILL, "the host's memory"), (signal.SIGBUS, "shared memory")]
 )

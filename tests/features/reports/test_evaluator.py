@@ -183,6 +183,7 @@ def test_with_1203_classes_the_table_holds_all_and_the_charts_stay_small(start, 
     assert sum(map(sum, matrix.counts[:-1])) == 30 * 4 - 1
 
 
+@pytest.mark.slow
 def test_a_data_set_without_a_coco_file_gets_the_same_tables(start, data, tmp_path):
     def job(gate):
         kept = scenes.register(data)
@@ -201,6 +202,7 @@ def test_a_data_set_without_a_coco_file_gets_the_same_tables(start, data, tmp_pa
     assert boxes[0] == boxes[1]
 
 
+@pytest.mark.slow
 def test_track_reports_once_keeps_augmented_results_apart_and_leaves_other_kinds(start, data, tmp_path):
     def job(gate):
         class ModelWithTTA(scenes.Model):

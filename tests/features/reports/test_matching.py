@@ -87,6 +87,7 @@ def test_the_kept_matches_give_the_evaluators_precision(task, setting):
             assert pytest.approx(expected[expected >= 0].mean()) == kept.AP
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["bbox", "segm"])
 @pytest.mark.parametrize("limit", [100, 5])
 def test_the_error_kinds_equal_tidecvs(task, limit):

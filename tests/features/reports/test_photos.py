@@ -73,6 +73,7 @@ def test_what_cannot_be_read_is_grey_with_one_warning(in_process, caplog):
     assert caplog.text.count("drawn on grey") == 1
 
 
+@pytest.mark.slow
 def test_reading_imports_nothing_for_which_a_loader_worker_forked_meanwhile_could_wait(start, tmp_path):
     exif = Image.Exif()
     exif[274] = 6

@@ -243,6 +243,7 @@ def test_a_real_semantic_model_learns_and_gets_a_report_at_each_evaluation(in_pr
     assert next(each.classes for each in found if each.name == "model_final") == streets.NAMES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
