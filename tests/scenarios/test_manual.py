@@ -8,12 +8,13 @@ import sys
 import pytest
 
 from d2_tracking import Run
+from tests.support import scripts
 from tests.support.jobs import ROOT
 from tests.support.ports import free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
-# These wait for a person, or need SLURM, for which `test_slurm.py` starts a cluster.
+# These wait for a person, or need SLURM: see the last test here, and `test_slurm.py`.
 LEFT_OUT = re.compile(r"^(clearml-init|tensorboard|srun)\b", re.M)
 # These show a failure.
 FAILS = re.compile(r"NUM_CLASSES \d|# fails")
@@ -78,3 +79,14 @@ def test_the_examples_of_a_page_run_in_order(start, folder, request, page):
 
     runs = Run.find(folder / "output")
     assert sorted((run.name, run.status) for run in runs) == sorted(expected.items())
+
+
+@pytest.mark.parametrize("line", [0, 1], ids=["a task for each GPU", "a task for each node"])
+def test_the_srun_lines_train_on_four_ranks(slurm, folder, line):
+    commands = re.findall(r"(?m)^srun --nodes .*", (ROOT / "docs/clusters.md").read_text(encoding="utf-8"))
+
+    slurm.run("sh", "-c", commands[line], cwd=folder)
+
+    (run,) = Run.find(folder / "output")
+    assert run.status == "completed"
+    assert scripts.environment(folder / "output/baseline")["ranks"] == "4"
