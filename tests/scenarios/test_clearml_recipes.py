@@ -99,6 +99,7 @@ def test_the_optimizer_runs_its_trials_locally(tracker, start, repository):
 
 
 TRAIN_NET = """
+from detectron2.checkpoint import DetectionCheckpointer
 from detectron2.config import get_cfg
 from detectron2.engine import default_argument_parser, default_setup
 from detectron2.evaluation import DatasetEvaluator, inference_on_dataset
@@ -114,7 +115,7 @@ class Weight(DatasetEvaluator):
         return {"bbox": {"AP": trainer.model.weight.item()}}
 
 if args.eval_only:
-    trainer.checkpointer.load(cfg.MODEL.WEIGHTS, checkpointables=[])
+    DetectionCheckpointer(trainer.model, cfg.OUTPUT_DIR).resume_or_load(cfg.MODEL.WEIGHTS, resume=False)
     inference_on_dataset(trainer.model, [[{}]], Weight())
 else:
     trainer.fit()
