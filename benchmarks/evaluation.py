@@ -18,7 +18,7 @@ from .lab import Lab
 THREAD, CPU, MEMORY, KEPT_MEGABYTES = 0.9, 1.25, 1.05, 20
 LINEAR = 12  # At ten times the images.
 _PATIENCE = 1800
-_GIB_FOR_TEN_TIMES = 22  # `COCOEvaluator` needs most of that.
+_GIB_FOR_TEN_TIMES = 21  # Of free memory. `COCOEvaluator` needs most of that.
 
 
 class Cost(NamedTuple):
@@ -55,7 +55,7 @@ def measure(lab: Lab) -> list[str]:
     rows.append(
         report.bounded("Kept matches of boxes and masks, latest and best", kept, "MB", KEPT_MEGABYTES)
     )
-    if lab.quick or psutil.virtual_memory().total > _GIB_FOR_TEN_TIMES << 30:
+    if lab.quick or psutil.virtual_memory().available > _GIB_FOR_TEN_TIMES << 30:
         (many,), few = _costs(lab, 10 * images, 80, False, (True,)), costs["Boxes"]
         name, peer = f"Boxes, {10 * images:,} images", f"{images:,} images"
         elsewhere = many.cpu - many.thread, peer, few.cpu - few.thread
