@@ -31,6 +31,8 @@ from .line import Line
 Loop = Callable[["_Parts"], None]
 
 _STEPS, _FIRST_STEPS = 1000, 400
+# The checks would wait for a rank 0, and there is none. They are over before the steps that count.
+_OPTIONS = Options(grace_seconds=0, checks="off")
 
 
 class _FourLosses(torch.nn.Module):
@@ -115,7 +117,7 @@ def time_diagnosis(line: Line, rounds: int) -> None:
             if stride:
                 undo.enter_context(mock.patch.object(timing, "_STRIDE", stride))
                 undo.enter_context(workers_naming_samples())
-                diagnosis = EveryTraining(Options(grace_seconds=0), LatestCheckpointer())
+                diagnosis = EveryTraining(_OPTIONS, LatestCheckpointer())
                 undo.enter_context(dispatcher.including(diagnosis))
             loop(_Parts(period))
         return 1e6 * (clock.times[1] - clock.times[0]) / (_STEPS - _FIRST_STEPS)
