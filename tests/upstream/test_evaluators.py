@@ -94,6 +94,7 @@ def test_only_the_scoring_of_a_stock_evaluator_postpones_collections(in_process,
 
 
 def test_young_cycles_are_still_freed_and_no_older_generation_is_walked():
+    gc.collect()  # A full collection that is already due would still be made.
     with scoring_faster(STOCK):
         before = gc.get_stats()
         cycles = weakref.WeakSet()
