@@ -63,7 +63,10 @@ def test_a_job_is_followed_live_through_an_interruption(start, shapes, tracker, 
     assert tracker.log(run).count("Starting training from iteration 0") == 1
     assert "MAX_ITER: 60" in tracker.config_text(run)
     if tracker.name != "tensorboard":
-        assert tracker.models(run) == {"model_final": (tmp_path / "out/model_final.pth").read_bytes()}
+        scores = dict(stock["bbox/AP"])  # Which checkpoint is the best differs with detectron2's version.
+        best = max(scores, key=lambda at: (scores[at], at == 60))
+        names = {"model_final", "model_final" if best == 60 else f"model_{best:07d}"}
+        assert tracker.models(run) == {name: (tmp_path / f"out/{name}.pth").read_bytes() for name in names}
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """The oldest supported stack, after the README's `pip install`. `make old-env` builds it and runs that."""
 
+import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +18,12 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not (OLD / "install.stamp").exists(), reason="needs `make old-env`"),
 ]
+
+
+def without_detectron2():
+    """Variables that hide a checkout of detectron2 on `PYTHONPATH`, which is compiled for another stack."""
+    folders = os.environ["PYTHONPATH"].split(os.pathsep)
+    return {"PYTHONPATH": os.pathsep.join(each for each in folders if not Path(each, "detectron2").exists())}
 
 
 def test_the_readmes_commands_have_replaced_nothing():
@@ -48,7 +56,8 @@ def test_the_stock_tool_trains_there_on_two_ranks(
     theirs = [tool, "--num-gpus", 2, "--config-file", shapes / "tiny.yaml", "OUTPUT_DIR", "out"]
     theirs += ["SOLVER.MAX_ITER", 900]
     command = [OLD / "bin/d2-tracking", "run", *ours, *tiny.coco_flags(shapes), *theirs]
-    job = start.script(*command, env=clearml_tracker.env, python=OLD / "bin/python").wait()
+    env = clearml_tracker.env | without_detectron2()
+    job = start.script(*command, env=env, python=OLD / "bin/python").wait()
     assert "detectron2.tracking WARNING" not in job.output + (tmp_path / "out/log.txt").read_text()
     run = Run.open(tmp_path / "out")
     assert run.status == "completed" and scripts.environment(tmp_path / "out")["torch"].startswith("1.13.1")
@@ -83,7 +92,7 @@ with track(journal_dir=sys.argv[1]):
 def test_the_reports_there_equal_those_here(start, tmp_path):
     scenes.generate(tmp_path / "scenes")
     streets.generate(tmp_path / "streets")
-    start.script("-c", REPORTS, "old", python=OLD / "bin/python").wait()
+    start.script("-c", REPORTS, "old", env=without_detectron2(), python=OLD / "bin/python").wait()
     start.script("-c", REPORTS, "new").wait()
     old, new = (scenes.report(tmp_path / name) for name in ("old", "new"))
     assert {"scenes/segm/errors", "scenes/keypoints/per class", "streets/sem_seg/worst images/4"} < set(old)
