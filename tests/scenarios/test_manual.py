@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 
+import optuna
 import pytest
 
 from d2_tracking import Run
@@ -79,6 +80,18 @@ def test_the_examples_of_a_page_run_in_order(start, folder, request, page):
 
     runs = Run.find(folder / "output")
     assert sorted((run.name, run.status) for run in runs) == sorted(expected.items())
+
+
+def test_the_optuna_example_outlives_a_trial_that_detects_nothing(start, folder):
+    config = folder / "shapes.yaml"
+    config.write_text(config.read_text().replace("ROI_HEADS:", "ROI_HEADS:\n    SCORE_THRESH_TEST: 1.0"))
+    (code,) = (code for _, code in examples("stopping") if "import optuna" in code)
+    (folder / "example.py").write_text(code)
+
+    start.warm("example.py", cwd=folder).wait()
+
+    study = optuna.load_study(study_name=None, storage=f"sqlite:///{folder}/study.db")
+    assert [trial.value for trial in study.trials] == [0, 0]
 
 
 @pytest.mark.parametrize("line", [0, 1], ids=["a task for each GPU", "a task for each node"])
