@@ -11,7 +11,7 @@ from detectron2.evaluation import COCOEvaluator
 
 from d2_tracking import Run
 from tests.support import tiny
-from tests.support.checks import assert_delivered, only_run, wait_for_point
+from tests.support.checks import assert_delivered, assert_has_final_and_best_model, only_run, wait_for_point
 from tests.support.jobs import stock_metrics
 
 
@@ -63,10 +63,7 @@ def test_a_job_is_followed_live_through_an_interruption(start, shapes, tracker, 
     assert tracker.log(run).count("Starting training from iteration 0") == 1
     assert "MAX_ITER: 60" in tracker.config_text(run)
     if tracker.name != "tensorboard":
-        scores = dict(stock["bbox/AP"])  # Which checkpoint is the best differs with detectron2's version.
-        best = max(scores, key=lambda at: (scores[at], at == 60))
-        names = {"model_final", "model_final" if best == 60 else f"model_{best:07d}"}
-        assert tracker.models(run) == {name: (tmp_path / f"out/{name}.pth").read_bytes() for name in names}
+        assert_has_final_and_best_model(tracker, run, tmp_path / "out", stock["bbox/AP"], max_iteration=60)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import pytest
 from d2_tracking import Run, track
 from tests.scenarios.test_tools import TOOLS
 from tests.support import detector, scored, scripts
-from tests.support.checks import assert_delivered, only_run
+from tests.support.checks import assert_delivered, assert_has_final_and_best_model, only_run
 from tests.support.jobs import ROOT
 
 pytestmark = pytest.mark.slow
@@ -68,10 +68,7 @@ def test_bccd_on_two_ranks_leaves_its_losses_and_its_best_and_final_model(
     losses = [name for name in rows[0] if "loss" in name]
     written = {name: [(row["iteration"], row[name]) for row in rows if name in row] for name in losses}
     assert_delivered(tracker, task, written, losses)
-    scores = dict(Run.open(out).metrics()["bbox/AP"])
-    best = max(scores, key=lambda at: (scores[at], at == 60))
-    names = {"model_final", "model_final" if best == 60 else f"model_{best:07d}"}
-    assert tracker.models(task) == {name: (out / f"{name}.pth").read_bytes() for name in names}
+    assert_has_final_and_best_model(tracker, task, out, Run.open(out).metrics()["bbox/AP"], max_iteration=60)
     assert tracker.status(task)[0] == "completed"
 
 

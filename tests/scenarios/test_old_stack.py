@@ -20,8 +20,8 @@ pytestmark = [
 ]
 
 
-def without_detectron2():
-    """Variables that hide a checkout of detectron2 on `PYTHONPATH`, which is compiled for another stack."""
+def own_detectron2():
+    """Variables that make the old stack use its own detectron2, and not a checkout on `PYTHONPATH`."""
     folders = os.environ["PYTHONPATH"].split(os.pathsep)
     return {"PYTHONPATH": os.pathsep.join(each for each in folders if not Path(each, "detectron2").exists())}
 
@@ -56,7 +56,7 @@ def test_the_stock_tool_trains_there_on_two_ranks(
     theirs = [tool, "--num-gpus", 2, "--config-file", shapes / "tiny.yaml", "OUTPUT_DIR", "out"]
     theirs += ["SOLVER.MAX_ITER", 900]
     command = [OLD / "bin/d2-tracking", "run", *ours, *tiny.coco_flags(shapes), *theirs]
-    env = clearml_tracker.env | without_detectron2()
+    env = clearml_tracker.env | own_detectron2()
     job = start.script(*command, env=env, python=OLD / "bin/python").wait()
     assert "detectron2.tracking WARNING" not in job.output + (tmp_path / "out/log.txt").read_text()
     run = Run.open(tmp_path / "out")
@@ -92,7 +92,7 @@ with track(journal_dir=sys.argv[1]):
 def test_the_reports_there_equal_those_here(start, tmp_path):
     scenes.generate(tmp_path / "scenes")
     streets.generate(tmp_path / "streets")
-    start.script("-c", REPORTS, "old", env=without_detectron2(), python=OLD / "bin/python").wait()
+    start.script("-c", REPORTS, "old", env=own_detectron2(), python=OLD / "bin/python").wait()
     start.script("-c", REPORTS, "new").wait()
     old, new = (scenes.report(tmp_path / name) for name in ("old", "new"))
     assert {"scenes/segm/errors", "scenes/keypoints/per class", "streets/sem_seg/worst images/4"} < set(old)

@@ -30,6 +30,17 @@ def assert_delivered(tracker, run, expected, names=("total_loss", "loss_fit", "b
         assert_points(find(found, name), expected[name])
 
 
+def assert_has_final_and_best_model(tracker, run, output_dir, evaluations, max_iteration):
+    """The run has the final model, the best-scoring checkpoint if that is another, and nothing else.
+
+    `evaluations` are pairs of an iteration and a score. A tie goes to the final model.
+    """
+    scores = dict(evaluations)
+    best = max(scores, key=lambda at: (scores[at], at == max_iteration))
+    names = {"model_final", "model_final" if best == max_iteration else f"model_{best:07d}"}
+    assert tracker.models(run) == {name: (output_dir / f"{name}.pth").read_bytes() for name in names}
+
+
 def only_run(tracker, project=None):
     (run,) = wait_for(lambda: tracker.runs(project), "the tracker's run")
     return run
